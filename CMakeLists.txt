@@ -1,0 +1,83 @@
+cmake_minimum_required(VERSION 3.22)
+project(overspill LANGUAGES CXX)
+
+option(OVERSPILL_TESTS "Build the C++ tests" OFF)
+option(OVERSPILL_BENCHMARKS "Build the C++ benchmarks" OFF)
+option(OVERSPILL_PYTHON "Build the Python extension" ${SKBUILD})
+option(OVERSPILL_CUDA "Support NVIDIA GPUs if cuda.h and NVRTC are found" ON)
+set(OVERSPILL_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(OVERSPILL_SANITIZE)
+  add_compile_options(-fsanitize=${OVERSPILL_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${OVERSPILL_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+if(OVERSPILL_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
+
+add_library(overspill STATIC
+  src/base/bytes.cc
+  src/base/done.cc
+  src/base/system.cc
+  src/base/thread_pool.cc
+  src/device/machine.cc
+  src/engine/engine.cc
+  src/engine/gradients.cc
+  src/engine/optimizer.cc
+  src/engine/reporting.cc
+  src/engine/tiers.cc
+  src/io/backend.cc
+  src/io/disk_queue.cc
+  src/io/file.cc
+  src/io/scratch.cc
+  src/io/thread_backend.cc
+  src/io/uring_backend.cc
+  src/kernels/cpu_dispatch.cc
+  src/memory/allocator.cc
+  src/memory/buffer_pool.cc
+  src/memory/window.cc
+  src/optim/updater.cc
+  src/plan/budget.cc
+  src/plan/placement.cc
+  src/schedule/forecast.cc
+  src/store/mover.cc
+  src/store/snapshot.cc
+  src/store/stall_meter.cc
+  src/store/store.cc
+  src/store/store_homes.cc
+  src/store/store_reservations.cc
+  src/trace/diagnosis.cc
+  src/trace/recorder.cc
+  src/trace/timeline.cc)
+add_library(overspill::overspill ALIAS overspill)
+target_include_directories(overspill PUBLIC include PRIVATE src)
+target_compile_options(overspill PRIVATE -Wall -Wextra -ffp-contract=off)
+target_link_libraries(overspill PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+include(cmake/CpuKernels.cmake)
+include(cmake/Uring.cmake)
+include(cmake/Cuda.cmake)
+
+if(OVERSPILL_PYTHON)
+  add_subdirectory(bindings)
+endif()
+if(OVERSPILL_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+if(OVERSPILL_BENCHMARKS)
+  add_subdirectory(benchmarks)
+endif()

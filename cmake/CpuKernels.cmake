@@ -1,0 +1,16 @@
+# Compiles the one kernel source for an instruction set. Contraction is off so that every target
+# rounds alike; the two -fno options change no result, and let the loops vectorise.
+function(overspill_cpu_target name)
+  add_library(kernels_${name} OBJECT src/kernels/cpu_target.cc)
+  target_include_directories(kernels_${name} PRIVATE include src)
+  target_compile_definitions(kernels_${name} PRIVATE OVERSPILL_TARGET=${name})
+  target_compile_options(kernels_${name} PRIVATE
+    -O3 -Wall -Wextra -fopenmp-simd -ffp-contract=off -fno-math-errno -fno-trapping-math ${ARGN})
+  target_sources(overspill PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+overspill_cpu_target(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  overspill_cpu_target(avx2 -mavx2)
+  overspill_cpu_target(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+endif()

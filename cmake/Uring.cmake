@@ -1,0 +1,11 @@
+# Linked statically, so that a wheel runs where liburing is not installed.
+find_path(URING_INCLUDE_DIR liburing.h)
+find_library(URING_LIBRARY liburing.a)
+if(URING_INCLUDE_DIR AND URING_LIBRARY)
+  target_compile_definitions(overspill PRIVATE OVERSPILL_HAS_LIBURING)
+  target_include_directories(overspill SYSTEM PRIVATE ${URING_INCLUDE_DIR})
+  target_link_libraries(overspill PRIVATE ${URING_LIBRARY})
+  message(STATUS "overspill: disk I/O by io_uring and by threads")
+else()
+  message(STATUS "overspill: disk I/O by threads only, as liburing was not found")
+endif()

@@ -1,0 +1,121 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "overspill/report.h"
+#include "overspill/types.h"
+
+namespace overspill {
+
+struct Hardware;
+
+// Keeps a tensor resident where the engine computes, and points at it. Dropping the last copy, on
+// any thread, ends the lease once the work then queued on its stream has finished. A lease may
+// outlive its engine.
+using Lease = std::shared_ptr<void>;
+
+enum class Access : std::uint8_t {
+  kRead,
+  kWrite,     // A weight's fp32 master starts again from the new values.
+  kMayWrite,  // Changes are kept, and so are the master's extra bits.
+};
+
+// What an engine keeps of a parameter between steps. The moments are fp32. The extra bits complete
+// the fp32 master: its low halves for bf16, all of it for fp16, and nothing for fp32.
+enum class Field : std::uint8_t { kWeight, kExpAvg, kExpAvgSq, kMasterExtra };
+
+// The caller's situation when it asks for a tensor.
+struct Context {
+  Stream stream = 0;
+  bool backward = false;  // Helps to predict what it will ask for next.
+};
+
+struct EngineOptions {
+  Budgets budgets{};
+  std::optional<int> gpu{};  // A CUDA device. Without one, the caller computes in RAM.
+  // The most that an automatic GPU budget may take a share of.
+  std::size_t gpu_allowance_bytes = SIZE_MAX;
+  // Where the weights that will be passed to `write` are now, if the caller frees them afterwards.
+  std::optional<Tier> handed_over_from{};
+  // Sets of weights that are fetched together.
+  std::vector<std::vector<ParameterId>> blocks{};
+};
+
+struct ParameterStep {
+  ParameterId id = 0;
+  AdamWStep hyperparameters{};
+  // For external parameters only.
+  Address weight{};
+  Address gradient{};
+  bool weight_was_edited = false;
+};
+
+// Keeps one model's weights, gradients and AdamW state on the GPU, in RAM and on disk, within byte
+// budgets. Thread-safe; calls take turns. Throws Error and its subclasses. Once a background write
+// or an update has failed, every call that needs data throws that error. It cannot be used in a
+// forked child, where destroying it does nothing.
+class Engine {
+ public:
+  // Checks the budgets, then reads the weights that have a source and a home in memory.
+  Engine(std::vector<ParameterSpec> parameters, const EngineOptions& options);
+  // For the library's own tests.
+  Engine(std::vector<ParameterSpec> parameters, const EngineOptions& options, Hardware hardware);
+
+  // Makes room for these parameters' gradients, and for their optimizer state if `optimized`. It
+  // happens by itself on first use, but each time costs a new placement, so announce all at once.
+  void prepare_training(std::span<const ParameterId> ids, bool optimized);
+
+  // Blocks until the weights are resident and up to date, and starts fetching what should follow.
+  std::vector<Lease> fetch_block(std::size_t block, Context context);
+  Lease fetch_weight(ParameterId id, Access access, Context context);
+
+  // Adds to the gradient, in the parameter's dtype. `addend` is where the engine computes, and
+  // must stay valid for the work now queued on `stream`.
+  void accumulate_gradient(ParameterId id, const void* addend, Stream stream);
+  // Makes it zero, as it is at first. Moves no data.
+  void clear_gradient(ParameterId id);
+  // Moves no data: the factor is applied when the gradient is next used.
+  void scale_gradient(ParameterId id, double factor);
+  // The Euclidean norm. Moves no data, unless the gradient was written through a lease.
+  double gradient_norm(ParameterId id, Stream stream);
+  // The values are to be multiplied by `scale`, which is 1 unless access is kRead.
+  struct GradientLease {
+    Lease values;
+    double scale = 1;
+  };
+  GradientLease fetch_gradient(ParameterId id, Access access, Stream stream);
+
+  // Starts AdamW and returns; each later use of a weight waits for its own update. It waits itself
+  // if any weight is external or leased.
+  void step(std::span<const ParameterStep> steps, Stream stream);
+  // Blocks until all background work has finished.
+  void synchronize();
+
+  // Sets a weight or a piece of optimizer state, after the work on `stream`, and blocks.
+  void write(ParameterId id, Field field, Address from, Stream stream);
+  // A copy in host address space of a weight or a piece of optimizer state, or null for extra bits
+  // that are not in use. It is backed by an unnamed file in `folder` (by default, with the
+  // scratch), so it takes RAM only where it is touched.
+  std::shared_ptr<void> snapshot(ParameterId id, Field field, const std::string& folder = "");
+  // Whether the weight lives where the engine computes, so that a lease on it costs nothing.
+  [[nodiscard]] bool is_resident(ParameterId id) const;
+  // Frees the memory that tensors pass through, until it is next needed.
+  void trim();
+
+  [[nodiscard]] Report report() const;
+  void start_trace();
+  // Waits for background work, and returns the timeline as JSON that Perfetto opens.
+  std::string stop_trace(Stream stream);
+
+ private:
+  class Impl;
+  std::shared_ptr<Impl> impl_;
+};
+
+}  // namespace overspill

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace overspill {
+
+// What an engine has held, moved and waited for since it was made.
+struct Report {
+  // From the first use of a weight to the last.
+  double wall_seconds = 0;
+  // By tier: gpu, ram, and for the peak also disk.
+  std::map<std::string, std::uint64_t> budget_bytes;
+  std::map<std::string, std::uint64_t> peak_bytes;
+  // By role (weights, gradients, optimizer), then by tier.
+  std::map<std::string, std::map<std::string, std::uint64_t>> placement_bytes;
+  // disk_read, disk_written, to_device, from_device.
+  std::map<std::string, std::uint64_t> moved_bytes;
+  // Time for which compute stood idle: disk_read, disk_write, link, host_update, unpredicted_fetch.
+  std::map<std::string, double> stall_seconds;
+  // The mechanisms in use: device, simd, io, direct_io, scratch, pinned_memory.
+  std::map<std::string, std::string> features;
+  // "compute", or the cause of the most stalling if stalls are a tenth of the time or more.
+  std::string bottleneck;
+  std::vector<std::string> advice;
+};
+
+}  // namespace overspill

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace overspill {
+
+enum class Tier : std::uint8_t { kGpu, kRam, kDisk };
+
+enum class DType : std::uint8_t { kFloat32, kBFloat16, kFloat16 };
+
+constexpr std::size_t size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
+// A CUstream: the queue on which the caller computes. Ignored without a GPU.
+using Stream = std::uintptr_t;
+
+// A parameter's position in the list that its engine was made from.
+using ParameterId = std::size_t;
+
+// Memory that the caller owns, in RAM or on the engine's GPU.
+struct Address {
+  void* pointer = nullptr;
+  Tier tier = Tier::kRam;
+};
+
+// Consecutive elements in a file, at any alignment. The engine never writes to the file.
+struct FileRange {
+  std::string path;
+  std::uint64_t offset_bytes = 0;
+  std::size_t elements = 0;
+  DType dtype = DType::kFloat32;
+};
+
+struct ParameterSpec {
+  std::string name;
+  std::size_t elements = 0;
+  DType dtype = DType::kFloat32;
+  // The initial values, laid end to end and converted to `dtype` as they are read.
+  std::vector<FileRange> source{};
+  // The caller keeps the weight and gradient, and the engine holds only optimizer state.
+  bool external = false;
+};
+
+// Unset budgets are sized from what the machine has free.
+struct Budgets {
+  std::optional<std::size_t> gpu_bytes{};
+  std::optional<std::size_t> ram_bytes{};
+  // Scratch is striped over these. If empty, a cache folder is used once something spills.
+  std::vector<std::string> disk_folders{};
+};
+
+// One parameter's hyperparameters for one step, as torch.optim.AdamW defines them.
+struct AdamWStep {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 1e-2;
+  bool maximize = false;
+  std::int64_t step = 1;  // Counts from 1.
+};
+
+}  // namespace overspill

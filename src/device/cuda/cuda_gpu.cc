@@ -1,0 +1,175 @@
+#include <algorithm>
+#include <array>
+#include <mutex>
+#include <numeric>
+#include <utility>
+
+#include "base/bytes.h"
+#include "device/cuda/context.h"
+#include "device/gpu.h"
+
+namespace overspill {
+
+extern const char* const kKernelsPtx;
+
+namespace {
+
+constexpr std::size_t kThreadsPerBlock = 256;
+constexpr std::size_t kMostBlocks = 1024;
+constexpr std::size_t kSumsPerAllocation = 64;
+constexpr std::array<const char*, 3> kFormatNames{"Float32", "BFloat16", "Float16"};  // By DType.
+
+CUdeviceptr address_of(const std::byte* data) { return reinterpret_cast<CUdeviceptr>(data); }
+
+// NOLINTNEXTLINE(performance-no-int-to-ptr): the handle crosses the public interface as a number.
+CUstream handle_of(Stream stream) { return reinterpret_cast<CUstream>(stream); }
+
+// Depends on the size alone, so that sums are added in the same order on every card.
+std::size_t blocks_for(std::size_t elements) {
+  return std::clamp<std::size_t>(ceil_div(elements, 8 * kThreadsPerBlock), 1, kMostBlocks);
+}
+
+class CudaGpu final : public Gpu {
+ public:
+  explicit CudaGpu(int ordinal) : context_(ordinal) {
+    CUmodule module = context_.load_module(kKernelsPtx);
+    for (std::size_t i = 0; i < kFormatNames.size(); ++i) {
+      adamw_[i] = find_kernel(module, std::string("adamw") + kFormatNames[i]);
+      accumulate_[i] = find_kernel(module, std::string("accumulate") + kFormatNames[i]);
+    }
+  }
+
+  [[nodiscard]] std::string name() const override { return context_.device_name(); }
+
+  [[nodiscard]] GpuMemory memory() const override {
+    const CudaContext::Scope scope(context_);
+    GpuMemory memory;
+    cuda_.check(cuda_.cuMemGetInfo(&memory.free_bytes, &memory.total_bytes), "measure GPU memory");
+    return memory;
+  }
+
+  std::byte* allocate(std::size_t bytes) override {
+    const CudaContext::Scope scope(context_);
+    CUdeviceptr address = 0;
+    const CUresult result = cuda_.cuMemAlloc(&address, bytes);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
+    cuda_.check(result, "allocate GPU memory");
+    return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  void free(std::byte* data) noexcept override {
+    const CudaContext::Scope scope(context_);
+    cuda_.cuMemFree(address_of(data));
+  }
+
+  bool pin(std::byte* data, std::size_t bytes) override {
+    const CudaContext::Scope scope(context_);
+    return cuda_.cuMemHostRegister(data, bytes, 0) == CUDA_SUCCESS;
+  }
+
+  void unpin(std::byte* data) noexcept override {
+    const CudaContext::Scope scope(context_);
+    cuda_.cuMemHostUnregister(data);
+  }
+
+  void copy(Direction direction, std::byte* to, const std::byte* from, std::size_t bytes,
+            Done done) override {
+    Queue& queue = direction == Direction::kToGpu ? to_gpu_ : from_gpu_;
+    const auto enqueue = [&] {
+      cuda_.check(cuda_.cuMemcpyAsync(address_of(to), address_of(from), bytes, queue.stream),
+                  "copy to or from the GPU");
+    };
+    context_.run(queue.stream, enqueue, queue.watcher, std::move(done));
+  }
+
+  void fence(Stream stream, Done done) override {
+    context_.run(
+        handle_of(stream), [] {}, compute_watcher_, std::move(done));
+  }
+
+  void accumulate(Stream stream, DType dtype, const AccumulateArgs& args, SumDone done) override {
+    auto sums = std::make_shared<double*>(nullptr);
+    const std::size_t blocks = blocks_for(args.elements);
+    const auto enqueue = [&] {
+      *sums = take_sums();
+      AccumulateArgs copy = args;
+      std::array<void*, 2> arguments{&copy, sums.get()};
+      launch(accumulate_[static_cast<std::size_t>(dtype)], blocks, handle_of(stream),
+             arguments.data());
+    };
+    context_.run(handle_of(stream), enqueue, compute_watcher_,
+                 [this, sums, blocks, done = std::move(done)](std::exception_ptr error) {
+                   const double sum = error ? 0 : collect_sums(*sums, blocks);
+                   done(sum, std::move(error));
+                 });
+  }
+
+  void adamw(DType dtype, const AdamWArgs& args, Done done) override {
+    const auto enqueue = [&] {
+      AdamWArgs copy = args;
+      void* argument = &copy;
+      launch(adamw_[static_cast<std::size_t>(dtype)], blocks_for(args.elements), update_.stream,
+             &argument);
+    };
+    context_.run(update_.stream, enqueue, update_.watcher, std::move(done));
+  }
+
+ private:
+  // A stream, and the thread that reports its progress.
+  struct Queue {
+    CUstream stream;
+    ThreadPool watcher;
+  };
+
+  CUfunction find_kernel(CUmodule module, const std::string& name) {
+    const CudaContext::Scope scope(context_);
+    CUfunction kernel = nullptr;
+    cuda_.check(cuda_.cuModuleGetFunction(&kernel, module, name.c_str()), "find a GPU kernel");
+    return kernel;
+  }
+
+  void launch(CUfunction kernel, std::size_t blocks, CUstream stream, void** arguments) {
+    cuda_.check(cuda_.cuLaunchKernel(kernel, blocks, 1, 1, kThreadsPerBlock, 1, 1, 0, stream,
+                                     arguments, nullptr),
+                "launch a GPU kernel");
+  }
+
+  // Room for one kernel's per-block sums.
+  double* take_sums() {
+    const std::lock_guard lock(mutex_);
+    if (spare_sums_.empty()) {
+      auto* sums = static_cast<double*>(
+          context_.allocate_mapped(kSumsPerAllocation * kMostBlocks * sizeof(double)));
+      for (std::size_t i = 0; i < kSumsPerAllocation; ++i) {
+        spare_sums_.push_back(sums + i * kMostBlocks);
+      }
+    }
+    double* sums = spare_sums_.back();
+    spare_sums_.pop_back();
+    return sums;
+  }
+
+  double collect_sums(double* sums, std::size_t blocks) {
+    const double sum = std::accumulate(sums, sums + blocks, 0.0);
+    const std::lock_guard lock(mutex_);
+    spare_sums_.push_back(sums);
+    return sum;
+  }
+
+  CudaContext context_;
+  const CudaDriver& cuda_ = context_.driver();
+  std::array<CUfunction, kFormatNames.size()> adamw_{};
+  std::array<CUfunction, kFormatNames.size()> accumulate_{};
+  std::mutex mutex_;
+  std::vector<double*> spare_sums_;
+  Queue to_gpu_{context_.create_stream(), {"to-gpu", 1}};
+  Queue from_gpu_{context_.create_stream(), {"from-gpu", 1}};
+  Queue update_{context_.create_stream(), {"gpu-adam", 1}};
+  ThreadPool compute_watcher_{"compute", 1};
+};
+
+}  // namespace
+
+std::unique_ptr<Gpu> open_cuda_gpu(int ordinal) { return std::make_unique<CudaGpu>(ordinal); }
+
+}  // namespace overspill

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "base/done.h"
+#include "kernels/cpu_kernels.h"
+#include "overspill/types.h"
+
+namespace overspill {
+
+enum class Direction : std::uint8_t { kToGpu, kFromGpu };
+
+using SumDone = std::function<void(double sum_of_squares, std::exception_ptr)>;
+
+struct GpuMemory {
+  std::size_t total_bytes = 0;
+  std::size_t free_bytes = 0;
+};
+
+// A GPU. Thread-safe. Callbacks come from its own threads, never from inside the call, and carry
+// any failure of the work. They must all have been called before it is destroyed.
+class Gpu {
+ public:
+  virtual ~Gpu() = default;
+
+  [[nodiscard]] virtual std::string name() const = 0;
+  [[nodiscard]] virtual GpuMemory memory() const = 0;
+
+  // Returns null when memory has run out.
+  virtual std::byte* allocate(std::size_t bytes) = 0;
+  virtual void free(std::byte* data) noexcept = 0;
+  // Makes host memory fit for asynchronous copies. Returns false if the system refuses.
+  virtual bool pin(std::byte* data, std::size_t bytes) = 0;
+  virtual void unpin(std::byte* data) noexcept = 0;
+
+  // Copies in one direction finish in order. One copy must not span two pinned ranges.
+  virtual void copy(Direction direction, std::byte* to, const std::byte* from, std::size_t bytes,
+                    Done done) = 0;
+  // Calls back once the work now queued on `stream` has finished.
+  virtual void fence(Stream stream, Done done) = 0;
+  // Queued on `stream`, behind the work that makes the addend.
+  virtual void accumulate(Stream stream, DType dtype, const AccumulateArgs& args, SumDone done) = 0;
+  // Runs beside the caller's streams, in no order with them.
+  virtual void adamw(DType dtype, const AdamWArgs& args, Done done) = 0;
+};
+
+// Opens CUDA device `ordinal` in its primary context, which PyTorch shares. Throws Error.
+std::unique_ptr<Gpu> open_cuda_gpu(int ordinal);
+
+}  // namespace overspill

@@ -1,0 +1,64 @@
+#include "device/machine.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "base/bytes.h"
+#include "base/system.h"
+
+namespace overspill {
+namespace {
+
+// Fixed, so that sums are added in the same order on any number of threads.
+constexpr std::size_t kAccumulateElements = 256 * kKiB;
+
+}  // namespace
+
+Hardware Hardware::detect(std::optional<int> gpu_ordinal) {
+  Hardware hardware;
+  hardware.kernels = &select_cpu_kernels();
+  hardware.io = select_io_backend();
+  hardware.caching = select_caching();
+  hardware.threads = usable_cores();
+  if (gpu_ordinal) {
+    hardware.gpu = open_cuda_gpu(*gpu_ordinal);
+    // Leaves a core to the thread that feeds the GPU.
+    if (hardware.threads > 2) --hardware.threads;
+  }
+  return hardware;
+}
+
+Machine::Machine(std::unique_ptr<Gpu> gpu, const CpuKernels& kernels, std::size_t threads)
+    : kernels_(kernels), gpu_(std::move(gpu)), workers_("work", threads) {}
+
+void Machine::fence(Stream stream, Done done) {
+  if (gpu_) {
+    gpu_->fence(stream, std::move(done));
+  } else {
+    done(nullptr);
+  }
+}
+
+void Machine::accumulate(Stream stream, DType dtype, const AccumulateArgs& args, SumDone done) {
+  if (gpu_) {
+    gpu_->accumulate(stream, dtype, args, std::move(done));
+    return;
+  }
+  std::vector<double> sums(ceil_div(args.elements, kAccumulateElements));
+  workers_.parallel_for(sums.size(), [&](std::size_t i) {
+    const std::size_t begin = i * kAccumulateElements;
+    const std::size_t end = std::min<std::size_t>(begin + kAccumulateElements, args.elements);
+    sums[i] = kernels_.accumulate(dtype, args, begin, end);
+  });
+  done(std::accumulate(sums.begin(), sums.end(), 0.0), nullptr);
+}
+
+void Machine::synchronize(Stream stream) {
+  Waiter waiter;
+  fence(stream, waiter.add());
+  waiter.wait();
+}
+
+}  // namespace overspill

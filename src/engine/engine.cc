@@ -1,0 +1,223 @@
+// An engine's life, and its weights.
+
+#include <unistd.h>
+
+#include <map>
+#include <set>
+#include <utility>
+
+#include "engine/engine_impl.h"
+#include "overspill/error.h"
+
+namespace overspill {
+namespace {
+
+std::vector<Parameter> describe(const std::vector<ParameterSpec>& specs,
+                                const EngineOptions& options) {
+  std::vector<Parameter> parameters;
+  for (const ParameterSpec& spec : specs) {
+    if (spec.elements == 0)
+      throw Error(spec.name + " has no elements, so there is nothing to keep");
+    Parameter& parameter = parameters.emplace_back();
+    parameter.name = spec.name;
+    parameter.elements = spec.elements;
+    parameter.dtype = spec.dtype;
+    parameter.external = spec.external;
+    parameter.awaits_weight = !spec.external && spec.source.empty();
+  }
+  for (const auto& block : options.blocks) {
+    std::set<ParameterId> seen;
+    for (const ParameterId id : block) {
+      if (id >= specs.size() || specs[id].external || !seen.insert(id).second) {
+        throw Error("a block names parameter " + std::to_string(id) +
+                    ", which is unknown, external or named twice");
+      }
+    }
+  }
+  return parameters;
+}
+
+using OpenFiles = std::map<std::string, std::shared_ptr<File>>;
+
+Source open_source(const ParameterSpec& spec, Caching caching, OpenFiles& files) {
+  Source source{{}, spec.dtype};
+  std::size_t elements = 0;
+  for (const FileRange& range : spec.source) {
+    auto& file = files[range.path];
+    if (!file) file = File::open(range.path, caching);
+    const std::size_t room = saturating_sub(file->size_bytes(), range.offset_bytes);
+    if (range.elements > room / size_of(range.dtype)) {
+      throw FormatError(range.path + " ends before " + spec.name + " does. Download it again.");
+    }
+    source.ranges.push_back({file, range.offset_bytes, range.elements, range.dtype});
+    elements += range.elements;
+  }
+  if (!spec.source.empty() && elements != spec.elements) {
+    throw FormatError(spec.name + " has " + std::to_string(spec.elements) + " elements, but " +
+                      spec.source.front().path + " holds " + std::to_string(elements));
+  }
+  return source;
+}
+
+}  // namespace
+
+Engine::Impl::Impl(std::vector<ParameterSpec> specs, const EngineOptions& options,
+                   Hardware hardware)
+    : parameters(describe(specs, options)),
+      tiers(std::move(hardware), options, parameters),
+      process_(getpid()) {
+  OpenFiles files;
+  Store& store = tiers.store();
+  for (std::size_t i = 0; i < specs.size(); ++i) {
+    Parameter& added = parameters[i];
+    added.weight =
+        store.add(added.name, added.bytes(), true, open_source(specs[i], tiers.caching(), files));
+    added.gradient = store.add(added.name + ".grad", added.bytes(), true);
+    added.first_use = uses_at_last_step = ++uses;
+  }
+  for (const auto& [path, file] : files) any_source_buffered |= !file->direct();
+  arrange();
+}
+
+bool Engine::Impl::in_forked_child() const { return getpid() != process_; }
+
+std::unique_lock<std::mutex> Engine::Impl::take_turn() {
+  if (in_forked_child()) {
+    throw Error(
+        "an offloaded model cannot be used in a forked process, such as a DataLoader worker. "
+        "Use it in the process that made it.");
+  }
+  return std::unique_lock(mutex_);
+}
+
+Parameter& Engine::Impl::parameter(ParameterId id) {
+  if (id >= parameters.size()) throw Error("there is no parameter " + std::to_string(id));
+  return parameters[id];
+}
+
+Parameter& Engine::Impl::owned(ParameterId id) {
+  Parameter& found = parameter(id);
+  if (found.external || found.awaits_weight)
+    throw Error("the engine has no weight for " + found.name);
+  return found;
+}
+
+void Engine::Impl::arrange() {
+  tiers.arrange(parameters);
+  std::vector<ExtentId> order;
+  for (const Parameter& each : parameters) {
+    if (!each.external && tiers.store().streamed(each.weight)) order.push_back(each.weight);
+  }
+  forecast.seed(order);
+}
+
+void Engine::Impl::prepare_training(std::span<const ParameterId> ids, bool optimized) {
+  const auto ready = [&](ParameterId id) {
+    return parameter(id).trainable && (!optimized || !parameter(id).state.empty());
+  };
+  if (std::ranges::count_if(ids, ready) == std::ssize(ids)) return;
+  const std::vector<Parameter> before = parameters;
+  for (const ParameterId id : ids) {
+    Parameter& each = parameters[id];
+    each.trainable = true;
+    const StateLayout layout = tiers.state_layout(each);
+    while (optimized && each.state.size() < layout.chunks()) {
+      each.state.push_back(
+          tiers.store().add(each.name + ".state", layout.bytes(each.state.size()), false));
+    }
+  }
+  try {
+    arrange();
+  } catch (...) {
+    parameters = before;
+    throw;
+  }
+}
+
+std::vector<Lease> Engine::Impl::lease(std::span<const ExtentId> ids, bool write, Context context,
+                                       const std::string& name) {
+  Store& store = tiers.store();
+  tiers.restore_window();
+  for (const ExtentId id : ids) {
+    if (store.streamed(id)) forecast.observe(id, context.backward);
+  }
+  note_activity();
+  mark_compute(context.stream, "");
+  const auto addresses = store.acquire(ids, write, context.stream, forecast.next(kForecastLength));
+  mark_compute(context.stream, name);
+  note_activity();
+
+  std::vector<Lease> leases;
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    leases.emplace_back(addresses[i],
+                        [self = shared_from_this(), id = ids[i], write, context](void*) {
+                          if (!self->in_forked_child())
+                            self->tiers.store().release(id, write, context.stream);
+                        });
+  }
+  return leases;
+}
+
+void Engine::Impl::note_forward_use(Parameter& parameter) {
+  if (parameter.first_use <= uses_at_last_step) parameter.first_use = ++uses;
+}
+
+Engine::Engine(std::vector<ParameterSpec> parameters, const EngineOptions& options)
+    : Engine(std::move(parameters), options, Hardware::detect(options.gpu)) {}
+
+// A forked child has none of the threads that destruction would wait for.
+Engine::Engine(std::vector<ParameterSpec> parameters, const EngineOptions& options,
+               Hardware hardware)
+    : impl_(new Impl(std::move(parameters), options, std::move(hardware)), [](Impl* impl) {
+        if (!impl->in_forked_child()) delete impl;
+      }) {}
+
+void Engine::prepare_training(std::span<const ParameterId> ids, bool optimized) {
+  const auto turn = impl_->take_turn();
+  impl_->prepare_training(ids, optimized);
+}
+
+std::vector<Lease> Engine::fetch_block(std::size_t block, Context context) {
+  const auto turn = impl_->take_turn();
+  if (block >= impl_->tiers.blocks().size())
+    throw Error("there is no block " + std::to_string(block));
+  std::vector<ExtentId> weights;
+  std::string name;
+  for (const ParameterId id : impl_->tiers.blocks()[block]) {
+    Parameter& parameter = impl_->owned(id);
+    impl_->note_forward_use(parameter);
+    weights.push_back(parameter.weight);
+    // A block is called by the part of their names that its weights share.
+    if (weights.size() == 1) name = parameter.name;
+    name.erase(std::ranges::mismatch(name, parameter.name).in1, name.end());
+  }
+  if (name.ends_with('.')) name.pop_back();
+  return impl_->lease(weights, false, context, name.empty() ? "block" : name);
+}
+
+Lease Engine::fetch_weight(ParameterId id, Access access, Context context) {
+  const auto turn = impl_->take_turn();
+  Parameter& parameter = impl_->owned(id);
+  impl_->note_forward_use(parameter);
+  auto leases =
+      impl_->lease({&parameter.weight, 1}, access != Access::kRead, context, parameter.name);
+  if (access == Access::kWrite) parameter.has_master_extra = false;
+  return std::move(leases.front());
+}
+
+bool Engine::is_resident(ParameterId id) const {
+  const auto turn = impl_->take_turn();
+  return !impl_->tiers.store().streamed(impl_->owned(id).weight);
+}
+
+void Engine::synchronize() {
+  const auto turn = impl_->take_turn();
+  impl_->tiers.store().drain();
+}
+
+void Engine::trim() {
+  const auto turn = impl_->take_turn();
+  impl_->tiers.release_window();
+}
+
+}  // namespace overspill

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "engine/tiers.h"
+#include "overspill/engine.h"
+#include "schedule/forecast.h"
+
+namespace overspill {
+
+// The state behind an Engine, whose methods are spread over this folder by subject.
+class Engine::Impl : public std::enable_shared_from_this<Impl> {
+ public:
+  Impl(std::vector<ParameterSpec> specs, const EngineOptions& options, Hardware hardware);
+
+  // Every Engine method starts here. Throws in a forked child.
+  std::unique_lock<std::mutex> take_turn();
+  [[nodiscard]] bool in_forked_child() const;
+
+  // These throw if there is no such parameter; `owned` also if the engine has no weight for it.
+  Parameter& parameter(ParameterId id);
+  Parameter& owned(ParameterId id);
+
+  void prepare_training(std::span<const ParameterId> ids, bool optimized);
+  // Tells the forecast of this use, then leases the extents.
+  std::vector<Lease> lease(std::span<const ExtentId> ids, bool write, Context context,
+                           const std::string& name);
+  void note_forward_use(Parameter& parameter);
+  // Adds `addend`, which may be null, applies the pending scale and measures the result.
+  Lease rewrite_gradient(Parameter& parameter, const void* addend, Stream stream);
+  // On the timeline, ends the running span of compute and starts one called `name`, if not empty.
+  void mark_compute(Stream stream, const std::string& name);
+  void note_activity();
+
+  std::vector<Parameter> parameters;
+  Tiers tiers;
+  Forecast forecast;
+  std::uint64_t uses = 0;
+  std::uint64_t uses_at_last_step = 0;
+  double first_activity = 0;
+  double last_activity = 0;
+  bool any_source_buffered = false;
+
+ private:
+  void arrange();
+
+  std::mutex mutex_;
+  pid_t process_;
+  std::shared_ptr<Span> compute_span_ = std::make_shared<Span>();
+};
+
+// How many uses ahead the store is told about. Its window is the tighter limit.
+inline constexpr std::size_t kForecastLength = 192;
+
+}  // namespace overspill

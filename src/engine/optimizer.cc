@@ -1,0 +1,144 @@
+// The optimizer's step, and reading and writing what it keeps.
+
+#include <algorithm>
+
+#include "engine/engine_impl.h"
+#include "overspill/error.h"
+#include "store/snapshot.h"
+
+namespace overspill {
+namespace {
+
+// Where one chunk's share of a field is within the chunk's extent, and how long an element is.
+struct FieldSlice {
+  std::size_t offset_bytes;
+  std::size_t element_bytes;
+};
+
+FieldSlice slice_of(const StateLayout& layout, Field field, std::size_t chunk) {
+  if (field == Field::kMasterExtra) {
+    return {2 * layout.moment_bytes(chunk), layout.extra_element_bytes()};
+  }
+  return {field == Field::kExpAvg ? 0 : layout.moment_bytes(chunk), sizeof(float)};
+}
+
+void check_step(const Parameter& parameter, const ParameterStep& step) {
+  if (step.hyperparameters.step < 1 || (step.hyperparameters.step > 1 && !parameter.has_moments)) {
+    throw Error("cannot take step " + std::to_string(step.hyperparameters.step) + " of " +
+                parameter.name + ": steps count from 1, or from optimizer state that was loaded");
+  }
+  if (parameter.external ? step.weight.pointer == nullptr || step.gradient.pointer == nullptr
+                         : parameter.awaits_weight) {
+    throw Error("cannot update " + parameter.name + " without its weight and gradient");
+  }
+}
+
+}  // namespace
+
+void Engine::step(std::span<const ParameterStep> steps, Stream stream) {
+  const auto turn = impl_->take_turn();
+  Store& store = impl_->tiers.store();
+  std::vector<ParameterId> ids;
+  for (const ParameterStep& step : steps) {
+    check_step(impl_->parameter(step.id), step);
+    ids.push_back(step.id);
+  }
+  impl_->prepare_training(ids, true);
+
+  // The caller can see these weights without asking the engine first.
+  bool exposed = false;
+  for (const ParameterId id : ids) {
+    Parameter& parameter = impl_->parameters[id];
+    exposed |=
+        parameter.external || store.leased(parameter.weight) || store.leased(parameter.gradient);
+    if (!parameter.external && !parameter.has_gradient_values) {
+      impl_->rewrite_gradient(parameter, nullptr, stream);
+    }
+  }
+  impl_->mark_compute(stream, "");
+  if (exposed) impl_->tiers.machine().synchronize(stream);
+  store.prefetch({});
+
+  std::vector<ParameterStep> ordered(steps.begin(), steps.end());
+  std::ranges::sort(ordered, {},
+                    [&](const auto& step) { return impl_->parameters[step.id].first_use; });
+  for (const ParameterStep& step : ordered) {
+    Parameter& parameter = impl_->parameters[step.id];
+    Update update{parameter.name,
+                  impl_->tiers.state_layout(parameter),
+                  parameter.weight,
+                  parameter.gradient,
+                  parameter.state,
+                  adamw_coefficients(step.hyperparameters, parameter.gradient_scale,
+                                     parameter.has_master_extra && !step.weight_was_edited)};
+    if (parameter.external) {
+      update.weight = Place::of(step.weight);
+      update.gradient = Place::of(step.gradient);
+    }
+    impl_->tiers.updater().submit(std::move(update));
+    parameter.has_moments = parameter.has_master_extra = true;
+  }
+
+  impl_->uses_at_last_step = impl_->uses;
+  impl_->forecast.observe_step();
+  store.prefetch(impl_->forecast.next(kForecastLength));
+  if (exposed) store.drain();
+  impl_->note_activity();
+}
+
+void Engine::write(ParameterId id, Field field, Address from, Stream stream) {
+  const auto turn = impl_->take_turn();
+  Store& store = impl_->tiers.store();
+  Parameter& parameter = impl_->parameter(id);
+  if (from.tier == Tier::kDisk ||
+      (from.tier == Tier::kGpu && impl_->tiers.machine().gpu() == nullptr)) {
+    throw Error("the new values of " + parameter.name + " must be in RAM or on the engine's GPU");
+  }
+  impl_->tiers.machine().synchronize(stream);
+  if (field == Field::kWeight) {
+    if (parameter.external) throw Error("the engine has no weight for " + parameter.name);
+    if (parameter.awaits_weight) impl_->tiers.admit(id, parameter);
+    store.write(parameter.weight, 0, parameter.bytes(), Place::of(from));
+    parameter.awaits_weight = parameter.has_master_extra = false;
+    return;
+  }
+
+  impl_->prepare_training({&id, 1}, true);
+  const StateLayout layout = impl_->tiers.state_layout(parameter);
+  for (std::size_t chunk = 0; chunk < layout.chunks(); ++chunk) {
+    const auto [offset, element_bytes] = slice_of(layout, field, chunk);
+    if (element_bytes == 0) return;
+    store.write(parameter.state[chunk], offset, layout.elements_in(chunk) * element_bytes,
+                Place::of(from) + chunk * layout.chunk_elements * element_bytes);
+  }
+  parameter.has_moments |= field != Field::kMasterExtra;
+  parameter.has_master_extra = field == Field::kMasterExtra;
+}
+
+std::shared_ptr<void> Engine::snapshot(ParameterId id, Field field, const std::string& folder) {
+  const auto turn = impl_->take_turn();
+  Store& store = impl_->tiers.store();
+  const std::string& backing = folder.empty() ? impl_->tiers.scratch().folders().front() : folder;
+  const Parameter& parameter = field == Field::kWeight ? impl_->owned(id) : impl_->parameter(id);
+  const StateLayout layout = impl_->tiers.state_layout(parameter);
+  if (field == Field::kWeight) {
+    const auto read = [&](std::size_t offset, std::size_t bytes, std::byte* buffer) {
+      store.read(parameter.weight, offset, bytes, Place::of(Address{buffer}));
+    };
+    return take_snapshot(parameter.bytes(), layout.chunk_elements * sizeof(float), read, backing);
+  }
+
+  if (!parameter.has_moments) throw Error(parameter.name + " has no optimizer state yet");
+  const std::size_t element_bytes = slice_of(layout, field, 0).element_bytes;
+  if (element_bytes == 0 || (field == Field::kMasterExtra && !parameter.has_master_extra))
+    return {};
+  const std::size_t step_bytes = layout.chunk_elements * element_bytes;
+  const auto read = [&](std::size_t offset, std::size_t bytes, std::byte* buffer) {
+    const std::size_t chunk = offset / step_bytes;
+    store.read(parameter.state[chunk], slice_of(layout, field, chunk).offset_bytes, bytes,
+               Place::of(Address{buffer}));
+  };
+  return take_snapshot(parameter.elements * element_bytes, step_bytes, read, backing);
+}
+
+}  // namespace overspill

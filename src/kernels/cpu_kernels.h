@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "kernels/element.h"
+#include "overspill/types.h"
+
+namespace overspill {
+
+using element::AccumulateArgs;
+using element::AdamWArgs;
+
+// One instruction set's kernels. Each runs on the calling thread, over elements [begin, end).
+struct CpuKernels {
+  const char* name;
+  void (*adamw)(DType dtype, const AdamWArgs& args, std::size_t begin, std::size_t end);
+  // Returns the sum of the squares of the new totals, added in the same order on every target.
+  double (*accumulate)(DType dtype, const AccumulateArgs& args, std::size_t begin, std::size_t end);
+  // `from` may have any alignment.
+  void (*convert)(DType to_dtype, void* to, DType from_dtype, const void* from,
+                  std::size_t elements);
+};
+
+// The targets that this processor can run, fastest first.
+std::vector<const CpuKernels*> supported_cpu_kernels();
+
+// The fastest target, or the one that OVERSPILL_SIMD names. Throws if that one cannot run.
+const CpuKernels& select_cpu_kernels();
+
+}  // namespace overspill

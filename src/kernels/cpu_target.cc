@@ -1,0 +1,88 @@
+// Compiled once for each instruction set, with OVERSPILL_TARGET naming it. Avoid inline library
+// functions here: the linker could pick this file's copy for a processor that cannot run it.
+
+#include "kernels/cpu_kernels.h"
+
+#define OVERSPILL_TEXT(name) #name
+#define OVERSPILL_NAME(name) OVERSPILL_TEXT(name)
+
+namespace overspill::OVERSPILL_TARGET {
+namespace {
+
+// Squares are summed in this many fp32 lanes whatever the vector width, a run at a time.
+constexpr std::size_t kLanes = 32;
+constexpr std::size_t kRunElements = 32 * kLanes;
+
+template <typename Visit>
+auto with_format(DType dtype, const Visit& visit) {
+  if (dtype == DType::kBFloat16) return visit(element::BFloat16{});
+  if (dtype == DType::kFloat16) return visit(element::Float16{});
+  return visit(element::Float32{});
+}
+
+// Arguments come by value, so that the compiler knows that no store changes them.
+template <typename Format>
+void adamw_loop(const AdamWArgs args, std::size_t begin, std::size_t end) {
+#pragma omp simd
+  for (std::size_t i = begin; i < end; ++i) element::adamw<Format>(args, i);
+}
+
+template <typename Format, bool kHasTotal, bool kHasAddend>
+double accumulate_run(const AccumulateArgs args, std::size_t begin, std::size_t end) {
+  float squares[kLanes] = {};  // NOLINT(modernize-avoid-c-arrays): see the top of the file.
+  std::size_t i = begin;
+  for (; i + kLanes <= end; i += kLanes) {
+#pragma omp simd
+    for (std::size_t lane = 0; lane < kLanes; ++lane) {
+      const float value = element::accumulate<Format, kHasTotal, kHasAddend>(args, i + lane);
+      squares[lane] += value * value;
+    }
+  }
+  for (std::size_t lane = 0; i + lane < end; ++lane) {
+    const float value = element::accumulate<Format, kHasTotal, kHasAddend>(args, i + lane);
+    squares[lane] += value * value;
+  }
+  double sum = 0;
+  for (const float square : squares) sum += square;
+  return sum;
+}
+
+template <typename To, typename From>
+void convert_loop(void* to, const void* from, std::size_t elements) {
+#pragma omp simd
+  for (std::size_t i = 0; i < elements; ++i) {
+    using Unaligned __attribute__((aligned(1), may_alias)) = typename From::Stored;
+    static_cast<typename To::Stored*>(to)[i] =
+        To::narrow(From::widen(static_cast<const Unaligned*>(from)[i]));
+  }
+}
+
+void adamw(DType dtype, const AdamWArgs& args, std::size_t begin, std::size_t end) {
+  with_format(dtype, [&]<typename Format>(Format) { adamw_loop<Format>(args, begin, end); });
+}
+
+double accumulate(DType dtype, const AccumulateArgs& args, std::size_t begin, std::size_t end) {
+  return with_format(dtype, [&]<typename Format>(Format) {
+    return element::with_terms(args, [&]<bool kHasTotal, bool kHasAddend>() {
+      double sum = 0;
+      for (std::size_t run = begin; run < end; run += kRunElements) {
+        const std::size_t stop = end - run < kRunElements ? end : run + kRunElements;
+        sum += accumulate_run<Format, kHasTotal, kHasAddend>(args, run, stop);
+      }
+      return sum;
+    });
+  });
+}
+
+void convert(DType to_dtype, void* to, DType from_dtype, const void* from, std::size_t elements) {
+  with_format(to_dtype, [&]<typename To>(To) {
+    with_format(from_dtype,
+                [&]<typename From>(From) { convert_loop<To, From>(to, from, elements); });
+  });
+}
+
+}  // namespace
+
+extern const CpuKernels kKernels{OVERSPILL_NAME(OVERSPILL_TARGET), adamw, accumulate, convert};
+
+}  // namespace overspill::OVERSPILL_TARGET

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <mutex>
+
+#include "device/machine.h"
+#include "overspill/types.h"
+
+namespace overspill {
+
+class Allocator;
+
+// Page-aligned memory in RAM or on the GPU, padded to whole pages and charged to a budget.
+class Block {
+ public:
+  Block() = default;
+
+  explicit operator bool() const { return data_ != nullptr; }
+  [[nodiscard]] std::byte* data() const { return data_.get(); }
+  [[nodiscard]] std::size_t bytes() const { return data_ ? data_.get_deleter().bytes : 0; }
+  [[nodiscard]] Tier tier() const { return data_.get_deleter().tier; }
+  [[nodiscard]] bool pinned() const { return data_.get_deleter().pinned; }
+
+ private:
+  friend class Allocator;
+  struct Release {
+    Allocator* owner;
+    Tier tier;
+    std::size_t bytes;
+    bool pinned;
+    void operator()(std::byte* data) const noexcept;
+  };
+
+  std::unique_ptr<std::byte, Release> data_;
+};
+
+// The source of all the engine's large memory, and the keeper of its two budgets. Thread-safe.
+// It must outlive its blocks.
+class Allocator {
+ public:
+  explicit Allocator(Machine& machine) : machine_(machine) {}
+
+  // Lowering a limit below what is in use only refuses further allocations.
+  void set_limit(Tier tier, std::size_t bytes);
+
+  // Returns an empty block if the budget or the system has no room. RAM that will be copied to or
+  // from the GPU should ask to be pinned; if that is refused it is left pageable.
+  Block try_allocate(Tier tier, std::size_t bytes, bool pin);
+  // As above, but throws a BudgetError that names `purpose`.
+  Block allocate(Tier tier, std::size_t bytes, bool pin, const std::string& purpose);
+
+  struct Usage {
+    std::size_t limit_bytes = 0;
+    std::size_t used_bytes = 0;
+    std::size_t peak_bytes = 0;
+  };
+  [[nodiscard]] Usage usage(Tier tier) const;
+  [[nodiscard]] bool pinning_refused() const { return pinning_refused_; }
+
+ private:
+  friend struct Block::Release;
+  bool charge(Tier tier, std::size_t bytes);
+  void refund(Tier tier, std::size_t bytes);
+  std::byte* map_host(std::size_t bytes);
+
+  Machine& machine_;
+  mutable std::mutex mutex_;
+  std::array<Usage, 2> usage_{};  // By Tier.
+  std::atomic<bool> pinning_refused_ = false;
+};
+
+// "gpu", "ram" or "disk": the name of the tier's budget.
+const char* tier_name(Tier tier);
+
+}  // namespace overspill

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "base/bytes.h"
+#include "overspill/types.h"
+
+namespace overspill {
+
+// How a parameter's optimizer state is cut into extents. Each holds, for one run of elements, the
+// two moments and then what completes the fp32 master, each starting on a page.
+struct StateLayout {
+  std::size_t elements = 0;
+  DType dtype = DType::kFloat32;
+  std::size_t chunk_elements = 0;  // A multiple of the page size.
+
+  [[nodiscard]] std::size_t chunks() const { return ceil_div(elements, chunk_elements); }
+  [[nodiscard]] std::size_t elements_in(std::size_t chunk) const {
+    return std::min(chunk_elements, elements - chunk * chunk_elements);
+  }
+  [[nodiscard]] std::size_t extra_element_bytes() const {
+    if (dtype == DType::kFloat32) return 0;
+    return dtype == DType::kBFloat16 ? 2 : 4;
+  }
+  // The size of one moment, which is also the offset of the second.
+  [[nodiscard]] std::size_t moment_bytes(std::size_t chunk) const {
+    return padded(elements_in(chunk) * sizeof(float));
+  }
+  [[nodiscard]] std::size_t bytes(std::size_t chunk) const {
+    return 2 * moment_bytes(chunk) + padded(elements_in(chunk) * extra_element_bytes());
+  }
+};
+
+// A chunk's state, weight and gradient together never take more than this for each element.
+inline constexpr std::size_t kUpdateBytesPerElement = 16;
+
+}  // namespace overspill

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "memory/buffer_pool.h"
+#include "optim/state_layout.h"
+#include "store/store.h"
+
+namespace overspill {
+
+// The scalar arguments of the AdamW kernel for one step.
+AdamWArgs adamw_coefficients(const AdamWStep& step, double gradient_scale, bool keep_extra);
+
+// One parameter's part in a step.
+struct Update {
+  using Operand = std::variant<ExtentId, Place>;  // A place is the caller's own memory.
+
+  std::string name;
+  StateLayout layout;
+  Operand weight;
+  Operand gradient;
+  std::vector<ExtentId> state;
+  AdamWArgs coefficients{};
+};
+
+// Applies updates in the background, a chunk at a time, earliest first. A chunk that is wholly on
+// the GPU is updated there. Any other is updated by the host's cores: in place where it is in RAM,
+// and through a staging buffer where it is not, with reads, arithmetic and writes overlapped.
+// Failures go to the store.
+class Updater {
+ public:
+  // Staging buffers hold kUpdateBytesPerElement for each element of a chunk.
+  Updater(Machine& machine, Store& store, Mover& mover, std::unique_ptr<BufferPool> staging);
+
+  // Reserves the update's extents, each until it is done with, and returns.
+  void submit(Update update);
+
+ private:
+  struct Chunk;
+
+  void start(const Update& update);
+  Store::Route open(const Update::Operand& operand, bool write);
+  void close(const Update::Operand& operand, bool written);
+  void run(const std::shared_ptr<Chunk>& chunk, Done done);
+  void run_staged(const std::shared_ptr<Chunk>& chunk, std::byte* buffer, const Done& done);
+  void transfer(const std::vector<Transfer>& transfers, Done done);
+  void compute_on_host(const Chunk& chunk, Done done);
+
+  Machine& machine_;
+  Store& store_;
+  Mover& mover_;
+  std::unique_ptr<BufferPool> staging_;
+  std::uint64_t next_rank_ = 1;  // After the transfers that share the workers, which have rank 0.
+  Waiter unfinished_;
+  ThreadPool starter_{"update", 1};  // Does the waiting for extents to come to rest.
+};
+
+}  // namespace overspill

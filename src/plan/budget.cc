@@ -1,0 +1,51 @@
+#include "plan/budget.h"
+
+#include <algorithm>
+#include <string>
+
+#include "base/bytes.h"
+#include "memory/allocator.h"
+#include "overspill/error.h"
+#include "plan/staging.h"
+
+namespace overspill {
+namespace {
+
+std::size_t automatic_percent(Tier tier, const Workload& workload) {
+  if (tier != workload.compute_tier) return 85;
+  const bool trains = std::ranges::any_of(
+      workload.parameters, [](const auto& needs) { return needs.gradient_bytes > 0; });
+  return trains ? 50 : 75;
+}
+
+}  // namespace
+
+std::size_t settle_budget(Tier tier, std::optional<std::size_t> given, Supply supply,
+                          const Workload& workload) {
+  const std::size_t in_use = tier == workload.compute_tier ? least_compute_bytes(workload) : 0;
+  const std::size_t least = tier == Tier::kRam ? Staging::budget_leaving(in_use) : in_use;
+  const std::string name = tier_name(tier);
+  const std::string remedy =
+      " The smallest budget that works is " + name + "=\"" + format_bytes(least) + "\".";
+
+  if (!given) {
+    if (least > supply.available_bytes) {
+      throw BudgetError("only " + format_bytes(supply.available_bytes) + " of " + name +
+                        " memory is free, and this model needs " + format_bytes(least) +
+                        " at a time. Free some memory." + remedy);
+    }
+    return std::max(least, supply.available_bytes / 100 * automatic_percent(tier, workload));
+  }
+  if (*given > supply.total_bytes) {
+    throw BudgetError("the " + name + " budget is " + format_bytes(*given) +
+                      ", but this process can have only " + format_bytes(supply.total_bytes) +
+                      ". Lower it, or leave it as \"auto\"." + remedy);
+  }
+  if (*given < least) {
+    throw BudgetError("the " + name + " budget is " + format_bytes(*given) +
+                      ", but this model needs " + format_bytes(least) + " at a time." + remedy);
+  }
+  return *given;
+}
+
+}  // namespace overspill

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "overspill/types.h"
+#include "plan/placement.h"
+
+namespace overspill {
+
+// One tier's memory, as an engine finds it.
+struct Supply {
+  std::size_t total_bytes = 0;
+  std::size_t available_bytes = 0;  // Free, or held by this engine already.
+};
+
+// The budget to use on `tier`: the one given, or a share of what is available that leaves room for
+// activations. Throws BudgetError if the machine has less, or if the workload needs more.
+std::size_t settle_budget(Tier tier, std::optional<std::size_t> given, Supply supply,
+                          const Workload& workload);
+
+}  // namespace overspill

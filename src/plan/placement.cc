@@ -1,0 +1,188 @@
+#include "plan/placement.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/bytes.h"
+#include "memory/footprint.h"
+
+namespace overspill {
+namespace {
+
+// Moving something this small costs more in overhead than keeping it does in space.
+constexpr std::size_t kSmallBytes = 64 * kKiB;
+
+// Things that take a home together.
+struct Item {
+  std::size_t bytes = 0;
+  std::vector<Tier*> homes;
+
+  void add(Tier tier, std::size_t size, Tier& home) {
+    if (size == 0 || home != Tier::kDisk) return;
+    bytes += footprint(tier, size);
+    homes.push_back(&home);
+  }
+};
+
+// Hands out the room on one tier.
+class Filler {
+ public:
+  Filler(Tier tier, std::size_t room) : tier_(tier), room_(room) {}
+
+  [[nodiscard]] std::size_t room() const { return room_; }
+
+  void take_in_order(std::vector<Item> items) {
+    for (Item& item : items) {
+      if (item.bytes <= 8 * kSmallBytes && item.bytes <= room_ / 64) take(item);
+    }
+    for (Item& item : items) take(item);
+  }
+
+  // Takes the same share of every stretch of `items`, so that the rest makes steady traffic.
+  void take_evenly(std::vector<Item> items) {
+    for (Item& item : items) {
+      if (item.bytes <= kSmallBytes && item.bytes <= room_ / 64) take(item);
+    }
+    double total = 1;
+    for (const Item& item : items) total += static_cast<double>(item.bytes);
+    const double share = static_cast<double>(room_) / total;
+    double credit = 0;
+    for (Item& item : items) {
+      const auto bytes = static_cast<double>(item.bytes);
+      credit += bytes * share;
+      if (credit >= bytes / 2 && take(item)) credit -= bytes;
+    }
+    for (Item& item : items) take(item);
+  }
+
+ private:
+  bool take(Item& item) {
+    if (item.bytes > room_) return false;
+    room_ -= item.bytes;
+    for (Tier* home : item.homes) *home = tier_;
+    item = {};
+    return true;
+  }
+
+  Tier tier_;
+  std::size_t room_;
+};
+
+// Gives `room` bytes of `tier` to what is still on disk, and returns what is left.
+//
+// The GPU first takes whole parameters, state included, since only those can be updated there.
+// Otherwise the order is by traffic saved for each byte: weights, gradients, state.
+std::size_t fill(const Workload& workload, Placement& placement, Tier tier, std::size_t room) {
+  std::vector<Item> whole;
+  std::vector<Item> weights;
+  std::vector<Item> gradients;
+  std::vector<Item> state;
+  for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
+    const auto& needs = workload.parameters[i];
+    auto& homes = placement.parameters[i];
+    const bool together = tier == Tier::kGpu && !needs.state_bytes.empty();
+    if (together && needs.weight_bytes == 0) continue;
+    if (together) whole.emplace_back();
+    const auto next = [&](std::vector<Item>& list) -> Item& {
+      return together ? whole.back() : list.emplace_back();
+    };
+    next(weights).add(tier, needs.weight_bytes, homes.weight);
+    next(gradients).add(tier, needs.gradient_bytes, homes.gradient);
+    for (std::size_t chunk = 0; chunk < needs.state_bytes.size(); ++chunk) {
+      next(state).add(tier, needs.state_bytes[chunk], homes.state[chunk]);
+    }
+  }
+  Filler filler(tier, room);
+  filler.take_in_order(std::move(whole));
+  for (auto* list : {&weights, &gradients, &state}) filler.take_evenly(std::move(*list));
+  return filler.room();
+}
+
+Placement all_on_disk(const Workload& workload) {
+  Placement placement;
+  for (const auto& needs : workload.parameters) {
+    placement.parameters.emplace_back().state.assign(needs.state_bytes.size(), Tier::kDisk);
+  }
+  return placement;
+}
+
+// What passes through the window.
+struct Traffic {
+  std::size_t total_bytes = 0;
+  std::size_t largest_bytes = 0;  // The most at one time.
+  std::size_t typical_bytes = 0;  // Of the block that the median byte belongs to.
+  bool has_gradients = false;
+};
+
+Traffic traffic_of(const Workload& workload, const Placement& placement) {
+  const auto streamed = [&](std::size_t bytes, Tier home) {
+    return home == workload.compute_tier ? 0 : padded(bytes);
+  };
+  Traffic traffic;
+  std::vector<std::size_t> weights;
+  for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
+    const auto& needs = workload.parameters[i];
+    const std::size_t gradient = streamed(needs.gradient_bytes, placement.parameters[i].gradient);
+    weights.push_back(streamed(needs.weight_bytes, placement.parameters[i].weight));
+    traffic.total_bytes += weights.back() + gradient;
+    traffic.largest_bytes = std::max({traffic.largest_bytes, weights.back(), gradient});
+    traffic.has_gradients |= gradient > 0;
+  }
+  std::vector<std::size_t> blocks;
+  for (const auto& block : workload.blocks) {
+    std::size_t& bytes = blocks.emplace_back(0);
+    for (const ParameterId id : block) bytes += weights[id];
+    traffic.largest_bytes = std::max(traffic.largest_bytes, bytes);
+  }
+  std::ranges::sort(blocks);
+  const std::size_t all = std::accumulate(blocks.begin(), blocks.end(), std::size_t{0});
+  traffic.typical_bytes = traffic.largest_bytes;
+  for (std::size_t i = 0, below = 0; 2 * below < all; below += blocks[i++]) {
+    traffic.typical_bytes = blocks[i];
+  }
+  return traffic;
+}
+
+// Room for the block in use and two more arriving, and in training for two leaving. It takes no
+// more than half of `room` unless it has to.
+std::size_t window_for(const Traffic& traffic, Tier tier, std::size_t room) {
+  const std::size_t ample =
+      traffic.largest_bytes + (traffic.has_gradients ? 4 : 2) * traffic.typical_bytes;
+  return footprint(
+      tier, std::max(traffic.largest_bytes,
+                     std::min({ample, traffic.total_bytes, largest_within(tier, room / 2)})));
+}
+
+Placement fill_compute_tier(const Workload& workload, std::size_t room) {
+  const Tier tier = workload.compute_tier;
+  Placement placement = all_on_disk(workload);
+  fill(workload, placement, tier, room);
+  if (traffic_of(workload, placement).total_bytes == 0) return placement;
+
+  // Whatever gets a home needs no window, so the window can shrink, which frees more homes.
+  placement = all_on_disk(workload);
+  const std::size_t first = window_for(traffic_of(workload, placement), tier, room);
+  std::size_t spare = fill(workload, placement, tier, saturating_sub(room, first));
+  const std::size_t second =
+      std::min(first, window_for(traffic_of(workload, placement), tier, room));
+  spare = fill(workload, placement, tier, spare + first - second);
+  placement.window_bytes = std::min(largest_within(tier, second + spare),
+                                    footprint(tier, traffic_of(workload, placement).total_bytes));
+  return placement;
+}
+
+}  // namespace
+
+std::size_t least_compute_bytes(const Workload& workload) {
+  return footprint(workload.compute_tier,
+                   traffic_of(workload, all_on_disk(workload)).largest_bytes);
+}
+
+Placement place(const Workload& workload, std::size_t gpu_bytes, std::size_t ram_bytes) {
+  if (workload.compute_tier == Tier::kRam) return fill_compute_tier(workload, ram_bytes);
+  Placement placement = fill_compute_tier(workload, gpu_bytes);
+  fill(workload, placement, Tier::kRam, ram_bytes);
+  return placement;
+}
+
+}  // namespace overspill

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "device/machine.h"
+#include "io/disk_queue.h"
+#include "io/scratch.h"
+#include "memory/buffer_pool.h"
+#include "store/place.h"
+
+namespace overspill {
+
+struct Transfer {
+  Place from;
+  Place to;
+  std::size_t bytes = 0;
+  Priority priority = Priority::kDemand;
+  std::string name;  // For the timeline.
+};
+
+// Copies between any two places, through staging buffers where they have no direct route.
+// Thread-safe. Transfers must have finished before it is destroyed.
+class Mover {
+ public:
+  // Staging buffers must have at least four pages.
+  Mover(Machine& machine, DiskQueue& disk, Scratch& scratch, BufferPool& staging)
+      : machine_(machine), disk_(disk), scratch_(scratch), staging_(staging) {}
+
+  // `done` is called from another thread. `bytes` is positive. A range in scratch starts on a page
+  // and owns the rest of its last page. A source can only be copied to memory.
+  void copy(const Transfer& transfer, Done done);
+
+ private:
+  void copy_directly(const Transfer& transfer, Done done);
+  void copy_in_ram(const Transfer& transfer, Done done);
+  void copy_with_scratch(const Transfer& transfer, Done done);
+  void copy_through_staging(const Transfer& transfer, Done done);
+  void copy_from_source(const Transfer& transfer, Done done);
+  void read_source_piece(const Source::Range& range, DType dtype, const Transfer& piece,
+                         std::byte* buffer, Done done);
+
+  // Runs `use` on a staging buffer, and gives the buffer back before calling `done`.
+  void with_buffer(Priority priority, std::function<void(std::byte*, Done)> use, Done done);
+
+  Machine& machine_;
+  DiskQueue& disk_;
+  Scratch& scratch_;
+  BufferPool& staging_;
+};
+
+}  // namespace overspill

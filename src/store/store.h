@@ -1,0 +1,131 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstddef>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "memory/window.h"
+#include "store/extent.h"
+#include "store/mover.h"
+#include "store/stall_meter.h"
+
+namespace overspill {
+
+// The one owner of residency: where each extent lives, and which have a copy where compute runs.
+//
+// Compute leases an extent, and uses it in place if its home is on the compute tier and in a slot
+// of the window otherwise. Background work reserves an extent, and reaches it wherever it is.
+//
+// One thread at a time may call add, acquire, reserve, read, write, and what changes homes; the
+// rest is thread-safe. A failed load is thrown to whoever asks for that extent, and can be tried
+// again. Any other background failure has lost data, and is thrown by every later wait.
+class Store {
+ public:
+  Store(Machine& machine, Allocator& allocator, Scratch& scratch, Mover& mover);
+  Store(const Store&) = delete;
+  Store& operator=(const Store&) = delete;
+  ~Store();
+
+  // Its home starts on disk. Without a source it starts undefined.
+  ExtentId add(std::string name, std::size_t bytes, bool crosses_link, Source source = {});
+
+  // ---- Leases (store.cc)
+
+  // Blocks until the distinct extents `ids` are resident together, then leases them and returns
+  // their addresses. `upcoming` is what to fetch next, soonest first. Throws BudgetError if other
+  // leases leave no room.
+  std::vector<std::byte*> acquire(std::span<const ExtentId> ids, bool write, Stream stream,
+                                  std::span<const ExtentId> upcoming);
+  // Ends one lease once the work now on `stream` has finished, and sends any changes home.
+  void release(ExtentId id, bool write, Stream stream);
+  void prefetch(std::span<const ExtentId> upcoming);
+  // Makes it undefined, so that it is neither loaded nor saved until it is next written.
+  void discard(ExtentId id);
+  [[nodiscard]] bool leased(ExtentId id) const;
+  // Blocks until nothing is reserved or in transit.
+  void drain();
+
+  // ---- Reservations (store_reservations.cc)
+
+  struct Route {
+    Place from;
+    Place to;  // Where changes go. Unset if it was not opened for writing.
+  };
+
+  // Holds off new leases until `close`. Blocks while an earlier reservation stands.
+  void reserve(ExtentId id);
+  // Blocks until the reserved extent is at rest, and says where it is.
+  Route open(ExtentId id, bool write);
+  // Ends the reservation. `written` means that all of `Route::to` now holds the contents.
+  void close(ExtentId id, bool written);
+  void fail(std::exception_ptr error);
+
+  // Blocking copies out of and into an extent. `offset` is a multiple of the page size. A write to
+  // an extent with a source must cover all of it.
+  void read(ExtentId id, std::size_t offset, std::size_t bytes, Place to);
+  void write(ExtentId id, std::size_t offset, std::size_t bytes, Place from);
+
+  // ---- Homes (store_homes.cc)
+
+  using Homes = std::vector<std::pair<ExtentId, Tier>>;
+
+  // Empties the window, and moves extents out of memory that `homes` does not give them. Leased
+  // extents stay where they are, here and below.
+  void vacate(const Homes& homes);
+  // After `vacate`. Keeps the old window if any slot of it is leased.
+  void resize_window(std::size_t bytes);
+  // Moves extents from disk into the memory that `homes` gives them, as far as there is room.
+  void occupy(const Homes& homes);
+
+  [[nodiscard]] Tier home(ExtentId id) const;
+  [[nodiscard]] std::size_t bytes(ExtentId id) const;
+  // Whether compute needs a slot to use it.
+  [[nodiscard]] bool streamed(ExtentId id) const { return home(id) != machine_.compute_tier(); }
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  // All of these expect the lock to be held.
+  [[nodiscard]] bool in_place(const Extent& extent) const;
+  [[nodiscard]] Place slot_of(const Extent& extent) const;
+  [[nodiscard]] static Place readable_home(const Extent& extent);
+  Place writable_home(Extent& extent);
+  Place scratch_place(Extent& extent);
+  void want(std::span<const ExtentId> demanded, std::span<const ExtentId> upcoming);
+  void wait_for_demand(Lock& lock, bool write, Stream stream, std::span<const ExtentId> surprises);
+  [[nodiscard]] std::optional<StallMeter::Reason> obstacle(const Extent& extent, bool write) const;
+  void fetch_wanted();
+  bool find_slot(ExtentId id);
+  void drop_slot(Extent& extent);
+  void drop_idle_slots();
+  void start_load(Extent& extent);
+  void start_save_if_due(Extent& extent);
+  void finish_background_work(std::exception_ptr fatal_error);
+  void rethrow_failure() const;
+  [[noreturn]] void throw_no_room() const;
+
+  // This one takes the lock itself. Skips, without error, the moves that find no room.
+  void move_homes(const Homes& moves);
+
+  Machine& machine_;
+  Allocator& allocator_;
+  Scratch& scratch_;
+  Mover& mover_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Extent> extents_;
+  Window window_;
+  std::vector<ExtentId> wanted_;  // By rank: first the demand being waited for, then the forecast.
+  std::size_t demanded_ = 0;
+  std::size_t background_work_ = 0;  // Loads, saves, releases and reservations.
+  std::exception_ptr failure_;
+};
+
+}  // namespace overspill

@@ -1,0 +1,107 @@
+#include <algorithm>
+
+#include "base/bytes.h"
+#include "memory/footprint.h"
+#include "store/store.h"
+
+namespace overspill {
+
+Tier Store::home(ExtentId id) const {
+  const Lock lock(mutex_);
+  return extents_[id].home();
+}
+
+std::size_t Store::bytes(ExtentId id) const {
+  const Lock lock(mutex_);
+  return extents_[id].bytes;
+}
+
+void Store::vacate(const Homes& homes) {
+  prefetch({});
+  drain();
+  resize_window(0);
+  // Disk first, to make room; then across the link; and by way of disk for what still had none.
+  const auto misplaced = [&](std::optional<Tier> bound_for, Tier to) {
+    Homes moves;
+    for (const auto& [id, tier] : homes) {
+      const Tier now = home(id);
+      if (now != Tier::kDisk && now != tier && bound_for.value_or(tier) == tier) {
+        moves.emplace_back(id, to);
+      }
+    }
+    return moves;
+  };
+  for (const Tier tier : {Tier::kDisk, Tier::kRam, Tier::kGpu, Tier::kRam}) {
+    move_homes(misplaced(tier, tier));
+  }
+  move_homes(misplaced(std::nullopt, Tier::kDisk));
+}
+
+void Store::resize_window(std::size_t bytes) {
+  {
+    const Lock lock(mutex_);
+    drop_idle_slots();
+    if (!window_.owners().empty()) return;
+    window_ = Window();
+  }
+  const Tier tier = machine_.compute_tier();
+  const auto usage = allocator_.usage(tier);
+  const std::size_t room = saturating_sub(usage.limit_bytes, usage.used_bytes);
+  bytes = std::min(bytes, largest_within(tier, room));
+  if (bytes == 0) return;
+  Window window(allocator_.allocate(tier, bytes, false, "the tensors in use"));
+  const Lock lock(mutex_);
+  window_ = std::move(window);
+}
+
+void Store::occupy(const Homes& homes) {
+  Homes moves;
+  std::ranges::copy_if(homes, std::back_inserter(moves), [this](const auto& target) {
+    return target.second != Tier::kDisk && home(target.first) == Tier::kDisk;
+  });
+  move_homes(moves);
+}
+
+void Store::move_homes(const Homes& moves) {
+  // Nothing else runs meanwhile, so the extents need no reservation.
+  prefetch({});
+  drain();
+  std::vector<std::pair<Extent*, Block>> moved;
+  Waiter copies;
+  for (const auto& [id, tier] : moves) {
+    Lock lock(mutex_);
+    Extent& extent = extents_[id];
+    if (extent.leases > 0 || extent.in_transit()) continue;
+    drop_slot(extent);
+    Place to;
+    Block block;
+    bool copy = extent.defined;
+    if (tier == Tier::kDisk) {
+      copy = copy && !extent.source_current;
+      if (copy) to = scratch_place(extent);
+    } else {
+      lock.unlock();
+      block = allocator_.try_allocate(tier, extent.bytes, extent.crosses_link);
+      if (!block) continue;
+      to = Place::of(block);
+      lock.lock();
+    }
+    moved.emplace_back(&extent, std::move(block));
+    if (copy) {
+      mover_.copy({readable_home(extent), to, extent.bytes, Priority::kDemand, extent.name},
+                  copies.add());
+    }
+  }
+  // Homes change only now, so that a failure leaves every extent whole where it was.
+  copies.wait();
+  const Lock lock(mutex_);
+  for (auto& [extent, block] : moved) {
+    extent->memory = std::move(block);
+    if (extent->memory && extent->scratch_offset) {
+      scratch_.release(*extent->scratch_offset, extent->bytes);
+      extent->scratch_offset.reset();
+    }
+  }
+}
+
+}  // namespace overspill

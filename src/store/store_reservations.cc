@@ -1,0 +1,71 @@
+#include "store/store.h"
+
+namespace overspill {
+
+void Store::reserve(ExtentId id) {
+  Lock lock(mutex_);
+  Extent& extent = extents_[id];
+  changed_.wait(lock, [&] { return !extent.reserved; });
+  extent.reserved = true;
+  ++background_work_;
+}
+
+Store::Route Store::open(ExtentId id, bool write) {
+  Lock lock(mutex_);
+  Extent& extent = extents_[id];
+  changed_.wait(lock, [&] { return !extent.in_transit(); });
+  rethrow_failure();
+  // A leased slot is changed where it is, so that its holder never sees a stale value.
+  if (extent.slot_current && (extent.dirty || extent.leases > 0)) {
+    if (write) extent.dirty = true;
+    return {slot_of(extent), slot_of(extent)};
+  }
+  if (!write) return {readable_home(extent), {}};
+  drop_slot(extent);
+  const Place to = writable_home(extent);
+  fetch_wanted();
+  return {readable_home(extent), to};
+}
+
+void Store::close(ExtentId id, bool written) {
+  const Lock lock(mutex_);
+  Extent& extent = extents_[id];
+  extent.reserved = false;
+  if (written) {
+    extent.defined = true;
+    extent.source_current = false;
+  }
+  start_save_if_due(extent);
+  finish_background_work(nullptr);
+}
+
+void Store::fail(std::exception_ptr error) {
+  const Lock lock(mutex_);
+  if (!failure_) failure_ = std::move(error);
+}
+
+void Store::read(ExtentId id, std::size_t offset, std::size_t bytes, Place to) {
+  reserve(id);
+  const auto error = capture_error([&] {
+    Waiter waiter;
+    const Place from = open(id, false).from + offset;
+    mover_.copy({from, to, bytes, Priority::kDemand, extents_[id].name}, waiter.add());
+    waiter.wait();
+  });
+  close(id, false);
+  if (error) std::rethrow_exception(error);
+}
+
+void Store::write(ExtentId id, std::size_t offset, std::size_t bytes, Place from) {
+  reserve(id);
+  const auto error = capture_error([&] {
+    Waiter waiter;
+    const Place to = open(id, true).to + offset;
+    mover_.copy({from, to, bytes, Priority::kDemand, extents_[id].name}, waiter.add());
+    waiter.wait();
+  });
+  close(id, !error);
+  if (error) std::rethrow_exception(error);
+}
+
+}  // namespace overspill
