@@ -1,0 +1,9 @@
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS dlpack.cc module.cc)
+target_include_directories(_native PRIVATE ../src)
+target_link_libraries(_native PRIVATE overspill)
+install(TARGETS _native LIBRARY DESTINATION overspill)

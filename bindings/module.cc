@@ -1,0 +1,175 @@
+// overspill._native. Every call that can wait gives up the GIL. Keep _native.pyi in step.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <utility>
+
+#include "base/bytes.h"
+#include "dlpack.h"
+#include "overspill/engine.h"
+#include "overspill/error.h"
+
+namespace overspill::bindings {
+namespace {
+
+namespace nb = nanobind;
+using NoGil = nb::call_guard<nb::gil_scoped_release>;
+
+// A lease or a snapshot.
+struct Memory {
+  std::shared_ptr<void> data;
+};
+
+void bind_errors(nb::module_& module) {
+  const nb::exception<Error> base(module, "Error");
+  const nb::exception<BudgetError> budget(module, "BudgetError", base);
+  const nb::exception<StorageError> storage(module, "StorageError", base);
+  const nb::exception<FormatError> format(module, "FormatError", base);
+  for (const char* name : {"Error", "BudgetError", "StorageError", "FormatError"}) {
+    module.attr(name).attr("__module__") = "overspill";
+  }
+}
+
+void bind_enums(nb::module_& module) {
+  nb::enum_<Tier>(module, "Tier").value("GPU", Tier::kGpu).value("RAM", Tier::kRam);
+  nb::enum_<DType>(module, "DType")
+      .value("FLOAT32", DType::kFloat32)
+      .value("BFLOAT16", DType::kBFloat16)
+      .value("FLOAT16", DType::kFloat16);
+  nb::enum_<Access>(module, "Access")
+      .value("READ", Access::kRead)
+      .value("WRITE", Access::kWrite)
+      .value("MAY_WRITE", Access::kMayWrite);
+  nb::enum_<Field>(module, "Field")
+      .value("WEIGHT", Field::kWeight)
+      .value("EXP_AVG", Field::kExpAvg)
+      .value("EXP_AVG_SQ", Field::kExpAvgSq)
+      .value("MASTER_EXTRA", Field::kMasterExtra);
+}
+
+void* pointer_from(std::uintptr_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr): from data_ptr().
+}
+
+void bind_values(nb::module_& module) {
+  using Sizes = std::vector<std::int64_t>;
+  using Limit = std::optional<std::size_t>;
+  const auto none = nb::arg().none();
+  nb::class_<Layout>(module, "Layout")
+      .def(nb::init<DType, Sizes, Sizes, std::optional<int>>(), nb::arg(), nb::arg(), nb::arg(),
+           none);
+  nb::class_<Memory>(module, "Memory")
+      .def("dlpack",
+           [](const Memory& self, const Layout& layout) { return to_dlpack(self.data, layout); })
+      .def("shared", [](const Memory& self) { return self.data.use_count() > 1; });
+  nb::class_<Address>(module, "Address")
+      .def("__init__", [](Address* self, std::uintptr_t address, Tier tier) {
+        new (self) Address{pointer_from(address), tier};
+      });
+  nb::class_<FileRange>(module, "FileRange")
+      .def(nb::init<std::string, std::uint64_t, std::size_t, DType>());
+  nb::class_<ParameterSpec>(module, "ParameterSpec")
+      .def(nb::init<std::string, std::size_t, DType, std::vector<FileRange>, bool>());
+  nb::class_<Budgets>(module, "Budgets")
+      .def(nb::init<Limit, Limit, std::vector<std::string>>(), none, none, nb::arg())
+      .def_ro("gpu_bytes", &Budgets::gpu_bytes)
+      .def_ro("ram_bytes", &Budgets::ram_bytes);
+  nb::class_<EngineOptions>(module, "EngineOptions")
+      .def(nb::init<>())
+      .def_rw("budgets", &EngineOptions::budgets)
+      .def_rw("gpu", &EngineOptions::gpu)
+      .def_rw("gpu_allowance_bytes", &EngineOptions::gpu_allowance_bytes)
+      .def_rw("handed_over_from", &EngineOptions::handed_over_from)
+      .def_rw("blocks", &EngineOptions::blocks);
+  nb::class_<AdamWStep>(module, "AdamWStep")
+      .def(nb::init<double, double, double, double, double, bool, std::int64_t>());
+  nb::class_<ParameterStep>(module, "ParameterStep")
+      .def(nb::init<ParameterId, AdamWStep>())
+      .def(nb::init<ParameterId, AdamWStep, Address, Address, bool>());
+  nb::class_<Report>(module, "Report")
+      .def_ro("wall_seconds", &Report::wall_seconds)
+      .def_ro("budget_bytes", &Report::budget_bytes)
+      .def_ro("peak_bytes", &Report::peak_bytes)
+      .def_ro("placement_bytes", &Report::placement_bytes)
+      .def_ro("moved_bytes", &Report::moved_bytes)
+      .def_ro("stall_seconds", &Report::stall_seconds)
+      .def_ro("features", &Report::features)
+      .def_ro("bottleneck", &Report::bottleneck)
+      .def_ro("advice", &Report::advice);
+}
+
+std::vector<Memory> fetch_block(Engine& engine, std::size_t block, Stream stream, bool backward) {
+  std::vector<Memory> leases;
+  for (Lease& lease : engine.fetch_block(block, {stream, backward}))
+    leases.push_back({std::move(lease)});
+  return leases;
+}
+
+Memory fetch_weight(Engine& engine, ParameterId id, Access access, Stream stream, bool backward) {
+  return {engine.fetch_weight(id, access, {stream, backward})};
+}
+
+std::pair<Memory, double> fetch_gradient(Engine& engine, ParameterId id, Access access,
+                                         Stream stream) {
+  auto [values, scale] = engine.fetch_gradient(id, access, stream);
+  return {{std::move(values)}, scale};
+}
+
+void accumulate_gradient(Engine& engine, ParameterId id, std::uintptr_t addend, Stream stream) {
+  engine.accumulate_gradient(id, pointer_from(addend), stream);
+}
+
+void prepare_training(Engine& engine, const std::vector<ParameterId>& ids, bool optimized) {
+  engine.prepare_training(ids, optimized);
+}
+
+void step(Engine& engine, const std::vector<ParameterStep>& steps, Stream stream) {
+  engine.step(steps, stream);
+}
+
+std::optional<Memory> snapshot(Engine& engine, ParameterId id, Field field,
+                               const std::string& folder) {
+  auto data = engine.snapshot(id, field, folder);
+  return data ? std::optional(Memory{std::move(data)}) : std::nullopt;
+}
+
+void bind_engine(nb::module_& module) {
+  nb::class_<Engine>(module, "Engine")
+      .def(nb::init<std::vector<ParameterSpec>, const EngineOptions&>(), NoGil())
+      .def("prepare_training", prepare_training, NoGil())
+      .def("fetch_block", fetch_block, NoGil())
+      .def("fetch_weight", fetch_weight, NoGil())
+      .def("accumulate_gradient", accumulate_gradient, NoGil())
+      .def("clear_gradient", &Engine::clear_gradient, NoGil())
+      .def("scale_gradient", &Engine::scale_gradient, NoGil())
+      .def("gradient_norm", &Engine::gradient_norm, NoGil())
+      .def("fetch_gradient", fetch_gradient, NoGil())
+      .def("step", step, NoGil())
+      .def("synchronize", &Engine::synchronize, NoGil())
+      .def("write", &Engine::write, NoGil())
+      .def("snapshot", snapshot, NoGil())
+      .def("is_resident", &Engine::is_resident, NoGil())
+      .def("trim", &Engine::trim, NoGil())
+      .def("report", &Engine::report, NoGil())
+      .def("start_trace", &Engine::start_trace, NoGil())
+      .def("stop_trace", &Engine::stop_trace, NoGil());
+}
+
+}  // namespace
+}  // namespace overspill::bindings
+
+NB_MODULE(_native, module) {
+  // Models that are still alive when Python exits are no leak.
+  nanobind::set_leak_warnings(false);
+  overspill::bindings::bind_errors(module);
+  overspill::bindings::bind_enums(module);
+  overspill::bindings::bind_values(module);
+  overspill::bindings::bind_engine(module);
+  module.def("format_bytes", overspill::format_bytes);
+  module.def("parse_bytes", overspill::parse_bytes);
+}

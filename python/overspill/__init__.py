@@ -1,0 +1,45 @@
+"""Train PyTorch models that do not fit in memory, across GPU, RAM and disk."""
+
+import importlib as _importlib
+import typing as _typing
+
+from ._native import BudgetError, Error, FormatError, StorageError
+
+if _typing.TYPE_CHECKING:
+    from ._adamw import AdamW
+    from ._hf.load import load
+    from ._offload import offload
+    from ._report import Report, report, trace
+
+__all__ = [
+    "AdamW",
+    "BudgetError",
+    "Error",
+    "FormatError",
+    "Report",
+    "StorageError",
+    "load",
+    "offload",
+    "report",
+    "trace",
+]
+
+# Imported on first use: torch and transformers take seconds, which `overspill --help` should not.
+_MODULES = {
+    "AdamW": "._adamw",
+    "Report": "._report",
+    "load": "._hf.load",
+    "offload": "._offload",
+    "report": "._report",
+    "trace": "._report",
+}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'overspill' has no attribute '{name}'")
+    return getattr(_importlib.import_module(_MODULES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,195 @@
+"""Loading a transformers model without ever holding its weights."""
+
+import os
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from .. import _interop as interop
+from .. import _torch_private as private
+from .._native import Error, FileRange, FormatError
+from .._offload import Origin, attach
+from .._structure import BlockChoice, offloadable_parameters
+from . import checkpoint
+from .deferred import DeferredTensor
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    auto_class: Any = None,
+    dtype: torch.dtype | str | None = None,
+    gpu: interop.Size | None = "auto",
+    ram: interop.Size | None = "auto",
+    disk: interop.Folders = None,
+    device: interop.DeviceLike = None,
+    blocks: BlockChoice | None = None,
+    random_weights: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Loads a model from a folder or the hub, offloaded, and returns the stock transformers class.
+
+    Weights are read in place from their safetensors files, and go to scratch only once they change.
+
+    Args:
+        auto_class: The class or auto class to load as. By default, the one that the config names.
+        dtype: By default, the checkpoint's.
+        gpu, ram, disk, device, blocks: As for `offload`.
+        random_weights: Reads only the config, and makes weights up. For trying sizes and speeds.
+        kwargs: Passed on to `from_pretrained`.
+    """
+    source = os.path.expanduser(source)
+    compute_device = interop.resolve_device(device)
+    options = interop.engine_options(compute_device, gpu, ram, disk)
+    for name in ("device_map", "max_memory", "offload_folder", "state_dict"):
+        if kwargs.pop(name, None) is not None:
+            raise Error(f"overspill.load takes no {name}: gpu, ram and disk say where weights go")
+    dtype = dtype or kwargs.pop("torch_dtype", None)
+    variant = kwargs.pop("variant", None)
+    hub = {name: kwargs.pop(name) for name in checkpoint.HUB_ARGUMENTS if name in kwargs}
+    trust = {"trust_remote_code": kwargs.pop("trust_remote_code", False)}
+    config = kwargs.pop("config", None)
+    if not isinstance(config, transformers.PreTrainedConfig):
+        config, kwargs = checkpoint.read_config(
+            os.fspath(config or source), **hub, **trust, **kwargs
+        )
+        kwargs.pop("trust_remote_code", None)
+
+    skeleton = _skeleton(config, auto_class, source, trust)
+    if random_weights:
+        tensors = _random_tensors(skeleton)
+    else:
+        entries = checkpoint.find_tensors(source, variant, **hub)
+        tensors = {name: DeferredTensor.of(entry) for name, entry in entries.items()}
+    if skeleton.can_generate() and "generation_config" not in kwargs:
+        kwargs["generation_config"] = _generation_config(source, skeleton.config, hub)
+    wants_info = kwargs.pop("output_loading_info", False)
+    allows_mismatch = kwargs.pop("ignore_mismatched_sizes", False)
+    with torch.inference_mode(False):
+        model, info = type(skeleton).from_pretrained(
+            None,
+            config=skeleton.config,
+            state_dict=tensors,
+            dtype=dtype or "auto",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **kwargs,
+        )
+        if not random_weights:
+            _check_complete(model, info, source, auto_class is not None, allows_mismatch)
+        model.name_or_path = model.config.name_or_path = source
+        attach(model, _take_origins(model), compute_device, options, blocks)
+    return (model, info) if wants_info else model
+
+
+def _skeleton(config: Any, auto_class: Any, source: str, trust: dict[str, bool]) -> Any:
+    """The model on the meta device. Building it is the public way to resolve an auto class."""
+    if auto_class is None:
+        remote = [name for name in getattr(config, "auto_map", {}) if name.startswith("AutoModel")]
+        names = [*(config.architectures or []), *sorted(remote, key=len, reverse=True)]
+        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        names.append("AutoModelForCausalLM" if causal else "AutoModel")
+        auto_class = next(filter(None, (getattr(transformers, name, None) for name in names)))
+    stored_dtype = config.dtype
+    try:
+        with torch.device("meta"):
+            if issubclass(auto_class, nn.Module):
+                skeleton = auto_class(config)
+            else:
+                skeleton = auto_class.from_config(config, **trust)
+    except ValueError as error:
+        cause = checkpoint.first_line(error)
+        raise FormatError(f"cannot load {source} as {auto_class.__name__}: {cause}") from error
+    skeleton.config.dtype = stored_dtype
+    return skeleton
+
+
+def _generation_config(source: str, config: Any, hub: dict[str, Any]) -> Any:
+    try:
+        return transformers.GenerationConfig.from_pretrained(source, **hub)
+    except OSError:
+        return transformers.GenerationConfig.from_model_config(config)
+
+
+def _random_tensors(skeleton: Any) -> dict[str, DeferredTensor]:
+    seed = int(torch.randint(2**31, ()))
+
+    def maker(name: str, shape: torch.Size) -> Callable[[], torch.Tensor]:
+        if len(shape) < 2:
+            return lambda: torch.full(shape, 0.0 if name.endswith("bias") else 1.0)
+        own_seed = seed + zlib.crc32(name.encode())
+        return lambda: torch.empty(shape).normal_(
+            std=0.02, generator=torch.Generator().manual_seed(own_seed)
+        )
+
+    return {
+        name: DeferredTensor(parameter.detach().float(), maker(name, parameter.shape))
+        for name, parameter in skeleton.named_parameters()
+    }
+
+
+def _check_complete(
+    model: Any, info: dict[str, Any], source: str, allows_new_head: bool, allows_mismatch: bool
+) -> None:
+    """transformers only warns, and makes up the weights that it lacks."""
+    body = f"{model.base_model_prefix}." if model.base_model is not model else ""
+    names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    for name in sorted(names & set(info["missing_keys"])):
+        if not allows_new_head or (name.startswith(body) and ".pooler." not in f".{name}"):
+            raise FormatError(
+                f"{source} has no tensor for {name}. Download it again, or if this is a new "
+                "head, pass auto_class."
+            )
+    for name, saved, expected in () if allows_mismatch else sorted(info["mismatched_keys"]):
+        raise FormatError(
+            f"{name} in {source} has shape {list(saved)}, but its config needs {list(expected)}"
+        )
+
+
+def _take_origins(model: nn.Module) -> dict[str, Origin]:
+    """Replaces each deferred tensor: weights with empty shells, and the rest with their values."""
+    deferred: dict[int, DeferredTensor] = {}
+    replacements: dict[torch.Tensor, torch.Tensor] = {}
+
+    def replace(tensor: DeferredTensor, is_parameter: bool) -> torch.Tensor:
+        if not is_parameter:
+            return tensor.evaluate()
+        if tensor.dtype not in interop.DTYPES or tensor.numel() == 0:
+            return nn.Parameter(tensor.evaluate(), tensor.requires_grad)
+        shell = nn.Parameter(
+            torch.empty((), dtype=tensor.dtype).expand(tensor.shape), tensor.requires_grad
+        )
+        vars(shell)["_is_hf_initialized"] = True
+        deferred[id(shell)] = tensor
+        return shell
+
+    for module in model.modules():
+        for table in (private.own_parameters(module), private.own_buffers(module)):
+            for name, tensor in table.items():
+                if isinstance(tensor, DeferredTensor):
+                    if tensor not in replacements:
+                        replacements[tensor] = replace(
+                            tensor, table is private.own_parameters(module)
+                        )
+                    table[name] = replacements[tensor]
+
+    origins = {}
+    for name, parameter in offloadable_parameters(model).items():
+        like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+        tensor = deferred.get(id(parameter))
+        if tensor is None:
+            origins[name] = Origin(like, [], parameter.detach)
+        else:
+            origins[name] = Origin(like, _file_ranges(tensor), tensor.evaluate)
+    return origins
+
+
+def _file_ranges(tensor: DeferredTensor) -> list[FileRange]:
+    ranges = tensor.ranges() or []
+    if any(part.dtype not in interop.DTYPES for part in ranges):
+        return []
+    return [FileRange(p.path, p.offset_bytes, p.elements, interop.DTYPES[p.dtype]) for p in ranges]

@@ -1,0 +1,97 @@
+"""Conversions between PyTorch's terms and the engine's."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+from . import _native
+from ._native import BudgetError, DType, Error
+
+Size = int | float | str
+Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+DeviceLike = str | int | torch.device | None
+
+DTYPES = {
+    torch.float32: DType.FLOAT32,
+    torch.bfloat16: DType.BFLOAT16,
+    torch.float16: DType.FLOAT16,
+}
+
+
+def resolve_device(device: DeviceLike) -> torch.device:
+    """The device to compute on, with an index if it is a GPU."""
+    if device is None or device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device(device)
+    except RuntimeError:
+        chosen = None
+    if chosen is None or chosen.type not in ("cpu", "cuda"):
+        raise Error(f"overspill cannot compute on '{device}'. Set device to cuda or cpu.")
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if (chosen.index or 0) >= torch.cuda.device_count():
+        raise Error(f"device is '{device}', but PyTorch finds no such GPU. Set device to cpu.")
+    return chosen if chosen.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def _limit(name: str, size: Size | None) -> int | None:
+    if size is None or (isinstance(size, str) and size.strip().lower() == "auto"):
+        return None
+    try:
+        return _native.parse_bytes(str(size))
+    except BudgetError as error:
+        raise BudgetError(f"{name}: {error}") from None
+
+
+def engine_options(
+    device: torch.device, gpu: Size | None, ram: Size | None, disk: Folders
+) -> _native.EngineOptions:
+    if disk is None or disk == "auto":
+        disk = []
+    folders = [disk] if isinstance(disk, str | os.PathLike) else disk
+    options = _native.EngineOptions()
+    options.budgets = _native.Budgets(
+        _limit("gpu", gpu),
+        _limit("ram", ram),
+        [os.path.abspath(os.path.expanduser(folder)) for folder in folders],
+    )
+    if device.type == "cuda":
+        options.gpu = device.index
+        total = torch.cuda.get_device_properties(device).total_memory
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        options.gpu_allowance_bytes = max(0, allowed - torch.cuda.memory_allocated(device))
+    return options
+
+
+def tier_of(tensor: torch.Tensor) -> _native.Tier:
+    return _native.Tier.GPU if tensor.is_cuda else _native.Tier.RAM
+
+
+def address_of(tensor: torch.Tensor) -> _native.Address:
+    return _native.Address(tensor.data_ptr(), tier_of(tensor))
+
+
+def layout_of(like: torch.Tensor, device: torch.device) -> _native.Layout:
+    gpu = device.index if device.type == "cuda" else None
+    return _native.Layout(DTYPES[like.dtype], like.shape, like.stride(), gpu)
+
+
+def as_tensor(memory: _native.Memory, layout: _native.Layout) -> torch.Tensor:
+    """A tensor that keeps `memory` alive for as long as it or any view of it lives."""
+    return torch.from_dlpack(memory.dlpack(layout))
+
+
+def conform(values: torch.Tensor, like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`values` as a plain tensor on `device`, with the dtype and memory order of `like`."""
+    if (
+        type(values) is torch.Tensor
+        and values.layout == torch.strided
+        and (values.shape, values.stride()) == (like.shape, like.stride())
+        and (values.dtype, values.device) == (like.dtype, device)
+        and not values.is_neg()
+    ):
+        return values
+    copy = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+    return copy.copy_(values.detach().to_dense())

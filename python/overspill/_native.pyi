@@ -1,0 +1,121 @@
+"""The C++ engine. include/overspill/engine.h gives the contracts."""
+
+import enum
+from collections.abc import Sequence
+from typing import overload
+
+class Error(Exception): ...
+class BudgetError(Error): ...
+class StorageError(Error): ...
+class FormatError(Error): ...
+
+class Tier(enum.Enum):
+    GPU = 0
+    RAM = 1
+
+class DType(enum.Enum):
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    FLOAT16 = 2
+
+class Access(enum.Enum):
+    READ = 0
+    WRITE = 1
+    MAY_WRITE = 2
+
+class Field(enum.Enum):
+    WEIGHT = 0
+    EXP_AVG = 1
+    EXP_AVG_SQ = 2
+    MASTER_EXTRA = 3
+
+class Layout:
+    def __init__(
+        self, dtype: DType, shape: Sequence[int], strides: Sequence[int], gpu: int | None, /
+    ) -> None: ...
+
+class Memory:
+    def dlpack(self, layout: Layout, /) -> object: ...
+    def shared(self) -> bool: ...
+
+class Address:
+    def __init__(self, address: int, tier: Tier, /) -> None: ...
+
+class FileRange:
+    def __init__(self, path: str, offset_bytes: int, elements: int, dtype: DType, /) -> None: ...
+
+class ParameterSpec:
+    def __init__(
+        self, name: str, elements: int, dtype: DType, source: Sequence[FileRange], external: bool, /
+    ) -> None: ...
+
+class Budgets:
+    gpu_bytes: int | None
+    ram_bytes: int | None
+    def __init__(self, gpu: int | None, ram: int | None, disk: Sequence[str], /) -> None: ...
+
+class EngineOptions:
+    budgets: Budgets
+    gpu: int | None
+    gpu_allowance_bytes: int
+    handed_over_from: Tier | None
+    blocks: list[list[int]]
+
+class AdamWStep:
+    def __init__(
+        self,
+        lr: float,
+        beta1: float,
+        beta2: float,
+        eps: float,
+        weight_decay: float,
+        maximize: bool,
+        step: int,
+        /,
+    ) -> None: ...
+
+class ParameterStep:
+    @overload
+    def __init__(self, index: int, step: AdamWStep, /) -> None: ...
+    @overload
+    def __init__(
+        self, index: int, step: AdamWStep, weight: Address, gradient: Address, edited: bool, /
+    ) -> None: ...
+
+class Report:
+    wall_seconds: float
+    budget_bytes: dict[str, int]
+    peak_bytes: dict[str, int]
+    placement_bytes: dict[str, dict[str, int]]
+    moved_bytes: dict[str, int]
+    stall_seconds: dict[str, float]
+    features: dict[str, str]
+    bottleneck: str
+    advice: list[str]
+
+class Engine:
+    def __init__(self, parameters: Sequence[ParameterSpec], options: EngineOptions, /) -> None: ...
+    def prepare_training(self, indices: Sequence[int], optimized: bool, /) -> None: ...
+    def fetch_block(self, block: int, stream: int, backward: bool, /) -> list[Memory]: ...
+    def fetch_weight(
+        self, index: int, access: Access, stream: int, backward: bool, /
+    ) -> Memory: ...
+    def accumulate_gradient(self, index: int, addend: int, stream: int, /) -> None: ...
+    def clear_gradient(self, index: int, /) -> None: ...
+    def scale_gradient(self, index: int, factor: float, /) -> None: ...
+    def gradient_norm(self, index: int, stream: int, /) -> float: ...
+    def fetch_gradient(
+        self, index: int, access: Access, stream: int, /
+    ) -> tuple[Memory, float]: ...
+    def step(self, steps: Sequence[ParameterStep], stream: int, /) -> None: ...
+    def synchronize(self) -> None: ...
+    def write(self, index: int, field: Field, values: Address, stream: int, /) -> None: ...
+    def snapshot(self, index: int, field: Field, folder: str, /) -> Memory | None: ...
+    def is_resident(self, index: int, /) -> bool: ...
+    def trim(self) -> None: ...
+    def report(self) -> Report: ...
+    def start_trace(self) -> None: ...
+    def stop_trace(self, stream: int, /) -> str: ...
+
+def format_bytes(count: int, /) -> str: ...
+def parse_bytes(text: str, /) -> int: ...

@@ -1,0 +1,38 @@
+"""Wrapping a method of one object, whose class stays as it is."""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+
+class Override:
+    """Calls `around(original, *args, **kwargs)` in place of a method.
+
+    It makes no reference cycle, so the object is freed as promptly as before. Copies and pickles
+    of the object get the original method.
+    """
+
+    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        self.__name__ = name
+        self._owner = weakref.ref(owner)
+        self._earlier = vars(owner).get(name)
+        self._around = around
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self._original(), *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._original())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._owner(), self.__name__)
+
+    def _original(self) -> Any:
+        owner = self._owner()
+        return self._earlier or getattr(type(owner), self.__name__).__get__(owner)
+
+
+def override(owner: object, name: str, around: Callable[..., Any]) -> None:
+    vars(owner)[name] = Override(owner, name, around)

@@ -1,0 +1,190 @@
+"""The classes that a parameter takes while it is offloaded. It keeps its identity throughout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import _torch_private as private
+from ._holders import Weight
+from ._native import Access, Error
+from ._runtime import Record, Runtime, record_of
+from ._stored import StoredTensor
+
+# What a parameter answers itself, since its values play no part.
+_METADATA = frozenset(
+    """
+    __hash__ __len__ _backward_hooks _base _cdata _has_compatible_shallow_copy_type _is_view
+    _post_accumulate_grad_hooks _version detach_ device dim dtype element_size get_device grad
+    grad_dtype grad_fn is_complex is_cpu is_cuda is_floating_point is_inference is_leaf is_meta
+    is_nested is_sparse layout ndim nelement numel register_hook register_post_accumulate_grad_hook
+    requires_grad requires_grad_ retain_grad retains_grad shape size
+    """.split()  # noqa: SIM905
+)
+_READS_MEMORY = frozenset({"tolist", "__dlpack__", "__format__", "__repr__"})
+_GIVES_ADDRESS = frozenset({"data_ptr", "untyped_storage", "storage", "__cuda_array_interface__"})
+
+
+class OffloadedParameter(nn.Parameter):
+    """Inside its block's forward pass: an ordinary tensor over leased memory, at no extra cost."""
+
+    @property
+    def data(self) -> torch.Tensor:
+        return StoredTensor(record_of(self).weight)
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        if values is self:
+            return
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            raise Error(
+                f"{record_of(self).weight.name} is offloaded, so its shape, dtype and device are "
+                "fixed. Convert the model before offloading it, or pass dtype and device to load."
+            )
+        self.data.copy_(values.detach())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return nn.Parameter(self.data.clone(), self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        values = record_of(self).weight.lasting()
+        return nn.Parameter(values, self.requires_grad).__reduce_ex__(protocol)
+
+
+class GuardedParameter(OffloadedParameter):
+    """Anywhere else: each operation is handed a stored tensor in its place."""
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
+            return _differentiate(function, args, kwargs)
+        name = getattr(function, "__name__", "")
+        if name in ("__get__", "__set__", "__delete__"):
+            descriptor = function.__self__  # type: ignore[attr-defined]
+            name = getattr(descriptor, "fget", descriptor).__name__
+        if name in _METADATA:
+            with private.without_torch_function():
+                return function(*args, **kwargs)
+        if name in _GIVES_ADDRESS:
+            return function(_addressable(args[0]), *args[1:], **kwargs)
+        if name in _READS_MEMORY or name in ("numpy", "__array__"):
+            return getattr(_stand_in(args[0]), name)(*args[1:], **kwargs)
+        return _call_with_stand_ins(function, args, kwargs)
+
+
+class _Track(torch.autograd.Function):
+    """Gives a stored tensor whose gradient flows to the parameter."""
+
+    @staticmethod
+    def forward(context: Any, parameter: torch.Tensor) -> torch.Tensor:
+        return record_of(parameter).stored.detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        return gradients[0]
+
+
+def _stand_in(parameter: torch.Tensor) -> torch.Tensor:
+    record = record_of(parameter)
+    record.runtime.settle()
+    if torch.is_grad_enabled() and parameter.requires_grad:
+        tracked: torch.Tensor = _Track.apply(parameter)
+        return tracked
+    return record.stored.detach()
+
+
+def _call_with_stand_ins(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    originals: dict[int, torch.Tensor] = {}
+
+    def replace(parameter: torch.Tensor) -> torch.Tensor:
+        stand_in = _stand_in(parameter)
+        originals[id(stand_in)] = parameter
+        return stand_in
+
+    name = getattr(function, "__name__", "")
+    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+    if in_place and args and isinstance(args[0], GuardedParameter):
+        if (
+            args[0].requires_grad
+            and torch.is_grad_enabled()
+            and function.__module__ != "torch.nn.init"
+        ):
+            raise RuntimeError(
+                "a leaf Variable that requires grad is being used in an in-place operation."
+            )
+    args, kwargs = private.tree_map_only(GuardedParameter, replace, (args, kwargs))
+    result = function(*args, **kwargs)
+    return originals.get(id(result), result)
+
+
+def _addressable(parameter: torch.Tensor) -> torch.Tensor:
+    """Real memory for code that works on raw addresses, such as a fused optimizer's kernel."""
+    record = record_of(parameter)
+    values = record.weight.lease(Access.MAY_WRITE if parameter.requires_grad else Access.READ)
+    record.runtime.keep_addressed(values)
+    return values
+
+
+def _differentiate(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Names parameters by their place in the graph, so that guards stay on during the pass."""
+
+    def edge(parameter: torch.Tensor) -> Any:
+        with private.without_torch_function():
+            return torch.autograd.graph.get_gradient_edge(parameter)
+
+    args, kwargs = private.tree_map_only(GuardedParameter, edge, (args, kwargs))
+    return function(*args, **kwargs)
+
+
+def _capture_gradient(parameter: torch.Tensor) -> None:
+    # With create_graph the gradient is part of a graph, and stays until the optimizer takes it.
+    if parameter.grad is not None and not parameter.grad.requires_grad:
+        record_of(parameter).take_gradient(parameter)
+
+
+def adopt(parameter: nn.Parameter, runtime: Runtime, weight: Weight) -> None:
+    """Makes `parameter` stand for `weight`, and drops the memory that it had."""
+    gradient, parameter.grad = parameter.grad, None
+    record = Record(runtime, weight, parameter)
+    private.set_data(parameter, record.placeholder)
+    # The hook is there for a frozen parameter too, in case it is unfrozen.
+    requires_grad = parameter.requires_grad
+    parameter.requires_grad_(True).register_post_accumulate_grad_hook(_capture_gradient)
+    parameter.requires_grad_(requires_grad)
+    vars(parameter)["_overspill"] = record
+    parameter.__class__ = GuardedParameter
+    runtime.register(parameter)
+    if gradient is not None:
+        parameter.grad = gradient.to(weight.device)
+
+
+def bind(parameter: nn.Parameter, values: torch.Tensor) -> None:
+    """Puts leased `values` under the parameter, until a matching `unbind`."""
+    record = record_of(parameter)
+    record.open_blocks += 1
+    if record.open_blocks == 1:
+        parameter.__class__ = OffloadedParameter
+        private.set_data(parameter, values)
+
+
+def unbind(parameter: nn.Parameter) -> None:
+    record = record_of(parameter)
+    record.open_blocks -= 1
+    if record.open_blocks == 0:
+        record.notice_writes(parameter)
+        private.set_data(parameter, record.placeholder)
+        parameter.__class__ = GuardedParameter

@@ -1,0 +1,96 @@
+"""What an engine did: the report and the timeline."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import _torch_private as private
+from ._native import Engine, Error, StorageError, format_bytes
+from ._optimizer_state import host_state_engines
+from ._runtime import find_record
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """Where a model's memory and time went. docs/training.md describes the fields."""
+
+    wall_seconds: float
+    budget_bytes: dict[str, int]
+    peak_bytes: dict[str, int]
+    placement_bytes: dict[str, dict[str, int]]
+    moved_bytes: dict[str, int]
+    stall_seconds: dict[str, float]
+    features: dict[str, str]
+    bottleneck: str
+    advice: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        tiers = ("ram", "disk") if self.features["device"] == "cpu" else ("gpu", "ram", "disk")
+
+        def row(label: str, sizes: Mapping[str, int]) -> str:
+            cells = (format_bytes(sizes[tier]) if sizes.get(tier) else "-" for tier in tiers)
+            return f"  {label:<10}" + "".join(f"{cell:>12}" for cell in cells)
+
+        moved = [f"{key} {format_bytes(n)}" for key, n in self.moved_bytes.items() if n]
+        stalls = [f"{key} {s:.2f} s" for key, s in self.stall_seconds.items() if s >= 0.005]
+        using = [f"{key} {value}" for key, value in self.features.items()]
+        lines = [
+            f"overspill report: {self.wall_seconds:.1f} s, bottleneck: {self.bottleneck}",
+            " " * 12 + "".join(f"{tier:>12}" for tier in tiers),
+            *(
+                row(role, self.placement_bytes[role])
+                for role in ("weights", "gradients", "optimizer")
+            ),
+            row("peak", self.peak_bytes),
+            row("budget", self.budget_bytes),
+            f"  moved     {', '.join(moved) or 'nothing'}",
+            f"  stalls    {', '.join(stalls) or 'none'}",
+            f"  using     {', '.join(using)}",
+            *self.advice,
+        ]
+        return "\n".join(lines)
+
+
+def _engine_of(model: nn.Module) -> tuple[Engine, torch.device]:
+    for record in filter(None, map(find_record, model.parameters())):
+        return record.runtime.engine, record.runtime.device
+    for parameter in model.parameters():
+        if parameter in host_state_engines:
+            return host_state_engines[parameter], parameter.device
+    raise Error("this model is not offloaded. Pass one from overspill.load or overspill.offload.")
+
+
+def report(model: nn.Module) -> Report:
+    """Where the memory and the time went, and what to change. Waits for any pending update."""
+    engine, _ = _engine_of(model)
+    # The report of a run that failed is still wanted.
+    with contextlib.suppress(Error):
+        engine.synchronize()
+    measured = engine.report()
+    return Report(
+        **{field.name: getattr(measured, field.name) for field in dataclasses.fields(Report)}
+    )
+
+
+@contextlib.contextmanager
+def trace(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[None]:
+    """Records a timeline of the enclosed code to `path`, as JSON that Perfetto opens."""
+    engine, device = _engine_of(model)
+    with contextlib.ExitStack() as stack:
+        try:
+            file = stack.enter_context(open(path, "w", encoding="utf-8"))
+        except OSError as error:
+            raise StorageError(f"cannot write the trace to {path}: {error.strerror}") from None
+        engine.start_trace()
+        try:
+            yield
+        finally:
+            file.write(engine.stop_trace(private.current_stream(device)))

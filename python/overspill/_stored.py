@@ -1,0 +1,185 @@
+"""Tensors whose values are in the engine, and are fetched for one operation at a time."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from . import _torch_private as private
+from ._native import Access, BudgetError, Error
+
+
+class Holder(ABC):
+    """The values behind a stored tensor and its views."""
+
+    name: str
+    like: torch.Tensor  # On the meta device, with the whole's geometry and dtype.
+    device: torch.device
+
+    @abstractmethod
+    def lease(self, access: Access) -> torch.Tensor:
+        """The whole, resident for as long as the result lives."""
+
+    @abstractmethod
+    def lasting(self) -> torch.Tensor:
+        """The whole on the host, in a form that can be kept without using up a budget."""
+
+    def shortcut(
+        self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """The result of an operation on the whole that needs no fetch, or NotImplemented."""
+        return NotImplemented
+
+
+class StoredTensor(torch.Tensor):
+    """Stands for `p.data`, `p.grad` or a view of one. It holds no memory, so any number can exist.
+
+    Views are stored tensors again. Any other operation leases its operands, for writing if its
+    schema says so, and returns plain tensors.
+    """
+
+    holder: Holder
+    is_whole: bool
+    _lasting: torch.Tensor | None
+
+    __torch_function__ = private.no_torch_function
+
+    @staticmethod
+    def __new__(
+        cls: type[StoredTensor], holder: Holder, view: torch.Tensor | None = None
+    ) -> StoredTensor:
+        whole = holder.like
+        view = whole if view is None else view
+        tensor = private.make_wrapper(cls, view, holder.device)
+        tensor.holder = holder
+        tensor.is_whole = (view.shape, view.stride(), view.dtype) == (
+            whole.shape,
+            whole.stride(),
+            whole.dtype,
+        )
+        tensor._lasting = None
+        return tensor
+
+    def __init__(self, holder: Holder, view: torch.Tensor | None = None) -> None:
+        pass
+
+    def part_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """This tensor's view of `whole`."""
+        if self.is_whole:
+            return whole
+        empty = torch.empty(0, dtype=self.dtype, device=whole.device)
+        return empty.set_(whole.untyped_storage(), self.storage_offset(), self.shape, self.stride())
+
+    def fetch(self, access: Access = Access.READ) -> torch.Tensor:
+        return self.part_of(self.holder.lease(access))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        operator: private.Operator,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        first = args[0] if args else None
+        if isinstance(first, StoredTensor):
+            if first.is_whole:
+                result = first.holder.shortcut(operator, args, kwargs)
+                if result is not NotImplemented:
+                    return result
+            if operator.is_view:
+                return _view(operator, args, kwargs)
+            if torch.Tag.inplace_view in operator.tags:
+                raise Error(f"{first.holder.name} is offloaded, so it cannot be reshaped in place")
+        if "foreach_" in private.operator_name(operator) and len(args[0]) > 1:
+            return _one_at_a_time(operator, args, kwargs)
+        return _run_leased(operator, args, kwargs)
+
+    # The methods below reach for memory without going through an operator.
+
+    def _kept(self) -> torch.Tensor:
+        # Kept on the object, since a caller may hold nothing but an address.
+        self._lasting = self.part_of(self.holder.lasting())
+        return self._lasting
+
+    def data_ptr(self) -> int:
+        return (self._kept() if self._lasting is None else self._lasting).data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return (self._kept() if self._lasting is None else self._lasting).untyped_storage()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A read-only copy, since the engine could not see a write to it."""
+        array = self.clone().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.fetch().tolist()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.clone().__dlpack__(*args, **kwargs)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(self.fetch().detach().requires_grad_(self.requires_grad))
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.fetch(), format_spec)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.part_of(self.holder.lasting()).__reduce_ex__(protocol)
+
+
+def _view(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    # In inference mode, operators that only sometimes make a view, such as `to`, arrive whole.
+    result = operator.decompose(*args, **kwargs)
+    if result is not NotImplemented:
+        return result
+    base: StoredTensor = args[0]
+    with torch.inference_mode(base.is_inference()):
+        views = operator(base.part_of(base.holder.like), *args[1:], **kwargs)
+        return private.tree_map_only(torch.Tensor, lambda v: StoredTensor(base.holder, v), views)
+
+
+def _one_at_a_time(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs a `_foreach` operator on each of its tensors in turn, since all may not fit at once."""
+    results = [
+        operator(*([arg[i]] if isinstance(arg, list | tuple) else arg for arg in args), **kwargs)
+        for i in range(len(args[0]))
+    ]
+    return None if results[0] is None else [result[0] for result in results]
+
+
+def _run_leased(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    written = [
+        t for t in private.written_arguments(operator, args, kwargs) if isinstance(t, StoredTensor)
+    ]
+    read = [
+        t
+        for t in private.tree_leaves((args, kwargs))
+        if isinstance(t, StoredTensor) and not any(t is other for other in written)
+    ]
+
+    def fetch_all(copy_reads: bool) -> dict[int, torch.Tensor]:
+        plain = {id(t): t.fetch().clone() if copy_reads else t.fetch() for t in read}
+        return plain | {id(t): t.fetch(Access.WRITE) for t in written}
+
+    try:
+        plain = fetch_all(copy_reads=False)
+    except BudgetError:
+        plain = None
+    # Operands that do not fit together are copied out one by one. This is outside the handler,
+    # whose traceback still holds the first attempt's leases.
+    fetched = plain or fetch_all(copy_reads=True)
+    args, kwargs = private.tree_map_only(StoredTensor, lambda t: fetched[id(t)], (args, kwargs))
+    originals = {id(fetched[id(t)]): t for t in written}
+    return private.tree_map_only(
+        torch.Tensor, lambda t: originals.get(id(t), t), operator(*args, **kwargs)
+    )

@@ -1,0 +1,81 @@
+"""Every use of a name that PyTorch keeps private, so that a change there breaks only this file."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import _pytree
+
+_Subclass = TypeVar("_Subclass", bound=torch.Tensor)
+
+Operator = torch._ops.OpOverload
+SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+tree_map_only = _pytree.tree_map_only
+tree_leaves = _pytree.tree_leaves
+_DATA: Any = torch._C.TensorBase.data
+
+
+def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """`tensor.data = data`, past any override in its class."""
+    with without_torch_function():
+        _DATA.__set__(tensor, data)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Autograd's count of in-place changes. Inference tensors keep none."""
+    with without_torch_function():
+        return 0 if tensor.is_inference() else tensor._version
+
+
+def make_wrapper(cls: type[_Subclass], like: torch.Tensor, device: torch.device) -> _Subclass:
+    """A tensor with the geometry and dtype of `like`, and no memory."""
+    wrapper: Any = torch.Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+    return wrapper  # type: ignore[no-any-return]
+
+
+def enclosing_saved_tensor_hooks() -> SavedTensorHooks | None:
+    hooks: SavedTensorHooks | None = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def current_stream(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill one run of memory, in some order of dimensions."""
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
+
+
+def operator_name(operator: Operator) -> str:
+    return operator._schema.name.removeprefix("aten::")
+
+
+def written_arguments(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The values that the operator's schema says it changes, with lists flattened."""
+    return tree_leaves(
+        [
+            args[position] if position < len(args) else kwargs.get(argument.name)
+            for position, argument in enumerate(operator._schema.arguments)
+            if argument.alias_info is not None and argument.alias_info.is_write
+        ]
+    )
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's live table of parameters, which unlike `setattr` runs no checks or hooks."""
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
