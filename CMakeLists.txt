@@ -3,7 +3,7 @@ project(overspill LANGUAGES CXX)
 
 option(OVERSPILL_TESTS "Build the C++ tests" OFF)
 option(OVERSPILL_BENCHMARKS "Build the C++ benchmarks" OFF)
-option(OVERSPILL_PYTHON "Build the Python extension" ${SKBUILD})
+option(OVERSPILL_PYTHON "Build the Python extension" OFF)
 option(OVERSPILL_CUDA "Support NVIDIA GPUs if cuda.h and NVRTC are found" ON)
 set(OVERSPILL_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 

@@ -141,6 +141,7 @@ std::optional<Memory> snapshot(Engine& engine, ParameterId id, Field field,
 void bind_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<std::vector<ParameterSpec>, const EngineOptions&>(), NoGil())
+      .def_static("check", &Engine::check, NoGil())
       .def("prepare_training", prepare_training, NoGil())
       .def("fetch_block", fetch_block, NoGil())
       .def("fetch_weight", fetch_weight, NoGil())

@@ -67,6 +67,9 @@ class Engine {
   // For the library's own tests.
   Engine(std::vector<ParameterSpec> parameters, const EngineOptions& options, Hardware hardware);
 
+  // Throws what the constructor would about the budgets or scratch folders, and opens no source.
+  static void check(const std::vector<ParameterSpec>& parameters, const EngineOptions& options);
+
   // Makes room for these parameters' gradients, and for their optimizer state if `optimized`. It
   // happens by itself on first use, but each time costs a new placement, so announce all at once.
   void prepare_training(std::span<const ParameterId> ids, bool optimized);

@@ -36,6 +36,18 @@ def resolve_device(device: DeviceLike) -> torch.device:
     return chosen if chosen.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
+def resolve_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    """None stands for the checkpoint's."""
+    if dtype is None or dtype == "auto":
+        return None
+    name = str(dtype).lower().removeprefix("torch.")
+    for known in DTYPES:
+        full = str(known).removeprefix("torch.")
+        if name in (full, full.replace("bfloat", "bf").replace("float", "fp")):
+            return known
+    raise Error(f"dtype is '{dtype}'. Use float32, bfloat16 or float16.")
+
+
 def _limit(name: str, size: Size | None) -> int | None:
     if size is None or (isinstance(size, str) and size.strip().lower() == "auto"):
         return None

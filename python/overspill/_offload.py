@@ -68,16 +68,7 @@ def attach(
 ) -> None:
     """Makes an engine for the parameters that `origins` names, and fills it one at a time."""
     parameters = [module.get_parameter(name) for name in origins]
-    indices = {id(parameter): index for index, parameter in enumerate(parameters)}
-    if choice is None:
-        choice_made = structure.automatic_blocks(module, _largest_block_bytes(options, device))
-    else:
-        choice_made = structure.chosen_blocks(module, choice)
-    members = {
-        block: [indices[id(p)] for p in block.parameters() if id(p) in indices]
-        for block in choice_made
-    }
-    members = {block: member_indices for block, member_indices in members.items() if member_indices}
+    members = _block_members(module, parameters, device, options, choice)
     options.blocks = list(members.values())
     specs = [
         _native.ParameterSpec(name, like.numel(), interop.DTYPES[like.dtype], ranges, False)
@@ -95,8 +86,43 @@ def attach(
     for index, (block, member_indices) in enumerate(members.items()):
         override(block, "forward", Block(runtime, index, [parameters[i] for i in member_indices]))
     _move_the_rest(module, device)
-    if hasattr(module, "save_pretrained"):
-        save_within_budgets(module)
+    save_within_budgets(module)
+
+
+def check_budgets(
+    skeleton: nn.Module,
+    device: torch.device,
+    options: _native.EngineOptions,
+    choice: structure.BlockChoice | None,
+) -> None:
+    """Raises what `attach` would about budgets and scratch, given a model on the meta device."""
+    named = {
+        n: p for n, p in skeleton.named_parameters() if p.dtype in interop.DTYPES and p.numel()
+    }
+    members = _block_members(skeleton, list(named.values()), device, options, choice)
+    options.blocks = list(members.values())
+    specs = [
+        _native.ParameterSpec(name, p.numel(), interop.DTYPES[p.dtype], [], False)
+        for name, p in named.items()
+    ]
+    _native.Engine.check(specs, options)
+
+
+def _block_members(
+    module: nn.Module,
+    parameters: Sequence[nn.Parameter],
+    device: torch.device,
+    options: _native.EngineOptions,
+    choice: structure.BlockChoice | None,
+) -> dict[nn.Module, list[int]]:
+    """Each block, with the positions of its weights in `parameters`."""
+    if choice is None:
+        blocks = structure.automatic_blocks(module, _largest_block_bytes(options, device))
+    else:
+        blocks = structure.chosen_blocks(module, choice)
+    indices = {id(parameter): index for index, parameter in enumerate(parameters)}
+    members = {b: [indices[id(p)] for p in b.parameters() if id(p) in indices] for b in blocks}
+    return {block: found for block, found in members.items() if found}
 
 
 def _largest_block_bytes(options: _native.EngineOptions, device: torch.device) -> int:

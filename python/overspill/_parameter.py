@@ -113,20 +113,27 @@ def _call_with_stand_ins(
         originals[id(stand_in)] = parameter
         return stand_in
 
-    name = getattr(function, "__name__", "")
-    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-    if in_place and args and isinstance(args[0], GuardedParameter):
-        if (
-            args[0].requires_grad
-            and torch.is_grad_enabled()
-            and function.__module__ != "torch.nn.init"
-        ):
-            raise RuntimeError(
-                "a leaf Variable that requires grad is being used in an in-place operation."
-            )
+    if torch.is_grad_enabled() and args and _changes_in_place(function):
+        _refuse_if_trainable(args[0])
     args, kwargs = private.tree_map_only(GuardedParameter, replace, (args, kwargs))
     result = function(*args, **kwargs)
     return originals.get(id(result), result)
+
+
+def _changes_in_place(function: Callable[..., Any]) -> bool:
+    name = getattr(function, "__name__", "")
+    is_method = (
+        hasattr(torch.Tensor, name) and getattr(function, "__module__", "") != "torch.nn.init"
+    )
+    return name == "__setitem__" or (is_method and name.endswith("_") and not name.endswith("__"))
+
+
+def _refuse_if_trainable(tensor: Any) -> None:
+    """As autograd would, if the stand-in were a leaf."""
+    if isinstance(tensor, GuardedParameter) and tensor.requires_grad:
+        raise RuntimeError(
+            "a leaf Variable that requires grad is being used in an in-place operation."
+        )
 
 
 def _addressable(parameter: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from ._interop import DTYPES
 from ._native import Error
 from ._runtime import find_record
 
-BlockChoice = Iterable[nn.Module | type[nn.Module] | str]
+BlockChoice = Iterable[nn.Module | type[nn.Module] | str] | type[nn.Module] | str
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 

@@ -172,6 +172,10 @@ Engine::Engine(std::vector<ParameterSpec> parameters, const EngineOptions& optio
         if (!impl->in_forked_child()) delete impl;
       }) {}
 
+void Engine::check(const std::vector<ParameterSpec>& parameters, const EngineOptions& options) {
+  const Tiers tiers(Hardware::detect(options.gpu), options, describe(parameters, options));
+}
+
 void Engine::prepare_training(std::span<const ParameterId> ids, bool optimized) {
   const auto turn = impl_->take_turn();
   impl_->prepare_training(ids, optimized);

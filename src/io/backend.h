@@ -20,6 +20,9 @@ struct IoOperation {
   std::function<void(std::int64_t)> finished;
 };
 
+// Makes the system call on this thread, and returns what `finished` should get.
+std::int64_t perform(const IoOperation& operation);
+
 // The most operations that a back end is given at once.
 inline constexpr std::size_t kQueueDepth = 32;
 

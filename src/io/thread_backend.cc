@@ -14,13 +14,7 @@ class ThreadBackend final : public IoBackend {
   [[nodiscard]] const char* name() const override { return "threads"; }
 
   void submit(IoOperation operation) override {
-    threads_.submit([op = std::move(operation)] {
-      const int descriptor = op.file->descriptor();
-      const auto offset = static_cast<off_t>(op.offset);
-      const ssize_t count = op.is_write ? pwrite(descriptor, op.data, op.bytes, offset)
-                                        : pread(descriptor, op.data, op.bytes, offset);
-      op.finished(count < 0 ? -errno : count);
-    });
+    threads_.submit([op = std::move(operation)] { op.finished(perform(op)); });
   }
 
  private:
@@ -28,6 +22,15 @@ class ThreadBackend final : public IoBackend {
 };
 
 }  // namespace
+
+std::int64_t perform(const IoOperation& operation) {
+  const int descriptor = operation.file->descriptor();
+  const auto offset = static_cast<off_t>(operation.offset);
+  const ssize_t count = operation.is_write
+                            ? pwrite(descriptor, operation.data, operation.bytes, offset)
+                            : pread(descriptor, operation.data, operation.bytes, offset);
+  return count < 0 ? -errno : count;
+}
 
 std::unique_ptr<IoBackend> make_thread_backend() { return std::make_unique<ThreadBackend>(); }
 

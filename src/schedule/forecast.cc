@@ -20,6 +20,7 @@ void Forecast::seed(const std::vector<std::size_t>& order) {
   for (const std::size_t extent : order) append(event_of(extent, false));
   std::for_each(order.rbegin(), order.rend(),
                 [this](std::size_t extent) { append(event_of(extent, true)); });
+  append(kStep);
   expected_ = 1;
 }
 

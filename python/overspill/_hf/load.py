@@ -12,7 +12,7 @@ from torch import nn
 from .. import _interop as interop
 from .. import _torch_private as private
 from .._native import Error, FileRange, FormatError
-from .._offload import Origin, attach
+from .._offload import Origin, attach, check_budgets
 from .._structure import BlockChoice, offloadable_parameters
 from . import checkpoint
 from .deferred import DeferredTensor
@@ -48,7 +48,8 @@ def load(
     for name in ("device_map", "max_memory", "offload_folder", "state_dict"):
         if kwargs.pop(name, None) is not None:
             raise Error(f"overspill.load takes no {name}: gpu, ram and disk say where weights go")
-    dtype = dtype or kwargs.pop("torch_dtype", None)
+    dtype = interop.resolve_dtype(dtype or kwargs.pop("torch_dtype", None))
+    blocks = blocks if blocks is None or isinstance(blocks, str | type) else list(blocks)
     variant = kwargs.pop("variant", None)
     hub = {name: kwargs.pop(name) for name in checkpoint.HUB_ARGUMENTS if name in kwargs}
     trust = {"trust_remote_code": kwargs.pop("trust_remote_code", False)}
@@ -60,6 +61,12 @@ def load(
         kwargs.pop("trust_remote_code", None)
 
     skeleton = _skeleton(config, auto_class, source, trust)
+    # Before any download. Where only the weights can tell their dtype, budgets are checked later.
+    if (expected_dtype := dtype or skeleton.config.dtype) is not None:
+        check_budgets(skeleton.to(expected_dtype), compute_device, options, blocks)
+    else:
+        scratch_only = interop.engine_options(compute_device, None, None, disk)
+        check_budgets(nn.Module(), compute_device, scratch_only, None)
     if random_weights:
         tensors = _random_tensors(skeleton)
     else:

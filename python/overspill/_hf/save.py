@@ -1,8 +1,12 @@
 """The stock `save_pretrained`, kept within the budgets."""
 
+import contextlib
+import functools
+import inspect
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,25 +21,56 @@ _MOST_SHARD_BYTES = 2 * 10**9
 
 
 def save_within_budgets(model: nn.Module) -> None:
-    reference = weakref.ref(model)
+    stock = getattr(model, "save_pretrained", None)
+    if (
+        stock is not None
+        and {"state_dict", "max_shard_size"} <= inspect.signature(stock).parameters.keys()
+    ):
+        override(model, "save_pretrained", functools.partial(_save, weakref.ref(model)))
 
-    def save(stock: Callable[..., Any], save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-        owner = reference()
-        assert owner is not None
-        folder = os.fspath(save_directory)
-        try:
-            os.makedirs(folder, exist_ok=True)
-        except OSError as error:
-            raise StorageError(f"cannot save the model to {folder}: {error.strerror}") from None
-        if len(args) < 2:
-            given = kwargs.get("state_dict")
-            state = owner.state_dict() if given is None else given
-            if len(args) < 4 and (shard_bytes := _make_room(state)):
-                kwargs.setdefault("max_shard_size", shard_bytes)
-            kwargs["state_dict"] = _on_host(state, folder)
-        return stock(save_directory, *args, **kwargs)
 
-    override(model, "save_pretrained", save)
+def _save(
+    reference: Callable[[], Any], stock: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    model = reference()
+    call = inspect.signature(stock).bind(*args, **kwargs)
+    folder = os.fspath(call.arguments["save_directory"])
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise StorageError(f"cannot save the model to {folder}: {error.strerror}") from None
+    given = call.arguments.pop("state_dict", None)
+    state = model.state_dict() if given is None else given
+    if shard_bytes := _make_room(state):
+        call.arguments.setdefault("max_shard_size", shard_bytes)
+
+    # Passed as an argument, the copies would all stay mapped until the call returned. This way
+    # the stock code holds the only references, and drops them as it writes each shard.
+    def substitute(_: nn.Module, state_dict: dict[str, Any], *__: Any) -> None:
+        state_dict.clear()
+        state_dict.update(_on_host(state, folder))
+
+    with (
+        model.register_state_dict_post_hook(substitute),
+        _superseding_earlier_save(folder, call.arguments.get("variant")),
+    ):
+        return stock(*call.args, **call.kwargs)
+
+
+@contextlib.contextmanager
+def _superseding_earlier_save(folder: str, variant: str | None) -> Iterator[None]:
+    """Saving in shards leaves an earlier single file, which transformers would load instead."""
+    suffix = f".{variant}" if variant else ""
+    single = Path(folder, f"model{suffix}.safetensors")
+    index = Path(folder, f"model.safetensors.index{suffix}.json")
+
+    def written_at(path: Path) -> int | None:
+        return path.stat().st_mtime_ns if path.exists() else None
+
+    before = written_at(index)
+    yield
+    if written_at(index) != before:
+        single.unlink(missing_ok=True)
 
 
 def _weight_of(value: Any) -> Weight | None:

@@ -1,0 +1,7 @@
+foreach(name adamw_rate disk_rate)
+  add_executable(${name} ${name}.cc)
+  target_include_directories(${name} PRIVATE ../src)
+  target_link_libraries(${name} PRIVATE overspill)
+endforeach()
+# The loop that the kernel is compared with gets the best code for this machine.
+target_compile_options(adamw_rate PRIVATE -O3 -march=native -fopenmp-simd)

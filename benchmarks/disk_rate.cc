@@ -1,0 +1,69 @@
+// Writes and reads weights whose home is the disk, as a model's layers would. Prints the rates as
+// JSON, for disk.py. Usage: disk_rate FOLDER MEBIBYTES
+
+#include <algorithm>
+#include <cstdio>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "base/bytes.h"
+#include "overspill/engine.h"
+#include "trace/recorder.h"
+
+namespace overspill {
+namespace {
+
+constexpr std::size_t kTensorBytes = 32 * kMiB;
+
+void measure(const std::string& folder, std::size_t tensors) {
+  EngineOptions options{.budgets = {.ram_bytes = 160 * kMiB, .disk_folders = {folder}}};
+  for (ParameterId id = 0; id < tensors; ++id) options.blocks.push_back({id});
+  Engine engine(std::vector<ParameterSpec>(tensors, {"w", kTensorBytes / 4}), options);
+  std::vector<std::uint32_t> values(kTensorBytes / 4);
+  std::ranges::generate(values, std::mt19937(0));
+  for (ParameterId id = 0; id < tensors; ++id) engine.write(id, Field::kWeight, {values.data()}, 0);
+
+  // Gradients are written whole without being read first.
+  const auto write_all = [&] {
+    for (ParameterId id = 0; id < tensors; ++id) {
+      engine.clear_gradient(id);
+      engine.accumulate_gradient(id, values.data(), 0);
+    }
+  };
+  const auto read_all = [&] {
+    for (std::size_t block = 0; block < tensors; ++block) engine.fetch_block(block, {});
+  };
+  const auto rate = [&](const auto& pass, const char* counter) {
+    pass();
+    engine.synchronize();
+    const std::uint64_t before = engine.report().moved_bytes[counter];
+    const double start = now_seconds();
+    pass();
+    engine.synchronize();
+    const double seconds = now_seconds() - start;
+    return static_cast<double>(engine.report().moved_bytes[counter] - before) / seconds;
+  };
+
+  std::vector<ParameterId> ids;
+  for (const auto& block : options.blocks) ids.push_back(block.front());
+  engine.prepare_training(ids, false);
+  const double write = rate(write_all, "disk_written");
+  const double read = rate(read_all, "disk_read");
+  std::printf(R"({"read": %.0f, "write": %.0f, "direct": "%s"})", read, write,
+              engine.report().features["direct_io"].c_str());
+}
+
+}  // namespace
+}  // namespace overspill
+
+int main(int argc, char** argv) try {
+  if (argc != 3) {
+    std::fputs("usage: disk_rate FOLDER MEBIBYTES\n", stderr);
+    return 2;
+  }
+  overspill::measure(argv[1], std::stoul(argv[2]) * overspill::kMiB / overspill::kTensorBytes);
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}

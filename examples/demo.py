@@ -1,0 +1,70 @@
+"""Fully fine-tunes GPT-2 on Python's reference manual, in under half the memory that it needs."""
+
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import transformers
+
+import overspill
+
+MODEL = "openai-community/gpt2"
+STATE_MIB = 1899  # 124 million parameters, each with an fp32 weight, a gradient and two moments.
+PROMPT = 'The "return" statement'
+HELD_OUT = "yield"
+OUT = Path("demo-output")
+BUDGETS_MIB = {"gpu": 400, "ram": 500} if torch.cuda.is_available() else {"ram": 900}
+BUDGETS = {name: f"{size}MiB" for name, size in BUDGETS_MIB.items()}
+
+
+def heading(text: str) -> None:
+    print(f"\n== {text}", flush=True)
+
+
+def show(source: str | Path, held_out: str) -> None:
+    """Prints the model's loss on text that it is not trained on, and a sample."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    model = overspill.load(source, **BUDGETS)
+    tokens = tokenizer(held_out, return_tensors="pt").input_ids[:, :256].to(model.device)
+    with torch.no_grad():
+        print(f"Loss on held-out text: {model(input_ids=tokens, labels=tokens).loss:.3f}")
+    prompt = tokenizer(PROMPT, return_tensors="pt").to(model.device)
+    sample = model.generate(**prompt, max_new_tokens=40, no_repeat_ngram_size=3)
+    print(tokenizer.decode(sample[0]), flush=True)
+
+
+def main() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    # Topics repeat one another's paragraphs, and the held-out ones must not be trained on.
+    held_out = topics[HELD_OUT]
+    paragraphs = dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n"))
+    OUT.mkdir(exist_ok=True)
+    data = OUT / "python-manual.txt"
+    data.write_text("\n\n".join(p for p in paragraphs if p not in held_out), encoding="utf-8")
+
+    heading(f"{MODEL} before training")
+    show(MODEL, held_out)
+
+    heading(f"Training {STATE_MIB} MiB of state in {sum(BUDGETS_MIB.values())} MiB of memory")
+    arguments = ["train", MODEL, f"--data={data}", f"--out={OUT / 'model'}"]
+    arguments += ["--steps=16", "--batch=2", "--seq=128", "--lr=2e-4", "--warmup=2"]
+    arguments += [f"--{name}={size}" for name, size in BUDGETS.items()]
+    print("$ overspill", *arguments, flush=True)
+    if status := subprocess.call([sys.executable, "-m", "overspill", *arguments]):
+        raise SystemExit(status)
+
+    heading("After training")
+    show(OUT / "model", held_out)
+
+    heading("On your own data")
+    print(f".venv/bin/overspill train {MODEL} --data your-file.txt --out your-model")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except overspill.Error as error:
+        raise SystemExit(f"overspill: {error}") from None

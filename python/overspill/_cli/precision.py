@@ -1,0 +1,52 @@
+"""Choosing the dtype to train in."""
+
+import re
+from pathlib import Path
+
+import torch
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return re.search(r"\b(avx512_|amx_)?bf16\b", Path("/proc/cpuinfo").read_text()) is not None
+
+
+def choose_dtype(
+    asked: torch.dtype | None, stored: torch.dtype, fast_bf16: bool
+) -> tuple[torch.dtype, str]:
+    """The dtype, and a note for the user if it is not what they might expect."""
+    slow = "This processor has no native bf16, and PyTorch is many times slower in 16 bits on it"
+    if asked is not None:
+        return (
+            asked,
+            f"{slow}; consider --dtype float32."
+            if asked == torch.bfloat16 and not fast_bf16
+            else "",
+        )
+    if stored not in (torch.bfloat16, torch.float16):
+        return torch.float32, ""
+    if not fast_bf16:
+        return torch.float32, f"{slow}, so this run computes in fp32 (float32)."
+    if stored == torch.float16:
+        return (
+            torch.bfloat16,
+            "The model is fp16, whose gradients underflow, so this run is in bf16.",
+        )
+    return stored, ""
+
+
+class LossScale:
+    """Keeps fp16 gradients from underflowing. Other dtypes need none."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._adapts = dtype == torch.float16
+        self._good_steps = 0
+        self.value = 1024.0 if self._adapts else 1.0
+
+    def update(self, overflowed: bool) -> None:
+        self._good_steps = 0 if overflowed else self._good_steps + 1
+        if self._adapts and overflowed:
+            self.value = max(self.value / 2, 2**-10)
+        elif self._adapts and self._good_steps % 500 == 0:
+            self.value *= 2

@@ -1,0 +1,35 @@
+"""Showing a run's progress on standard error."""
+
+import contextlib
+import datetime
+import sys
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+ShowStep = Callable[[int, float, float, float], None]  # Step, loss, tokens a second, seconds left.
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def training_progress(steps: int) -> Iterator[ShowStep]:
+    """A bar in a terminal, under which up to a hundred steps are also kept as lines."""
+    console = Console(stderr=True, highlight=False)
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("first step", total=steps)
+
+        def show(step: int, loss: float, tokens_per_second: float, seconds_left: float) -> None:
+            left = datetime.timedelta(seconds=round(seconds_left))
+            status = f"loss {loss:.3f}  {tokens_per_second:,.0f} tokens/s  {left} left"
+            bar.update(task, completed=step, description=status)
+            if step in (1, steps) or step % -(-steps // 100) == 0:
+                console.print(f"step {step:>{len(str(steps))}}/{steps}  {status}")
+
+        yield show

@@ -1,0 +1,76 @@
+"""What `overspill train` was asked to do."""
+
+import dataclasses
+import enum
+import math
+import tempfile
+from pathlib import Path
+
+from .._native import Error, FormatError, StorageError
+
+
+class Schedule(str, enum.Enum):
+    COSINE = "cosine"
+    LINEAR = "linear"
+    CONSTANT = "constant"
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainSettings:
+    model: str
+    data: Path
+    out: Path
+    text_field: str | None
+    steps: int | None
+    epochs: float
+    batch: int
+    seq: int | None
+    accum: int
+    lr: float
+    warmup: float
+    schedule: Schedule
+    weight_decay: float
+    clip: float
+    seed: int
+    dtype: str | None
+    gradient_checkpointing: bool
+    random_weights: bool
+    trace: Path | None
+    gpu: str
+    ram: str
+    disk: list[Path] | None
+    device: str | None
+
+    def check(self) -> None:
+        """Finds the mistakes that need no model, and changes nothing."""
+        for name in ("epochs", "lr", "warmup", "weight_decay", "clip"):
+            value = getattr(self, name)
+            if not math.isfinite(value) or (name == "epochs" and value <= 0):
+                raise Error(f"--{name.replace('_', '-')} cannot be {value}")
+        if not self.data.is_file():
+            raise FormatError(f"--data names {self.data}, which is not a file")
+        _check_writable(
+            "--out",
+            self.out,
+            next(p for p in (self.out, *self.out.absolute().parents) if p.exists()),
+        )
+        if self.trace is not None:
+            _check_writable("--trace", self.trace, self.trace.parent)
+
+    def learning_rate(self, step: int, steps: int) -> float:
+        """For `step`, counted from 0, of `steps`."""
+        warmup = math.ceil(self.warmup * steps if self.warmup < 1 else self.warmup)
+        if step < warmup:
+            return self.lr * (step + 1) / warmup
+        progress = (step - warmup) / (steps - warmup)
+        if self.schedule is Schedule.COSINE:
+            return self.lr * (1 + math.cos(math.pi * progress)) / 2
+        return self.lr * (1 - progress if self.schedule is Schedule.LINEAR else 1)
+
+
+def _check_writable(flag: str, path: Path, folder: Path) -> None:
+    try:
+        with tempfile.TemporaryFile(dir=folder):
+            pass
+    except OSError as error:
+        raise StorageError(f"cannot write to {path} ({flag}): {error.strerror}") from None

@@ -1,0 +1,130 @@
+"""`overspill train`."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._adamw import AdamW
+from .._native import BudgetError, Error
+from .._report import Report, report, trace
+from .job import Job, prepare
+from .precision import LossScale
+from .progress import say, training_progress
+from .sequences import Batch
+from .settings import TrainSettings
+
+_MOST_SKIPS_IN_A_ROW = 25
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainResult:
+    losses: list[float]
+    tokens_per_second: float
+    report: Report
+    out: Path
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "losses": [loss if math.isfinite(loss) else None for loss in self.losses],
+            "eval_losses": [],
+            "tokens_per_second": self.tokens_per_second,
+            "report": self.report.to_dict(),
+            "out": str(self.out),
+        }
+
+    def __str__(self) -> str:
+        return (
+            f"{self.report}\n"
+            f"Loss went from {self.losses[0]:.3f} to {self.losses[-1]:.3f} in {len(self.losses)} "
+            f"steps, at {self.tokens_per_second:,.0f} tokens/s. The model is in {self.out}"
+        )
+
+
+def run_training(settings: TrainSettings) -> TrainResult:
+    job = prepare(settings)
+    parameters = [p for p in job.model.parameters() if p.requires_grad]
+    groups = [
+        {"params": [p for p in parameters if p.dim() > 1]},
+        {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
+    ]
+    optimizer = AdamW(groups, lr=settings.lr, weight_decay=settings.weight_decay)
+    tracing = trace(job.model, settings.trace) if settings.trace else contextlib.nullcontext()
+    with tracing, _naming_the_remedy_for_memory(job):
+        losses, tokens_per_second = _run_steps(job, optimizer, settings)
+    result = TrainResult(losses, tokens_per_second, report(job.model), settings.out)
+    say(f"Saving to {settings.out}")
+    job.save(settings.out)
+    return result
+
+
+def _run_steps(job: Job, optimizer: AdamW, settings: TrainSettings) -> tuple[list[float], float]:
+    """Returns the losses, and the speed after the first step."""
+    steps_in_epoch = math.ceil(len(job.sequences) / (settings.batch * settings.accum))
+    steps = settings.steps or math.ceil(settings.epochs * steps_in_epoch)
+    batches = job.sequences.steps(settings.batch, settings.accum, settings.seed)
+    scale = LossScale(job.model.dtype)
+    losses: list[float] = []
+    skips = 0
+    torch.manual_seed(settings.seed)
+    with training_progress(steps) as show:
+        start, tokens = time.perf_counter(), 0
+        for step, micro_batches in zip(range(steps), batches, strict=False):
+            losses.append(_accumulate(job, micro_batches, scale.value))
+            norm = torch.nn.utils.clip_grad_norm_(job.model.parameters(), settings.clip or math.inf)
+            skips = 0 if norm.isfinite() else skips + 1
+            scale.update(overflowed=skips > 0)
+            if skips >= min(steps, _MOST_SKIPS_IN_A_ROW):
+                raise Error("the gradients are not finite. Lower --lr, or try --dtype float32.")
+            if skips:
+                say(f"Step {step + 1} is skipped: its gradient is not finite.")
+            else:
+                for group in optimizer.param_groups:
+                    group["lr"] = settings.learning_rate(step, steps)
+                optimizer.step()
+            optimizer.zero_grad()
+
+            tokens += sum(batch.targets + len(batch.tokens) for batch in micro_batches)
+            seconds = time.perf_counter() - start
+            speed = tokens / seconds
+            show(step + 1, losses[-1], speed, seconds / max(step, 1) * (steps - step - 1))
+            if step == 0:
+                start, tokens = time.perf_counter(), 0
+    return losses, speed
+
+
+def _accumulate(job: Job, micro_batches: list[Batch], scale: float) -> float:
+    """Leaves the gradient of the mean loss over all their tokens, and returns that loss."""
+    targets = sum(batch.targets for batch in micro_batches)
+    total = torch.zeros((), device=job.device)
+    for batch in micro_batches:
+        tokens, labels = batch.tokens.to(job.device), batch.labels.to(job.device)
+        loss = job.model(input_ids=tokens, labels=labels, use_cache=False).loss
+        loss = loss * (batch.targets / targets)
+        (loss * scale).backward()
+        total += loss.detach()
+    for parameter in job.model.parameters():
+        if scale != 1 and parameter.grad is not None:
+            parameter.grad.mul_(1 / scale)
+    return total.item()
+
+
+@contextlib.contextmanager
+def _naming_the_remedy_for_memory(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(
+            error
+        ):
+            raise
+        budget = "--gpu" if job.device.type == "cuda" else "--ram"
+        raise BudgetError(
+            "memory ran out for activations. Lower --batch (and raise --accum to keep the step's "
+            f"size), lower --seq, or leave them more room by lowering {budget}."
+        ) from error

@@ -1,0 +1,18 @@
+find_package(GTest REQUIRED)
+
+add_executable(engine_tests
+  fakes.cc
+  disk_test.cc
+  engine_test.cc
+  kernels_test.cc
+  plan_test.cc
+  schedule_test.cc
+  store_test.cc
+  system_test.cc
+  training_test.cc)
+target_include_directories(engine_tests PRIVATE ../../src)
+target_compile_options(engine_tests PRIVATE -Wall -Wextra -ffp-contract=off)
+target_link_libraries(engine_tests PRIVATE overspill GTest::gmock GTest::gtest_main)
+
+include(GoogleTest)
+gtest_discover_tests(engine_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)

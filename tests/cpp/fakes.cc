@@ -1,0 +1,98 @@
+#include "fakes.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+
+#include "base/bytes.h"
+
+namespace overspill {
+
+TemporaryFolder::TemporaryFolder() {
+  std::string pattern = std::filesystem::temp_directory_path() / "overspill-test-XXXXXX";
+  path_ = mkdtemp(pattern.data());
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+std::string TemporaryFolder::write(const std::string& name, std::string_view contents) const {
+  std::filesystem::create_directories((path_ / name).parent_path());
+  std::ofstream(path_ / name, std::ios::binary) << contents;
+  return path_ / name;
+}
+
+void Delays::pause() {
+  std::unique_lock lock(mutex_);
+  const auto microseconds = random_() % 50 == 0 ? 3000 : random_() % 100;
+  lock.unlock();
+  std::this_thread::sleep_for(std::chrono::microseconds(microseconds));
+}
+
+void LateDisk::submit(IoOperation operation) {
+  threads_.submit([this, op = std::move(operation)]() mutable {
+    delays_.pause();
+    if (const auto result = fault_ ? fault_(op) : std::nullopt) return op.finished(*result);
+    op.finished(perform(op));
+  });
+}
+
+LateGpu::~LateGpu() { EXPECT_EQ(allocations_, 0) << "GPU memory leaked"; }
+
+void LateGpu::run_late(ThreadPool& queue, std::function<void()> work) {
+  queue.submit([this, work = std::move(work)] {
+    delays_.pause();
+    work();
+  });
+}
+
+void LateGpu::launch(std::function<void()> kernel) { run_late(compute_, std::move(kernel)); }
+
+GpuMemory LateGpu::memory() const { return {kGiB, kGiB}; }
+
+std::byte* LateGpu::allocate(std::size_t bytes) {
+  ++allocations_;
+  // NaNs in every format, to show any read of memory that was never filled.
+  return static_cast<std::byte*>(std::memset(std::malloc(bytes), 0xff, bytes));
+}
+
+void LateGpu::free(std::byte* data) noexcept {
+  --allocations_;
+  std::free(data);
+}
+
+void LateGpu::copy(Direction direction, std::byte* to, const std::byte* from, std::size_t bytes,
+                   Done done) {
+  run_late(direction == Direction::kToGpu ? to_gpu_ : from_gpu_, [=] {
+    std::memcpy(to, from, bytes);
+    done(nullptr);
+  });
+}
+
+void LateGpu::fence(Stream /*stream*/, Done done) {
+  compute_.submit([done = std::move(done)] { done(nullptr); });
+}
+
+void LateGpu::accumulate(Stream /*stream*/, DType dtype, const AccumulateArgs& args, SumDone done) {
+  launch([=] { done(select_cpu_kernels().accumulate(dtype, args, 0, args.elements), nullptr); });
+}
+
+void LateGpu::adamw(DType dtype, const AdamWArgs& args, Done done) {
+  run_late(update_, [=] {
+    select_cpu_kernels().adamw(dtype, args, 0, args.elements);
+    done(nullptr);
+  });
+}
+
+Hardware hardware_with(std::unique_ptr<Gpu> gpu, std::unique_ptr<IoBackend> io,
+                       std::size_t threads) {
+  return {std::move(gpu), std::move(io), Caching::kDirectIfPossible, &select_cpu_kernels(),
+          threads};
+}
+
+}  // namespace overspill

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include <atomic>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <random>
+
+#include "device/machine.h"
+
+namespace overspill {
+
+class TemporaryFolder {
+ public:
+  TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder();
+
+  [[nodiscard]] std::string operator/(const std::string& name) const { return path_ / name; }
+  // Makes the folders that `name` needs, and returns the file's path.
+  std::string write(const std::string& name, std::string_view contents) const;  // NOLINT
+
+ private:
+  std::filesystem::path path_;
+};
+
+// Seeded pauses, mostly short and now and then long.
+class Delays {
+ public:
+  void pause();
+
+ private:
+  std::mutex mutex_;
+  std::mt19937 random_{1};
+};
+
+// A disk whose operations start late and finish out of order. `fault` may replace an operation's
+// result, or shorten the operation.
+class LateDisk final : public IoBackend {
+ public:
+  using Fault = std::function<std::optional<std::int64_t>(IoOperation&)>;
+  explicit LateDisk(Fault fault = {}) : fault_(std::move(fault)) {}
+
+  [[nodiscard]] const char* name() const override { return "late"; }
+  void submit(IoOperation operation) override;
+
+ private:
+  Fault fault_;
+  Delays delays_;
+  ThreadPool threads_{"late-io", 4};
+};
+
+// A GPU made of host memory, on which all work runs late, on a thread for each queue. Code that
+// does not wait for it computes wrong values, and races under ThreadSanitizer.
+class LateGpu final : public Gpu {
+ public:
+  explicit LateGpu(bool allows_pinning = true) : allows_pinning_(allows_pinning) {}
+  ~LateGpu() override;
+
+  // Queues the caller's own work on the compute stream.
+  void launch(std::function<void()> kernel);
+
+  [[nodiscard]] std::string name() const override { return "late"; }
+  [[nodiscard]] GpuMemory memory() const override;
+  std::byte* allocate(std::size_t bytes) override;
+  void free(std::byte* data) noexcept override;
+  bool pin(std::byte* /*data*/, std::size_t /*bytes*/) override { return allows_pinning_; }
+  void unpin(std::byte* /*data*/) noexcept override {}
+  void copy(Direction direction, std::byte* to, const std::byte* from, std::size_t bytes,
+            Done done) override;
+  void fence(Stream stream, Done done) override;
+  void accumulate(Stream stream, DType dtype, const AccumulateArgs& args, SumDone done) override;
+  void adamw(DType dtype, const AdamWArgs& args, Done done) override;
+
+ private:
+  void run_late(ThreadPool& queue, std::function<void()> work);
+
+  bool allows_pinning_;
+  std::atomic<int> allocations_ = 0;
+  Delays delays_;
+  ThreadPool to_gpu_{"late-up", 1};
+  ThreadPool from_gpu_{"late-down", 1};
+  ThreadPool update_{"late-adam", 1};
+  ThreadPool compute_{"late-run", 1};
+};
+
+Hardware hardware_with(std::unique_ptr<Gpu> gpu, std::unique_ptr<IoBackend> io,
+                       std::size_t threads = 2);
+
+// Matches a call that throws `Exception` with `text` in its message.
+template <typename Exception>
+auto throws(const std::string& text) {
+  return testing::ThrowsMessage<Exception>(testing::HasSubstr(text));
+}
+
+}  // namespace overspill

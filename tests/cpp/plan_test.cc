@@ -1,0 +1,110 @@
+#include <gtest/gtest.h>
+
+#include <array>
+#include <random>
+#include <span>
+
+#include "memory/footprint.h"
+#include "plan/placement.h"
+#include "plan/staging.h"
+
+namespace overspill {
+namespace {
+
+Workload equal_layers(std::size_t count, Tier compute_tier, bool trains) {
+  Workload workload{{}, {}, compute_tier};
+  for (ParameterId id = 0; id < count; ++id) {
+    workload.parameters.push_back(
+        {2 * kMiB, trains ? 2 * kMiB : 0, std::vector<std::size_t>(trains ? 1 : 0, 10 * kMiB)});
+    workload.blocks.push_back({id});
+  }
+  return workload;
+}
+
+TEST(Placement, WhatFitsNeedsNoWindow) {
+  const Placement placement = place(equal_layers(10, Tier::kRam, true), 0, 140 * kMiB);
+  EXPECT_EQ(placement.window_bytes, 0);
+  for (const auto& homes : placement.parameters) EXPECT_EQ(homes.state.front(), Tier::kRam);
+}
+
+TEST(Placement, ResidentWeightsAreSpreadEvenly) {
+  const Placement placement = place(equal_layers(100, Tier::kRam, false), 0, 56 * kMiB);
+  for (std::size_t first = 0; first < 100; first += 20) {
+    const auto stretch = std::span(placement.parameters).subspan(first, 20);
+    EXPECT_EQ(std::ranges::count(stretch, Tier::kRam, &Placement::Parameter::weight), 5);
+  }
+}
+
+TEST(Placement, TheGpuTakesTheFirstParametersWholeAndStateSpillsFirst) {
+  const Placement placement = place(equal_layers(10, Tier::kGpu, true), 40 * kMiB, 40 * kMiB);
+  for (std::size_t i = 0; i < 10; ++i) {
+    const auto& homes = placement.parameters[i];
+    EXPECT_EQ(homes.weight, i < 2 ? Tier::kGpu : Tier::kRam);
+    EXPECT_EQ(homes.gradient, homes.weight);
+    EXPECT_EQ(homes.state.front(), i < 2 ? Tier::kGpu : Tier::kDisk);
+  }
+}
+
+Workload random_workload(std::mt19937& random) {
+  Workload workload{{}, {{}}, random() % 2 == 0 ? Tier::kGpu : Tier::kRam};
+  const std::size_t count = 1 + random() % 40;
+  for (ParameterId id = 0; id < count; ++id) {
+    const std::size_t bytes = 2 + (random() >> (8 + random() % 20));
+    const std::size_t stage = random() % 3;
+    workload.parameters.push_back(
+        {bytes, stage > 0 ? bytes : 0, std::vector<std::size_t>(stage > 1 ? 2 : 0, padded(bytes))});
+    if (random() % 3 == 0) workload.blocks.emplace_back();
+    if (random() % 5 != 0) workload.blocks.back().push_back(id);
+  }
+  return workload;
+}
+
+TEST(Placement, AnyWorkloadKeepsItsBudgetsAndCanRun) {
+  std::mt19937 random(0);
+  for (int trial = 0; trial < 2000; ++trial) {
+    const Workload workload = random_workload(random);
+    const Tier compute = workload.compute_tier;
+    std::array<std::size_t, 2> budgets{0, random() >> (4 + random() % 27)};
+    budgets[static_cast<std::size_t>(compute)] =
+        least_compute_bytes(workload) + (random() >> (4 + random() % 27));
+    const Placement placement = place(workload, budgets[0], budgets[1]);
+
+    std::array<std::size_t, 3> used{};
+    const auto count = [&](Tier tier, std::size_t bytes) {
+      used[static_cast<std::size_t>(tier)] += footprint(tier, bytes);
+    };
+    const auto streamed = [&](Tier tier, std::size_t bytes) {
+      return tier == compute ? 0 : padded(bytes);
+    };
+    count(compute, placement.window_bytes);
+    for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
+      const auto& needs = workload.parameters[i];
+      const auto& homes = placement.parameters[i];
+      count(homes.weight, needs.weight_bytes);
+      count(homes.gradient, needs.gradient_bytes);
+      for (const Tier tier : homes.state) count(tier, needs.state_bytes.front());
+      ASSERT_LE(streamed(homes.weight, needs.weight_bytes), placement.window_bytes) << trial;
+      ASSERT_LE(streamed(homes.gradient, needs.gradient_bytes), placement.window_bytes) << trial;
+    }
+    for (const auto& block : workload.blocks) {
+      std::size_t bytes = 0;
+      for (const ParameterId id : block)
+        bytes += streamed(placement.parameters[id].weight, workload.parameters[id].weight_bytes);
+      ASSERT_LE(bytes, placement.window_bytes) << trial;
+    }
+    ASSERT_LE(used[0], budgets[0]) << trial;
+    ASSERT_LE(used[1], budgets[1]) << trial;
+  }
+}
+
+TEST(Staging, EveryBudgetFromTheSmallestUpLeavesEnough) {
+  std::mt19937 random(0);
+  for (int trial = 0; trial < 5000; ++trial) {
+    const std::size_t needed = padded(random() >> (random() % 32));
+    const std::size_t budget = Staging::budget_leaving(needed) + (random() >> (random() % 32));
+    ASSERT_GE(budget, needed + Staging::within(budget, kGiB).bytes(true));
+  }
+}
+
+}  // namespace
+}  // namespace overspill

@@ -1,0 +1,58 @@
+#include "base/system.h"
+
+#include <gtest/gtest.h>
+
+#include "base/bytes.h"
+#include "fakes.h"
+
+namespace overspill {
+namespace {
+
+class Memory : public testing::Test {
+ protected:
+  Memory() {
+    root_.write("proc/meminfo", "MemTotal: 8000 kB\nMemFree: 1 kB\nMemAvailable: 6000 kB\n");
+  }
+
+  [[nodiscard]] std::pair<std::size_t, std::size_t> found() const {
+    const HostMemory memory = host_memory(root_ / "");
+    return {memory.total_bytes, memory.available_bytes};
+  }
+
+  TemporaryFolder root_;
+};
+
+TEST_F(Memory, IsTheMachinesWithoutALimit) {
+  root_.write("proc/self/cgroup", "0::/job\n");
+  root_.write("sys/fs/cgroup/job/memory.max", "max\n");
+  EXPECT_EQ(found(), std::pair(8000 * kKiB, 6000 * kKiB));
+}
+
+TEST_F(Memory, IsTheTightestAncestorsLessWhatCannotBeReclaimed) {
+  root_.write("proc/self/cgroup", "0::/pod/job\n");
+  root_.write("sys/fs/cgroup/pod/job/memory.max", "5000\n");
+  root_.write("sys/fs/cgroup/pod/memory.max", "3000\n");
+  root_.write("sys/fs/cgroup/pod/memory.current", "2500\n");
+  root_.write("sys/fs/cgroup/pod/memory.stat", "shmem 700\ninactive_file 1500\n");
+  EXPECT_EQ(found(), std::pair(3000UL, 2000UL));
+}
+
+TEST_F(Memory, ReadsVersionOneInsideAContainer) {
+  root_.write("proc/self/cgroup", "4:memory:/docker/unseen\n0::/\n");
+  root_.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "4000\n");
+  root_.write("sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n");
+  EXPECT_EQ(found(), std::pair(4000UL, 3000UL));
+}
+
+TEST(Sizes, AQuotedSizeIsEnoughWhenTypedBack) {
+  EXPECT_EQ(format_bytes(3 * kGiB / 2), "1.50GiB");
+  std::mt19937_64 random(0);
+  for (int i = 0; i < 2000; ++i) {
+    const std::uint64_t bytes = random() >> (18 + i % 46);
+    EXPECT_GE(parse_bytes(format_bytes(bytes)), bytes);
+    EXPECT_LE(parse_bytes(format_bytes(bytes)), bytes + bytes / 99 + 1);
+  }
+}
+
+}  // namespace
+}  // namespace overspill

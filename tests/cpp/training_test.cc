@@ -1,0 +1,234 @@
+// Fetch, accumulate, clip and update, with no Python. A weight's gradient is the weight itself, so
+// a stale or half-fetched weight changes every later step.
+
+#include <gtest/gtest.h>
+
+#include <cerrno>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "base/bytes.h"
+#include "fakes.h"
+#include "overspill/engine.h"
+#include "overspill/error.h"
+
+namespace overspill {
+namespace {
+
+constexpr std::size_t kLayers = 8;
+constexpr std::array<std::size_t, 3> kLayerElements{21001, 1, 9000};
+constexpr std::size_t kParameters = kLayers * kLayerElements.size();
+constexpr int kSteps = 3;
+constexpr int kMicroBatches = 2;
+constexpr AdamWStep kAdamW{.lr = 0.01, .eps = 1e-4};
+
+using Weights = std::vector<std::vector<float>>;
+
+Weights initial_weights() {
+  std::mt19937 random(0);
+  std::normal_distribution<float> normal;
+  Weights weights;
+  for (ParameterId id = 0; id < kParameters; ++id) {
+    std::ranges::generate(weights.emplace_back(kLayerElements[id % kLayerElements.size()]),
+                          [&] { return normal(random); });
+  }
+  return weights;
+}
+
+struct Setting {
+  DType dtype = DType::kFloat32;
+  std::size_t ram_bytes = 64 * kMiB;
+  std::size_t gpu_bytes = 0;  // None means no GPU.
+  bool pinning = true;
+  bool late_disk = false;
+  bool serial = false;
+  std::size_t threads = 2;
+  LateDisk::Fault fault{};
+};
+
+class Job {
+ public:
+  explicit Job(const Setting& setting)
+      : setting_(setting),
+        gpu_(setting.gpu_bytes > 0 ? new LateGpu(setting.pinning) : nullptr),
+        engine_(make_engine()) {}
+
+  Weights train() {
+    std::vector<ParameterId> ids(kParameters);
+    std::iota(ids.begin(), ids.end(), 0);
+    engine_.prepare_training(ids, true);
+    for (int count = 1; count <= kSteps; ++count) {
+      for (int i = 0; i < kMicroBatches; ++i) forward_and_backward();
+      double squares = 0;
+      for (const ParameterId id : ids) squares += std::pow(engine_.gradient_norm(id, 0), 2);
+      std::vector<ParameterStep> steps;
+      for (const ParameterId id : ids) {
+        engine_.scale_gradient(id, 1 / std::sqrt(squares));
+        steps.push_back({id, kAdamW});
+        steps.back().hyperparameters.step = count;
+      }
+      engine_.step(steps, 0);
+      for (const ParameterId id : ids) engine_.clear_gradient(id);
+      if (setting_.serial) engine_.synchronize();
+    }
+    Weights weights = initial_weights();
+    for (const ParameterId id : ids) {
+      const auto values = engine_.snapshot(id, Field::kWeight);
+      select_cpu_kernels().convert(DType::kFloat32, weights[id].data(), setting_.dtype,
+                                   values.get(), weights[id].size());
+    }
+    return weights;
+  }
+
+  [[nodiscard]] Report report() const { return engine_.report(); }
+
+ private:
+  // The weights are in one fp32 file, at odd offsets.
+  Engine make_engine() {
+    std::string contents = "odd";
+    std::vector<ParameterSpec> specs;
+    EngineOptions options{
+        .budgets = {setting_.gpu_bytes, setting_.ram_bytes, {folder_ / "a", folder_ / "b"}}};
+    options.blocks.resize(kLayers);
+    for (const auto& weight : initial_weights()) {
+      options.blocks[specs.size() / kLayerElements.size()].push_back(specs.size());
+      specs.push_back({"weight",
+                       weight.size(),
+                       setting_.dtype,
+                       {{folder_ / "model", contents.size(), weight.size()}}});
+      contents.append(reinterpret_cast<const char*>(weight.data()), weight.size() * sizeof(float));
+      activations_.emplace_back(weight.size() * size_of(setting_.dtype));
+    }
+    folder_.write("model", contents);
+    auto io = setting_.late_disk ? std::make_unique<LateDisk>(setting_.fault) : select_io_backend();
+    return {specs, options,
+            hardware_with(std::unique_ptr<Gpu>(gpu_), std::move(io), setting_.threads)};
+  }
+
+  void run(const std::function<void()>& kernel) {
+    gpu_ != nullptr ? gpu_->launch(kernel) : kernel();
+  }
+
+  void forward_and_backward() {
+    ParameterId id = 0;
+    for (std::size_t layer = 0; layer < kLayers; ++layer) {
+      for (const Lease& weight : engine_.fetch_block(layer, {})) {
+        run([&kept = activations_[id++], data = weight.get()] {
+          std::memcpy(kept.data(), data, kept.size());
+        });
+      }
+    }
+    while (id-- > 0) {
+      {
+        const Lease weight = engine_.fetch_weight(id, Access::kRead, {.backward = true});
+        run([&kept = activations_[id], data = weight.get()] {
+          EXPECT_EQ(std::memcmp(kept.data(), data, kept.size()), 0);
+        });
+      }
+      engine_.accumulate_gradient(id, activations_[id].data(), 0);
+    }
+  }
+
+  Setting setting_;
+  TemporaryFolder folder_;
+  std::vector<std::vector<std::byte>> activations_;
+  LateGpu* gpu_;
+  Engine engine_;
+};
+
+TEST(Training, OverRamAndDiskMatchesTheFormula) {
+  Job job({.ram_bytes = 2 * kMiB});
+  const Weights actual = job.train();
+  EXPECT_GT(job.report().placement_bytes["optimizer"]["disk"], kMiB);
+  EXPECT_LE(job.report().peak_bytes["ram"], 2 * kMiB);
+
+  std::vector<double> weights;
+  for (const auto& weight : initial_weights())
+    weights.insert(weights.end(), weight.begin(), weight.end());
+  std::vector<double> first(weights.size());
+  std::vector<double> second(weights.size());
+  for (int count = 1; count <= kSteps; ++count) {
+    const double norm =
+        std::sqrt(std::inner_product(weights.begin(), weights.end(), weights.begin(), 0.0));
+    for (std::size_t i = 0; i < weights.size(); ++i) {
+      const double g = weights[i] / norm;
+      first[i] += (g - first[i]) * (1 - kAdamW.beta1);
+      second[i] += (g * g - second[i]) * (1 - kAdamW.beta2);
+      const double spread = std::sqrt(second[i] / (1 - std::pow(kAdamW.beta2, count))) + kAdamW.eps;
+      weights[i] -= kAdamW.lr * (kAdamW.weight_decay * weights[i] +
+                                 first[i] / (1 - std::pow(kAdamW.beta1, count)) / spread);
+    }
+  }
+  auto expected = weights.begin();
+  for (const auto& weight : actual) {
+    for (const float value : weight) ASSERT_NEAR(value, *expected++, 2e-6);
+  }
+}
+
+class EveryDType : public testing::TestWithParam<DType> {};
+
+TEST_P(EveryDType, PlacementOverlapAndDelayNeverChangeABit) {
+  const Weights expected = Job({.dtype = GetParam(), .serial = true, .threads = 1}).train();
+  const std::vector<Setting> settings{
+      {.threads = 5},
+      {.ram_bytes = 660 * kKiB},
+      {.ram_bytes = 660 * kKiB, .late_disk = true},
+      {.ram_bytes = 1500 * kKiB, .late_disk = true},
+      {.ram_bytes = 1500 * kKiB, .late_disk = true, .serial = true},
+      {.gpu_bytes = 64 * kMiB},
+      {.gpu_bytes = 128 * kKiB},
+      {.gpu_bytes = 400 * kKiB, .pinning = false},
+      {.ram_bytes = 512 * kKiB, .gpu_bytes = 128 * kKiB, .late_disk = true},
+      {.ram_bytes = 1200 * kKiB, .gpu_bytes = 1200 * kKiB, .late_disk = true},
+      {.ram_bytes = 1200 * kKiB, .gpu_bytes = 1200 * kKiB, .late_disk = true, .serial = true},
+  };
+  for (Setting setting : settings) {
+    SCOPED_TRACE(testing::Message()
+                 << "ram " << setting.ram_bytes << ", gpu " << setting.gpu_bytes);
+    setting.dtype = GetParam();
+    Job job(setting);
+    EXPECT_TRUE(job.train() == expected);
+    Report report = job.report();
+    EXPECT_LE(report.peak_bytes["ram"], setting.ram_bytes);
+    EXPECT_LE(report.peak_bytes["gpu"], setting.gpu_bytes);
+    EXPECT_EQ(report.peak_bytes["disk"] > 0, setting.ram_bytes < 2 * kMiB);
+    EXPECT_EQ(report.features["pinned_memory"] == "refused", !setting.pinning);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Training, EveryDType,
+                         testing::Values(DType::kFloat32, DType::kBFloat16, DType::kFloat16));
+
+TEST(Training, AFailedTransferEndsInAnErrorOrTheRightResult) {
+  const Weights expected = Job({}).train();
+  int errors = 0;
+  for (int failing = 0; failing < 1500; failing += 67) {
+    std::atomic<int> calls = 0;
+    const auto fault = [&](IoOperation&) -> std::optional<std::int64_t> {
+      return calls++ == failing ? std::optional(-EIO) : std::nullopt;
+    };
+    const std::size_t gpu_bytes = failing % 2 * 200 * kKiB;
+    try {
+      Job job({.ram_bytes = 900 * kKiB, .gpu_bytes = gpu_bytes, .late_disk = true, .fault = fault});
+      EXPECT_TRUE(job.train() == expected) << failing;
+    } catch (const StorageError& error) {
+      EXPECT_THAT(error.what(), testing::HasSubstr("Input/output error"));
+      ++errors;
+    }
+  }
+  EXPECT_GT(errors, 10);
+}
+
+TEST(Training, TheReportNamesASlowDisk) {
+  const auto slow = [](IoOperation&) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    return std::nullopt;
+  };
+  Job job({.ram_bytes = 1500 * kKiB, .late_disk = true, .fault = slow});
+  job.train();
+  EXPECT_THAT(job.report().bottleneck, testing::StartsWith("disk_"));
+}
+
+}  // namespace
+}  // namespace overspill

@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+# Small models are slower on many threads.
+torch.set_num_threads(min(2, torch.get_num_threads()))
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    """Keeps the default scratch folder out of the user's home."""
+    import transformers  # noqa: F401 (it reads the variable once, for the hub's cache)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def tight(device, tmp_path):
+    """Budgets under which the small models' weights and state both spill to disk."""
+    ram = "600KiB" if device == "cuda" else "1MiB"
+    return {"device": device, "gpu": "512KiB", "ram": ram, "disk": tmp_path / "scratch"}

@@ -1,0 +1,130 @@
+"""Small models, and the plain PyTorch training that overspill is compared with."""
+
+import copy
+
+import torch
+import transformers
+from torch import nn
+
+import overspill
+
+VOCABULARY = 384
+
+
+def llama(dtype=torch.float32, tied=True, layers=6):
+    """About 1 MiB of weights in fp32."""
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=64,
+        intermediate_size=136,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+        tie_word_embeddings=tied,
+        use_cache=False,
+    )
+    return transformers.AutoModelForCausalLM.from_config(
+        config, dtype=dtype, attn_implementation="eager"
+    )
+
+
+def mlp(width=160, layers=12):
+    """About 1.2 MiB of weights."""
+    return nn.Sequential(
+        *(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(layers))
+    )
+
+
+def pair(model, budgets):
+    """The model in memory, and a copy of it offloaded."""
+    offloaded = overspill.offload(copy.deepcopy(model), **budgets)
+    return model.to(budgets["device"]), offloaded
+
+
+def device_of(model):
+    return next(model.parameters()).device
+
+
+def seeded(step):
+    return torch.Generator().manual_seed(step)
+
+
+def language_loss(model, step):
+    tokens = torch.randint(VOCABULARY, (2, 12), generator=seeded(step)).to(device_of(model))
+    return model(input_ids=tokens, labels=tokens).loss
+
+
+def regression_loss(model, step, width=160):
+    inputs = torch.randn(4, width, generator=seeded(step)).to(device_of(model))
+    return (model(inputs) - inputs).square().mean()
+
+
+class MasterAdamW(torch.optim.AdamW):
+    """torch.optim.AdamW on fp32 copies of 16-bit weights."""
+
+    def __init__(self, parameters, **settings):
+        self.pairs = [(p, p.detach().to(torch.float32, copy=True)) for p in parameters]
+        super().__init__([master for _, master in self.pairs], **settings)
+
+    @torch.no_grad()
+    def step(self):
+        for parameter, master in self.pairs:
+            master.grad = None if parameter.grad is None else parameter.grad.float()
+        super().step()
+        for parameter, master in self.pairs:
+            parameter.copy_(master)
+
+    def zero_grad(self):
+        for parameter, _ in self.pairs:
+            parameter.grad = None
+
+
+def adamw_for(model, parameters=None, **settings):
+    """overspill's optimizer for an offloaded model, and PyTorch's for any other.
+
+    The large eps keeps rounding in tiny gradients from being scaled up into whole steps.
+    """
+    offloaded = any(type(p) is not nn.Parameter for p in model.parameters())
+    kind = overspill.AdamW if offloaded else torch.optim.AdamW
+    return kind(parameters or model.parameters(), **{"lr": 1e-3, "eps": 1e-5} | settings)
+
+
+def train(model, optimizer=None, loss=language_loss, steps=range(4), accumulate=1, clip=0.05):
+    """Returns each step's loss and gradient norm."""
+    optimizer = optimizer or adamw_for(model)
+    history = []
+    for step in steps:
+        for part in range(accumulate):
+            torch.manual_seed(step)
+            value = loss(model, 100 * step + part)
+            value.backward()
+            torch.manual_seed(step)
+        norm = nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        history.append((value.item(), norm.item()))
+    return torch.tensor(history)
+
+
+def values_of(model):
+    return {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
+
+
+def assert_same_weights(actual, expected, atol=2e-6, rtol=1e-5):
+    torch.testing.assert_close(values_of(actual), values_of(expected), atol=atol, rtol=rtol)
+
+
+def assert_identical_weights(actual, expected):
+    assert_same_weights(actual, expected, atol=0, rtol=0)
+
+
+def assert_trains_alike(plain, offloaded, run=train, **arguments):
+    before = values_of(plain)
+    expected = run(plain, **arguments)
+    torch.testing.assert_close(run(offloaded, **arguments), expected, atol=1e-5, rtol=1e-4)
+    assert_same_weights(offloaded, plain)
+    moved = max(
+        (value - before[name]).abs().max()
+        for name, value in values_of(plain).items()
+        if value.is_floating_point() and value.numel()
+    )
+    assert moved > 1e-4, "training changed too little for the comparison to mean anything"

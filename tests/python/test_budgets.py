@@ -1,0 +1,143 @@
+"""Budgets are read as people write them, hold at all times, and fail early."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+
+import pytest
+import torch
+import transformers
+from support import assert_identical_weights, assert_trains_alike, llama, mlp, pair, train
+
+import overspill
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [
+        (2**24, 2**24),
+        (2e7, 20_000_000),
+        ("16777216", 2**24),
+        ("1GiB", 2**30),
+        ("1 GB", 10**9),
+        ("1g", 2**30),
+        (" 1.5gib ", 3 * 2**29),
+        ("512M", 2**29),
+        ("64mb", 64_000_000),
+        ("4096 KiB", 2**22),
+    ],
+)
+def test_sizes(size, expected):
+    model = overspill.offload(mlp(8), device="cpu", ram=size)
+    assert overspill.report(model).budget_bytes["ram"] == expected
+
+
+@pytest.mark.parametrize(
+    "size", ["", "lots", "-1G", -5, "8 gigs", "1,5G", "nan", "1e30", "G", True]
+)
+def test_what_is_no_size_is_refused(size):
+    with pytest.raises(overspill.BudgetError, match=r"ram: cannot read .* as a size"):
+        overspill.offload(mlp(8), ram=size)
+
+
+def test_the_smallest_budget_that_the_error_names_works(device, tmp_path):
+    model = llama()
+    budgets = {"device": device, "gpu": 1, "ram": 1, "disk": tmp_path}
+    for _ in range(2 if device == "cuda" else 1):
+        with pytest.raises(overspill.BudgetError, match="budget is 1B") as error:
+            overspill.offload(model, **budgets)
+        name, size = re.search(
+            r'smallest budget that works is (\w+)="(.*)"', str(error.value)
+        ).groups()
+        budgets[name] = size
+    plain, offloaded = pair(model, budgets)
+    for each in (plain, offloaded):
+        each.gradient_checkpointing_enable()
+    assert_trains_alike(plain, offloaded, accumulate=2)
+    offloaded.save_pretrained(tmp_path / "out")
+    assert_identical_weights(
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), offloaded
+    )
+    report = overspill.report(offloaded)
+    assert all(report.peak_bytes[tier] <= report.budget_bytes[tier] for tier in ("gpu", "ram"))
+
+
+def test_a_budget_beyond_the_machine_is_refused(device):
+    name = "gpu" if device == "cuda" else "ram"
+    with pytest.raises(overspill.BudgetError, match=f"{name} budget is 900TiB, but"):
+        overspill.offload(mlp(8), device=device, **{name: "900T"})
+
+
+def test_an_unwritable_scratch_folder_is_refused_and_the_model_is_untouched(device, tmp_path):
+    (tmp_path / "file").touch()
+    model = llama()
+    with pytest.raises(overspill.StorageError, match=r"scratch folder .*file/scratch"):
+        overspill.offload(model, device=device, disk=tmp_path / "file" / "scratch")
+    assert all(type(p) is torch.nn.Parameter for p in model.parameters())
+    assert train(model).isfinite().all()
+
+
+def test_the_default_folder_is_made_only_when_needed(tight, tmp_path):
+    default = tmp_path / "cache" / "overspill"
+    train(overspill.offload(llama(), device=tight["device"]))
+    assert not default.exists()
+    train(overspill.offload(llama(), **tight | {"disk": None}))
+    assert default.is_dir()
+
+
+def test_the_default_folder_is_never_on_tmpfs(tight, monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as in_memory:
+        monkeypatch.setenv("XDG_CACHE_HOME", in_memory)
+        with pytest.raises(overspill.StorageError, match="tmpfs"):
+            overspill.offload(llama(), **tight | {"disk": None})
+
+
+MEASURE_RSS = """
+import re, sys, torch, overspill
+
+def peak():
+    return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+
+def job(source, out):
+    model = overspill.load(source, device="cpu", ram=int(sys.argv[4]), disk=out).train()
+    model.gradient_checkpointing_enable()
+    optimizer = overspill.AdamW(model.parameters())
+    tokens = torch.arange(16)[None]
+    for _ in range(2):
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(out)
+
+job(sys.argv[1], sys.argv[3])
+own = peak()
+job(sys.argv[2], sys.argv[3])
+print(peak() - own)
+"""
+
+
+def test_peak_rss_stays_within_the_budget_from_load_to_save(tmp_path):
+    """PyTorch's own share is what the same job takes with a tiny model."""
+    budget = 96 * 2**20
+    llama().save_pretrained(tmp_path / "tiny")
+    config = transformers.LlamaConfig(
+        vocab_size=2048,
+        hidden_size=512,
+        intermediate_size=2048,
+        num_hidden_layers=14,
+        num_attention_heads=8,
+    )
+    large = transformers.LlamaForCausalLM(config)
+    large.save_pretrained(tmp_path / "large")
+    assert 4 * large.num_parameters() > 2 * budget  # And the whole state is four times that.
+
+    arguments = [str(tmp_path / name) for name in ("tiny", "large", "out")]
+    command = [sys.executable, "-c", MEASURE_RSS, *arguments, str(budget)]
+    # Otherwise malloc keeps a varying amount of what PyTorch has freed.
+    prompt_frees = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}
+    growth = int(subprocess.check_output(command, env=prompt_frees))
+    layer_gradients = 4 * sum(p.numel() for p in large.model.layers[0].parameters())
+    assert budget / 2 < growth < budget + layer_gradients

@@ -1,0 +1,186 @@
+"""overspill.load and save_pretrained, on checkpoints as they are published and as they break."""
+
+import json
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_identical_weights, assert_trains_alike, language_loss, llama, train
+
+import overspill
+
+from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
+
+
+@pytest.fixture
+def folder(tmp_path):
+    llama().save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def rewrite(folder, change):
+    tensors = {
+        k: v.clone() for k, v in safetensors.torch.load_file(folder / "model.safetensors").items()
+    }
+    change(tensors)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "100KB"])
+@pytest.mark.parametrize(
+    ("stored", "wanted"),
+    [
+        (torch.float32, None),
+        (torch.bfloat16, None),
+        (torch.float32, torch.bfloat16),
+        (torch.bfloat16, torch.float16),
+        (torch.float16, torch.float32),
+    ],
+)
+def test_weights_are_read_in_place(tight, tmp_path, shard_size, stored, wanted):
+    llama(stored, layers=12).save_pretrained(tmp_path / "model", max_shard_size=shard_size)
+    plain = from_pretrained(tmp_path / "model", dtype=wanted).to(tight["device"])
+    model = overspill.load(tmp_path / "model", dtype=wanted, **tight)
+    assert (type(model), model.dtype, model.training) == (type(plain), plain.dtype, False)
+    assert model.config.to_dict() == plain.config.to_dict()
+    assert_identical_weights(model, plain)
+    assert language_loss(model, 0) == language_loss(plain, 0)
+    report = overspill.report(model)
+    assert report.placement_bytes["weights"]["disk"] > 0
+    assert report.moved_bytes["disk_written"] == report.peak_bytes["disk"] == 0
+
+
+@pytest.mark.parametrize("ties", ["untied", "stored once", "stored twice"])
+def test_train_save_and_load_in_plain_transformers(tight, tmp_path, ties):
+    source = tmp_path / "model"
+    llama(tied=ties != "untied").save_pretrained(source)
+    if ties == "stored twice":
+        rewrite(
+            source, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"].clone()})
+        )
+    original = (source / "model.safetensors").read_bytes()
+    model = overspill.load(source, attn_implementation="eager", **tight)
+    assert_trains_alike(
+        from_pretrained(source, attn_implementation="eager").to(tight["device"]), model
+    )
+    model.save_pretrained(tmp_path / "out")
+    saved = from_pretrained(tmp_path / "out")
+    assert_identical_weights(saved, model)
+    for each in (model, saved):
+        assert (each.lm_head.weight is each.model.embed_tokens.weight) == (ties != "untied")
+    assert (source / "model.safetensors").read_bytes() == original
+
+
+@pytest.mark.parametrize("first_budgets", [{}, {"ram": "auto", "gpu": "auto"}])
+@pytest.mark.parametrize("shard_size", [None, "1GB"])
+def test_saving_over_the_source_and_over_an_earlier_save(tight, folder, first_budgets, shard_size):
+    for budgets in (tight | first_budgets, tight, tight | first_budgets):
+        model = overspill.load(folder, **budgets)
+        model.model.layers[:4].requires_grad_(False)
+        train(model, steps=range(1))
+        loss = language_loss(model, 0)
+        model.save_pretrained(folder, **{"max_shard_size": shard_size} if shard_size else {})
+        assert_identical_weights(from_pretrained(folder), model)
+        assert language_loss(model, 0) == loss
+
+
+def test_a_model_that_fits_reads_nothing_after_loading(device, folder):
+    model = overspill.load(folder, device=device)
+    read = overspill.report(model).moved_bytes["disk_read"]
+    train(model)
+    report = overspill.report(model)
+    assert (report.moved_bytes["disk_read"], report.moved_bytes["disk_written"]) == (read, 0)
+
+
+def test_keyword_arguments_and_another_head(tight, folder):
+    auto_class = transformers.AutoModelForSequenceClassification
+    model = overspill.load(folder, auto_class=auto_class, num_labels=5, rms_norm_eps=0.5, **tight)
+    assert type(model) is transformers.LlamaForSequenceClassification
+    assert (model.score.weight.shape[0], model.config.rms_norm_eps) == (5, 0.5)
+    assert 0.01 < model.score.weight.std() < 0.03
+    assert_identical_weights(model.model, from_pretrained(folder).model)
+
+
+def test_random_weights_need_only_a_config(tight, folder):
+    (folder / "model.safetensors").unlink()
+    model = overspill.load(folder, random_weights=True, dtype=torch.bfloat16, **tight)
+    assert model.dtype == torch.bfloat16
+    assert not torch.equal(*(layer.mlp.up_proj.weight for layer in model.model.layers[:2]))
+    assert train(model).isfinite().all()
+
+
+NAME = "model.layers.1.mlp.up_proj.weight"
+
+
+def cut_short(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+def index_naming(shard):
+    def damage(folder):
+        (folder / "model.safetensors").rename(folder.parent / "elsewhere.safetensors")
+        index = {"weight_map": {NAME: shard}}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    return damage
+
+
+def quantize(folder):
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "gptq", "bits": 4}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+DAMAGE = {
+    f"no tensor for {NAME}": lambda f: rewrite(f, lambda t: t.pop(NAME)),
+    rf"{NAME} in .* has shape \[3\]": lambda f: rewrite(
+        f, lambda t: t.update({NAME: torch.ones(3)})
+    ),
+    r"model\.safetensors .* ends before model\.norm\.weight": cut_short,
+    "Git LFS": lambda f: (f / "model.safetensors").write_text("version https://git-lfs.github.com"),
+    "header is longer": lambda f: (f / "model.safetensors").write_bytes(b""),
+    "no weights": lambda f: (f / "model.safetensors").unlink(),
+    r"no config\.json": lambda f: (f / "config.json").unlink(),
+    "cannot load the model": lambda f: (f / "config.json").write_text("{"),
+    r"lacks absent\.safetensors": index_naming("absent.safetensors"),
+    "outside its folder": index_naming("../elsewhere.safetensors"),
+    "quantization_config": quantize,
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_checkpoint_is_refused_by_name(folder, message):
+    DAMAGE[message](folder)
+    with pytest.raises(overspill.FormatError, match=message):
+        overspill.load(folder, device="cpu")
+
+
+def test_a_missing_model_is_named(tmp_path):
+    with pytest.raises(overspill.FormatError, match=r"absent.*no such folder"):
+        overspill.load(tmp_path / "absent")
+    with pytest.raises(overspill.FormatError, match="nobody/absent"):
+        overspill.load("nobody/absent", local_files_only=True)
+
+
+def test_a_header_with_any_byte_changed_is_refused_or_read_within_the_file(tmp_path):
+    from overspill._hf.safetensors import read_header
+
+    whole = safetensors.torch.save({"a": torch.ones(2, 3), "b": torch.ones(5, dtype=torch.int8)})
+
+    @settings(max_examples=300, derandomize=True, deadline=None, database=None)
+    @given(st.integers(0, len(whole) - 30), st.sampled_from(b'\0\xff"[]{},-.0123456789eF'))
+    def check(position, byte):
+        (tmp_path / "file").write_bytes(whole[:position] + bytes([byte]) + whole[position + 1 :])
+        try:
+            entries = read_header(str(tmp_path / "file"))
+        except overspill.FormatError:
+            return
+        for entry in entries.values():
+            size = torch.Size(entry.shape).numel() * entry.dtype.itemsize
+            assert 8 <= entry.offset_bytes <= len(whole) - size
+
+    check()

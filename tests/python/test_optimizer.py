@@ -1,0 +1,150 @@
+"""overspill.AdamW behaves as torch.optim.AdamW does."""
+
+import copy
+import io
+
+import pytest
+import torch
+from support import (
+    MasterAdamW,
+    adamw_for,
+    assert_identical_weights,
+    assert_same_weights,
+    assert_trains_alike,
+    llama,
+    mlp,
+    pair,
+    regression_loss,
+    train,
+)
+
+import overspill
+
+
+def test_defaults_are_pytorchs():
+    parameters = list(mlp().parameters())
+    ours, theirs = overspill.AdamW(parameters), torch.optim.AdamW(parameters)
+    assert isinstance(ours, torch.optim.Optimizer)
+    assert ours.defaults.items() <= theirs.defaults.items()
+
+
+def test_groups_frozen_parameters_and_a_scheduler(tight):
+    def run(model):
+        model[3].requires_grad_(False)
+        groups = [
+            {"params": model[:6].parameters(), "weight_decay": 0.5, "betas": (0.5, 0.9)},
+            {"params": model[6:].parameters(), "lr": 3e-3, "maximize": True},
+        ]
+        optimizer = adamw_for(model, groups)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        history = []
+        for step in range(4):
+            model[3].requires_grad_(step >= 2)
+            model[7].requires_grad_(step != 1)
+            history.append(train(model, optimizer, regression_loss, [step], accumulate=step + 1))
+            scheduler.step()
+        return history
+
+    assert_trains_alike(*pair(mlp(), tight), run=run)
+
+
+@pytest.mark.parametrize("habit", ["model", "to zero", "never", "skip step", "two steps"])
+def test_ways_of_clearing_gradients(tight, habit):
+    def run(model):
+        optimizer = adamw_for(model)
+        for step in range(4):
+            if habit != "to zero" or step != 2:
+                regression_loss(model, step).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            if habit != "skip step" or step != 1:
+                optimizer.step()
+            if habit == "two steps":
+                optimizer.step()
+            if habit == "model":
+                model.zero_grad()
+            elif habit != "never":
+                optimizer.zero_grad(set_to_none=habit != "to zero")
+
+    assert_trains_alike(*pair(mlp(), tight), run=run)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_was_never_offloaded(device, dtype):
+    plain = torch.nn.ParameterList(torch.randn(n).to(device, dtype) for n in (1, 777, 70_000))
+    model = copy.deepcopy(plain)
+    addresses = [p.data_ptr() for p in model]
+    for each, kind in ((plain, MasterAdamW), (model, overspill.AdamW)):
+        optimizer = kind(each.parameters(), lr=1e-2)
+        for step in range(5):
+            for parameter in each:
+                parameter.grad = torch.linspace(-1, step, len(parameter)).to(device, dtype)
+            optimizer.step()
+    assert_same_weights(model, plain, rtol=torch.finfo(dtype).eps * 4)
+    assert addresses == [p.data_ptr() for p in model]
+    report = overspill.report(model)
+    assert report.placement_bytes["optimizer"]["ram"] >= 8 * 70_778
+    assert report.peak_bytes["gpu"] == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_resuming_from_state_dicts_under_other_budgets(tight, dtype):
+    first = overspill.offload(llama(dtype), **tight)
+    optimizer = adamw_for(first)
+    train(first, optimizer, steps=range(2))
+    file = io.BytesIO()
+    torch.save((first.state_dict(), optimizer.state_dict()), file)
+    train(first, optimizer, steps=range(2, 4))
+
+    second = overspill.offload(llama(dtype), device=tight["device"])
+    optimizer = adamw_for(second, lr=1.0)
+    weights, state = torch.load(io.BytesIO(file.getvalue()))
+    second.load_state_dict(weights)
+    optimizer.load_state_dict(state)
+    train(second, optimizer, steps=range(2, 4))
+    assert_identical_weights(second, first)
+
+
+def test_state_saved_by_pytorch_is_taken_over(tight):
+    plain = llama().to(tight["device"])
+    theirs = adamw_for(plain)
+    train(plain, theirs, steps=range(2))
+    offloaded = overspill.offload(copy.deepcopy(plain), **tight)
+    ours = adamw_for(offloaded)
+    ours.load_state_dict(theirs.state_dict())
+    train(plain, theirs, steps=range(2, 4))
+    train(offloaded, ours, steps=range(2, 4))
+    assert_same_weights(offloaded, plain)
+
+
+def test_state_of_another_model_is_refused(tight):
+    other = mlp(width=8)
+    theirs = adamw_for(other)
+    train(other, theirs, lambda model, step: regression_loss(model, step, 8))
+    with pytest.raises(overspill.FormatError, match=r"exp_avg of parameter 0 has shape \[8, 8\]"):
+        adamw_for(overspill.offload(mlp(), **tight)).load_state_dict(theirs.state_dict())
+
+
+def test_a_new_optimizer_starts_afresh_and_the_old_one_says_so(tight):
+    plain, offloaded = pair(mlp(), tight)
+    old = adamw_for(offloaded)
+    train(offloaded, old, regression_loss)
+    train(plain, None, regression_loss)
+    assert_trains_alike(plain, offloaded, loss=regression_loss)
+    with pytest.raises(overspill.Error, match="one optimizer"):
+        train(offloaded, old, regression_loss)
+
+
+def test_an_optimizer_made_before_offloading(tight):
+    plain = mlp()
+    offloaded = copy.deepcopy(plain)
+    optimizer = overspill.AdamW(offloaded.parameters(), eps=1e-5)
+    train(overspill.offload(offloaded, **tight), optimizer, regression_loss)
+    train(plain.to(tight["device"]), None, regression_loss)
+    assert_same_weights(offloaded, plain)
+
+
+def test_bad_settings_are_refused():
+    with pytest.raises(ValueError, match="lr=-1"):
+        overspill.AdamW(mlp().parameters(), lr=-1)
+    with pytest.raises(overspill.Error, match="amsgrad"):
+        overspill.AdamW(mlp().parameters(), amsgrad=True)
