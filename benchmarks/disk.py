@@ -52,9 +52,8 @@ def main() -> None:
         for system, results in rounds.items():
             rates = [result[mode] / 1e9 for result in results]
             median = statistics.median(rates)
-            print(
-                f"{mode:6}{system:10}{median:.2f} ({min(rates):.2f} to {max(rates):.2f})  {median / peer:.0%}"
-            )
+            spread = f"{min(rates):.2f} to {max(rates):.2f}"
+            print(f"{mode:6}{system:10}{median:.2f} ({spread})  {median / peer:.0%}")
 
 
 if __name__ == "__main__":

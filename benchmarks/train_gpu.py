@@ -23,6 +23,7 @@ WARM_UP_STEPS = 2
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
     import torch
+
     from systems import SYSTEMS
     from workloads import make_batch, make_model
 

@@ -139,8 +139,8 @@ class AdamW(torch.optim.Optimizer):
                 if started:
                     raise Error(
                         f"the optimizer state of {record.weight.name} is gone: another "
-                        "overspill.AdamW has stepped it since, or it was offloaded in mid-training. "
-                        "Keep to one optimizer for each parameter."
+                        "overspill.AdamW has stepped it since, or it was offloaded in "
+                        "mid-training. Keep to one optimizer for each parameter."
                     )
                 weight = record.weight
                 self._homes[parameter] = StateHome(

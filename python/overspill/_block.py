@@ -14,6 +14,7 @@ from ._parameter import OffloadedParameter, bind, unbind
 from ._runtime import Runtime, record_of
 
 _Resident = dict[int, nn.Parameter]  # By the address of the leased memory.
+_NOTHING = torch.empty(0, device="cpu")
 
 
 class Block:
@@ -64,9 +65,9 @@ def _aliased_weight(value: Any, resident: _Resident) -> nn.Parameter | None:
 class _SavedWeight(NamedTuple):
     parameter: nn.Parameter
     version: tuple[int, int]
-    shape: torch.Size
-    strides: tuple[int, ...]
-    offset: int
+    geometry: tuple[torch.Size, tuple[int, ...], int]
+    # Unpacked first, so that checkpointing recomputes before this weight takes up room.
+    token: Any
 
 
 def _version_of(parameter: nn.Parameter) -> tuple[int, int]:
@@ -99,27 +100,26 @@ def _saving_by_reference(resident: _Resident) -> AbstractContextManager[Any]:
     """
     if not torch.is_grad_enabled():
         return nullcontext()
-    outer_pack, outer_unpack = private.enclosing_saved_tensor_hooks() or (
-        _pack_activation,
-        _unpack_activation,
-    )
+    enclosing = private.enclosing_saved_tensor_hooks()
+    outer_pack, outer_unpack = enclosing or (_pack_activation, _unpack_activation)
 
     def pack(tensor: torch.Tensor) -> Any:
         parameter = _aliased_weight(tensor, resident)
         if parameter is None or tensor.dtype != parameter.dtype:
             return outer_pack(tensor)
         record_of(parameter).notice_writes(parameter)
-        offset = int(tensor.storage_offset())
-        return _SavedWeight(
-            parameter, _version_of(parameter), tensor.shape, tensor.stride(), offset
-        )
+        geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+        token = outer_pack(_NOTHING) if enclosing else None
+        return _SavedWeight(parameter, _version_of(parameter), geometry, token)
 
     def unpack(saved: Any) -> torch.Tensor:
         if type(saved) is not _SavedWeight:
             return outer_unpack(saved)
+        if enclosing:
+            outer_unpack(saved.token)
         record = record_of(saved.parameter)
         record.runtime.settle()
         _check_unchanged(record.weight.name, _version_of(saved.parameter) == saved.version)
-        return record.weight.lease(Access.READ).as_strided(saved.shape, saved.strides, saved.offset)
+        return record.weight.lease(Access.READ).as_strided(*saved.geometry)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

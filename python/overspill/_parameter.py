@@ -58,7 +58,7 @@ class GuardedParameter(OffloadedParameter):
     """Anywhere else: each operation is handed a stored tensor in its place."""
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls,
         function: Callable[..., Any],
         types: Any,

@@ -124,7 +124,7 @@ class StoredTensor(torch.Tensor):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self.clone().__dlpack__(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return repr(self.fetch().detach().requires_grad_(self.requires_grad))
 
     def __format__(self, format_spec: str) -> str:

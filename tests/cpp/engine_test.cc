@@ -111,7 +111,7 @@ TEST_F(Streaming, AStepReturnsBeforeItsUpdateAndAFetchWaitsOnlyForItsOwn) {
 TEST_F(Streaming, ALeaseSeesUpdatesAndOutlivesItsEngine) {
   Lease kept;
   {
-    Engine engine = make(576 * kKiB);
+    Engine engine = make(768 * kKiB);
     engine.prepare_training(std::vector<ParameterId>{3}, true);
     kept = engine.fetch_weight(3, Access::kRead, {});
     const std::vector<float> ones(kElements, 1);

@@ -8,13 +8,13 @@ from torch import nn
 
 import overspill
 
-VOCABULARY = 384
+VOCABULARY = 128
 
 
-def llama(dtype=torch.float32, tied=True, layers=6):
+def llama(dtype=torch.float32, tied=True, layers=6, vocabulary=384):
     """About 1 MiB of weights in fp32."""
     config = transformers.LlamaConfig(
-        vocab_size=VOCABULARY,
+        vocab_size=vocabulary,
         hidden_size=64,
         intermediate_size=136,
         num_hidden_layers=layers,

@@ -9,9 +9,9 @@ import tempfile
 import pytest
 import torch
 import transformers
-from support import assert_identical_weights, assert_trains_alike, llama, mlp, pair, train
 
 import overspill
+from support import assert_identical_weights, assert_trains_alike, llama, mlp, pair, train
 
 
 @pytest.mark.parametrize(
@@ -42,8 +42,9 @@ def test_what_is_no_size_is_refused(size):
         overspill.offload(mlp(8), ram=size)
 
 
-def test_the_smallest_budget_that_the_error_names_works(device, tmp_path):
-    model = llama()
+@pytest.mark.parametrize("vocabulary", [128, 2000])
+def test_the_smallest_budget_that_the_error_names_works(device, tmp_path, vocabulary):
+    model = llama(vocabulary=vocabulary)
     budgets = {"device": device, "gpu": 1, "ram": 1, "disk": tmp_path}
     for _ in range(2 if device == "cuda" else 1):
         with pytest.raises(overspill.BudgetError, match="budget is 1B") as error:

@@ -8,9 +8,9 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_identical_weights, assert_trains_alike, language_loss, llama, train
 
 import overspill
+from support import assert_identical_weights, assert_trains_alike, language_loss, llama, train
 
 from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
 

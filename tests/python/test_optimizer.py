@@ -5,6 +5,8 @@ import io
 
 import pytest
 import torch
+
+import overspill
 from support import (
     MasterAdamW,
     adamw_for,
@@ -17,8 +19,6 @@ from support import (
     regression_loss,
     train,
 )
-
-import overspill
 
 
 def test_defaults_are_pytorchs():

@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from torch import nn
+
+import overspill
 from support import (
     MasterAdamW,
     adamw_for,
@@ -21,9 +24,6 @@ from support import (
     train,
     values_of,
 )
-from torch import nn
-
-import overspill
 
 READS = {
     "sum": lambda p: p.sum(),
@@ -52,7 +52,7 @@ WRITES = {
     "detach": lambda p: p.detach()[:, 2].fill_(1),
     "init": lambda p: nn.init.eye_(p),
     "out": lambda p: torch.mul(p, 2, out=p.data),
-    "foreach": lambda p: torch._foreach_mul_([p, p], 0.5),
+    "foreach": lambda p: torch._foreach_mul_(list(p.chunk(2)), 0.5),
 }
 
 

@@ -1,9 +1,9 @@
 import json
 
 import pytest
-from support import llama, mlp, train
 
 import overspill
+from support import llama, mlp, train
 
 
 def test_the_report_accounts_for_every_byte(tight):

@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 import transformers
+
+import overspill
 from support import (
     MasterAdamW,
     adamw_for,
@@ -17,8 +19,6 @@ from support import (
     train,
     values_of,
 )
-
-import overspill
 
 
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])

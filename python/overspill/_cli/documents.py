@@ -81,8 +81,9 @@ def _text_of(line: str, field: str, where: str) -> str:
         )
     keys = [field] if field in record else [k for k in record if k.strip().lower() == field.lower()]
     if len(keys) != 1:
+        present = ", ".join(map(json.dumps, record)) or "an empty object"
         raise FormatError(
-            f'{where}: there is no "{field}" field, only {", ".join(map(json.dumps, record)) or "none"}. '
+            f'{where}: there is no "{field}" field, only {present}. '
             "Name the one to train on with --text-field."
         )
     text = record[keys[0]]

@@ -1,7 +1,8 @@
-"""Tensors that are read or computed only on demand, so that transformers can load a model of any size.
+"""Tensors that are read or computed only on demand, so that a model of any size can be loaded.
 
-It renames, casts and fuses these as it would real ones. Where the result is still a list of ranges
-in the files, the engine reads it in place. Anything else is computed later, one weight at a time.
+transformers renames, casts and fuses these as it would real ones. Where the result is still a list
+of ranges in the files, the engine reads it in place. Anything else is computed later, one weight at
+a time.
 """
 
 from __future__ import annotations
@@ -74,7 +75,7 @@ class DeferredTensor(torch.Tensor):
     def tolist(self) -> Any:
         return self.evaluate().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"DeferredTensor(shape={list(self.shape)}, dtype={self.dtype})"
 
     @classmethod

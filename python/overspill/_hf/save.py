@@ -89,7 +89,7 @@ def _make_room(state: dict[str, Any]) -> int | None:
 
 
 def _on_host(state: dict[str, Any], folder: str) -> dict[str, Any]:
-    """Plain tensors backed by files. Tied weights share theirs, which is how they are recognised."""
+    """Plain tensors backed by files. Tied weights share theirs, and are recognised by that."""
     copies: dict[Weight, torch.Tensor] = {}
     result = dict(state)
     for key, value in state.items():

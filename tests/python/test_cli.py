@@ -1,0 +1,182 @@
+"""`overspill train`, called as a user would."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from typer.testing import CliRunner
+
+from overspill._cli import job, precision
+from overspill._cli.documents import read_documents
+from overspill._cli.main import app
+from support import assert_same_weights, llama
+
+SENTENCES = [f"Fact {i}: the café on street {i * 7} opens at {i % 12}." for i in range(30)]
+JSON_LINES = "".join(json.dumps({"id": 1, "text": s}, ensure_ascii=False) + "\n" for s in SENTENCES)
+
+
+def save_model(folder, dtype=torch.float32):
+    llama(dtype).save_pretrained(folder)
+    words = tokenizers.ByteLevelBPETokenizer()
+    words.train_from_iterator(
+        SENTENCES, vocab_size=300, special_tokens=["<end>"], show_progress=False
+    )
+    backend = tokenizers.Tokenizer.from_str(words.to_str())
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<end>"
+    ).save_pretrained(folder)
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_model("model")
+    (tmp_path / "data.jsonl").write_text(JSON_LINES, encoding="utf-8")
+
+    def run(*flags, model="model"):
+        defaults = ["--data=data.jsonl", "--out=out", "--seq=32", "--lr=1e-3", "--device=cpu"]
+        return CliRunner().invoke(app, ["train", model, *defaults, *flags])
+
+    return run
+
+
+def result_of(run):
+    assert run.exit_code == 0, run.stderr or run.exception
+    return json.loads(run.stdout)
+
+
+def test_it_matches_a_plain_loop_and_writes_a_plain_model(train, tight):
+    budgets = [f"--{name}={value}" for name, value in tight.items()]
+    flags = [
+        "--batch=7",
+        "--accum=9",
+        "--steps=4",
+        "--warmup=0",
+        "--schedule=constant",
+        "--lr=1e-4",
+    ]
+    result = result_of(train(*budgets, *flags, "--weight-decay=0", "--json", "--trace=trace.json"))
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("out")
+    stream = [token for s in SENTENCES for token in tokenizer(s + "<end>").input_ids]
+    labels = torch.tensor(stream + [-100] * (-len(stream) % 32)).view(-1, 32)
+    assert 7 < len(labels) <= 63, "a step should be all the rows, in several micro-batches"
+    plain = transformers.AutoModelForCausalLM.from_pretrained("model").train()
+    optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-4, weight_decay=0)
+    losses = []
+    for _ in range(4):
+        losses.append(plain(input_ids=labels.clamp(min=0), labels=labels).loss)
+        losses[-1].backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert result["losses"] == pytest.approx([loss.item() for loss in losses], rel=1e-5)
+    assert_same_weights(transformers.AutoModelForCausalLM.from_pretrained("out"), plain, atol=5e-5)
+    assert result["tokens_per_second"] > 0
+    assert result["report"]["moved_bytes"]["disk_written"] > 0
+    with open("trace.json") as file:
+        assert len(json.load(file)["traceEvents"]) > 100
+
+
+def test_the_installed_command_shows_progress_and_the_report(train, tmp_path):
+    (tmp_path / "data.txt").write_text("\n".join(SENTENCES), encoding="utf-8")
+    command = [sys.executable, "-m", "overspill", "train", "model", "--data=data.txt", "--out=a/b"]
+    run = subprocess.run(
+        [*command, "--seq=64", "--epochs=2"], capture_output=True, text=True, check=True
+    )
+    assert all(word in run.stderr for word in ("loss", "tokens/s", "left"))
+    assert run.stdout.startswith("overspill report")
+    assert "a/b" in run.stdout
+    assert (tmp_path / "a/b/tokenizer.json").is_file()
+
+
+@pytest.mark.parametrize("fast_bf16", [False, True])
+def test_bf16_is_used_only_where_it_is_fast(train, monkeypatch, fast_bf16):
+    save_model("model", torch.bfloat16)
+    monkeypatch.setattr(job, "has_fast_bf16", lambda _: fast_bf16)
+    run = train("--steps=1")
+    assert ("computes in fp32" in run.stderr) != fast_bf16
+    saved = transformers.AutoModelForCausalLM.from_pretrained("out")
+    assert saved.dtype == (torch.bfloat16 if fast_bf16 else torch.float32)
+
+
+def test_fp16_is_scaled_and_follows_fp32(train, device):
+    runs = [
+        train("--json", "--steps=4", f"--device={device}", f"--dtype={d}") for d in ("fp16", "fp32")
+    ]
+    assert precision.LossScale(torch.float16).value > 1
+    assert result_of(runs[0])["losses"] == pytest.approx(result_of(runs[1])["losses"], rel=2e-3)
+
+
+def test_random_weights_need_only_a_config(train):
+    llama().config.save_pretrained("bare")
+    losses = result_of(train("--random-weights", "--json", "--steps=5", model="bare"))["losses"]
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--ram=1KiB", "smallest budget that works"),
+        ("--ram=plenty", "cannot read 'plenty' as a size"),
+        ("--disk=data.jsonl/scratch", "scratch folder"),
+        ("--out=data.jsonl/out", "cannot write to data.jsonl/out"),
+        ("--trace=absent/trace.json", "--trace"),
+        ("--data=absent.txt", "absent.txt"),
+        ("--text-field=body", 'line 1: there is no "body" field, only "id", "text"'),
+        ("--text-field=id", 'line 1: "id" is 1, which is not text'),
+        ("--seq=99999", "at most 2048 tokens"),
+        ("--dtype=int4", "Use float32"),
+        ("--device=tpu", "cuda or cpu"),
+        ("--lr=inf", "--lr cannot be inf"),
+        ("--batch=0", "Invalid value"),
+    ],
+)
+def test_a_mistake_gets_a_message_before_any_work(train, tmp_path, flag, message):
+    run = train(flag, "--json")
+    assert (run.exit_code, run.stdout) == (2, "")
+    assert message in run.stderr
+    assert "Training" not in run.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_missing_model_is_named(train):
+    run = train(model="./absent")
+    assert run.exit_code == 2
+    assert "cannot find the model ./absent" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b"\n\n", "no text to train on"),
+        (b'{"text": "a"}\n{"text": "b\n', "line 2: expected one JSON object"),
+        (b'{"text": "a"}\n\n{"text": "caf\xe9"}\n', "line 3: this is not UTF-8"),
+        (b"[" * 100_000, "line 1: expected one JSON object"),
+    ],
+    ids=["empty", "cut short", "latin-1", "nested"],
+)
+def test_broken_data_is_reported_by_line(train, tmp_path, contents, message):
+    (tmp_path / "data.jsonl").write_bytes(contents)
+    run = train()
+    assert run.exit_code == 2
+    assert message in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding", "change"),
+    [
+        ("data.jsonl", "utf-8-sig", str),
+        ("data.jsonl", "utf-16", str),
+        ("data.jsonl", "utf-8", lambda text: text.replace("\n", "\r\n\r\n")),
+        ("DATA.JSONL", "utf-8", lambda text: text.replace('"text"', '"Text"').rstrip()),
+        ("data.txt", "utf-8", str),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, encoding, change):
+    (tmp_path / name).write_bytes(change(JSON_LINES).encode(encoding))
+    assert list(read_documents(tmp_path / name, None)) == SENTENCES
