@@ -5,6 +5,7 @@ option(OVERSPILL_TESTS "Build the C++ tests" OFF)
 option(OVERSPILL_BENCHMARKS "Build the C++ benchmarks" OFF)
 option(OVERSPILL_PYTHON "Build the Python extension" OFF)
 option(OVERSPILL_CUDA "Support NVIDIA GPUs if cuda.h and NVRTC are found" ON)
+option(OVERSPILL_UNITY "Compile the library's sources in batches" ON)
 set(OVERSPILL_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -48,6 +49,7 @@ add_library(overspill STATIC
   src/kernels/cpu_dispatch.cc
   src/memory/allocator.cc
   src/memory/buffer_pool.cc
+  src/memory/page_sweeper.cc
   src/memory/window.cc
   src/optim/updater.cc
   src/plan/budget.cc
@@ -63,6 +65,8 @@ add_library(overspill STATIC
   src/trace/recorder.cc
   src/trace/timeline.cc)
 add_library(overspill::overspill ALIAS overspill)
+# Most of the compile time is the standard headers, which this way are read three times in all.
+set_target_properties(overspill PROPERTIES UNITY_BUILD ${OVERSPILL_UNITY} UNITY_BUILD_BATCH_SIZE 14)
 target_include_directories(overspill PUBLIC include PRIVATE src)
 target_compile_options(overspill PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(overspill PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

@@ -23,19 +23,21 @@ constexpr int kRounds = 9;
 // Reads 14 bytes and writes 12 for each parameter, as the update does, on the same kind of memory.
 class MoveOnly {
  public:
-  MoveOnly(std::size_t elements, const Hardware& hardware)
-      : elements_(elements), machine_(nullptr, *hardware.kernels, hardware.threads) {
+  MoveOnly(std::size_t elements, std::size_t gap_elements, const Hardware& hardware)
+      : elements_(elements),
+        stride_(elements + gap_elements),
+        machine_(nullptr, *hardware.kernels, hardware.threads) {
     allocator_.set_limit(Tier::kRam, SIZE_MAX);
-    memory_ = allocator_.allocate(Tier::kRam, 14 * elements, false, "the benchmark");
+    memory_ = allocator_.allocate(Tier::kRam, 14 * stride_, false, "the benchmark");
   }
 
   void run() {
     machine_.workers().parallel_for(elements_ / kTaskElements, [this](std::size_t task) {
       auto* first = reinterpret_cast<std::uint32_t*>(memory_.data());
-      std::uint32_t* second = first + elements_;
-      auto* weight = reinterpret_cast<std::uint16_t*>(second + elements_);
-      std::uint16_t* low = weight + elements_;
-      const std::uint16_t* gradient = low + elements_;
+      std::uint32_t* second = first + stride_;
+      auto* weight = reinterpret_cast<std::uint16_t*>(second + stride_);
+      std::uint16_t* low = weight + stride_;
+      const std::uint16_t* gradient = low + stride_;
 #pragma omp simd
       for (std::size_t i = task * kTaskElements; i < (task + 1) * kTaskElements; ++i) {
         const std::uint16_t change = gradient[i];
@@ -49,6 +51,7 @@ class MoveOnly {
 
  private:
   std::size_t elements_;
+  std::size_t stride_;
   Machine machine_;
   Allocator allocator_{machine_};
   Block memory_;
@@ -89,7 +92,9 @@ void measure(std::size_t millions) {
   const auto elements = static_cast<double>(tensors * kTensorElements);
   const Hardware hardware = Hardware::detect(std::nullopt);
   Training training(tensors);
-  MoveOnly ceiling(tensors * kTensorElements, hardware);
+  // Arrays that line up can contend for cache sets and memory banks, so the better of two counts.
+  MoveOnly aligned(tensors * kTensorElements, 0, hardware);
+  MoveOnly staggered(tensors * kTensorElements, 83 * kKiB + 288, hardware);
   const auto rate = [&](auto& subject) {
     const double start = now_seconds();
     subject.run();
@@ -97,11 +102,10 @@ void measure(std::size_t millions) {
   };
 
   training.run();
-  ceiling.run();
   std::array<std::vector<double>, 2> rates;
   for (int round = 0; round < kRounds; ++round) {
     rates[0].push_back(rate(training));
-    rates[1].push_back(rate(ceiling));
+    rates[1].push_back(std::max(rate(aligned), rate(staggered)));
   }
   const Spread adamw = spread_of(rates[0]);
   const Spread moving = spread_of(rates[1]);

@@ -8,6 +8,9 @@ import subprocess
 import tempfile
 from collections import defaultdict
 
+# The store's buffers are huge pages, which make for fewer segments in each request. So are fio's.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
 
 def fio(folder: str, mebibytes: int) -> dict[str, float]:
     """Like the store's, the timed write is a rewrite."""
@@ -16,7 +19,8 @@ def fio(folder: str, mebibytes: int) -> dict[str, float]:
         command += ["--direct=1", "--bs=1M", "--iodepth=32", "--ioengine=libaio"]
         rates = {}
         for mode in ("write", "write", "read"):
-            output = subprocess.check_output([*command, f"--rw={mode}", "--output-format=json"])
+            arguments = [*command, f"--rw={mode}", "--output-format=json"]
+            output = subprocess.check_output(arguments, env=os.environ | HUGE_PAGES)
             rates[mode] = json.loads(output)["jobs"][0][mode]["bw_bytes"]
         return rates
 

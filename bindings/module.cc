@@ -11,8 +11,11 @@
 
 #include "base/bytes.h"
 #include "dlpack.h"
+#include "io/scratch.h"
 #include "overspill/engine.h"
 #include "overspill/error.h"
+#include "plan/budget.h"
+#include "store/snapshot.h"
 
 namespace overspill::bindings {
 namespace {
@@ -77,8 +80,7 @@ void bind_values(nb::module_& module) {
       .def(nb::init<std::string, std::size_t, DType, std::vector<FileRange>, bool>());
   nb::class_<Budgets>(module, "Budgets")
       .def(nb::init<Limit, Limit, std::vector<std::string>>(), none, none, nb::arg())
-      .def_ro("gpu_bytes", &Budgets::gpu_bytes)
-      .def_ro("ram_bytes", &Budgets::ram_bytes);
+      .def_ro("disk_folders", &Budgets::disk_folders);
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def(nb::init<>())
       .def_rw("budgets", &EngineOptions::budgets)
@@ -132,10 +134,14 @@ void step(Engine& engine, const std::vector<ParameterStep>& steps, Stream stream
   engine.step(steps, stream);
 }
 
-std::optional<Memory> snapshot(Engine& engine, ParameterId id, Field field,
-                               const std::string& folder) {
-  auto data = engine.snapshot(id, field, folder);
-  return data ? std::optional(Memory{std::move(data)}) : std::nullopt;
+Memory snapshot(Engine& engine, const std::vector<ParameterId>& ids, Field field,
+                const std::string& folder) {
+  return {engine.snapshot(ids, field, folder)};
+}
+
+Memory move_out_of_ram(std::uintptr_t address, std::size_t bytes, const std::string& folder) {
+  return {move_to_snapshot(static_cast<std::byte*>(pointer_from(address)), bytes,
+                           folder.empty() ? default_scratch_folder() : folder)};
 }
 
 void bind_engine(nb::module_& module) {
@@ -172,5 +178,8 @@ NB_MODULE(_native, module) {
   overspill::bindings::bind_values(module);
   overspill::bindings::bind_engine(module);
   module.def("format_bytes", overspill::format_bytes);
+  module.def("move_to_snapshot", overspill::bindings::move_out_of_ram,
+             overspill::bindings::NoGil());
+  module.def("room_for_a_block", overspill::room_for_a_block);
   module.def("parse_bytes", overspill::parse_bytes);
 }

@@ -102,10 +102,11 @@ class Engine {
 
   // Sets a weight or a piece of optimizer state, after the work on `stream`, and blocks.
   void write(ParameterId id, Field field, Address from, Stream stream);
-  // A copy in host address space of a weight or a piece of optimizer state, or null for extra bits
-  // that are not in use. It is backed by an unnamed file in `folder` (by default, with the
-  // scratch), so it takes RAM only where it is touched.
-  std::shared_ptr<void> snapshot(ParameterId id, Field field, const std::string& folder = "");
+  // A copy in host address space of these parameters' weights or optimizer state, end to end. Extra
+  // bits that are not in use read as zero, which means the same when written back. The copy is
+  // backed by an unnamed file in `folder` (by default, with the scratch), and takes almost no RAM.
+  std::shared_ptr<void> snapshot(std::span<const ParameterId> ids, Field field,
+                                 const std::string& folder = "");
   // Whether the weight lives where the engine computes, so that a lease on it costs nothing.
   [[nodiscard]] bool is_resident(ParameterId id) const;
   // Frees the memory that tensors pass through, until it is next needed.

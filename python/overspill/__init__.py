@@ -1,6 +1,7 @@
 """Train PyTorch models that do not fit in memory, across GPU, RAM and disk."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
 from ._native import BudgetError, Error, FormatError, StorageError
@@ -8,6 +9,7 @@ from ._native import BudgetError, Error, FormatError, StorageError
 if _typing.TYPE_CHECKING:
     from ._adamw import AdamW
     from ._hf.load import load
+    from ._hf.trainer import Trainer
     from ._offload import offload
     from ._report import Report, report, trace
 
@@ -18,6 +20,7 @@ __all__ = [
     "FormatError",
     "Report",
     "StorageError",
+    "Trainer",
     "load",
     "offload",
     "report",
@@ -28,11 +31,16 @@ __all__ = [
 _MODULES = {
     "AdamW": "._adamw",
     "Report": "._report",
+    "Trainer": "._hf.trainer",
     "load": "._hf.load",
     "offload": "._offload",
     "report": "._report",
     "trace": "._report",
 }
+
+# Lets torch.load read saved optimizer state before anything else here has been used.
+if "torch" in _sys.modules:
+    _importlib.import_module("._pickling", __name__)
 
 
 def __getattr__(name: str) -> _typing.Any:

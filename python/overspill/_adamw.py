@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.optim.adamw import adamw as pytorch_adamw
 
 from . import _interop as interop
 from . import _native
 from . import _torch_private as private
 from ._native import Engine, Error
-from ._optimizer_state import StateHome, check_saved_state, host_homes
-from ._runtime import find_record
+from ._optimizer_state import StateHome, check_saved_state, engine_can_update, host_homes
+from ._runtime import Runtime, find_record
 
 
 class AdamW(torch.optim.Optimizer):
@@ -47,7 +48,6 @@ class AdamW(torch.optim.Optimizer):
         for group in self.param_groups:
             _hyperparameters(group, 1)
         self._homes: dict[torch.Tensor, StateHome] = {}
-        self._token = object()
         _make_room([p for p in self._parameters() if p.requires_grad])
 
     @torch.no_grad()
@@ -56,16 +56,14 @@ class AdamW(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        groups = {
-            parameter: group
-            for group in self.param_groups
-            for parameter in group["params"]
-            if parameter.grad is not None and parameter.numel() > 0
-        }
+        groups = {p: g for g in self.param_groups for p in g["params"] if p.grad is not None}
         self._find_homes(list(groups))
         by_engine = defaultdict(list)
-        for parameter in groups:
-            by_engine[self._homes[parameter].engine].append(parameter)
+        for parameter, group in groups.items():
+            if parameter in self._homes:
+                by_engine[self._homes[parameter].current_place().engine].append(parameter)
+            else:
+                self._step_in_pytorch(parameter, group)
         for engine, parameters in by_engine.items():
             self._step_engine(engine, parameters, groups)
         return loss
@@ -76,52 +74,74 @@ class AdamW(torch.optim.Optimizer):
         steps, counts, gradients = [], [], []
         for parameter in parameters:
             home = self._homes[parameter]
+            place = home.place
             counts.append(int(self.state[parameter].get("step", 0)) + 1)
             settings = _hyperparameters(groups[parameter], counts[-1])
             if (record := find_record(parameter)) is not None:
                 record.runtime.settle()
                 record.take_gradient(parameter)
-                steps.append(_native.ParameterStep(home.index, settings))
+                steps += [_native.ParameterStep(index, settings) for index in place.indices]
                 continue
             assert parameter.grad is not None
-            gradients.append(interop.conform(parameter.grad, home.like, home.device))
+            gradients.append(interop.conform(parameter.grad, place.like, place.device))
             addresses = interop.address_of(parameter), interop.address_of(gradients[-1])
             edited = home.seen_version not in (-1, private.version(parameter))
-            steps.append(_native.ParameterStep(home.index, settings, *addresses, edited))
+            steps.append(_native.ParameterStep(place.first, settings, *addresses, edited))
 
-        engine.step(steps, private.current_stream(home.device))
+        engine.step(steps, place.stream)
 
         for parameter, count in zip(parameters, counts, strict=True):
-            self.state[parameter]["step"] = torch.tensor(count)
+            self._note_step(parameter, count)
             if (record := find_record(parameter)) is not None:
                 record.count_change(parameter)
             else:
                 torch.autograd.graph.increment_version(parameter)
                 self._homes[parameter].seen_version = private.version(parameter)
 
-    def state_dict(self) -> dict[str, Any]:
-        """As PyTorch's, plus `master_extra`, which completes a 16-bit weight's fp32 master."""
-        saved = super().state_dict()
-        for key, parameter in zip(_keys(saved), self._parameters(), strict=True):
-            if saved["state"].get(key):
-                self._find_homes([parameter])
-                saved["state"][key] = saved["state"][key] | self._homes[parameter].read()
-        return saved
+    def _note_step(self, parameter: torch.Tensor, count: int) -> None:
+        state = self.state[parameter]
+        if "exp_avg" not in state:
+            state.update(self._homes[parameter].tensors())
+        state["step"] = _step_count(count)
+
+    def _step_in_pytorch(self, parameter: torch.Tensor, group: dict[str, Any]) -> None:
+        """For what the engine cannot update, such as float64. The state stays beside it."""
+        state = self.state[parameter]
+        if not state:
+            zeros = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+            state.update(zeros, step=_step_count(0))
+        assert parameter.grad is not None
+        pytorch_adamw(
+            [parameter],
+            [parameter.grad],
+            [state["exp_avg"]],
+            [state["exp_avg_sq"]],
+            [],
+            [state["step"]],
+            foreach=False,
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            **{key: group[key] for key in ("lr", "weight_decay", "eps", "maximize")},
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes what this class or `torch.optim.AdamW` saved. Load the model's weights first."""
-        states = {}
-        for key, parameter in zip(_keys(state_dict), self._parameters(), strict=False):
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        ours, theirs = {}, {}
+        for key, parameter in zip(keys, self._parameters(), strict=False):
             if state := state_dict["state"].get(key):
                 check_saved_state(state, parameter, f"parameter {key}")
-                states[parameter] = state
-        # The base class would cast the moments to the weights' dtype, on the weights' device.
-        super().load_state_dict(state_dict | {"state": {}})
-        self._find_homes(list(states))
-        for parameter, state in states.items():
+                if _is_for_the_engine(parameter):
+                    ours[parameter] = state
+                else:
+                    theirs[key] = state
+        # The base class would cast our moments to the weights' dtype, on the weights' device.
+        super().load_state_dict(state_dict | {"state": theirs})
+        self._find_homes(list(ours))
+        for parameter, state in ours.items():
             self._homes[parameter].write(state)
-            self._homes[parameter].seen_version = -1
-            self.state[parameter]["step"] = torch.tensor(int(state["step"]))
+            self._note_step(parameter, int(state["step"]))
 
     def __getstate__(self) -> dict[str, Any]:
         raise Error("overspill.AdamW cannot be pickled or copied. Save its state_dict().")
@@ -130,53 +150,53 @@ class AdamW(torch.optim.Optimizer):
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def _find_homes(self, parameters: Sequence[torch.Tensor]) -> None:
-        """Gives each parameter a home for its state, and checks that the state there is ours."""
-        _make_room([p for p in parameters if p not in self._homes])
+        """Gives a home for its state to each parameter that the engine can update."""
+        starting = []
         for parameter in parameters:
             record, home = find_record(parameter), self._homes.get(parameter)
-            started = bool(self.state.get(parameter))
-            if record is not None and record.state_owner is not self._token:
-                if started:
-                    raise Error(
-                        f"the optimizer state of {record.weight.name} is gone: another "
-                        "overspill.AdamW has stepped it since, or it was offloaded in "
-                        "mid-training. Keep to one optimizer for each parameter."
-                    )
-                weight = record.weight
-                self._homes[parameter] = StateHome(
-                    weight.engine, weight.index, weight.like, weight.device
+            usable = home is not None and (
+                home.still_fits(parameter) if record is None else home.place is record.weight.place
+            )
+            if not self.state.get(parameter):
+                if home is None or not usable or home.superseded:
+                    self._homes.pop(parameter, None)
+                    starting.append(parameter)
+            elif home is not None and not usable:
+                raise Error(
+                    "a parameter was offloaded, or changed its shape, dtype or device, after its "
+                    "first step. Make a new overspill.AdamW."
                 )
-                record.state_owner = self._token
-            elif record is None and home is not None and not home.still_fits(parameter):
-                if started:
-                    raise Error(
-                        "a parameter changed its shape, dtype or device in mid-training. "
-                        "Make a new overspill.AdamW."
-                    )
-                del self._homes[parameter]
-        if any(parameter not in self._homes for parameter in parameters):
+        _make_room(starting)
+        for parameter in starting:
+            if (record := find_record(parameter)) is not None:
+                if record.state_home is not None:
+                    record.state_home.superseded = True
+                self._homes[parameter] = record.state_home = StateHome(record.weight.place)
+        if wanted := {p for p in starting if p not in self._homes and engine_can_update(p)}:
             # Others that will need a home later share the engine that is made now.
-            wanted = set(parameters)
+            homeless = (
+                p for p in self._parameters() if p not in self._homes and not find_record(p)
+            )
             self._homes |= host_homes(
-                [
-                    p
-                    for p in self._parameters()
-                    if p not in self._homes
-                    and find_record(p) is None
-                    and (p in wanted or (p.requires_grad and p.numel() > 0))
-                ]
+                [p for p in homeless if p in wanted or (p.requires_grad and engine_can_update(p))]
             )
 
 
-def _keys(state_dict: dict[str, Any]) -> list[Any]:
-    return [key for group in state_dict["param_groups"] for key in group["params"]]
+def _is_for_the_engine(parameter: torch.Tensor) -> bool:
+    return find_record(parameter) is not None or engine_can_update(parameter)
+
+
+def _step_count(count: int) -> torch.Tensor:
+    return torch.tensor(
+        count, dtype=torch.float32 if count < 2**24 else torch.float64, device="cpu"
+    )
 
 
 def _make_room(parameters: Sequence[torch.Tensor]) -> None:
     """Places the state of the offloaded ones, so that a job that cannot fit fails at once."""
-    indices = defaultdict(list)
+    indices: dict[Runtime, list[int]] = defaultdict(list)
     for record in filter(None, map(find_record, parameters)):
-        indices[record.runtime].append(record.weight.index)
+        indices[record.runtime] += record.weight.place.indices
     for runtime, of_runtime in indices.items():
         runtime.settle()
         runtime.engine.prepare_training(of_runtime, True)

@@ -1,15 +1,14 @@
 """Running a module with its weights resident."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from . import _interop as interop
 from . import _torch_private as private
-from ._native import Access
+from ._native import Access, Memory
 from ._parameter import OffloadedParameter, bind, unbind
 from ._runtime import Runtime, record_of
 
@@ -25,35 +24,53 @@ class Block:
         self._index = index
         self._parameters = parameters
 
+    # A compiler skips this frame and the two below it, and sees only the module's own forward.
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        runtime = self._runtime
-        runtime.settle()
-        stream = private.current_stream(runtime.device)
-        leases = runtime.engine.fetch_block(self._index, stream, private.in_backward())
-        resident: _Resident = {}
-        # Autocast's cache would keep a copy of every weight.
-        cached_casts = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
+        visit = _Visit(self._runtime)
         try:
-            for parameter, lease in zip(self._parameters, leases, strict=True):
-                values = interop.as_tensor(lease, record_of(parameter).weight.layout)
-                bind(parameter, values)
-                resident[values.data_ptr()] = parameter
-                del values
-            with _saving_by_reference(resident):
-                result = forward(*args, **kwargs)
-            # A returned slice of a weight, such as positions, would keep all of it resident.
-            return result.clone() if _aliased_weight(result, resident) is not None else result
+            visit.enter(self._index, self._parameters)
+            return visit.own(forward(*args, **kwargs))
         finally:
-            torch.set_autocast_cache_enabled(cached_casts)
-            result = None
-            for parameter, lease in zip(resident.values(), leases, strict=False):
-                unbind(parameter)
-                if lease.shared():
-                    runtime.watch(parameter, lease)
-            # A traceback keeps this frame, and must not keep the leases with it.
-            leases.clear()
-            lease = None  # type: ignore[assignment]
+            visit.leave()
+
+
+class _Visit:
+    """One call of a block. It can be left however far entering it got."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._resident: _Resident = {}
+        self._leases: list[Memory] = []
+        self._hooks = ExitStack()
+        self._cached_casts = torch.is_autocast_cache_enabled()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def enter(self, index: int, parameters: Sequence[nn.Parameter]) -> None:
+        self._runtime.settle()
+        stream = private.current_stream(self._runtime.device)
+        self._leases = self._runtime.engine.fetch_block(index, stream, private.in_backward())
+        for parameter, lease in zip(parameters, self._leases, strict=True):
+            self._resident[bind(parameter, lease)] = parameter
+        # Autocast's cache would keep a copy of every weight.
+        torch.set_autocast_cache_enabled(False)
+        if torch.is_grad_enabled():
+            self._hooks.enter_context(_saving_by_reference(self._resident))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def own(self, result: Any) -> Any:
+        """A returned slice of a weight, such as positions, would keep all of it resident."""
+        return result if _aliased_weight(result, self._resident) is None else result.clone()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def leave(self) -> None:
+        self._hooks.close()
+        torch.set_autocast_cache_enabled(self._cached_casts)
+        # A traceback keeps this object, and must not keep the leases with it.
+        leases, self._leases = self._leases, []
+        for parameter, lease in zip(self._resident.values(), leases, strict=False):
+            unbind(parameter, lease)
 
 
 def _aliased_weight(value: Any, resident: _Resident) -> nn.Parameter | None:
@@ -98,16 +115,14 @@ def _saving_by_reference(resident: _Resident) -> AbstractContextManager[Any]:
 
     Only the innermost hooks apply, so these pass other tensors on to checkpointing's.
     """
-    if not torch.is_grad_enabled():
-        return nullcontext()
     enclosing = private.enclosing_saved_tensor_hooks()
     outer_pack, outer_unpack = enclosing or (_pack_activation, _unpack_activation)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def pack(tensor: torch.Tensor) -> Any:
         parameter = _aliased_weight(tensor, resident)
         if parameter is None or tensor.dtype != parameter.dtype:
             return outer_pack(tensor)
-        record_of(parameter).notice_writes(parameter)
         geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
         token = outer_pack(_NOTHING) if enclosing else None
         return _SavedWeight(parameter, _version_of(parameter), geometry, token)

@@ -12,6 +12,7 @@ Size = int | float | str
 Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 DeviceLike = str | int | torch.device | None
 
+CPU = torch.device("cpu")
 DTYPES = {
     torch.float32: DType.FLOAT32,
     torch.bfloat16: DType.BFLOAT16,
@@ -93,6 +94,12 @@ def layout_of(like: torch.Tensor, device: torch.device) -> _native.Layout:
 def as_tensor(memory: _native.Memory, layout: _native.Layout) -> torch.Tensor:
     """A tensor that keeps `memory` alive for as long as it or any view of it lives."""
     return torch.from_dlpack(memory.dlpack(layout))
+
+
+def as_host_tensor(memory: _native.Memory, like: torch.Tensor) -> torch.Tensor:
+    """As `as_tensor`, for a snapshot, which may also hold 16-bit integers."""
+    carrier = like.view(torch.bfloat16) if like.dtype == torch.int16 else like
+    return as_tensor(memory, layout_of(carrier, CPU)).view(like.dtype)
 
 
 def conform(values: torch.Tensor, like: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """Handing a module's weights to an engine."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -12,20 +11,16 @@ from . import _structure as structure
 from . import _torch_private as private
 from ._block import Block
 from ._hf.save import save_within_budgets
-from ._holders import Weight
+from ._origin import Origin
 from ._override import override
 from ._parameter import adopt
+from ._pickling import prefer_folder
+from ._place import Place
 from ._runtime import Runtime, find_record
+from ._warnings import warn_of_other_optimizers, warn_when_gpu_memory_runs_out
+from ._weight import Weight
 
 _Module = TypeVar("_Module", bound=nn.Module)
-
-
-class Origin(NamedTuple):
-    """Where a weight's values come from: files that the engine reads in place, or else `values`."""
-
-    like: torch.Tensor  # On the meta device, with the geometry to keep.
-    ranges: Sequence[_native.FileRange]
-    values: Callable[[], torch.Tensor]
 
 
 def offload(
@@ -67,77 +62,34 @@ def attach(
     choice: structure.BlockChoice | None,
 ) -> None:
     """Makes an engine for the parameters that `origins` names, and fills it one at a time."""
-    parameters = [module.get_parameter(name) for name in origins]
-    members = _block_members(module, parameters, device, options, choice)
-    options.blocks = list(members.values())
-    specs = [
-        _native.ParameterSpec(name, like.numel(), interop.DTYPES[like.dtype], ranges, False)
-        for name, (like, ranges, _) in origins.items()
-    ]
-    runtime = Runtime(_native.Engine(specs, options), device)
-
+    parts = structure.Parts(module, origins, options, choice)
+    runtime = Runtime(_native.Engine(parts.specs, options), device)
+    prefer_folder(options.budgets.disk_folders)
     with torch.inference_mode(False):
-        for index, (name, origin) in enumerate(origins.items()):
+        for name, origin in origins.items():
+            place = Place(runtime.engine, parts.tiles[name], origin.like, device)
             if not origin.ranges:
-                _hand_over(runtime, index, origin)
-            adopt(
-                parameters[index], runtime, Weight(runtime.engine, index, name, origin.like, device)
-            )
-    for index, (block, member_indices) in enumerate(members.items()):
-        override(block, "forward", Block(runtime, index, [parameters[i] for i in member_indices]))
+                place.write(_native.Field.WEIGHT, origin.values())
+            adopt(module.get_parameter(name), runtime, Weight(name, place))
+    for index, (block, parameters) in enumerate(parts.blocks.items()):
+        override(block, "forward", Block(runtime, index, parameters))
     _move_the_rest(module, device)
     save_within_budgets(module)
+    warn_of_other_optimizers()
+    if device.type == "cuda":
+        warn_when_gpu_memory_runs_out()
 
 
 def check_budgets(
-    skeleton: nn.Module,
-    device: torch.device,
-    options: _native.EngineOptions,
-    choice: structure.BlockChoice | None,
+    skeleton: nn.Module, options: _native.EngineOptions, choice: structure.BlockChoice | None
 ) -> None:
     """Raises what `attach` would about budgets and scratch, given a model on the meta device."""
-    named = {
-        n: p for n, p in skeleton.named_parameters() if p.dtype in interop.DTYPES and p.numel()
+    origins = {
+        name: Origin(parameter, [], parameter.detach)
+        for name, parameter in skeleton.named_parameters()
+        if parameter.dtype in interop.DTYPES and parameter.numel() > 0
     }
-    members = _block_members(skeleton, list(named.values()), device, options, choice)
-    options.blocks = list(members.values())
-    specs = [
-        _native.ParameterSpec(name, p.numel(), interop.DTYPES[p.dtype], [], False)
-        for name, p in named.items()
-    ]
-    _native.Engine.check(specs, options)
-
-
-def _block_members(
-    module: nn.Module,
-    parameters: Sequence[nn.Parameter],
-    device: torch.device,
-    options: _native.EngineOptions,
-    choice: structure.BlockChoice | None,
-) -> dict[nn.Module, list[int]]:
-    """Each block, with the positions of its weights in `parameters`."""
-    if choice is None:
-        blocks = structure.automatic_blocks(module, _largest_block_bytes(options, device))
-    else:
-        blocks = structure.chosen_blocks(module, choice)
-    indices = {id(parameter): index for index, parameter in enumerate(parameters)}
-    members = {b: [indices[id(p)] for p in b.parameters() if id(p) in indices] for b in blocks}
-    return {block: found for block, found in members.items() if found}
-
-
-def _largest_block_bytes(options: _native.EngineOptions, device: torch.device) -> int:
-    """A sixth of the budget, so that several blocks can be on the move at once."""
-    budgets = options.budgets
-    budget = budgets.gpu_bytes if device.type == "cuda" else budgets.ram_bytes
-    return 2**30 if budget is None else budget // 6
-
-
-def _hand_over(runtime: Runtime, index: int, origin: Origin) -> None:
-    values = origin.values()
-    where = runtime.device if values.device == runtime.device else torch.device("cpu")
-    values = interop.conform(values, origin.like, where)
-    stream = private.current_stream(runtime.device)
-    runtime.engine.write(index, _native.Field.WEIGHT, interop.address_of(values), stream)
+    _native.Engine.check(structure.Parts(skeleton, origins, options, choice).specs, options)
 
 
 def _move_the_rest(module: nn.Module, device: torch.device) -> None:

@@ -1,8 +1,9 @@
-"""Where an engine keeps one parameter's AdamW state."""
+"""AdamW's state as the engine holds it."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -10,71 +11,101 @@ from torch.utils.weak import WeakIdKeyDictionary
 from . import _interop as interop
 from . import _native
 from . import _torch_private as private
-from ._native import Engine, Error, Field, FormatError
+from ._native import Access, Engine, Error, Field, FormatError
+from ._pickling import restore
+from ._place import Place, Tile
+from ._stored import Holder, StoredTensor
 
-_CPU = torch.device("cpu")
-_MOMENTS = {"exp_avg": Field.EXP_AVG, "exp_avg_sq": Field.EXP_AVG_SQ}
 _EXTRA = "master_extra"
+_FIELDS = {"exp_avg": Field.EXP_AVG, "exp_avg_sq": Field.EXP_AVG_SQ, _EXTRA: Field.MASTER_EXTRA}
 
 # For parameters that were never offloaded, the engine of their latest optimizer.
 host_state_engines = WeakIdKeyDictionary()
 
 
+class StateField(Holder):
+    """A moment, or the bits that complete the fp32 master. Operations work on a copy."""
+
+    def __init__(self, home: "StateHome", key: str) -> None:
+        self.name = key
+        self.home = home
+        self.like = home.place.like_field(_FIELDS[key])
+        self.device = home.place.device
+
+    def lasting(self) -> torch.Tensor:
+        return self.home.current_place().snapshot(_FIELDS[self.name])
+
+    def lease(self, access: Access) -> torch.Tensor:
+        return self.lasting().to(self.device)
+
+    def commit(self, whole: torch.Tensor) -> None:
+        self.home.current_place().write(_FIELDS[self.name], whole)
+
+    def reduce(self, values: torch.Tensor, protocol: Any) -> Any:
+        if self.home.fits_twice_in_ram():
+            return super().reduce(values, protocol)
+        return restore, (values,)
+
+
 class StateHome:
-    def __init__(
-        self, engine: Engine, index: int, like: torch.Tensor, device: torch.device
-    ) -> None:
-        self.engine = engine
-        self.index = index
-        self.like = like
-        self.device = device
+    """One optimizer's claim on one parameter's state."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.superseded = False
         self.seen_version = -1  # Of a parameter that was never offloaded, after its last update.
+
+    def current_place(self) -> Place:
+        if self.superseded:
+            raise Error(
+                "this optimizer's state is gone: another overspill.AdamW has taken over its "
+                "parameters. Keep to one optimizer for each parameter."
+            )
+        return self.place
 
     def still_fits(self, parameter: torch.Tensor) -> bool:
         """Whether a parameter that was never offloaded is laid out as it was."""
-        like = self.like
-        return (parameter.shape, parameter.dtype, parameter.device) == (
-            like.shape,
-            like.dtype,
-            self.device,
-        ) and parameter.stride() == like.stride()
+        like = self.place.like
+        return parameter.device == self.place.device and (
+            (parameter.shape, parameter.stride(), parameter.dtype)
+            == (like.shape, like.stride(), like.dtype)
+        )
 
-    def read(self) -> dict[str, torch.Tensor]:
-        """Copies backed by files, which take RAM only where they are touched."""
-        state = {}
-        for key, field in (_MOMENTS | {_EXTRA: Field.MASTER_EXTRA}).items():
-            memory = self.engine.snapshot(self.index, field, "")
-            if memory is not None:
-                values = interop.as_tensor(memory, interop.layout_of(self._like(key), _CPU))
-                # Low halves are not numbers; as integers, no cast can alter them.
-                state[key] = values.view(torch.int16) if values.dtype == torch.bfloat16 else values
-        return state
+    def fits_twice_in_ram(self) -> bool:
+        report = self.place.engine.report()
+        state_bytes = sum(report.placement_bytes["optimizer"].values())
+        return report.peak_bytes["ram"] + state_bytes <= report.budget_bytes["ram"]
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Live views of the state, which hold no memory."""
+        with torch.inference_mode(False):
+            return {key: StoredTensor(StateField(self, key)) for key in self._keys()}
 
     def write(self, state: Mapping[str, torch.Tensor]) -> None:
-        fields = dict(_MOMENTS)
-        extra_dtype = {torch.bfloat16: torch.int16, torch.float16: torch.float32}.get(
-            self.like.dtype
-        )
-        if _EXTRA in state and state[_EXTRA].dtype == extra_dtype:
-            fields[_EXTRA] = Field.MASTER_EXTRA
-        for key, field in fields.items():
-            like = self.like.to(state[key].dtype if key == _EXTRA else torch.float32)
-            values = interop.conform(state[key], like, _CPU)
-            stream = private.current_stream(self.device)
-            self.engine.write(self.index, field, interop.address_of(values), stream)
+        for key in self._keys():
+            like = self.place.like_field(_FIELDS[key])
+            values = state.get(key)
+            if values is None or (key == _EXTRA and values.dtype != like.dtype):
+                values = torch.zeros((), dtype=like.dtype).expand(like.shape)
+            if not self._already_holds(key, values):
+                self.place.write(_FIELDS[key], values)
+        self.seen_version = -1
 
-    def _like(self, key: str) -> torch.Tensor:
-        low_halves = key == _EXTRA and self.like.dtype == torch.bfloat16
-        return self.like if low_halves else self.like.float()
+    def _already_holds(self, key: str, values: torch.Tensor) -> bool:
+        field = values.holder if isinstance(values, StoredTensor) and values.is_whole else None
+        return isinstance(field, StateField) and (field.home.place, field.name) == (self.place, key)
+
+    def _keys(self) -> list[str]:
+        return [k for k in _FIELDS if k != _EXTRA or self.place.like.dtype != torch.float32]
 
 
 def check_saved_state(
     state: Mapping[str, torch.Tensor], parameter: torch.Tensor, name: str
 ) -> None:
-    for key in ("step", *_MOMENTS):
+    for key in ("step", "exp_avg", "exp_avg_sq"):
         if key not in state:
             raise FormatError(f"the optimizer state of {name} has no {key}. Is it AdamW's?")
-    for key in (*_MOMENTS, _EXTRA):
+    for key in _FIELDS:
         if key in state and state[key].shape != parameter.shape:
             raise FormatError(
                 f"the saved {key} of {name} has shape {list(state[key].shape)}, but the "
@@ -84,16 +115,19 @@ def check_saved_state(
         raise FormatError(f"the optimizer state of {name} has step {state['step']}")
 
 
+def engine_can_update(parameter: torch.Tensor) -> bool:
+    """For a parameter that was never offloaded."""
+    return (
+        parameter.dtype in interop.DTYPES
+        and parameter.numel() > 0
+        and private.is_dense(parameter.detach())
+    )
+
+
 def host_homes(parameters: Sequence[torch.Tensor]) -> dict[torch.Tensor, StateHome]:
     """Homes on the host for the state of parameters that stay where they are (ZeRO-Offload)."""
     by_device = defaultdict(list)
     for parameter in parameters:
-        if parameter.dtype not in interop.DTYPES or not private.is_dense(parameter.detach()):
-            raise Error(
-                f"overspill.AdamW updates dense fp32, bf16 and fp16 tensors, but got a "
-                f"{parameter.dtype} one of shape {list(parameter.shape)} and strides "
-                f"{list(parameter.stride())}. Give that parameter to torch.optim.AdamW."
-            )
         by_device[interop.resolve_device(parameter.device)].append(parameter)
     homes = {}
     for device, group in by_device.items():
@@ -105,6 +139,6 @@ def host_homes(parameters: Sequence[torch.Tensor]) -> dict[torch.Tensor, StateHo
         engine.prepare_training(range(len(group)), True)
         for index, parameter in enumerate(group):
             like = torch.empty_like(parameter, device="meta")
-            homes[parameter] = StateHome(engine, index, like, device)
+            homes[parameter] = StateHome(Place(engine, [Tile(index, None)], like, device))
             host_state_engines[parameter] = engine
     return homes

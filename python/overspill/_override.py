@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 
 class Override:
     """Calls `around(original, *args, **kwargs)` in place of a method.
@@ -19,6 +21,7 @@ class Override:
         self._earlier = vars(owner).get(name)
         self._around = around
 
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._around(self._original(), *args, **kwargs)
 
@@ -29,6 +32,7 @@ class Override:
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._owner(), self.__name__)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _original(self) -> Any:
         owner = self._owner()
         return self._earlier or getattr(type(owner), self.__name__).__get__(owner)

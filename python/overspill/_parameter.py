@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import _interop as interop
+from . import _tiled as tiled
 from . import _torch_private as private
-from ._holders import Weight
-from ._native import Access, Error
+from ._native import Access, Error, Memory
 from ._runtime import Record, Runtime, record_of
 from ._stored import StoredTensor
+from ._weight import Weight
 
 # What a parameter answers itself, since its values play no part.
 _METADATA = frozenset(
@@ -33,7 +35,12 @@ class OffloadedParameter(nn.Parameter):
 
     @property
     def data(self) -> torch.Tensor:
-        return StoredTensor(record_of(self).weight)
+        record = record_of(self)
+        if record.open_blocks == 0:
+            return StoredTensor(record.weight)
+        # It has a version counter of its own, which is read when the block ends.
+        record.data_aliases.append(private.get_data(self))
+        return record.data_aliases[-1]
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
@@ -58,6 +65,7 @@ class GuardedParameter(OffloadedParameter):
     """Anywhere else: each operation is handed a stored tensor in its place."""
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(
         cls,
         function: Callable[..., Any],
@@ -116,7 +124,7 @@ def _call_with_stand_ins(
     if torch.is_grad_enabled() and args and _changes_in_place(function):
         _refuse_if_trainable(args[0])
     args, kwargs = private.tree_map_only(GuardedParameter, replace, (args, kwargs))
-    result = function(*args, **kwargs)
+    result = tiled.replacement_for(function)(*args, **kwargs)
     return originals.get(id(result), result)
 
 
@@ -179,19 +187,31 @@ def adopt(parameter: nn.Parameter, runtime: Runtime, weight: Weight) -> None:
         parameter.grad = gradient.to(weight.device)
 
 
-def bind(parameter: nn.Parameter, values: torch.Tensor) -> None:
-    """Puts leased `values` under the parameter, until a matching `unbind`."""
+def bind(parameter: nn.Parameter, lease: Memory) -> int:
+    """Puts leased memory under the parameter until a matching `unbind`, and returns its address."""
     record = record_of(parameter)
+    # An inference tensor would not count writes.
+    with torch.inference_mode(False):
+        values = interop.as_tensor(lease, record.weight.layout)
     record.open_blocks += 1
     if record.open_blocks == 1:
         parameter.__class__ = OffloadedParameter
         private.set_data(parameter, values)
+    return values.data_ptr()
 
 
-def unbind(parameter: nn.Parameter) -> None:
+def unbind(parameter: nn.Parameter, lease: Memory) -> None:
     record = record_of(parameter)
     record.open_blocks -= 1
-    if record.open_blocks == 0:
-        record.notice_writes(parameter)
-        private.set_data(parameter, record.placeholder)
-        parameter.__class__ = GuardedParameter
+    if record.open_blocks > 0:
+        return
+    record.notice_writes(parameter)
+    gave_data = bool(record.data_aliases)
+    record.data_aliases.clear()
+    private.set_data(parameter, record.placeholder)
+    parameter.__class__ = GuardedParameter
+    if lease.shared():
+        # Writes through an escaped `data` would leave no trace, so they are assumed.
+        record.runtime.watch(
+            parameter, lease, record.weight.lease(Access.MAY_WRITE) if gave_data else None
+        )

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from . import _torch_private as private
-from ._holders import Gradient, Weight
+from ._gradient import Gradient
 from ._native import Access, Engine, Memory
+from ._optimizer_state import StateHome
 from ._stored import StoredTensor
+from ._weight import Weight
 
 
 class Runtime:
@@ -21,24 +23,24 @@ class Runtime:
         self.device = device
         self._parameters: list[weakref.ref[torch.Tensor]] = []
         self._trainable: set[int] = set()
-        self._escaped: list[tuple[weakref.ref[torch.Tensor], Memory]] = []
+        self._escaped: list[tuple[weakref.ref[torch.Tensor], Memory, object]] = []
         self._addressed: tuple[torch.Tensor, ...] = ()
 
     def register(self, parameter: torch.Tensor) -> None:
-        """Parameters are registered in the engine's order."""
         self._parameters.append(weakref.ref(parameter))
 
-    def expect_gradient(self, index: int) -> None:
+    def expect_gradient(self, weight: Weight) -> None:
         """Makes room for all gradients when the first arrives, so that it takes one placement."""
-        if index not in self._trainable:
-            alive = enumerate(reference() for reference in self._parameters)
-            trainable = {index} | {i for i, p in alive if p is not None and p.requires_grad}
+        if weight.place.first not in self._trainable:
+            alive = (reference() for reference in self._parameters)
+            weights = [record_of(p).weight for p in alive if p is not None and p.requires_grad]
+            trainable = {index for each in (weight, *weights) for index in each.place.indices}
             self.engine.prepare_training(sorted(trainable), False)
             self._trainable |= trainable
 
-    def watch(self, parameter: torch.Tensor, lease: Memory) -> None:
+    def watch(self, parameter: torch.Tensor, lease: Memory, also_keep: object) -> None:
         """A view of the weight has outlived its block, and could be written at any time."""
-        self._escaped.append((weakref.ref(parameter), lease))
+        self._escaped.append((weakref.ref(parameter), lease, also_keep))
 
     def keep_addressed(self, values: torch.Tensor) -> None:
         """Keeps the last two raw addresses handed out valid for the call that follows."""
@@ -48,7 +50,7 @@ class Runtime:
         """Tells the engine of writes through escaped views, and lets go of what is unused."""
         self._addressed = ()
         if self._escaped:
-            for reference, _ in self._escaped:
+            for reference, *_ in self._escaped:
                 if (parameter := reference()) is not None:
                     record_of(parameter).notice_writes(parameter)
             self._escaped = [entry for entry in self._escaped if entry[1].shared()]
@@ -66,15 +68,17 @@ class Record:
         nan = torch.full((), torch.nan, dtype=weight.like.dtype, device=weight.device)
         self.placeholder = nan.expand(weight.like.shape)
         self.open_blocks = 0
-        self.state_owner: object = None  # Marks the optimizer whose state the engine holds.
+        self.data_aliases: list[torch.Tensor] = []
+        self.state_home: StateHome | None = None  # Of the optimizer whose state the engine holds.
         self._seen_version = private.version(parameter)
         self._gradient: weakref.ref[Gradient] | None = None
 
     def notice_writes(self, parameter: torch.Tensor) -> None:
         """While the weight is leased, passes on any in-place change made to it directly."""
-        if private.version(parameter) != self._seen_version:
+        version = private.version(parameter)
+        if version != self._seen_version or any(map(private.version, self.data_aliases)):
             self.weight.lease(Access.WRITE)
-            self.count_change(parameter)
+            self._seen_version = version
 
     def count_change(self, parameter: torch.Tensor) -> None:
         torch.autograd.graph.increment_version((parameter, self.stored))
@@ -91,7 +95,7 @@ class Record:
             and current.in_engine
         ):
             return
-        self.runtime.expect_gradient(self.weight.index)
+        self.runtime.expect_gradient(self.weight)
         if current is not None:
             current.move_out()
         gradient = Gradient(self.weight)

@@ -11,6 +11,10 @@ import torch
 from . import _torch_private as private
 from ._native import Access, BudgetError, Error
 
+_FUSED_OPTIMIZERS = ("_fused_adam", "_fused_adagrad", "_fused_sgd")
+# These treat each position in their lists independently.
+_LIST_OPERATORS = ("_foreach_", "_amp_foreach_", *_FUSED_OPTIMIZERS)
+
 
 class Holder(ABC):
     """The values behind a stored tensor and its views."""
@@ -22,6 +26,13 @@ class Holder(ABC):
     @abstractmethod
     def lease(self, access: Access) -> torch.Tensor:
         """The whole, resident for as long as the result lives."""
+
+    def commit(self, whole: torch.Tensor) -> None:  # noqa: B027
+        """Takes back what was leased for writing, where that was a copy."""
+
+    def reduce(self, values: torch.Tensor, protocol: Any) -> Any:
+        """How lasting `values` are pickled."""
+        return values.__reduce_ex__(protocol)
 
     @abstractmethod
     def lasting(self) -> torch.Tensor:
@@ -87,16 +98,17 @@ class StoredTensor(torch.Tensor):
         kwargs = kwargs or {}
         first = args[0] if args else None
         if isinstance(first, StoredTensor):
-            if first.is_whole:
-                result = first.holder.shortcut(operator, args, kwargs)
-                if result is not NotImplemented:
-                    return result
             if operator.is_view:
                 return _view(operator, args, kwargs)
             if torch.Tag.inplace_view in operator.tags:
                 raise Error(f"{first.holder.name} is offloaded, so it cannot be reshaped in place")
-        if "foreach_" in private.operator_name(operator) and len(args[0]) > 1:
+        if private.operator_name(operator).startswith(_LIST_OPERATORS) and len(args[0]) > 1:
             return _one_at_a_time(operator, args, kwargs)
+        subject = first[0] if isinstance(first, list | tuple) and len(first) == 1 else first
+        if isinstance(subject, StoredTensor) and subject.is_whole:
+            result = subject.holder.shortcut(operator, args, kwargs)
+            if result is not NotImplemented:
+                return result
         return _run_leased(operator, args, kwargs)
 
     # The methods below reach for memory without going through an operator.
@@ -124,7 +136,7 @@ class StoredTensor(torch.Tensor):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self.clone().__dlpack__(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.fetch().detach().requires_grad_(self.requires_grad))
 
     def __format__(self, format_spec: str) -> str:
@@ -134,7 +146,7 @@ class StoredTensor(torch.Tensor):
         return self.detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.part_of(self.holder.lasting()).__reduce_ex__(protocol)
+        return self.holder.reduce(self.part_of(self.holder.lasting()), protocol)
 
 
 def _view(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -149,17 +161,25 @@ def _view(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any
 
 
 def _one_at_a_time(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Runs a `_foreach` operator on each of its tensors in turn, since all may not fit at once."""
-    results = [
-        operator(*([arg[i]] if isinstance(arg, list | tuple) else arg for arg in args), **kwargs)
-        for i in range(len(args[0]))
-    ]
+    """Runs an operator on lists for each position in turn, since all may not fit at once."""
+
+    def at(position: int) -> list[Any]:
+        return [[arg[position]] if isinstance(arg, list | tuple) and arg else arg for arg in args]
+
+    results = [operator(*at(position), **kwargs) for position in range(len(args[0]))]
     return None if results[0] is None else [result[0] for result in results]
 
 
 def _run_leased(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    # Fused optimizers are declared to write their gradients, and do so only to unscale them.
+    keeps_gradients = (
+        private.operator_name(operator).startswith(_FUSED_OPTIMIZERS)
+        and kwargs.get("grad_scale") is None
+    )
     written = [
-        t for t in private.written_arguments(operator, args, kwargs) if isinstance(t, StoredTensor)
+        t
+        for t in private.written_arguments(operator, args, kwargs)
+        if isinstance(t, StoredTensor) and not (keeps_gradients and any(t is g for g in args[1]))
     ]
     read = [
         t
@@ -167,19 +187,21 @@ def _run_leased(operator: private.Operator, args: Sequence[Any], kwargs: dict[st
         if isinstance(t, StoredTensor) and not any(t is other for other in written)
     ]
 
-    def fetch_all(copy_reads: bool) -> dict[int, torch.Tensor]:
+    def fetch_all(copy_reads: bool) -> tuple[dict[int, torch.Tensor], dict[Holder, torch.Tensor]]:
         plain = {id(t): t.fetch().clone() if copy_reads else t.fetch() for t in read}
-        return plain | {id(t): t.fetch(Access.WRITE) for t in written}
+        wholes = {t.holder: t.holder.lease(Access.WRITE) for t in written}
+        return plain | {id(t): t.part_of(wholes[t.holder]) for t in written}, wholes
 
     try:
-        plain = fetch_all(copy_reads=False)
+        attempt = fetch_all(copy_reads=False)
     except BudgetError:
-        plain = None
+        attempt = None
     # Operands that do not fit together are copied out one by one. This is outside the handler,
     # whose traceback still holds the first attempt's leases.
-    fetched = plain or fetch_all(copy_reads=True)
+    fetched, wholes = attempt or fetch_all(copy_reads=True)
     args, kwargs = private.tree_map_only(StoredTensor, lambda t: fetched[id(t)], (args, kwargs))
+    result = operator(*args, **kwargs)
+    for holder, whole in wholes.items():
+        holder.commit(whole)
     originals = {id(fetched[id(t)]): t for t in written}
-    return private.tree_map_only(
-        torch.Tensor, lambda t: originals.get(id(t), t), operator(*args, **kwargs)
-    )
+    return private.tree_map_only(torch.Tensor, lambda t: originals.get(id(t), t), result)

@@ -5,12 +5,17 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 
+from . import _native
 from ._interop import DTYPES
 from ._native import Error
+from ._origin import Origin
+from ._place import Tile
 from ._runtime import find_record
 
 BlockChoice = Iterable[nn.Module | type[nn.Module] | str] | type[nn.Module] | str
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_LEAST_TILE_BYTES = 2**20
+_PAGE_BYTES = 4096
 
 
 def offloadable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -56,7 +61,7 @@ def automatic_blocks(
         return
     if (callable_member or not children) and (
         sum(p.nbytes for p in module.parameters()) <= most_bytes
-        or sum(p.dim() > 1 for p in module.parameters()) <= 1
+        or (not children and sum(p.dim() > 1 for p in module.parameters()) <= 1)
     ):
         yield module
         return
@@ -80,3 +85,68 @@ def chosen_blocks(module: nn.Module, choice: BlockChoice) -> Iterator[nn.Module]
         if not matches:
             raise Error(f"blocks names {wanted!r}, which is no part of this model")
         yield from matches
+
+
+class Parts:
+    """A module's weights as the engine sees them: tiles, most of them whole, grouped in blocks.
+
+    Making it sets `options.blocks`.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        origins: dict[str, Origin],
+        options: _native.EngineOptions,
+        choice: BlockChoice | None,
+    ) -> None:
+        room = _native.room_for_a_block(options)
+        oversized = _oversized_weights(module, room)
+        self.specs: list[_native.ParameterSpec] = []
+        self.tiles: dict[str, list[Tile]] = {}
+        whole: dict[nn.Parameter, int] = {}
+        for name, origin in origins.items():
+            parameter = module.get_parameter(name)
+            tile_bytes = max(room // 4, _LEAST_TILE_BYTES) if parameter in oversized else None
+            self.tiles[name] = []
+            for rows in _rows_of_tiles(origin.like, tile_bytes):
+                self.tiles[name].append(Tile(len(self.specs), rows))
+                self.specs.append(origin.spec(name, rows))
+            if len(self.tiles[name]) == 1:
+                whole[parameter] = len(self.specs) - 1
+
+        # A sixth, so that several blocks can be on the move at once.
+        most_bytes = min(room // 6, 2**30)
+        found = (
+            automatic_blocks(module, most_bytes)
+            if choice is None
+            else chosen_blocks(module, choice)
+        )
+        members = {block: [p for p in block.parameters() if p in whole] for block in found}
+        self.blocks = {block: parameters for block, parameters in members.items() if parameters}
+        options.blocks = [[whole[p] for p in parameters] for parameters in self.blocks.values()]
+
+
+def _oversized_weights(module: nn.Module, room: int) -> set[torch.Tensor]:
+    """Tiling changes the order of sums, so only what could not run otherwise is tiled."""
+    return {
+        layer.weight
+        for layer in module.modules()
+        if isinstance(layer, nn.Linear | nn.Embedding)
+        and sum(-(-p.nbytes // _PAGE_BYTES) * _PAGE_BYTES for p in layer.parameters(recurse=False))
+        > room
+        and "weight" in dict(layer.named_parameters(recurse=False))
+    }
+
+
+def _rows_of_tiles(like: torch.Tensor, tile_bytes: int | None) -> list[slice | None]:
+    """None stands for the whole."""
+    if (
+        tile_bytes is None
+        or like.nbytes <= tile_bytes
+        or like.dim() != 2
+        or not like.is_contiguous()
+    ):
+        return [None]
+    step = max(1, tile_bytes // like[0].nbytes)
+    return [slice(row, min(row + step, len(like))) for row in range(0, len(like), step)]

@@ -18,6 +18,12 @@ tree_leaves = _pytree.tree_leaves
 _DATA: Any = torch._C.TensorBase.data
 
 
+def get_data(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor.data`, past any override in its class."""
+    data: torch.Tensor = _DATA.__get__(tensor)
+    return data
+
+
 def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     """`tensor.data = data`, past any override in its class."""
     with without_torch_function():
@@ -51,6 +57,11 @@ def current_stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
 
 
+def on_gpu_out_of_memory(callback: Callable[..., None]) -> None:
+    torch.cuda.init()
+    torch._C._cuda_attach_out_of_memory_observer(callback)  # type: ignore[attr-defined]
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether its elements fill one run of memory, in some order of dimensions."""
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
@@ -79,3 +90,23 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+FOREACH_NORM = torch.ops.aten._foreach_norm.Scalar
+FOREACH_ZERO = torch.ops.aten._foreach_zero_.default
+FOREACH_SCALINGS = torch.ops.aten._foreach_mul_.Tensor, torch.ops.aten._foreach_mul_.Scalar
+UNSCALE_GRADIENTS = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+
+
+def load_shapes(path: str) -> Any:
+    """`torch.load` that reads no values, and notes where in the file they are."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with FakeTensorMode():
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def offset_in_file(tensor: torch.Tensor) -> int:
+    """Where the storage of a tensor from `load_shapes` starts."""
+    storage: Any = tensor.untyped_storage()
+    return int(storage._checkpoint_offset)

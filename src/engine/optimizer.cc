@@ -9,13 +9,16 @@
 namespace overspill {
 namespace {
 
-// Where one chunk's share of a field is within the chunk's extent, and how long an element is.
+// Where one chunk's share of a field is within its extent, and how long an element is.
 struct FieldSlice {
   std::size_t offset_bytes;
   std::size_t element_bytes;
 };
 
 FieldSlice slice_of(const StateLayout& layout, Field field, std::size_t chunk) {
+  if (field == Field::kWeight) {
+    return {chunk * layout.chunk_elements * size_of(layout.dtype), size_of(layout.dtype)};
+  }
   if (field == Field::kMasterExtra) {
     return {2 * layout.moment_bytes(chunk), layout.extra_element_bytes()};
   }
@@ -112,33 +115,38 @@ void Engine::write(ParameterId id, Field field, Address from, Stream stream) {
                 Place::of(from) + chunk * layout.chunk_elements * element_bytes);
   }
   parameter.has_moments |= field != Field::kMasterExtra;
-  parameter.has_master_extra = field == Field::kMasterExtra;
+  parameter.has_master_extra |= field == Field::kMasterExtra;
 }
 
-std::shared_ptr<void> Engine::snapshot(ParameterId id, Field field, const std::string& folder) {
+std::shared_ptr<void> Engine::snapshot(std::span<const ParameterId> ids, Field field,
+                                       const std::string& folder) {
   const auto turn = impl_->take_turn();
-  Store& store = impl_->tiers.store();
-  const std::string& backing = folder.empty() ? impl_->tiers.scratch().folders().front() : folder;
-  const Parameter& parameter = field == Field::kWeight ? impl_->owned(id) : impl_->parameter(id);
-  const StateLayout layout = impl_->tiers.state_layout(parameter);
-  if (field == Field::kWeight) {
-    const auto read = [&](std::size_t offset, std::size_t bytes, std::byte* buffer) {
-      store.read(parameter.weight, offset, bytes, Place::of(Address{buffer}));
-    };
-    return take_snapshot(parameter.bytes(), layout.chunk_elements * sizeof(float), read, backing);
+  std::size_t total = 0;
+  for (const ParameterId id : ids) {
+    const Parameter& parameter = field == Field::kWeight ? impl_->owned(id) : impl_->parameter(id);
+    if (field != Field::kWeight && !parameter.has_moments) {
+      throw Error(parameter.name + " has no optimizer state yet");
+    }
+    total +=
+        parameter.elements * slice_of(impl_->tiers.state_layout(parameter), field, 0).element_bytes;
   }
 
-  if (!parameter.has_moments) throw Error(parameter.name + " has no optimizer state yet");
-  const std::size_t element_bytes = slice_of(layout, field, 0).element_bytes;
-  if (element_bytes == 0 || (field == Field::kMasterExtra && !parameter.has_master_extra))
-    return {};
-  const std::size_t step_bytes = layout.chunk_elements * element_bytes;
-  const auto read = [&](std::size_t offset, std::size_t bytes, std::byte* buffer) {
-    const std::size_t chunk = offset / step_bytes;
-    store.read(parameter.state[chunk], slice_of(layout, field, chunk).offset_bytes, bytes,
-               Place::of(Address{buffer}));
-  };
-  return take_snapshot(parameter.elements * element_bytes, step_bytes, read, backing);
+  SnapshotWriter writer(total, folder.empty() ? impl_->tiers.scratch().folders().front() : folder);
+  for (const ParameterId id : ids) {
+    const Parameter& parameter = impl_->parameters[id];
+    const StateLayout layout = impl_->tiers.state_layout(parameter);
+    for (std::size_t chunk = 0; chunk < layout.chunks(); ++chunk) {
+      const auto [offset, element_bytes] = slice_of(layout, field, chunk);
+      std::vector<std::byte> piece(layout.elements_in(chunk) * element_bytes);
+      if (!piece.empty() && (field != Field::kMasterExtra || parameter.has_master_extra)) {
+        impl_->tiers.store().read(
+            field == Field::kWeight ? parameter.weight : parameter.state[chunk], offset,
+            piece.size(), Place::of(Address{piece.data()}));
+      }
+      writer.append(piece.data(), piece.size());
+    }
+  }
+  return writer.finish();
 }
 
 }  // namespace overspill

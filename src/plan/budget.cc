@@ -4,7 +4,9 @@
 #include <string>
 
 #include "base/bytes.h"
+#include "base/system.h"
 #include "memory/allocator.h"
+#include "memory/footprint.h"
 #include "overspill/error.h"
 #include "plan/staging.h"
 
@@ -46,6 +48,15 @@ std::size_t settle_budget(Tier tier, std::optional<std::size_t> given, Supply su
                       ", but this model needs " + format_bytes(least) + " at a time." + remedy);
   }
   return *given;
+}
+
+std::size_t room_for_a_block(const EngineOptions& options) {
+  if (options.gpu) {
+    return largest_within(Tier::kGpu,
+                          options.budgets.gpu_bytes.value_or(options.gpu_allowance_bytes / 2));
+  }
+  const std::size_t budget = options.budgets.ram_bytes.value_or(host_memory().available_bytes / 2);
+  return round_down(saturating_sub(budget, Staging::most_bytes_within(budget)), kPageBytes);
 }
 
 }  // namespace overspill

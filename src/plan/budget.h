@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <optional>
 
-#include "overspill/types.h"
+#include "overspill/engine.h"
 #include "plan/placement.h"
 
 namespace overspill {
@@ -18,5 +18,8 @@ struct Supply {
 // activations. Throws BudgetError if the machine has less, or if the workload needs more.
 std::size_t settle_budget(Tier tier, std::optional<std::size_t> given, Supply supply,
                           const Workload& workload);
+
+// About the most that one block of weights may take, for a caller that is choosing blocks.
+std::size_t room_for_a_block(const EngineOptions& options);
 
 }  // namespace overspill

@@ -24,6 +24,10 @@ struct Staging {
     return {std::clamp(std::min(useful, affordable), kLeastUnitBytes, kMostUnitBytes)};
   }
 
+  static std::size_t most_bytes_within(std::size_t ram_bytes) {
+    return std::clamp(padded(ram_bytes / 8), kUnits * kLeastUnitBytes, kUnits * kMostUnitBytes);
+  }
+
   // The smallest RAM budget that leaves `bytes` beside its staging, as every larger one does.
   static std::size_t budget_leaving(std::size_t bytes) {
     return bytes + std::clamp(padded(ceil_div(bytes, 7)), kUnits * kLeastUnitBytes,

@@ -1,34 +1,50 @@
 #include "store/snapshot.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
-#include <vector>
+#include <cstdint>
+#include <utility>
 
 #include "base/bytes.h"
-#include "io/file.h"
+#include "memory/page_sweeper.h"
 
 namespace overspill {
 
-std::shared_ptr<void> take_snapshot(std::size_t bytes, std::size_t step_bytes,
-                                    const ReadRange& read, const std::string& folder) {
-  auto buffer = std::make_shared<std::vector<std::byte>>(std::min(bytes, step_bytes));
-  if (bytes <= std::min(step_bytes, 16 * kKiB)) {
-    read(0, bytes, buffer->data());
-    return {buffer, buffer->data()};
+SnapshotWriter::SnapshotWriter(std::size_t bytes, const std::string& folder) : bytes_(bytes) {
+  if (bytes > 16 * kKiB) file_ = File::create_unnamed(folder, Caching::kBuffered);
+}
+
+// Written with system calls, because a full disk under a mapping is a fatal signal.
+void SnapshotWriter::append(const std::byte* data, std::size_t bytes) {
+  if (file_) {
+    file_->write(data, bytes, written_);
+  } else {
+    small_.insert(small_.end(), data, data + bytes);
   }
-  // Written with system calls, because a full disk under a mapping is a fatal signal.
-  const auto file = File::create_unnamed(folder, Caching::kBuffered);
-  for (std::size_t at = 0; at < bytes; at += step_bytes) {
-    const std::size_t count = std::min(step_bytes, bytes - at);
-    read(at, count, buffer->data());
-    file->write(buffer->data(), count, at);
+  written_ += bytes;
+}
+
+std::shared_ptr<void> SnapshotWriter::finish() {
+  if (!file_) {
+    const auto owner = std::make_shared<std::vector<std::byte>>(std::move(small_));
+    return {owner, owner->data()};
   }
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
-                    file->descriptor(), 0);
-  if (data == MAP_FAILED) file->fail("map", errno);
-  return {data, [bytes](void* mapping) { munmap(mapping, bytes); }};
+  void* data = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, file_->descriptor(), 0);
+  if (data == MAP_FAILED) file_->fail("map", errno);
+  return swept_mapping(data, bytes_);
+}
+
+std::shared_ptr<void> move_to_snapshot(std::byte* data, std::size_t bytes,
+                                       const std::string& folder) {
+  SnapshotWriter writer(bytes, folder);
+  writer.append(data, bytes);
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  const std::size_t page = getpagesize();
+  const std::size_t head = round_up(address, page) - address;
+  madvise(data + head, round_down(saturating_sub(bytes, head), page), MADV_DONTNEED);
+  return writer.finish();
 }
 
 }  // namespace overspill

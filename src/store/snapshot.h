@@ -1,18 +1,35 @@
 #pragma once
 
 #include <cstddef>
-#include <functional>
 #include <memory>
 #include <string>
+#include <vector>
+
+#include "io/file.h"
 
 namespace overspill {
 
-// Fills `buffer` with `bytes` bytes from `offset`, which is a multiple of the page size.
-using ReadRange = std::function<void(std::size_t offset, std::size_t bytes, std::byte* buffer)>;
+// Builds a private copy of some bytes, a piece at a time. Unless it is small, it is a mapping of an
+// unnamed file, whose pages are given back soon after they are touched. So code that reads through
+// any number of snapshots, as torch.save does, takes almost no RAM.
+class SnapshotWriter {
+ public:
+  // These throw StorageError.
+  SnapshotWriter(std::size_t bytes, const std::string& folder);
+  void append(const std::byte* data, std::size_t bytes);
+  // After all the bytes have been appended.
+  std::shared_ptr<void> finish();
 
-// A private copy of `bytes` bytes, read `step_bytes` at a time. Unless it is small it is a mapping
-// of an unnamed file in `folder`, and takes no RAM until it is touched. Throws StorageError.
-std::shared_ptr<void> take_snapshot(std::size_t bytes, std::size_t step_bytes,
-                                    const ReadRange& read, const std::string& folder);
+ private:
+  std::size_t bytes_;
+  std::size_t written_ = 0;
+  std::vector<std::byte> small_;
+  std::shared_ptr<File> file_;
+};
+
+// Moves the caller's bytes into a snapshot, and returns their pages to the system. They are
+// undefined afterwards, though the caller must still free them.
+std::shared_ptr<void> move_to_snapshot(std::byte* data, std::size_t bytes,
+                                       const std::string& folder);
 
 }  // namespace overspill

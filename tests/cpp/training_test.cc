@@ -74,7 +74,7 @@ class Job {
     }
     Weights weights = initial_weights();
     for (const ParameterId id : ids) {
-      const auto values = engine_.snapshot(id, Field::kWeight);
+      const auto values = engine_.snapshot({&id, 1}, Field::kWeight);
       select_cpu_kernels().convert(DType::kFloat32, weights[id].data(), setting_.dtype,
                                    values.get(), weights[id].size());
     }

@@ -1,8 +1,10 @@
+import os
+
 import pytest
 import torch
 
 # Small models are slower on many threads.
-torch.set_num_threads(min(2, torch.get_num_threads()))
+torch.set_num_threads(1)
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -26,3 +28,14 @@ def tight(device, tmp_path):
     """Budgets under which the small models' weights and state both spill to disk."""
     ram = "600KiB" if device == "cuda" else "1MiB"
     return {"device": device, "gpu": "512KiB", "ram": ram, "disk": tmp_path / "scratch"}
+
+
+@pytest.fixture
+def fresh_accelerate(monkeypatch):
+    """accelerate keeps its device and precision in globals and in the environment."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()

@@ -2,6 +2,7 @@
 
 import copy
 
+import tokenizers
 import torch
 import transformers
 from torch import nn
@@ -25,6 +26,15 @@ def llama(dtype=torch.float32, tied=True, layers=6, vocabulary=384):
     return transformers.AutoModelForCausalLM.from_config(
         config, dtype=dtype, attn_implementation="eager"
     )
+
+
+def save_with_tokenizer(folder, texts, dtype=torch.float32):
+    llama(dtype).save_pretrained(folder)
+    words = tokenizers.ByteLevelBPETokenizer()
+    words.train_from_iterator(texts, vocab_size=300, special_tokens=["<end>"], show_progress=False)
+    backend = tokenizers.Tokenizer.from_str(words.to_str())
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+    tokenizer.save_pretrained(folder)
 
 
 def mlp(width=160, layers=12):

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,6 +72,15 @@ def test_a_budget_beyond_the_machine_is_refused(device):
         overspill.offload(mlp(8), device=device, **{name: "900T"})
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_running_out_of_gpu_memory_names_the_remedy():
+    model = overspill.offload(mlp(), gpu="1MiB")
+    too_many = torch.zeros(160, device="cuda").expand(2**32, 160)
+    with pytest.warns(UserWarning, match="lower gpu"), pytest.raises(torch.OutOfMemoryError):
+        model(too_many)
+    assert model(too_many[:2]).isfinite().all()
+
+
 def test_an_unwritable_scratch_folder_is_refused_and_the_model_is_untouched(device, tmp_path):
     (tmp_path / "file").touch()
     model = llama()
@@ -95,35 +105,11 @@ def test_the_default_folder_is_never_on_tmpfs(tight, monkeypatch):
             overspill.offload(llama(), **tight | {"disk": None})
 
 
-MEASURE_RSS = """
-import re, sys, torch, overspill
-
-def peak():
-    return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-
-def job(source, out):
-    model = overspill.load(source, device="cpu", ram=int(sys.argv[4]), disk=out).train()
-    model.gradient_checkpointing_enable()
-    optimizer = overspill.AdamW(model.parameters())
-    tokens = torch.arange(16)[None]
-    for _ in range(2):
-        model(input_ids=tokens, labels=tokens).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-    model.save_pretrained(out)
-
-job(sys.argv[1], sys.argv[3])
-own = peak()
-job(sys.argv[2], sys.argv[3])
-print(peak() - own)
-"""
-
-
-def test_peak_rss_stays_within_the_budget_from_load_to_save(tmp_path):
-    """PyTorch's own share is what the same job takes with a tiny model."""
-    budget = 96 * 2**20
-    llama().save_pretrained(tmp_path / "tiny")
+@pytest.fixture(scope="module")
+def tiny_and_large(tmp_path_factory):
+    """The large one's weights are 2.4 times the budget below, and its whole state 10 times."""
+    folder = tmp_path_factory.mktemp("models")
+    llama().save_pretrained(folder / "tiny")
     config = transformers.LlamaConfig(
         vocab_size=2048,
         hidden_size=512,
@@ -131,14 +117,19 @@ def test_peak_rss_stays_within_the_budget_from_load_to_save(tmp_path):
         num_hidden_layers=14,
         num_attention_heads=8,
     )
-    large = transformers.LlamaForCausalLM(config)
-    large.save_pretrained(tmp_path / "large")
-    assert 4 * large.num_parameters() > 2 * budget  # And the whole state is four times that.
+    transformers.LlamaForCausalLM(config).save_pretrained(folder / "large")
+    return folder / "tiny", folder / "large"
 
-    arguments = [str(tmp_path / name) for name in ("tiny", "large", "out")]
-    command = [sys.executable, "-c", MEASURE_RSS, *arguments, str(budget)]
+
+@pytest.mark.parametrize(("job", "layers_beside"), [("loop", 1), ("trainer", 2)])
+def test_peak_rss_stays_within_the_budget_from_load_to_save(
+    tiny_and_large, tmp_path, job, layers_beside
+):
+    """Beside the budget, PyTorch holds a layer's gradients, and Trainer a shard that it loads."""
+    budget, layer_bytes = 96 * 2**20, 16 * 2**20
+    program = Path(__file__).with_name("measure_rss.py")
+    command = [sys.executable, program, job, *tiny_and_large, tmp_path, str(budget)]
     # Otherwise malloc keeps a varying amount of what PyTorch has freed.
     prompt_frees = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}
-    growth = int(subprocess.check_output(command, env=prompt_frees))
-    layer_gradients = 4 * sum(p.numel() for p in large.model.layers[0].parameters())
-    assert budget / 2 < growth < budget + layer_gradients
+    growth = int(subprocess.check_output(command, env=prompt_frees).split()[-1])
+    assert budget / 2 < growth < budget + layers_beside * layer_bytes

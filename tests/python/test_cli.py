@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-import tokenizers
 import torch
 import transformers
 from typer.testing import CliRunner
@@ -13,28 +12,16 @@ from typer.testing import CliRunner
 from overspill._cli import job, precision
 from overspill._cli.documents import read_documents
 from overspill._cli.main import app
-from support import assert_same_weights, llama
+from support import assert_same_weights, llama, save_with_tokenizer
 
 SENTENCES = [f"Fact {i}: the café on street {i * 7} opens at {i % 12}." for i in range(30)]
 JSON_LINES = "".join(json.dumps({"id": 1, "text": s}, ensure_ascii=False) + "\n" for s in SENTENCES)
 
 
-def save_model(folder, dtype=torch.float32):
-    llama(dtype).save_pretrained(folder)
-    words = tokenizers.ByteLevelBPETokenizer()
-    words.train_from_iterator(
-        SENTENCES, vocab_size=300, special_tokens=["<end>"], show_progress=False
-    )
-    backend = tokenizers.Tokenizer.from_str(words.to_str())
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<end>"
-    ).save_pretrained(folder)
-
-
 @pytest.fixture
 def train(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    save_model("model")
+    save_with_tokenizer("model", SENTENCES)
     (tmp_path / "data.jsonl").write_text(JSON_LINES, encoding="utf-8")
 
     def run(*flags, model="model"):
@@ -96,7 +83,7 @@ def test_the_installed_command_shows_progress_and_the_report(train, tmp_path):
 
 @pytest.mark.parametrize("fast_bf16", [False, True])
 def test_bf16_is_used_only_where_it_is_fast(train, monkeypatch, fast_bf16):
-    save_model("model", torch.bfloat16)
+    save_with_tokenizer("model", SENTENCES, torch.bfloat16)
     monkeypatch.setattr(job, "has_fast_bf16", lambda _: fast_bf16)
     run = train("--steps=1")
     assert ("computes in fp32" in run.stderr) != fast_bf16

@@ -1,6 +1,7 @@
 """overspill.load and save_pretrained, on checkpoints as they are published and as they break."""
 
 import json
+import sys
 
 import pytest
 import safetensors.torch
@@ -135,6 +136,115 @@ def quantize(folder):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+class Payload:
+    def __reduce__(self):
+        return pytest.fail, ("code in a checkpoint was run",)
+
+
+def as_archive(change, **options):
+    def convert(folder):
+        tensors = safetensors.torch.load_file(folder / "model.safetensors")
+        torch.save(change(tensors), folder / "pytorch_model.bin", **options)
+        (folder / "model.safetensors").unlink()
+
+    return convert
+
+
+def with_shared_and_strided_storage(tensors):
+    packed = torch.cat(
+        [tensors["model.norm.weight"] * 2, tensors["model.embed_tokens.weight"].flatten()]
+    )
+    embedding = packed[64:].view(-1, 64)
+    shared = {
+        "model.norm.weight": packed[:64],
+        "model.embed_tokens.weight": embedding,
+        "lm_head.weight": embedding,
+    }
+    return tensors | shared | {NAME: tensors[NAME].T.contiguous().T}
+
+
+def in_two_archives(folder):
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    shard_of = {name: f"part-{i % 2}.bin" for i, name in enumerate(tensors)}
+    for shard in set(shard_of.values()):
+        torch.save(
+            {name: t for name, t in tensors.items() if shard_of[name] == shard}, folder / shard
+        )
+    (folder / "pytorch_model.bin.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": shard_of})
+    )
+    (folder / "model.safetensors").unlink()
+
+
+def without_prefix(tensors):
+    for name in list(tensors):
+        tensors[name.removeprefix("model.")] = tensors.pop(name)
+
+
+FORMS = {
+    "archive": as_archive(with_shared_and_strided_storage),
+    "sharded archive": in_two_archives,
+    "no prefix": lambda f: rewrite(f, without_prefix),
+    "float64": lambda f: rewrite(f, lambda t: t.update({NAME: t[NAME].double()})),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_checkpoints_as_published(tight, folder, form):
+    FORMS[form](folder)
+    plain = from_pretrained(folder).to(tight["device"])
+    model = overspill.load(folder, **tight)
+    assert_identical_weights(model, plain)
+    assert language_loss(model, 0) == language_loss(plain, 0)
+    assert (
+        overspill.report(model).moved_bytes["disk_written"] < 2 * plain.get_parameter(NAME).nbytes
+    )
+
+
+def test_the_base_of_a_checkpoint_with_a_prefix(tight, folder):
+    model = overspill.load(folder, auto_class=transformers.AutoModel, **tight)
+    assert_identical_weights(model, from_pretrained(folder).model)
+
+
+def test_old_names_are_renamed(tight, tmp_path):
+    config = transformers.BertConfig(
+        hidden_size=48, num_hidden_layers=1, intermediate_size=8, vocab_size=99
+    )
+    plain = transformers.BertModel(config)
+    for parameter in plain.parameters():
+        torch.nn.init.normal_(parameter)
+    plain.save_pretrained(tmp_path)
+
+    def rename(tensors):
+        for name in list(tensors):
+            old = name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+            tensors[old] = tensors.pop(name)
+
+    rewrite(tmp_path, rename)
+    assert_identical_weights(overspill.load(tmp_path, **tight), plain)
+
+
+def test_remote_code_needs_the_flag(folder, monkeypatch, tmp_path):
+    monkeypatch.setattr(
+        transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules")
+    )
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (folder / "own.py").write_text(
+        "import transformers\n"
+        "class OwnConfig(transformers.LlamaConfig):\n    model_type = 'own'\n"
+        "class Own(transformers.LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    plain = from_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "own"}
+    config["auto_map"] = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(overspill.FormatError, match="trust_remote_code=True"):
+        overspill.load(folder)
+    model = overspill.load(folder, trust_remote_code=True)
+    assert type(model).__name__ == "Own"
+    assert_identical_weights(model, plain)
+
+
 DAMAGE = {
     f"no tensor for {NAME}": lambda f: rewrite(f, lambda t: t.pop(NAME)),
     rf"{NAME} in .* has shape \[3\]": lambda f: rewrite(
@@ -149,6 +259,10 @@ DAMAGE = {
     r"lacks absent\.safetensors": index_naming("absent.safetensors"),
     "outside its folder": index_naming("../elsewhere.safetensors"),
     "quantization_config": quantize,
+    "is GGUF": lambda f: (f / "model.safetensors").rename(f / "model.Q4_K_M.gguf"),
+    "holds more than weights": as_archive(lambda tensors: {"model": Payload()}),
+    "does not hold a state dict": as_archive(lambda tensors: list(tensors.values())),
+    r"before 1\.6": as_archive(dict, _use_new_zipfile_serialization=False),
 }
 
 

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from .. import _torch_private as private
 from .._native import FormatError
+from .._origin import Range, slice_ranges
 from .safetensors import Entry
 
 aten = torch.ops.aten
@@ -22,13 +23,6 @@ _CPU = torch.device("cpu")
 _SAME_ORDER = (aten.alias.default, aten.detach.default, aten.view.default, aten.unsqueeze.default)
 _COPIES = (aten.clone.default, aten._to_copy.default)
 _MOST_RANGES = 1 << 14
-
-
-class Range(NamedTuple):
-    path: str
-    offset_bytes: int
-    elements: int
-    dtype: torch.dtype
 
 
 class DeferredTensor(torch.Tensor):
@@ -58,6 +52,13 @@ class DeferredTensor(torch.Tensor):
     @staticmethod
     def of(entry: Entry) -> DeferredTensor:
         like = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
+        if entry.strides is not None:
+            span = 1 + sum((n - 1) * s for n, s in zip(entry.shape, entry.strides, strict=True))
+            flat = DeferredTensor.of(entry._replace(shape=(span,), strides=None))
+            return DeferredTensor(
+                like,
+                lambda: flat.evaluate().as_strided(entry.shape, entry.strides or ()).contiguous(),
+            )
         ranges = [Range(entry.path, entry.offset_bytes, like.numel(), entry.dtype)]
         return DeferredTensor(like, lambda: _read(entry), ranges)
 
@@ -75,7 +76,7 @@ class DeferredTensor(torch.Tensor):
     def tolist(self) -> Any:
         return self.evaluate().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"DeferredTensor(shape={list(self.shape)}, dtype={self.dtype})"
 
     @classmethod
@@ -163,16 +164,5 @@ def _interleave(tensors: Sequence[torch.Tensor], rows: int) -> list[Range] | Non
             if ranges is None:
                 return None
             length = tensor.numel() // rows
-            joined += _slice(ranges, row * length, (row + 1) * length)
+            joined += slice_ranges(ranges, row * length, (row + 1) * length)
     return joined
-
-
-def _slice(ranges: list[Range], begin: int, end: int) -> list[Range]:
-    parts, start = [], 0
-    for part in ranges:
-        skip, stop = max(0, begin - start), min(part.elements, end - start)
-        if stop > skip:
-            offset = part.offset_bytes + skip * part.dtype.itemsize
-            parts.append(Range(part.path, offset, stop - skip, part.dtype))
-        start += part.elements
-    return parts

@@ -11,8 +11,9 @@ from torch import nn
 
 from .. import _interop as interop
 from .. import _torch_private as private
-from .._native import Error, FileRange, FormatError
-from .._offload import Origin, attach, check_budgets
+from .._native import Error, FormatError
+from .._offload import attach, check_budgets
+from .._origin import Origin, Range
 from .._structure import BlockChoice, offloadable_parameters
 from . import checkpoint
 from .deferred import DeferredTensor
@@ -50,7 +51,7 @@ def load(
             raise Error(f"overspill.load takes no {name}: gpu, ram and disk say where weights go")
     dtype = interop.resolve_dtype(dtype or kwargs.pop("torch_dtype", None))
     blocks = blocks if blocks is None or isinstance(blocks, str | type) else list(blocks)
-    variant = kwargs.pop("variant", None)
+    variant, use_safetensors = kwargs.pop("variant", None), kwargs.pop("use_safetensors", None)
     hub = {name: kwargs.pop(name) for name in checkpoint.HUB_ARGUMENTS if name in kwargs}
     trust = {"trust_remote_code": kwargs.pop("trust_remote_code", False)}
     config = kwargs.pop("config", None)
@@ -63,14 +64,14 @@ def load(
     skeleton = _skeleton(config, auto_class, source, trust)
     # Before any download. Where only the weights can tell their dtype, budgets are checked later.
     if (expected_dtype := dtype or skeleton.config.dtype) is not None:
-        check_budgets(skeleton.to(expected_dtype), compute_device, options, blocks)
+        check_budgets(skeleton.to(expected_dtype), options, blocks)
     else:
         scratch_only = interop.engine_options(compute_device, None, None, disk)
-        check_budgets(nn.Module(), compute_device, scratch_only, None)
+        check_budgets(nn.Module(), scratch_only, None)
     if random_weights:
         tensors = _random_tensors(skeleton)
     else:
-        entries = checkpoint.find_tensors(source, variant, **hub)
+        entries = checkpoint.find_tensors(source, variant, use_safetensors, **hub)
         tensors = {name: DeferredTensor.of(entry) for name, entry in entries.items()}
     if skeleton.can_generate() and "generation_config" not in kwargs:
         kwargs["generation_config"] = _generation_config(source, skeleton.config, hub)
@@ -97,7 +98,9 @@ def _skeleton(config: Any, auto_class: Any, source: str, trust: dict[str, bool])
     """The model on the meta device. Building it is the public way to resolve an auto class."""
     if auto_class is None:
         remote = [name for name in getattr(config, "auto_map", {}) if name.startswith("AutoModel")]
-        names = [*(config.architectures or []), *sorted(remote, key=len, reverse=True)]
+        # A model with its own code may reuse the name of a class in transformers.
+        names = sorted(remote, key=len, reverse=True) if trust["trust_remote_code"] else []
+        names += config.architectures or []
         causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         names.append("AutoModelForCausalLM" if causal else "AutoModel")
         auto_class = next(filter(None, (getattr(transformers, name, None) for name in names)))
@@ -195,8 +198,7 @@ def _take_origins(model: nn.Module) -> dict[str, Origin]:
     return origins
 
 
-def _file_ranges(tensor: DeferredTensor) -> list[FileRange]:
+def _file_ranges(tensor: DeferredTensor) -> list[Range]:
+    """Its ranges, if the engine can read them."""
     ranges = tensor.ranges() or []
-    if any(part.dtype not in interop.DTYPES for part in ranges):
-        return []
-    return [FileRange(p.path, p.offset_bytes, p.elements, interop.DTYPES[p.dtype]) for p in ranges]
+    return ranges if all(part.dtype in interop.DTYPES for part in ranges) else []

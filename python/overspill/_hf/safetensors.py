@@ -32,6 +32,7 @@ class Entry(NamedTuple):
     offset_bytes: int
     shape: tuple[int, ...]
     dtype: torch.dtype
+    strides: tuple[int, ...] | None = None  # None if it is contiguous.
 
 
 def read_header(path: str) -> dict[str, Entry]:

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._holders import Weight
 from .._native import StorageError
 from .._override import override
 from .._stored import StoredTensor
+from .._weight import Weight
 
 _MOST_SHARD_BYTES = 2 * 10**9
 
@@ -81,9 +81,9 @@ def _weight_of(value: Any) -> Weight | None:
 def _make_room(state: dict[str, Any]) -> int | None:
     """A shard takes RAM while it is written. Returns its largest size, if that must be limited."""
     weights = list(filter(None, map(_weight_of, state.values())))
-    if all(w.device.type == "cpu" and w.engine.is_resident(w.index) for w in weights):
+    if all(w.is_at_hand() for w in weights):
         return None
-    engine = weights[0].engine
+    engine = weights[0].place.engine
     engine.trim()
     return min(engine.report().budget_bytes["ram"] // 16, _MOST_SHARD_BYTES)
 

@@ -1,0 +1,76 @@
+"""Shrinks the default config of any transformers architecture, by the names of its settings."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+import transformers
+
+SIZES = {
+    64: "hidden_size d_model n_embd dim emb_dim embedding_size embed_dim word_embed_proj_dim "
+    "lru_width attention_hidden_size embedding_dim input_embedding_size output_embedding_size",
+    96: "intermediate_size ffn_dim d_ff n_inner d_inner decoder_ffn_dim encoder_ffn_dim dff dim_ff "
+    "ffn_hidden_size intermediate_size_mlp dense_intermediate_size feed_forward_size",
+    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "expert_ffn_hidden_size q_lora_rank kv_lora_rank moe_shared_expert_intermediate_size",
+    4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads "
+    "encoder_attention_heads num_key_value_heads num_kv_heads num_experts num_local_experts "
+    "n_routed_experts moe_num_experts linear_num_key_heads linear_num_value_heads index_n_heads "
+    "num_decoder_attention_heads num_encoder_attention_heads zero_expert_num "
+    "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth "
+    "num_decoder_layers num_encoder_layers num_blocks",
+    2: "num_experts_per_tok moe_k moe_topk top_k_experts",
+    1: "n_group topk_group mamba_n_groups n_groups",
+    16: "head_dim d_head d_kv kv_channels v_head_dim dim_head linear_key_head_dim mamba_d_head "
+    "linear_value_head_dim mamba_head_dim index_head_dim hidden_size_per_layer_input",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads mamba_d_state "
+    "state_size ssm_state_size mamba_chunk_size chunk_size",
+    128: "vocab_size vocab_size_per_layer_input mamba_d_ssm",
+    256: "max_position_embeddings n_positions max_seq_len max_target_positions",
+}
+SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
+# Where an architecture's settings must agree in a way that their names do not tell.
+EXCEPTIONS: dict[str, dict[str, Any]] = {
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "mamba2": {"num_heads": 8},
+    "xmod": {"default_language": "en_XX"},
+}
+
+
+def tiny_config(model_type: str) -> Any:
+    kind = transformers.CONFIG_MAPPING[model_type]
+    return kind(**_shrunk(kind()) | EXCEPTIONS.get(model_type, {}))
+
+
+def _shrunk(default: Any) -> dict[str, Any]:
+    """The arguments that make a small config. Settings derived from others are left to follow."""
+    names = (
+        {field.name for field in dataclasses.fields(default)}
+        if dataclasses.is_dataclass(default)
+        else set()
+    )
+    declared = inspect.signature(type(default)).parameters
+    settings: dict[str, Any] = {}
+    for name in names | set(declared):
+        value = vars(default).get(name)
+        if isinstance(value, transformers.PreTrainedConfig):
+            settings[name] = _shrunk(value) | {"model_type": value.model_type}
+        elif name in SMALL and (type(value) is int or (value is None and name in NEVER_UNSET)):
+            settings[name] = SMALL[name]
+        elif name.endswith("_token_id") and value is not None:
+            settings[name] = value if type(value) is int and value < 3 else 2
+        elif name == "is_decoder":
+            settings[name] = True
+    if "qk_rope_head_dim" in settings:
+        settings.pop("head_dim", None)
+    return settings
+
+
+NEVER_UNSET = {
+    "num_key_value_heads",
+    "num_experts_per_tok",
+    "n_routed_experts",
+    "num_experts",
+    "n_group",
+    "topk_group",
+}

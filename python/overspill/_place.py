@@ -1,0 +1,66 @@
+"""A parameter's place in an engine."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from . import _interop as interop
+from . import _torch_private as private
+from ._native import Engine, Field
+
+
+class Tile(NamedTuple):
+    """Rows that the engine treats as a parameter of their own."""
+
+    index_in_engine: int
+    rows: slice | None  # None if the parameter is in one piece.
+
+    def of(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole if self.rows is None else whole[self.rows]
+
+
+class Place:
+    def __init__(
+        self, engine: Engine, tiles: Sequence[Tile], like: torch.Tensor, device: torch.device
+    ) -> None:
+        self.engine = engine
+        self.tiles = tiles
+        self.like = like  # On the meta device, with the parameter's geometry and dtype.
+        self.device = device
+        self.indices = [tile.index_in_engine for tile in tiles]
+        self.first = self.indices[0]
+        self.is_tiled = len(tiles) > 1
+        self.layouts = {t.index_in_engine: interop.layout_of(t.of(like), device) for t in tiles}
+
+    @property
+    def stream(self) -> int:
+        return private.current_stream(self.device)
+
+    def like_field(self, field: Field) -> torch.Tensor:
+        if field == Field.MASTER_EXTRA and self.like.dtype == torch.bfloat16:
+            return self.like.view(
+                torch.int16
+            )  # Low halves are not numbers; no cast may alter them.
+        return self.like if field == Field.WEIGHT else self.like.float()
+
+    def assemble(self, fetch: Callable[[Tile], torch.Tensor]) -> torch.Tensor:
+        """The whole: a lease if it is in one piece, and otherwise a copy."""
+        if not self.is_tiled:
+            return fetch(self.tiles[0])
+        whole = torch.empty_like(self.like, device=self.device)
+        for tile in self.tiles:
+            tile.of(whole).copy_(fetch(tile))
+        return whole
+
+    def snapshot(self, field: Field, folder: str = "") -> torch.Tensor:
+        """A copy on the host that is backed by a file."""
+        memory = self.engine.snapshot(self.indices, field, folder)
+        return interop.as_host_tensor(memory, self.like_field(field))
+
+    def write(self, field: Field, values: torch.Tensor) -> None:
+        like = self.like_field(field)
+        where = self.device if values.device == self.device else interop.CPU
+        for tile in self.tiles:
+            part = interop.conform(tile.of(values), tile.of(like), where)
+            self.engine.write(tile.index_in_engine, field, interop.address_of(part), self.stream)

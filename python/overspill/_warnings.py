@@ -1,0 +1,48 @@
+"""Advice on what happens in PyTorch's own code, where overspill cannot raise."""
+
+import contextlib
+import functools
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from . import _torch_private as private
+from ._adamw import AdamW
+from ._runtime import find_record
+
+_seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+
+def _warn_once(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if isinstance(optimizer, AdamW) or optimizer in _seen:
+        return
+    _seen.add(optimizer)
+    if any(find_record(p) for group in optimizer.param_groups for p in group["params"]):
+        warnings.warn(
+            f"{type(optimizer).__name__} gives the right result on an offloaded model, but its "
+            "state is outside the budget and its update is not overlapped. Use overspill.AdamW.",
+            stacklevel=3,
+        )
+
+
+@functools.cache
+def warn_of_other_optimizers() -> None:
+    register_optimizer_step_pre_hook(_warn_once)
+
+
+def _name_the_remedy(*_: Any) -> None:
+    # Called inside PyTorch's allocator, which should raise its own error and not this one.
+    with contextlib.suppress(Warning):
+        warnings.warn(
+            "GPU memory ran out. Activations come on top of overspill's gpu budget: lower gpu, "
+            "use a smaller batch, or turn on gradient checkpointing.",
+            stacklevel=2,
+        )
+
+
+@functools.cache
+def warn_when_gpu_memory_runs_out() -> None:
+    private.on_gpu_out_of_memory(_name_the_remedy)

@@ -1,0 +1,127 @@
+"""transformers' Trainer and its kin, unpatched."""
+
+import copy
+import shutil
+
+import pytest
+import torch
+import transformers
+
+import overspill
+from support import (
+    assert_identical_weights,
+    assert_same_weights,
+    llama,
+    save_with_tokenizer,
+    seeded,
+)
+
+pytestmark = pytest.mark.usefixtures("fresh_accelerate")
+
+ROWS = [
+    {"input_ids": row, "labels": row} for row in torch.randint(99, (32, 12), generator=seeded(0))
+]
+ADAMW = {"lr": 1e-3, "eps": 1e-4, "betas": (0.8, 0.9)}
+
+
+def arguments(folder, device, kind=transformers.TrainingArguments, **changes):
+    settings = {"max_steps": 4, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    settings |= {"learning_rate": 1e-3, "adam_epsilon": 1e-4, "adam_beta1": 0.8, "adam_beta2": 0.9}
+    settings |= {
+        "max_grad_norm": 0.05,
+        "weight_decay": 0.1,
+        "logging_steps": 1,
+        "save_strategy": "no",
+    }
+    settings |= {"report_to": [], "disable_tqdm": True, "use_cpu": device == "cpu"}
+    return kind(str(folder), **settings | changes)
+
+
+def logged(trainer):
+    keys = ("loss", "grad_norm", "eval_loss", "learning_rate")
+    return [float(row[key]) for row in trainer.state.log_history for key in keys if key in row]
+
+
+@pytest.mark.parametrize("route", ["class", "instance", "subclass", "subclass in bf16"])
+def test_it_trains_evaluates_and_logs_as_in_memory(tight, tmp_path, route):
+    in_bf16 = route.endswith("bf16")
+    args = arguments(
+        tmp_path,
+        tight["device"],
+        eval_strategy="steps",
+        eval_steps=2,
+        gradient_checkpointing=True,
+        bf16=in_bf16,
+    )
+    if route == "instance":
+        args.weight_decay = 0.0
+    data = {"args": args, "train_dataset": ROWS, "eval_dataset": ROWS[:4]}
+    plain = llama()
+    model = overspill.offload(copy.deepcopy(plain), **tight)
+    if route == "class":
+        ours = transformers.Trainer(
+            model, optimizer_cls_and_kwargs=(overspill.AdamW, ADAMW), **data
+        )
+    elif route == "instance":
+        optimizer = overspill.AdamW(model.parameters(), weight_decay=0, **ADAMW)
+        ours = transformers.Trainer(model, optimizers=(optimizer, None), **data)
+    else:
+        ours = overspill.Trainer(model, **data)
+    ours.train()
+    theirs = transformers.Trainer(plain, **data)
+    theirs.train()
+
+    assert theirs.state.log_history[0]["grad_norm"] > args.max_grad_norm
+    assert logged(ours) == pytest.approx(logged(theirs), rel=2e-3 if in_bf16 else 1e-4)
+    assert_same_weights(model, plain, atol=1e-4 if in_bf16 else 2e-6)
+    assert overspill.report(model).placement_bytes["optimizer"]["disk"] > 2**20
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_resuming_from_a_rotated_and_moved_checkpoint(tight, tmp_path, dtype):
+    llama(dtype).save_pretrained(tmp_path / "model")
+
+    def trainer(name, **changes):
+        model = overspill.load(tmp_path / "model", attn_implementation="eager", **tight)
+        return overspill.Trainer(
+            model, arguments(tmp_path / name, tight["device"], **changes), train_dataset=ROWS
+        )
+
+    whole = trainer("first", save_strategy="steps", save_steps=1, save_total_limit=2)
+    whole.train()
+    assert sorted(p.name for p in (tmp_path / "first").glob("check*")) == [
+        "checkpoint-3",
+        "checkpoint-4",
+    ]
+    shutil.move(tmp_path / "first" / "checkpoint-3", tmp_path / "moved")
+    shutil.rmtree(tmp_path / "first")
+    resumed = trainer("second")
+    resumed.train(resume_from_checkpoint=str(tmp_path / "moved"))
+    assert_identical_weights(resumed.model, whole.model)
+
+
+def test_another_optimizer_in_the_arguments_is_refused(tmp_path):
+    trainer = overspill.Trainer(
+        llama(), arguments(tmp_path, "cpu", optim="sgd"), train_dataset=ROWS
+    )
+    with pytest.raises(overspill.Error, match="optim is 'sgd'"):
+        trainer.train()
+
+
+def test_trl(tight, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    texts = [f"Fact {i}: the door opens at {i % 7}." for i in range(16)]
+    save_with_tokenizer(tmp_path / "model", texts)
+    args = arguments(tmp_path, tight["device"], trl.SFTConfig, bf16=False)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    model = overspill.load(tmp_path / "model", **tight)
+    logs = []
+    for each, kind in ((plain, torch.optim.AdamW), (model, overspill.AdamW)):
+        data = datasets.Dataset.from_dict({"text": texts})
+        trainer = trl.SFTTrainer(
+            each, args, train_dataset=data, optimizer_cls_and_kwargs=(kind, ADAMW)
+        )
+        trainer.train()
+        logs.append(logged(trainer))
+    assert logs[1] == pytest.approx(logs[0], rel=1e-4)
+    assert_same_weights(model, plain)
