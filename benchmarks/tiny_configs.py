@@ -20,17 +20,29 @@ SIZES = {
     "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth "
     "num_decoder_layers num_encoder_layers num_blocks",
     2: "num_experts_per_tok moe_k moe_topk top_k_experts",
-    1: "n_group topk_group mamba_n_groups n_groups",
+    1: "n_group topk_group n_shared_experts mamba_n_groups n_groups",
     16: "head_dim d_head d_kv kv_channels v_head_dim dim_head linear_key_head_dim mamba_d_head "
     "linear_value_head_dim mamba_head_dim index_head_dim hidden_size_per_layer_input",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads mamba_d_state "
     "state_size ssm_state_size mamba_chunk_size chunk_size",
-    128: "vocab_size vocab_size_per_layer_input mamba_d_ssm",
+    128: "vocab_size unpadded_vocab_size vocab_size_per_layer_input mamba_d_ssm",
     256: "max_position_embeddings n_positions max_seq_len max_target_positions",
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 # Where an architecture's settings must agree in a way that their names do not tell.
 EXCEPTIONS: dict[str, dict[str, Any]] = {
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8},
+        "ffn_config": {"ffn_hidden_size": 32, "hidden_size": 64},
+    },
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 48},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "attention_head_size": 16},
+    "zamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_hidden_layers": 6},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "mamba2": {"num_heads": 8},
     "xmod": {"default_language": "en_XX"},
@@ -67,6 +79,8 @@ def _shrunk(default: Any) -> dict[str, Any]:
 
 
 NEVER_UNSET = {
+    "head_dim",
+    "n_shared_experts",
     "num_key_value_heads",
     "num_experts_per_tok",
     "n_routed_experts",
