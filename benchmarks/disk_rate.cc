@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <numeric>
 #include <random>
 #include <string>
 #include <vector>
@@ -45,8 +46,8 @@ void measure(const std::string& folder, std::size_t tensors) {
     return static_cast<double>(engine.report().moved_bytes[counter] - before) / seconds;
   };
 
-  std::vector<ParameterId> ids;
-  for (const auto& block : options.blocks) ids.push_back(block.front());
+  std::vector<ParameterId> ids(tensors);
+  std::iota(ids.begin(), ids.end(), 0);
   engine.prepare_training(ids, false);
   const double write = rate(write_all, "disk_written");
   const double read = rate(read_all, "disk_read");

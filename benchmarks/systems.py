@@ -51,10 +51,12 @@ def pytorch(model: nn.Module) -> System:
     return System(step)
 
 
-def overspill(model: nn.Module, **budgets: str) -> System:
+def overspill(model: nn.Module, loss: str = "stock", **budgets: str) -> System:
     import overspill
 
     overspill.offload(model, **budgets)
+    if loss == "chunked":
+        overspill.chunked_loss(model)
     optimizer = overspill.AdamW(model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY)
 
     def step(tokens: torch.Tensor) -> tuple[torch.Tensor, Any]:

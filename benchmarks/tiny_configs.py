@@ -39,8 +39,20 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 48},
-    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "attention_head_size": 16},
-    "zamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_hidden_layers": 6},
+    # Its dropout draws new seeds from the system, so no two runs would agree.
+    "reformer": {
+        "hidden_dropout_prob": 0.0,
+        "local_attention_probs_dropout_prob": 0.0,
+        "axial_pos_embds": False,
+        "attn_layers": ["local"] * 2,
+        "attention_head_size": 16,
+    },
+    "zamba": {
+        "attention_hidden_size": 128,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "num_hidden_layers": 6,
+    },
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},

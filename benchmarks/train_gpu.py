@@ -1,6 +1,6 @@
 """Trains one workload in several systems, each in a process of its own, and compares them.
 
-A system is floor, pytorch, zero2 or overspill, the last with any budgets:
+A system is floor, pytorch, zero2 or overspill, the last with any budgets, and loss=chunked:
     python benchmarks/train_gpu.py 3B floor zero2 overspill:gpu=4GiB,ram=auto
 """
 

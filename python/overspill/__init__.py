@@ -8,6 +8,7 @@ from ._native import BudgetError, Error, FormatError, StorageError
 
 if _typing.TYPE_CHECKING:
     from ._adamw import AdamW
+    from ._hf.chunked_loss import chunked_loss
     from ._hf.load import load
     from ._hf.trainer import Trainer
     from ._offload import offload
@@ -21,6 +22,7 @@ __all__ = [
     "Report",
     "StorageError",
     "Trainer",
+    "chunked_loss",
     "load",
     "offload",
     "report",
@@ -32,6 +34,7 @@ _MODULES = {
     "AdamW": "._adamw",
     "Report": "._report",
     "Trainer": "._hf.trainer",
+    "chunked_loss": "._hf.chunked_loss",
     "load": "._hf.load",
     "offload": "._offload",
     "report": "._report",

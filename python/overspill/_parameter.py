@@ -76,10 +76,7 @@ class GuardedParameter(OffloadedParameter):
         kwargs = kwargs or {}
         if function in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
             return _differentiate(function, args, kwargs)
-        name = getattr(function, "__name__", "")
-        if name in ("__get__", "__set__", "__delete__"):
-            descriptor = function.__self__  # type: ignore[attr-defined]
-            name = getattr(descriptor, "fget", descriptor).__name__
+        name = private.function_name(function)
         if name in _METADATA:
             with private.without_torch_function():
                 return function(*args, **kwargs)

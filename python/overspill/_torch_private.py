@@ -68,6 +68,14 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.permute(order).is_contiguous()
 
 
+def function_name(function: Any) -> str:
+    """The name of the function, method or property that `__torch_function__` was given."""
+    name: str = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        name = getattr(function.__self__, "fget", function.__self__).__name__
+    return name
+
+
 def operator_name(operator: Operator) -> str:
     return operator._schema.name.removeprefix("aten::")
 

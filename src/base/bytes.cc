@@ -41,7 +41,7 @@ std::uint64_t parse_bytes(const std::string& text) {
     number *= std::pow(unit == "b" ? 1000 : 1024, prefix + 1);
     if (unit == "i" || unit == "ib") unit.clear();
   }
-  if (!(number >= 0 && number < 0x1p63) || !(unit.empty() || unit == "b")) {
+  if (std::isnan(number) || number < 0 || number >= 0x1p63 || (!unit.empty() && unit != "b")) {
     throw BudgetError("cannot read '" + text +
                       "' as a size. Write it like 8GiB, 512M or 1.5GB, or as \"auto\".");
   }

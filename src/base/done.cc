@@ -18,7 +18,7 @@ Done after_all(std::size_t count, Done done) {
   state->done = std::move(done);
   return [state](std::exception_ptr error) {
     {
-      const std::lock_guard lock(state->mutex);
+      const std::scoped_lock lock(state->mutex);
       if (!state->error) state->error = std::move(error);
       if (--state->left > 0) return;
     }
@@ -29,10 +29,10 @@ Done after_all(std::size_t count, Done done) {
 Waiter::~Waiter() { drain(); }
 
 Done Waiter::add() {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   ++pending_;
   return [this](std::exception_ptr error) {
-    const std::lock_guard inner(mutex_);
+    const std::scoped_lock inner(mutex_);
     if (!error_) error_ = std::move(error);
     if (--pending_ == 0) finished_.notify_all();
   };

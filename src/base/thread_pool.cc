@@ -29,7 +29,7 @@ ThreadPool::~ThreadPool() { stop(); }
 
 void ThreadPool::stop() {
   {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     stopping_ = true;
   }
   wake_.notify_all();
@@ -38,7 +38,7 @@ void ThreadPool::stop() {
 
 void ThreadPool::submit(std::function<void()> task, std::uint64_t rank) {
   // Notifying under the lock lets the task's own completion lead to the pool's destruction.
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   tasks_.emplace(rank, std::move(task));
   wake_.notify_one();
 }

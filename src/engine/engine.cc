@@ -148,6 +148,7 @@ std::vector<Lease> Engine::Impl::lease(std::span<const ExtentId> ids, bool write
   note_activity();
 
   std::vector<Lease> leases;
+  leases.reserve(ids.size());
   for (std::size_t i = 0; i < ids.size(); ++i) {
     leases.emplace_back(addresses[i],
                         [self = shared_from_this(), id = ids[i], write, context](void*) {

@@ -33,7 +33,7 @@ DiskQueue::DiskQueue(std::unique_ptr<IoBackend> backend) : backend_(std::move(ba
 
 void DiskQueue::submit(const DiskRequest& request, Priority priority, Done done) {
   const Done piece_done = after_all(ceil_div(request.bytes, kPieceBytes), std::move(done));
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   for (std::size_t at = 0; at < request.bytes; at += kPieceBytes) {
     DiskRequest piece = request;
     piece.data += at;
@@ -76,7 +76,7 @@ void DiskQueue::on_result(Piece piece, std::int64_t result) {
   }
   auto error = capture_error([&] { check_outcome(request, result, complete); });
   {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     --in_flight_;
     fill();
   }

@@ -31,12 +31,12 @@ class OpenDescriptors {
   }
 
   void add(int descriptor) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     open_.insert(descriptor);
   }
 
   void close(int descriptor) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     if (open_.erase(descriptor) > 0) ::close(descriptor);
   }
 
@@ -125,8 +125,8 @@ std::uint64_t File::free_bytes() const {
 }
 
 bool File::is_in_memory() const {
-  const auto type = file_system(*this).f_type;
-  return type == TMPFS_MAGIC || type == RAMFS_MAGIC;
+  const auto type = static_cast<std::uint32_t>(file_system(*this).f_type);
+  return type == std::uint32_t{TMPFS_MAGIC} || type == RAMFS_MAGIC;
 }
 
 void File::reserve(std::uint64_t offset, std::uint64_t bytes) const {

@@ -46,7 +46,7 @@ void Scratch::open_default() {
 
 std::uint64_t Scratch::allocate(std::size_t bytes) {
   bytes = padded(bytes);
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   const auto hole = std::ranges::find_if(holes_, [&](const auto& h) { return h.second >= bytes; });
   if (hole != holes_.end()) {
     const auto [offset, length] = *hole;
@@ -69,7 +69,7 @@ void Scratch::grow_to(std::uint64_t end) {
 }
 
 void Scratch::release(std::uint64_t offset, std::size_t bytes) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   auto hole = holes_.emplace(offset, padded(bytes)).first;
   if (hole != holes_.begin() && std::prev(hole)->first + std::prev(hole)->second == offset) --hole;
   for (auto next = std::next(hole);
@@ -81,7 +81,7 @@ void Scratch::release(std::uint64_t offset, std::size_t bytes) {
 
 std::vector<DiskRequest> Scratch::requests(bool is_write, std::byte* data, std::size_t bytes,
                                            std::uint64_t offset) const {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (files_.size() == 1) return {{files_.front().get(), is_write, data, bytes, offset}};
   std::vector<DiskRequest> result;
   for (std::uint64_t at = offset; at < offset + bytes; at += result.back().bytes) {
@@ -94,7 +94,7 @@ std::vector<DiskRequest> Scratch::requests(bool is_write, std::byte* data, std::
 }
 
 std::uint64_t Scratch::capacity_bytes() {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   open_default();
   std::uint64_t least_free = std::numeric_limits<std::uint64_t>::max();
   for (const auto& file : files_) least_free = std::min(least_free, file->free_bytes());
@@ -102,17 +102,17 @@ std::uint64_t Scratch::capacity_bytes() {
 }
 
 std::uint64_t Scratch::peak_bytes() const {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   return end_;
 }
 
 bool Scratch::any_buffered() const {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   return std::ranges::any_of(files_, [](const auto& file) { return !file->direct(); });
 }
 
 bool Scratch::any_in_memory() const {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   return std::ranges::any_of(files_, [](const auto& file) { return file->is_in_memory(); });
 }
 

@@ -27,7 +27,7 @@ class UringBackend final : public IoBackend {
   ~UringBackend() override {
     if (thread_) {
       {
-        const std::lock_guard lock(mutex_);
+        const std::scoped_lock lock(mutex_);
         stopping_ = true;
         eventfd_write(doorbell_, 1);
       }
@@ -49,7 +49,7 @@ class UringBackend final : public IoBackend {
   [[nodiscard]] const char* name() const override { return "io_uring"; }
 
   void submit(IoOperation operation) override {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     arrivals_.push_back(std::move(operation));
     if (arrivals_.size() == 1) eventfd_write(doorbell_, 1);
   }
@@ -75,7 +75,7 @@ class UringBackend final : public IoBackend {
 
   // Returns false once the back end is stopping.
   bool take_arrivals() {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     for (IoOperation& op : std::exchange(arrivals_, {})) {
       io_uring_sqe* entry = io_uring_get_sqe(&ring_);
       const auto bytes = static_cast<unsigned>(op.bytes);

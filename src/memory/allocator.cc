@@ -28,17 +28,17 @@ void Block::Release::operator()(std::byte* data) const noexcept {
 }
 
 void Allocator::set_limit(Tier tier, std::size_t bytes) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   usage_[static_cast<std::size_t>(tier)].limit_bytes = bytes;
 }
 
 Allocator::Usage Allocator::usage(Tier tier) const {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   return usage_[static_cast<std::size_t>(tier)];
 }
 
 bool Allocator::charge(Tier tier, std::size_t bytes) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   Usage& usage = usage_[static_cast<std::size_t>(tier)];
   if (usage.used_bytes + bytes > usage.limit_bytes) return false;
   usage.used_bytes += bytes;
@@ -47,7 +47,7 @@ bool Allocator::charge(Tier tier, std::size_t bytes) {
 }
 
 void Allocator::refund(Tier tier, std::size_t bytes) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   usage_[static_cast<std::size_t>(tier)].used_bytes -= bytes;
 }
 

@@ -36,14 +36,14 @@ class PageSweeper {
   }
 
   void add(void* data, std::size_t bytes) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     mappings_.emplace(data, bytes);
     // Without a thread the pages merely stay until the kernel wants them.
     if (!running_) running_ = !capture_error([this] { std::thread([this] { run(); }).detach(); });
   }
 
   void unmap(void* data, std::size_t bytes) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     mappings_.erase(data);
     munmap(data, bytes);
   }
@@ -60,7 +60,7 @@ class PageSweeper {
   void run() {
     for (std::size_t swept_level = 0;; std::this_thread::sleep_for(kSweepInterval)) {
       const std::size_t level = resident_file_bytes();
-      const std::lock_guard lock(mutex_);
+      const std::scoped_lock lock(mutex_);
       running_ = !mappings_.empty();
       if (!running_) return;
       swept_level = std::min(swept_level, level);

@@ -18,8 +18,7 @@ void Forecast::seed(const std::vector<std::size_t>& order) {
   *this = Forecast();
   append(kStep);
   for (const std::size_t extent : order) append(event_of(extent, false));
-  std::for_each(order.rbegin(), order.rend(),
-                [this](std::size_t extent) { append(event_of(extent, true)); });
+  for (std::size_t i = order.size(); i-- > 0;) append(event_of(order[i], true));
   append(kStep);
   expected_ = 1;
 }

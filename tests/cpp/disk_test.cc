@@ -29,8 +29,8 @@ class Disk : public testing::Test {
 
   // Writes two neighbouring ranges that straddle stripes, and reads them back.
   void round_trip(std::unique_ptr<IoBackend> backend, Caching caching, std::size_t folder_count) {
-    std::vector<std::string> folders;
-    for (std::size_t i = 0; i < folder_count; ++i) folders.push_back(folder_ / std::to_string(i));
+    std::vector<std::string> folders(folder_count);
+    for (std::size_t i = 0; i < folder_count; ++i) folders[i] = folder_ / std::to_string(i);
     Scratch scratch(folders, caching);
     DiskQueue queue(std::move(backend));
     const auto pages = std::make_unique<Pages>();

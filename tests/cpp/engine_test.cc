@@ -126,9 +126,9 @@ TEST_F(Streaming, ALeaseSeesUpdatesAndOutlivesItsEngine) {
 TEST_F(Streaming, TooManyLeasesAreAnErrorThatLosesNothing) {
   Engine engine = make(576 * kKiB);
   const auto lease_all = [&] {
-    std::vector<Lease> leases;
+    std::vector<Lease> leases(kWeights);
     for (ParameterId id = 0; id < kWeights; ++id)
-      leases.push_back(engine.fetch_weight(id, Access::kRead, {}));
+      leases[id] = engine.fetch_weight(id, Access::kRead, {});
   };
   EXPECT_THAT(lease_all, throws<BudgetError>("no room for w"));
   forward(engine);

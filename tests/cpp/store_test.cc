@@ -24,9 +24,9 @@ class RandomUse : public testing::TestWithParam<std::tuple<bool, unsigned>> {
   RandomUse() {
     allocator_.set_limit(Tier::kGpu, 300 * kKiB);
     allocator_.set_limit(Tier::kRam, 400 * kKiB);
-    staging_.emplace(allocator_, 4 * kPageBytes, 3);
-    mover_.emplace(machine_, disk_, scratch_, *staging_);
-    store_.emplace(machine_, allocator_, scratch_, *mover_);
+    staging_ = std::make_unique<BufferPool>(allocator_, 4 * kPageBytes, 3);
+    mover_ = std::make_unique<Mover>(machine_, disk_, scratch_, *staging_);
+    store_ = std::make_unique<Store>(machine_, allocator_, scratch_, *mover_);
     for (std::size_t i = 0; i < kExtents; ++i) {
       const Bytes& values =
           expected_.emplace_back(random_bytes(4 + 4 * (random_() % (kLargestBytes / 4))));
@@ -103,9 +103,9 @@ class RandomUse : public testing::TestWithParam<std::tuple<bool, unsigned>> {
   Allocator allocator_{machine_};
   Scratch scratch_{{folder_ / "scratch"}, Caching::kDirectIfPossible};
   DiskQueue disk_{std::make_unique<LateDisk>()};
-  std::optional<BufferPool> staging_;
-  std::optional<Mover> mover_;
-  std::optional<Store> store_;
+  std::unique_ptr<BufferPool> staging_;
+  std::unique_ptr<Mover> mover_;
+  std::unique_ptr<Store> store_;
   std::vector<Bytes> expected_;
 };
 

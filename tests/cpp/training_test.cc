@@ -208,7 +208,7 @@ TEST(Training, AFailedTransferEndsInAnErrorOrTheRightResult) {
     const auto fault = [&](IoOperation&) -> std::optional<std::int64_t> {
       return calls++ == failing ? std::optional(-EIO) : std::nullopt;
     };
-    const std::size_t gpu_bytes = failing % 2 * 200 * kKiB;
+    const std::size_t gpu_bytes = failing % 2 == 0 ? 0 : 200 * kKiB;
     try {
       Job job({.ram_bytes = 900 * kKiB, .gpu_bytes = gpu_bytes, .late_disk = true, .fault = fault});
       EXPECT_TRUE(job.train() == expected) << failing;

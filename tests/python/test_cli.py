@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -97,6 +98,20 @@ def test_fp16_is_scaled_and_follows_fp32(train, device):
     ]
     assert precision.LossScale(torch.float16).value > 1
     assert result_of(runs[0])["losses"] == pytest.approx(result_of(runs[1])["losses"], rel=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore:This model has a loss of its own")
+def test_a_model_that_does_not_shift_its_labels_still_predicts_the_next_token(train):
+    sizes = {"d_model": 32, "decoder_layers": 1, "encoder_layers": 1, "decoder_ffn_dim": 32}
+    config = transformers.BartConfig(vocab_size=384, dropout=0.0, init_std=0.5, **sizes)
+    plain = transformers.BartForCausalLM(config)
+    plain.save_pretrained("model")
+    Path("data.txt").write_text(SENTENCES[0], encoding="utf-8")
+    (loss,) = result_of(train("--data=data.txt", "--json"))["losses"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+    tokens = tokenizer(SENTENCES[0] + "<end>", return_tensors="pt").input_ids
+    expected = torch.nn.functional.cross_entropy(plain(tokens).logits[0, :-1], tokens[0, 1:])
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
 
 
 def test_random_weights_need_only_a_config(train):

@@ -10,6 +10,7 @@ import transformers
 
 from .. import _interop as interop
 from .._hf import checkpoint
+from .._hf.chunked_loss import chunked_loss
 from .._hf.load import load
 from .._native import Error, FormatError, StorageError
 from .documents import read_documents
@@ -83,7 +84,7 @@ def prepare(settings: TrainSettings) -> Job:
         f"Training {model.num_parameters():,} parameters in {str(dtype).removeprefix('torch.')} on "
         f"{device}, with {sequences.token_count:,} tokens in {len(sequences):,} sequences"
     )
-    return Job(model.train(), tokenizer, sequences, device)
+    return Job(chunked_loss(model).train(), tokenizer, sequences, device)
 
 
 def _tokenizer(settings: TrainSettings) -> Any:

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -104,14 +104,22 @@ def _accumulate(job: Job, micro_batches: list[Batch], scale: float) -> float:
     total = torch.zeros((), device=job.device)
     for batch in micro_batches:
         tokens, labels = batch.tokens.to(job.device), batch.labels.to(job.device)
-        loss = job.model(input_ids=tokens, labels=labels, use_cache=False).loss
-        loss = loss * (batch.targets / targets)
+        loss = _next_token_loss(job.model, tokens, labels) * (batch.targets / targets)
         (loss * scale).backward()
         total += loss.detach()
     for parameter in job.model.parameters():
         if scale != 1 and parameter.grad is not None:
             parameter.grad.mul_(1 / scale)
     return total.item()
+
+
+def _next_token_loss(model: Any, tokens: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    outputs = model(input_ids=tokens, labels=labels, use_cache=False)
+    if outputs.logits is None:
+        return cast(torch.Tensor, outputs.loss)
+    # The model has a loss of its own, and some of those, such as BART's, do not shift the labels.
+    logits = outputs.logits[:, :-1].flatten(0, 1).float()
+    return torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten())
 
 
 @contextlib.contextmanager

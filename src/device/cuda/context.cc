@@ -34,7 +34,7 @@ std::string CudaContext::device_name() const {
 }
 
 void CudaContext::at_destruction(std::function<void()> cleanup) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   cleanups_.push_back(std::move(cleanup));
 }
 
@@ -67,7 +67,7 @@ void* CudaContext::allocate_mapped(std::size_t bytes) {
 CUevent CudaContext::take_event() {
   CUevent event = nullptr;
   {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     if (!spare_events_.empty()) {
       event = spare_events_.back();
       spare_events_.pop_back();
@@ -94,7 +94,7 @@ void CudaContext::run(CUstream stream, const std::function<void()>& enqueue, Thr
     done(error ? error : capture_error([&] {
       const Scope scope(*this);
       cuda_.check(cuda_.cuEventSynchronize(event), "finish work on the GPU");
-      const std::lock_guard lock(mutex_);
+      const std::scoped_lock lock(mutex_);
       spare_events_.push_back(event);
     }));
   });

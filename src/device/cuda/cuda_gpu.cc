@@ -93,7 +93,7 @@ class CudaGpu final : public Gpu {
     const auto enqueue = [&] {
       *sums = take_sums();
       AccumulateArgs copy = args;
-      std::array<void*, 2> arguments{&copy, sums.get()};
+      std::array<void*, 2> arguments{&copy, static_cast<void*>(sums.get())};
       launch(accumulate_[static_cast<std::size_t>(dtype)], blocks, handle_of(stream),
              arguments.data());
     };
@@ -136,7 +136,7 @@ class CudaGpu final : public Gpu {
 
   // Room for one kernel's per-block sums.
   double* take_sums() {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     if (spare_sums_.empty()) {
       auto* sums = static_cast<double*>(
           context_.allocate_mapped(kSumsPerAllocation * kMostBlocks * sizeof(double)));
@@ -151,7 +151,7 @@ class CudaGpu final : public Gpu {
 
   double collect_sums(double* sums, std::size_t blocks) {
     const double sum = std::accumulate(sums, sums + blocks, 0.0);
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     spare_sums_.push_back(sums);
     return sum;
   }

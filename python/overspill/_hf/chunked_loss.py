@@ -1,0 +1,176 @@
+"""A causal language model's loss, computed without ever holding all the logits."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from .. import _torch_private as private
+from .._native import Error
+from .._override import override
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Head = Callable[[torch.Tensor], torch.Tensor]
+
+# Logits in a chunk. Each takes about 14 bytes while its loss is differentiated.
+CHUNK_LOGITS = {"cuda": 2**27, "cpu": 2**24}
+# What models do to logits before the loss, such as capping them. All act on each one alone.
+_ELEMENTWISE = {"contiguous", "div", "float", "mul", "tanh", "to", "__rmul__", "__truediv__"}
+_METADATA = {"device", "dim", "dtype", "ndim", "shape", "size"}
+
+
+def chunked_loss(model: _Model) -> _Model:
+    """Makes a causal language model compute its loss in chunks of rows, and returns the model.
+
+    A call with `labels` then gives `logits=None`. Other calls are unchanged. It works on any
+    transformers model, offloaded or not, and on a PEFT model around one.
+    """
+    inner: Any = getattr(model, "get_base_model", lambda: model)()
+    if getattr(inner, "get_output_embeddings", lambda: None)() is None:
+        raise Error(f"chunked_loss takes a causal language model, not a {type(inner).__name__}")
+    if inner not in _chunked:
+        _chunked.add(inner)
+        override(inner, "forward", functools.partial(_forward, weakref.ref(inner)))
+    return model
+
+
+_chunked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+class _Logits(torch.Tensor):
+    """Stands for `head(hidden)`. Any use but the loss computes it in full, so is still right."""
+
+    hidden: torch.Tensor
+    head: _Head
+
+    @staticmethod
+    def __new__(
+        cls: type[_Logits], hidden: torch.Tensor, head: _Head, like: torch.Tensor
+    ) -> _Logits:
+        logits = private.make_wrapper(cls, like, hidden.device)
+        logits.hidden, logits.head = hidden, head
+        return logits
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def in_full(self) -> torch.Tensor:
+        warnings.warn(
+            "This model has a loss of its own, so chunked_loss has no effect.", stacklevel=1
+        )
+        return self.head(self.hidden)
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = private.function_name(function)
+        if name in _METADATA:
+            with private.without_torch_function():
+                return function(*args, **kwargs)
+        others = private.tree_leaves((args[1:], kwargs))
+        if name in _ELEMENTWISE and not any(isinstance(other, torch.Tensor) for other in others):
+            logits = args[0]
+            sample = function(
+                torch.empty(0, dtype=logits.dtype, device=logits.device), *args[1:], **kwargs
+            )
+            like = torch.empty(logits.shape, dtype=sample.dtype, device="meta")
+            return cls(
+                logits.hidden, lambda rows: function(logits.head(rows), *args[1:], **kwargs), like
+            )
+        args, kwargs = private.tree_map_only(cls, cls.in_full, (args, kwargs))
+        return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise Error(f"this model passes its logits to {operator}, so it cannot use chunked_loss")
+
+
+def _forward(
+    reference: Callable[[], Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    model = reference()
+    given = inspect.signature(forward).bind_partial(*args).arguments | kwargs
+    if given.get("labels") is None:
+        return forward(*args, **kwargs)
+    stock_loss = model.loss_function
+    with (
+        _replacing(
+            model.get_output_embeddings(), "forward", _deferring(model.get_output_embeddings())
+        ),
+        _replacing(model, "_loss_function", functools.partial(_loss, stock_loss)),
+    ):
+        outputs = forward(*args, **kwargs)
+    if isinstance(outputs, tuple):
+        return tuple(None if isinstance(value, _Logits) else value for value in outputs)
+    return type(outputs)(**{k: v for k, v in outputs.items() if not isinstance(v, _Logits)})
+
+
+@contextlib.contextmanager
+def _replacing(owner: object, name: str, value: Any) -> Iterator[None]:
+    earlier = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(earlier)
+
+
+def _deferring(head: nn.Module) -> _Head:
+    forward = head.forward
+
+    def defer(hidden: torch.Tensor) -> torch.Tensor:
+        # No rows show the logits' width and dtype, and cost nothing.
+        with torch.no_grad():
+            sample = forward(hidden.flatten(0, -2)[:0])
+        shape = *hidden.shape[:-1], sample.shape[-1]
+        return _Logits(hidden, forward, torch.empty(shape, dtype=sample.dtype, device="meta"))
+
+    return defer
+
+
+def _loss(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if stock is not ForCausalLMLoss:
+        return stock(*args, **kwargs)
+    call = inspect.signature(stock).bind(*args, **kwargs)
+    call.apply_defaults()
+    logits, labels, ignored = (
+        call.arguments[k] for k in ("logits", "shift_labels", "ignore_index")
+    )
+    if not isinstance(logits, _Logits):
+        return stock(*args, **kwargs)
+    if labels is None:
+        labels = functional.pad(call.arguments["labels"], (0, 1), value=ignored)[..., 1:]
+    labels = labels.reshape(-1).to(logits.device)
+
+    def summed(rows: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return functional.cross_entropy(
+            logits.head(rows).float(), targets, ignore_index=ignored, reduction="sum"
+        )
+
+    step = max(1, CHUNK_LOGITS[logits.device.type] // logits.shape[-1])
+    chunks = list(zip(logits.hidden.flatten(0, -2).split(step), labels.split(step), strict=True))
+    # The last chunk is the first that the backward pass needs, so it is kept.
+    sums = [checkpoint(summed, *chunk, use_reentrant=False) for chunk in chunks[:-1]]
+    total = torch.stack([*sums, summed(*chunks[-1])]).sum()
+    count = call.arguments["num_items_in_batch"]
+    return total / torch.as_tensor((labels != ignored).sum() if count is None else count).to(
+        total.device
+    )
