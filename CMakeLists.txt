@@ -50,6 +50,7 @@ add_library(overspill STATIC
   src/memory/allocator.cc
   src/memory/buffer_pool.cc
   src/memory/page_sweeper.cc
+  src/memory/resident_set.cc
   src/memory/window.cc
   src/optim/updater.cc
   src/plan/budget.cc

@@ -12,6 +12,7 @@
 #include "base/bytes.h"
 #include "dlpack.h"
 #include "io/scratch.h"
+#include "memory/resident_set.h"
 #include "overspill/engine.h"
 #include "overspill/error.h"
 #include "plan/budget.h"
@@ -89,7 +90,7 @@ void bind_values(nb::module_& module) {
       .def_rw("handed_over_from", &EngineOptions::handed_over_from)
       .def_rw("blocks", &EngineOptions::blocks);
   nb::class_<AdamWStep>(module, "AdamWStep")
-      .def(nb::init<double, double, double, double, double, bool, std::int64_t>());
+      .def(nb::init<double, double, double, double, double, bool, std::int64_t, bool>());
   nb::class_<ParameterStep>(module, "ParameterStep")
       .def(nb::init<ParameterId, AdamWStep>())
       .def(nb::init<ParameterId, AdamWStep, Address, Address, bool>());
@@ -180,6 +181,9 @@ NB_MODULE(_native, module) {
   module.def("format_bytes", overspill::format_bytes);
   module.def("move_to_snapshot", overspill::bindings::move_out_of_ram,
              overspill::bindings::NoGil());
+  module.def("release_mapped_pages", [](std::uintptr_t address, std::size_t bytes) {
+    overspill::release_mapped_pages(overspill::bindings::pointer_from(address), bytes);
+  });
   module.def("room_for_a_block", overspill::room_for_a_block);
   module.def("parse_bytes", overspill::parse_bytes);
 }

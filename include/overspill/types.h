@@ -60,7 +60,8 @@ struct AdamWStep {
   double eps = 1e-8;
   double weight_decay = 1e-2;
   bool maximize = false;
-  std::int64_t step = 1;  // Counts from 1.
+  std::int64_t step = 1;   // Counts from 1.
+  bool continues = false;  // Uses the existing state even in step 1.
 };
 
 }  // namespace overspill

@@ -46,7 +46,7 @@ class AdamW(torch.optim.Optimizer):
         }
         super().__init__(params, defaults)
         for group in self.param_groups:
-            _hyperparameters(group, 1)
+            _hyperparameters(group, 1, False)
         self._homes: dict[torch.Tensor, StateHome] = {}
         _make_room([p for p in self._parameters() if p.requires_grad])
 
@@ -71,18 +71,22 @@ class AdamW(torch.optim.Optimizer):
     def _step_engine(
         self, engine: Engine, parameters: list[torch.Tensor], groups: dict[torch.Tensor, Any]
     ) -> None:
-        steps, counts, gradients = [], [], []
+        steps, counts = [], []
+        gradients: list[torch.Tensor] = []  # Kept until the engine has them.
         for parameter in parameters:
             home = self._homes[parameter]
             place = home.place
-            counts.append(int(self.state[parameter].get("step", 0)) + 1)
-            settings = _hyperparameters(groups[parameter], counts[-1])
+            state = self.state[parameter]
+            if state and not home.holds(state):
+                self._take_state(parameter, dict(state))
+            counts.append(int(state.get("step", 0)) + 1)
+            settings = _hyperparameters(groups[parameter], counts[-1], bool(state))
+            assert parameter.grad is not None
             if (record := find_record(parameter)) is not None:
-                record.runtime.settle()
-                record.take_gradient(parameter)
+                record.runtime.begin_use()
+                gradients.append(record.take_gradient(parameter.grad))
                 steps += [_native.ParameterStep(index, settings) for index in place.indices]
                 continue
-            assert parameter.grad is not None
             gradients.append(interop.conform(parameter.grad, place.like, place.device))
             addresses = interop.address_of(parameter), interop.address_of(gradients[-1])
             edited = home.seen_version not in (-1, private.version(parameter))
@@ -92,6 +96,7 @@ class AdamW(torch.optim.Optimizer):
 
         for parameter, count in zip(parameters, counts, strict=True):
             self._note_step(parameter, count)
+            self._homes[parameter].place.note_change()
             if (record := find_record(parameter)) is not None:
                 record.count_change(parameter)
             else:
@@ -140,8 +145,14 @@ class AdamW(torch.optim.Optimizer):
         super().load_state_dict(state_dict | {"state": theirs})
         self._find_homes(list(ours))
         for parameter, state in ours.items():
-            self._homes[parameter].write(state)
-            self._note_step(parameter, int(state["step"]))
+            self._take_state(parameter, state)
+
+    def _take_state(self, parameter: torch.Tensor, state: dict[str, torch.Tensor]) -> None:
+        check_saved_state(state, parameter, "a parameter")
+        self._homes[parameter].write(state)
+        self.state[parameter].update(
+            self._homes[parameter].tensors(), step=_step_count(int(state["step"]))
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         raise Error("overspill.AdamW cannot be pickled or copied. Save its state_dict().")
@@ -157,11 +168,11 @@ class AdamW(torch.optim.Optimizer):
             usable = home is not None and (
                 home.still_fits(parameter) if record is None else home.place is record.weight.place
             )
-            if not self.state.get(parameter):
+            if home is None or not self.state.get(parameter):
                 if home is None or not usable or home.superseded:
                     self._homes.pop(parameter, None)
                     starting.append(parameter)
-            elif home is not None and not usable:
+            elif not usable:
                 raise Error(
                     "a parameter was offloaded, or changed its shape, dtype or device, after its "
                     "first step. Make a new overspill.AdamW."
@@ -198,11 +209,11 @@ def _make_room(parameters: Sequence[torch.Tensor]) -> None:
     for record in filter(None, map(find_record, parameters)):
         indices[record.runtime] += record.weight.place.indices
     for runtime, of_runtime in indices.items():
-        runtime.settle()
+        runtime.begin_use()
         runtime.engine.prepare_training(of_runtime, True)
 
 
-def _hyperparameters(group: dict[str, Any], step: int) -> _native.AdamWStep:
+def _hyperparameters(group: dict[str, Any], step: int, continues: bool) -> _native.AdamWStep:
     lr, eps, decay = (float(group[key]) for key in ("lr", "eps", "weight_decay"))
     beta1, beta2 = map(float, group["betas"])
     if group.get("amsgrad"):
@@ -212,4 +223,6 @@ def _hyperparameters(group: dict[str, Any], step: int) -> _native.AdamWStep:
             f"Invalid AdamW settings: lr={lr}, eps={eps} and weight_decay={decay} must not be "
             f"negative, and betas=({beta1}, {beta2}) must lie in [0, 1)"
         )
-    return _native.AdamWStep(lr, beta1, beta2, eps, decay, bool(group.get("maximize")), step)
+    return _native.AdamWStep(
+        lr, beta1, beta2, eps, decay, bool(group.get("maximize")), step, continues
+    )

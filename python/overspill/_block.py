@@ -9,8 +9,8 @@ from torch import nn
 
 from . import _torch_private as private
 from ._native import Access, Memory
-from ._parameter import OffloadedParameter, bind, unbind
-from ._runtime import Runtime, record_of
+from ._parameter import OffloadedParameter, bind, stand_in_for, unbind
+from ._runtime import Runtime, find_record, record_of
 
 _Resident = dict[int, nn.Parameter]  # By the address of the leased memory.
 _NOTHING = torch.empty(0, device="cpu")
@@ -48,10 +48,13 @@ class _Visit:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter(self, index: int, parameters: Sequence[nn.Parameter]) -> None:
-        self._runtime.settle()
+        self._runtime.begin_use()
         stream = private.current_stream(self._runtime.device)
-        self._leases = self._runtime.engine.fetch_block(index, stream, private.in_backward())
-        for parameter, lease in zip(parameters, self._leases, strict=True):
+        leases = self._runtime.engine.fetch_block(index, stream, private.in_backward())
+        for parameter, lease in zip(parameters, leases, strict=True):
+            if find_record(parameter) is None:  # It was resized, and so left the engine.
+                continue
+            self._leases.append(lease)
             self._resident[bind(parameter, lease)] = parameter
         # Autocast's cache would keep a copy of every weight.
         torch.set_autocast_cache_enabled(False)
@@ -60,8 +63,14 @@ class _Visit:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def own(self, result: Any) -> Any:
-        """A returned slice of a weight, such as positions, would keep all of it resident."""
-        return result if _aliased_weight(result, self._resident) is None else result.clone()
+        """A returned view of a weight, such as positions, would keep all of it resident."""
+        if type(result) in (tuple, list):
+            return type(result)(map(self.own, result))
+        parameter = _aliased_weight(result, self._resident)
+        if parameter is None or parameter is result or parameter.dtype != result.dtype:
+            return result
+        whole = stand_in_for(parameter) if result.requires_grad else record_of(parameter).stored
+        return whole.as_strided(result.shape, result.stride(), result.storage_offset())
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def leave(self) -> None:

@@ -10,7 +10,7 @@ from . import _interop as interop
 from . import _torch_private as private
 from ._native import Access
 from ._place import Tile
-from ._stored import Holder
+from ._stored import Copy, Holder
 from ._tiled import RowwiseTensor
 from ._weight import Weight
 
@@ -21,28 +21,26 @@ class Gradient(Holder):
     """One gradient, from the backward pass that made it until nothing refers to it."""
 
     def __init__(self, weight: Weight) -> None:
-        self.name = f"the gradient of {weight.name}"
-        self.like = weight.like
-        self.device = weight.device
+        super().__init__(f"the gradient of {weight.name}", weight.like, weight.device)
         self._place = weight.place
-        self._copy: torch.Tensor | None = None
+        self._is_current = True
 
     def __del__(self) -> None:
-        if self._copy is None:
+        if self._is_current:
             self._clear()
-
-    @property
-    def in_engine(self) -> bool:
-        return self._copy is None
 
     def move_out(self) -> None:
-        """Takes a copy, and leaves the engine's place to the parameter's next gradient."""
-        if self._copy is None:
-            self._copy = self.lease(Access.READ).clone()
+        """Gives its tensors a copy, and leaves the engine's place to the next gradient."""
+        if self._is_current:
+            copy = Copy(self.name, self.lease(Access.READ).clone())
+            for tensor in list(self.tensors.values()):
+                tensor.point_to(copy)
             self._clear()
+            self._is_current = False
 
     def add(self, values: torch.Tensor) -> None:
         place = self._place
+        place.note_change()
         if place.is_tiled and not isinstance(values, RowwiseTensor):
             values = values.to_dense()
         for tile in place.tiles:
@@ -53,25 +51,26 @@ class Gradient(Holder):
             place.engine.accumulate_gradient(tile.index_in_engine, part.data_ptr(), place.stream)
 
     def lease(self, access: Access) -> torch.Tensor:
-        if self._copy is not None:
-            return self._copy
+        if access != Access.READ:
+            self._place.note_change()
         access = Access.READ if self._place.is_tiled else access
         return self._place.assemble(lambda tile: self._lease_tile(tile, access))
 
     def commit(self, whole: torch.Tensor) -> None:
-        if self._place.is_tiled and self._copy is None:
+        if self._place.is_tiled:
             self._clear()
             self.add(whole)
 
     def lasting(self) -> torch.Tensor:
         return self.lease(Access.READ).to(interop.CPU, copy=True)
 
+    def addressable(self) -> torch.Tensor:
+        return self._place.keep_addressed("gradient", lambda: self.lease(Access.READ).clone())
+
     def shortcut(
         self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         """Accumulating, clipping, unscaling and zeroing move no more data than they must."""
-        if self._copy is not None:
-            return NotImplemented
         if operator in _NORMS and tuple(args[1:]) in ((), (2,)):
             norm, dtype = self._norm(), kwargs.get("dtype") or self.like.dtype
             # The engine's fp32 squares may overflow where the norm itself does not.
@@ -98,10 +97,12 @@ class Gradient(Holder):
         return values if scale == 1 else values * scale
 
     def _clear(self) -> None:
+        self._place.note_change()
         for index in self._place.indices:
             self._place.engine.clear_gradient(index)
 
     def _scale(self, factor: float) -> None:
+        self._place.note_change()
         for index in self._place.indices:
             self._place.engine.scale_gradient(index, factor)
 

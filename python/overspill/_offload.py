@@ -67,7 +67,7 @@ def attach(
     prefer_folder(options.budgets.disk_folders)
     with torch.inference_mode(False):
         for name, origin in origins.items():
-            place = Place(runtime.engine, parts.tiles[name], origin.like, device)
+            place = Place(runtime.engine, parts.tiles[name], origin.like, device, runtime.addressed)
             if not origin.ranges:
                 place.write(_native.Field.WEIGHT, origin.values())
             adopt(module.get_parameter(name), runtime, Weight(name, place))

@@ -16,6 +16,8 @@ from ._pickling import restore
 from ._place import Place, Tile
 from ._stored import Holder, StoredTensor
 
+# Larger state is saved to be streamed, since it may be resumed under any budget.
+_PLAIN_PICKLE_BYTES = 2**24
 _EXTRA = "master_extra"
 _FIELDS = {"exp_avg": Field.EXP_AVG, "exp_avg_sq": Field.EXP_AVG_SQ, _EXTRA: Field.MASTER_EXTRA}
 
@@ -27,10 +29,11 @@ class StateField(Holder):
     """A moment, or the bits that complete the fp32 master. Operations work on a copy."""
 
     def __init__(self, home: "StateHome", key: str) -> None:
-        self.name = key
+        super().__init__(key, home.place.like_field(_FIELDS[key]), home.place.device)
         self.home = home
-        self.like = home.place.like_field(_FIELDS[key])
-        self.device = home.place.device
+
+    def addressable(self) -> torch.Tensor:
+        return self.home.current_place().keep_addressed(self.name, self.lasting)
 
     def lasting(self) -> torch.Tensor:
         return self.home.current_place().snapshot(_FIELDS[self.name])
@@ -42,7 +45,7 @@ class StateField(Holder):
         self.home.current_place().write(_FIELDS[self.name], whole)
 
     def reduce(self, values: torch.Tensor, protocol: Any) -> Any:
-        if self.home.fits_twice_in_ram():
+        if self.home.all_state_bytes() <= _PLAIN_PICKLE_BYTES:
             return super().reduce(values, protocol)
         return restore, (values,)
 
@@ -71,15 +74,18 @@ class StateHome:
             == (like.shape, like.stride(), like.dtype)
         )
 
-    def fits_twice_in_ram(self) -> bool:
-        report = self.place.engine.report()
-        state_bytes = sum(report.placement_bytes["optimizer"].values())
-        return report.peak_bytes["ram"] + state_bytes <= report.budget_bytes["ram"]
+    def all_state_bytes(self) -> int:
+        return sum(self.place.engine.report().placement_bytes["optimizer"].values())
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Live views of the state, which hold no memory."""
+        self.place.has_master_extra = _EXTRA in self._keys()
         with torch.inference_mode(False):
             return {key: StoredTensor(StateField(self, key)) for key in self._keys()}
+
+    def holds(self, state: Mapping[str, torch.Tensor]) -> bool:
+        """False if any of its tensors has been replaced."""
+        return all(self._already_holds(key, state.get(key)) for key in self._keys())
 
     def write(self, state: Mapping[str, torch.Tensor]) -> None:
         for key in self._keys():
@@ -91,7 +97,7 @@ class StateHome:
                 self.place.write(_FIELDS[key], values)
         self.seen_version = -1
 
-    def _already_holds(self, key: str, values: torch.Tensor) -> bool:
+    def _already_holds(self, key: str, values: torch.Tensor | None) -> bool:
         field = values.holder if isinstance(values, StoredTensor) and values.is_whole else None
         return isinstance(field, StateField) and (field.home.place, field.name) == (self.place, key)
 
@@ -111,7 +117,7 @@ def check_saved_state(
                 f"the saved {key} of {name} has shape {list(state[key].shape)}, but the "
                 f"parameter has {list(parameter.shape)}. Load state saved from the same model."
             )
-    if not 1 <= float(state["step"]) < math.inf:
+    if not 0 <= float(state["step"]) < math.inf:
         raise FormatError(f"the optimizer state of {name} has step {state['step']}")
 
 
@@ -139,6 +145,6 @@ def host_homes(parameters: Sequence[torch.Tensor]) -> dict[torch.Tensor, StateHo
         engine.prepare_training(range(len(group)), True)
         for index, parameter in enumerate(group):
             like = torch.empty_like(parameter, device="meta")
-            homes[parameter] = StateHome(Place(engine, [Tile(index, None)], like, device))
+            homes[parameter] = StateHome(Place(engine, [Tile(index, None)], like, device, {}))
             host_state_engines[parameter] = engine
     return homes

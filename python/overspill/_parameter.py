@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,9 +12,9 @@ from torch import nn
 from . import _interop as interop
 from . import _tiled as tiled
 from . import _torch_private as private
-from ._native import Access, Error, Memory
-from ._runtime import Record, Runtime, record_of
-from ._stored import StoredTensor
+from ._native import Access, BudgetError, Error, Memory
+from ._runtime import Record, Runtime, find_record, record_of
+from ._stored import StoredTensor, no_memory_message
 from ._weight import Weight
 
 # What a parameter answers itself, since its values play no part.
@@ -44,14 +45,13 @@ class OffloadedParameter(nn.Parameter):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        if values is self:
-            return
-        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
-            raise Error(
-                f"{record_of(self).weight.name} is offloaded, so its shape, dtype and device are "
-                "fixed. Convert the model before offloading it, or pass dtype and device to load."
-            )
-        self.data.copy_(values.detach())
+        _assign(self, values)
+
+    def set_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if len(args) != 1 or kwargs or not isinstance(args[0], torch.Tensor):
+            raise Error(f"{record_of(self).weight.name} is offloaded, so set_ takes only a tensor")
+        _assign(self, args[0])
+        return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return nn.Parameter(self.data.clone(), self.requires_grad)
@@ -59,6 +59,50 @@ class OffloadedParameter(nn.Parameter):
     def __reduce_ex__(self, protocol: Any) -> Any:
         values = record_of(self).weight.lasting()
         return nn.Parameter(values, self.requires_grad).__reduce_ex__(protocol)
+
+
+def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
+    """`parameter.data = values`. The engine takes a copy, where PyTorch would share the memory."""
+    if values is parameter:
+        return
+    record, values = record_of(parameter), values.detach()
+    name = record.weight.name
+    if isinstance(values, StoredTensor) and isinstance(values.holder, Weight):
+        if values.holder is not record.weight:
+            raise Error(
+                f"{name} and {values.holder.name} are offloaded, so they cannot share memory. Copy "
+                "the values with copy_, or tie them by assigning the parameter itself."
+            )
+        if values.is_whole:
+            return
+    resized = values.shape != parameter.shape
+    if (values.dtype, values.device) != (parameter.dtype, parameter.device) or (
+        resized and record.open_blocks
+    ):
+        raise Error(
+            f"{name} is offloaded, so its dtype and device are fixed, as is its shape while it "
+            "runs. Convert the model before offloading it, or pass dtype and device to load."
+        )
+    record.detach_aliases()
+    # A backward pass that saved the old values must not be given the new.
+    record.count_change(parameter)
+    if resized:
+        _release(parameter, values.clone() if isinstance(values, StoredTensor) else values)
+    else:
+        StoredTensor(record.weight).copy_(values)
+
+
+def _release(parameter: nn.Parameter, values: torch.Tensor) -> None:
+    """Makes it an ordinary parameter again."""
+    warnings.warn(
+        f"{record_of(parameter).weight.name} was resized, so it now stays in memory, outside the "
+        "budgets. To offload it again, save the model and load that.",
+        stacklevel=4,
+    )
+    parameter.grad = None
+    del vars(parameter)["_overspill"]
+    parameter.__class__ = nn.Parameter
+    private.set_data(parameter, values)
 
 
 class GuardedParameter(OffloadedParameter):
@@ -77,13 +121,15 @@ class GuardedParameter(OffloadedParameter):
         if function in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
             return _differentiate(function, args, kwargs)
         name = private.function_name(function)
+        if name == "grad" and len(args) == 2:
+            record_of(args[0]).gradient_was_assigned = args[1] is not None
         if name in _METADATA:
             with private.without_torch_function():
                 return function(*args, **kwargs)
         if name in _GIVES_ADDRESS:
             return function(_addressable(args[0]), *args[1:], **kwargs)
         if name in _READS_MEMORY or name in ("numpy", "__array__"):
-            return getattr(_stand_in(args[0]), name)(*args[1:], **kwargs)
+            return getattr(stand_in_for(args[0]), name)(*args[1:], **kwargs)
         return _call_with_stand_ins(function, args, kwargs)
 
 
@@ -99,7 +145,7 @@ class _Track(torch.autograd.Function):
         return gradients[0]
 
 
-def _stand_in(parameter: torch.Tensor) -> torch.Tensor:
+def stand_in_for(parameter: torch.Tensor) -> torch.Tensor:
     record = record_of(parameter)
     record.runtime.settle()
     if torch.is_grad_enabled() and parameter.requires_grad:
@@ -114,7 +160,7 @@ def _call_with_stand_ins(
     originals: dict[int, torch.Tensor] = {}
 
     def replace(parameter: torch.Tensor) -> torch.Tensor:
-        stand_in = _stand_in(parameter)
+        stand_in = stand_in_for(parameter)
         originals[id(stand_in)] = parameter
         return stand_in
 
@@ -144,9 +190,18 @@ def _refuse_if_trainable(tensor: Any) -> None:
 def _addressable(parameter: torch.Tensor) -> torch.Tensor:
     """Real memory for code that works on raw addresses, such as a fused optimizer's kernel."""
     record = record_of(parameter)
-    values = record.weight.lease(Access.MAY_WRITE if parameter.requires_grad else Access.READ)
-    record.runtime.keep_addressed(values)
-    return values
+    weight = record.weight
+    if weight.place.is_tiled:
+        raise Error(no_memory_message(weight.name))
+    access = Access.MAY_WRITE if parameter.requires_grad else Access.READ
+    try:
+        return weight.place.keep_addressed("parameter", lambda: weight.lease(access))
+    except BudgetError:
+        record.runtime.begin_use()
+        raise BudgetError(
+            f"there is no room for the raw address of {weight.name} beside those already taken. "
+            "To read all the weights, use state_dict(); otherwise raise the budget."
+        ) from None
 
 
 def _differentiate(
@@ -163,9 +218,14 @@ def _differentiate(
 
 
 def _capture_gradient(parameter: torch.Tensor) -> None:
-    # With create_graph the gradient is part of a graph, and stays until the optimizer takes it.
-    if parameter.grad is not None and not parameter.grad.requires_grad:
-        record_of(parameter).take_gradient(parameter)
+    record, gradient = find_record(parameter), parameter.grad
+    # The user's own buffer, a sparse gradient and one that is part of a graph stay where they are.
+    if record is None or gradient is None or record.gradient_was_assigned:
+        return
+    if gradient.requires_grad or gradient.is_sparse or isinstance(gradient, StoredTensor):
+        return
+    parameter.grad = record.take_gradient(gradient)
+    record.gradient_was_assigned = False
 
 
 def adopt(parameter: nn.Parameter, runtime: Runtime, weight: Weight) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from . import _interop as interop
 from . import _torch_private as private
-from ._native import Engine, Field
+from ._native import Engine, Field, release_mapped_pages
 
 
 class Tile(NamedTuple):
@@ -20,11 +20,22 @@ class Tile(NamedTuple):
         return whole if self.rows is None else whole[self.rows]
 
 
+# Memory whose raw address was handed out, by parameter and by role. It is shared within a model.
+Addressed = dict[int, dict[str, torch.Tensor]]
+
+
 class Place:
     def __init__(
-        self, engine: Engine, tiles: Sequence[Tile], like: torch.Tensor, device: torch.device
+        self,
+        engine: Engine,
+        tiles: Sequence[Tile],
+        like: torch.Tensor,
+        device: torch.device,
+        addressed: Addressed,
     ) -> None:
         self.engine = engine
+        self.has_master_extra = False
+        self._addressed = addressed
         self.tiles = tiles
         self.like = like  # On the meta device, with the parameter's geometry and dtype.
         self.device = device
@@ -36,6 +47,16 @@ class Place:
     @property
     def stream(self) -> int:
         return private.current_stream(self.device)
+
+    def keep_addressed(self, role: str, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """The same memory on each call, until the parameter changes or the model is next used."""
+        if role not in self._addressed.get(self.first, {}):
+            values = make()
+            self._addressed.setdefault(self.first, {})[role] = values
+        return self._addressed[self.first][role]
+
+    def note_change(self) -> None:
+        self._addressed.pop(self.first, None)
 
     def like_field(self, field: Field) -> torch.Tensor:
         if field == Field.MASTER_EXTRA and self.like.dtype == torch.bfloat16:
@@ -59,8 +80,11 @@ class Place:
         return interop.as_host_tensor(memory, self.like_field(field))
 
     def write(self, field: Field, values: torch.Tensor) -> None:
+        self.note_change()
         like = self.like_field(field)
         where = self.device if values.device == self.device else interop.CPU
         for tile in self.tiles:
             part = interop.conform(tile.of(values), tile.of(like), where)
             self.engine.write(tile.index_in_engine, field, interop.address_of(part), self.stream)
+            if part.is_cpu:
+                release_mapped_pages(part.data_ptr(), part.nbytes)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -84,13 +85,16 @@ def report(model: nn.Module) -> Report:
 def trace(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[None]:
     """Records a timeline of the enclosed code to `path`, as JSON that Perfetto opens."""
     engine, device = _engine_of(model)
-    with contextlib.ExitStack() as stack:
+
+    def write(text: str) -> None:
         try:
-            file = stack.enter_context(open(path, "w", encoding="utf-8"))
+            Path(path).write_text(text, encoding="utf-8")
         except OSError as error:
             raise StorageError(f"cannot write the trace to {path}: {error.strerror}") from None
-        engine.start_trace()
-        try:
-            yield
-        finally:
-            file.write(engine.stop_trace(private.current_stream(device)))
+
+    write("")  # So that a bad path fails before the work.
+    engine.start_trace()
+    try:
+        yield
+    finally:
+        write(engine.stop_trace(private.current_stream(device)))

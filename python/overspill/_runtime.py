@@ -11,7 +11,8 @@ from . import _torch_private as private
 from ._gradient import Gradient
 from ._native import Access, Engine, Memory
 from ._optimizer_state import StateHome
-from ._stored import StoredTensor
+from ._place import Addressed
+from ._stored import Copy, StoredTensor, no_memory_message
 from ._weight import Weight
 
 
@@ -24,7 +25,7 @@ class Runtime:
         self._parameters: list[weakref.ref[torch.Tensor]] = []
         self._trainable: set[int] = set()
         self._escaped: list[tuple[weakref.ref[torch.Tensor], Memory, object]] = []
-        self._addressed: tuple[torch.Tensor, ...] = ()
+        self.addressed: Addressed = {}
 
     def register(self, parameter: torch.Tensor) -> None:
         self._parameters.append(weakref.ref(parameter))
@@ -33,8 +34,13 @@ class Runtime:
         """Makes room for all gradients when the first arrives, so that it takes one placement."""
         if weight.place.first not in self._trainable:
             alive = (reference() for reference in self._parameters)
-            weights = [record_of(p).weight for p in alive if p is not None and p.requires_grad]
+            weights = [
+                r.weight
+                for p in alive
+                if p is not None and p.requires_grad and (r := find_record(p))
+            ]
             trainable = {index for each in (weight, *weights) for index in each.place.indices}
+            self.begin_use()
             self.engine.prepare_training(sorted(trainable), False)
             self._trainable |= trainable
 
@@ -42,17 +48,17 @@ class Runtime:
         """A view of the weight has outlived its block, and could be written at any time."""
         self._escaped.append((weakref.ref(parameter), lease, also_keep))
 
-    def keep_addressed(self, values: torch.Tensor) -> None:
-        """Keeps the last two raw addresses handed out valid for the call that follows."""
-        self._addressed = (*self._addressed[-1:], values)
+    def begin_use(self) -> None:
+        """The model is about to run or be updated, so raw addresses expire."""
+        self.addressed.clear()
+        self.settle()
 
     def settle(self) -> None:
         """Tells the engine of writes through escaped views, and lets go of what is unused."""
-        self._addressed = ()
         if self._escaped:
             for reference, *_ in self._escaped:
-                if (parameter := reference()) is not None:
-                    record_of(parameter).notice_writes(parameter)
+                if (parameter := reference()) is not None and (record := find_record(parameter)):
+                    record.notice_writes(parameter)
             self._escaped = [entry for entry in self._escaped if entry[1].shared()]
 
 
@@ -64,9 +70,12 @@ class Record:
         self.weight = weight
         # Its version counts every change, so that autograd can tell when a saved weight is stale.
         self.stored = StoredTensor(weight)
-        # What `data` is outside the block: if anything gets past the guard, the result is NaN.
-        nan = torch.full((), torch.nan, dtype=weight.like.dtype, device=weight.device)
-        self.placeholder = nan.expand(weight.like.shape)
+        # What `data` is outside the block. Whatever gets past the guard raises.
+        self.placeholder = torch.empty((), dtype=weight.like.dtype, device=weight.device).expand(
+            weight.like.shape
+        )
+        private.forbid_memory_access(self.placeholder, no_memory_message(weight.name))
+        self.gradient_was_assigned = False
         self.open_blocks = 0
         self.data_aliases: list[torch.Tensor] = []
         self.state_home: StateHome | None = None  # Of the optimizer whose state the engine holds.
@@ -76,32 +85,40 @@ class Record:
     def notice_writes(self, parameter: torch.Tensor) -> None:
         """While the weight is leased, passes on any in-place change made to it directly."""
         version = private.version(parameter)
-        if version != self._seen_version or any(map(private.version, self.data_aliases)):
-            self.weight.lease(Access.WRITE)
+        # Writes through `data` and then NumPy leave no trace, so trainable weights assume them.
+        through_data = any(parameter.requires_grad or private.version(a) for a in self.data_aliases)
+        if version != self._seen_version or through_data:
+            self.weight.lease(Access.MAY_WRITE)
             self._seen_version = version
 
     def count_change(self, parameter: torch.Tensor) -> None:
+        self.weight.place.note_change()
         torch.autograd.graph.increment_version((parameter, self.stored))
         self._seen_version = private.version(parameter)
 
-    def take_gradient(self, parameter: torch.Tensor) -> None:
-        """Moves `parameter.grad` into the engine, unless it is there, and leaves a stand-in."""
-        values = parameter.grad
+    def detach_aliases(self) -> None:
+        """Before `data` is replaced: whatever referred to the old values keeps them."""
+        aliases = [t for t in self.weight.tensors.values() if t is not self.stored]
+        if aliases or self.data_aliases:
+            values = self.weight.lease(Access.READ).clone()
+            copy = Copy(self.weight.name, values)
+            for alias in aliases:
+                alias.point_to(copy)
+            for plain in self.data_aliases:
+                private.set_data(plain, values)
+
+    def take_gradient(self, values: torch.Tensor) -> StoredTensor:
+        """Puts a gradient in the engine, unless it is there. It stays while the result lives."""
         current = self._gradient() if self._gradient else None
-        if values is None or (
-            isinstance(values, StoredTensor)
-            and values.is_whole
-            and values.holder is current
-            and current.in_engine
-        ):
-            return
+        if isinstance(values, StoredTensor) and values.is_whole and values.holder is current:
+            return values
         self.runtime.expect_gradient(self.weight)
         if current is not None:
             current.move_out()
         gradient = Gradient(self.weight)
         gradient.add(values)
         self._gradient = weakref.ref(gradient)
-        parameter.grad = StoredTensor(gradient)
+        return StoredTensor(gradient)
 
 
 def find_record(tensor: Any) -> Record | None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from . import _interop as interop
 from . import _torch_private as private
 from ._native import Access, BudgetError, Error
 
@@ -19,9 +21,11 @@ _LIST_OPERATORS = ("_foreach_", "_amp_foreach_", *_FUSED_OPTIMIZERS)
 class Holder(ABC):
     """The values behind a stored tensor and its views."""
 
-    name: str
-    like: torch.Tensor  # On the meta device, with the whole's geometry and dtype.
-    device: torch.device
+    def __init__(self, name: str, like: torch.Tensor, device: torch.device) -> None:
+        self.name = name
+        self.like = like  # On the meta device, with the whole's geometry and dtype.
+        self.device = device
+        self.tensors: weakref.WeakValueDictionary[int, StoredTensor] = weakref.WeakValueDictionary()
 
     @abstractmethod
     def lease(self, access: Access) -> torch.Tensor:
@@ -38,11 +42,33 @@ class Holder(ABC):
     def lasting(self) -> torch.Tensor:
         """The whole on the host, in a form that can be kept without using up a budget."""
 
+    def addressable(self) -> torch.Tensor:
+        """As `lasting`, and kept alive for a caller who holds nothing but its address."""
+        return self.lease(Access.READ)
+
     def shortcut(
         self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         """The result of an operation on the whole that needs no fetch, or NotImplemented."""
         return NotImplemented
+
+
+class Copy(Holder):
+    """Values that have left the engine, for the stored tensors that still refer to them."""
+
+    def __init__(self, name: str, values: torch.Tensor) -> None:
+        super().__init__(name, torch.empty_like(values, device="meta"), values.device)
+        self._values = values
+
+    def lease(self, access: Access) -> torch.Tensor:
+        return self._values
+
+    def lasting(self) -> torch.Tensor:
+        return self._values.cpu()
+
+
+def no_memory_message(name: str) -> str:
+    return f"{name} is offloaded, and this call reaches for its memory directly. Pass it .clone()."
 
 
 class StoredTensor(torch.Tensor):
@@ -54,7 +80,6 @@ class StoredTensor(torch.Tensor):
 
     holder: Holder
     is_whole: bool
-    _lasting: torch.Tensor | None
 
     __torch_function__ = private.no_torch_function
 
@@ -65,17 +90,51 @@ class StoredTensor(torch.Tensor):
         whole = holder.like
         view = whole if view is None else view
         tensor = private.make_wrapper(cls, view, holder.device)
-        tensor.holder = holder
+        tensor.point_to(holder)
         tensor.is_whole = (view.shape, view.stride(), view.dtype) == (
             whole.shape,
             whole.stride(),
             whole.dtype,
         )
-        tensor._lasting = None
+        private.forbid_memory_access(tensor, no_memory_message(holder.name))
         return tensor
 
     def __init__(self, holder: Holder, view: torch.Tensor | None = None) -> None:
         pass
+
+    def point_to(self, holder: Holder) -> None:
+        if "holder" in vars(self):
+            del self.holder.tensors[id(self)]
+        self.holder = holder
+        holder.tensors[id(self)] = self
+
+    @property
+    def data(self) -> torch.Tensor:
+        return StoredTensor(self.holder, self.part_of(self.holder.like))
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        """As for any tensor, this one alone then stands for `values`."""
+        if not self.is_whole or (values.shape, values.dtype, values.device) != (
+            self.shape,
+            self.dtype,
+            self.device,
+        ):
+            raise Error(
+                f"{self.holder.name} is offloaded, so its data can only be replaced whole, by "
+                "values of the same shape, dtype and device"
+            )
+        if (
+            isinstance(values, StoredTensor)
+            and values.is_whole
+            and values.stride() == self.stride()
+        ):
+            self.point_to(values.holder)
+        else:
+            values = interop.conform(values.detach(), self.holder.like, self.device)
+            self.point_to(
+                Copy(self.holder.name, values.clone() if values.storage_offset() else values)
+            )
 
     def part_of(self, whole: torch.Tensor) -> torch.Tensor:
         """This tensor's view of `whole`."""
@@ -113,16 +172,11 @@ class StoredTensor(torch.Tensor):
 
     # The methods below reach for memory without going through an operator.
 
-    def _kept(self) -> torch.Tensor:
-        # Kept on the object, since a caller may hold nothing but an address.
-        self._lasting = self.part_of(self.holder.lasting())
-        return self._lasting
-
     def data_ptr(self) -> int:
-        return (self._kept() if self._lasting is None else self._lasting).data_ptr()
+        return self.part_of(self.holder.addressable()).data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return (self._kept() if self._lasting is None else self._lasting).untyped_storage()
+        return self.holder.addressable().untyped_storage()
 
     def numpy(self, *, force: bool = False) -> Any:
         """A read-only copy, since the engine could not see a write to it."""
@@ -134,9 +188,9 @@ class StoredTensor(torch.Tensor):
         return self.fetch().tolist()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.clone().__dlpack__(*args, **kwargs)
+        raise Error(no_memory_message(self.holder.name))
 
-    def __repr__(self) -> str:  # type: ignore[override]
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return repr(self.fetch().detach().requires_grad_(self.requires_grad))
 
     def __format__(self, format_spec: str) -> str:

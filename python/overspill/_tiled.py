@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from . import _torch_private as private
-from ._stored import StoredTensor
+from ._stored import StoredTensor, no_memory_message
 from ._weight import Weight
 
 aten = torch.ops.aten
@@ -20,14 +20,15 @@ _Rows = Callable[[slice], torch.Tensor]
 class RowwiseTensor(torch.Tensor):
     """A weight's gradient that is computed some rows at a time, when it reaches the engine."""
 
-    _compute: _Rows
+    _compute: list[_Rows]  # One function, in a list that its aliases share.
 
     __torch_function__ = private.no_torch_function
 
     @staticmethod
     def __new__(cls: type[RowwiseTensor], like: torch.Tensor, compute: _Rows) -> RowwiseTensor:
         tensor = private.make_wrapper(cls, like, like.device)
-        tensor._compute = compute
+        private.forbid_memory_access(tensor, no_memory_message("a tiled weight's gradient"))
+        tensor._compute = [compute]
         return tensor
 
     def __init__(self, like: torch.Tensor, compute: _Rows) -> None:
@@ -35,7 +36,19 @@ class RowwiseTensor(torch.Tensor):
 
     def compute(self, rows: slice | None = None) -> torch.Tensor:
         with torch.autocast(self.device.type, enabled=False):
-            return self._compute(rows or slice(0, len(self))).to(self.dtype)
+            return self._compute[0](rows or slice(0, len(self))).to(self.dtype)
+
+    def in_full(self) -> torch.Tensor:
+        """From now on it stands for the result, so that writes to that are kept."""
+        whole = self.compute()
+        self._compute[0] = whole.__getitem__
+        return whole
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.in_full().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.in_full().tolist()
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -45,8 +58,10 @@ class RowwiseTensor(torch.Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if operator in (aten.detach.default, aten.alias.default, aten.clone.default):
-            return RowwiseTensor(args[0], args[0].compute)
+        if operator in (aten.detach.default, aten.alias.default):
+            alias = RowwiseTensor(args[0], args[0].compute)
+            alias._compute = args[0]._compute
+            return alias
         # Autograd sums the gradients of a tied weight.
         if (
             operator is aten.add.Tensor
@@ -57,9 +72,7 @@ class RowwiseTensor(torch.Tensor):
                 args[0], lambda rows: args[0].compute(rows) + args[1].compute(rows)
             )
         changed = private.written_arguments(operator, args, kwargs or {})
-        for tensor in (t for t in changed if isinstance(t, RowwiseTensor)):
-            tensor._compute = tensor.compute().__getitem__
-        args, kwargs = private.tree_map_only(cls, cls.compute, (args, kwargs or {}))
+        args, kwargs = private.tree_map_only(cls, cls.in_full, (args, kwargs or {}))
         result = operator(*args, **kwargs)
         return changed[0] if changed and result is not None else result
 
@@ -89,7 +102,7 @@ class _Linear(torch.autograd.Function):
         inputs, weight = context.saved_tensors
         # Under autocast the product was in the gradient's dtype.
         flat = gradient.reshape(-1, len(weight))
-        flat_inputs = inputs.reshape(len(flat), -1).to(flat.dtype)
+        flat_inputs = inputs.reshape(-1, weight.shape[1]).to(flat.dtype, copy=True)
         of_inputs = of_weight = of_bias = None
         if context.needs_input_grad[0]:
             total = torch.zeros_like(flat_inputs, dtype=torch.float32)
@@ -112,7 +125,7 @@ class _Embedding(torch.autograd.Function):
         assert holder is not None
         if ids.numel() and not 0 <= ids.min() <= ids.max() < len(weight):
             raise IndexError(f"index out of range in {holder.name}")
-        context.save_for_backward(ids)
+        context.save_for_backward(ids.clone())
         context.settings = weight.detach(), padding, by_frequency
         outputs = torch.empty(
             (*ids.shape, weight.shape[1]), dtype=weight.dtype, device=weight.device

@@ -44,6 +44,13 @@ def make_wrapper(cls: type[_Subclass], like: torch.Tensor, device: torch.device)
     return wrapper  # type: ignore[no-any-return]
 
 
+def forbid_memory_access(tensor: torch.Tensor, message: str) -> None:
+    """Makes native code raise, where it would read memory that the tensor does not have."""
+    with without_torch_function():
+        storage = torch.Tensor.untyped_storage(tensor)
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)  # type: ignore[attr-defined]
+
+
 def enclosing_saved_tensor_hooks() -> SavedTensorHooks | None:
     hooks: SavedTensorHooks | None = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks

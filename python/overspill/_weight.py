@@ -14,10 +14,9 @@ from ._stored import Holder
 
 class Weight(Holder):
     def __init__(self, name: str, place: Place) -> None:
-        self.name = name
+        super().__init__(name, place.like, place.device)
         self.place = place
-        self.like = place.like
-        self.device = place.device
+        self._before_edit: torch.Tensor | None = None
         self.layout = place.layouts[place.first]
 
     def lease_tile(self, tile: Tile, access: Access = Access.READ) -> torch.Tensor:
@@ -26,12 +25,30 @@ class Weight(Holder):
         return interop.as_tensor(memory, place.layouts[index])
 
     def lease(self, access: Access) -> torch.Tensor:
-        access = Access.READ if self.place.is_tiled else access
-        return self.place.assemble(lambda tile: self.lease_tile(tile, access))
+        place = self.place
+        if access != Access.READ:
+            place.note_change()
+        compares = access == Access.WRITE and place.has_master_extra
+        access = Access.READ if place.is_tiled else Access.MAY_WRITE if compares else access
+        values = place.assemble(lambda tile: self.lease_tile(tile, access))
+        if compares:
+            self._before_edit = values.clone()
+        return values
 
     def commit(self, whole: torch.Tensor) -> None:
+        """An edit restarts the fp32 masters of only the elements that it changed.
+
+        Otherwise a mask applied after every step would erase all updates too small for 16 bits.
+        """
+        before, self._before_edit = self._before_edit, None
+        extra = None if before is None else self.place.snapshot(Field.MASTER_EXTRA)
         if self.place.is_tiled:
             self.place.write(Field.WEIGHT, whole)
+        if extra is not None:
+            self.place.write(Field.MASTER_EXTRA, extra.masked_fill_((whole != before).cpu(), 0))
+
+    def addressable(self) -> torch.Tensor:
+        return self.place.keep_addressed("weight", self.lasting)
 
     def is_at_hand(self) -> bool:
         """Whether the host can use it where it lives."""
@@ -51,7 +68,8 @@ class Weight(Holder):
         self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         """Loading new values need not fetch the old ones."""
-        if operator is torch.ops.aten.copy_.default and type(args[1]) is torch.Tensor:
+        copies = operator is torch.ops.aten.copy_.default and type(args[1]) is torch.Tensor
+        if copies and not self.place.has_master_extra:
             self.place.write(Field.WEIGHT, args[1].expand(self.like.shape))
             return args[0]
         return NotImplemented

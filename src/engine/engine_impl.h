@@ -43,6 +43,7 @@ class Engine::Impl : public std::enable_shared_from_this<Impl> {
   std::uint64_t uses_at_last_step = 0;
   double first_activity = 0;
   double last_activity = 0;
+  std::size_t addend_bytes = 0;  // Since freed memory was last released.
   bool any_source_buffered = false;
 
  private:

@@ -1,8 +1,10 @@
 // Gradients: accumulating, scaling and measuring them.
 
+#include <algorithm>
 #include <cmath>
 
 #include "engine/engine_impl.h"
+#include "memory/resident_set.h"
 
 namespace overspill {
 
@@ -29,7 +31,18 @@ Lease Engine::Impl::rewrite_gradient(Parameter& parameter, const void* addend, S
 
 void Engine::accumulate_gradient(ParameterId id, const void* addend, Stream stream) {
   const auto turn = impl_->take_turn();
-  impl_->rewrite_gradient(impl_->owned(id), addend, stream);
+  Parameter& parameter = impl_->owned(id);
+  impl_->rewrite_gradient(parameter, addend, stream);
+
+  // The caller frees each addend, but malloc keeps more of them the larger the model is.
+  Tiers& tiers = impl_->tiers;
+  if (tiers.machine().gpu() != nullptr || !tiers.store().streamed(parameter.gradient)) return;
+  impl_->addend_bytes += parameter.bytes();
+  if (impl_->addend_bytes >
+      std::max(tiers.allocator().usage(Tier::kRam).limit_bytes / 16, 4 * kMiB)) {
+    release_freed_memory();
+    impl_->addend_bytes = 0;
+  }
 }
 
 void Engine::clear_gradient(ParameterId id) {

@@ -26,7 +26,8 @@ FieldSlice slice_of(const StateLayout& layout, Field field, std::size_t chunk) {
 }
 
 void check_step(const Parameter& parameter, const ParameterStep& step) {
-  if (step.hyperparameters.step < 1 || (step.hyperparameters.step > 1 && !parameter.has_moments)) {
+  const bool continues = step.hyperparameters.step > 1 || step.hyperparameters.continues;
+  if (step.hyperparameters.step < 1 || (continues && !parameter.has_moments)) {
     throw Error("cannot take step " + std::to_string(step.hyperparameters.step) + " of " +
                 parameter.name + ": steps count from 1, or from optimizer state that was loaded");
   }

@@ -23,8 +23,9 @@ AdamWArgs adamw_coefficients(const AdamWStep& step, double gradient_scale, bool 
   args.step_size = static_cast<float>(step.lr / (1 - std::pow(step.beta1, count)));
   args.inverse_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(step.beta2, count)));
   args.eps = static_cast<float>(step.eps);
-  args.keep_moments = step.step > 1 ? kKeep : 0;
-  args.keep_extra = step.step > 1 && keep_extra ? kKeep : 0;
+  const bool continues = step.step > 1 || step.continues;
+  args.keep_moments = continues ? kKeep : 0;
+  args.keep_extra = continues && keep_extra ? kKeep : 0;
   return args;
 }
 

@@ -1,6 +1,6 @@
 """Budgets are read as people write them, hold at all times, and fail early."""
 
-import os
+import multiprocessing
 import re
 import subprocess
 import sys
@@ -105,6 +105,35 @@ def test_the_default_folder_is_never_on_tmpfs(tight, monkeypatch):
             overspill.offload(llama(), **tight | {"disk": None})
 
 
+def test_layers_just_over_a_power_of_two_take_no_more_than_their_size(device):
+    model = overspill.offload(mlp(width=513), device=device, gpu="8MiB", ram="64MiB")
+    report = overspill.report(model)
+    staging_bytes = 2 * 2**20
+    assert (
+        report.peak_bytes["ram"] < 1.02 * report.placement_bytes["weights"]["ram"] + staging_bytes
+    )
+
+
+def test_two_jobs_share_a_folder_and_a_killed_one_leaves_nothing(tmp_path):
+    budgets = {"device": "cpu", "ram": "1MiB", "disk": tmp_path}
+    context = multiprocessing.get_context("fork")
+    running = context.Event()
+
+    def other_job():
+        model = overspill.offload(llama(), **budgets)
+        for _ in range(1000):
+            train(model, steps=range(1))
+            running.set()
+
+    process = context.Process(target=other_job, daemon=True)
+    process.start()
+    assert running.wait(60)
+    assert_trains_alike(*pair(llama(), budgets))
+    process.kill()
+    process.join()
+    assert list(tmp_path.iterdir()) == []
+
+
 @pytest.fixture(scope="module")
 def tiny_and_large(tmp_path_factory):
     """The large one's weights are 2.4 times the budget below, and its whole state 10 times."""
@@ -129,7 +158,5 @@ def test_peak_rss_stays_within_the_budget_from_load_to_save(
     budget, layer_bytes = 96 * 2**20, 16 * 2**20
     program = Path(__file__).with_name("measure_rss.py")
     command = [sys.executable, program, job, *tiny_and_large, tmp_path, str(budget)]
-    # Otherwise malloc keeps a varying amount of what PyTorch has freed.
-    prompt_frees = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}
-    growth = int(subprocess.check_output(command, env=prompt_frees).split()[-1])
+    growth = int(subprocess.check_output(command).split()[-1])
     assert budget / 2 < growth < budget + layers_beside * layer_bytes

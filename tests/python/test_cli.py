@@ -107,11 +107,18 @@ def test_a_model_that_does_not_shift_its_labels_still_predicts_the_next_token(tr
     plain = transformers.BartForCausalLM(config)
     plain.save_pretrained("model")
     Path("data.txt").write_text(SENTENCES[0], encoding="utf-8")
-    (loss,) = result_of(train("--data=data.txt", "--json"))["losses"]
+    (loss,) = result_of(train("--data=data.txt", "--json", "--seq=64"))["losses"]
     tokenizer = transformers.AutoTokenizer.from_pretrained("model")
     tokens = tokenizer(SENTENCES[0] + "<end>", return_tensors="pt").input_ids
     expected = torch.nn.functional.cross_entropy(plain(tokens).logits[0, :-1], tokens[0, 1:])
     assert loss == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_generation_settings_that_transformers_will_not_save_lose_nothing(train):
+    Path("model/generation_config.json").write_text('{"temperature": 0.6, "do_sample": false}')
+    assert train("--steps=1", "--trace=out/trace.json").exit_code == 0
+    saved = transformers.AutoModelForCausalLM.from_pretrained("out")
+    assert saved.generation_config.temperature == 0.6
 
 
 def test_random_weights_need_only_a_config(train):

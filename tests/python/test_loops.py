@@ -45,6 +45,18 @@ def test_a_stock_optimizer_is_right_and_warned_about(tight, name):
     assert sum("outside the budget" in str(w.message) for w in caught) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*outside the budget")
+def test_sparse_gradients(tight):
+    def run(model):
+        optimizer = torch.optim.SparseAdam(model.parameters())
+        for step in range(3):
+            model(torch.tensor([step, 7], device=tight["device"])).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert_trains_alike(*pair(torch.nn.Embedding(500, 64, sparse=True), tight), run=run)
+
+
 def test_our_optimizer_is_not_warned_about(tight):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*outside the budget")

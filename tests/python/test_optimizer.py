@@ -116,6 +116,21 @@ def test_state_saved_by_pytorch_is_taken_over(tight):
     assert_same_weights(offloaded, plain)
 
 
+def test_replacing_and_editing_the_state(tight):
+    def run(model):
+        optimizer = adamw_for(model)
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))  # Before the first step.
+        train(model, optimizer, regression_loss, range(2))
+        first, second, third = (optimizer.state[layer[0].weight] for layer in model[:3])
+        first["exp_avg"] = torch.ones_like(first["exp_avg"]) * 1e-4
+        second["exp_avg_sq"].mul_(4)
+        third["step"].zero_()
+        train(model, optimizer, regression_loss, range(2, 4))
+        return first["exp_avg"]
+
+    assert_trains_alike(*pair(mlp(), tight), run=run)
+
+
 def test_state_of_another_model_is_refused(tight):
     other = mlp(width=8)
     theirs = adamw_for(other)

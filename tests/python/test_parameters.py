@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -42,6 +43,13 @@ READS = {
     "deepcopy": lambda p: copy.deepcopy(p),
 }
 
+
+def back_up_and_restore(p):
+    old = p.data
+    p.data = p.data + 1
+    p.data = old * 0.5
+
+
 WRITES = {
     "in place": lambda p: p.mul_(0.5),
     "augmented": lambda p: p.__iadd__(0.25),
@@ -52,6 +60,9 @@ WRITES = {
     "detach": lambda p: p.detach()[:, 2].fill_(1),
     "init": lambda p: nn.init.eye_(p),
     "out": lambda p: torch.mul(p, 2, out=p.data),
+    "set": lambda p: p.set_(torch.full_like(p, 0.02)),
+    "transpose data": lambda p: setattr(p, "data", p.data.t()),
+    "back up and restore": back_up_and_restore,
     "foreach": lambda p: torch._foreach_mul_(list(p.chunk(2)), 0.5),
 }
 
@@ -113,6 +124,7 @@ def test_all_weights_and_gradients_can_be_viewed_at_once(tight):
 def test_state_dict_follows_the_weights_and_can_be_saved(tight, tmp_path):
     plain, offloaded = pair(mlp(), tight)
     state = offloaded.state_dict()
+    safetensors.torch.save_file(state, tmp_path / "weights")
     train(offloaded, None, regression_loss)
     expected = values_of(offloaded)
     assert not torch.equal(expected["0.0.weight"], plain[0][0].weight.cpu())
@@ -140,6 +152,9 @@ GRADIENT_EDITS = {
     "divide": lambda model: [p.grad.div_(3) for p in model.parameters()],
     "through data": lambda model: [p.grad.data[0].add_(1e-3) for p in model.parameters()],
     "replace": lambda model: [setattr(p, "grad", p.grad * 2 + 1e-4) for p in model.parameters()],
+    "assign data": lambda model: [
+        setattr(p.grad, "data", p.grad.data / 4) for p in model.parameters()
+    ],
     "add weights": lambda model: [p.grad.add_(p.detach(), alpha=0.1) for p in model.parameters()],
     "foreach": lambda model: torch._foreach_mul_([p.grad for p in model.parameters()], -2.0),
 }
@@ -160,6 +175,79 @@ def test_edits_of_gradients_are_kept(tight, edit):
         return norms
 
     assert_trains_alike(*pair(mlp(), tight), run=run)
+
+
+def test_a_gradient_buffer_of_the_users_stays_the_gradient(tight):
+    def run(model):
+        optimizer, sizes = adamw_for(model), [p.numel() for p in model.parameters()]
+        flat = torch.zeros(sum(sizes), device=tight["device"])
+        for parameter, part in zip(model.parameters(), flat.split(sizes), strict=True):
+            parameter.grad = part.view(parameter.shape)
+        for step in range(3):
+            flat.zero_()
+            regression_loss(model, step).backward()
+            optimizer.step()
+        return flat
+
+    assert_trains_alike(*pair(mlp(), tight), run=run)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_mask_after_each_step_keeps_small_updates_elsewhere(tight, dtype):
+    model = overspill.offload(nn.ParameterList([torch.ones(5000, dtype=dtype)]), **tight)
+    optimizer = overspill.AdamW(model.parameters(), lr=2e-4, weight_decay=0)
+    for _ in range(40):
+        model[0].sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        model[0].data[0] = 2
+        model[0].data = model[0].data.clamp(min=0)
+    assert model[0][:2].tolist() == [2, torch.tensor(0.992).to(dtype).item()]
+
+
+def test_calls_that_reach_for_memory_raise_instead_of_reading_garbage(tight, tmp_path):
+    model = overspill.offload(mlp(layers=40), **tight)
+    weight = model[1][0].weight
+
+    def share(values):
+        other = torch.empty_like(weight.clone()).detach()
+        other.data = values
+        return other + 1
+
+    for call in (lambda: torch.tensor(weight), lambda: share(weight), lambda: share(weight.data)):
+        with pytest.raises(RuntimeError, match=r"1\.0\.weight is offloaded"):
+            call()
+    with pytest.raises(overspill.Error, match="cannot share memory"):
+        weight.data = model[2][0].weight.data
+    with pytest.raises(overspill.BudgetError, match="use state_dict"):
+        safetensors.torch.save_file(dict(model.named_parameters()), tmp_path / "weights")
+    assert train(model, None, regression_loss).isfinite().all()
+
+
+def test_resizing_the_embeddings(tight):
+    def run(model):
+        torch.manual_seed(0)
+        model.resize_token_embeddings(400, mean_resizing=False)
+        return train(model)
+
+    plain, offloaded = pair(llama(), tight)
+    with pytest.warns(UserWarning, match="was resized"):
+        torch.testing.assert_close(run(offloaded), run(plain), atol=1e-5, rtol=1e-4)
+    assert offloaded.lm_head.weight.shape == (400, 64)
+
+
+def test_a_forked_child_gets_an_error(tmp_path):
+    model = overspill.offload(mlp(), device="cpu", ram="1MiB", disk=tmp_path)
+
+    def child():
+        with pytest.raises(overspill.Error, match="forked process"):
+            regression_loss(model, 0)
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    assert train(model, None, regression_loss).isfinite().all()
 
 
 def test_a_gradient_that_is_kept_keeps_its_values(tight):

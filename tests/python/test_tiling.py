@@ -99,6 +99,21 @@ def test_autocast_and_autograd_grad(budgets):
         assert (actual - expected).norm() < 0.02 * expected.norm()
 
 
+def test_a_hook_that_masks_rows_of_the_gradient(budgets):
+    def mask(gradient):
+        gradient = gradient.clone()
+        gradient[:10] = 0
+        return gradient
+
+    gradients = []
+    for model in pair(Wide(), budgets):
+        model.table.weight.register_hook(mask)
+        layer_loss(model, 1).backward()
+        gradients.append(model.table.weight.grad)
+    assert not gradients[1][:10].any()
+    torch.testing.assert_close(*gradients)
+
+
 def test_a_token_beyond_the_table_is_an_error(budgets):
     with pytest.raises(IndexError, match=r"table\.weight"):
         overspill.offload(Wide(), **budgets)(torch.tensor([ROWS], device=budgets["device"]))

@@ -88,5 +88,8 @@ def _text_of(line: str, field: str, where: str) -> str:
         )
     text = record[keys[0]]
     if not isinstance(text, str) or not _is_unicode(text):
-        raise FormatError(f'{where}: "{keys[0]}" is {json.dumps(text)[:40]}, which is not text')
+        raise FormatError(
+            f'{where}: "{keys[0]}" is {json.dumps(text)[:40]}, which is not text. '
+            "Give each example as one string."
+        )
     return text

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from .. import _interop as interop
+from .._adamw import AdamW
 from .._hf import checkpoint
 from .._hf.chunked_loss import chunked_loss
 from .._hf.load import load
@@ -25,13 +26,20 @@ _DEFAULT_SEQUENCE_TOKENS = 512
 @dataclasses.dataclass(frozen=True)
 class Job:
     model: Any
+    optimizer: AdamW
     tokenizer: Any  # None with random weights and no tokenizer.
     sequences: Sequences
     device: torch.device
 
     def save(self, folder: Path) -> None:
+        # transformers loads generation settings that it then refuses to save.
+        generation, self.model.generation_config = (
+            self.model.generation_config,
+            transformers.GenerationConfig(),
+        )
         try:
             self.model.save_pretrained(folder)
+            generation.to_json_file(folder / "generation_config.json")
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(folder)
         except (OSError, safetensors.SafetensorError) as error:
@@ -54,7 +62,10 @@ def prepare(settings: TrainSettings) -> Job:
             "language models. Use overspill.load from Python."
         )
     tokenizer = _tokenizer(settings)
-    sequences = _sequences(settings, config.get_text_config(), tokenizer)
+    length = _sequence_length(settings, config.get_text_config())
+    # Reading is quick and tokenizing is not, so that waits until all else is known to work.
+    if not sum(bool(text.strip()) for text in read_documents(settings.data, settings.text_field)):
+        raise FormatError(f"{settings.data} has no text to train on")
 
     dtype, note = choose_dtype(asked_dtype, config.dtype, has_fast_bf16(device))
     if note:
@@ -74,6 +85,9 @@ def prepare(settings: TrainSettings) -> Job:
         device=device,
         random_weights=settings.random_weights,
     )
+    optimizer = _optimizer(model, settings)
+    settings.check_room_for_output(sum(p.nbytes for p in model.parameters()))
+    sequences = _sequences(settings, config.get_text_config(), tokenizer, length)
     if settings.gradient_checkpointing and model.supports_gradient_checkpointing:
         # transformers is renaming this method.
         enable = getattr(
@@ -84,7 +98,7 @@ def prepare(settings: TrainSettings) -> Job:
         f"Training {model.num_parameters():,} parameters in {str(dtype).removeprefix('torch.')} on "
         f"{device}, with {sequences.token_count:,} tokens in {len(sequences):,} sequences"
     )
-    return Job(chunked_loss(model).train(), tokenizer, sequences, device)
+    return Job(chunked_loss(model).train(), optimizer, tokenizer, sequences, device)
 
 
 def _tokenizer(settings: TrainSettings) -> Any:
@@ -104,11 +118,26 @@ def _tokenizer(settings: TrainSettings) -> Any:
     return None
 
 
-def _sequences(settings: TrainSettings, config: Any, tokenizer: Any) -> Sequences:
+def _optimizer(model: Any, settings: TrainSettings) -> AdamW:
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    groups = [
+        {"params": [p for p in parameters if p.dim() > 1]},
+        {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
+    ]
+    return AdamW(groups, lr=settings.lr, weight_decay=settings.weight_decay)
+
+
+def _sequence_length(settings: TrainSettings, config: Any) -> int:
     context = getattr(config, "max_position_embeddings", None)
-    length = settings.seq or min(_DEFAULT_SEQUENCE_TOKENS, context or _DEFAULT_SEQUENCE_TOKENS)
-    if context and length > context:
+    length = settings.seq or (
+        context if context and 0 < context < _DEFAULT_SEQUENCE_TOKENS else _DEFAULT_SEQUENCE_TOKENS
+    )
+    if context and 0 < context < length:
         raise Error(f"--seq is {length}, but {settings.model} takes at most {context} tokens")
+    return length
+
+
+def _sequences(settings: TrainSettings, config: Any, tokenizer: Any, length: int) -> Sequences:
     encoding = (
         Encoding.of_bytes(config.vocab_size)
         if tokenizer is None

@@ -63,11 +63,15 @@ def train(
         int | None, Option(min=1, help="Optimizer steps, in place of --epochs.")
     ] = None,
     epochs: Annotated[float, Option(help="Passes over the data.")] = 1,
-    batch: Annotated[int, Option(min=1, help="Sequences in a micro-batch.")] = 4,
+    batch: Annotated[
+        int, Option(min=1, max=2**20, metavar="N", help="Sequences in a micro-batch.")
+    ] = 4,
     seq: Annotated[
         int | None, Option(min=2, help="Tokens in a sequence.", show_default="512")
     ] = None,
-    accum: Annotated[int, Option(min=1, help="Micro-batches in a step.")] = 1,
+    accum: Annotated[
+        int, Option(min=1, max=2**20, metavar="N", help="Micro-batches in a step.")
+    ] = 1,
     lr: Annotated[float, Option(min=0, help="The peak learning rate.")] = 2e-5,
     warmup: Annotated[
         float, Option(min=0, help="Steps of warm-up or, below 1, their share.")

@@ -3,10 +3,12 @@
 import dataclasses
 import enum
 import math
+import os
+import shutil
 import tempfile
 from pathlib import Path
 
-from .._native import Error, FormatError, StorageError
+from .._native import Error, FormatError, StorageError, format_bytes
 
 
 class Schedule(str, enum.Enum):
@@ -42,20 +44,39 @@ class TrainSettings:
     device: str | None
 
     def check(self) -> None:
-        """Finds the mistakes that need no model, and changes nothing."""
+        """Finds the mistakes that need no model."""
         for name in ("epochs", "lr", "warmup", "weight_decay", "clip"):
             value = getattr(self, name)
             if not math.isfinite(value) or (name == "epochs" and value <= 0):
                 raise Error(f"--{name.replace('_', '-')} cannot be {value}")
-        if not self.data.is_file():
+        if not os.path.isfile(self.data):
             raise FormatError(f"--data names {self.data}, which is not a file")
-        _check_writable(
-            "--out",
-            self.out,
-            next(p for p in (self.out, *self.out.absolute().parents) if p.exists()),
-        )
+        _check_writable("--out", self.out, self._existing_part_of_out())
         if self.trace is not None:
+            if self.trace.parent == self.out:
+                self.out.mkdir(parents=True, exist_ok=True)
             _check_writable("--trace", self.trace, self.trace.parent)
+
+    def check_room_for_output(self, weight_bytes: int) -> None:
+        free = shutil.disk_usage(self._existing_part_of_out()).free
+        if free < 2 * weight_bytes:
+            raise StorageError(
+                f"saving the model needs up to {format_bytes(2 * weight_bytes)}, but {self.out} "
+                f"has {format_bytes(free)} free. Free some space, or choose another --out."
+            )
+
+    def _existing_part_of_out(self) -> Path:
+        for path in (self.out, *self.out.absolute().parents):
+            try:
+                path.stat()
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError as error:
+                raise StorageError(
+                    f"cannot write to {self.out} (--out): {error.strerror}"
+                ) from None
+            return path
+        return self.out
 
     def learning_rate(self, step: int, steps: int) -> float:
         """For `step`, counted from 0, of `steps`."""

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,6 @@ from typing import Any, cast
 
 import torch
 
-from .._adamw import AdamW
 from .._native import BudgetError, Error
 from .._report import Report, report, trace
 from .job import Job, prepare
@@ -39,35 +39,34 @@ class TrainResult:
         }
 
     def __str__(self) -> str:
+        # Single batches differ too much to show a trend.
+        span = math.ceil(len(self.losses) / 5)
+        first, last = statistics.fmean(self.losses[:span]), statistics.fmean(self.losses[-span:])
         return (
             f"{self.report}\n"
-            f"Loss went from {self.losses[0]:.3f} to {self.losses[-1]:.3f} in {len(self.losses)} "
-            f"steps, at {self.tokens_per_second:,.0f} tokens/s. The model is in {self.out}"
+            f"Mean loss: {first:.3f} in the first fifth of the steps, {last:.3f} in the last. "
+            f"{self.tokens_per_second:,.0f} tokens/s.\nThe model is in {self.out}"
         )
 
 
 def run_training(settings: TrainSettings) -> TrainResult:
     job = prepare(settings)
-    parameters = [p for p in job.model.parameters() if p.requires_grad]
-    groups = [
-        {"params": [p for p in parameters if p.dim() > 1]},
-        {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
-    ]
-    optimizer = AdamW(groups, lr=settings.lr, weight_decay=settings.weight_decay)
-    tracing = trace(job.model, settings.trace) if settings.trace else contextlib.nullcontext()
-    with tracing, _naming_the_remedy_for_memory(job):
-        losses, tokens_per_second = _run_steps(job, optimizer, settings)
-    result = TrainResult(losses, tokens_per_second, report(job.model), settings.out)
-    say(f"Saving to {settings.out}")
-    job.save(settings.out)
+    # The model is saved before the trace is written, so that a failure there loses nothing.
+    with trace(job.model, settings.trace) if settings.trace else contextlib.nullcontext():
+        with _naming_the_remedy_for_memory(job):
+            losses, tokens_per_second = _run_steps(job, settings)
+        result = TrainResult(losses, tokens_per_second, report(job.model), settings.out)
+        say(f"Saving to {settings.out}")
+        job.save(settings.out)
     return result
 
 
-def _run_steps(job: Job, optimizer: AdamW, settings: TrainSettings) -> tuple[list[float], float]:
+def _run_steps(job: Job, settings: TrainSettings) -> tuple[list[float], float]:
     """Returns the losses, and the speed after the first step."""
     steps_in_epoch = math.ceil(len(job.sequences) / (settings.batch * settings.accum))
     steps = settings.steps or math.ceil(settings.epochs * steps_in_epoch)
     batches = job.sequences.steps(settings.batch, settings.accum, settings.seed)
+    optimizer = job.optimizer
     scale = LossScale(job.model.dtype)
     losses: list[float] = []
     skips = 0
@@ -79,7 +78,9 @@ def _run_steps(job: Job, optimizer: AdamW, settings: TrainSettings) -> tuple[lis
             norm = torch.nn.utils.clip_grad_norm_(job.model.parameters(), settings.clip or math.inf)
             skips = 0 if norm.isfinite() else skips + 1
             scale.update(overflowed=skips > 0)
-            if skips >= min(steps, _MOST_SKIPS_IN_A_ROW):
+            if skips >= min(steps, _MOST_SKIPS_IN_A_ROW) or (
+                step == steps - 1 and not math.isfinite(losses[-1])
+            ):
                 raise Error("the gradients are not finite. Lower --lr, or try --dtype float32.")
             if skips:
                 say(f"Step {step + 1} is skipped: its gradient is not finite.")

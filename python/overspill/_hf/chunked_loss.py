@@ -53,6 +53,7 @@ class _Logits(torch.Tensor):
 
     hidden: torch.Tensor
     head: _Head
+    _full: torch.Tensor | None = None
 
     @staticmethod
     def __new__(
@@ -66,10 +67,12 @@ class _Logits(torch.Tensor):
         pass
 
     def in_full(self) -> torch.Tensor:
-        warnings.warn(
-            "This model has a loss of its own, so chunked_loss has no effect.", stacklevel=1
-        )
-        return self.head(self.hidden)
+        if self._full is None:
+            warnings.warn(
+                "This model has a loss of its own, so chunked_loss has no effect.", stacklevel=1
+            )
+            self._full = self.head(self.hidden)
+        return self._full
 
     @classmethod
     def __torch_function__(
@@ -110,16 +113,23 @@ def _forward(
     if given.get("labels") is None:
         return forward(*args, **kwargs)
     stock_loss = model.loss_function
+    chunked: list[bool] = []
     with (
         _replacing(
             model.get_output_embeddings(), "forward", _deferring(model.get_output_embeddings())
         ),
-        _replacing(model, "_loss_function", functools.partial(_loss, stock_loss)),
+        _replacing(model, "_loss_function", functools.partial(_loss, stock_loss, chunked)),
     ):
         outputs = forward(*args, **kwargs)
+
+    def settled(value: Any) -> Any:
+        if not isinstance(value, _Logits):
+            return value
+        return None if chunked else value.in_full()
+
     if isinstance(outputs, tuple):
-        return tuple(None if isinstance(value, _Logits) else value for value in outputs)
-    return type(outputs)(**{k: v for k, v in outputs.items() if not isinstance(v, _Logits)})
+        return tuple(map(settled, outputs))
+    return type(outputs)(**{key: settled(value) for key, value in outputs.items()})
 
 
 @contextlib.contextmanager
@@ -146,7 +156,7 @@ def _deferring(head: nn.Module) -> _Head:
     return defer
 
 
-def _loss(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _loss(stock: Callable[..., Any], chunked: list[bool], /, *args: Any, **kwargs: Any) -> Any:
     if stock is not ForCausalLMLoss:
         return stock(*args, **kwargs)
     call = inspect.signature(stock).bind(*args, **kwargs)
@@ -156,6 +166,7 @@ def _loss(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     )
     if not isinstance(logits, _Logits):
         return stock(*args, **kwargs)
+    chunked.append(True)
     if labels is None:
         labels = functional.pad(call.arguments["labels"], (0, 1), value=ignored)[..., 1:]
     labels = labels.reshape(-1).to(logits.device)

@@ -111,8 +111,8 @@ def _skeleton(config: Any, auto_class: Any, source: str, trust: dict[str, bool])
                 skeleton = auto_class(config)
             else:
                 skeleton = auto_class.from_config(config, **trust)
-    except ValueError as error:
-        cause = checkpoint.first_line(error)
+    except Exception as error:  # A bad setting in the config can raise anything.
+        cause = f"{type(error).__name__}: {checkpoint.first_line(error)}"
         raise FormatError(f"cannot load {source} as {auto_class.__name__}: {cause}") from error
     skeleton.config.dtype = stored_dtype
     return skeleton

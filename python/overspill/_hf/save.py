@@ -59,7 +59,7 @@ def _save(
 
 @contextlib.contextmanager
 def _superseding_earlier_save(folder: str, variant: str | None) -> Iterator[None]:
-    """Saving in shards leaves an earlier single file, which transformers would load instead."""
+    """The stock code leaves the other form's file, and a stale single one would be loaded."""
     suffix = f".{variant}" if variant else ""
     single = Path(folder, f"model{suffix}.safetensors")
     index = Path(folder, f"model.safetensors.index{suffix}.json")
@@ -67,10 +67,12 @@ def _superseding_earlier_save(folder: str, variant: str | None) -> Iterator[None
     def written_at(path: Path) -> int | None:
         return path.stat().st_mtime_ns if path.exists() else None
 
-    before = written_at(index)
+    before = written_at(single), written_at(index)
     yield
-    if written_at(index) != before:
+    if written_at(index) != before[1]:
         single.unlink(missing_ok=True)
+    elif written_at(single) != before[0]:
+        index.unlink(missing_ok=True)
 
 
 def _weight_of(value: Any) -> Weight | None:
