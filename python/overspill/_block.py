@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from . import _torch_private as private
-from ._native import Access, Memory
+from ._native import Access, BudgetError, Memory
 from ._parameter import OffloadedParameter, bind, stand_in_for, unbind
 from ._runtime import Runtime, find_record, record_of
 
@@ -144,6 +144,11 @@ def _saving_by_reference(resident: _Resident) -> AbstractContextManager[Any]:
         record = record_of(saved.parameter)
         record.runtime.settle()
         _check_unchanged(record.weight.name, _version_of(saved.parameter) == saved.version)
-        return record.weight.lease(Access.READ).as_strided(*saved.geometry)
+        try:
+            values = record.weight.lease(Access.READ)
+        except BudgetError:
+            # A compiled block or a second-order graph holds many weights at once.
+            values = record.weight.lasting().to(record.weight.device)
+        return values.as_strided(*saved.geometry)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

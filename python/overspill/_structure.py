@@ -59,6 +59,10 @@ def automatic_blocks(
     callable_member = repeated and not isinstance(module, nn.ModuleList | nn.ModuleDict)
     if isinstance(module, nn.ParameterList | nn.ParameterDict):
         return
+    # cuDNN takes all of a recurrent layer's weights at once, by address.
+    if isinstance(module, nn.RNNBase):
+        yield module
+        return
     if (callable_member or not children) and (
         sum(p.nbytes for p in module.parameters()) <= most_bytes
         or (not children and sum(p.dim() > 1 for p in module.parameters()) <= 1)

@@ -145,6 +145,8 @@ class _Embedding(torch.autograd.Function):
 
         def compute(rows: slice) -> torch.Tensor:
             inside = (ids >= rows.start) & (ids < rows.stop) & (ids != padding)
+            if not inside.any():
+                return gradient.new_zeros((rows.stop - rows.start, weight.shape[1]))
             part: torch.Tensor = aten.embedding_dense_backward(
                 gradient[inside], ids[inside] - rows.start, rows.stop - rows.start, -1, by_frequency
             )

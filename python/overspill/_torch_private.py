@@ -48,7 +48,7 @@ def forbid_memory_access(tensor: torch.Tensor, message: str) -> None:
     """Makes native code raise, where it would read memory that the tensor does not have."""
     with without_torch_function():
         storage = torch.Tensor.untyped_storage(tensor)
-    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)  # type: ignore[attr-defined]
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
 
 
 def enclosing_saved_tensor_hooks() -> SavedTensorHooks | None:

@@ -44,8 +44,8 @@ class Weight(Holder):
         extra = None if before is None else self.place.snapshot(Field.MASTER_EXTRA)
         if self.place.is_tiled:
             self.place.write(Field.WEIGHT, whole)
-        if extra is not None:
-            self.place.write(Field.MASTER_EXTRA, extra.masked_fill_((whole != before).cpu(), 0))
+        if before is not None and extra is not None:
+            self.place.write(Field.MASTER_EXTRA, extra.masked_fill_(whole.ne(before).cpu(), 0))
 
     def addressable(self) -> torch.Tensor:
         return self.place.keep_addressed("weight", self.lasting)

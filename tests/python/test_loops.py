@@ -193,10 +193,12 @@ def test_lora_never_writes_the_base(tight, tmp_path, checkpointing):
     assert_same_weights(models[1].merge_and_unload(), merged)
 
 
-def test_gradients_of_gradients(device):
+def test_gradients_of_gradients(tight):
+    device = tight["device"]
+
     def loss(model, step):
         inputs = torch.randn(4, 160, generator=seeded(step)).to(device).requires_grad_()
         (slope,) = torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)
         return slope.square().sum()
 
-    assert_trains_alike(*pair(mlp(layers=3), {"device": device}), loss=loss)
+    assert_trains_alike(*pair(mlp(layers=6), tight), loss=loss)
