@@ -137,9 +137,10 @@ void Engine::Impl::prepare_training(std::span<const ParameterId> ids, bool optim
 std::vector<Lease> Engine::Impl::lease(std::span<const ExtentId> ids, bool write, Context context,
                                        const std::string& name) {
   Store& store = tiers.store();
-  tiers.restore_window();
   for (const ExtentId id : ids) {
-    if (store.streamed(id)) forecast.observe(id, context.backward);
+    if (!store.streamed(id)) continue;
+    tiers.restore_window();
+    forecast.observe(id, context.backward);
   }
   note_activity();
   mark_compute(context.stream, "");

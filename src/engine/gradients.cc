@@ -38,8 +38,7 @@ void Engine::accumulate_gradient(ParameterId id, const void* addend, Stream stre
   Tiers& tiers = impl_->tiers;
   if (tiers.machine().gpu() != nullptr || !tiers.store().streamed(parameter.gradient)) return;
   impl_->addend_bytes += parameter.bytes();
-  if (impl_->addend_bytes >
-      std::max(tiers.allocator().usage(Tier::kRam).limit_bytes / 16, 4 * kMiB)) {
+  if (impl_->addend_bytes > std::max(tiers.allocator().usage(Tier::kRam).limit_bytes / 32, kMiB)) {
     release_freed_memory();
     impl_->addend_bytes = 0;
   }

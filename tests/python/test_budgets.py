@@ -134,29 +134,10 @@ def test_two_jobs_share_a_folder_and_a_killed_one_leaves_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.fixture(scope="module")
-def tiny_and_large(tmp_path_factory):
-    """The large one's weights are 2.4 times the budget below, and its whole state 10 times."""
-    folder = tmp_path_factory.mktemp("models")
-    llama().save_pretrained(folder / "tiny")
-    config = transformers.LlamaConfig(
-        vocab_size=2048,
-        hidden_size=512,
-        intermediate_size=2048,
-        num_hidden_layers=14,
-        num_attention_heads=8,
-    )
-    transformers.LlamaForCausalLM(config).save_pretrained(folder / "large")
-    return folder / "tiny", folder / "large"
-
-
 @pytest.mark.parametrize(("job", "layers_beside"), [("loop", 1), ("trainer", 2)])
-def test_peak_rss_stays_within_the_budget_from_load_to_save(
-    tiny_and_large, tmp_path, job, layers_beside
-):
+def test_peak_rss_stays_within_the_budget_from_load_to_save(job, layers_beside):
     """Beside the budget, PyTorch holds a layer's gradients, and Trainer a shard that it loads."""
     budget, layer_bytes = 96 * 2**20, 16 * 2**20
-    program = Path(__file__).with_name("measure_rss.py")
-    command = [sys.executable, program, job, *tiny_and_large, tmp_path, str(budget)]
-    growth = int(subprocess.check_output(command).split()[-1])
-    assert budget / 2 < growth < budget + layers_beside * layer_bytes
+    program = Path(__file__).parents[2] / "benchmarks" / "peak_rss.py"
+    output = subprocess.check_output([sys.executable, program, job, f"--ram={budget}"])
+    assert budget / 2 < int(output.split()[-1]) < budget + layers_beside * layer_bytes
