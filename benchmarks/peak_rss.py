@@ -34,6 +34,14 @@ def save_models(folder: Path) -> None:
         transformers.LlamaForCausalLM(config).save_pretrained(folder / name)
 
 
+def allocate_matrix_buffers() -> None:
+    """PyTorch's matrix library keeps work buffers, which the tiny model is too narrow to need."""
+    hidden, _ = SHAPES["large"]
+    for shape in ((hidden, 4 * hidden), (4 * hidden, hidden)):
+        inputs = torch.ones(len(TOKENS), shape[0], requires_grad=True)
+        torch.nn.Linear(*shape)(inputs).square().sum().backward()
+
+
 def loop(load: Callable[[], Any], out: Path) -> None:
     """Load, two clipped steps, save."""
     model = load()
@@ -94,6 +102,7 @@ def main() -> None:
         maker = multiprocessing.get_context("fork").Process(target=save_models, args=[folder])
         maker.start()
         maker.join()
+        allocate_matrix_buffers()
         own = peak_after(args.job, folder / "tiny", args.ram)
         print(peak_after(args.job, folder / "large", args.ram) - own)
 
