@@ -78,6 +78,7 @@ class AdamW(torch.optim.Optimizer):
             place = home.place
             state = self.state[parameter]
             if state and not home.holds(state):
+                check_saved_state(state, parameter, "a parameter")
                 self._take_state(parameter, dict(state))
             counts.append(int(state.get("step", 0)) + 1)
             settings = _hyperparameters(groups[parameter], counts[-1], bool(state))
@@ -96,10 +97,10 @@ class AdamW(torch.optim.Optimizer):
 
         for parameter, count in zip(parameters, counts, strict=True):
             self._note_step(parameter, count)
-            self._homes[parameter].place.note_change()
             if (record := find_record(parameter)) is not None:
                 record.count_change(parameter)
             else:
+                self._homes[parameter].place.note_change()
                 torch.autograd.graph.increment_version(parameter)
                 self._homes[parameter].seen_version = private.version(parameter)
 
@@ -148,7 +149,6 @@ class AdamW(torch.optim.Optimizer):
             self._take_state(parameter, state)
 
     def _take_state(self, parameter: torch.Tensor, state: dict[str, torch.Tensor]) -> None:
-        check_saved_state(state, parameter, "a parameter")
         self._homes[parameter].write(state)
         self.state[parameter].update(
             self._homes[parameter].tensors(), step=_step_count(int(state["step"]))

@@ -27,7 +27,7 @@ _METADATA = frozenset(
     requires_grad requires_grad_ retain_grad retains_grad shape size
     """.split()  # noqa: SIM905
 )
-_READS_MEMORY = frozenset({"tolist", "__dlpack__", "__format__", "__repr__"})
+_READS_MEMORY = frozenset({"numpy", "tolist", "__array__", "__dlpack__", "__format__", "__repr__"})
 _GIVES_ADDRESS = frozenset({"data_ptr", "untyped_storage", "storage", "__cuda_array_interface__"})
 
 
@@ -128,7 +128,7 @@ class GuardedParameter(OffloadedParameter):
                 return function(*args, **kwargs)
         if name in _GIVES_ADDRESS:
             return function(_addressable(args[0]), *args[1:], **kwargs)
-        if name in _READS_MEMORY or name in ("numpy", "__array__"):
+        if name in _READS_MEMORY:
             return getattr(stand_in_for(args[0]), name)(*args[1:], **kwargs)
         return _call_with_stand_ins(function, args, kwargs)
 

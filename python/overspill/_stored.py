@@ -143,8 +143,8 @@ class StoredTensor(torch.Tensor):
         empty = torch.empty(0, dtype=self.dtype, device=whole.device)
         return empty.set_(whole.untyped_storage(), self.storage_offset(), self.shape, self.stride())
 
-    def fetch(self, access: Access = Access.READ) -> torch.Tensor:
-        return self.part_of(self.holder.lease(access))
+    def fetch(self) -> torch.Tensor:
+        return self.part_of(self.holder.lease(Access.READ))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

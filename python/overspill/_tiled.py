@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from . import _torch_private as private
 from ._stored import StoredTensor, no_memory_message
-from ._weight import Weight
+from ._weight import Weight, weight_behind
 
 aten = torch.ops.aten
 _Rows = Callable[[slice], torch.Tensor]
@@ -156,8 +156,8 @@ class _Embedding(torch.autograd.Function):
 
 
 def _tiled_weight(tensor: Any) -> Weight | None:
-    holder = tensor.holder if isinstance(tensor, StoredTensor) and tensor.is_whole else None
-    return holder if isinstance(holder, Weight) and holder.place.is_tiled else None
+    weight = weight_behind(tensor)
+    return weight if weight is not None and tensor.is_whole and weight.place.is_tiled else None
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:

@@ -9,7 +9,7 @@ from . import _interop as interop
 from . import _torch_private as private
 from ._native import Access, Field
 from ._place import Place, Tile
-from ._stored import Holder
+from ._stored import Holder, StoredTensor
 
 
 class Weight(Holder):
@@ -73,3 +73,9 @@ class Weight(Holder):
             self.place.write(Field.WEIGHT, args[1].expand(self.like.shape))
             return args[0]
         return NotImplemented
+
+
+def weight_behind(value: Any) -> Weight | None:
+    """The weight that `value` stands for, in whole or in part, if it does."""
+    holder = value.holder if isinstance(value, StoredTensor) else None
+    return holder if isinstance(holder, Weight) else None

@@ -14,8 +14,7 @@ from torch import nn
 
 from .._native import StorageError
 from .._override import override
-from .._stored import StoredTensor
-from .._weight import Weight
+from .._weight import Weight, weight_behind
 
 _MOST_SHARD_BYTES = 2 * 10**9
 
@@ -75,14 +74,9 @@ def _superseding_earlier_save(folder: str, variant: str | None) -> Iterator[None
         index.unlink(missing_ok=True)
 
 
-def _weight_of(value: Any) -> Weight | None:
-    holder = value.holder if isinstance(value, StoredTensor) else None
-    return holder if isinstance(holder, Weight) else None
-
-
 def _make_room(state: dict[str, Any]) -> int | None:
     """A shard takes RAM while it is written. Returns its largest size, if that must be limited."""
-    weights = list(filter(None, map(_weight_of, state.values())))
+    weights = list(filter(None, map(weight_behind, state.values())))
     if all(w.is_at_hand() for w in weights):
         return None
     engine = weights[0].place.engine
@@ -95,7 +89,7 @@ def _on_host(state: dict[str, Any], folder: str) -> dict[str, Any]:
     copies: dict[Weight, torch.Tensor] = {}
     result = dict(state)
     for key, value in state.items():
-        if (weight := _weight_of(value)) is not None:
+        if (weight := weight_behind(value)) is not None:
             if weight not in copies:
                 copies[weight] = weight.lasting(folder)
             result[key] = value.part_of(copies[weight])
