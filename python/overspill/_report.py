@@ -18,7 +18,7 @@ from ._runtime import find_record
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Where a model's memory and time went. docs/training.md describes the fields."""
+    """Where a model's memory and time went. docs/python.md describes the fields."""
 
     wall_seconds: float
     budget_bytes: dict[str, int]
