@@ -35,9 +35,11 @@ add_library(overspill STATIC
   src/base/system.cc
   src/base/thread_pool.cc
   src/device/machine.cc
+  src/engine/activations.cc
   src/engine/engine.cc
   src/engine/gradients.cc
   src/engine/optimizer.cc
+  src/engine/passes.cc
   src/engine/reporting.cc
   src/engine/tiers.cc
   src/io/backend.cc
@@ -54,8 +56,10 @@ add_library(overspill STATIC
   src/memory/window.cc
   src/optim/updater.cc
   src/plan/budget.cc
+  src/plan/gpu_share.cc
   src/plan/placement.cc
   src/schedule/forecast.cc
+  src/store/activation_pool.cc
   src/store/mover.cc
   src/store/snapshot.cc
   src/store/stall_meter.cc

@@ -29,6 +29,10 @@ struct Memory {
   std::shared_ptr<void> data;
 };
 
+struct OffloadedActivation {
+  std::shared_ptr<Activation> held;
+};
+
 void bind_errors(nb::module_& module) {
   const nb::exception<Error> base(module, "Error");
   const nb::exception<BudgetError> budget(module, "BudgetError", base);
@@ -49,6 +53,10 @@ void bind_enums(nb::module_& module) {
       .value("READ", Access::kRead)
       .value("WRITE", Access::kWrite)
       .value("MAY_WRITE", Access::kMayWrite);
+  nb::enum_<Offloading>(module, "Offloading")
+      .value("NEVER", Offloading::kNever)
+      .value("WHEN_SHORT", Offloading::kWhenShort)
+      .value("ALWAYS", Offloading::kAlways);
   nb::enum_<Field>(module, "Field")
       .value("WEIGHT", Field::kWeight)
       .value("EXP_AVG", Field::kExpAvg)
@@ -71,6 +79,8 @@ void bind_values(nb::module_& module) {
       .def("dlpack",
            [](const Memory& self, const Layout& layout) { return to_dlpack(self.data, layout); })
       .def("shared", [](const Memory& self) { return self.data.use_count() > 1; });
+  const nb::class_<OffloadedActivation> activation(module, "Activation");
+  nb::class_<Pass>(module, "Pass").def(nb::init<double, double, bool>());
   nb::class_<Address>(module, "Address")
       .def("__init__", [](Address* self, std::uintptr_t address, Tier tier) {
         new (self) Address{pointer_from(address), tier};
@@ -88,6 +98,7 @@ void bind_values(nb::module_& module) {
       .def_rw("gpu", &EngineOptions::gpu)
       .def_rw("gpu_allowance_bytes", &EngineOptions::gpu_allowance_bytes)
       .def_rw("handed_over_from", &EngineOptions::handed_over_from)
+      .def_rw("activations", &EngineOptions::activations)
       .def_rw("blocks", &EngineOptions::blocks);
   nb::class_<AdamWStep>(module, "AdamWStep")
       .def(nb::init<double, double, double, double, double, bool, std::int64_t, bool>());
@@ -127,8 +138,21 @@ void accumulate_gradient(Engine& engine, ParameterId id, std::uintptr_t addend, 
   engine.accumulate_gradient(id, pointer_from(addend), stream);
 }
 
-void prepare_training(Engine& engine, const std::vector<ParameterId>& ids, bool optimized) {
-  engine.prepare_training(ids, optimized);
+void prepare_training(Engine& engine, const std::vector<ParameterId>& ids, bool optimized,
+                      std::optional<DType> moments) {
+  engine.prepare_training(ids, optimized, moments);
+}
+
+std::optional<OffloadedActivation> offload_activation(Engine& engine, std::uintptr_t address,
+                                                      std::size_t bytes, Stream stream) {
+  auto held = engine.offload_activation(pointer_from(address), bytes, stream);
+  if (!held) return std::nullopt;
+  return OffloadedActivation{std::move(held)};
+}
+
+void restore_activation(Engine& engine, const OffloadedActivation& activation,
+                        std::uintptr_t address, Stream stream) {
+  engine.restore_activation(*activation.held, pointer_from(address), stream);
 }
 
 void step(Engine& engine, const std::vector<ParameterStep>& steps, Stream stream) {
@@ -149,7 +173,11 @@ void bind_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<std::vector<ParameterSpec>, const EngineOptions&>(), NoGil())
       .def_static("check", &Engine::check, NoGil())
-      .def("prepare_training", prepare_training, NoGil())
+      .def("prepare_training", prepare_training, nb::arg(), nb::arg(), nb::arg().none(), NoGil())
+      .def("begin_pass", &Engine::begin_pass, NoGil())
+      .def("note_out_of_memory", &Engine::note_out_of_memory, NoGil())
+      .def("offload_activation", offload_activation, NoGil())
+      .def("restore_activation", restore_activation, NoGil())
       .def("fetch_block", fetch_block, NoGil())
       .def("fetch_weight", fetch_weight, NoGil())
       .def("accumulate_gradient", accumulate_gradient, NoGil())
@@ -162,6 +190,7 @@ void bind_engine(nb::module_& module) {
       .def("write", &Engine::write, NoGil())
       .def("snapshot", snapshot, NoGil())
       .def("is_resident", &Engine::is_resident, NoGil())
+      .def("state_bytes", &Engine::state_bytes, NoGil())
       .def("trim", &Engine::trim, NoGil())
       .def("report", &Engine::report, NoGil())
       .def("start_trace", &Engine::start_trace, NoGil())

@@ -26,8 +26,8 @@ enum class Access : std::uint8_t {
   kMayWrite,  // Changes are kept, and so are the master's extra bits.
 };
 
-// What an engine keeps of a parameter between steps. The moments are fp32. The extra bits complete
-// the fp32 master: its low halves for bf16, all of it for fp16, and nothing for fp32.
+// What an engine keeps of a parameter between steps. The extra bits complete the fp32 master:
+// its low halves for bf16, all of it for fp16, and nothing for fp32.
 enum class Field : std::uint8_t { kWeight, kExpAvg, kExpAvgSq, kMasterExtra };
 
 // The caller's situation when it asks for a tensor.
@@ -35,6 +35,11 @@ struct Context {
   Stream stream = 0;
   bool backward = false;  // Helps to predict what it will ask for next.
 };
+
+// Holds an activation that was offloaded. It may be dropped on any thread, and outlive its engine.
+struct Activation;
+
+enum class Offloading : std::uint8_t { kNever, kWhenShort, kAlways };
 
 struct EngineOptions {
   Budgets budgets{};
@@ -45,6 +50,7 @@ struct EngineOptions {
   std::optional<Tier> handed_over_from{};
   // Sets of weights that are fetched together.
   std::vector<std::vector<ParameterId>> blocks{};
+  Offloading activations = Offloading::kWhenShort;
 };
 
 struct ParameterStep {
@@ -72,7 +78,22 @@ class Engine {
 
   // Makes room for these parameters' gradients, and for their optimizer state if `optimized`. It
   // happens by itself on first use, but each time costs a new placement, so announce all at once.
-  void prepare_training(std::span<const ParameterId> ids, bool optimized);
+  // Moments are fp32 or bf16, and unless told as they were. Changing that discards the state.
+  void prepare_training(std::span<const ParameterId> ids, bool optimized,
+                        std::optional<DType> moments = std::nullopt);
+
+  // Announces a forward pass, so that an automatic GPU budget can make room for its activations.
+  // Returns true if it is about to measure them, so the caller should free the memory it caches.
+  bool begin_pass(const Pass& pass);
+  // The caller has run out of GPU memory, so an automatic budget shrinks before the next pass.
+  void note_out_of_memory();
+
+  // Copies an activation out, after the work on `stream`, so that the caller can free it at once.
+  // Returns null if it is better left where it is.
+  std::shared_ptr<Activation> offload_activation(const void* values, std::size_t bytes,
+                                                 Stream stream);
+  // Copies it back, in order with the work on `stream`. It can be done any number of times.
+  void restore_activation(const Activation& activation, void* values, Stream stream);
 
   // Blocks until the weights are resident and up to date, and starts fetching what should follow.
   std::vector<Lease> fetch_block(std::size_t block, Context context);
@@ -109,6 +130,8 @@ class Engine {
                                  const std::string& folder = "");
   // Whether the weight lives where the engine computes, so that a lease on it costs nothing.
   [[nodiscard]] bool is_resident(ParameterId id) const;
+  // Of all the optimizer state.
+  [[nodiscard]] std::size_t state_bytes() const;
   // Frees the memory that tensors pass through, until it is next needed.
   void trim();
 

@@ -14,7 +14,7 @@ struct Report {
   // By tier: gpu, ram, and for the peak also disk.
   std::map<std::string, std::uint64_t> budget_bytes;
   std::map<std::string, std::uint64_t> peak_bytes;
-  // By role (weights, gradients, optimizer), then by tier.
+  // By role (weights, gradients, optimizer, activations), then by tier.
   std::map<std::string, std::map<std::string, std::uint64_t>> placement_bytes;
   // disk_read, disk_written, to_device, from_device.
   std::map<std::string, std::uint64_t> moved_bytes;

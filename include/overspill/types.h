@@ -52,6 +52,13 @@ struct Budgets {
   std::vector<std::string> disk_folders{};
 };
 
+// How large a forward pass is. Only ratios between passes matter.
+struct Pass {
+  double elements = 0;  // Of its inputs.
+  double pairs = 0;     // Elements times the length of their sequences, for attention.
+  bool with_gradients = false;
+};
+
 // One parameter's hyperparameters for one step, as torch.optim.AdamW defines them.
 struct AdamWStep {
   double lr = 1e-3;

@@ -20,6 +20,7 @@ class AdamW(torch.optim.Optimizer):
 
     `step` returns before the update has finished, and each weight's next use waits for its own.
     On parameters that were never offloaded, the state goes to the host and `step` waits.
+    `moments_dtype=torch.bfloat16` halves the moments, and rounds them stochastically.
     `foreach` and `fused` are accepted and have no effect.
     """
 
@@ -35,7 +36,11 @@ class AdamW(torch.optim.Optimizer):
         maximize: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
+        moments_dtype: torch.dtype = torch.float32,
     ) -> None:
+        if moments_dtype not in (torch.float32, torch.bfloat16):
+            raise Error(f"moments_dtype is {moments_dtype!r}. Use torch.float32 or torch.bfloat16.")
+        self._moments_dtype = moments_dtype
         defaults = {
             "lr": lr,
             "betas": betas,
@@ -48,7 +53,7 @@ class AdamW(torch.optim.Optimizer):
         for group in self.param_groups:
             _hyperparameters(group, 1, False)
         self._homes: dict[torch.Tensor, StateHome] = {}
-        _make_room([p for p in self._parameters() if p.requires_grad])
+        _make_room([p for p in self._parameters() if p.requires_grad], moments_dtype)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -177,7 +182,7 @@ class AdamW(torch.optim.Optimizer):
                     "a parameter was offloaded, or changed its shape, dtype or device, after its "
                     "first step. Make a new overspill.AdamW."
                 )
-        _make_room(starting)
+        _make_room(starting, self._moments_dtype)
         for parameter in starting:
             if (record := find_record(parameter)) is not None:
                 if record.state_home is not None:
@@ -189,7 +194,8 @@ class AdamW(torch.optim.Optimizer):
                 p for p in self._parameters() if p not in self._homes and not find_record(p)
             )
             self._homes |= host_homes(
-                [p for p in homeless if p in wanted or (p.requires_grad and engine_can_update(p))]
+                [p for p in homeless if p in wanted or (p.requires_grad and engine_can_update(p))],
+                self._moments_dtype,
             )
 
 
@@ -203,14 +209,19 @@ def _step_count(count: int) -> torch.Tensor:
     )
 
 
-def _make_room(parameters: Sequence[torch.Tensor]) -> None:
+def _make_room(parameters: Sequence[torch.Tensor], moments_dtype: torch.dtype) -> None:
     """Places the state of the offloaded ones, so that a job that cannot fit fails at once."""
     indices: dict[Runtime, list[int]] = defaultdict(list)
     for record in filter(None, map(find_record, parameters)):
-        indices[record.runtime] += record.weight.place.indices
+        place = record.weight.place
+        indices[record.runtime] += place.indices
+        if place.moments_dtype != moments_dtype and record.state_home is not None:
+            record.state_home.superseded = True
+            place.has_master_extra = False
+        place.moments_dtype = moments_dtype
     for runtime, of_runtime in indices.items():
         runtime.begin_use()
-        runtime.engine.prepare_training(of_runtime, True)
+        runtime.engine.prepare_training(of_runtime, True, interop.DTYPES[moments_dtype])
 
 
 def _hyperparameters(group: dict[str, Any], step: int, continues: bool) -> _native.AdamWStep:

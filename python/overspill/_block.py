@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from . import _torch_private as private
+from ._activations import check_unchanged, keep, take_kept
 from ._native import Access, BudgetError, Memory
 from ._parameter import OffloadedParameter, bind, stand_in_for, unbind
 from ._runtime import Runtime, find_record, record_of
@@ -100,32 +101,13 @@ def _version_of(parameter: nn.Parameter) -> tuple[int, int]:
     return private.version(parameter), private.version(record_of(parameter).stored)
 
 
-def _check_unchanged(what: str, unchanged: bool) -> None:
-    """Saved-tensor hooks switch off autograd's own check."""
-    if not unchanged:
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an "
-            f"inplace operation: {what}"
-        )
-
-
-def _pack_activation(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-    return tensor.detach(), private.version(tensor)
-
-
-def _unpack_activation(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
-    tensor, version = saved
-    _check_unchanged(f"a tensor of shape {list(tensor.shape)}", private.version(tensor) == version)
-    return tensor
-
-
 def _saving_by_reference(resident: _Resident) -> AbstractContextManager[Any]:
     """Lets autograd fetch weights again for the backward pass, where it would keep them resident.
 
     Only the innermost hooks apply, so these pass other tensors on to checkpointing's.
     """
     enclosing = private.enclosing_saved_tensor_hooks()
-    outer_pack, outer_unpack = enclosing or (_pack_activation, _unpack_activation)
+    outer_pack, outer_unpack = enclosing or (keep, take_kept)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def pack(tensor: torch.Tensor) -> Any:
@@ -143,7 +125,7 @@ def _saving_by_reference(resident: _Resident) -> AbstractContextManager[Any]:
             outer_unpack(saved.token)
         record = record_of(saved.parameter)
         record.runtime.settle()
-        _check_unchanged(record.weight.name, _version_of(saved.parameter) == saved.version)
+        check_unchanged(record.weight.name, _version_of(saved.parameter) == saved.version)
         try:
             values = record.weight.lease(Access.READ)
         except BudgetError:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 
@@ -10,6 +11,7 @@ from ._native import BudgetError, DType, Error
 
 Size = int | float | str
 Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+Choice = bool | Literal["auto"]
 DeviceLike = str | int | torch.device | None
 
 CPU = torch.device("cpu")
@@ -58,8 +60,20 @@ def _limit(name: str, size: Size | None) -> int | None:
         raise BudgetError(f"{name}: {error}") from None
 
 
+def _offloading(choice: Choice) -> _native.Offloading:
+    if choice == "auto":
+        return _native.Offloading.WHEN_SHORT
+    if not isinstance(choice, bool):
+        raise Error(f'offload_activations is {choice!r}. Use True, False or "auto".')
+    return _native.Offloading.ALWAYS if choice else _native.Offloading.NEVER
+
+
 def engine_options(
-    device: torch.device, gpu: Size | None, ram: Size | None, disk: Folders
+    device: torch.device,
+    gpu: Size | None,
+    ram: Size | None,
+    disk: Folders,
+    offload_activations: Choice = "auto",
 ) -> _native.EngineOptions:
     if disk is None or disk == "auto":
         disk = []
@@ -70,11 +84,13 @@ def engine_options(
         _limit("ram", ram),
         [os.path.abspath(os.path.expanduser(folder)) for folder in folders],
     )
+    options.activations = _offloading(offload_activations)
     if device.type == "cuda":
         options.gpu = device.index
+        torch.cuda.empty_cache()
         total = torch.cuda.get_device_properties(device).total_memory
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-        options.gpu_allowance_bytes = max(0, allowed - torch.cuda.memory_allocated(device))
+        options.gpu_allowance_bytes = max(0, allowed - torch.cuda.memory_reserved(device))
     return options
 
 

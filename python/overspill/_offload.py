@@ -5,6 +5,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from . import _gpu_memory as gpu_memory
 from . import _interop as interop
 from . import _native
 from . import _structure as structure
@@ -14,10 +15,11 @@ from ._hf.save import save_within_budgets
 from ._origin import Origin
 from ._override import override
 from ._parameter import adopt
+from ._pass import ForwardPass
 from ._pickling import prefer_folder
 from ._place import Place
 from ._runtime import Runtime, find_record
-from ._warnings import warn_of_other_optimizers, warn_when_gpu_memory_runs_out
+from ._warnings import warn_of_other_optimizers
 from ._weight import Weight
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -31,6 +33,7 @@ def offload(
     disk: interop.Folders = None,
     device: interop.DeviceLike = None,
     blocks: structure.BlockChoice | None = None,
+    offload_activations: interop.Choice = "auto",
 ) -> _Module:
     """Spreads a module's weights over GPU, RAM and disk, and returns the same module.
 
@@ -40,9 +43,11 @@ def offload(
         disk: A folder for what fits in neither, or several to stripe across.
         device: Where the module computes. By default a GPU if there is one.
         blocks: The submodules whose weights move as a unit, or their classes or names.
+        offload_activations: Whether what gradient checkpointing saves goes to RAM, and beyond
+            that to disk. By default it does when memory is short.
     """
     compute_device = interop.resolve_device(device)
-    options = interop.engine_options(compute_device, gpu, ram, disk)
+    options = interop.engine_options(compute_device, gpu, ram, disk, offload_activations)
     parameters = structure.without_aliases(structure.offloadable_parameters(module))
     if parameters:
         options.handed_over_from = interop.tier_of(next(iter(parameters.values())))
@@ -73,11 +78,14 @@ def attach(
             adopt(module.get_parameter(name), runtime, Weight(name, place))
     for index, (block, parameters) in enumerate(parts.blocks.items()):
         override(block, "forward", Block(runtime, index, parameters))
+    offloads_activations = options.activations != _native.Offloading.NEVER
+    override(module, "forward", ForwardPass(runtime, offloads_activations))
     _move_the_rest(module, device)
     save_within_budgets(module)
     warn_of_other_optimizers()
     if device.type == "cuda":
-        warn_when_gpu_memory_runs_out()
+        gpu_memory.watch()
+        torch.cuda.empty_cache()  # Of the weights that were handed over.
 
 
 def check_budgets(

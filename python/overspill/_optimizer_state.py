@@ -45,7 +45,7 @@ class StateField(Holder):
         self.home.current_place().write(_FIELDS[self.name], whole)
 
     def reduce(self, values: torch.Tensor, protocol: Any) -> Any:
-        if self.home.all_state_bytes() <= _PLAIN_PICKLE_BYTES:
+        if self.home.place.engine.state_bytes() <= _PLAIN_PICKLE_BYTES:
             return super().reduce(values, protocol)
         return restore, (values,)
 
@@ -73,9 +73,6 @@ class StateHome:
             (parameter.shape, parameter.stride(), parameter.dtype)
             == (like.shape, like.stride(), like.dtype)
         )
-
-    def all_state_bytes(self) -> int:
-        return sum(self.place.engine.report().placement_bytes["optimizer"].values())
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Live views of the state, which hold no memory."""
@@ -130,7 +127,9 @@ def engine_can_update(parameter: torch.Tensor) -> bool:
     )
 
 
-def host_homes(parameters: Sequence[torch.Tensor]) -> dict[torch.Tensor, StateHome]:
+def host_homes(
+    parameters: Sequence[torch.Tensor], moments_dtype: torch.dtype
+) -> dict[torch.Tensor, StateHome]:
     """Homes on the host for the state of parameters that stay where they are (ZeRO-Offload)."""
     by_device = defaultdict(list)
     for parameter in parameters:
@@ -142,9 +141,10 @@ def host_homes(parameters: Sequence[torch.Tensor]) -> dict[torch.Tensor, StateHo
             for i, p in enumerate(group)
         ]
         engine = Engine(specs, interop.engine_options(device, 0, "auto", None))
-        engine.prepare_training(range(len(group)), True)
+        engine.prepare_training(range(len(group)), True, interop.DTYPES[moments_dtype])
         for index, parameter in enumerate(group):
             like = torch.empty_like(parameter, device="meta")
             homes[parameter] = StateHome(Place(engine, [Tile(index, None)], like, device, {}))
+            homes[parameter].place.moments_dtype = moments_dtype
             host_state_engines[parameter] = engine
     return homes

@@ -29,6 +29,18 @@ class Override:
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self._original())
 
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """As a bound method has. accelerate wraps this, and later binds it to the object again."""
+
+        def function(_: object, /, *args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs)
+
+        owner = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        parameters = [owner, *self.__signature__.parameters.values()]
+        vars(function)["__signature__"] = self.__signature__.replace(parameters=parameters)
+        return function
+
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._owner(), self.__name__)
 

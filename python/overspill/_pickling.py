@@ -23,7 +23,7 @@ def restore(values: torch.Tensor) -> torch.Tensor:
     """Called on each tensor as soon as it is read, and moves it from RAM to an unnamed file."""
     if not values.is_cpu or values.nbytes != values.untyped_storage().nbytes():
         return values
-    if values.dtype not in (torch.float32, torch.int16) or values.numel() == 0:
+    if values.dtype not in (torch.float32, torch.bfloat16, torch.int16) or values.numel() == 0:
         return values
     memory = _native.move_to_snapshot(values.data_ptr(), values.nbytes, _folder)
     return interop.as_host_tensor(memory, values)

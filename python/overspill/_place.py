@@ -35,6 +35,7 @@ class Place:
     ) -> None:
         self.engine = engine
         self.has_master_extra = False
+        self.moments_dtype = torch.float32
         self._addressed = addressed
         self.tiles = tiles
         self.like = like  # On the meta device, with the parameter's geometry and dtype.
@@ -59,11 +60,11 @@ class Place:
         self._addressed.pop(self.first, None)
 
     def like_field(self, field: Field) -> torch.Tensor:
-        if field == Field.MASTER_EXTRA and self.like.dtype == torch.bfloat16:
-            return self.like.view(
-                torch.int16
-            )  # Low halves are not numbers; no cast may alter them.
-        return self.like if field == Field.WEIGHT else self.like.float()
+        if field != Field.MASTER_EXTRA:
+            return self.like if field == Field.WEIGHT else self.like.to(self.moments_dtype)
+        # Low halves are not numbers; no cast may alter them.
+        is_split = self.like.dtype == torch.bfloat16
+        return self.like.view(torch.int16) if is_split else self.like.float()
 
     def assemble(self, fetch: Callable[[Tile], torch.Tensor]) -> torch.Tensor:
         """The whole: a lease if it is in one piece, and otherwise a copy."""

@@ -38,23 +38,22 @@ class Report:
 
         def row(label: str, sizes: Mapping[str, int]) -> str:
             cells = (format_bytes(sizes[tier]) if sizes.get(tier) else "-" for tier in tiers)
-            return f"  {label:<10}" + "".join(f"{cell:>12}" for cell in cells)
+            return f"  {label:<11}" + "".join(f"{cell:>12}" for cell in cells)
 
+        roles = ["weights", "gradients", "optimizer"]
+        roles += ["activations"] * any(self.placement_bytes["activations"].values())
         moved = [f"{key} {format_bytes(n)}" for key, n in self.moved_bytes.items() if n]
         stalls = [f"{key} {s:.2f} s" for key, s in self.stall_seconds.items() if s >= 0.005]
         using = [f"{key} {value}" for key, value in self.features.items()]
         lines = [
             f"overspill report: {self.wall_seconds:.1f} s, bottleneck: {self.bottleneck}",
-            " " * 12 + "".join(f"{tier:>12}" for tier in tiers),
-            *(
-                row(role, self.placement_bytes[role])
-                for role in ("weights", "gradients", "optimizer")
-            ),
+            " " * 13 + "".join(f"{tier:>12}" for tier in tiers),
+            *(row(role, self.placement_bytes[role]) for role in roles),
             row("peak", self.peak_bytes),
             row("budget", self.budget_bytes),
-            f"  moved     {', '.join(moved) or 'nothing'}",
-            f"  stalls    {', '.join(stalls) or 'none'}",
-            f"  using     {', '.join(using)}",
+            f"  moved      {', '.join(moved) or 'nothing'}",
+            f"  stalls     {', '.join(stalls) or 'none'}",
+            f"  using      {', '.join(using)}",
             *self.advice,
         ]
         return "\n".join(lines)

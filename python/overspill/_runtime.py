@@ -41,7 +41,7 @@ class Runtime:
             ]
             trainable = {index for each in (weight, *weights) for index in each.place.indices}
             self.begin_use()
-            self.engine.prepare_training(sorted(trainable), False)
+            self.engine.prepare_training(sorted(trainable), False, None)
             self._trainable |= trainable
 
     def watch(self, parameter: torch.Tensor, lease: Memory, also_keep: object) -> None:

@@ -1,5 +1,6 @@
 """Every use of a name that PyTorch keeps private, so that a change there breaks only this file."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -54,6 +55,15 @@ def forbid_memory_access(tensor: torch.Tensor, message: str) -> None:
 def enclosing_saved_tensor_hooks() -> SavedTensorHooks | None:
     hooks: SavedTensorHooks | None = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks
+
+
+def is_saving_checkpoint_inputs() -> bool:
+    """From a saved-tensor hook: whether the code that saves the tensor is `checkpoint` itself."""
+    frame: Any = sys._getframe(1)
+    go_betweens = "overspill.", "torch._dynamo.", "torch.autograd.function"
+    while (name := frame.f_globals.get("__name__", "")).startswith(go_betweens) and frame.f_back:
+        frame = frame.f_back
+    return bool(name == "torch.utils.checkpoint")
 
 
 def in_backward() -> bool:

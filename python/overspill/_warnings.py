@@ -1,6 +1,5 @@
 """Advice on what happens in PyTorch's own code, where overspill cannot raise."""
 
-import contextlib
 import functools
 import warnings
 import weakref
@@ -9,7 +8,6 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import _torch_private as private
 from ._adamw import AdamW
 from ._runtime import find_record
 
@@ -31,18 +29,3 @@ def _warn_once(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 @functools.cache
 def warn_of_other_optimizers() -> None:
     register_optimizer_step_pre_hook(_warn_once)
-
-
-def _name_the_remedy(*_: Any) -> None:
-    # Called inside PyTorch's allocator, which should raise its own error and not this one.
-    with contextlib.suppress(Warning):
-        warnings.warn(
-            "GPU memory ran out. Activations come on top of overspill's gpu budget: lower gpu, "
-            "use a smaller batch, or turn on gradient checkpointing.",
-            stacklevel=2,
-        )
-
-
-@functools.cache
-def warn_when_gpu_memory_runs_out() -> None:
-    private.on_gpu_out_of_memory(_name_the_remedy)

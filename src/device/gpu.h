@@ -40,6 +40,8 @@ class Gpu {
   // Copies in one direction finish in order. One copy must not span two pinned ranges.
   virtual void copy(Direction direction, std::byte* to, const std::byte* from, std::size_t bytes,
                     Done done) = 0;
+  // Within the GPU, queued on `stream`. Throws Error.
+  virtual void copy_on(Stream stream, std::byte* to, const std::byte* from, std::size_t bytes) = 0;
   // Calls back once the work now queued on `stream` has finished.
   virtual void fence(Stream stream, Done done) = 0;
   // Queued on `stream`, behind the work that makes the addend.

@@ -1,6 +1,7 @@
 #include "device/machine.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -32,6 +33,14 @@ Hardware Hardware::detect(std::optional<int> gpu_ordinal) {
 
 Machine::Machine(std::unique_ptr<Gpu> gpu, const CpuKernels& kernels, std::size_t threads)
     : kernels_(kernels), gpu_(std::move(gpu)), workers_("work", threads) {}
+
+void Machine::copy_on(Stream stream, std::byte* to, const std::byte* from, std::size_t bytes) {
+  if (gpu_) {
+    gpu_->copy_on(stream, to, from, bytes);
+  } else {
+    std::memcpy(to, from, bytes);
+  }
+}
 
 void Machine::fence(Stream stream, Done done) {
   if (gpu_) {

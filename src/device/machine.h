@@ -36,7 +36,8 @@ class Machine {
   ThreadPool& workers() { return workers_; }
   Recorder& recorder() { return recorder_; }
 
-  // As Gpu::fence and Gpu::accumulate, but without a GPU they call back before they return.
+  // As those of Gpu, but without a GPU they finish before they return.
+  void copy_on(Stream stream, std::byte* to, const std::byte* from, std::size_t bytes);
   void fence(Stream stream, Done done);
   void accumulate(Stream stream, DType dtype, const AccumulateArgs& args, SumDone done);
 

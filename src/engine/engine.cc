@@ -103,6 +103,7 @@ Parameter& Engine::Impl::owned(ParameterId id) {
 }
 
 void Engine::Impl::arrange() {
+  window_is_short = activations_spilled = false;
   tiers.arrange(parameters);
   std::vector<ExtentId> order;
   for (const Parameter& each : parameters) {
@@ -111,11 +112,24 @@ void Engine::Impl::arrange() {
   forecast.seed(order);
 }
 
-void Engine::Impl::prepare_training(std::span<const ParameterId> ids, bool optimized) {
+void Engine::Impl::prepare_training(std::span<const ParameterId> ids, bool optimized,
+                                    std::optional<DType> moments) {
+  if (moments == DType::kFloat16) throw Error("moments must be fp32 or bf16");
+  const auto keeps_layout = [&](const Parameter& each) {
+    return moments.value_or(each.moments_dtype) == each.moments_dtype;
+  };
   const auto ready = [&](ParameterId id) {
-    return parameter(id).trainable && (!optimized || !parameter(id).state.empty());
+    const Parameter& each = parameter(id);
+    return each.trainable && (!optimized || (!each.state.empty() && keeps_layout(each)));
   };
   if (std::ranges::count_if(ids, ready) == std::ssize(ids)) return;
+  for (const ParameterId id : ids) {
+    Parameter& each = parameters[id];
+    if (!optimized || keeps_layout(each)) continue;
+    for (const ExtentId chunk : std::exchange(each.state, {})) tiers.store().remove(chunk);
+    each.has_moments = each.has_master_extra = false;
+    each.moments_dtype = moments.value_or(each.moments_dtype);
+  }
   const std::vector<Parameter> before = parameters;
   for (const ParameterId id : ids) {
     Parameter& each = parameters[id];
@@ -142,6 +156,8 @@ std::vector<Lease> Engine::Impl::lease(std::span<const ExtentId> ids, bool write
     tiers.restore_window();
     forecast.observe(id, context.backward);
   }
+  backward_has_run |= context.backward;
+  if (context.backward && tiers.gpu_share().measuring()) tiers.measure_gpu();
   note_activity();
   mark_compute(context.stream, "");
   const auto addresses = store.acquire(ids, write, context.stream, forecast.next(kForecastLength));
@@ -178,15 +194,17 @@ void Engine::check(const std::vector<ParameterSpec>& parameters, const EngineOpt
   const Tiers tiers(Hardware::detect(options.gpu), options, describe(parameters, options));
 }
 
-void Engine::prepare_training(std::span<const ParameterId> ids, bool optimized) {
+void Engine::prepare_training(std::span<const ParameterId> ids, bool optimized,
+                              std::optional<DType> moments) {
   const auto turn = impl_->take_turn();
-  impl_->prepare_training(ids, optimized);
+  impl_->prepare_training(ids, optimized, moments);
 }
 
 std::vector<Lease> Engine::fetch_block(std::size_t block, Context context) {
   const auto turn = impl_->take_turn();
   if (block >= impl_->tiers.blocks().size())
     throw Error("there is no block " + std::to_string(block));
+  impl_->adapt(false);
   std::vector<ExtentId> weights;
   std::string name;
   for (const ParameterId id : impl_->tiers.blocks()[block]) {

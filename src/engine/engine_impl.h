@@ -25,7 +25,18 @@ class Engine::Impl : public std::enable_shared_from_this<Impl> {
   Parameter& parameter(ParameterId id);
   Parameter& owned(ParameterId id);
 
-  void prepare_training(std::span<const ParameterId> ids, bool optimized);
+  void prepare_training(std::span<const ParameterId> ids, bool optimized,
+                        std::optional<DType> moments = std::nullopt);
+  // Plans homes anew, and moves everything there. Throws BudgetError with nothing moved.
+  void arrange();
+
+  // ---- Following what passes need (passes.cc)
+
+  // If a backward pass has run, acts on what it showed.
+  void conclude_pass();
+  // Arranges again if that is called for, and possible.
+  void adapt(bool pass_is_over);
+
   // Tells the forecast of this use, then leases the extents.
   std::vector<Lease> lease(std::span<const ExtentId> ids, bool write, Context context,
                            const std::string& name);
@@ -45,10 +56,11 @@ class Engine::Impl : public std::enable_shared_from_this<Impl> {
   double last_activity = 0;
   std::size_t addend_bytes = 0;  // Since freed memory was last released.
   bool any_source_buffered = false;
+  bool backward_has_run = false;     // Since a pass was last concluded.
+  bool window_is_short = false;      // It was planned for smaller activations.
+  bool activations_spilled = false;  // Some found no RAM, and have not been planned for.
 
  private:
-  void arrange();
-
   std::mutex mutex_;
   pid_t process_;
   std::shared_ptr<Span> compute_span_ = std::make_shared<Span>();

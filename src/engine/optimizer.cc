@@ -22,7 +22,7 @@ FieldSlice slice_of(const StateLayout& layout, Field field, std::size_t chunk) {
   if (field == Field::kMasterExtra) {
     return {2 * layout.moment_bytes(chunk), layout.extra_element_bytes()};
   }
-  return {field == Field::kExpAvg ? 0 : layout.moment_bytes(chunk), sizeof(float)};
+  return {field == Field::kExpAvg ? 0 : layout.moment_bytes(chunk), size_of(layout.moments_dtype)};
 }
 
 void check_step(const Parameter& parameter, const ParameterStep& step) {
@@ -48,6 +48,13 @@ void Engine::step(std::span<const ParameterStep> steps, Stream stream) {
     ids.push_back(step.id);
   }
   impl_->prepare_training(ids, true);
+  impl_->conclude_pass();
+  // A full disk is found now, while nothing has changed.
+  for (const ParameterId id : ids) {
+    const Parameter& parameter = impl_->parameters[id];
+    if (!parameter.external) store.reserve_space(parameter.weight);
+    for (const ExtentId chunk : parameter.state) store.reserve_space(chunk);
+  }
 
   // The caller can see these weights without asking the engine first.
   bool exposed = false;
@@ -75,6 +82,7 @@ void Engine::step(std::span<const ParameterStep> steps, Stream stream) {
                   parameter.state,
                   adamw_coefficients(step.hyperparameters, parameter.gradient_scale,
                                      parameter.has_master_extra && !step.weight_was_edited)};
+    update.coefficients.noise_position = noise_position(parameter.name, step.hyperparameters.step);
     if (parameter.external) {
       update.weight = Place::of(step.weight);
       update.gradient = Place::of(step.gradient);
@@ -88,6 +96,11 @@ void Engine::step(std::span<const ParameterStep> steps, Stream stream) {
   store.prefetch(impl_->forecast.next(kForecastLength));
   if (exposed) store.drain();
   impl_->note_activity();
+}
+
+std::size_t Engine::state_bytes() const {
+  const auto turn = impl_->take_turn();
+  return impl_->tiers.state_bytes();
 }
 
 void Engine::write(ParameterId id, Field field, Address from, Stream stream) {

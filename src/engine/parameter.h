@@ -22,6 +22,7 @@ struct Parameter {
   ExtentId weight = 0;
   ExtentId gradient = 0;
   std::vector<ExtentId> state;  // Empty until it is optimized.
+  DType moments_dtype = DType::kFloat32;
   bool trainable = false;
 
   // The gradient is `scale` times the stored values, or zero if there are none.

@@ -7,8 +7,9 @@
 namespace overspill {
 namespace {
 
-void add_placement(Report& report, const std::vector<Parameter>& parameters, const Store& store) {
-  for (const char* role : {"weights", "gradients", "optimizer"}) {
+void add_placement(Report& report, const std::vector<Parameter>& parameters,
+                   const std::vector<ExtentId>& activations, const Store& store) {
+  for (const char* role : {"weights", "gradients", "optimizer", "activations"}) {
     report.placement_bytes[role] = {{"gpu", 0}, {"ram", 0}, {"disk", 0}};
   }
   const auto count = [&](const char* role, ExtentId id) {
@@ -19,6 +20,7 @@ void add_placement(Report& report, const std::vector<Parameter>& parameters, con
     if (!parameter.external && parameter.trainable) count("gradients", parameter.gradient);
     for (const ExtentId id : parameter.state) count("optimizer", id);
   }
+  for (const ExtentId id : activations) count("activations", id);
 }
 
 }  // namespace
@@ -51,7 +53,7 @@ Report Engine::report() const {
     report.peak_bytes[tier_name(tier)] = tiers.allocator().usage(tier).peak_bytes;
   }
   report.peak_bytes["disk"] = tiers.scratch().peak_bytes();
-  add_placement(report, impl_->parameters, tiers.store());
+  add_placement(report, impl_->parameters, tiers.activations().pieces(), tiers.store());
   report.moved_bytes = {{"disk_read", recorder.moved_bytes(Lane::kDiskRead)},
                         {"disk_written", recorder.moved_bytes(Lane::kDiskWrite)},
                         {"to_device", recorder.moved_bytes(Lane::kToDevice)},

@@ -21,10 +21,10 @@ auto with_format(DType dtype, const Visit& visit) {
 }
 
 // Arguments come by value, so that the compiler knows that no store changes them.
-template <typename Format>
+template <typename Format, typename Moment>
 void adamw_loop(const AdamWArgs args, std::size_t begin, std::size_t end) {
 #pragma omp simd
-  for (std::size_t i = begin; i < end; ++i) element::adamw<Format>(args, i);
+  for (std::size_t i = begin; i < end; ++i) element::adamw<Format, Moment>(args, i);
 }
 
 template <typename Format, bool kHasTotal, bool kHasAddend>
@@ -58,7 +58,10 @@ void convert_loop(void* to, const void* from, std::size_t elements) {
 }
 
 void adamw(DType dtype, const AdamWArgs& args, std::size_t begin, std::size_t end) {
-  with_format(dtype, [&]<typename Format>(Format) { adamw_loop<Format>(args, begin, end); });
+  with_format(dtype, [&]<typename Format>(Format) {
+    if (args.short_moments) return adamw_loop<Format, element::ShortMoment>(args, begin, end);
+    adamw_loop<Format, element::LongMoment>(args, begin, end);
+  });
 }
 
 double accumulate(DType dtype, const AccumulateArgs& args, std::size_t begin, std::size_t end) {

@@ -110,9 +110,11 @@ struct AdamWArgs {
   void* weight;
   const void* gradient;
   void* extra;
-  float* exp_avg;
-  float* exp_avg_sq;
+  void* exp_avg;
+  void* exp_avg_sq;
   U64 elements;
+  bool short_moments;  // They are bf16, and not fp32.
+  U32 noise_position;  // Of the first element, in the sequence that rounds short moments.
   float gradient_scale;
   float decay;  // 1 - lr * weight_decay
   float one_minus_beta1;
@@ -126,15 +128,41 @@ struct AdamWArgs {
   U32 keep_extra;
 };
 
-template <typename Format>
+// Random bits that depend on the position alone, and so not on how the work is divided.
+OVERSPILL_ELEMENT U32 noise_at(U32 position) {
+  U32 bits = position * 0x9e3779b1U;
+  bits = (bits ^ (bits >> 16)) * 0x85ebca6bU;
+  bits = (bits ^ (bits >> 13)) * 0xc2b2ae35U;
+  return bits ^ (bits >> 16);
+}
+
+struct LongMoment {
+  using Stored = float;
+  static OVERSPILL_ELEMENT U32 bits(float stored) { return bits_of(stored); }
+  static OVERSPILL_ELEMENT float round(float value, U32 /*noise*/) { return value; }
+};
+
+// Rounded up or down at random, so as to be right on average. Rounding to nearest would lose every
+// change under 0.2%, and the second moment changes by 0.1% a step.
+struct ShortMoment {
+  using Stored = U16;
+  static OVERSPILL_ELEMENT U32 bits(U16 stored) { return U32{stored} << 16; }
+  static OVERSPILL_ELEMENT U16 round(float value, U32 noise) {
+    return static_cast<U16>((canonical_bits(value) + noise) >> 16);
+  }
+};
+
+template <typename Format, typename Moment>
 OVERSPILL_ELEMENT void adamw(const AdamWArgs& args, U64 i) {
+  auto* exp_avg = static_cast<typename Moment::Stored*>(args.exp_avg);
+  auto* exp_avg_sq = static_cast<typename Moment::Stored*>(args.exp_avg_sq);
   auto* weight = static_cast<typename Format::Stored*>(args.weight);
   auto* extra = static_cast<typename Format::Extra*>(args.extra);
   const auto* gradient = static_cast<const typename Format::Stored*>(args.gradient);
 
   const float g = Format::widen(gradient[i]) * args.gradient_scale;
-  float m = float_of(bits_of(args.exp_avg[i]) & args.keep_moments);
-  float v = float_of(bits_of(args.exp_avg_sq[i]) & args.keep_moments);
+  float m = float_of(Moment::bits(exp_avg[i]) & args.keep_moments);
+  float v = float_of(Moment::bits(exp_avg_sq[i]) & args.keep_moments);
   m += (g - m) * args.one_minus_beta1;
   v = v * args.beta2 + args.one_minus_beta2 * g * g;
   typename Format::Extra old_extra{};
@@ -142,8 +170,9 @@ OVERSPILL_ELEMENT void adamw(const AdamWArgs& args, U64 i) {
   const float master = Format::join(weight[i], old_extra, args.keep_extra) * args.decay -
                        args.step_size * m / (square_root(v) * args.inverse_correction + args.eps);
 
-  args.exp_avg[i] = m;
-  args.exp_avg_sq[i] = v;
+  const U32 noise = noise_at(args.noise_position + static_cast<U32>(i));
+  exp_avg[i] = Moment::round(m, noise & 0xffffU);
+  exp_avg_sq[i] = Moment::round(v, noise >> 16);
   weight[i] = Format::weight_of(master);
   if constexpr (Format::kHasExtra) extra[i] = Format::extra_of(master);
 }

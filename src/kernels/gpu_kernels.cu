@@ -17,7 +17,11 @@ __device__ void for_each_element(U64 elements, const Visit& visit) {
 
 template <typename Format>
 __device__ void adamw_grid(const AdamWArgs& args) {
-  for_each_element(args.elements, [&](U64 i) { adamw<Format>(args, i); });
+  if (args.short_moments) {
+    for_each_element(args.elements, [&](U64 i) { adamw<Format, ShortMoment>(args, i); });
+  } else {
+    for_each_element(args.elements, [&](U64 i) { adamw<Format, LongMoment>(args, i); });
+  }
 }
 
 // Writes each block's sum of squares to `block_sums`. No atomics, so the sum is repeatable.

@@ -13,6 +13,7 @@ namespace overspill {
 struct StateLayout {
   std::size_t elements = 0;
   DType dtype = DType::kFloat32;
+  DType moments_dtype = DType::kFloat32;
   std::size_t chunk_elements = 0;  // A multiple of the page size.
 
   [[nodiscard]] std::size_t chunks() const { return ceil_div(elements, chunk_elements); }
@@ -25,7 +26,7 @@ struct StateLayout {
   }
   // The size of one moment, which is also the offset of the second.
   [[nodiscard]] std::size_t moment_bytes(std::size_t chunk) const {
-    return padded(elements_in(chunk) * sizeof(float));
+    return padded(elements_in(chunk) * size_of(moments_dtype));
   }
   [[nodiscard]] std::size_t bytes(std::size_t chunk) const {
     return 2 * moment_bytes(chunk) + padded(elements_in(chunk) * extra_element_bytes());

@@ -29,6 +29,12 @@ AdamWArgs adamw_coefficients(const AdamWStep& step, double gradient_scale, bool 
   return args;
 }
 
+element::U32 noise_position(std::string_view name, std::int64_t step) {
+  element::U32 position = element::noise_at(static_cast<element::U32>(step));
+  for (const unsigned char letter : name) position = element::noise_at(position + letter);
+  return position;
+}
+
 struct Updater::Chunk {
   struct Operand {
     Store::Route route;
@@ -43,8 +49,8 @@ struct Updater::Chunk {
     AdamWArgs args = coefficients;
     args.weight = weight.data;
     args.gradient = gradient.data;
-    args.exp_avg = reinterpret_cast<float*>(state.data);
-    args.exp_avg_sq = reinterpret_cast<float*>(state.data + moment_bytes);
+    args.exp_avg = state.data;
+    args.exp_avg_sq = state.data + moment_bytes;
     args.extra = state.data + 2 * moment_bytes;
     return args;
   }
@@ -112,6 +118,8 @@ void Updater::start(const Update& update) {
     chunk->dtype = layout.dtype;
     chunk->coefficients = update.coefficients;
     chunk->coefficients.elements = layout.elements_in(i);
+    chunk->coefficients.short_moments = layout.moments_dtype == DType::kBFloat16;
+    chunk->coefficients.noise_position += static_cast<element::U32>(i * layout.chunk_elements);
     chunk->moment_bytes = layout.moment_bytes(i);
     chunk->rank = next_rank_++;
     chunk->operands = {{{state, layout.bytes(i), update.coefficients.keep_moments != 0, true},

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -14,6 +15,9 @@ namespace overspill {
 
 // The scalar arguments of the AdamW kernel for one step.
 AdamWArgs adamw_coefficients(const AdamWStep& step, double gradient_scale, bool keep_extra);
+
+// Where a parameter's rounding noise starts in one step. A resumed run gets the same.
+element::U32 noise_position(std::string_view name, std::int64_t step);
 
 // One parameter's part in a step.
 struct Update {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "base/bytes.h"
 #include "memory/footprint.h"
@@ -71,7 +72,7 @@ class Filler {
 // Gives `room` bytes of `tier` to what is still on disk, and returns what is left.
 //
 // The GPU first takes whole parameters, state included, since only those can be updated there.
-// Otherwise the order is by traffic saved for each byte: weights, gradients, state.
+// Otherwise the order is by traffic saved for each byte: weights, gradients, activations, state.
 std::size_t fill(const Workload& workload, Placement& placement, Tier tier, std::size_t room) {
   std::vector<Item> whole;
   std::vector<Item> weights;
@@ -92,9 +93,17 @@ std::size_t fill(const Workload& workload, Placement& placement, Tier tier, std:
       next(state).add(tier, needs.state_bytes[chunk], homes.state[chunk]);
     }
   }
+  std::vector<Item> activations;
+  if (tier == Tier::kRam) {
+    for (Tier& home : placement.activation_pieces) {
+      activations.emplace_back().add(tier, workload.piece_bytes, home);
+    }
+  }
   Filler filler(tier, room);
   filler.take_in_order(std::move(whole));
-  for (auto* list : {&weights, &gradients, &state}) filler.take_evenly(std::move(*list));
+  for (auto* list : {&weights, &gradients, &activations, &state}) {
+    filler.take_evenly(std::move(*list));
+  }
   return filler.room();
 }
 
@@ -103,14 +112,16 @@ Placement all_on_disk(const Workload& workload) {
   for (const auto& needs : workload.parameters) {
     placement.parameters.emplace_back().state.assign(needs.state_bytes.size(), Tier::kDisk);
   }
+  placement.activation_pieces.assign(workload.activation_pieces, Tier::kDisk);
   return placement;
 }
 
 // What passes through the window.
 struct Traffic {
   std::size_t total_bytes = 0;
-  std::size_t largest_bytes = 0;  // The most at one time.
-  std::size_t typical_bytes = 0;  // Of the block that the median byte belongs to.
+  std::size_t largest_bytes = 0;     // The most at one time.
+  std::size_t typical_bytes = 0;     // Of the block that the median byte belongs to.
+  std::size_t activation_bytes = 0;  // One leaving or in use, and the next.
   bool has_gradients = false;
 };
 
@@ -127,6 +138,13 @@ Traffic traffic_of(const Workload& workload, const Placement& placement) {
     traffic.total_bytes += weights.back() + gradient;
     traffic.largest_bytes = std::max({traffic.largest_bytes, weights.back(), gradient});
     traffic.has_gradients |= gradient > 0;
+  }
+  const auto in_place = std::ranges::count(placement.activation_pieces, workload.compute_tier);
+  if (workload.largest_activation_bytes > 0 &&
+      (in_place == 0 || std::cmp_less(in_place, workload.activation_pieces))) {
+    traffic.activation_bytes =
+        2 * round_up(workload.largest_activation_bytes, workload.piece_bytes);
+    traffic.total_bytes += traffic.activation_bytes;
   }
   std::vector<std::size_t> blocks;
   for (const auto& block : workload.blocks) {
@@ -146,8 +164,9 @@ Traffic traffic_of(const Workload& workload, const Placement& placement) {
 // Room for the block in use and two more arriving, and in training for two leaving. It takes no
 // more than half of `room` unless it has to.
 std::size_t window_for(const Traffic& traffic, Tier tier, std::size_t room) {
-  const std::size_t ample =
-      traffic.largest_bytes + (traffic.has_gradients ? 4 : 2) * traffic.typical_bytes;
+  const std::size_t ample = traffic.largest_bytes +
+                            (traffic.has_gradients ? 4 : 2) * traffic.typical_bytes +
+                            traffic.activation_bytes;
   return footprint(
       tier, std::max(traffic.largest_bytes,
                      std::min({ample, traffic.total_bytes, largest_within(tier, room / 2)})));

@@ -17,6 +17,11 @@ struct Workload {
   std::vector<Parameter> parameters;             // Roughly in the order of the forward pass.
   std::vector<std::vector<ParameterId>> blocks;  // Weights that are resident together.
   Tier compute_tier = Tier::kRam;
+
+  // Activations that are offloaded, in equal pieces.
+  std::size_t activation_pieces = 0;
+  std::size_t piece_bytes = 0;
+  std::size_t largest_activation_bytes = 0;
 };
 
 struct Placement {
@@ -26,6 +31,7 @@ struct Placement {
     std::vector<Tier> state;
   };
   std::vector<Parameter> parameters;
+  std::vector<Tier> activation_pieces;
   std::size_t window_bytes = 0;  // On the compute tier, for what lives elsewhere.
 };
 

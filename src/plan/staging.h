@@ -36,6 +36,7 @@ struct Staging {
 
   [[nodiscard]] std::size_t transfer_buffer_bytes() const { return 2 * unit_bytes; }
   [[nodiscard]] std::size_t update_buffer_bytes() const { return 8 * unit_bytes; }
+  [[nodiscard]] std::size_t activation_piece_bytes() const { return 4 * unit_bytes; }
   [[nodiscard]] std::size_t chunk_elements() const {
     return update_buffer_bytes() / kUpdateBytesPerElement;
   }

@@ -34,6 +34,8 @@ std::vector<std::byte*> Store::acquire(std::span<const ExtentId> ids, bool write
   Lock lock(mutex_);
   std::vector<ExtentId> surprises;
   for (const ExtentId id : ids) {
+    // A full disk found during the write-back would lose data.
+    if (write) writable_home(extents_[id]);
     extents_[id].load_error = nullptr;
     if (extents_[id].wanted_rank == Extent::kUnwanted && !write) surprises.push_back(id);
   }

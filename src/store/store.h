@@ -83,8 +83,14 @@ class Store {
   // Moves extents from disk into the memory that `homes` gives them, as far as there is room.
   void occupy(const Homes& homes);
 
+  // Makes sure that writing the extent will find room on disk. Throws StorageError.
+  void reserve_space(ExtentId id);
+  // Frees an extent that nothing uses or will use. Blocks as `drain` does.
+  void remove(ExtentId id);
+
   [[nodiscard]] Tier home(ExtentId id) const;
   [[nodiscard]] std::size_t bytes(ExtentId id) const;
+  [[nodiscard]] std::size_t window_bytes() const;
   // Whether compute needs a slot to use it.
   [[nodiscard]] bool streamed(ExtentId id) const { return home(id) != machine_.compute_tier(); }
 
@@ -97,6 +103,7 @@ class Store {
   [[nodiscard]] static Place readable_home(const Extent& extent);
   Place writable_home(Extent& extent);
   Place scratch_place(Extent& extent);
+  void release_scratch(Extent& extent);
   void want(std::span<const ExtentId> demanded, std::span<const ExtentId> upcoming);
   void wait_for_demand(Lock& lock, bool write, Stream stream, std::span<const ExtentId> surprises);
   [[nodiscard]] std::optional<StallMeter::Reason> obstacle(const Extent& extent, bool write) const;

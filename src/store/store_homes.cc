@@ -16,6 +16,31 @@ std::size_t Store::bytes(ExtentId id) const {
   return extents_[id].bytes;
 }
 
+std::size_t Store::window_bytes() const {
+  const Lock lock(mutex_);
+  return window_.bytes();
+}
+
+void Store::reserve_space(ExtentId id) {
+  const Lock lock(mutex_);
+  writable_home(extents_[id]);
+}
+
+void Store::remove(ExtentId id) {
+  drain();
+  const Lock lock(mutex_);
+  Extent& extent = extents_[id];
+  drop_slot(extent);
+  release_scratch(extent);
+  extent.memory = Block();
+  extent.defined = false;
+}
+
+void Store::release_scratch(Extent& extent) {
+  if (extent.scratch_offset) scratch_.release(*extent.scratch_offset, extent.bytes);
+  extent.scratch_offset.reset();
+}
+
 void Store::vacate(const Homes& homes) {
   prefetch({});
   drain();
@@ -97,10 +122,7 @@ void Store::move_homes(const Homes& moves) {
   const Lock lock(mutex_);
   for (auto& [extent, block] : moved) {
     extent->memory = std::move(block);
-    if (extent->memory && extent->scratch_offset) {
-      scratch_.release(*extent->scratch_offset, extent->bytes);
-      extent->scratch_offset.reset();
-    }
+    if (extent->memory) release_scratch(*extent);
   }
 }
 

@@ -74,6 +74,10 @@ void LateGpu::copy(Direction direction, std::byte* to, const std::byte* from, st
   });
 }
 
+void LateGpu::copy_on(Stream /*stream*/, std::byte* to, const std::byte* from, std::size_t bytes) {
+  launch([=] { std::memcpy(to, from, bytes); });
+}
+
 void LateGpu::fence(Stream /*stream*/, Done done) {
   compute_.submit([done = std::move(done)] { done(nullptr); });
 }

@@ -73,6 +73,7 @@ class LateGpu final : public Gpu {
   void unpin(std::byte* /*data*/) noexcept override {}
   void copy(Direction direction, std::byte* to, const std::byte* from, std::size_t bytes,
             Done done) override;
+  void copy_on(Stream stream, std::byte* to, const std::byte* from, std::size_t bytes) override;
   void fence(Stream stream, Done done) override;
   void accumulate(Stream stream, DType dtype, const AccumulateArgs& args, SumDone done) override;
   void adamw(DType dtype, const AdamWArgs& args, Done done) override;

@@ -29,6 +29,7 @@ def load(
     disk: interop.Folders = None,
     device: interop.DeviceLike = None,
     blocks: BlockChoice | None = None,
+    offload_activations: interop.Choice = "auto",
     random_weights: bool = False,
     **kwargs: Any,
 ) -> Any:
@@ -39,13 +40,13 @@ def load(
     Args:
         auto_class: The class or auto class to load as. By default, the one that the config names.
         dtype: By default, the checkpoint's.
-        gpu, ram, disk, device, blocks: As for `offload`.
+        gpu, ram, disk, device, blocks, offload_activations: As for `offload`.
         random_weights: Reads only the config, and makes weights up. For trying sizes and speeds.
         kwargs: Passed on to `from_pretrained`.
     """
     source = os.path.expanduser(source)
     compute_device = interop.resolve_device(device)
-    options = interop.engine_options(compute_device, gpu, ram, disk)
+    options = interop.engine_options(compute_device, gpu, ram, disk, offload_activations)
     for name in ("device_map", "max_memory", "offload_folder", "state_dict"):
         if kwargs.pop(name, None) is not None:
             raise Error(f"overspill.load takes no {name}: gpu, ram and disk say where weights go")

@@ -82,6 +82,12 @@ class CudaGpu final : public Gpu {
     context_.run(queue.stream, enqueue, queue.watcher, std::move(done));
   }
 
+  void copy_on(Stream stream, std::byte* to, const std::byte* from, std::size_t bytes) override {
+    const CudaContext::Scope scope(context_);
+    cuda_.check(cuda_.cuMemcpyAsync(address_of(to), address_of(from), bytes, handle_of(stream)),
+                "copy within the GPU");
+  }
+
   void fence(Stream stream, Done done) override {
     context_.run(
         handle_of(stream), [] {}, compute_watcher_, std::move(done));

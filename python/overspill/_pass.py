@@ -1,0 +1,64 @@
+"""Running a whole model's forward pass, with room for its activations."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import _gpu_memory as gpu_memory
+from . import _native
+from . import _torch_private as private
+from ._activations import offloading_checkpoint_inputs
+from ._runtime import Runtime
+
+
+class ForwardPass:
+    """Wraps the forward method of the module that was offloaded."""
+
+    def __init__(self, runtime: Runtime, offloads_activations: bool) -> None:
+        self._runtime = runtime
+        self._offloads_activations = offloads_activations
+        self._times_run_out = gpu_memory.times_run_out()
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        hooks = self._begin((args, kwargs))
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._end(hooks)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _begin(self, inputs: Any) -> contextlib.ExitStack:
+        engine, device = self._runtime.engine, self._runtime.device
+        if not private.in_backward():
+            self._runtime.begin_use()
+            if self._times_run_out != gpu_memory.times_run_out():
+                self._times_run_out = gpu_memory.times_run_out()
+                engine.note_out_of_memory()
+            if engine.begin_pass(_size_of(inputs)):
+                torch.cuda.empty_cache()
+        hooks = contextlib.ExitStack()
+        # The caller's own hooks, if any, decide where activations go.
+        if (
+            self._offloads_activations
+            and torch.is_grad_enabled()
+            and private.enclosing_saved_tensor_hooks() is None
+        ):
+            hooks.enter_context(offloading_checkpoint_inputs(engine, device))
+        return hooks
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _end(self, hooks: contextlib.ExitStack) -> None:
+        hooks.close()
+
+
+def _size_of(inputs: Any) -> _native.Pass:
+    tensors = [t for t in private.tree_leaves(inputs) if isinstance(t, torch.Tensor)]
+    shapes = [t.shape for t in tensors if not t.is_nested]
+    return _native.Pass(
+        sum(shape.numel() for shape in shapes),
+        sum(shape.numel() * shape[1] for shape in shapes if len(shape) > 1),
+        torch.is_grad_enabled(),
+    )

@@ -1,0 +1,42 @@
+#include "store/activation_pool.h"
+
+#include "base/bytes.h"
+
+namespace overspill {
+
+std::vector<ExtentId> ActivationPool::take(std::size_t bytes) {
+  const std::size_t count = ceil_div(bytes, piece_bytes_);
+  std::unique_lock lock(mutex_);
+  if (const std::size_t lacking = saturating_sub(count, free_.size()); lacking > 0) {
+    lock.unlock();
+    grow(lacking);
+    lock.lock();
+  }
+  std::vector<ExtentId> taken;
+  while (taken.size() < count) taken.push_back(free_.extract(free_.begin()).value());
+  return taken;
+}
+
+void ActivationPool::grow(std::size_t count) {
+  Store::Homes homes;
+  for (std::size_t i = 0; i < count; ++i) {
+    pieces_.push_back(store_.add("activation", piece_bytes_, true));
+    homes.emplace_back(pieces_.back(), Tier::kRam);
+    give_back({pieces_.back()});
+  }
+  store_.occupy(homes);
+}
+
+void ActivationPool::give_back(const std::vector<ExtentId>& pieces) {
+  for (const ExtentId id : pieces) store_.discard(id);
+  const std::scoped_lock lock(mutex_);
+  free_.insert(pieces.begin(), pieces.end());
+}
+
+bool ActivationPool::expect(std::size_t bytes) {
+  if (bytes <= largest_bytes_ + largest_bytes_ / 2) return false;
+  largest_bytes_ = bytes;
+  return true;
+}
+
+}  // namespace overspill

@@ -1,0 +1,130 @@
+"""Checkpointed activations that wait for the backward pass in RAM or on disk."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import overspill
+from support import (
+    VOCABULARY,
+    assert_identical_weights,
+    assert_trains_alike,
+    device_of,
+    llama,
+    pair,
+    seeded,
+    train,
+)
+
+
+def long_loss(model, step):
+    """The length varies, so that activations end in part of a piece, and grow."""
+    length = 48 + 37 * (step // 100 % 3)
+    tokens = torch.randint(VOCABULARY, (4, length), generator=seeded(step)).to(device_of(model))
+    return model(input_ids=tokens, labels=tokens).loss
+
+
+def checkpointed_llama(reentrant=False):
+    model = llama().train()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    return model
+
+
+def offloaded_bytes(model):
+    return overspill.report(model).placement_bytes["activations"]
+
+
+class Chain(nn.Module):
+    """Every layer also takes the first one's output. It notes which inputs are still alive."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(6))
+        self.inputs = []
+
+    def forward(self, values, spoil=False):
+        values = shared = self.layers[0](values)
+        self.inputs.clear()
+        for layer in self.layers[1:]:
+            self.inputs.append(weakref.ref(values.untyped_storage()))
+            before = values
+            values = checkpoint(self.mix, layer, values, shared, use_reentrant=False)
+        if spoil:
+            before.mul_(2)
+        return values.square().mean()
+
+    @staticmethod
+    def mix(layer, values, shared):
+        return (layer(values) + shared).tanh()
+
+
+def rows(model, count=256):
+    return torch.randn(count, 64, generator=seeded(0)).to(device_of(model))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_training_matches_pytorch(tight, reentrant, accumulate):
+    plain, offloaded = pair(checkpointed_llama(reentrant), tight | {"offload_activations": True})
+    assert_trains_alike(plain, offloaded, loss=long_loss, accumulate=accumulate)
+    report = overspill.report(offloaded)
+    assert report.placement_bytes["activations"]["disk"] > 0
+    assert report.peak_bytes["ram"] <= report.budget_bytes["ram"]
+
+
+def test_where_activations_wait_changes_no_bit(tight):
+    model = checkpointed_llama()
+    kept = overspill.offload(copy.deepcopy(model), **tight, offload_activations=False)
+    in_ram = overspill.offload(model, **tight | {"ram": "8MiB"}, offload_activations=True)
+    assert torch.equal(train(in_ram, loss=long_loss), train(kept, loss=long_loss))
+    assert_identical_weights(in_ram, kept)
+    assert not any(offloaded_bytes(kept).values())
+    assert offloaded_bytes(in_ram)["ram"] > 0
+    assert offloaded_bytes(in_ram)["disk"] == 0
+
+
+def test_their_memory_is_freed_and_a_shared_input_is_offloaded_once(tight):
+    plain, model = pair(Chain(), tight | {"offload_activations": True})
+    model(rows(model)).backward()
+    model.zero_grad()
+    loss, expected = model(rows(model)), plain(rows(plain))
+    assert [reference() is None for reference in plain.inputs] == [False] * 5
+    assert [reference() is None for reference in model.inputs] == [True] * 5
+    assert sum(offloaded_bytes(model).values()) == 5 * rows(model).nbytes
+
+    for each in (loss, expected):
+        each.backward(retain_graph=True)
+        each.backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.clone(), theirs.grad)
+
+
+def test_a_pass_that_is_dropped_gives_its_room_back(tight):
+    model = overspill.offload(Chain(), **tight, offload_activations=True)
+    for _ in range(4):
+        model(rows(model))
+    assert sum(offloaded_bytes(model).values()) == 5 * rows(model).nbytes
+
+
+def test_changing_an_offloaded_input_is_an_error_as_in_pytorch(tight):
+    for model in pair(Chain(), tight | {"offload_activations": True}):
+        loss = model(rows(model), spoil=True)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_activations_stay_without_checkpointing_or_when_memory_is_ample(tight):
+    unchecked = overspill.offload(llama().train(), **tight, offload_activations=True)
+    ample = overspill.offload(checkpointed_llama(), device=tight["device"])
+    for model in (unchecked, ample):
+        train(model, loss=long_loss, steps=range(2))
+        assert not any(offloaded_bytes(model).values())
+
+
+def test_an_unknown_choice_is_refused():
+    with pytest.raises(overspill.Error, match="offload_activations is 'yes'"):
+        overspill.offload(Chain(), offload_activations="yes")
