@@ -1,47 +1,37 @@
-"""One training step in each system that the GPU benchmarks compare."""
+"""One training step in overspill, and in plain PyTorch with everything resident."""
 
-import os
-import tempfile
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-LEARNING_RATE = 1e-5
-WEIGHT_DECAY = 0.01
-CLIP = 1.0
+from workloads import LEARNING_RATE, WEIGHT_DECAY, Job, System, accumulate
 
 
-class System(NamedTuple):
-    step: Callable[[torch.Tensor], tuple[torch.Tensor, Any]]  # Returns the loss and gradient norm.
-    finish: Callable[[], Any] = lambda: None  # Waits for deferred work, and may return a report.
+def floor(job: Job) -> System:
+    """Forward and backward alone."""
+    model = job.finish_model(job.make_model())
 
-
-def floor(model: nn.Module) -> System:
-    """Forward and backward alone, with everything resident."""
-
-    def step(tokens: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        loss = model(input_ids=tokens, labels=tokens).loss
-        loss.backward()
+    def step(batches: list[torch.Tensor]) -> tuple[torch.Tensor, Any]:
+        loss = accumulate(model, batches)
         model.zero_grad()
         return loss, 0.0
 
     return System(step)
 
 
-def pytorch(model: nn.Module) -> System:
-    """Everything on the GPU, with fused AdamW on fp32 masters."""
-    pairs = [(parameter, parameter.detach().float()) for parameter in model.parameters()]
+def pytorch(job: Job) -> System:
+    """Fused AdamW on fp32 masters."""
+    model = job.finish_model(job.make_model())
+    pairs = [(p, p.detach().float()) for p in model.parameters() if p.requires_grad]
     masters = [master for _, master in pairs]
     optimizer = torch.optim.AdamW(masters, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
 
-    def step(tokens: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        loss = model(input_ids=tokens, labels=tokens).loss
-        loss.backward()
+    def step(batches: list[torch.Tensor]) -> tuple[torch.Tensor, Any]:
+        loss = accumulate(model, batches)
         for parameter, master in pairs:
             master.grad, parameter.grad = parameter.grad.float(), None
-        norm = nn.utils.clip_grad_norm_(masters, CLIP)
+        norm = nn.utils.clip_grad_norm_(masters, job.clip)
         optimizer.step()
         optimizer.zero_grad()
         for parameter, master in pairs:
@@ -51,63 +41,30 @@ def pytorch(model: nn.Module) -> System:
     return System(step)
 
 
-def overspill(model: nn.Module, loss: str = "stock", **budgets: str) -> System:
+def overspill(job: Job, total: str = "", moments: str = "float32", **budgets: str) -> System:
+    """`total` is the most GPU memory for the whole process, in GiB."""
     import overspill
 
-    overspill.offload(model, **budgets)
-    if loss == "chunked":
-        overspill.chunked_loss(model)
-    optimizer = overspill.AdamW(model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY)
+    if total:
+        _limit_process(float(total) * 2**30)
+    model = job.make_model("cpu" if total else "cuda")
+    model = job.finish_model(overspill.offload(model, **budgets))
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    optimizer = overspill.AdamW(
+        trainable, LEARNING_RATE, weight_decay=WEIGHT_DECAY, moments_dtype=getattr(torch, moments)
+    )
 
-    def step(tokens: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        loss = model(input_ids=tokens, labels=tokens).loss
-        loss.backward()
-        norm = nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+    def step(batches: list[torch.Tensor]) -> tuple[torch.Tensor, Any]:
+        loss = accumulate(model, batches)
+        norm = nn.utils.clip_grad_norm_(trainable, job.clip)
         optimizer.step()
         optimizer.zero_grad()
         return loss, norm
 
-    return System(step, lambda: overspill.report(model).to_dict())
+    return System(step, lambda: overspill.report(model).to_dict(), model)
 
 
-def zero2(model: nn.Module) -> System:
-    """DeepSpeed ZeRO-2 with its CPU Adam and pinned memory, as its offload tutorial sets it up."""
-    import deepspeed
-
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", NCCL_SOCKET_IFNAME="lo")
-    rendezvous = f"file://{tempfile.mkdtemp()}/rendezvous"
-    torch.distributed.init_process_group("nccl", rendezvous, rank=0, world_size=1)
-    config = {
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_clipping": CLIP,
-        "bf16": {"enabled": True},
-        "optimizer": {
-            "type": "AdamW",
-            "params": {"lr": LEARNING_RATE, "weight_decay": WEIGHT_DECAY},
-        },
-        "zero_optimization": {
-            "stage": 2,
-            "offload_optimizer": {"device": "cpu", "pin_memory": True},
-            "overlap_comm": True,
-            "contiguous_gradients": True,
-        },
-    }
-    engine, *_ = deepspeed.initialize(
-        model=model, model_parameters=model.parameters(), config=config
-    )
-
-    def step(tokens: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        loss = engine(input_ids=tokens, labels=tokens).loss
-        engine.backward(loss)
-        engine.step()
-        return loss, engine.get_global_grad_norm()
-
-    return System(step, lambda: {"deepspeed": deepspeed.__version__})
-
-
-SYSTEMS: dict[str, Callable[..., System]] = {
-    "floor": floor,
-    "pytorch": pytorch,
-    "overspill": overspill,
-    "zero2": zero2,
-}
+def _limit_process(total_bytes: float) -> None:
+    """PyTorch's fraction leaves out the CUDA context, which is all that is in use so far."""
+    free, card = torch.cuda.mem_get_info()
+    torch.cuda.set_per_process_memory_fraction((total_bytes - (card - free)) / card)

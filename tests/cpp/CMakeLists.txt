@@ -4,6 +4,7 @@ add_executable(engine_tests
   fakes.cc
   disk_test.cc
   engine_test.cc
+  gpu_share_test.cc
   kernels_test.cc
   plan_test.cc
   schedule_test.cc

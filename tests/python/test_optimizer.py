@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from torch import nn
 
 import overspill
 from support import (
@@ -163,3 +164,50 @@ def test_bad_settings_are_refused():
         overspill.AdamW(mlp().parameters(), lr=-1)
     with pytest.raises(overspill.Error, match="amsgrad"):
         overspill.AdamW(mlp().parameters(), amsgrad=True)
+
+
+def test_bf16_moments_are_smaller_and_follow_fp32_ones(tight):
+    model = mlp()
+    models = [overspill.offload(copy.deepcopy(model), **tight) for _ in range(2)]
+    optimizers = [adamw_for(models[0]), adamw_for(models[1], moments_dtype=torch.bfloat16)]
+    histories = [
+        train(m, o, regression_loss, range(8)) for m, o in zip(models, optimizers, strict=True)
+    ]
+    torch.testing.assert_close(*histories, rtol=1e-3, atol=0)
+    assert_same_weights(*models, atol=2e-4)
+    long, short = (o.state[next(m.parameters())] for m, o in zip(models, optimizers, strict=True))
+    assert short["exp_avg"].dtype == torch.bfloat16
+    torch.testing.assert_close(
+        short["exp_avg_sq"].float(), long["exp_avg_sq"].clone(), rtol=0.05, atol=1e-14
+    )
+    sizes = [sum(overspill.report(m).placement_bytes["optimizer"].values()) for m in models]
+    assert sizes[1] < 0.6 * sizes[0]
+
+
+def test_bf16_moments_decay_where_rounding_to_nearest_would_stall(device):
+    parameter = nn.Parameter(torch.zeros(20_000, device=device))
+    optimizer = overspill.AdamW([parameter], moments_dtype=torch.bfloat16)
+    for step in range(201):
+        parameter.grad = torch.full_like(parameter, 1.0 if step == 0 else 0.0)
+        optimizer.step()
+    mean = optimizer.state[parameter]["exp_avg_sq"].float().mean().item()
+    assert mean == pytest.approx(0.001 * 0.999**200, rel=2e-3)
+
+
+def test_bf16_moments_have_the_same_bits_in_any_place_and_after_reloading(tight):
+    model = mlp()
+    roomy = overspill.offload(copy.deepcopy(model), device=tight["device"])
+    train(roomy, adamw_for(roomy, moments_dtype=torch.bfloat16), regression_loss, range(4))
+    overspill.offload(model, **tight)
+    first = adamw_for(model, moments_dtype=torch.bfloat16)
+    train(model, first, regression_loss, range(2))
+    saved = copy.deepcopy(first.state_dict())
+    second = adamw_for(model, moments_dtype=torch.bfloat16)
+    second.load_state_dict(saved)
+    train(model, second, regression_loss, range(2, 4))
+    assert_identical_weights(model, roomy)
+
+
+def test_other_moments_are_refused():
+    with pytest.raises(overspill.Error, match="moments_dtype"):
+        overspill.AdamW(mlp().parameters(), moments_dtype=torch.float16)
