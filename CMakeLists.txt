@@ -31,11 +31,16 @@ endif()
 
 add_library(overspill STATIC
   src/base/bytes.cc
+  src/base/checksum.cc
   src/base/done.cc
   src/base/system.cc
   src/base/thread_pool.cc
+  src/checkpoint/checkpoint_file.cc
+  src/checkpoint/sections.cc
   src/device/machine.cc
   src/engine/activations.cc
+  src/engine/budgeter.cc
+  src/engine/checkpoints.cc
   src/engine/engine.cc
   src/engine/gradients.cc
   src/engine/optimizer.cc
@@ -44,7 +49,9 @@ add_library(overspill STATIC
   src/engine/tiers.cc
   src/io/backend.cc
   src/io/disk_queue.cc
+  src/io/draft.cc
   src/io/file.cc
+  src/io/page_ledger.cc
   src/io/scratch.cc
   src/io/thread_backend.cc
   src/io/uring_backend.cc
@@ -70,8 +77,8 @@ add_library(overspill STATIC
   src/trace/recorder.cc
   src/trace/timeline.cc)
 add_library(overspill::overspill ALIAS overspill)
-# Most of the compile time is the standard headers, which this way are read three times in all.
-set_target_properties(overspill PROPERTIES UNITY_BUILD ${OVERSPILL_UNITY} UNITY_BUILD_BATCH_SIZE 14)
+# Most of the compile time is the standard headers, which this way are read four times in all.
+set_target_properties(overspill PROPERTIES UNITY_BUILD ${OVERSPILL_UNITY} UNITY_BUILD_BATCH_SIZE 13)
 target_include_directories(overspill PUBLIC include PRIVATE src)
 target_compile_options(overspill PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(overspill PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

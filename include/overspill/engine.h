@@ -13,6 +13,8 @@
 
 namespace overspill {
 
+class CheckpointReader;
+class CheckpointWriter;
 struct Hardware;
 
 // Keeps a tensor resident where the engine computes, and points at it. Dropping the last copy, on
@@ -25,10 +27,6 @@ enum class Access : std::uint8_t {
   kWrite,     // A weight's fp32 master starts again from the new values.
   kMayWrite,  // Changes are kept, and so are the master's extra bits.
 };
-
-// What an engine keeps of a parameter between steps. The extra bits complete the fp32 master:
-// its low halves for bf16, all of it for fp16, and nothing for fp32.
-enum class Field : std::uint8_t { kWeight, kExpAvg, kExpAvgSq, kMasterExtra };
 
 // The caller's situation when it asks for a tensor.
 struct Context {
@@ -128,6 +126,19 @@ class Engine {
   // backed by an unnamed file in `folder` (by default, with the scratch), and takes almost no RAM.
   std::shared_ptr<void> snapshot(std::span<const ParameterId> ids, Field field,
                                  const std::string& folder = "");
+
+  // Streams the values into a checkpoint, and blocks. Without one, it only takes their checksums.
+  std::vector<Section> save(std::span<const Values> values, CheckpointWriter* to, Stream stream);
+  // Reads sections and keeps nothing. Throws FormatError if one is damaged.
+  void verify(std::span<const std::string> names, std::span<const Section> sections,
+              const CheckpointReader& from);
+  // The reverse of `save`, for state that has been prepared. If it fails part of the way, using the
+  // weights is an error until they are restored or written, and the state is gone.
+  void restore(std::span<const Values> values, std::span<const Section> sections,
+               const CheckpointReader& from, Stream stream);
+  // Whether the weight still has its source's values.
+  [[nodiscard]] bool is_as_loaded(ParameterId id) const;
+
   // Whether the weight lives where the engine computes, so that a lease on it costs nothing.
   [[nodiscard]] bool is_resident(ParameterId id) const;
   // Of all the optimizer state.

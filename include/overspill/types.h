@@ -26,6 +26,27 @@ struct Address {
   Tier tier = Tier::kRam;
 };
 
+// What an engine keeps of a parameter between steps. The extra bits complete the fp32 master:
+// its low halves for bf16, all of it for fp16, and nothing for fp32.
+enum class Field : std::uint8_t { kWeight, kExpAvg, kExpAvgSq, kMasterExtra };
+
+// What one section of a checkpoint holds: a field of some parameters, end to end, or if there are
+// none, the caller's own memory.
+struct Values {
+  std::string name;
+  std::vector<ParameterId> ids{};
+  Field field = Field::kWeight;
+  Address address{};
+  std::size_t bytes = 0;  // At `address`.
+};
+
+// A run of bytes in a checkpoint.
+struct Section {
+  std::uint64_t offset = 0;
+  std::uint64_t bytes = 0;
+  std::uint32_t checksum = 0;
+};
+
 // Consecutive elements in a file, at any alignment. The engine never writes to the file.
 struct FileRange {
   std::string path;

@@ -1,7 +1,8 @@
 """AdamW, with its state and its arithmetic in the engine."""
 
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +11,16 @@ from torch.optim.adamw import adamw as pytorch_adamw
 from . import _interop as interop
 from . import _native
 from . import _torch_private as private
+from ._finite import all_finite
 from ._native import Engine, Error
-from ._optimizer_state import StateHome, check_saved_state, engine_can_update, host_homes
+from ._optimizer_state import (
+    EXTRA,
+    StateHome,
+    check_saved_state,
+    engine_can_update,
+    host_homes,
+    likes_of_state,
+)
 from ._runtime import Runtime, find_record
 
 
@@ -20,6 +29,7 @@ class AdamW(torch.optim.Optimizer):
 
     `step` returns before the update has finished, and each weight's next use waits for its own.
     On parameters that were never offloaded, the state goes to the host and `step` waits.
+    A step in which any gradient is not finite is skipped with a warning.
     `moments_dtype=torch.bfloat16` halves the moments, and rounds them stochastically.
     `foreach` and `fused` are accepted and have no effect.
     """
@@ -62,6 +72,14 @@ class AdamW(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         groups = {p: g for g in self.param_groups for p in g["params"] if p.grad is not None}
+        if not all_finite([p.grad for p in groups]):
+            warnings.warn(
+                "A gradient is not finite, so overspill.AdamW skipped this step and changed "
+                "nothing. If it keeps happening, lower the learning rate or use a wider dtype.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+            return loss
         self._find_homes(list(groups))
         by_engine = defaultdict(list)
         for parameter, group in groups.items():
@@ -95,7 +113,7 @@ class AdamW(torch.optim.Optimizer):
                 continue
             gradients.append(interop.conform(parameter.grad, place.like, place.device))
             addresses = interop.address_of(parameter), interop.address_of(gradients[-1])
-            edited = home.seen_version not in (-1, private.version(parameter))
+            edited = home.was_edited(parameter)
             steps.append(_native.ParameterStep(place.first, settings, *addresses, edited))
 
         engine.step(steps, place.stream)
@@ -197,6 +215,37 @@ class AdamW(torch.optim.Optimizer):
                 [p for p in homeless if p in wanted or (p.requires_grad and engine_can_update(p))],
                 self._moments_dtype,
             )
+
+
+def state_to_save(optimizer: AdamW) -> dict[str, Any]:
+    """Its `state_dict`, without the masters' extra bits where a weight's edit has outdated them."""
+    saved = optimizer.state_dict()
+    for position, parameter in enumerate(optimizer._parameters()):
+        home, state = optimizer._homes.get(parameter), saved["state"].get(position)
+        if state and home is not None and home.was_edited(parameter):
+            saved["state"][position] = {key: value for key, value in state.items() if key != EXTRA}
+    return saved
+
+
+def engine_state_layout(optimizer: AdamW, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Meta tensors like those of the parameter's state, if an engine would hold that."""
+    if not _is_for_the_engine(parameter):
+        return {}
+    record = find_record(parameter)
+    like = record.weight.like if record else torch.empty_like(parameter, device="meta")
+    return likes_of_state(like, optimizer._moments_dtype)
+
+
+def start_engine_state(
+    optimizer: AdamW, coming: dict[torch.Tensor, tuple[int, Collection[str]]]
+) -> None:
+    """Sets step counts, and leaves the named state for the caller to fill. The rest is zeroed."""
+    optimizer._find_homes(list(coming))
+    for parameter, (count, keys) in coming.items():
+        tensors = optimizer._homes[parameter].tensors()
+        optimizer._take_state(
+            parameter, {key: tensors[key] for key in keys} | {"step": _step_count(count)}
+        )
 
 
 def _is_for_the_engine(parameter: torch.Tensor) -> bool:

@@ -67,12 +67,16 @@ class Gradient(Holder):
     def addressable(self) -> torch.Tensor:
         return self._place.keep_addressed("gradient", lambda: self.lease(Access.READ).clone())
 
+    def norm(self) -> float:
+        place = self._place
+        return math.hypot(*(place.engine.gradient_norm(i, place.stream) for i in place.indices))
+
     def shortcut(
         self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         """Accumulating, clipping, unscaling and zeroing move no more data than they must."""
         if operator in _NORMS and tuple(args[1:]) in ((), (2,)):
-            norm, dtype = self._norm(), kwargs.get("dtype") or self.like.dtype
+            norm, dtype = self.norm(), kwargs.get("dtype") or self.like.dtype
             # The engine's fp32 squares may overflow where the norm itself does not.
             if norm <= torch.finfo(dtype).max:
                 result = torch.full((), norm, dtype=dtype, device=self.device)
@@ -84,7 +88,7 @@ class Gradient(Holder):
             self.add(args[1])
         elif operator in _SCALINGS and math.isfinite(factor := _number(args[1])):
             self._scale(factor)
-        elif operator is private.UNSCALE_GRADIENTS and math.isfinite(self._norm()):
+        elif operator is private.UNSCALE_GRADIENTS and math.isfinite(self.norm()):
             self._scale(float(args[2]))
         else:
             return NotImplemented
@@ -105,10 +109,6 @@ class Gradient(Holder):
         self._place.note_change()
         for index in self._place.indices:
             self._place.engine.scale_gradient(index, factor)
-
-    def _norm(self) -> float:
-        place = self._place
-        return math.hypot(*(place.engine.gradient_norm(i, place.stream) for i in place.indices))
 
     def _has_its_shape(self, other: Any) -> bool:
         like = self.like

@@ -13,13 +13,13 @@ from . import _native
 from . import _torch_private as private
 from ._native import Access, Engine, Error, Field, FormatError
 from ._pickling import restore
-from ._place import Place, Tile
+from ._place import Place, Tile, like_field
 from ._stored import Holder, StoredTensor
 
 # Larger state is saved to be streamed, since it may be resumed under any budget.
 _PLAIN_PICKLE_BYTES = 2**24
-_EXTRA = "master_extra"
-_FIELDS = {"exp_avg": Field.EXP_AVG, "exp_avg_sq": Field.EXP_AVG_SQ, _EXTRA: Field.MASTER_EXTRA}
+EXTRA = "master_extra"
+_FIELDS = {"exp_avg": Field.EXP_AVG, "exp_avg_sq": Field.EXP_AVG_SQ, EXTRA: Field.MASTER_EXTRA}
 
 # For parameters that were never offloaded, the engine of their latest optimizer.
 host_state_engines = WeakIdKeyDictionary()
@@ -31,18 +31,19 @@ class StateField(Holder):
     def __init__(self, home: "StateHome", key: str) -> None:
         super().__init__(key, home.place.like_field(_FIELDS[key]), home.place.device)
         self.home = home
+        self.field = _FIELDS[key]
 
     def addressable(self) -> torch.Tensor:
         return self.home.current_place().keep_addressed(self.name, self.lasting)
 
     def lasting(self) -> torch.Tensor:
-        return self.home.current_place().snapshot(_FIELDS[self.name])
+        return self.home.current_place().snapshot(self.field)
 
     def lease(self, access: Access) -> torch.Tensor:
         return self.lasting().to(self.device)
 
     def commit(self, whole: torch.Tensor) -> None:
-        self.home.current_place().write(_FIELDS[self.name], whole)
+        self.home.current_place().write(self.field, whole)
 
     def reduce(self, values: torch.Tensor, protocol: Any) -> Any:
         if self.home.place.engine.state_bytes() <= _PLAIN_PICKLE_BYTES:
@@ -66,6 +67,10 @@ class StateHome:
             )
         return self.place
 
+    def was_edited(self, parameter: torch.Tensor) -> bool:
+        """Whether a parameter that was never offloaded has changed since its last update."""
+        return self.seen_version not in (-1, private.version(parameter))
+
     def still_fits(self, parameter: torch.Tensor) -> bool:
         """Whether a parameter that was never offloaded is laid out as it was."""
         like = self.place.like
@@ -76,7 +81,7 @@ class StateHome:
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Live views of the state, which hold no memory."""
-        self.place.has_master_extra = _EXTRA in self._keys()
+        self.place.has_master_extra = EXTRA in self._keys()
         with torch.inference_mode(False):
             return {key: StoredTensor(StateField(self, key)) for key in self._keys()}
 
@@ -88,7 +93,7 @@ class StateHome:
         for key in self._keys():
             like = self.place.like_field(_FIELDS[key])
             values = state.get(key)
-            if values is None or (key == _EXTRA and values.dtype != like.dtype):
+            if values is None or (key == EXTRA and values.dtype != like.dtype):
                 values = torch.zeros((), dtype=like.dtype).expand(like.shape)
             if not self._already_holds(key, values):
                 self.place.write(_FIELDS[key], values)
@@ -99,7 +104,15 @@ class StateHome:
         return isinstance(field, StateField) and (field.home.place, field.name) == (self.place, key)
 
     def _keys(self) -> list[str]:
-        return [k for k in _FIELDS if k != _EXTRA or self.place.like.dtype != torch.float32]
+        return _keys_for(self.place.like.dtype)
+
+
+def _keys_for(dtype: torch.dtype) -> list[str]:
+    return [key for key in _FIELDS if key != EXTRA or dtype != torch.float32]
+
+
+def likes_of_state(like: torch.Tensor, moments_dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    return {key: like_field(like, _FIELDS[key], moments_dtype) for key in _keys_for(like.dtype)}
 
 
 def check_saved_state(

@@ -24,6 +24,14 @@ class Tile(NamedTuple):
 Addressed = dict[int, dict[str, torch.Tensor]]
 
 
+def like_field(weight: torch.Tensor, field: Field, moments_dtype: torch.dtype) -> torch.Tensor:
+    """A meta tensor with the geometry and dtype of one field of this meta `weight`."""
+    if field != Field.MASTER_EXTRA:
+        return weight if field == Field.WEIGHT else weight.to(moments_dtype)
+    # Low halves are not numbers; no cast may alter them.
+    return weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight.float()
+
+
 class Place:
     def __init__(
         self,
@@ -36,6 +44,7 @@ class Place:
         self.engine = engine
         self.has_master_extra = False
         self.moments_dtype = torch.float32
+        self.loaded_checksum: int | None = None  # Of the weight as it was loaded, once known.
         self._addressed = addressed
         self.tiles = tiles
         self.like = like  # On the meta device, with the parameter's geometry and dtype.
@@ -60,11 +69,10 @@ class Place:
         self._addressed.pop(self.first, None)
 
     def like_field(self, field: Field) -> torch.Tensor:
-        if field != Field.MASTER_EXTRA:
-            return self.like if field == Field.WEIGHT else self.like.to(self.moments_dtype)
-        # Low halves are not numbers; no cast may alter them.
-        is_split = self.like.dtype == torch.bfloat16
-        return self.like.view(torch.int16) if is_split else self.like.float()
+        return like_field(self.like, field, self.moments_dtype)
+
+    def is_as_loaded(self) -> bool:
+        return all(map(self.engine.is_as_loaded, self.indices))
 
     def assemble(self, fetch: Callable[[Tile], torch.Tensor]) -> torch.Tensor:
         """The whole: a lease if it is in one piece, and otherwise a copy."""

@@ -117,6 +117,14 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def persistent_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Those of its own buffers that `state_dict` includes."""
+    left_out = module._non_persistent_buffers_set
+    return {
+        name: b for name, b in module._buffers.items() if b is not None and name not in left_out
+    }
+
+
 FOREACH_NORM = torch.ops.aten._foreach_norm.Scalar
 FOREACH_ZERO = torch.ops.aten._foreach_zero_.default
 FOREACH_SCALINGS = torch.ops.aten._foreach_mul_.Tensor, torch.ops.aten._foreach_mul_.Scalar

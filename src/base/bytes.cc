@@ -19,7 +19,7 @@ std::string format_bytes(std::uint64_t bytes) {
     if (bytes < unit) continue;
     const std::uint64_t hundredths = bytes / unit * 100 + ceil_div(bytes % unit * 100, unit);
     std::string text = std::to_string(hundredths / 100);
-    if (hundredths % 100 != 0) text += "." + std::to_string(100 + hundredths % 100).substr(1);
+    if (hundredths % 100 != 0) text.append(".").append(std::to_string(100 + hundredths % 100), 1);
     return text + name;
   }
   return std::to_string(bytes) + "B";

@@ -18,7 +18,7 @@ std::shared_ptr<Activation> Engine::offload_activation(const void* values, std::
   Tiers& tiers = impl_->tiers;
   ActivationPool& pool = tiers.activations();
   const std::size_t piece_bytes = pool.piece_bytes();
-  if (bytes < piece_bytes / 2 || !tiers.offloads_activations()) return nullptr;
+  if (bytes < piece_bytes / 2 || !tiers.budgeter().offloads_activations()) return nullptr;
   // The window cannot change while a block is in it, so that waits for the next block.
   impl_->window_is_short |= pool.expect(bytes);
   if (impl_->window_is_short) return nullptr;

@@ -102,6 +102,11 @@ Parameter& Engine::Impl::owned(ParameterId id) {
   return found;
 }
 
+void Engine::Impl::check_address(Address address, const std::string& name) {
+  if (address.tier == Tier::kRam || address.tier == tiers.machine().compute_tier()) return;
+  throw Error("the values of " + name + " must be in RAM or on the engine's GPU");
+}
+
 void Engine::Impl::arrange() {
   window_is_short = activations_spilled = false;
   tiers.arrange(parameters);
@@ -157,7 +162,7 @@ std::vector<Lease> Engine::Impl::lease(std::span<const ExtentId> ids, bool write
     forecast.observe(id, context.backward);
   }
   backward_has_run |= context.backward;
-  if (context.backward && tiers.gpu_share().measuring()) tiers.measure_gpu();
+  if (context.backward && tiers.budgeter().gpu_share().measuring()) tiers.budgeter().measure_gpu();
   note_activity();
   mark_compute(context.stream, "");
   const auto addresses = store.acquire(ids, write, context.stream, forecast.next(kForecastLength));
@@ -177,6 +182,7 @@ std::vector<Lease> Engine::Impl::lease(std::span<const ExtentId> ids, bool write
 }
 
 void Engine::Impl::note_forward_use(Parameter& parameter) {
+  parameter.check_whole();
   if (parameter.first_use <= uses_at_last_step) parameter.first_use = ++uses;
 }
 

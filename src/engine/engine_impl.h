@@ -24,6 +24,8 @@ class Engine::Impl : public std::enable_shared_from_this<Impl> {
   // These throw if there is no such parameter; `owned` also if the engine has no weight for it.
   Parameter& parameter(ParameterId id);
   Parameter& owned(ParameterId id);
+  void check_address(Address address, const std::string& name);
+  std::vector<Scattered> locate(std::span<const Values> values, bool for_saving);
 
   void prepare_training(std::span<const ParameterId> ids, bool optimized,
                         std::optional<DType> moments = std::nullopt);

@@ -9,23 +9,8 @@
 namespace overspill {
 namespace {
 
-// Where one chunk's share of a field is within its extent, and how long an element is.
-struct FieldSlice {
-  std::size_t offset_bytes;
-  std::size_t element_bytes;
-};
-
-FieldSlice slice_of(const StateLayout& layout, Field field, std::size_t chunk) {
-  if (field == Field::kWeight) {
-    return {chunk * layout.chunk_elements * size_of(layout.dtype), size_of(layout.dtype)};
-  }
-  if (field == Field::kMasterExtra) {
-    return {2 * layout.moment_bytes(chunk), layout.extra_element_bytes()};
-  }
-  return {field == Field::kExpAvg ? 0 : layout.moment_bytes(chunk), size_of(layout.moments_dtype)};
-}
-
 void check_step(const Parameter& parameter, const ParameterStep& step) {
+  parameter.check_whole();
   const bool continues = step.hyperparameters.step > 1 || step.hyperparameters.continues;
   if (step.hyperparameters.step < 1 || (continues && !parameter.has_moments)) {
     throw Error("cannot take step " + std::to_string(step.hyperparameters.step) + " of " +
@@ -107,23 +92,20 @@ void Engine::write(ParameterId id, Field field, Address from, Stream stream) {
   const auto turn = impl_->take_turn();
   Store& store = impl_->tiers.store();
   Parameter& parameter = impl_->parameter(id);
-  if (from.tier == Tier::kDisk ||
-      (from.tier == Tier::kGpu && impl_->tiers.machine().gpu() == nullptr)) {
-    throw Error("the new values of " + parameter.name + " must be in RAM or on the engine's GPU");
-  }
+  impl_->check_address(from, parameter.name);
   impl_->tiers.machine().synchronize(stream);
   if (field == Field::kWeight) {
     if (parameter.external) throw Error("the engine has no weight for " + parameter.name);
     if (parameter.awaits_weight) impl_->tiers.admit(id, parameter);
     store.write(parameter.weight, 0, parameter.bytes(), Place::of(from));
-    parameter.awaits_weight = parameter.has_master_extra = false;
+    parameter.awaits_weight = parameter.is_torn = parameter.has_master_extra = false;
     return;
   }
 
   impl_->prepare_training({&id, 1}, true);
   const StateLayout layout = impl_->tiers.state_layout(parameter);
   for (std::size_t chunk = 0; chunk < layout.chunks(); ++chunk) {
-    const auto [offset, element_bytes] = slice_of(layout, field, chunk);
+    const auto [offset, element_bytes] = layout.slice_of(field, chunk);
     if (element_bytes == 0) return;
     store.write(parameter.state[chunk], offset, layout.elements_in(chunk) * element_bytes,
                 Place::of(from) + chunk * layout.chunk_elements * element_bytes);
@@ -138,11 +120,12 @@ std::shared_ptr<void> Engine::snapshot(std::span<const ParameterId> ids, Field f
   std::size_t total = 0;
   for (const ParameterId id : ids) {
     const Parameter& parameter = field == Field::kWeight ? impl_->owned(id) : impl_->parameter(id);
+    parameter.check_whole();
     if (field != Field::kWeight && !parameter.has_moments) {
       throw Error(parameter.name + " has no optimizer state yet");
     }
     total +=
-        parameter.elements * slice_of(impl_->tiers.state_layout(parameter), field, 0).element_bytes;
+        parameter.elements * impl_->tiers.state_layout(parameter).slice_of(field, 0).element_bytes;
   }
 
   SnapshotWriter writer(total, folder.empty() ? impl_->tiers.scratch().folders().front() : folder);
@@ -150,7 +133,7 @@ std::shared_ptr<void> Engine::snapshot(std::span<const ParameterId> ids, Field f
     const Parameter& parameter = impl_->parameters[id];
     const StateLayout layout = impl_->tiers.state_layout(parameter);
     for (std::size_t chunk = 0; chunk < layout.chunks(); ++chunk) {
-      const auto [offset, element_bytes] = slice_of(layout, field, chunk);
+      const auto [offset, element_bytes] = layout.slice_of(field, chunk);
       std::vector<std::byte> piece(layout.elements_in(chunk) * element_bytes);
       if (!piece.empty() && (field != Field::kMasterExtra || parameter.has_master_extra)) {
         impl_->tiers.store().read(

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "optim/state_layout.h"
+#include "overspill/error.h"
 #include "store/extent.h"
 
 namespace overspill {
@@ -18,6 +19,7 @@ struct Parameter {
   DType dtype = DType::kFloat32;
   bool external = false;
   bool awaits_weight = false;  // It has no source, and has not been written yet.
+  bool is_torn = false;        // A restore of its weight stopped part of the way.
 
   ExtentId weight = 0;
   ExtentId gradient = 0;
@@ -37,6 +39,13 @@ struct Parameter {
   std::uint64_t first_use = 0;
 
   [[nodiscard]] std::size_t bytes() const { return elements * size_of(dtype); }
+
+  void check_whole() const {
+    if (!is_torn) return;
+    throw Error(name +
+                " is unusable, because a resume failed while it was being loaded. Resume from "
+                "another checkpoint, or load the model again.");
+  }
 };
 
 }  // namespace overspill

@@ -1,14 +1,14 @@
 #pragma once
 
+#include <array>
 #include <memory>
-#include <optional>
 #include <vector>
 
+#include "checkpoint/sections.h"
+#include "engine/budgeter.h"
 #include "engine/parameter.h"
 #include "optim/updater.h"
 #include "overspill/engine.h"
-#include "plan/budget.h"
-#include "plan/gpu_share.h"
 #include "plan/staging.h"
 #include "store/activation_pool.h"
 #include "store/store.h"
@@ -27,12 +27,8 @@ class Tiers {
   // Gives a weight that awaited its values the home that was planned for it.
   void admit(ParameterId id, const Parameter& parameter);
 
-  // Tells an automatic GPU budget how much room the caller is leaving now.
-  void measure_gpu();
-  // Whether that budget now differs enough from the arrangement's to be worth moving for.
-  [[nodiscard]] bool gpu_budget_is_outdated(bool may_grow) const;
-  // Whether activations should leave the compute tier.
-  [[nodiscard]] bool offloads_activations();
+  // Brings the store to rest, after the work on `stream`.
+  SectionStream section_stream(Stream stream);
 
   void release_window();
   void restore_window();
@@ -45,7 +41,6 @@ class Tiers {
     return options_.blocks;
   }
   [[nodiscard]] std::size_t state_bytes() const { return state_bytes_; }
-  [[nodiscard]] bool spills_from_gpu() const { return spills_from_gpu_; }
   [[nodiscard]] Caching caching() const { return caching_; }
   Machine& machine() { return machine_; }
   Allocator& allocator() { return allocator_; }
@@ -53,28 +48,24 @@ class Tiers {
   Scratch& scratch() { return scratch_; }
   Store& store() { return store_; }
   ActivationPool& activations() { return activations_; }
-  GpuShare& gpu_share() { return gpu_share_; }
+  Budgeter& budgeter() { return budgeter_; }
   // Exists once an arrangement has included optimizer state.
   Updater& updater() { return *updater_; }
 
  private:
-  [[nodiscard]] bool gpu_is_automatic() const;
-  [[nodiscard]] std::size_t gpu_room() const;
+  using TierBytes = std::array<std::size_t, 3>;  // By Tier.
+
   [[nodiscard]] Workload workload_of(const std::vector<Parameter>& parameters) const;
-  [[nodiscard]] Supply supply(Tier tier, const std::vector<Parameter>& parameters) const;
-  [[nodiscard]] std::size_t budget(Tier tier, const std::vector<Parameter>& parameters,
-                                   const Workload& workload) const;
   Staging settle_staging(const std::vector<Parameter>& parameters);
-  void check_room(const std::vector<Parameter>& parameters, const Placement& placement,
-                  std::size_t staging_bytes);
+  [[nodiscard]] TierBytes bytes_needed(const std::vector<Parameter>& parameters,
+                                       const Placement& placement) const;
+  void check_room(const std::vector<Parameter>& parameters, TierBytes needed);
 
   EngineOptions options_;
   Caching caching_;
   Machine machine_;
-  // What must stay free on the card for the process to keep within its allowance.
-  std::size_t gpu_off_limits_bytes_;
-  GpuShare gpu_share_;
   Allocator allocator_;
+  Budgeter budgeter_;
   Scratch scratch_;
   DiskQueue disk_;
   Staging staging_;
@@ -85,11 +76,7 @@ class Tiers {
   std::unique_ptr<Updater> updater_;
   Placement placement_;
   std::size_t state_bytes_ = 0;
-  std::size_t least_gpu_bytes_ = 0;
-  std::optional<std::size_t> refused_gpu_bytes_;  // A budget for which the other tiers lacked room.
-  bool spills_from_gpu_ = false;
   bool window_released_ = false;
-  bool offloads_activations_ = false;
 };
 
 }  // namespace overspill

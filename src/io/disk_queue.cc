@@ -22,6 +22,7 @@ void check_outcome(const DiskRequest& request, std::int64_t result, bool complet
                       std::to_string(request.offset + request.bytes - request.optional_bytes) +
                       ". It was cut short while in use; restore it.");
   }
+  request.file->check_unchanged();
   if (request.file->direct()) return;
   const int code = request.file->drop_cache(request.offset, request.bytes, request.is_write);
   if (code != 0) request.file->fail(action, code);

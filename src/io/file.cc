@@ -77,6 +77,7 @@ std::shared_ptr<File> File::open(const std::string& path, Caching caching) {
   const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (descriptor < 0) throw StorageError("cannot open " + path + ": " + describe_errno(errno));
   auto file = std::make_shared<File>(descriptor, path);
+  file->stamp_when_opened_ = file->stamp();
   if (caching == Caching::kDirectIfPossible) file->try_direct();
   return file;
 }
@@ -91,6 +92,7 @@ std::shared_ptr<File> File::create_unnamed(const std::string& folder, Caching ca
                        ". Set disk to a writable folder on a fast drive.");
   }
   auto file = std::make_shared<File>(descriptor, "scratch in " + folder);
+  file->is_scratch_ = true;
   if (caching == Caching::kDirectIfPossible) {
     file->reserve(0, 2 * kPageBytes);
     file->try_direct();
@@ -113,11 +115,26 @@ void File::try_direct() {
   if (!direct_) fcntl(descriptor_, F_SETFL, flags);
 }
 
-std::uint64_t File::size_bytes() const {
+void File::use_page_cache() {
+  if (fcntl(descriptor_, F_SETFL, fcntl(descriptor_, F_GETFL) & ~O_DIRECT) != 0)
+    fail("write", errno);
+  direct_ = false;
+}
+
+File::Stamp File::stamp() const {
   struct stat status {};
   if (fstat(descriptor_, &status) != 0) fail("inspect", errno);
-  return status.st_size;
+  return {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
 }
+
+void File::check_unchanged() const {
+  if (!stamp_when_opened_ || stamp() == stamp_when_opened_) return;
+  throw FormatError(label_ +
+                    " was changed while it was in use. Leave it as it is during a run, and load "
+                    "the model again.");
+}
+
+std::uint64_t File::size_bytes() const { return stamp().front(); }
 
 std::uint64_t File::free_bytes() const {
   const auto status = file_system(*this);
@@ -139,6 +156,18 @@ void File::reserve(std::uint64_t offset, std::uint64_t bytes) const {
     result = ftruncate(descriptor_, static_cast<off_t>(offset + bytes));
   }
   if (result != 0) fail("reserve " + format_bytes(bytes) + " of", errno);
+}
+
+void File::read(std::byte* data, std::size_t bytes, std::uint64_t offset) const {
+  for (std::size_t done = 0; done < bytes;) {
+    const ssize_t count =
+        pread(descriptor_, data + done, bytes - done, static_cast<off_t>(offset + done));
+    if (count > 0) {
+      done += count;
+    } else if (count == 0 || errno != EINTR) {
+      fail("read", count == 0 ? ENODATA : errno);
+    }
+  }
 }
 
 void File::write(const std::byte* data, std::size_t bytes, std::uint64_t offset) const {
@@ -168,9 +197,10 @@ int File::drop_cache(std::uint64_t offset, std::size_t bytes, bool written) cons
 
 void File::fail(const std::string& action, int code) const {
   const bool full = code == ENOSPC || code == EDQUOT || code == EFBIG;
+  const std::string larger =
+      is_scratch_ ? "set disk to a folder on a larger drive." : "use a larger drive.";
   throw StorageError("cannot " + action + " " + label_ + ": " + describe_errno(code) +
-                     (full ? ". Free some space, or set disk to a folder on a larger drive."
-                           : ". Check the drive."));
+                     (full ? ". Free some space, or " + larger : ". Check the drive."));
 }
 
 }  // namespace overspill

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 namespace overspill {
@@ -12,7 +14,7 @@ enum class Caching : std::uint8_t { kDirectIfPossible, kBuffered };
 // An open file. Its descriptor is closed in forked children, so they keep no scratch space alive.
 class File {
  public:
-  // Opens for reading only. Throws StorageError.
+  // Opens for reading only, and notes its size and time for `check_unchanged`. Throws StorageError.
   static std::shared_ptr<File> open(const std::string& path, Caching caching);
   // Makes `folder` if needed, and in it a file with no name, which vanishes when it is closed.
   static std::shared_ptr<File> create_unnamed(const std::string& folder, Caching caching);
@@ -30,9 +32,16 @@ class File {
   [[nodiscard]] std::uint64_t free_bytes() const;
   [[nodiscard]] bool is_in_memory() const;
 
+  // Switches to direct I/O if the file system allows it, and back.
+  void try_direct();
+  void use_page_cache();
+  // Throws FormatError if a file from `open` has been written since.
+  void check_unchanged() const;
+
   // Grows the file, reserving the space where the file system can. Throws StorageError.
   void reserve(std::uint64_t offset, std::uint64_t bytes) const;
   // Blocking, for buffered files. Throws StorageError.
+  void read(std::byte* data, std::size_t bytes, std::uint64_t offset) const;
   void write(const std::byte* data, std::size_t bytes, std::uint64_t offset) const;
   // Takes a range out of the page cache, which no budget covers. Returns 0 or an errno value.
   [[nodiscard]] int drop_cache(std::uint64_t offset, std::size_t bytes, bool written) const;
@@ -41,11 +50,15 @@ class File {
   [[noreturn]] void fail(const std::string& action, int code) const;
 
  private:
-  void try_direct();
+  using Stamp =
+      std::array<std::int64_t, 3>;  // Size, and seconds and nanoseconds of the last write.
+  [[nodiscard]] Stamp stamp() const;
 
   int descriptor_;
   std::string label_;
   bool direct_ = false;
+  bool is_scratch_ = false;
+  std::optional<Stamp> stamp_when_opened_;
 };
 
 }  // namespace overspill

@@ -69,6 +69,7 @@ void Scratch::grow_to(std::uint64_t end) {
 }
 
 void Scratch::release(std::uint64_t offset, std::size_t bytes) {
+  ledger_.forget(offset, padded(bytes));
   const std::scoped_lock lock(mutex_);
   auto hole = holes_.emplace(offset, padded(bytes)).first;
   if (hole != holes_.begin() && std::prev(hole)->first + std::prev(hole)->second == offset) --hole;
@@ -91,6 +92,20 @@ std::vector<DiskRequest> Scratch::requests(bool is_write, std::byte* data, std::
                       share_of(at, index, files_.size())});
   }
   return result;
+}
+
+void Scratch::record(std::uint64_t offset, std::span<const std::byte> pages) {
+  ledger_.record(offset, pages);
+}
+
+void Scratch::verify(std::uint64_t offset, std::span<const std::byte> pages,
+                     const std::string& name) const {
+  const auto damage = ledger_.find_damage(offset, pages);
+  if (!damage) return;
+  throw StorageError(name + " came back from scratch in " +
+                     folders_[*damage / kStripeBytes % folders_.size()] +
+                     " with other bytes than were written. Check the drive and the memory, and "
+                     "resume from a checkpoint.");
 }
 
 std::uint64_t Scratch::capacity_bytes() {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "io/disk_queue.h"
+#include "io/page_ledger.h"
 
 namespace overspill {
 
@@ -30,6 +31,11 @@ class Scratch {
   [[nodiscard]] std::vector<DiskRequest> requests(bool is_write, std::byte* data, std::size_t bytes,
                                                   std::uint64_t offset) const;
 
+  // What is about to be written, and what has been read. `verify` throws StorageError.
+  void record(std::uint64_t offset, std::span<const std::byte> pages);
+  void verify(std::uint64_t offset, std::span<const std::byte> pages,
+              const std::string& name) const;
+
   // The most that could be allocated in all, given the drives' free space.
   std::uint64_t capacity_bytes();
   [[nodiscard]] std::uint64_t peak_bytes() const;
@@ -43,6 +49,7 @@ class Scratch {
 
   std::vector<std::string> folders_;
   Caching caching_;
+  PageLedger ledger_;
   mutable std::mutex mutex_;
   std::vector<std::shared_ptr<File>> files_;
   std::map<std::uint64_t, std::size_t> holes_;  // Offset to length.

@@ -31,6 +31,17 @@ struct StateLayout {
   [[nodiscard]] std::size_t bytes(std::size_t chunk) const {
     return 2 * moment_bytes(chunk) + padded(elements_in(chunk) * extra_element_bytes());
   }
+
+  // Where one chunk's share of a field is within its extent, and how long an element is.
+  struct Slice {
+    std::size_t offset_bytes;
+    std::size_t element_bytes;
+  };
+  [[nodiscard]] Slice slice_of(Field field, std::size_t chunk) const {
+    if (field == Field::kWeight) return {chunk * chunk_elements * size_of(dtype), size_of(dtype)};
+    if (field == Field::kMasterExtra) return {2 * moment_bytes(chunk), extra_element_bytes()};
+    return {field == Field::kExpAvg ? 0 : moment_bytes(chunk), size_of(moments_dtype)};
+  }
 };
 
 // A chunk's state, weight and gradient together never take more than this for each element.

@@ -13,6 +13,7 @@ namespace {
 using Kind = Place::Kind;
 
 constexpr std::size_t kMemcpyBytes = 4 * kMiB;
+constexpr std::size_t kChecksumBytes = 2 * kMiB;
 
 bool reaches(const Place& a, const Place& b) {
   if (a.on_gpu()) return b.on_gpu() || b.kind == Kind::kPinned;
@@ -77,17 +78,48 @@ void Mover::copy_in_ram(const Transfer& transfer, Done done) {
   }
 }
 
+// A piece at a time, so that the disk and the checksums overlap.
 void Mover::copy_with_scratch(const Transfer& transfer, Done done) {
   const bool is_write = transfer.to.on_disk();
-  const Place& memory = is_write ? transfer.from : transfer.to;
-  const Place& disk = is_write ? transfer.to : transfer.from;
-  const std::size_t bytes = padded(transfer.bytes);
-  const auto requests = scratch_.requests(is_write, memory.data, bytes, disk.offset);
-  const Done request_done = after_all(
-      requests.size(), machine_.recorder().track(is_write ? Lane::kDiskWrite : Lane::kDiskRead,
-                                                 transfer.name, bytes, std::move(done)));
-  for (const DiskRequest& request : requests)
-    disk_.submit(request, transfer.priority, request_done);
+  Transfer whole = transfer;
+  whole.bytes = padded(transfer.bytes);
+  const Done piece_done =
+      after_all(ceil_div(whole.bytes, kChecksumBytes),
+                machine_.recorder().track(is_write ? Lane::kDiskWrite : Lane::kDiskRead, whole.name,
+                                          whole.bytes, std::move(done)));
+  for (std::size_t at = 0; at < whole.bytes; at += kChecksumBytes) {
+    const Transfer piece = part_of(whole, at, kChecksumBytes);
+    is_write ? write_scratch(piece, piece_done) : read_scratch(piece, piece_done);
+  }
+}
+
+void Mover::write_scratch(const Transfer& piece, Done done) {
+  machine_.workers().submit([this, piece, done = std::move(done)] {
+    if (auto error = capture_error([&] {
+          scratch_.record(piece.to.offset, {piece.from.data, piece.bytes});
+        })) {
+      return done(std::move(error));
+    }
+    submit(scratch_.requests(true, piece.from.data, piece.bytes, piece.to.offset), piece.priority,
+           done);
+  });
+}
+
+void Mover::read_scratch(const Transfer& piece, Done done) {
+  const auto verify = [this, piece](Done next) {
+    machine_.workers().submit([this, piece, next = std::move(next)] {
+      next(capture_error([&] {
+        scratch_.verify(piece.from.offset, {piece.to.data, piece.bytes}, piece.name);
+      }));
+    });
+  };
+  submit(scratch_.requests(false, piece.to.data, piece.bytes, piece.from.offset), piece.priority,
+         then(verify, std::move(done)));
+}
+
+void Mover::submit(const std::vector<DiskRequest>& requests, Priority priority, Done done) {
+  const Done request_done = after_all(requests.size(), std::move(done));
+  for (const DiskRequest& request : requests) disk_.submit(request, priority, request_done);
 }
 
 void Mover::with_buffer(Priority priority, std::function<void(std::byte*, Done)> use, Done done) {

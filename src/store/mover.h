@@ -20,7 +20,8 @@ struct Transfer {
 };
 
 // Copies between any two places, through staging buffers where they have no direct route.
-// Thread-safe. Transfers must have finished before it is destroyed.
+// What comes back from scratch is checked against what went in. Thread-safe. Transfers must have
+// finished before it is destroyed.
 class Mover {
  public:
   // Staging buffers must have at least four pages.
@@ -35,6 +36,9 @@ class Mover {
   void copy_directly(const Transfer& transfer, Done done);
   void copy_in_ram(const Transfer& transfer, Done done);
   void copy_with_scratch(const Transfer& transfer, Done done);
+  void write_scratch(const Transfer& piece, Done done);
+  void read_scratch(const Transfer& piece, Done done);
+  void submit(const std::vector<DiskRequest>& requests, Priority priority, Done done);
   void copy_through_staging(const Transfer& transfer, Done done);
   void copy_from_source(const Transfer& transfer, Done done);
   void read_source_piece(const Source::Range& range, DType dtype, const Transfer& piece,

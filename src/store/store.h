@@ -66,8 +66,8 @@ class Store {
   void close(ExtentId id, bool written);
   void fail(std::exception_ptr error);
 
-  // Blocking copies out of and into an extent. `offset` is a multiple of the page size. A write to
-  // an extent with a source must cover all of it.
+  // Blocking copies out of and into an extent. `offset` is a multiple of the page size. The first
+  // write to an extent with a source leaves the rest of it undefined.
   void read(ExtentId id, std::size_t offset, std::size_t bytes, Place to);
   void write(ExtentId id, std::size_t offset, std::size_t bytes, Place from);
 
@@ -90,7 +90,7 @@ class Store {
 
   [[nodiscard]] Tier home(ExtentId id) const;
   [[nodiscard]] std::size_t bytes(ExtentId id) const;
-  [[nodiscard]] std::size_t window_bytes() const;
+  [[nodiscard]] bool matches_source(ExtentId id) const;
   // Whether compute needs a slot to use it.
   [[nodiscard]] bool streamed(ExtentId id) const { return home(id) != machine_.compute_tier(); }
 

@@ -16,9 +16,9 @@ std::size_t Store::bytes(ExtentId id) const {
   return extents_[id].bytes;
 }
 
-std::size_t Store::window_bytes() const {
+bool Store::matches_source(ExtentId id) const {
   const Lock lock(mutex_);
-  return window_.bytes();
+  return extents_[id].source_current && !extents_[id].reserved;
 }
 
 void Store::reserve_space(ExtentId id) {

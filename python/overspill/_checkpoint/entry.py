@@ -1,0 +1,93 @@
+"""What the manifest says of one tensor."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from .._native import Section
+
+_MOST_DIMENSIONS = 64
+_DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and "qint" not in str(dtype) and "quint" not in str(dtype)
+}
+
+
+def can_hold(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.layout == torch.strided
+        and tensor.dtype in _DTYPES.values()
+        and not (tensor.is_meta or tensor.is_nested)
+    )
+
+
+class Form(NamedTuple):
+    """A dense tensor's type, and the order of its elements in memory."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    order: tuple[int, ...]  # Its dimensions, from the slowest to change to the fastest.
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Form:
+        order = list(range(tensor.dim()))
+        if not tensor.is_contiguous():
+            order.sort(key=tensor.stride, reverse=True)
+        return Form(tensor.dtype, tuple(tensor.shape), tuple(order))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def allocate(self) -> torch.Tensor:
+        return torch.empty_permuted(self.shape, self.order, dtype=self.dtype, device="cpu")
+
+    def __str__(self) -> str:
+        text = f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
+        in_order = list(self.order) == sorted(self.order)
+        return text if in_order else f"{text} with its dimensions stored as {list(self.order)}"
+
+
+class Entry(NamedTuple):
+    name: str
+    form: Form
+    offset: int | None  # None if the values are left to the model's own files.
+    checksum: int
+
+    @property
+    def section(self) -> Section:
+        return Section(self.offset or 0, self.form.nbytes, self.checksum)
+
+    def to_json(self) -> dict[str, Any]:
+        dtype = str(self.form.dtype).removeprefix("torch.")
+        where = {"offset": self.offset, "checksum": self.checksum}
+        return {"name": self.name} | self.form._asdict() | {"dtype": dtype} | where
+
+    @staticmethod
+    def from_json(fields: Any) -> Entry:
+        """Raises ValueError unless every field is in range."""
+        match fields:
+            case {
+                "name": str(name),
+                "dtype": str(dtype),
+                "shape": list(shape),
+                "order": list(order),
+                "offset": int() | None as offset,
+                "checksum": int(checksum),
+            } if (
+                dtype in _DTYPES
+                and len(shape) <= _MOST_DIMENSIONS
+                and all(type(n) is int and 0 <= n < 2**56 for n in (*shape, *order, offset or 0))
+                and math.prod(n or 1 for n in shape) < 2**56
+                and sorted(order) == list(range(len(shape)))
+                and 0 <= checksum < 2**32
+                and name.isprintable()
+            ):
+                return Entry(
+                    name, Form(_DTYPES[dtype], tuple(shape), tuple(order)), offset, checksum
+                )
+        raise ValueError("the entry of a tensor is malformed")

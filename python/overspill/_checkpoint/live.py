@@ -1,0 +1,140 @@
+"""The tensors of a running job, and the engines that move them to and from a checkpoint."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .. import _interop as interop
+from .. import _torch_private as private
+from .._adamw import AdamW
+from .._native import DType, Engine, Field, ParameterSpec, Values
+from .._optimizer_state import StateField
+from .._place import Place
+from .._runtime import find_record
+from .._stored import StoredTensor
+from .._weight import Weight
+
+FILE_NAME = "checkpoint.overspill"
+OUTSIDE = "the optimizer's own parameter "
+
+
+class Carrier(NamedTuple):
+    engine: Engine
+    device: torch.device
+
+    @property
+    def stream(self) -> int:
+        return private.current_stream(self.device)
+
+
+def _plain_name(name: str) -> str:
+    """Without what torch.compile adds."""
+    return name.replace("_orig_mod.", "")
+
+
+def unwrapped(optimizer: Any) -> torch.optim.Optimizer:
+    """accelerate wraps optimizers."""
+    inner = getattr(optimizer, "optimizer", None)
+    found: torch.optim.Optimizer = optimizer if inner is None else unwrapped(inner)
+    return found
+
+
+def kind_of(optimizer: torch.optim.Optimizer) -> str:
+    kind = type(optimizer)
+    return (
+        "overspill.AdamW"
+        if isinstance(optimizer, AdamW)
+        else f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+    )
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def named_tensors(
+    model: nn.Module, optimizer: torch.optim.Optimizer | None
+) -> dict[str, torch.Tensor]:
+    """Parameters, with any that only the optimizer has, and the buffers that `state_dict` has."""
+    tensors: dict[str, torch.Tensor] = {_plain_name(n): p for n, p in model.named_parameters()}
+    known = set(tensors.values())
+    for path, module in model.named_modules():
+        for name, buffer in private.persistent_buffers(module).items():
+            tensors[_plain_name(f"{path}.{name}".lstrip("."))] = buffer
+    outside = [p for p in parameters_of(optimizer) if p not in known] if optimizer else []
+    return tensors | {f"{OUTSIDE}{position}": p for position, p in enumerate(outside)}
+
+
+def modules_with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
+    return {
+        _plain_name(f"{path}.").rstrip("."): module
+        for path, module in model.named_modules()
+        if type(module).get_extra_state is not nn.Module.get_extra_state
+    }
+
+
+def settle(tensors: Iterable[torch.Tensor]) -> None:
+    """Hands the engines any writes that they have not heard of."""
+    for runtime in {record.runtime for record in map(find_record, tensors) if record}:
+        runtime.begin_use()
+
+
+def held_in_engine(tensor: torch.Tensor) -> tuple[Place, Field] | None:
+    if (record := find_record(tensor)) is not None:
+        return record.weight.place, Field.WEIGHT
+    holder = tensor.holder if isinstance(tensor, StoredTensor) and tensor.is_whole else None
+    if isinstance(holder, StateField):
+        return holder.home.current_place(), holder.field
+    return (holder.place, Field.WEIGHT) if isinstance(holder, Weight) else None
+
+
+def carrier_for(tensors: Sequence[torch.Tensor]) -> Carrier:
+    """An engine to move ordinary tensors: the job's own, or else one made for the purpose."""
+    for place, _ in filter(None, map(held_in_engine, tensors)):
+        return Carrier(place.engine, place.device)
+    device = next((tensor.device for tensor in tensors if tensor.is_cuda), interop.CPU)
+    # Staging buffers are sized by the largest parameter.
+    largest = max([1, *(tensor.numel() for tensor in tensors)])
+    specs = [ParameterSpec("the largest tensor", largest, DType.FLOAT32, [], True)]
+    return Carrier(Engine(specs, interop.engine_options(device, 0, "auto", None)), device)
+
+
+def is_within_reach(tensor: torch.Tensor, carrier: Carrier) -> bool:
+    """Whether the engine can copy an ordinary tensor as one run of bytes."""
+    return (
+        type(tensor) in (torch.Tensor, nn.Parameter)
+        and tensor.device in (interop.CPU, carrier.device)
+        and private.is_dense(tensor.detach())
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def by_engine(
+    tensors: dict[int, tuple[str, torch.Tensor]], carrier: Carrier
+) -> dict[Carrier, dict[int, Values]]:
+    """Sorts named tensors by the engine that can reach them. Those with no elements need none."""
+    groups: dict[Carrier, dict[int, Values]] = defaultdict(dict)
+    for key, (name, tensor) in tensors.items():
+        if (held := held_in_engine(tensor)) is not None:
+            place, field = held
+            groups[Carrier(place.engine, place.device)][key] = Values(name, place.indices, field)
+        elif tensor.numel() > 0:
+            groups[carrier][key] = Values(name, interop.address_of(tensor), tensor.nbytes)
+    return groups
+
+
+def fingerprints(weights: dict[int, tuple[str, torch.Tensor]], carrier: Carrier) -> dict[int, int]:
+    """The checksums of their values. One that is still as it was loaded is read only once."""
+    places = {key: held[0] for key, (_, w) in weights.items() if (held := held_in_engine(w))}
+    as_loaded = {key: place for key, place in places.items() if place.is_as_loaded()}
+    found = {k: p.loaded_checksum for k, p in as_loaded.items() if p.loaded_checksum is not None}
+    unknown = {key: named for key, named in weights.items() if key not in found}
+    for each, values in by_engine(unknown, carrier).items():
+        sections = each.engine.save(list(values.values()), None, each.stream)
+        found |= {key: section.checksum for key, section in zip(values, sections, strict=True)}
+    for key, place in as_loaded.items():
+        place.loaded_checksum = found[key]
+    return found

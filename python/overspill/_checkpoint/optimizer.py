@@ -1,0 +1,106 @@
+"""Giving an optimizer its saved settings and state."""
+
+import math
+from typing import Any
+
+import torch
+
+from .._adamw import AdamW, engine_state_layout, start_engine_state
+from . import live
+from .manifest import Manifest
+from .matching import check_form, mismatch
+from .reading import Reading, Targets
+
+
+class OptimizerResume:
+    """Making it checks that the optimizer is like the one saved, and changes nothing."""
+
+    def __init__(
+        self, saved: Manifest, optimizer: torch.optim.Optimizer, weights: dict[str, torch.Tensor]
+    ) -> None:
+        if saved.optimizer is None:
+            raise mismatch(saved, "it was saved without an optimizer")
+        self._saved, self._optimizer, self._weights = saved, optimizer, weights
+        kind, self._groups, state = saved.optimizer
+        if kind != live.kind_of(optimizer):
+            raise mismatch(
+                saved, f"its optimizer is {kind}, and this one {live.kind_of(optimizer)}"
+            )
+        self._check_groups()
+
+        # What an engine holds goes straight there. The rest passes through `load_state_dict`.
+        self._streamed: dict[str, dict[str, int]] = {}
+        self._plain = dict(state)
+        for name, encoded in state.items():
+            if isinstance(optimizer, AdamW) and (
+                likes := engine_state_layout(optimizer, weights[name])
+            ):
+                self._split(name, encoded["dict"], likes)
+
+    @property
+    def streamed(self) -> list[int]:
+        return [index for fields in self._streamed.values() for index in fields.values()]
+
+    def load(self, reading: Reading) -> Targets:
+        """Returns the state that is still to be restored, having made room for it."""
+        states, settings = reading.decode(
+            [list(self._plain.values()), [group.settings for group in self._groups]]
+        )
+        state_of = dict(zip(self._plain, states, strict=True))
+        steps = {name: self._step_of(name, state_of.pop(name)) for name in self._streamed}
+        names = [name for group in self._groups for name in group.parameters]
+        positions = {name: position for position, name in enumerate(names)}
+        groups = [
+            each | {"params": [positions[name] for name in group.parameters]}
+            for group, each in zip(self._groups, settings, strict=True)
+        ]
+        state = {positions[name]: each for name, each in state_of.items()}
+        self._optimizer.load_state_dict({"state": state, "param_groups": groups})
+        if not isinstance(self._optimizer, AdamW):
+            return {}
+        start_engine_state(
+            self._optimizer,
+            {self._weights[name]: (steps[name], f.keys()) for name, f in self._streamed.items()},
+        )
+        return {
+            index: self._optimizer.state[self._weights[name]][key]
+            for name, fields in self._streamed.items()
+            for key, index in fields.items()
+        }
+
+    def _check_groups(self) -> None:
+        name_of = {tensor: name for name, tensor in self._weights.items()}
+        ours = [[name_of[p] for p in group["params"]] for group in self._optimizer.param_groups]
+        if len(ours) != len(self._groups):
+            raise mismatch(
+                self._saved,
+                f"it has {len(self._groups)} parameter groups, and this optimizer {len(ours)}",
+            )
+        for number, (names, group) in enumerate(zip(ours, self._groups, strict=True)):
+            if names != group.parameters:
+                odd = sorted(set(names) ^ set(group.parameters))
+                what = f"differ in {odd[0]}" if odd else "are in another order"
+                raise mismatch(self._saved, f"the parameters of group {number} {what}")
+
+    def _split(self, name: str, pairs: list[Any], likes: dict[str, torch.Tensor]) -> None:
+        fields, rest = {}, []
+        for key, value in pairs:
+            match key, value:
+                case str(), {"tensor": index} if key in likes:
+                    check_form(self._saved, index, likes[key], in_engine=True)
+                    fields[key] = index
+                case _:
+                    rest.append([key, value])
+        if not pairs:
+            return
+        if not {"exp_avg", "exp_avg_sq"} <= fields.keys():
+            raise mismatch(self._saved, f"the state of {name} lacks a moment")
+        self._streamed[name], self._plain[name] = fields, {"dict": rest}
+
+    def _step_of(self, name: str, state: dict[str, Any]) -> int:
+        step = state.get("step")
+        if isinstance(step, torch.Tensor) and step.numel() == 1:
+            step = step.item()
+        if not isinstance(step, int | float) or not 0 <= step < math.inf:
+            raise mismatch(self._saved, f"the state of {name} has no valid step count")
+        return int(step)

@@ -1,0 +1,54 @@
+"""`overspill.resume`. Whatever can be checked is checked before anything changes."""
+
+import os
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import live, manifest
+from .matching import check_same_names, match_weights
+from .optimizer import OptimizerResume
+from .reading import Reading
+
+# Reading this much twice takes well under a second.
+_CHECK_FIRST_BYTES = 2**28
+
+
+def resume(
+    folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer | None = None
+) -> Any:
+    """Loads what `save` wrote into the model and optimizer, under any budgets. Returns `extra`.
+
+    Tensors in `extra` come back on the CPU. Without an optimizer, only the model is loaded.
+    """
+    saved = manifest.read(folder)
+    optimizer = None if optimizer is None else live.unwrapped(optimizer)
+    weights = live.named_tensors(model, optimizer)
+    live.settle(weights.values())
+    modules = live.modules_with_extra_state(model)
+    check_same_names(saved, saved.modules, modules)
+    targets = match_weights(saved, weights, with_optimizer=optimizer is not None)
+    of_optimizer = None if optimizer is None else OptimizerResume(saved, optimizer, weights)
+
+    reading = Reading(saved, live.carrier_for(list(weights.values())))
+    reading.check_fingerprints(
+        {
+            index: targets.pop(index)
+            for index in list(targets)
+            if saved.tensors[index].offset is None
+        }
+    )
+    # An engine refuses to use what was half restored, so much of that need not be read twice.
+    guarded = {index for index, target in targets.items() if live.held_in_engine(target)}
+    guarded |= set(of_optimizer.streamed if of_optimizer else ())
+    is_small = sum(saved.tensors[index].form.nbytes for index in guarded) <= _CHECK_FIRST_BYTES
+    reading.verify(targets.keys() | guarded if is_small else targets.keys() - guarded)
+    extra, *module_states = reading.decode([saved.extra, *saved.modules.values()])
+
+    if of_optimizer is not None:
+        targets |= of_optimizer.load(reading)
+    reading.restore(targets)
+    for name, state in zip(saved.modules, module_states, strict=True):
+        modules[name].set_extra_state(state)
+    return extra

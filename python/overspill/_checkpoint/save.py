@@ -1,0 +1,107 @@
+"""`overspill.save`."""
+
+import contextlib
+import json
+import os
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._adamw import AdamW, state_to_save
+from .._native import CheckpointWriter, Error
+from . import live, tree
+from .entry import Entry, Form, can_hold
+
+
+def save(
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    extra: Any = None,
+) -> None:
+    """Writes a checkpoint into `folder`, within the budgets, replacing any earlier one atomically.
+
+    It holds the weights and buffers, the optimizer's state and settings, and `extra`: numbers,
+    text, bytes, tensors and arrays, in lists, tuples and dicts. Frozen weights that are still as
+    `load` found them are not copied.
+    """
+    optimizer = None if optimizer is None else live.unwrapped(optimizer)
+    weights = live.named_tensors(model, optimizer)
+    live.settle(weights.values())
+    tensors: list[tuple[str, torch.Tensor]] = []
+
+    def add(name: str, tensor: torch.Tensor) -> int:
+        if not can_hold(tensor):
+            raise Error(f"cannot save {name}: it is sparse, quantized or has no values")
+        tensors.append((name if name.isprintable() else ascii(name), tensor))
+        return len(tensors) - 1
+
+    modules = live.modules_with_extra_state(model)
+    manifest = {
+        "model": {name: add(name, tensor) for name, tensor in weights.items()},
+        "modules": {
+            name: tree.encode(module.get_extra_state(), f"the extra state of {name}", add)
+            for name, module in modules.items()
+        },
+        "optimizer": optimizer and _describe(optimizer, weights, add),
+        "extra": tree.encode(extra, "extra", add),
+    }
+    path = os.path.join(os.path.expanduser(folder), live.FILE_NAME)
+    with contextlib.closing(CheckpointWriter(path)) as writer:
+        entries = _write(tensors, len(weights), writer)
+        writer.commit(json.dumps(manifest | {"tensors": [entry.to_json() for entry in entries]}))
+
+
+def _describe(optimizer: torch.optim.Optimizer, weights: dict[str, torch.Tensor], add: Any) -> Any:
+    name_of = {tensor: name for name, tensor in weights.items()}
+    names = [name_of[parameter] for parameter in live.parameters_of(optimizer)]
+    saved = state_to_save(optimizer) if isinstance(optimizer, AdamW) else optimizer.state_dict()
+    return {
+        "kind": live.kind_of(optimizer),
+        "groups": [
+            {
+                "parameters": [names[position] for position in group["params"]],
+                "settings": tree.encode(
+                    {key: value for key, value in group.items() if key != "params"},
+                    "param_groups",
+                    add,
+                ),
+            }
+            for group in saved["param_groups"]
+        ],
+        "state": {
+            names[position]: tree.encode(state, f"state[{names[position]!r}]", add)
+            for position, state in sorted(saved["state"].items())
+        },
+    }
+
+
+def _write(
+    tensors: list[tuple[str, torch.Tensor]], weight_count: int, writer: CheckpointWriter
+) -> list[Entry]:
+    carrier = live.carrier_for([tensor for _, tensor in tensors])
+    stored, referenced, entries = {}, {}, []
+    for index, (name, tensor) in enumerate(tensors):
+        held = live.held_in_engine(tensor)
+        if held is None and not live.is_within_reach(tensor, carrier):
+            tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(
+                tensor.detach()
+            )
+        entries.append(
+            Entry(name, Form.of(tensor if held is None else held[0].like_field(held[1])), 0, 0)
+        )
+        if index < weight_count and held and not tensor.requires_grad and held[0].is_as_loaded():
+            referenced[index] = name, tensor
+        else:
+            stored[index] = name, tensor
+
+    for index, checksum in live.fingerprints(referenced, carrier).items():
+        entries[index] = entries[index]._replace(offset=None, checksum=checksum)
+    for each, values in live.by_engine(stored, carrier).items():
+        sections = each.engine.save(list(values.values()), writer, each.stream)
+        for index, section in zip(values, sections, strict=True):
+            entries[index] = entries[index]._replace(
+                offset=section.offset, checksum=section.checksum
+            )
+    return entries

@@ -1,0 +1,22 @@
+"""Finding a gradient that would ruin the weights."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ._gradient import Gradient
+from ._stored import StoredTensor
+
+
+def all_finite(gradients: Sequence[torch.Tensor]) -> bool:
+    """Those in an engine answer from the norm that it keeps, and move no data."""
+    plain = []
+    for gradient in gradients:
+        holder = gradient.holder if isinstance(gradient, StoredTensor) else None
+        if isinstance(holder, Gradient):
+            if not math.isfinite(holder.norm()):
+                return False
+        elif (values := gradient.coalesce().values() if gradient.is_sparse else gradient).numel():
+            plain.append(values)
+    return not plain or bool(torch.nn.utils.get_total_norm(plain, math.inf).isfinite())

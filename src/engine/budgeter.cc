@@ -1,0 +1,88 @@
+#include "engine/budgeter.h"
+
+#include <algorithm>
+
+#include "base/system.h"
+
+namespace overspill {
+
+Budgeter::Budgeter(const Machine& machine, const Allocator& allocator, const EngineOptions& options)
+    : machine_(machine), allocator_(allocator), options_(options) {
+  if (machine.gpu() == nullptr) return;
+  gpu_off_limits_bytes_ =
+      saturating_sub(machine.gpu()->memory().free_bytes, options.gpu_allowance_bytes);
+}
+
+Supply Budgeter::supply(Tier tier, const std::vector<Parameter>& parameters) const {
+  std::size_t ours = allocator_.usage(tier).used_bytes;
+  for (const Parameter& parameter : parameters) {
+    if (parameter.awaits_weight && options_.handed_over_from == tier) ours += parameter.bytes();
+  }
+  if (tier == Tier::kRam) {
+    const HostMemory memory = host_memory();
+    return {memory.total_bytes, memory.available_bytes + ours};
+  }
+  const GpuMemory memory = machine_.gpu()->memory();
+  return {memory.total_bytes, memory.free_bytes + ours};
+}
+
+std::size_t Budgeter::budget(Tier tier, const std::vector<Parameter>& parameters,
+                             const Workload& workload) const {
+  if (tier == Tier::kRam) {
+    return settle_budget(tier, options_.budgets.ram_bytes, supply(tier, parameters), workload);
+  }
+  if (machine_.gpu() == nullptr) return 0;
+  if (const auto learned = gpu_share_.budget()) {
+    return std::max(*learned, least_compute_bytes(workload));
+  }
+  Supply found = supply(tier, parameters);
+  found.available_bytes = saturating_sub(found.available_bytes, gpu_off_limits_bytes_);
+  return settle_budget(tier, options_.budgets.gpu_bytes, found, workload);
+}
+
+void Budgeter::note_arrangement(const Workload& workload, bool spills_from_gpu) {
+  refused_gpu_bytes_.reset();
+  least_gpu_bytes_ = least_compute_bytes(workload);
+  spills_from_gpu_ = spills_from_gpu;
+}
+
+bool Budgeter::gpu_is_automatic() const {
+  return machine_.gpu() != nullptr && !options_.budgets.gpu_bytes;
+}
+
+std::size_t Budgeter::gpu_room() const {
+  return saturating_sub(supply(Tier::kGpu, {}).available_bytes, gpu_off_limits_bytes_);
+}
+
+void Budgeter::measure_gpu() {
+  if (gpu_is_automatic()) gpu_share_.observe(gpu_room(), allocator_.usage(Tier::kGpu).used_bytes);
+}
+
+bool Budgeter::gpu_budget_is_outdated(bool may_grow) const {
+  const auto learned = gpu_share_.budget();
+  if (!learned || learned == refused_gpu_bytes_) return false;
+  const std::size_t wanted = std::max(*learned, least_gpu_bytes_);
+  const Allocator::Usage usage = allocator_.usage(Tier::kGpu);
+  if (wanted + gpu_share_.tolerance() < std::min(usage.used_bytes, usage.limit_bytes)) return true;
+  return may_grow && spills_from_gpu_ && wanted > usage.limit_bytes + usage.limit_bytes / 16;
+}
+
+bool Budgeter::offloads_activations() {
+  if (options_.activations != Offloading::kWhenShort) {
+    return options_.activations == Offloading::kAlways;
+  }
+  if (machine_.gpu() == nullptr) {
+    const HostMemory memory = host_memory();
+    return memory.available_bytes < memory.total_bytes / 10;
+  }
+  // It stays on, because the caller's cache hides how much memory later passes leave free.
+  if (!offloads_activations_) {
+    const std::size_t ours = allocator_.usage(Tier::kGpu).used_bytes;
+    const std::size_t total = machine_.gpu()->memory().total_bytes - gpu_off_limits_bytes_;
+    offloads_activations_ = (gpu_is_automatic() && spills_from_gpu_) ||
+                            saturating_sub(gpu_room(), ours) < saturating_sub(total, ours) / 2;
+  }
+  return offloads_activations_;
+}
+
+}  // namespace overspill

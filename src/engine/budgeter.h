@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <vector>
+
+#include "engine/parameter.h"
+#include "plan/budget.h"
+#include "plan/gpu_share.h"
+
+namespace overspill {
+
+// Says how much memory an engine may hold, from its options and from what the machine has free.
+// Not thread-safe.
+class Budgeter {
+ public:
+  Budgeter(const Machine& machine, const Allocator& allocator, const EngineOptions& options);
+
+  [[nodiscard]] Supply supply(Tier tier, const std::vector<Parameter>& parameters) const;
+  // Throws BudgetError.
+  [[nodiscard]] std::size_t budget(Tier tier, const std::vector<Parameter>& parameters,
+                                   const Workload& workload) const;
+
+  // An arrangement is being tried with the present budgets, and then that it has been accepted.
+  void note_attempt() { refused_gpu_bytes_ = gpu_share_.budget(); }
+  void note_arrangement(const Workload& workload, bool spills_from_gpu);
+
+  // Tells an automatic GPU budget how much room the caller is leaving now.
+  void measure_gpu();
+  // Whether that budget now differs enough from the arrangement's to be worth moving for.
+  [[nodiscard]] bool gpu_budget_is_outdated(bool may_grow) const;
+  // Whether activations should leave the compute tier.
+  [[nodiscard]] bool offloads_activations();
+
+  [[nodiscard]] bool spills_from_gpu() const { return spills_from_gpu_; }
+  GpuShare& gpu_share() { return gpu_share_; }
+
+ private:
+  [[nodiscard]] bool gpu_is_automatic() const;
+  [[nodiscard]] std::size_t gpu_room() const;
+
+  const Machine& machine_;
+  const Allocator& allocator_;
+  const EngineOptions& options_;
+  // What must stay free on the card for the process to keep within its allowance.
+  std::size_t gpu_off_limits_bytes_ = 0;
+  GpuShare gpu_share_;
+  std::size_t least_gpu_bytes_ = 0;
+  std::optional<std::size_t> refused_gpu_bytes_;  // The other tiers had no room beside it.
+  bool spills_from_gpu_ = false;
+  bool offloads_activations_ = false;
+};
+
+}  // namespace overspill

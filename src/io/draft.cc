@@ -1,0 +1,104 @@
+#include "io/draft.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <random>
+#include <string>
+
+#include "base/system.h"
+#include "overspill/error.h"
+
+namespace overspill {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kDraftMark = ".draft-";
+
+[[noreturn]] void throw_unwritable(const fs::path& folder, int code) {
+  throw StorageError("cannot write to " + folder.string() + ": " + describe_errno(code));
+}
+
+void sync_folder(const fs::path& path) {
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) throw_unwritable(path, errno);
+  const File folder(descriptor, path);
+  // Some network file systems cannot, and commit each change as it is made.
+  if (fsync(descriptor) != 0 && errno != EINVAL) folder.fail("sync", errno);
+}
+
+void make_folders(const fs::path& folder) {
+  std::error_code ignored;
+  if (fs::is_directory(folder, ignored)) return;
+  make_folders(folder.parent_path());
+  if (mkdir(folder.c_str(), 0777) != 0 && errno != EEXIST) throw_unwritable(folder, errno);
+  sync_folder(folder.parent_path());
+}
+
+// A draft that is still being written is locked.
+void remove_abandoned_drafts(const fs::path& path) {
+  std::error_code error;
+  const std::string prefix = path.filename().string() + kDraftMark;
+  for (fs::directory_iterator entry(path.parent_path(), error), end; !error && entry != end;
+       entry.increment(error)) {
+    if (!entry->path().filename().string().starts_with(prefix)) continue;
+    const int descriptor = ::open(entry->path().c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC);
+    if (descriptor < 0) continue;
+    if (flock(descriptor, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) {
+      unlink(entry->path().c_str());
+    }
+    ::close(descriptor);
+  }
+}
+
+fs::path absolute_path(const fs::path& path) {
+  std::error_code error;
+  fs::path found = fs::absolute(path, error);
+  if (error) throw_unwritable(path, error.value());
+  return found;
+}
+
+}  // namespace
+
+Draft::Draft(const fs::path& path)
+    : path_(absolute_path(path)),
+      temporary_(path_.string() + kDraftMark + std::to_string(std::random_device()())) {
+  make_folders(path_.parent_path());
+  remove_abandoned_drafts(path_);
+  // An unnamed file can be given a name only through /proc.
+  int descriptor = access("/proc/self/fd", X_OK) != 0
+                       ? -1
+                       : ::open(path_.parent_path().c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
+  if (descriptor < 0) {
+    descriptor = ::open(temporary_.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666);
+    if (descriptor < 0) throw_unwritable(path_.parent_path(), errno);
+    has_temporary_name_ = true;
+  }
+  file_ = std::make_unique<File>(descriptor, path_);
+  flock(descriptor, LOCK_EX | LOCK_NB);
+}
+
+Draft::~Draft() {
+  if (has_temporary_name_) unlink(temporary_.c_str());
+}
+
+void Draft::publish() {
+  // A second try could succeed after the data has been lost, so there is none.
+  if (fsync(file_->descriptor()) != 0) file_->fail("sync", errno);
+  const std::string self = "/proc/self/fd/" + std::to_string(file_->descriptor());
+  if (!has_temporary_name_ &&
+      linkat(AT_FDCWD, self.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+    file_->fail("name", errno);
+  }
+  has_temporary_name_ = true;
+  if (std::rename(temporary_.c_str(), path_.c_str()) != 0) file_->fail("replace", errno);
+  has_temporary_name_ = false;
+  sync_folder(path_.parent_path());
+}
+
+}  // namespace overspill
