@@ -7,6 +7,7 @@ import typing as _typing
 from ._native import BudgetError, Error, FormatError, StorageError
 
 if _typing.TYPE_CHECKING:
+    from . import deepspeed as deepspeed
     from ._adamw import AdamW
     from ._hf.chunked_loss import chunked_loss
     from ._hf.load import load
@@ -47,6 +48,8 @@ if "torch" in _sys.modules:
 
 
 def __getattr__(name: str) -> _typing.Any:
+    if name == "deepspeed":  # Not in __all__, where it would hide DeepSpeed itself.
+        return _importlib.import_module(".deepspeed", __name__)
     if name not in _MODULES:
         raise AttributeError(f"module 'overspill' has no attribute '{name}'")
     return getattr(_importlib.import_module(_MODULES[name], __name__), name)

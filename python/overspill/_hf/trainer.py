@@ -2,14 +2,16 @@
 
 from typing import Any
 
-import transformers
-
 from .._adamw import AdamW
 from .._native import Error
+from .deepspeed_trainer import ConfigurableTrainer
 
 
-class Trainer(transformers.Trainer):
-    """The stock Trainer, whose optimizer is `overspill.AdamW` with the settings in `args`."""
+class Trainer(ConfigurableTrainer):
+    """The stock Trainer, whose optimizer is `overspill.AdamW` with the settings in `args`.
+
+    `deepspeed`, a DeepSpeed config or its path, makes it offload and train as that config says.
+    """
 
     @staticmethod
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:

@@ -1,0 +1,243 @@
+"""What `initialize` returns: DeepSpeed's engine, as calls on an offloaded model."""
+
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import overspill
+
+from .._native import Error, FormatError
+from . import _checkpoints as checkpoints
+from ._accumulator import Accumulator, direct_backward_error
+from ._loss_scale import LossScale
+from ._model import cast_inputs
+from ._settings import Settings
+
+_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+
+
+class DeepSpeedEngine(nn.Module):
+    """Made by `initialize`. Attributes that it lacks, such as `generate`, are the model's."""
+
+    global_rank = 0
+    world_size = 1
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device: torch.device,
+        optimizer: Any,
+        lr_scheduler: Any,
+        training_dataloader: Any,
+        settings: Settings,
+    ) -> None:
+        super().__init__()
+        self.module = module
+        self.device = device
+        self.local_rank = device.index or 0
+        self.optimizer = optimizer
+        self.lr_scheduler = lr_scheduler
+        self.training_dataloader = training_dataloader
+        self.global_steps = self.global_samples = self.skipped_steps = self.micro_steps = 0
+        self._settings = settings
+        self._accumulator = Accumulator(module, hides=settings.stage >= 2)
+        self._loss_scale = LossScale(settings.scaling)
+        self._boundary: bool | None = None
+        self._gradient_norm: float | None = None
+        self._step_applied = False
+        if optimizer is not None:
+            optimizer.register_step_pre_hook(self._accumulator.refuse_direct_step)
+            self._show_on_optimizer(overflowed=False)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self._settings.casts_inputs:
+            inputs = cast_inputs(inputs, torch.float16)
+        # As in DeepSpeed, the config overrides any autocast around the call.
+        dtype = torch.bfloat16 if self._settings.autocast_bf16 else None
+        with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
+            return self.module(*inputs, **kwargs)
+
+    def backward(
+        self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> torch.Tensor:
+        """Adds the gradient of the loss over the steps of accumulation, and returns that share."""
+        self._require_optimizer()
+        share = loss / self._settings.accumulation if scale_wrt_gas else loss
+        self._accumulator.add(share * self._loss_scale.value, retain_graph)
+        return share
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Call it after every micro-batch. At a boundary it clips, updates, zeroes, schedules."""
+        self._require_optimizer()
+        self._step_applied = False
+        if self.is_gradient_accumulation_boundary() or not self._settings.counts_micro_batches:
+            self._update(lr_kwargs or {})
+        self.micro_steps += 1
+
+    def _update(self, lr_kwargs: dict[str, Any]) -> None:
+        settings = self._settings
+        passes = self._accumulator.finish()
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        needs_scaling = settings.accumulation > 1 or self._loss_scale.value != 1
+        if not passes and needs_scaling and any(p.grad is not None for p in parameters):
+            raise direct_backward_error()
+        norm = self._loss_scale.unscale_and_clip(parameters, settings.clip)
+        self._step_applied = math.isfinite(norm)
+        if self._step_applied:
+            self._gradient_norm = norm
+            self.optimizer.step()
+            self._advance_schedule(lr_kwargs)
+        else:
+            self.skipped_steps += 1
+            if not settings.scaling.dynamic:  # Which finds its level by overflowing.
+                message = f"Step {self.global_steps + 1} is skipped: its gradient is not finite."
+                warnings.warn(message, stacklevel=3)
+        self.zero_grad()
+        self.optimizer.zero_grad()
+        self.global_steps += 1
+        micro_batches = settings.accumulation if settings.counts_micro_batches else passes
+        self.global_samples += settings.micro_batch * micro_batches
+        self._loss_scale.update(overflowed=not self._step_applied)
+        self._show_on_optimizer(overflowed=not self._step_applied)
+
+    def _advance_schedule(self, lr_kwargs: dict[str, Any]) -> None:
+        if self.lr_scheduler is None:
+            return
+        if self.global_steps > self.skipped_steps:
+            self.lr_scheduler.step(**lr_kwargs)
+            return
+        # The first time, PyTorch checks that the optimizer has stepped, but ours stood in for it.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
+            self.lr_scheduler.step(**lr_kwargs)
+
+    def _show_on_optimizer(self, overflowed: bool) -> None:
+        """Where scripts look for them."""
+        scale = self._loss_scale.value
+        vars(self.optimizer).update(cur_scale=scale, loss_scale=scale, overflow=overflowed)
+
+    def _require_optimizer(self) -> None:
+        if self.optimizer is None:
+            raise Error(
+                f"training needs an optimizer. Add an optimizer block to {self._settings.name}, or "
+                "pass one to initialize."
+            )
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step` updates the weights."""
+        if self._boundary is not None:
+            return self._boundary
+        settings = self._settings
+        return settings.counts_micro_batches and (self.micro_steps + 1) % settings.accumulation == 0
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        """Holds until it is called again."""
+        self._boundary = is_boundary
+
+    def get_global_grad_norm(self) -> float | None:
+        """Of the last update that was made, before clipping."""
+        return self._gradient_norm
+
+    def was_step_applied(self) -> bool:
+        return self._step_applied
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def train_batch_size(self) -> int:
+        return self._settings.micro_batch * self._settings.accumulation
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._settings.micro_batch
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._settings.accumulation
+
+    def gradient_clipping(self) -> float:
+        return self._settings.clip
+
+    def zero_optimization_stage(self) -> int:
+        return self._settings.stage
+
+    def fp16_enabled(self) -> bool:
+        return self._settings.dtype == torch.float16
+
+    def bfloat16_enabled(self) -> bool:
+        return self._settings.dtype == torch.bfloat16
+
+    def save_checkpoint(
+        self,
+        save_dir: checkpoints.Folder,
+        tag: object = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """`overspill.save` into `save_dir/tag`. Frozen weights are always included."""
+        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
+        extra = {
+            "counters": {name: getattr(self, name) for name in _COUNTERS},
+            "loss_scale": self._loss_scale.state_dict(),
+            "lr_scheduler": self.lr_scheduler.state_dict() if self.lr_scheduler else None,
+            "client_state": client_state or {},
+        }
+        overspill.save(Path(save_dir, tag), self.module, self.optimizer, extra=extra)
+        if save_latest:
+            checkpoints.write_latest(save_dir, tag)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: checkpoints.Folder,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """Returns the checkpoint's path and client state, or two Nones if nothing was saved yet.
+
+        The weights must match the model's, whatever `load_module_strict` says.
+        """
+        if (path := checkpoints.find(load_dir, tag)) is None:
+            warnings.warn(f"{load_dir} has no file 'latest', so nothing is loaded.", stacklevel=2)
+            return None, None
+        optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
+        # A part-finished accumulation belongs to the weights that are being replaced.
+        self._accumulator.finish()
+        self.zero_grad()
+        self.micro_steps -= self.micro_steps % self._settings.accumulation
+        extra = overspill.resume(path, self.module, optimizer) or {}
+        if load_module_only:
+            return str(path), extra.get("client_state", {})
+        if "counters" not in extra:
+            raise FormatError(f"{path} is not from save_checkpoint. Pass load_module_only=True.")
+        for name in _COUNTERS:
+            setattr(self, name, extra["counters"][name])
+        if load_lr_scheduler_states and self.lr_scheduler and extra["lr_scheduler"] is not None:
+            self.lr_scheduler.load_state_dict(extra["lr_scheduler"])
+        if self.optimizer is not None:
+            self._loss_scale.load_state_dict(extra["loss_scale"])
+            self._show_on_optimizer(overflowed=False)
+        return str(path), extra["client_state"]
+
+    def save_16bit_model(
+        self,
+        save_dir: checkpoints.Folder,
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Writes the model's `state_dict` in its own dtype, for `torch.load`."""
+        path = Path(save_dir, save_filename)
+        checkpoints.save_weights(self.module, path, exclude_frozen_parameters)
+        return True

@@ -1,0 +1,5 @@
+"""The names of `deepspeed.ops`."""
+
+from . import adam
+
+__all__ = ["adam"]

@@ -1,0 +1,5 @@
+"""The names of `deepspeed.ops.adam`."""
+
+from .._optimizer import DeepSpeedCPUAdam, FusedAdam
+
+__all__ = ["DeepSpeedCPUAdam", "FusedAdam"]
