@@ -83,6 +83,13 @@ def test_the_defaults_are_deepspeeds():
     assert read_config(BATCH | {"bf16": {"enabled": "auto"}}).dtype is None
 
 
+def test_budgets_come_before_the_nvme_path():
+    blocks = nested("activation_checkpointing.cpu_checkpointing", True)
+    blocks["overspill"] = {"ram": "1GiB", "disk": ["/a", "/b"]}
+    expected = {"ram": "1GiB", "disk": ("/a", "/b"), "offload_activations": True}
+    assert read_config(AUTOMATIC | blocks, AUTO).offload_arguments == expected
+
+
 def test_legacy_keys_and_features_that_are_off():
     zero = {"cpu_offload": True, "stage3_gather_fp16_weights_on_model_save": True, "zenflow": None}
     old = {"bfloat16": {"enabled": True}, "aio": {"thread_count": 1}, "amp": {"enabled": False}}
@@ -132,6 +139,7 @@ def test_any_two_batch_keys_give_the_third(total, micro, steps, expected):
         (schedule("WarmupLR", total_num_steps=9), "WarmupLR does not take it"),
         (schedule("WarmupLR", warmup_type="lin"), "only log, linear"),
         ({"train_batch_size": 32, "gradient_accumulation_steps": 2}, "accumulation_steps to 16"),
+        ({"gradient_clipping": None}, "gradient_clipping is None"),
         ({"train_batch_size": 5}, "a multiple of 2"),
         ({"gradient_accumulation_steps": 1.5}, "whole number"),
         ({"bf16": True}, "bf16 is True, but it must be a block"),

@@ -150,6 +150,29 @@ def test_ways_of_accumulating(tight, style):
     assert_same_weights(model, plain)
 
 
+def test_an_unused_weight_has_a_gradient_of_zero(tight):
+    model = small()
+    plain = copy.deepcopy(model).to(tight["device"])
+    optimizer = torch.optim.AdamW(plain.parameters(), **ADAM)
+    engine = start(model, tight, gradient_accumulation_steps=1, gradient_clipping=0, scheduler=None)
+    for step, layers in enumerate((2, 1, 1)):
+        engine.backward(loss_of(model[:layers], step))
+        engine.step()
+        loss_of(plain[:layers], step).backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+    assert_same_weights(model, plain)
+
+
+def test_activations_are_offloaded_on_request(tight):
+    plain, model = small(), small()
+    model.load_state_dict(plain.state_dict())
+    engine = start(model, tight, activation_checkpointing={"cpu_checkpointing": True})
+    run_engine(engine, range(2))
+    run_plain(plain.to(tight["device"]), RATES[:2])
+    assert_same_weights(model, plain)
+
+
 def test_going_round_the_engine_is_an_error(tight):
     engine = start(small(), tight)
     with pytest.raises(overspill.Error, match=r"engine.backward\(loss\)"):

@@ -120,6 +120,14 @@ def test_fp16_skips_overflows_and_resumes(tight, tmp_path):
     assert_identical_weights(resumed.model, whole.model)
 
 
+def test_an_unused_weight_decays(tight):
+    model = llama(layers=1)
+    model.spare = torch.nn.Parameter(torch.ones(4))
+    args = arguments(tight, max_steps=1, warmup_steps=0)
+    trained(overspill.Trainer, model, args, deepspeed=config_for(tight, scheduler=None))
+    assert model.spare.tolist() == pytest.approx([1 - 1e-3 * 0.1] * 4, abs=1e-7)
+
+
 def test_disagreements_are_reported(tight):
     def trainer(args, **changes):
         return overspill.Trainer(llama(layers=1), args, deepspeed=config_for(tight, **changes))
@@ -129,7 +137,10 @@ def test_disagreements_are_reported(tight):
     with pytest.raises(overspill.FormatError, match=r"bf16 is True.*bf16\.enabled"):
         trainer(arguments(tight, bf16=True), bf16={"enabled": False})
     with pytest.warns(UserWarning, match="leaves gradient_clipping to DeepSpeed's default"):
-        assert trainer(arguments(tight), gradient_clipping=None).args.max_grad_norm == 1
+        silent = overspill.Trainer(
+            llama(layers=1), arguments(tight), deepspeed={"overspill": tight}
+        )
+    assert silent.args.max_grad_norm == 1
     with pytest.raises(overspill.Error, match="give the optimizer"):
         overspill.Trainer(
             llama(layers=1),

@@ -9,6 +9,7 @@ from transformers.training_args import ParallelMode
 
 from .._adamw import AdamW
 from .._native import Error
+from ..deepspeed._accumulator import zero_missing_gradients
 from ..deepspeed._loss_scale import LossScale
 from ..deepspeed._model import cast_inputs, prepare_model
 from ..deepspeed._optimizer import make_optimizer
@@ -94,8 +95,10 @@ class ConfigurableTrainer(transformers.Trainer):
 
     def training_step(self, model: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         loss = super().training_step(model, *args, **kwargs)
-        if isinstance(self.accelerator.scaler, _Scaler) and self.accelerator.sync_gradients:
-            self.accelerator.scaler.unscale(model)
+        if self._settings is not None and self.accelerator.sync_gradients:
+            zero_missing_gradients(model.parameters())
+            if isinstance(self.accelerator.scaler, _Scaler):
+                self.accelerator.scaler.unscale(model)
         return loss
 
     def _prepare_inputs(self, inputs: Any) -> Any:

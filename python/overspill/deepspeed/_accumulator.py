@@ -1,5 +1,6 @@
 """The gradients between one update and the next."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -46,6 +47,15 @@ class Accumulator:
             if parameter.grad is not None:
                 raise direct_backward_error()
             parameter.grad = gradient
+
+
+def zero_missing_gradients(parameters: Iterable[torch.Tensor]) -> None:
+    """DeepSpeed updates a weight that went unused, where PyTorch leaves it alone."""
+    for parameter in parameters:
+        if parameter.requires_grad and parameter.grad is None:
+            zero = torch.zeros((), dtype=parameter.dtype, device=parameter.device)
+            # Through autograd, so that it is kept within the budgets like any other.
+            torch.autograd.backward([parameter], [zero.expand(parameter.shape)])
 
 
 def direct_backward_error() -> Error:

@@ -54,7 +54,7 @@ def read_config(source: Source, auto: Auto | None = None) -> Settings:
         scaling=_scaling(entries) if dtype == torch.float16 else Scaling(),
         adam=adam,
         schedule=schedule,
-        stage=int(entries.choice(f"{keys.ZERO}.stage", "0", ("0", "1", "2", "3"))),
+        stage=_stage(entries),
         drop_last=entries.flag("dataloader_drop_last"),
         offload_arguments=types.MappingProxyType(_offload_arguments(entries)),
         given=frozenset(key for key in entries if not entries.is_auto(key)),
@@ -85,6 +85,13 @@ def _batch(entries: Entries, auto: Auto) -> tuple[int, int]:
             _TOTAL, f"on one device {steps} micro-batches of {micro} make {steps * micro}: {remedy}"
         )
     return micro, steps
+
+
+def _stage(entries: Entries) -> int:
+    key = f"{keys.ZERO}.stage"
+    if (stage := entries.count(key, 0, 0, least=0)) > 3:
+        raise entries.error(key, "the stages are 0 to 3")
+    return stage
 
 
 def _dtype(entries: Entries, auto: Auto) -> torch.dtype | None:
@@ -212,7 +219,7 @@ def _offload_arguments(entries: Entries) -> dict[str, Any]:
         arguments["disk"] = tuple(dict.fromkeys(folders))
     for name in ("gpu", "ram", "device"):
         if f"overspill.{name}" in entries:
-            arguments[name] = entries.get(f"overspill.{name}")
+            arguments[name] = str(entries.get(f"overspill.{name}"))
     if (disk := entries.get("overspill.disk")) and not entries.is_auto("overspill.disk"):
         listed = disk if isinstance(disk, list | tuple) else [disk]
         arguments["disk"] = tuple(_folder(entries, "overspill.disk", each) for each in listed)

@@ -12,7 +12,7 @@ import overspill
 
 from .._native import Error, FormatError
 from . import _checkpoints as checkpoints
-from ._accumulator import Accumulator, direct_backward_error
+from ._accumulator import Accumulator, direct_backward_error, zero_missing_gradients
 from ._loss_scale import LossScale
 from ._model import cast_inputs
 from ._settings import Settings
@@ -91,6 +91,7 @@ class DeepSpeedEngine(nn.Module):
         needs_scaling = settings.accumulation > 1 or self._loss_scale.value != 1
         if not passes and needs_scaling and any(p.grad is not None for p in parameters):
             raise direct_backward_error()
+        zero_missing_gradients(parameters)
         norm = self._loss_scale.unscale_and_clip(parameters, settings.clip)
         self._step_applied = math.isfinite(norm)
         if self._step_applied:

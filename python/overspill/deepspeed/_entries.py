@@ -104,7 +104,10 @@ class Entries:
         for name, value in block.items():
             key = f"{prefix}{keys.RENAMED.get(name, name)}"
             # JSON has no comments, so people write them as keys.
-            if value is None or str(name).startswith(("_", "#", "//", "comment")):
+            if str(name).startswith(("_", "#", "//", "comment")):
+                continue
+            # Null is the default, except where it could as well mean no clipping.
+            if value is None and key != "gradient_clipping":
                 continue
             if name in keys.RENAMED and block.get(keys.RENAMED[name]) is not None:
                 raise FormatError(f"{self.name} has both {name} and {key}. Remove {name}.")

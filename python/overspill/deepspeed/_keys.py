@@ -102,7 +102,7 @@ TUNING = frozenset(
     ]
 )
 
-_FP32_STATE = "master weights and moments are always fp32"
+_FP32_STATE = "it keeps master weights and moments in fp32"
 _ONE_DEVICE = "it computes on one device"
 _NO_QUANTIZING = "it does not quantize or prune"
 
