@@ -9,6 +9,8 @@ from ._native import BudgetError, Error, FormatError, StorageError
 if _typing.TYPE_CHECKING:
     from . import deepspeed as deepspeed
     from ._adamw import AdamW
+    from ._checkpoint.resume import resume
+    from ._checkpoint.save import save
     from ._hf.chunked_loss import chunked_loss
     from ._hf.load import load
     from ._hf.trainer import Trainer
@@ -27,6 +29,8 @@ __all__ = [
     "load",
     "offload",
     "report",
+    "resume",
+    "save",
     "trace",
 ]
 
@@ -39,6 +43,8 @@ _MODULES = {
     "load": "._hf.load",
     "offload": "._offload",
     "report": "._report",
+    "resume": "._checkpoint.resume",
+    "save": "._checkpoint.save",
     "trace": "._report",
 }
 
