@@ -37,9 +37,11 @@ def measure(name: str, settings: dict[str, str], args: argparse.Namespace, to: s
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     accum, loss, steps, warm_up = (settings.pop(key, getattr(args, key)) for key in _OVERRIDES)
     job = Job(args.model, args.batch, args.seq, int(accum), loss == "chunked", args.lora, args.clip)
+    start = time.perf_counter()
     system = (getattr(systems, name, None) or getattr(peers, name))(job, **settings)
     batches = job.make_batches()
     torch.cuda.empty_cache()
+    print(f"{name}: set up in {time.perf_counter() - start:.0f} s", flush=True)
 
     def run(count: int) -> tuple[list[Any], list[float], Any]:
         """Steps are not drained in between. The last one's time includes all deferred work."""
@@ -48,6 +50,7 @@ def measure(name: str, settings: dict[str, str], args: argparse.Namespace, to: s
             loss, norm = system.step(batches)
             results.append((loss.item(), float(norm)))
             ends.append(time.perf_counter())
+            print(f"{name}: a step took {ends[-1] - ends[-2]:.2f} s", flush=True)
         report = system.finish()
         torch.cuda.synchronize()
         ends[-1] = time.perf_counter()

@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.adamw import adamw as pytorch_adamw
@@ -22,6 +22,11 @@ from ._optimizer_state import (
     likes_of_state,
 )
 from ._runtime import Runtime, find_record
+
+
+class _Work(NamedTuple):
+    group: dict[str, Any]
+    gradient: torch.Tensor
 
 
 class AdamW(torch.optim.Optimizer):
@@ -71,8 +76,13 @@ class AdamW(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        groups = {p: g for g in self.param_groups for p in g["params"] if p.grad is not None}
-        if not all_finite([p.grad for p in groups]):
+        work = {
+            parameter: _Work(group, gradient)
+            for group in self.param_groups
+            for parameter in group["params"]
+            if (gradient := parameter.grad) is not None
+        }
+        if not all_finite([each.gradient for each in work.values()]):
             warnings.warn(
                 "A gradient is not finite, so overspill.AdamW skipped this step and changed "
                 "nothing. If it keeps happening, lower the learning rate or use a wider dtype.",
@@ -80,19 +90,19 @@ class AdamW(torch.optim.Optimizer):
                 stacklevel=4,
             )
             return loss
-        self._find_homes(list(groups))
+        self._find_homes(list(work))
         by_engine = defaultdict(list)
-        for parameter, group in groups.items():
+        for parameter, each in work.items():
             if parameter in self._homes:
                 by_engine[self._homes[parameter].current_place().engine].append(parameter)
             else:
-                self._step_in_pytorch(parameter, group)
+                self._step_in_pytorch(parameter, *each)
         for engine, parameters in by_engine.items():
-            self._step_engine(engine, parameters, groups)
+            self._step_engine(engine, parameters, work)
         return loss
 
     def _step_engine(
-        self, engine: Engine, parameters: list[torch.Tensor], groups: dict[torch.Tensor, Any]
+        self, engine: Engine, parameters: list[torch.Tensor], work: dict[torch.Tensor, _Work]
     ) -> None:
         steps, counts = [], []
         gradients: list[torch.Tensor] = []  # Kept until the engine has them.
@@ -104,14 +114,14 @@ class AdamW(torch.optim.Optimizer):
                 check_saved_state(state, parameter, "a parameter")
                 self._take_state(parameter, dict(state))
             counts.append(int(state.get("step", 0)) + 1)
-            settings = _hyperparameters(groups[parameter], counts[-1], bool(state))
-            assert parameter.grad is not None
+            group, gradient = work[parameter]
+            settings = _hyperparameters(group, counts[-1], bool(state))
             if (record := find_record(parameter)) is not None:
                 record.runtime.begin_use()
-                gradients.append(record.take_gradient(parameter.grad))
+                gradients.append(record.take_gradient(gradient))
                 steps += [_native.ParameterStep(index, settings) for index in place.indices]
                 continue
-            gradients.append(interop.conform(parameter.grad, place.like, place.device))
+            gradients.append(interop.conform(gradient, place.like, place.device))
             addresses = interop.address_of(parameter), interop.address_of(gradients[-1])
             edited = home.was_edited(parameter)
             steps.append(_native.ParameterStep(place.first, settings, *addresses, edited))
@@ -133,16 +143,17 @@ class AdamW(torch.optim.Optimizer):
             state.update(self._homes[parameter].tensors())
         state["step"] = _step_count(count)
 
-    def _step_in_pytorch(self, parameter: torch.Tensor, group: dict[str, Any]) -> None:
+    def _step_in_pytorch(
+        self, parameter: torch.Tensor, group: dict[str, Any], gradient: torch.Tensor
+    ) -> None:
         """For what the engine cannot update, such as float64. The state stays beside it."""
         state = self.state[parameter]
         if not state:
             zeros = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
             state.update(zeros, step=_step_count(0))
-        assert parameter.grad is not None
         pytorch_adamw(
             [parameter],
-            [parameter.grad],
+            [gradient],
             [state["exp_avg"]],
             [state["exp_avg_sq"]],
             [],

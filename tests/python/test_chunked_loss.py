@@ -80,3 +80,20 @@ def test_a_loss_of_the_models_own_is_kept_with_a_warning(tight):
 def test_a_model_without_a_head_is_refused():
     with pytest.raises(overspill.Error, match="not a LlamaModel"):
         overspill.chunked_loss(llama().model)
+
+
+@pytest.mark.filterwarnings("ignore:This model has a loss of its own")
+def test_logits_that_pass_through_an_autograd_function_are_refused():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(_, logits):
+            return logits * 2
+
+        @staticmethod
+        def backward(_, gradient):
+            return gradient * 2
+
+    model = overspill.chunked_loss(llama())
+    model.lm_head.register_forward_hook(lambda _, __, logits: Double.apply(logits))
+    with pytest.raises(overspill.Error, match="cannot use chunked_loss"):
+        masked_loss(model, 0).backward()

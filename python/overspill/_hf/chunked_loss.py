@@ -61,17 +61,22 @@ class _Logits(torch.Tensor):
     ) -> _Logits:
         logits = private.make_wrapper(cls, like, hidden.device)
         logits.hidden, logits.head = hidden, head
+        # A custom autograd function takes it as it is, and its gradient would end here.
+        if torch.is_grad_enabled():
+            with private.without_torch_function():
+                logits.requires_grad_().register_hook(_refuse_gradient)
         return logits
 
     def __init__(self, *_: Any) -> None:
-        pass
+        self._with_gradients = torch.is_grad_enabled()
 
     def in_full(self) -> torch.Tensor:
         if self._full is None:
             warnings.warn(
                 "This model has a loss of its own, so chunked_loss has no effect.", stacklevel=1
             )
-            self._full = self.head(self.hidden)
+            with torch.set_grad_enabled(self._with_gradients):
+                self._full = self.head(self.hidden)
         return self._full
 
     @classmethod
@@ -88,7 +93,11 @@ class _Logits(torch.Tensor):
             with private.without_torch_function():
                 return function(*args, **kwargs)
         others = private.tree_leaves((args[1:], kwargs))
-        if name in _ELEMENTWISE and not any(isinstance(other, torch.Tensor) for other in others):
+        if (
+            name in _ELEMENTWISE
+            and not any(isinstance(other, torch.Tensor) for other in others)
+            and args[0]._with_gradients == torch.is_grad_enabled()
+        ):
             logits = args[0]
             sample = function(
                 torch.empty(0, dtype=logits.dtype, device=logits.device), *args[1:], **kwargs
@@ -103,6 +112,12 @@ class _Logits(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         raise Error(f"this model passes its logits to {operator}, so it cannot use chunked_loss")
+
+
+def _refuse_gradient(_: torch.Tensor) -> None:
+    raise Error(
+        "this model passes its logits to an autograd function, so it cannot use chunked_loss"
+    )
 
 
 def _forward(
