@@ -9,6 +9,7 @@ and total: GiB of GPU memory for the whole process, or the name of an earlier sy
 
 import argparse
 import contextlib
+import gc
 import itertools
 import json
 import multiprocessing
@@ -57,6 +58,9 @@ def measure(name: str, settings: dict[str, str], args: argparse.Namespace, to: s
         return results, [end - start for start, end in itertools.pairwise(ends)], report
 
     first, first_seconds, first_report = run(int(warm_up))
+    # A full collection takes Python almost half a second, and would land in one step.
+    gc.collect()
+    gc.freeze()
     before = drive.kernel_counters()
     with contextlib.ExitStack() as stack:
         if args.trace and system.traced is not None:

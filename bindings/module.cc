@@ -1,16 +1,9 @@
 // overspill._native. Every call that can wait gives up the GIL. Keep _native.pyi in step.
 
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
 #include <utility>
 
 #include "base/bytes.h"
-#include "checkpoint/checkpoint_file.h"
+#include "bindings.h"
 #include "dlpack.h"
 #include "io/scratch.h"
 #include "memory/resident_set.h"
@@ -21,9 +14,6 @@
 
 namespace overspill::bindings {
 namespace {
-
-namespace nb = nanobind;
-using NoGil = nb::call_guard<nb::gil_scoped_release>;
 
 // A lease or a snapshot.
 struct Memory {
@@ -63,10 +53,6 @@ void bind_enums(nb::module_& module) {
       .value("EXP_AVG", Field::kExpAvg)
       .value("EXP_AVG_SQ", Field::kExpAvgSq)
       .value("MASTER_EXTRA", Field::kMasterExtra);
-}
-
-void* pointer_from(std::uintptr_t address) {
-  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr): from data_ptr().
 }
 
 void bind_values(nb::module_& module) {
@@ -170,46 +156,8 @@ Memory move_out_of_ram(std::uintptr_t address, std::size_t bytes, const std::str
                            folder.empty() ? default_scratch_folder() : folder)};
 }
 
-std::vector<Section> save(Engine& engine, const std::vector<Values>& values, CheckpointWriter* to,
-                          Stream stream) {
-  return engine.save(values, to, stream);
-}
-
-void verify(Engine& engine, const std::vector<std::string>& names,
-            const std::vector<Section>& sections, const CheckpointReader& from) {
-  engine.verify(names, sections, from);
-}
-
-void restore(Engine& engine, const std::vector<Values>& values,
-             const std::vector<Section>& sections, const CheckpointReader& from, Stream stream) {
-  engine.restore(values, sections, from, stream);
-}
-
-void bind_checkpoints(nb::module_& module) {
-  nb::class_<Values>(module, "Values")
-      .def(nb::init<std::string, std::vector<ParameterId>, Field>())
-      .def("__init__", [](Values* self, std::string name, Address address, std::size_t bytes) {
-        new (self) Values{.name = std::move(name), .address = address, .bytes = bytes};
-      });
-  nb::class_<Section>(module, "Section")
-      .def(nb::init<std::uint64_t, std::uint64_t, std::uint32_t>())
-      .def_ro("offset", &Section::offset)
-      .def_ro("bytes", &Section::bytes)
-      .def_ro("checksum", &Section::checksum);
-  nb::class_<CheckpointWriter>(module, "CheckpointWriter")
-      .def(nb::init<std::string>(), NoGil())
-      .def("commit", &CheckpointWriter::commit, NoGil())
-      .def("close", [](nb::handle self) { nb::inst_destruct(self); });
-  nb::class_<CheckpointReader>(module, "CheckpointReader")
-      .def(nb::init<std::string>(), NoGil())
-      .def("check_bounds", &CheckpointReader::check_bounds)
-      .def("manifest", [](const CheckpointReader& self) {
-        return nb::bytes(self.manifest().data(), self.manifest().size());
-      });
-}
-
-void bind_engine(nb::module_& module) {
-  nb::class_<Engine>(module, "Engine")
+nb::class_<Engine> bind_engine(nb::module_& module) {
+  return nb::class_<Engine>(module, "Engine")
       .def(nb::init<std::vector<ParameterSpec>, const EngineOptions&>(), NoGil())
       .def_static("check", &Engine::check, NoGil())
       .def("prepare_training", prepare_training, nb::arg(), nb::arg(), nb::arg().none(), NoGil())
@@ -228,9 +176,6 @@ void bind_engine(nb::module_& module) {
       .def("synchronize", &Engine::synchronize, NoGil())
       .def("write", &Engine::write, NoGil())
       .def("snapshot", snapshot, NoGil())
-      .def("save", save, nb::arg(), nb::arg().none(), nb::arg(), NoGil())
-      .def("verify", verify, NoGil())
-      .def("restore", restore, NoGil())
       .def("is_as_loaded", &Engine::is_as_loaded, NoGil())
       .def("is_resident", &Engine::is_resident, NoGil())
       .def("state_bytes", &Engine::state_bytes, NoGil())
@@ -249,8 +194,8 @@ NB_MODULE(_native, module) {
   overspill::bindings::bind_errors(module);
   overspill::bindings::bind_enums(module);
   overspill::bindings::bind_values(module);
-  overspill::bindings::bind_checkpoints(module);
-  overspill::bindings::bind_engine(module);
+  overspill::bindings::bind_checkpoints(module, overspill::bindings::bind_engine(module));
+  overspill::bindings::bind_loss_kernels(module);
   module.def("format_bytes", overspill::format_bytes);
   module.def("move_to_snapshot", overspill::bindings::move_out_of_ram,
              overspill::bindings::NoGil());

@@ -36,8 +36,9 @@ add_custom_command(
   COMMAND ${CMAKE_COMMAND} -E env "LD_LIBRARY_PATH=${nvrtc_folder}:$ENV{LD_LIBRARY_PATH}"
           $<TARGET_FILE:embed_ptx> src/kernels/gpu_kernels.cu src ${ptx_source}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
-  DEPENDS embed_ptx src/kernels/gpu_kernels.cu src/kernels/element.h
+  DEPENDS embed_ptx src/kernels/gpu_kernels.cu src/kernels/element.h src/kernels/loss.h
   VERBATIM)
 target_sources(overspill PRIVATE
-  src/device/cuda/context.cc src/device/cuda/cuda_gpu.cc src/device/cuda/driver.cc ${ptx_source})
+  src/device/cuda/context.cc src/device/cuda/cuda_gpu.cc src/device/cuda/cuda_loss_kernels.cc
+  src/device/cuda/driver.cc src/device/cuda/kernel_module.cc ${ptx_source})
 target_include_directories(overspill SYSTEM PRIVATE ${cuda_include})

@@ -94,6 +94,23 @@ class Gradient(Holder):
             return NotImplemented
         return args[0] if isinstance(args[0], torch.Tensor) else None
 
+    @classmethod
+    def shortcut_all(
+        cls, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Clipping holds up the update, so it gets by with one transfer each way."""
+        gradients: list[Gradient] = [tensor.holder for tensor in args[0]]
+        if operator in _SCALINGS and math.isfinite(factor := _number(args[1])):
+            for gradient in gradients:
+                gradient._scale(factor)
+            return None
+        kinds = {(kwargs.get("dtype") or each.like.dtype, each.device) for each in gradients}
+        if operator in _NORMS and tuple(args[1:]) in ((), (2,)) and len(kinds) == 1:
+            (dtype, device), norms = kinds.pop(), [gradient.norm() for gradient in gradients]
+            if sum(norms) <= torch.finfo(dtype).max:
+                return list(torch.tensor(norms, dtype=dtype, device=device).unbind())
+        return NotImplemented
+
     def _lease_tile(self, tile: Tile, access: Access) -> torch.Tensor:
         place, index = self._place, tile.index_in_engine
         memory, scale = place.engine.fetch_gradient(index, access, place.stream)

@@ -126,6 +126,26 @@ class CheckpointReader:
     def check_bounds(self, section: Section, name: str, /) -> None: ...
     def manifest(self) -> bytes: ...
 
+class LossKernels:
+    @staticmethod
+    def open(gpu: int, /) -> LossKernels | None: ...
+    def normalize(
+        self, stream: int, dtype: DType, rows: int, columns: int, logits: int, normalizers: int, /
+    ) -> None: ...
+    def differentiate(
+        self,
+        stream: int,
+        dtype: DType,
+        rows: int,
+        columns: int,
+        logits: int,
+        normalizers: int,
+        targets: int,
+        scales: int,
+        gradient: int,
+        /,
+    ) -> None: ...
+
 class Engine:
     def __init__(self, parameters: Sequence[ParameterSpec], options: EngineOptions, /) -> None: ...
     @staticmethod

@@ -52,6 +52,13 @@ class Holder(ABC):
         """The result of an operation on the whole that needs no fetch, or NotImplemented."""
         return NotImplemented
 
+    @classmethod
+    def shortcut_all(
+        cls, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """As `shortcut`, for an operator on a list of wholes whose holders are of this class."""
+        return NotImplemented
+
 
 class Copy(Holder):
     """Values that have left the engine, for the stored tensors that still refer to them."""
@@ -162,7 +169,7 @@ class StoredTensor(torch.Tensor):
             if torch.Tag.inplace_view in operator.tags:
                 raise Error(f"{first.holder.name} is offloaded, so it cannot be reshaped in place")
         if private.operator_name(operator).startswith(_LIST_OPERATORS) and len(args[0]) > 1:
-            return _one_at_a_time(operator, args, kwargs)
+            return _run_on_lists(operator, args, kwargs)
         subject = first[0] if isinstance(first, list | tuple) and len(first) == 1 else first
         if isinstance(subject, StoredTensor) and subject.is_whole:
             result = subject.holder.shortcut(operator, args, kwargs)
@@ -203,6 +210,9 @@ class StoredTensor(torch.Tensor):
         return self.holder.reduce(self.part_of(self.holder.lasting()), protocol)
 
 
+private.allow_foreach(StoredTensor)
+
+
 def _view(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     # In inference mode, operators that only sometimes make a view, such as `to`, arrive whole.
     result = operator.decompose(*args, **kwargs)
@@ -214,8 +224,15 @@ def _view(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any
         return private.tree_map_only(torch.Tensor, lambda v: StoredTensor(base.holder, v), views)
 
 
-def _one_at_a_time(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Runs an operator on lists for each position in turn, since all may not fit at once."""
+def _run_on_lists(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Takes each position in turn, since all may not fit at once."""
+    kinds = {
+        type(t.holder) if isinstance(t, StoredTensor) and t.is_whole else None for t in args[0]
+    }
+    if len(kinds) == 1 and (kind := kinds.pop()) is not None:
+        result = kind.shortcut_all(operator, args, kwargs)
+        if result is not NotImplemented:
+            return result
 
     def at(position: int) -> list[Any]:
         return [[arg[position]] if isinstance(arg, list | tuple) and arg else arg for arg in args]

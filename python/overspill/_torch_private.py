@@ -125,6 +125,11 @@ def persistent_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
+def allow_foreach(cls: type[torch.Tensor]) -> None:
+    """Lets stock clipping pass all gradients of this class in one call."""
+    torch.utils._foreach_utils._foreach_supported_types.append(cls)
+
+
 FOREACH_NORM = torch.ops.aten._foreach_norm.Scalar
 FOREACH_ZERO = torch.ops.aten._foreach_zero_.default
 FOREACH_SCALINGS = torch.ops.aten._foreach_mul_.Tensor, torch.ops.aten._foreach_mul_.Scalar

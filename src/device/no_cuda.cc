@@ -1,4 +1,5 @@
 #include "device/gpu.h"
+#include "device/loss_kernels.h"
 #include "overspill/error.h"
 
 namespace overspill {
@@ -8,5 +9,7 @@ std::unique_ptr<Gpu> open_cuda_gpu(int /*ordinal*/) {
       "overspill was built without GPU support, because neither NVIDIA's wheels nor a CUDA toolkit "
       "were found. Reinstall it with pip's build isolation on, or set device to cpu.");
 }
+
+std::unique_ptr<LossKernels> open_cuda_loss_kernels(int /*ordinal*/) { return nullptr; }
 
 }  // namespace overspill

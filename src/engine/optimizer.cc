@@ -1,6 +1,7 @@
 // The optimizer's step, and reading and writing what it keeps.
 
 #include <algorithm>
+#include <utility>
 
 #include "engine/engine_impl.h"
 #include "overspill/error.h"
@@ -56,8 +57,11 @@ void Engine::step(std::span<const ParameterStep> steps, Stream stream) {
   store.prefetch({});
 
   std::vector<ParameterStep> ordered(steps.begin(), steps.end());
-  std::ranges::sort(ordered, {},
-                    [&](const auto& step) { return impl_->parameters[step.id].first_use; });
+  // The host's part takes far longer than the GPU's, so it must not wait for those launches.
+  std::ranges::sort(ordered, {}, [&](const ParameterStep& step) {
+    const Parameter& parameter = impl_->parameters[step.id];
+    return std::pair(store.home(parameter.state.front()) == Tier::kGpu, parameter.first_use);
+  });
   for (const ParameterStep& step : ordered) {
     Parameter& parameter = impl_->parameters[step.id];
     Update update{parameter.name,

@@ -1,6 +1,7 @@
 // Compiled to PTX by NVRTC when the library is built. Blocks must have kThreads threads.
 
 #include "kernels/element.h"
+#include "kernels/loss.h"
 
 namespace overspill::element {
 
@@ -43,10 +44,91 @@ __device__ void accumulate_grid(const AccumulateArgs& args, double* block_sums) 
   if (threadIdx.x == 0) block_sums[blockIdx.x] = sums[0];
 }
 
-#define OVERSPILL_KERNELS(Format)                                                          \
-  extern "C" __global__ void adamw##Format(AdamWArgs args) { adamw_grid<Format>(args); }   \
-  extern "C" __global__ void accumulate##Format(AccumulateArgs args, double* block_sums) { \
-    accumulate_grid<Format>(args, block_sums);                                             \
+// The sum of exp(value - largest) over some values. Starting above -inf keeps masked logits from
+// making a NaN.
+struct ExpSum {
+  float largest = -3.402823466e38F;
+  float sum = 0;
+
+  __device__ void raise_to(float value) {
+    if (value <= largest) return;
+    sum *= expf(largest - value);
+    largest = value;
+  }
+};
+
+// A block takes one row. Each thread loads several logits at a time, to keep memory busy.
+template <typename Format>
+__device__ void normalize_row(const SoftmaxArgs& args) {
+  const auto* row =
+      static_cast<const typename Format::Stored*>(args.logits) + blockIdx.x * args.columns;
+  ExpSum own;
+  for (U64 first = threadIdx.x; first < args.columns; first += kUnroll * kThreads) {
+    float values[kUnroll];
+    float largest = own.largest;
+#pragma unroll
+    for (U32 k = 0; k < kUnroll; ++k) {
+      const U64 i = first + k * kThreads;
+      values[k] = i < args.columns ? Format::widen(row[i]) : float_of(0xff800000U);
+      largest = fmaxf(largest, values[k]);
+    }
+    own.raise_to(largest);
+#pragma unroll
+    for (U32 k = 0; k < kUnroll; ++k) own.sum += expf(values[k] - own.largest);
+  }
+
+  __shared__ float largests[kThreads];
+  __shared__ float sums[kThreads];
+  for (U32 half = kThreads / 2; half > 0; half /= 2) {
+    if (threadIdx.x >= half && threadIdx.x < 2 * half) {
+      largests[threadIdx.x] = own.largest;
+      sums[threadIdx.x] = own.sum;
+    }
+    __syncthreads();
+    if (threadIdx.x < half) {
+      own.raise_to(largests[threadIdx.x + half]);
+      own.sum += sums[threadIdx.x + half] * expf(largests[threadIdx.x + half] - own.largest);
+    }
+  }
+  if (threadIdx.x > 0) return;
+  args.normalizers[2 * U64{blockIdx.x}] = own.largest;
+  args.normalizers[2 * U64{blockIdx.x} + 1] = logf(own.sum);
+}
+
+template <typename Format>
+__device__ void differentiate_row(const SoftmaxArgs& args) {
+  const U64 row = blockIdx.x;
+  const auto* logits =
+      static_cast<const typename Format::Stored*>(args.logits) + row * args.columns;
+  auto* gradient = static_cast<typename Format::Stored*>(args.gradient) + row * args.columns;
+  const float largest = args.normalizers[2 * row];
+  const float log_sum = args.normalizers[2 * row + 1];
+  const float scale = args.scales[row];
+  const auto target = static_cast<U64>(args.targets[row]);
+  for (U64 first = threadIdx.x; first < args.columns; first += kUnroll * kThreads) {
+    float values[kUnroll];
+#pragma unroll
+    for (U32 k = 0; k < kUnroll; ++k) {
+      const U64 i = first + k * kThreads;
+      values[k] = i < args.columns ? Format::widen(logits[i]) : 0;
+    }
+#pragma unroll
+    for (U32 k = 0; k < kUnroll; ++k) {
+      const U64 i = first + k * kThreads;
+      const float share = expf(values[k] - largest - log_sum) * scale;
+      if (i < args.columns) gradient[i] = Format::narrow(i == target ? share - scale : share);
+    }
+  }
+}
+
+#define OVERSPILL_KERNELS(Format)                                                                 \
+  extern "C" __global__ void adamw##Format(AdamWArgs args) { adamw_grid<Format>(args); }          \
+  extern "C" __global__ void normalize##Format(SoftmaxArgs args) { normalize_row<Format>(args); } \
+  extern "C" __global__ void differentiate##Format(SoftmaxArgs args) {                            \
+    differentiate_row<Format>(args);                                                              \
+  }                                                                                               \
+  extern "C" __global__ void accumulate##Format(AccumulateArgs args, double* block_sums) {        \
+    accumulate_grid<Format>(args, block_sums);                                                    \
   }
 
 OVERSPILL_KERNELS(Float32)

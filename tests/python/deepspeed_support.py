@@ -60,8 +60,8 @@ def run_engine(engine, steps=range(6)):
     return torch.tensor(history, dtype=torch.float64)
 
 
-def run_plain(model, rates=RATES, scale=1):
-    optimizer, history = MasterAdamW(model.parameters(), **ADAM), []
+def run_plain(model, rates=RATES, scale=1, optimizer=None):
+    optimizer, history = optimizer or MasterAdamW(model.parameters(), **ADAM), []
     for step, rate in enumerate(rates):
         for micro_step in (2 * step, 2 * step + 1):
             loss = loss_of(model, micro_step)

@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 
 import overspill
+from overspill._cross_entropy import summed_cross_entropy
 from support import assert_trains_alike, llama, pair, seeded
 
 SMALL = {"vocab_size": 384, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -97,3 +98,23 @@ def test_logits_that_pass_through_an_autograd_function_are_refused():
     model.lm_head.register_forward_hook(lambda _, __, logits: Double.apply(logits))
     with pytest.raises(overspill.Error, match="cannot use chunked_loss"):
         masked_loss(model, 0).backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("columns", [1, 5, 256, 2049, 50_257])
+def test_cross_entropy_and_its_gradients_are_those_of_float64(device, dtype, columns):
+    values = torch.randn(7, columns, generator=seeded(0)).mul(8).to(device, dtype)
+    values[2, 1::2] = -torch.inf
+    values[3] += 200
+    targets = torch.tensor([0, columns - 1, 0, columns // 2, -100, 0, -100], device=device)
+    logits, exact = values.clone().requires_grad_(), values.double().requires_grad_()
+    loss = summed_cross_entropy(logits, targets, -100)
+    expected = torch.nn.functional.cross_entropy(exact, targets, reduction="sum")
+    torch.testing.assert_close(loss, expected.float())
+    for create_graph in (False, True):
+        (ours,) = torch.autograd.grad(
+            3 * loss, logits, retain_graph=True, create_graph=create_graph
+        )
+        (theirs,) = torch.autograd.grad(3 * expected, exact, retain_graph=True)
+        torch.testing.assert_close(ours, theirs.to(dtype))
+        assert ours.requires_grad == create_graph

@@ -25,7 +25,14 @@ from deepspeed_support import (
     start,
 )
 from overspill.deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
-from support import assert_identical_weights, assert_same_weights, llama, mlp, values_of
+from support import (
+    MasterAdamW,
+    assert_identical_weights,
+    assert_same_weights,
+    llama,
+    mlp,
+    values_of,
+)
 
 pytestmark = pytest.mark.usefixtures("own_process_group")
 
@@ -36,8 +43,16 @@ def small():
     return mlp(layers=2)
 
 
-def movement(model, before):
-    return torch.cat([(v.float() - before[name]).flatten() for name, v in values_of(model).items()])
+def master_of(parameter, optimizer):
+    """A 16-bit weight moves by a few roundings in these steps, which would drown a comparison."""
+    weight, extra = parameter.detach().float(), optimizer.state[parameter].get("master_extra")
+    if parameter.dtype == torch.bfloat16:
+        return (weight.view(torch.int32) + extra.int()).view(torch.float32)
+    return weight if extra is None else extra
+
+
+def flat(tensors):
+    return torch.cat([tensor.clone().flatten().float() for tensor in tensors])
 
 
 @pytest.mark.parametrize(
@@ -52,14 +67,19 @@ def movement(model, before):
 def test_it_trains_as_plain_pytorch_does(tight, dtype, block, scale, tolerance):
     model = mlp(layers=6)
     plain = copy.deepcopy(model).to(tight["device"], dtype)
-    before = values_of(plain)
+    before = flat(plain.parameters())
+    reference = MasterAdamW(plain.parameters(), **ADAM)
     engine = start(model, tight, **block)
     assert (engine.module, engine.device.type) == (model, tight["device"])
     torch.testing.assert_close(
-        run_engine(engine), run_plain(plain, scale=scale), rtol=tolerance, atol=0
+        run_engine(engine),
+        run_plain(plain, scale=scale, optimizer=reference),
+        rtol=tolerance,
+        atol=0,
     )
-    expected = movement(plain, before)
-    assert (movement(model, before) - expected).norm() < tolerance * expected.norm()
+    expected = flat(master for _, master in reference.pairs)
+    actual = flat(master_of(parameter, engine.optimizer) for parameter in model.parameters())
+    assert (actual - expected).norm() < tolerance * (expected - before).norm()
     assert (engine.global_steps, engine.micro_steps, engine.global_samples) == (6, 12, 48)
     assert overspill.report(engine).placement_bytes["optimizer"]["disk"] > 0
 
@@ -245,7 +265,9 @@ def test_init_builds_beyond_the_budget_in_scratch(tight):
     torch.manual_seed(1)
     plain = mlp().to(tight["device"], torch.bfloat16)
     torch.manual_seed(1)
-    with deepspeed.zero.Init(remote_device="cpu", config_dict_or_path=config_for(tight)):
+    with deepspeed.zero.Init(
+        remote_device="cpu", config_dict_or_path=config_for(tight | {"ram": "1MiB"})
+    ):
         model = mlp()
     assert not is_in_a_file(model[0][0].weight) and is_in_a_file(model[-1][0].weight)
     engine = start(model, tight, **BF16)

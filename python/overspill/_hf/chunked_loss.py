@@ -17,14 +17,15 @@ from torch.utils.checkpoint import checkpoint
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from .. import _torch_private as private
+from .._cross_entropy import summed_cross_entropy
 from .._native import Error
 from .._override import override
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Head = Callable[[torch.Tensor], torch.Tensor]
 
-# Logits in a chunk. Each takes about 14 bytes while its loss is differentiated.
-CHUNK_LOGITS = {"cuda": 2**27, "cpu": 2**24}
+# Logits in a chunk. A 16-bit one takes about 4 bytes in all on a GPU, and 14 on a CPU.
+CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**24}
 # What models do to logits before the loss, such as capping them. All act on each one alone.
 _ELEMENTWISE = {"contiguous", "div", "float", "mul", "tanh", "to", "__rmul__", "__truediv__"}
 _METADATA = {"device", "dim", "dtype", "ndim", "shape", "size"}
@@ -187,9 +188,8 @@ def _loss(stock: Callable[..., Any], chunked: list[bool], /, *args: Any, **kwarg
     labels = labels.reshape(-1).to(logits.device)
 
     def summed(rows: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return functional.cross_entropy(
-            logits.head(rows).float(), targets, ignore_index=ignored, reduction="sum"
-        )
+        loss: torch.Tensor = summed_cross_entropy(logits.head(rows), targets, ignored)
+        return loss
 
     step = max(1, CHUNK_LOGITS[logits.device.type] // logits.shape[-1])
     chunks = list(zip(logits.hidden.flatten(0, -2).split(step), labels.split(step), strict=True))

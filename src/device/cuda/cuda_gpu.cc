@@ -5,39 +5,27 @@
 #include <utility>
 
 #include "base/bytes.h"
-#include "device/cuda/context.h"
+#include "device/cuda/kernel_module.h"
 #include "device/gpu.h"
 
 namespace overspill {
 
-extern const char* const kKernelsPtx;
-
 namespace {
 
-constexpr std::size_t kThreadsPerBlock = 256;
 constexpr std::size_t kMostBlocks = 1024;
 constexpr std::size_t kSumsPerAllocation = 64;
-constexpr std::array<const char*, 3> kFormatNames{"Float32", "BFloat16", "Float16"};  // By DType.
 
 CUdeviceptr address_of(const std::byte* data) { return reinterpret_cast<CUdeviceptr>(data); }
 
-// NOLINTNEXTLINE(performance-no-int-to-ptr): the handle crosses the public interface as a number.
-CUstream handle_of(Stream stream) { return reinterpret_cast<CUstream>(stream); }
-
 // Depends on the size alone, so that sums are added in the same order on every card.
 std::size_t blocks_for(std::size_t elements) {
-  return std::clamp<std::size_t>(ceil_div(elements, 8 * kThreadsPerBlock), 1, kMostBlocks);
+  return std::clamp<std::size_t>(ceil_div(elements, 8 * KernelModule::kThreadsPerBlock), 1,
+                                 kMostBlocks);
 }
 
 class CudaGpu final : public Gpu {
  public:
-  explicit CudaGpu(int ordinal) : context_(ordinal) {
-    CUmodule module = context_.load_module(kKernelsPtx);
-    for (std::size_t i = 0; i < kFormatNames.size(); ++i) {
-      adamw_[i] = find_kernel(module, std::string("adamw") + kFormatNames[i]);
-      accumulate_[i] = find_kernel(module, std::string("accumulate") + kFormatNames[i]);
-    }
-  }
+  explicit CudaGpu(int ordinal) : context_(ordinal) {}
 
   [[nodiscard]] std::string name() const override { return context_.device_name(); }
 
@@ -100,8 +88,7 @@ class CudaGpu final : public Gpu {
       *sums = take_sums();
       AccumulateArgs copy = args;
       std::array<void*, 2> arguments{&copy, static_cast<void*>(sums.get())};
-      launch(accumulate_[static_cast<std::size_t>(dtype)], blocks, handle_of(stream),
-             arguments.data());
+      module_.launch(accumulate_, dtype, blocks, handle_of(stream), arguments.data());
     };
     context_.run(handle_of(stream), enqueue, compute_watcher_,
                  [this, sums, blocks, done = std::move(done)](std::exception_ptr error) {
@@ -114,8 +101,7 @@ class CudaGpu final : public Gpu {
     const auto enqueue = [&] {
       AdamWArgs copy = args;
       void* argument = &copy;
-      launch(adamw_[static_cast<std::size_t>(dtype)], blocks_for(args.elements), update_.stream,
-             &argument);
+      module_.launch(adamw_, dtype, blocks_for(args.elements), update_.stream, &argument);
     };
     context_.run(update_.stream, enqueue, update_.watcher, std::move(done));
   }
@@ -126,19 +112,6 @@ class CudaGpu final : public Gpu {
     CUstream stream;
     ThreadPool watcher;
   };
-
-  CUfunction find_kernel(CUmodule module, const std::string& name) {
-    const CudaContext::Scope scope(context_);
-    CUfunction kernel = nullptr;
-    cuda_.check(cuda_.cuModuleGetFunction(&kernel, module, name.c_str()), "find a GPU kernel");
-    return kernel;
-  }
-
-  void launch(CUfunction kernel, std::size_t blocks, CUstream stream, void** arguments) {
-    cuda_.check(cuda_.cuLaunchKernel(kernel, blocks, 1, 1, kThreadsPerBlock, 1, 1, 0, stream,
-                                     arguments, nullptr),
-                "launch a GPU kernel");
-  }
 
   // Room for one kernel's per-block sums.
   double* take_sums() {
@@ -164,8 +137,9 @@ class CudaGpu final : public Gpu {
 
   CudaContext context_;
   const CudaDriver& cuda_ = context_.driver();
-  std::array<CUfunction, kFormatNames.size()> adamw_{};
-  std::array<CUfunction, kFormatNames.size()> accumulate_{};
+  KernelModule module_{context_};
+  KernelModule::Family adamw_ = module_.find("adamw");
+  KernelModule::Family accumulate_ = module_.find("accumulate");
   std::mutex mutex_;
   std::vector<double*> spare_sums_;
   Queue to_gpu_{context_.create_stream(), {"to-gpu", 1}};

@@ -1,0 +1,52 @@
+#include <utility>
+
+#include "bindings.h"
+#include "checkpoint/checkpoint_file.h"
+
+namespace overspill::bindings {
+namespace {
+
+std::vector<Section> save(Engine& engine, const std::vector<Values>& values, CheckpointWriter* to,
+                          Stream stream) {
+  return engine.save(values, to, stream);
+}
+
+void verify(Engine& engine, const std::vector<std::string>& names,
+            const std::vector<Section>& sections, const CheckpointReader& from) {
+  engine.verify(names, sections, from);
+}
+
+void restore(Engine& engine, const std::vector<Values>& values,
+             const std::vector<Section>& sections, const CheckpointReader& from, Stream stream) {
+  engine.restore(values, sections, from, stream);
+}
+
+}  // namespace
+
+void bind_checkpoints(nb::module_& module, nb::class_<Engine> engine) {
+  nb::class_<Values>(module, "Values")
+      .def(nb::init<std::string, std::vector<ParameterId>, Field>())
+      .def("__init__", [](Values* self, std::string name, Address address, std::size_t bytes) {
+        new (self) Values{.name = std::move(name), .address = address, .bytes = bytes};
+      });
+  nb::class_<Section>(module, "Section")
+      .def(nb::init<std::uint64_t, std::uint64_t, std::uint32_t>())
+      .def_ro("offset", &Section::offset)
+      .def_ro("bytes", &Section::bytes)
+      .def_ro("checksum", &Section::checksum);
+  nb::class_<CheckpointWriter>(module, "CheckpointWriter")
+      .def(nb::init<std::string>(), NoGil())
+      .def("commit", &CheckpointWriter::commit, NoGil())
+      .def("close", [](nb::handle self) { nb::inst_destruct(self); });
+  nb::class_<CheckpointReader>(module, "CheckpointReader")
+      .def(nb::init<std::string>(), NoGil())
+      .def("check_bounds", &CheckpointReader::check_bounds)
+      .def("manifest", [](const CheckpointReader& self) {
+        return nb::bytes(self.manifest().data(), self.manifest().size());
+      });
+  engine.def("save", save, nb::arg(), nb::arg().none(), nb::arg(), NoGil())
+      .def("verify", verify, NoGil())
+      .def("restore", restore, NoGil());
+}
+
+}  // namespace overspill::bindings

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <string>
+
+#include "device/cuda/context.h"
+#include "overspill/types.h"
+
+namespace overspill {
+
+// NOLINTNEXTLINE(performance-no-int-to-ptr): the handle crosses the public interface as a number.
+inline CUstream handle_of(Stream stream) { return reinterpret_cast<CUstream>(stream); }
+
+// The kernels of gpu_kernels.cu, loaded into a context that must outlive this.
+class KernelModule {
+ public:
+  static constexpr std::size_t kThreadsPerBlock = 256;
+  using Family = std::array<CUfunction, 3>;  // By DType.
+
+  explicit KernelModule(CudaContext& context);
+
+  [[nodiscard]] Family find(const std::string& name) const;
+  void launch(const Family& kernel, DType dtype, std::size_t blocks, CUstream stream,
+              void** arguments) const;
+
+ private:
+  const CudaContext& context_;
+  CUmodule module_;
+};
+
+}  // namespace overspill
