@@ -10,8 +10,7 @@ import torch
 import transformers
 from typer.testing import CliRunner
 
-from overspill._cli import job, precision
-from overspill._cli.documents import read_documents
+from overspill._cli.train import job, precision
 from overspill._cli.main import app
 from support import assert_same_weights, llama, save_with_tokenizer
 

@@ -5,16 +5,19 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from .._native import Error
-from .settings import Schedule, TrainSettings
+from .console import say
+from .generate.settings import GenerateSettings
+from .train.settings import Schedule, TrainSettings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
+_LORA = "LoRA"
 _MEMORY = "Memory"
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
@@ -43,36 +46,73 @@ Device = Annotated[
         rich_help_panel=_MEMORY,
     ),
 ]
+Dtype = Annotated[
+    str | None, Option(help="float32, bfloat16 or float16.", show_default="the model's")
+]
+RandomWeights = Annotated[
+    bool, Option("--random-weights", help="Read only config.json, to try a size.")
+]
+Trace = Annotated[Path | None, Option(metavar="FILE", help="Write a timeline for Perfetto.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
 
 
 @app.callback()
 def overview() -> None:
-    """Train PyTorch models that do not fit in memory, across GPU, RAM and disk."""
+    """Train and run PyTorch models that do not fit in memory, across GPU, RAM and disk."""
 
 
 @app.command()
 def train(
     model: Model,
-    data: Annotated[Path, Option(metavar="FILE", help="A text or JSON Lines file.")],
-    out: Annotated[Path, Option(metavar="DIR", help="Where to write the model.")],
+    data: Annotated[
+        Path,
+        Option(metavar="FILE", help="Text or conversations, as text, JSON, CSV, TSV or Parquet."),
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="Where to write the model and its metrics.")],
     text_field: Annotated[
-        str | None, Option(help="The field of each JSON line to train on.", show_default="text")
+        str | None,
+        Option(metavar="NAME", help="The field to train on, if it is none of the usual ones."),
+    ] = None,
+    eval_data: Annotated[
+        str | None,
+        Option(metavar="FILE|FRACTION", help="A file to evaluate on, or a share to hold out."),
+    ] = None,
+    eval_every: Annotated[
+        int | None,
+        Option(min=1, help="Steps between evaluations.", show_default="a tenth of the run"),
     ] = None,
     steps: Annotated[
         int | None, Option(min=1, help="Optimizer steps, in place of --epochs.")
     ] = None,
     epochs: Annotated[float, Option(help="Passes over the data.")] = 1,
     batch: Annotated[
-        int, Option(min=1, max=2**20, metavar="N", help="Sequences in a micro-batch.")
-    ] = 4,
+        int | None,
+        Option(
+            min=1,
+            max=2**20,
+            metavar="N",
+            help="Rows in a micro-batch.",
+            show_default="the largest that fits",
+        ),
+    ] = None,
     seq: Annotated[
-        int | None, Option(min=2, help="Tokens in a sequence.", show_default="512")
+        int | None,
+        Option(
+            min=2,
+            help="Tokens in a row.",
+            show_default="512, or the longest conversation up to 2048",
+        ),
     ] = None,
     accum: Annotated[
         int, Option(min=1, max=2**20, metavar="N", help="Micro-batches in a step.")
     ] = 1,
-    lr: Annotated[float, Option(min=0, help="The peak learning rate.")] = 2e-5,
+    packing: Annotated[
+        bool, Option(help="Let short examples share a row, where the model keeps them apart.")
+    ] = True,
+    lr: Annotated[
+        float | None,
+        Option(min=0, help="The peak learning rate.", show_default="2e-5, or 1e-4 with --lora"),
+    ] = None,
     warmup: Annotated[
         float, Option(min=0, help="Steps of warm-up or, below 1, their share.")
     ] = 0.03,
@@ -84,18 +124,48 @@ def train(
     seed: Annotated[
         int, Option(min=0, max=2**32, metavar="N", help="For shuffling and dropout.")
     ] = 0,
-    dtype: Annotated[
-        str | None, Option(help="float32, bfloat16 or float16.", show_default="the model's")
+    lora: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=2**12,
+            metavar="RANK",
+            help="Train an adapter of this rank, and leave the model frozen.",
+            rich_help_panel=_LORA,
+        ),
     ] = None,
+    lora_alpha: Annotated[
+        float | None,
+        Option(
+            min=0,
+            help="The adapter is scaled by this over its rank.",
+            show_default="twice the rank",
+            rich_help_panel=_LORA,
+        ),
+    ] = None,
+    lora_targets: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAMES",
+            help="The layers to adapt, such as q_proj,v_proj.",
+            show_default="all linear layers but the head",
+            rich_help_panel=_LORA,
+        ),
+    ] = None,
+    merge: Annotated[
+        bool,
+        Option(
+            "--merge",
+            help="Write a full model, and the adapter in DIR/adapter.",
+            rich_help_panel=_LORA,
+        ),
+    ] = False,
+    dtype: Dtype = None,
     gradient_checkpointing: Annotated[
         bool, Option(help="Recompute activations, to save memory.")
     ] = True,
-    random_weights: Annotated[
-        bool, Option("--random-weights", help="Read only config.json, to try a size.")
-    ] = False,
-    trace: Annotated[
-        Path | None, Option(metavar="FILE", help="Write a timeline for Perfetto.")
-    ] = None,
+    random_weights: RandomWeights = False,
+    trace: Trace = None,
     gpu: Gpu = "auto",
     ram: Ram = "auto",
     disk: Disk = None,
@@ -103,14 +173,69 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Fine-tune a causal language model, and write one that plain transformers loads."""
-    settings = TrainSettings(**{key: value for key, value in locals().items() if key != "as_json"})
+    settings = TrainSettings(**_without_format(locals()))
     with _reporting_mistakes():
         settings.check()
         # Imported late, so that help and mistakes do not wait for PyTorch.
-        from .train import run_training
+        from .train.command import run_training
 
         result = run_training(settings)
     print(json.dumps(result.to_dict()) if as_json else result)
+
+
+@app.command()
+def generate(
+    model: Annotated[
+        str,
+        Argument(
+            metavar="MODEL",
+            help="A name on the Hugging Face hub, or the folder of a model or of an adapter.",
+        ),
+    ],
+    prompt: Annotated[
+        str | None, Option(metavar="TEXT", help="What to answer or continue. Without it, chat.")
+    ] = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
+    max_new_tokens: Annotated[int, Option(min=1, help="The most tokens in a reply.")] = 512,
+    temperature: Annotated[
+        float | None, Option(min=0, help="Sample at this temperature.", show_default="greedy")
+    ] = None,
+    top_p: Annotated[
+        float | None,
+        Option(min=0, max=1, help="Sample from the likeliest tokens that add up to this."),
+    ] = None,
+    seed: Annotated[
+        int | None,
+        Option(min=0, max=2**32, metavar="N", help="For sampling.", show_default="a new one"),
+    ] = None,
+    draft: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="A small model whose guesses are checked several at a time."),
+    ] = None,
+    dtype: Dtype = None,
+    random_weights: RandomWeights = False,
+    trace: Trace = None,
+    gpu: Gpu = "auto",
+    ram: Ram = "auto",
+    disk: Disk = None,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Stream a causal language model's reply, or chat with it."""
+    settings = GenerateSettings(**_without_format(locals()))
+    screen = None if as_json else sys.stdout
+    with _reporting_mistakes():
+        settings.check()
+        from .generate.command import run_generation
+
+        result = run_generation(settings, screen)
+    say(str(result))
+    if as_json:
+        print(json.dumps(result.to_dict()))
+
+
+def _without_format(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name != "as_json"}
 
 
 @contextlib.contextmanager

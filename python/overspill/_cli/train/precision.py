@@ -34,19 +34,3 @@ def choose_dtype(
             "The model is fp16, whose gradients underflow, so this run is in bf16.",
         )
     return stored, ""
-
-
-class LossScale:
-    """Keeps fp16 gradients from underflowing. Other dtypes need none."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._adapts = dtype == torch.float16
-        self._good_steps = 0
-        self.value = 1024.0 if self._adapts else 1.0
-
-    def update(self, overflowed: bool) -> None:
-        self._good_steps = 0 if overflowed else self._good_steps + 1
-        if self._adapts and overflowed:
-            self.value = max(self.value / 2, 2**-10)
-        elif self._adapts and self._good_steps % 500 == 0:
-            self.value *= 2

@@ -1,28 +1,39 @@
-"""Showing a run's progress on standard error."""
+"""Messages and progress, on standard error."""
 
 import contextlib
 import datetime
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 ShowStep = Callable[[int, float, float, float], None]  # Step, loss, tokens a second, seconds left.
+_Item = TypeVar("_Item")
 
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def _bar() -> Progress:
+    console = Console(stderr=True, highlight=False)
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+@contextlib.contextmanager
+def counting(items: Iterable[_Item], total: int, description: str) -> Iterator[Iterable[_Item]]:
+    """The items, with a bar in a terminal."""
+    with _bar() as bar:
+        yield items if bar.disable else bar.track(items, total, description=description)
+
+
 @contextlib.contextmanager
 def training_progress(steps: int) -> Iterator[ShowStep]:
     """A bar in a terminal, under which up to a hundred steps are also kept as lines."""
-    console = Console(stderr=True, highlight=False)
-    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    with _bar() as bar:
         task = bar.add_task("first step", total=steps)
 
         def show(step: int, loss: float, tokens_per_second: float, seconds_left: float) -> None:
@@ -30,6 +41,6 @@ def training_progress(steps: int) -> Iterator[ShowStep]:
             status = f"loss {loss:.3f}  {tokens_per_second:,.0f} tokens/s  {left} left"
             bar.update(task, completed=step, description=status)
             if step in (1, steps) or step % -(-steps // 100) == 0:
-                console.print(f"step {step:>{len(str(steps))}}/{steps}  {status}")
+                bar.console.print(f"step {step:>{len(str(steps))}}/{steps}  {status}")
 
         yield show

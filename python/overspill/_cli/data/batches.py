@@ -1,0 +1,49 @@
+"""Turning rows into a model's inputs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from .encoding import unmarked
+from .rows import Row
+
+IGNORED = -100  # The label that transformers leaves out of the loss.
+
+
+class Batch(NamedTuple):
+    tokens: torch.Tensor
+    labels: torch.Tensor
+    # They start again with each sequence, which is how transformers is told to keep those apart.
+    # None if no row has more than one.
+    positions: torch.Tensor | None
+    token_count: int  # Without the padding.
+
+    @property
+    def targets(self) -> int:
+        """How many tokens are predicted."""
+        return int((self.labels[:, 1:] != IGNORED).sum())
+
+
+def collate(rows: Sequence[Row]) -> Batch:
+    """Pads on the right, which a causal model's earlier tokens cannot see, so it needs no mask."""
+    lengths = [sum(map(len, row)) for row in rows]
+    width = max(lengths)
+    tokens, positions = np.zeros((2, len(rows), width), np.int64)
+    labels = np.full_like(tokens, IGNORED)
+    for index, row in enumerate(rows):
+        start = 0
+        for sequence in row:
+            stop = start + len(sequence)
+            tokens[index, start:stop] = unmarked(sequence)
+            # A sequence's first token must not be predicted from the one before it.
+            labels[index, start + 1 : stop] = np.where(sequence < 0, IGNORED, sequence)[1:]
+            positions[index, start:] = np.arange(width - start)
+            start = stop
+    return Batch(
+        torch.from_numpy(tokens),
+        torch.from_numpy(labels),
+        torch.from_numpy(positions) if any(len(row) > 1 for row in rows) else None,
+        sum(lengths),
+    )

@@ -1,0 +1,63 @@
+"""Getting a row's values by name, in any letter case, with a clear error for the wrong type."""
+
+import json
+from typing import Any
+
+from ..._native import FormatError
+from .json_records import parse_cell
+from .records import Repeated, folded
+
+
+class Values:
+    def __init__(self, fields: dict[str, Any], where: str) -> None:
+        self.fields = fields
+        self.where = where
+        self._spellings: dict[str, list[str]] = {}
+        for name in fields:
+            self._spellings.setdefault(folded(name), []).append(name)
+
+    def has(self, name: str) -> bool:
+        return folded(name) in self._spellings
+
+    def is_filled(self, name: str) -> bool:
+        """Tables have no way to leave a field out, so there it is empty or null."""
+        return any(self.fields[key] not in (None, "") for key in self._spellings.get(name, ()))
+
+    def get(self, name: str) -> Any:
+        keys = [name] if name in self.fields else self._spellings.get(folded(name), [])
+        if len(keys) > 1 or (keys and isinstance(self.fields[keys[0]], Repeated)):
+            raise self.error(f'"{name}" is given more than once. Remove all but one.')
+        return self.fields[keys[0]] if keys else None
+
+    def text(self, name: str) -> str:
+        value = self.get(name)
+        if not is_text(value):
+            raise self.error(f'"{name}" is {shown(value)}, which is not text. Give it as a string.')
+        return str(value)
+
+    def optional_text(self, name: str) -> str:
+        return "" if self.get(name) is None else self.text(name)
+
+    def items(self, name: str) -> list[Any]:
+        """A list, which is empty if the field is absent."""
+        value = self.get(name)
+        if isinstance(value, str):
+            value = parse_cell(value, self.where, name) if value.strip() else None
+        if not isinstance(value, list | None):
+            raise self.error(f'"{name}" is {shown(value)}, which is not a list')
+        return value or []
+
+    def error(self, cause: str) -> FormatError:
+        return FormatError(f"{self.where}: {cause}")
+
+
+def is_text(value: Any) -> bool:
+    """JSON can also spell half of a character, which no tokenizer takes."""
+    try:
+        return isinstance(value, str) and (value.isascii() or bool(value.encode()))
+    except UnicodeEncodeError:
+        return False
+
+
+def shown(value: Any) -> str:
+    return json.dumps(value, default=str)[:40]

@@ -1,0 +1,31 @@
+"""What `overspill generate` was asked to do."""
+
+import dataclasses
+from typing import Any
+
+from ..._native import Error
+from ..settings import ModelSettings
+
+
+@dataclasses.dataclass(frozen=True)
+class GenerateSettings(ModelSettings):
+    prompt: str | None
+    system: str | None
+    max_new_tokens: int
+    temperature: float | None
+    top_p: float | None
+    seed: int | None
+    draft: str | None
+
+    def check(self) -> None:
+        super().check()
+        if self.top_p == 0:
+            raise Error("--top-p cannot be 0. For the likeliest token each time, leave it out.")
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """Arguments for `generate`, which override what the model's own settings ask for."""
+        if self.temperature == 0 or (self.temperature is None and self.top_p is None):
+            return {"do_sample": False}
+        limit = {} if self.top_p is None else {"top_p": self.top_p}
+        return {"do_sample": True, "temperature": self.temperature or 1.0} | limit

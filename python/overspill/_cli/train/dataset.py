@@ -1,0 +1,124 @@
+"""From `--data` and `--eval-data` to the rows that are trained and evaluated on."""
+
+import heapq
+import itertools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._hf.packing import keeps_sequences_apart
+from ..._native import Error, FormatError
+from ..console import counting, say
+from ..data.corpus import Corpus, Lengths
+from ..data.encoding import Encoder, Marked, unmarked
+from ..data.examples import Conversation
+from ..data.files import read_examples
+from ..data.records import Tally
+from ..data.rows import Rows, split
+from ..language_model import LanguageModel
+from . import folder
+from .settings import TrainSettings
+
+# Without --seq. A text can be split anywhere, but a conversation that is cut loses its end.
+_DEFAULT_LENGTHS = Lengths(document=512, conversation=2048)
+_EXAMPLES_TRIED_FIRST = 20
+_SHOWN_CHARACTERS = 300  # Of each stretch of the example that is shown.
+_SHOWN_STRETCHES = 8
+
+
+class Dataset(NamedTuple):
+    training: Rows
+    evaluation: Rows | None
+    has_answers: bool
+
+
+class DataFiles:
+    """Reading is quick and tokenizing is not, so that waits until all else is known to work."""
+
+    def __init__(self, settings: TrainSettings, source: LanguageModel) -> None:
+        self._settings = settings
+        self._source = source
+        self._encoder = Encoder(source.tokenizer, source.template)
+        self._limits = _limits(settings, source.context)
+        paths = [path for path in (settings.data, settings.evaluation) if isinstance(path, Path)]
+        self._counts = {path: self._check(path) for path in paths}
+
+    def prepare(self, model: Any) -> Dataset:
+        settings, evaluation = self._settings, self._settings.evaluation
+        corpus = self._tokenize(settings.data)
+        _show(corpus.sample, self._source.tokenizer)
+        width = settings.seq or max(self._limits.document, corpus.longest)
+        packed = settings.packing and len(corpus) > 1 and _can_pack(model, corpus, width)
+
+        def rows(of: Corpus, count: int = 0, held_out: bool = False) -> Rows:
+            extents = split(of, count, settings.seed, held_out=held_out)
+            return Rows(of, extents, width, packed, settings.seed)
+
+        if not isinstance(evaluation, float):
+            others = None if evaluation is None else rows(self._tokenize(evaluation))
+            return Dataset(rows(corpus), others, corpus.has_answers)
+        count = max(1, round(evaluation * len(corpus)))
+        if count == len(corpus):
+            raise FormatError(
+                f"--eval-data {settings.eval_data} would leave nothing of {settings.data} to train "
+                "on. Give more data, or a smaller fraction."
+            )
+        say(f"Held out {count:,} of {len(corpus):,} sequences for evaluation.")
+        return Dataset(rows(corpus, count), rows(corpus, count, True), corpus.has_answers)
+
+    def _check(self, path: Path) -> int:
+        """Raises for whatever is wrong with the file, and returns the count of its examples."""
+        count, has_text = 0, False
+        for count, example in enumerate(read_examples(path, self._settings.text_field, Tally()), 1):
+            if not isinstance(example, Conversation):
+                has_text |= any(example.pieces)
+            elif count <= _EXAMPLES_TRIED_FIRST or not has_text:
+                has_text |= len(self._encoder.conversation(example)) > 0
+        if not has_text:
+            raise FormatError(f"{path} has no text to train on: it is empty, or has no answers")
+        return count
+
+    def _tokenize(self, path: Path) -> Corpus:
+        tally, where = Tally(), folder.existing_part(self._settings.out)
+        examples = read_examples(path, self._settings.text_field, tally)
+        with counting(examples, self._counts[path], "rows tokenized") as counted:
+            corpus = Corpus(counted, self._encoder, self._limits, where, tally)
+        for line in tally:
+            say(line)
+        if len(corpus) == 0:
+            raise FormatError(f"{path} has no text to train on: every row was left out")
+        self._source.check_token(corpus.largest_token)
+        return corpus
+
+
+def _limits(settings: TrainSettings, context: int | None) -> Lengths:
+    if settings.seq is None:
+        return Lengths(*(min(length, context or length) for length in _DEFAULT_LENGTHS))
+    if context and context < settings.seq:
+        raise Error(f"--seq is {settings.seq}, but {settings.model} takes at most {context} tokens")
+    return Lengths(settings.seq, settings.seq)
+
+
+def _can_pack(model: Any, corpus: Corpus, width: int) -> bool:
+    """The trial costs passes over the weights, which are wasted if no two sequences fit a row."""
+    lengths = (stop - start for start, stop in corpus.extents())
+    if sum(heapq.nsmallest(2, lengths)) > width:
+        return False
+    tokens = torch.from_numpy(unmarked(corpus.sample)).to(model.device, torch.long)
+    if keeps_sequences_apart(model, tokens, width):
+        return True
+    say("This model would not keep packed examples apart, so each gets a padded row of its own.")
+    return False
+
+
+def _show(sample: Marked, tokenizer: Any) -> None:
+    parts = []
+    for counts, stretch in itertools.groupby(sample.tolist(), lambda token: token >= 0):
+        text = tokenizer.decode([max(token, ~token) for token in stretch])
+        if len(text) > _SHOWN_CHARACTERS:
+            text = f"{text[: _SHOWN_CHARACTERS // 2]} … {text[-_SHOWN_CHARACTERS // 2 :]}"
+        parts.append(f"⟦{text}⟧" if counts else text)
+    text = "".join(parts[:_SHOWN_STRETCHES]) + " …" * (len(parts) > _SHOWN_STRETCHES)
+    text = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    say("The first example. The loss covers what is in ⟦ ⟧:\n    " + text.replace("\n", "\n    "))

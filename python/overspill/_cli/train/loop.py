@@ -1,0 +1,86 @@
+"""The training loop."""
+
+import math
+import time
+
+import torch
+
+from ..._native import Error
+from ..console import say, training_progress
+from ..data.batches import Batch, collate
+from .job import Job
+from .loss import accumulate, evaluate
+from .metrics import Metrics
+from .progress import Progress
+from .settings import TrainSettings
+
+_MOST_SKIPS_IN_A_ROW = 25
+_DEFAULT_EVALUATIONS = 10
+
+
+def run_steps(job: Job, settings: TrainSettings, progress: Progress, metrics: Metrics) -> float:
+    """Goes on from `progress` to the end. Returns the tokens a second, after the first step."""
+    batch, steps, evaluation = progress.batch, progress.steps, job.dataset.evaluation
+    groups = job.dataset.training.shuffled(batch * settings.accum, settings.seed, progress.position)
+    evaluate_every = settings.eval_every or math.ceil(steps / _DEFAULT_EVALUATIONS)
+    speed = _Speed()
+    with training_progress(steps) as show:
+        while progress.step < steps:
+            start, rows = time.perf_counter(), next(groups)
+            micro_batches = [collate(rows[at : at + batch]) for at in range(0, len(rows), batch)]
+            values = _step(job, settings, progress, micro_batches)
+            speed.add(sum(each.token_count for each in micro_batches), time.perf_counter() - start)
+            step = progress.step
+            show(step, values["loss"], speed.tokens_per_second, speed.step_seconds * (steps - step))
+            if evaluation is not None and (step % evaluate_every == 0 or step == steps):
+                values["eval_loss"] = evaluate(job.model, map(collate, evaluation.in_order(batch)))
+                progress.eval_losses.append(values["eval_loss"])
+                say(f"Evaluation loss after step {step}: {values['eval_loss']:.3f}")
+            metrics.append(step, values)
+            if progress.skips_in_a_row >= min(steps, _MOST_SKIPS_IN_A_ROW) or (
+                step == steps and not math.isfinite(values["loss"])
+            ):
+                raise Error("the gradients are not finite. Lower --lr, or try --dtype float32.")
+    return speed.tokens_per_second
+
+
+def _step(
+    job: Job, settings: TrainSettings, progress: Progress, micro_batches: list[Batch]
+) -> dict[str, float]:
+    # Dropout depends on nothing but the seed and the step. The host's generator keeps 32 bits.
+    torch.manual_seed((settings.seed * 1_000_003 + progress.step) % 2**32)
+    loss = accumulate(job.model, micro_batches, progress.loss_scale or 1.0)
+    norm = torch.nn.utils.clip_grad_norm_(job.model.parameters(), settings.clip or math.inf).item()
+    rate = settings.learning_rate(progress.step, progress.steps)
+    if skipped := not math.isfinite(norm):
+        say(f"Step {progress.step + 1} is skipped: its gradient is not finite.")
+    else:
+        for group in job.optimizer.param_groups:
+            group["lr"] = rate
+        job.optimizer.step()
+    job.optimizer.zero_grad()
+    progress.count_step(sum(len(batch.tokens) for batch in micro_batches), loss, skipped)
+    return {"loss": loss, "learning_rate": rate, "grad_norm": norm}
+
+
+class _Speed:
+    """The first step warms things up, so it counts only until there is another."""
+
+    def __init__(self) -> None:
+        self._steps = self._tokens = 0
+        self._seconds = 0.0
+
+    def add(self, tokens: int, seconds: float) -> None:
+        if self._steps == 1:
+            self._tokens, self._seconds = 0, 0.0
+        self._steps += 1
+        self._tokens += tokens
+        self._seconds += seconds
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self._tokens / self._seconds if self._seconds else 0.0
+
+    @property
+    def step_seconds(self) -> float:
+        return self._seconds / max(self._steps - 1, 1)

@@ -1,0 +1,45 @@
+"""The mean loss over the tokens that count, however they are spread over micro-batches."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
+
+import torch
+
+from ..data.batches import Batch
+
+
+def accumulate(model: Any, micro_batches: Sequence[Batch], scale: float = 1.0) -> float:
+    """Leaves the gradient of the loss, and returns the loss."""
+    targets = sum(batch.targets for batch in micro_batches)
+    total = torch.zeros((), device=model.device)
+    for batch in micro_batches:
+        loss = _mean_loss(model, batch) * (batch.targets / targets)
+        (loss * scale).backward()
+        total += loss.detach()
+    for parameter in model.parameters():
+        if scale != 1 and parameter.grad is not None:
+            parameter.grad.mul_(1 / scale)
+    return total.item()
+
+
+@torch.no_grad()
+def evaluate(model: Any, batches: Iterable[Batch]) -> float:
+    total, targets = 0.0, 0
+    model.eval()
+    for batch in batches:
+        total += _mean_loss(model, batch).item() * batch.targets
+        targets += batch.targets
+    model.train()
+    return total / targets
+
+
+def _mean_loss(model: Any, batch: Batch) -> torch.Tensor:
+    given = {"input_ids": batch.tokens, "labels": batch.labels, "position_ids": batch.positions}
+    inputs = {name: value.to(model.device) for name, value in given.items() if value is not None}
+    # With a cache or an attention mask, transformers would not look for packed sequences.
+    outputs = model(**inputs, use_cache=False)
+    if outputs.logits is None:
+        return cast(torch.Tensor, outputs.loss)
+    # The model has a loss of its own, and some of those, such as BART's, do not shift the labels.
+    logits = outputs.logits[:, :-1].flatten(0, 1).float()
+    return torch.nn.functional.cross_entropy(logits, inputs["labels"][:, 1:].flatten())

@@ -1,0 +1,107 @@
+"""Choosing the micro-batch. Each one pays for all the transfers, so larger is faster."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ... import _interop as interop
+from ... import _native
+from ..._hf.chunked_loss import CHUNK_LOGITS
+from ..._report import report
+from ..console import say
+from ..data.batches import collate
+from ..data.encoding import unmarked
+from ..data.rows import Rows
+from ..settings import is_auto
+from .loss import accumulate
+from .settings import TrainSettings
+
+FEWEST_STEPS = 50
+# Beyond these, compute outweighs the transfers, and a larger batch only makes the steps fewer.
+_MOST_TOKENS = {"cuda": 65536, "cpu": 4096}
+_SHARE_KEPT_BY_AUTO = 0.25  # An automatic GPU budget gives way to activations, down to this.
+_USABLE_SHARE = 0.8  # The rest is lost to fragmentation.
+_MOST_TRIALS = 3
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process can have. Ask before the model is loaded."""
+    options = interop.engine_options(device, "auto", "auto", None)
+    if device.type == "cpu":
+        return 2 * _native.room_for_a_block(options)  # That is half of it, within the cgroup.
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return min(options.gpu_allowance_bytes, torch.cuda.mem_get_info(device)[0] + cached)
+
+
+def choose_batch(model: Any, rows: Rows, settings: TrainSettings, free: int) -> int:
+    """Prints the choice and its reason. Gradients and random state are left as they were."""
+    device = model.device
+    caps = {
+        "a larger one would be no faster": _MOST_TOKENS[device.type] // rows.widest,
+        "that is all the data": math.ceil(len(rows) / settings.accum),
+    }
+    if settings.steps is None:
+        reason = f"a larger one would leave the run fewer than {FEWEST_STEPS} steps"
+        caps[reason] = int(settings.epochs * len(rows) / (settings.accum * FEWEST_STEPS))
+    reason = min(caps, key=lambda each: caps[each])
+    most = max(1, caps[reason])
+
+    budgets = report(model).budget_bytes
+    if device.type == "cpu":
+        room = (free - budgets["ram"]) * _USABLE_SHARE
+        batch = max(1, min(most, _estimate(model, rows.widest, room, settings)))
+    else:
+        held = free * _SHARE_KEPT_BY_AUTO if is_auto(settings.gpu) else budgets["gpu"]
+        room = (free - held) * _USABLE_SHARE
+        batch = largest_that_fits(lambda count: _gpu_peak(model, rows, count), room, most)
+    reason = reason if batch == most else "it is the largest whose activations fit"
+    say(f"Chose --batch {batch}: {reason}.")
+    return batch
+
+
+def largest_that_fits(peak_bytes: Callable[[int], float], room: float, most: int) -> int:
+    """A peak grows no faster than the batch, so each trial shows a larger size that is safe."""
+    fitted = size = 1
+    for _ in range(_MOST_TRIALS):
+        if size == most:
+            break
+        peak = peak_bytes(size)
+        if peak > room:
+            return fitted
+        fitted, size = size, min(most, int(size * room / max(peak, 1)))
+        if size == fitted:
+            break
+    return size
+
+
+def _gpu_peak(model: Any, rows: Rows, count: int) -> float:
+    """What PyTorch allocates for `count` full rows in which every token counts."""
+    tokens = np.resize(unmarked(np.concatenate(rows[0])), rows.widest)
+    row = np.array_split(tokens, 2) if rows.sequence_count > len(rows) else [tokens]
+    device = model.device
+    before = torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    try:
+        with torch.random.fork_rng([device]):
+            accumulate(model, [collate([row] * count)])
+        return torch.cuda.max_memory_allocated(device) - before
+    except torch.OutOfMemoryError:
+        return math.inf
+    finally:
+        model.zero_grad()
+
+
+def _estimate(model: Any, width: int, room: float, settings: TrainSettings) -> int:
+    """The rows that fit, by the shape of a typical decoder. The host has no peak to measure."""
+    config = model.config.get_text_config()
+    hidden = model.get_input_embeddings().weight.shape[-1]
+    layers = getattr(config, "num_hidden_layers", 1)
+    heads = getattr(config, "num_attention_heads", 0)
+    in_a_layer = 32 * hidden + 3 * (heads if isinstance(heads, int) else 0) * width
+    recomputes = settings.gradient_checkpointing and model.supports_gradient_checkpointing
+    for_a_token = layers * hidden + 2 * in_a_layer if recomputes else layers * in_a_layer
+    logits = 14 * CHUNK_LOGITS["cpu"]
+    return int((room - logits) // (4 * for_a_token * width))
