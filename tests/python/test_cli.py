@@ -1,4 +1,4 @@
-"""`overspill train`, called as a user would."""
+"""`overspill train` on text, called as a user would."""
 
 import json
 import subprocess
@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from typer.testing import CliRunner
 
-from overspill._cli.train import job, precision
-from overspill._cli.main import app
+from cli_support import flags_of, overspill, result_of
+from overspill._cli.train import job, loop
 from support import assert_same_weights, llama, save_with_tokenizer
 
 SENTENCES = [f"Fact {i}: the café on street {i * 7} opens at {i % 12}." for i in range(30)]
@@ -26,18 +25,13 @@ def train(tmp_path, monkeypatch):
 
     def run(*flags, model="model"):
         defaults = ["--data=data.jsonl", "--out=out", "--seq=32", "--lr=1e-3", "--device=cpu"]
-        return CliRunner().invoke(app, ["train", model, *defaults, *flags])
+        return overspill("train", model, *defaults, *flags)
 
     return run
 
 
-def result_of(run):
-    assert run.exit_code == 0, run.stderr or run.exception
-    return json.loads(run.stdout)
-
-
 def test_it_matches_a_plain_loop_and_writes_a_plain_model(train, tight):
-    budgets = [f"--{name}={value}" for name, value in tight.items()]
+    budgets = flags_of(tight)
     flags = [
         "--batch=7",
         "--accum=9",
@@ -49,8 +43,8 @@ def test_it_matches_a_plain_loop_and_writes_a_plain_model(train, tight):
     result = result_of(train(*budgets, *flags, "--weight-decay=0", "--json", "--trace=trace.json"))
 
     tokenizer = transformers.AutoTokenizer.from_pretrained("out")
-    stream = [token for s in SENTENCES for token in tokenizer(s + "<end>").input_ids]
-    labels = torch.tensor(stream + [-100] * (-len(stream) % 32)).view(-1, 32)
+    rows = [tokenizer(s + "<end>").input_ids for s in SENTENCES]
+    labels = torch.tensor([row + [-100] * (32 - len(row)) for row in rows])
     assert 7 < len(labels) <= 63, "a step should be all the rows, in several micro-batches"
     plain = transformers.AutoModelForCausalLM.from_pretrained("model").train()
     optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-4, weight_decay=0)
@@ -91,11 +85,16 @@ def test_bf16_is_used_only_where_it_is_fast(train, monkeypatch, fast_bf16):
     assert saved.dtype == (torch.bfloat16 if fast_bf16 else torch.float32)
 
 
-def test_fp16_is_scaled_and_follows_fp32(train, device):
+def test_fp16_is_scaled_and_follows_fp32(train, device, monkeypatch):
+    scales, accumulate = [], loop.accumulate
+    monkeypatch.setattr(
+        loop, "accumulate", lambda *args: scales.append(args[2]) or accumulate(*args)
+    )
     runs = [
-        train("--json", "--steps=4", f"--device={device}", f"--dtype={d}") for d in ("fp16", "fp32")
+        train("--json", "--steps=4", "--batch=4", f"--device={device}", f"--dtype={d}")
+        for d in ("fp16", "fp32")
     ]
-    assert precision.LossScale(torch.float16).value > 1
+    assert scales == [1024] * 4 + [1] * 4
     assert result_of(runs[0])["losses"] == pytest.approx(result_of(runs[1])["losses"], rel=2e-3)
 
 
@@ -122,7 +121,9 @@ def test_generation_settings_that_transformers_will_not_save_lose_nothing(train)
 
 def test_random_weights_need_only_a_config(train):
     llama().config.save_pretrained("bare")
-    losses = result_of(train("--random-weights", "--json", "--steps=5", model="bare"))["losses"]
+    losses = result_of(train("--random-weights", "--json", "--steps=5", "--batch=4", model="bare"))[
+        "losses"
+    ]
     assert losses[-1] < losses[0]
 
 
@@ -142,6 +143,11 @@ def test_random_weights_need_only_a_config(train):
         ("--device=tpu", "cuda or cpu"),
         ("--lr=inf", "--lr cannot be inf"),
         ("--batch=0", "Invalid value"),
+        ("--eval-data=absent.txt", "neither a file nor a fraction"),
+        ("--eval-data=1.5", "neither a file nor a fraction"),
+        ("--eval-data=0.999", "would leave nothing"),
+        ("--eval-every=2", "needs --eval-data"),
+        ("--merge", "--merge needs --lora"),
     ],
 )
 def test_a_mistake_gets_a_message_before_any_work(train, tmp_path, flag, message):
@@ -164,7 +170,7 @@ def test_a_missing_model_is_named(train):
         (b"\n\n", "no text to train on"),
         (b'{"text": "a"}\n{"text": "b\n', "line 2: expected one JSON object"),
         (b'{"text": "a"}\n\n{"text": "caf\xe9"}\n', "line 3: this is not UTF-8"),
-        (b"[" * 100_000, "line 1: expected one JSON object"),
+        (b"[" * 100_000, "line 1: this row is nested deeper"),
     ],
     ids=["empty", "cut short", "latin-1", "nested"],
 )
@@ -175,16 +181,13 @@ def test_broken_data_is_reported_by_line(train, tmp_path, contents, message):
     assert message in run.stderr
 
 
-@pytest.mark.parametrize(
-    ("name", "encoding", "change"),
-    [
-        ("data.jsonl", "utf-8-sig", str),
-        ("data.jsonl", "utf-16", str),
-        ("data.jsonl", "utf-8", lambda text: text.replace("\n", "\r\n\r\n")),
-        ("DATA.JSONL", "utf-8", lambda text: text.replace('"text"', '"Text"').rstrip()),
-        ("data.txt", "utf-8", str),
-    ],
-)
-def test_files_as_people_save_them(tmp_path, name, encoding, change):
-    (tmp_path / name).write_bytes(change(JSON_LINES).encode(encoding))
-    assert list(read_documents(tmp_path / name, None)) == SENTENCES
+def test_a_long_text_is_split_with_no_token_lost(train):
+    Path("data.txt").write_text("\n".join(SENTENCES), encoding="utf-8")
+    run = train("--data=data.txt", "--steps=1", "--batch=99", "--json")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+    stream = tokenizer("\n".join(SENTENCES) + "<end>").input_ids
+    labels = torch.tensor(stream + [-100] * (-len(stream) % 32)).view(-1, 32)
+    plain = transformers.AutoModelForCausalLM.from_pretrained("model")
+    expected = plain(input_ids=labels.clamp(min=0), labels=labels).loss.item()
+    assert result_of(run)["losses"] == pytest.approx([expected], rel=1e-5)
+    assert "Split 1 texts into sequences of 32 tokens" in run.stderr

@@ -79,13 +79,20 @@ def load_adapter(model: Any, folder: str) -> Any:
     """The adapter stays beside the weights, so those are still read from their own files."""
     import peft
 
+    # Finding none, PEFT would take the folder's name for one on the hub.
+    if not any(Path(folder, f"adapter_model.{kind}").is_file() for kind in ("safetensors", "bin")):
+        raise FormatError(f"{folder} has no adapter_model.safetensors")
     try:
         with warnings.catch_warnings():
-            # PEFT would carry on with part of the adapter.
-            warnings.filterwarnings("error", ".*missing adapter keys")
-            return peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+            warnings.filterwarnings("ignore", ".*missing adapter keys")
+            adapted = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+        # That call carries on with part of an adapter, and only this one tells.
+        result = adapted.load_adapter(folder, "default", torch_device="cpu")
     except Error:
         raise
     except Exception as error:  # PEFT, safetensors and PyTorch each have their own.
         cause = " ".join(str(error).split())[:300]
         raise FormatError(f"cannot load the adapter {folder}: {cause}") from error
+    for name in [*result.missing_keys, *result.unexpected_keys]:
+        raise FormatError(f"the adapter {folder} does not fit its base model: only one has {name}")
+    return adapted

@@ -110,7 +110,13 @@ class ChatTemplate:
         """Some templates drop calls to tools, and some put the results inside the answer."""
         earlier, message = messages[:index], messages[index]
         bare = {key: value for key, value in message.items() if key != "tool_calls"}
-        if self.render([*earlier, bare], tools) == self.render([*earlier, message], tools):
+        try:
+            is_dropped = self.render([*earlier, bare], tools) == self.render(
+                [*earlier, message], tools
+            )
+        except FormatError:  # It refuses a message with neither content nor a call.
+            is_dropped = False
+        if is_dropped:
             raise FormatError("the model's chat template leaves out calls to tools")
         later = [
             m | {"content": _MARKER} if m["role"] == "tool" else m for m in messages[index + 1 :]

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from .._native import Error
+
 _FIRST, _SECOND = 7, 9  # The lengths of the two sequences that are tried.
 
 
@@ -22,9 +24,9 @@ def keeps_sequences_apart(model: Any, tokens: torch.Tensor, width: int) -> bool:
     try:
         with torch.random.fork_rng([row.device] if row.is_cuda else []):
             return _try(model.eval(), row)
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, Error):
         raise
-    except (TypeError, ValueError, IndexError, RuntimeError):  # It does not take such positions.
+    except Exception:  # Each model that cannot take such a row has its own way of saying so.
         return False
     finally:
         model.train(was_training)

@@ -26,15 +26,15 @@ def read_json(path: Path) -> Iterator[Record]:
 
 
 def starts_as_json(path: Path) -> bool:
-    """Whether it opens with an array of objects, or with an object that ends its line."""
+    """Whether it opens with an array of objects, or with a line that is one object."""
     cursor = _Cursor(path)
     try:
         if cursor.take("["):
             return bool(cursor.record().fields) and cursor.peek() in (",", "]")
         first = cursor.record()
+        return cursor.where == first.where and (not cursor.peek() or cursor.where != first.where)
     except FormatError:
         return False
-    return cursor.peek() in ("", "{") or cursor.where != first.where
 
 
 def parse_cell(text: str, where: str, name: str) -> Any:

@@ -51,7 +51,8 @@ def _read(path: Path, take: Callable[[TextIO], str]) -> Iterator[str]:
             while text := take(file):
                 if broken := _NOT_TEXT.search(text):
                     line += text.count("\n", 0, broken.start())
-                    raise FormatError(f"{path}, line {line}: {complaint}")
+                    nul = " It has a NUL character." * (broken[0] == "\0")
+                    raise FormatError(f"{path}, line {line}: {complaint}{nul}")
                 line += text.count("\n")
                 yield text
     except UnicodeError:

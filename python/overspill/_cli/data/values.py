@@ -31,6 +31,8 @@ class Values:
 
     def text(self, name: str) -> str:
         value = self.get(name)
+        if not self.has(name):
+            raise self.error(f'there is no "{name}" field')
         if not is_text(value):
             raise self.error(f'"{name}" is {shown(value)}, which is not text. Give it as a string.')
         return str(value)

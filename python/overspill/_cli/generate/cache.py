@@ -11,9 +11,13 @@ class KeptCache:
     def __init__(self) -> None:
         self._cache: Any = None
         self._tokens: list[int] = []
+        self._name = ""
 
-    def keep(self, cache: Any, tokens: list[int]) -> None:
+    def keep(self, outputs: Any, tokens: list[int]) -> None:
         """Recurrent state is not kept, since not all models can add several tokens to it."""
+        # transformers is renaming it.
+        self._name = "cache" if "cache" in outputs else "past_key_values"
+        cache = outputs.get(self._name)
         plain = type(cache) is DynamicCache and all(
             type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers
         )
@@ -34,4 +38,4 @@ class KeptCache:
             if any(cache.is_sliding):
                 return {}
             cache.crop(-surplus)
-        return {"past_key_values": cache}
+        return {self._name: cache}

@@ -74,7 +74,7 @@ class Writer:
         whole = outputs.sequences[0].tolist()
         # A draft starts each reply with an empty cache, so the main model must too.
         if not self._models.assistance:
-            self._kept.keep(getattr(outputs, "past_key_values", None), whole)
+            self._kept.keep(outputs, whole)
         new = whole[len(prompt) :]
         stops = model.generation_config.eos_token_id
         if len(new) >= most and new[-1] not in (stops if isinstance(stops, list) else [stops]):

@@ -64,6 +64,7 @@ def prepare(settings: TrainSettings, device: torch.device) -> Job:
 def _with_lora(base: Any, settings: TrainSettings) -> Any:
     assert settings.lora is not None
     alpha = settings.lora_alpha or 2 * settings.lora
+    torch.manual_seed(settings.seed)
     model = adapters.add_lora(base, settings.lora, alpha, settings.adapted_layers)
     if settings.merge and adapters.adapts_a_tied_weight(model):
         raise Error(

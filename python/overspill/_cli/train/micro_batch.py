@@ -1,6 +1,7 @@
 """Choosing the micro-batch. Each one pays for all the transfers, so larger is faster."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,9 @@ FEWEST_STEPS = 50
 _MOST_TOKENS = {"cuda": 65536, "cpu": 4096}
 _SHARE_KEPT_BY_AUTO = 0.25  # An automatic GPU budget gives way to activations, down to this.
 _USABLE_SHARE = 0.8  # The rest is lost to fragmentation.
-_MOST_TRIALS = 3
+_MOST_TRIALS = 5
+_MOST_GROWTH = 4  # From one trial to the next, beyond what is known to be safe.
+_CLOSE_ENOUGH = 1.1
 
 
 def free_bytes(device: torch.device) -> int:
@@ -63,18 +66,28 @@ def choose_batch(model: Any, rows: Rows, settings: TrainSettings, free: int) -> 
 
 
 def largest_that_fits(peak_bytes: Callable[[int], float], room: float, most: int) -> int:
-    """A peak grows no faster than the batch, so each trial shows a larger size that is safe."""
-    fitted = size = 1
+    """Each trial is a pass over the weights, so this stops when it is close."""
+    safe = size = 1
+    earlier: tuple[int, float] | None = None
     for _ in range(_MOST_TRIALS):
-        if size == most:
+        if safe >= most:
             break
-        peak = peak_bytes(size)
-        if peak > room:
-            return fitted
-        fitted, size = size, min(most, int(size * room / max(peak, 1)))
-        if size == fitted:
+        if (peak := max(peak_bytes(size), 1)) > room:
+            most = size - 1
+            likely = (safe + size) // 2
+        else:
+            # A peak grows no faster than the batch, so this much needs no trial.
+            safe = min(most, int(size * room / peak))
+            # Part of it does not grow at all, so more may fit.
+            likely = 2
+            if earlier is not None:
+                for_a_row = max(peak - earlier[1], 1) / (size - earlier[0])
+                likely = min(size * _MOST_GROWTH, size + int((room - peak) / for_a_row))
+            earlier = size, peak
+        size = min(most, max(safe, likely))
+        if earlier is None or size <= earlier[0] * _CLOSE_ENOUGH:
             break
-    return size
+    return safe
 
 
 def _gpu_peak(model: Any, rows: Rows, count: int) -> float:
@@ -85,7 +98,8 @@ def _gpu_peak(model: Any, rows: Rows, count: int) -> float:
     before = torch.cuda.memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
     try:
-        with torch.random.fork_rng([device]):
+        with torch.random.fork_rng([device]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "GPU memory ran out")
             accumulate(model, [collate([row] * count)])
         return torch.cuda.max_memory_allocated(device) - before
     except torch.OutOfMemoryError:

@@ -1,0 +1,79 @@
+"""A tiny chat model, and calling the command in this process."""
+
+import json
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+from typer.testing import CliRunner
+
+from overspill._cli.main import app
+from support import llama
+
+CHATML = (
+    "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<stop>{{ '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+)
+load = transformers.AutoModelForCausalLM.from_pretrained
+
+
+def chat_tokenizer(template=CHATML):
+    words = tokenizers.ByteLevelBPETokenizer()
+    words.train_from_iterator(
+        ["user assistant system Where is door? It is on floor. yes"] * 2,
+        vocab_size=300,
+        special_tokens=["<end>", "<start>", "<stop>"],
+        show_progress=False,
+    )
+    backend = tokenizers.Tokenizer.from_str(words.to_str())
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<end>", chat_template=template
+    )
+
+
+def save_chat_model(folder="model", model=None, template=CHATML):
+    model = model or llama(layers=2)
+    model.generation_config.eos_token_id = 0
+    model.save_pretrained(folder)
+    chat_tokenizer(template).save_pretrained(folder)
+
+
+def turns(*contents):
+    return [{"role": ("user", "assistant")[i % 2], "content": c} for i, c in enumerate(contents)]
+
+
+def write_lines(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+
+
+def overspill(*arguments, typed=None):
+    return CliRunner().invoke(app, list(arguments), input=typed)
+
+
+def flags_of(budgets):
+    return [f"--{name}={value}" for name, value in budgets.items()]
+
+
+def result_of(run):
+    assert run.exit_code == 0, run.stderr or run.exception
+    return json.loads(run.stdout)
+
+
+def answer_loss(model, conversations):
+    """The mean over all answers' tokens, with each conversation run alone in plain transformers."""
+    tokenizer, total, count = chat_tokenizer(), 0, 0
+    for messages in conversations:
+        tokens, labels = [], []
+        for message in messages:
+            opening = tokenizer.encode(f"<start>{message['role']}\n")
+            body = tokenizer.encode(message["content"] + "<stop>")
+            tokens += opening + body + tokenizer.encode("\n")
+            counted = body if message["role"] == "assistant" else [-100] * len(body)
+            labels += [-100] * len(opening) + counted + [-100]
+        logits = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, :-1]
+        total += torch.nn.functional.cross_entropy(
+            logits, torch.tensor(labels[1:]), reduction="sum"
+        )
+        count += sum(label >= 0 for label in labels)
+    return total / count

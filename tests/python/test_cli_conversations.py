@@ -1,0 +1,325 @@
+"""`overspill train` on conversations: packing, evaluation, metrics, LoRA and the micro-batch."""
+
+import json
+import math
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers as hf
+
+import overspill as library
+from cli_support import (
+    answer_loss,
+    flags_of,
+    load,
+    overspill,
+    result_of,
+    save_chat_model,
+    turns,
+    write_lines,
+)
+from overspill._cli.train import command, micro_batch
+from overspill._cli.train.metrics import Metrics
+from overspill._cli.train.progress import Progress
+from overspill._hf.packing import keeps_sequences_apart
+from support import assert_same_weights, llama
+
+# Answers of very different lengths, so that a mean of means would be wrong.
+CHATS = [
+    turns(
+        f"Where is door {i}?",
+        "It is on floor" + f" {i}" * (1 + i * i % 11),
+        *["?", "yes"] * (i % 2),
+    )
+    for i in range(8)
+]
+OTHERS = [turns(f"Where is {i}?", "yes " * i) for i in range(1, 6)]
+# Each step is the whole file, so the order of the rows does not matter.
+WHOLE_FILE = ["--batch=2", "--accum=8", "--warmup=0", "--schedule=constant", "--weight-decay=0"]
+SMALL = {"vocab_size": 384, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_chat_model()
+    write_lines("data.jsonl", [{"messages": messages} for messages in CHATS])
+    write_lines("eval.jsonl", [{"messages": messages} for messages in OTHERS])
+
+
+def train(*flags):
+    defaults = ["--data=data.jsonl", "--out=out", "--seq=96", "--device=cpu", "--json"]
+    return overspill("train", "model", *defaults, *flags)
+
+
+def metrics():
+    return [json.loads(line) for line in Path("out/metrics.jsonl").read_text().splitlines()]
+
+
+def train_plainly(model, steps, rate):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rate, weight_decay=0)
+    for _ in range(steps):
+        loss = answer_loss(model, CHATS)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        yield {
+            "loss": loss.item(),
+            "grad_norm": norm.item(),
+            "eval_loss": answer_loss(model, OTHERS).item(),
+        }
+
+
+@pytest.mark.parametrize("packing", ["--packing", "--no-packing"])
+def test_packed_and_padded_rows_match_a_plain_loop(tight, packing):
+    save_chat_model(model=llama(layers=3))
+    flags = ["--steps=3", "--lr=1e-4", "--eval-data=eval.jsonl", "--eval-every=1", packing]
+    run = train(*flags_of(tight), *WHOLE_FILE, *flags)
+    result, plain = result_of(run), load("model")
+    assert ("packed into" in run.stderr) == (packing == "--packing")
+    assert "door 0?<stop>\n    <start>assistant\n    ⟦It is on floor 0<stop>⟧\n" in run.stderr
+    for step, (line, expected) in enumerate(
+        zip(metrics(), train_plainly(plain, 3, 1e-4), strict=True), 1
+    ):
+        assert line == pytest.approx(expected | {"step": step, "learning_rate": 1e-4}, rel=2e-5)
+    assert result["losses"] == [line["loss"] for line in metrics()]
+    assert result["eval_losses"] == [line["eval_loss"] for line in metrics()]
+    assert result["report"]["moved_bytes"]["disk_written"] > 0
+    assert_same_weights(load("out"), plain, atol=5e-5)
+    stop = hf.AutoTokenizer.from_pretrained("out").convert_tokens_to_ids("<stop>")
+    assert stop in load("out").generation_config.eos_token_id
+
+
+def bloom():
+    return hf.BloomForCausalLM(hf.BloomConfig(**SMALL))
+
+
+def test_a_model_that_would_leak_is_padded():
+    save_chat_model(model=bloom())
+    run = train(*WHOLE_FILE, "--steps=1")
+    assert "padded row of its own" in run.stderr
+    expected = answer_loss(load("model"), CHATS).item()
+    assert result_of(run)["losses"] == pytest.approx([expected], rel=1e-6)
+
+
+def faintly_leaking():
+    """Its logits are right to within rounding."""
+    model = llama(layers=1)
+    model.model.norm.register_forward_hook(lambda _, __, out: out + 1e-6 * out.roll(1, 1))
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("make", "is_safe"),
+    [
+        (lambda: llama(layers=2), True),
+        (
+            lambda: hf.MistralForCausalLM(
+                hf.MistralConfig(
+                    **SMALL, num_key_value_heads=1, intermediate_size=32, sliding_window=4
+                )
+            ),
+            True,
+        ),
+        (lambda: hf.MambaForCausalLM(hf.MambaConfig(**SMALL, state_size=4)), False),
+        (
+            lambda: hf.RobertaForCausalLM(
+                hf.RobertaConfig(**SMALL, is_decoder=True, intermediate_size=32)
+            ),
+            False,
+        ),
+        (faintly_leaking, False),
+    ],
+    ids=["llama", "sliding", "recurrent", "offset positions", "faint leak"],
+)
+def test_the_trial_of_packing(make, is_safe, dtype, device):
+    model = library.offload(make().to(dtype), device=device).train()
+    state = torch.get_rng_state()
+    assert keeps_sequences_apart(model, torch.arange(5, 10, device=device), 64) == is_safe
+    assert model.training
+    assert torch.get_rng_state().equal(state)
+    assert all(p.grad is None for p in model.parameters())
+
+
+def test_the_defaults_are_one_epoch_of_warm_up_and_cosine_decay_and_a_picture():
+    pytest.importorskip("matplotlib")
+    run = train("--no-packing", "--eval-data=0.25", "--warmup=2", "--eval-every=4")
+    assert result_of(run)["batch"] == 1
+    assert "Held out 2 of 8" in run.stderr
+    assert "Chose --batch 1: a larger one would leave the run fewer" in run.stderr
+    assert "few steps" in run.stderr
+    shares = [0.5, 1] + [(1 + math.cos(math.pi * i / 4)) / 2 for i in range(4)]
+    assert [line["learning_rate"] for line in metrics()] == pytest.approx(
+        [2e-5 * s for s in shares]
+    )
+    assert [line["step"] for line in metrics() if "eval_loss" in line] == [4, 6]
+    assert Path("out/metrics.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_evaluating_changes_nothing_even_with_dropout():
+    config = hf.GPT2Config(vocab_size=384, n_embd=32, n_layer=1, n_head=2, n_positions=96)
+    save_chat_model(model=hf.GPT2LMHeadModel(config))
+    flags = ["--steps=3", "--batch=1", "--lr=1e-3"]
+    alone = result_of(train(*flags))
+    watched = result_of(train(*flags, "--eval-data=eval.jsonl", "--eval-every=1"))
+    assert watched["losses"] == alone["losses"]
+    assert watched["eval_losses"][-1] == pytest.approx(answer_loss(load("out"), OTHERS).item())
+    assert len(metrics()) == 3, "a new run starts the file again"
+
+
+def test_a_run_can_go_on_from_its_progress(monkeypatch):
+    flags = ["--steps=5", "--batch=3", "--no-packing", "--lr=0"]
+    expected = result_of(train(*flags))["losses"]
+    start = command._start
+
+    def resumed(*arguments):
+        progress = start(*arguments)
+        for rows, loss in zip([3, 3, 2, 3], expected, strict=False):
+            progress.count_step(rows, loss, skipped=False)
+        return Progress(**json.loads(json.dumps(vars(progress))))
+
+    monkeypatch.setattr(command, "_start", resumed)
+    assert result_of(train(*flags))["losses"] == expected
+    assert [line["loss"] for line in metrics()] == expected
+
+
+def test_a_line_that_a_crash_cut_short_is_dropped(tmp_path):
+    Path("metrics.jsonl").write_text('{"step": 1, "loss": 2}\n{"step": 2, "lo')
+    log = Metrics(tmp_path, after_step=2)
+    log.append(2, {"loss": math.nan})
+    assert list(log) == [{"step": 1, "loss": 2}, {"step": 2, "loss": None}]
+
+
+def test_what_is_left_out_or_cut_is_counted():
+    rows = [CHATS[0], turns("?"), turns("?", " "), turns("? " * 99, "yes"), turns("?", "yes " * 99)]
+    write_lines("data.jsonl", [{"messages": messages} for messages in rows] + [{"text": ""}])
+    shown = train("--steps=1").stderr
+    assert "Left out 2 rows that have no answer (the first: data.jsonl, line 2)" in shown
+    assert (
+        "Left out 1 rows with no answer within --seq, 96 tokens (the first: data.jsonl, line 4)"
+        in shown
+    )
+    assert (
+        "Cut the end off 1 rows longer than --seq, 96 tokens (the first: data.jsonl, line 5)"
+        in shown
+    )
+    assert "Left out 1 rows whose text is empty" in shown
+
+
+def test_without_seq_a_long_conversation_is_kept_whole():
+    chats = [turns("?", "yes " * 300)]
+    write_lines("data.jsonl", [{"messages": chats[0]}])
+    run = overspill("train", "model", "--data=data.jsonl", "--out=out", "--device=cpu", "--json")
+    expected = answer_loss(load("model"), chats).item()
+    assert result_of(run)["losses"] == pytest.approx([expected], rel=1e-5)
+
+
+def test_lora_matches_plain_peft_and_merges_within_the_budgets(tight, monkeypatch, tmp_path):
+    save_chat_model(model=llama(tied=False))
+    models, start = [], command._start
+    monkeypatch.setattr(
+        command, "_start", lambda job, *rest: models.append(job.model) or start(job, *rest)
+    )
+    result = result_of(train(*flags_of(tight), *WHOLE_FILE, "--steps=3", "--lora=4", "--merge"))
+    assert result["report"]["placement_bytes"]["weights"]["disk"] > 0
+    assert result["report"]["moved_bytes"]["disk_written"] == 0
+    after_merging = library.report(models[0])
+    assert after_merging.peak_bytes["ram"] <= after_merging.budget_bytes["ram"]
+
+    base = load("model")
+    torch.manual_seed(0)
+    plain = peft.get_peft_model(
+        base, peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear")
+    )
+    expected = [line["loss"] for line in train_plainly(plain, 3, 1e-4)]
+    assert result["losses"] == pytest.approx(expected, rel=1e-5)
+    assert expected[-1] < expected[0] - 1e-3
+
+    monkeypatch.chdir(tmp_path / "out")
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")
+    assert not any("lm_head.lora" in name for name, _ in adapted.named_parameters())
+    assert_same_weights(adapted, plain, atol=2e-5)
+    assert_same_weights(load("."), adapted.merge_and_unload())
+
+
+def test_lora_targets_and_alpha():
+    result_of(train("--steps=1", "--lora=2", "--lora-alpha=3", "--lora-targets=q_proj, v_proj"))
+    config = peft.PeftConfig.from_pretrained("out")
+    assert (config.r, config.lora_alpha, set(config.target_modules)) == (2, 3, {"q_proj", "v_proj"})
+    assert "already holds an adapter" in train("--steps=1").stderr
+    assert "is an adapter" in overspill("train", "out", "--data=data.jsonl", "--out=new").stderr
+
+
+@pytest.mark.filterwarnings(
+    "ignore:Model has `tie_word_embeddings", "ignore:Model with `tie_word_embeddings"
+)
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (
+            ["--lora-targets=q_proj,v_prog"],
+            "no layer named v_prog. Give --lora-targets some of: down_proj",
+        ),
+        (["--lora-targets=mlp"], "PEFT cannot adapt"),
+        (["--lora-targets=lm_head", "--merge"], "--merge would change both"),
+        (["--out=model"], "already holds a full model"),
+    ],
+)
+def test_mistakes_with_lora(flags, message):
+    run = train("--lora=2", *flags)
+    assert run.exit_code == 2
+    assert message in run.stderr
+    assert not Path("out").exists()
+
+
+def test_missing_extras(monkeypatch):
+    for name in ("peft", "pyarrow", "matplotlib.figure"):
+        monkeypatch.setitem(sys.modules, name, None)
+    Path("data.parquet").write_bytes(b"PAR1")
+    for flag, extra in [("--lora=2", "lora extra"), ("--data=data.parquet", "parquet extra")]:
+        run = train(flag)
+        assert (run.exit_code, extra in run.stderr, "Loading" in run.stderr) == (2, True, False)
+    run = train("--steps=1")
+    assert (run.exit_code, "Skipped out/metrics.png" in run.stderr) == (0, True)
+
+
+def test_conversations_need_a_template():
+    Path("model/chat_template.jinja").unlink()
+    run = train()
+    assert run.exit_code == 2
+    assert "data.jsonl, line 1: this is a conversation, and the model has no chat" in run.stderr
+    assert "Loading" not in run.stderr
+
+
+def test_choosing_the_batch_leaves_no_trace(tight):
+    config = hf.GPT2Config(vocab_size=384, n_embd=32, n_layer=1, n_head=2, n_positions=96)
+    save_chat_model(model=hf.GPT2LMHeadModel(config))
+    flags = [*flags_of(tight), "--steps=2", "--lr=1e-3"]
+    chosen = result_of(train(*flags))
+    assert chosen["batch"] > 1
+    given = result_of(train(*flags, f"--batch={chosen['batch']}"))
+    assert given["losses"] == pytest.approx(chosen["losses"], rel=1e-6)
+
+
+def test_the_batch_is_smaller_when_memory_is_short(device, monkeypatch):
+    monkeypatch.setattr("overspill._cli.train.job.free_bytes", lambda _: 2**20)
+    run = train("--steps=1", f"--device={device}")
+    assert result_of(run)["batch"] == 1
+    assert "the largest whose activations fit" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("fixed", "each", "floor"),
+    [(0, 10, 0), (100, 20, 0), (400, 1, 0), (700, 9, 0), (990, 10, 0), (2000, 1, 0), (0, 45, 600)],
+)
+def test_the_search_gets_close_and_never_chooses_what_does_not_fit(fixed, each, floor):
+    def peak(size):
+        return max(floor, fixed + size * each)
+
+    best = max(size for size in range(1, 65) if size == 1 or peak(size) <= 1000)
+    assert 0.75 * best <= micro_batch.largest_that_fits(peak, 1000, 64) <= best
