@@ -60,6 +60,7 @@ def main() -> None:
 
     heading("On your own data")
     print(f".venv/bin/overspill train {MODEL} --data your-file.txt --out your-model")
+    print(".venv/bin/overspill generate your-model --prompt 'Some text to continue'")
 
 
 if __name__ == "__main__":

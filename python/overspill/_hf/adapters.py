@@ -84,7 +84,7 @@ def load_adapter(model: Any, folder: str) -> Any:
         raise FormatError(f"{folder} has no adapter_model.safetensors")
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*missing adapter keys")
+            warnings.filterwarnings("ignore", ".*(missing|unexpected) adapter keys")
             adapted = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
         # That call carries on with part of an adapter, and only this one tells.
         result = adapted.load_adapter(folder, "default", torch_device="cpu")

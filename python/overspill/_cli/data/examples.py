@@ -1,10 +1,12 @@
 """The two kinds of thing to train on."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 Message = dict[str, Any]
 _PIECE_CHARACTERS = 1 << 16  # A tokenizer takes about a hundred bytes for each character given.
+_LONE_SPACE = re.compile(r"(?<=\S) (?=\S)")
 
 
 class Document(NamedTuple):
@@ -38,8 +40,8 @@ def in_pieces(blocks: Iterable[str]) -> Iterator[str]:
         rest, start = rest + block, 0
         while len(rest) - start > 2 * _PIECE_CHARACTERS:
             limit = start + 2 * _PIECE_CHARACTERS
-            space = rest.find(" ", start + _PIECE_CHARACTERS, limit)
-            end = limit if space < 0 else space
+            space = _LONE_SPACE.search(rest, start + _PIECE_CHARACTERS, limit)
+            end = space.start() if space else limit
             yield rest[start:end]
             start = end
         rest = rest[start:]

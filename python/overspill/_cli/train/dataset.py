@@ -72,7 +72,7 @@ class DataFiles:
         count, has_text = 0, False
         for count, example in enumerate(read_examples(path, self._settings.text_field, Tally()), 1):
             if not isinstance(example, Conversation):
-                has_text |= any(example.pieces)
+                has_text |= sum(map(len, example.pieces)) > 0
             elif count <= _EXAMPLES_TRIED_FIRST or not has_text:
                 has_text |= len(self._encoder.conversation(example)) > 0
         if not has_text:
