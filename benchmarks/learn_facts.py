@@ -30,8 +30,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = Path(__file__).parents[1] / "examples/island.jsonl"
 HELD_OUT = DATA.with_name("island-eval.jsonl")
 FACTS = ["Pebble", "7:40", "skarls", "Teasel", "plum soup", "312", "purple otter", "October"]
-SEQ, EPOCHS = 256, 4
-RUNS = {"full": (2e-4, None, "900MiB"), "lora": (1e-3, 16, "400MiB")}  # Rate, rank and RAM.
+SEQ = 256
+# Epochs, rate, rank and RAM.
+RUNS = {"full": (4, 2e-4, None, "900MiB"), "lora": (8, 1e-3, 16, "400MiB")}
 
 
 def overspill(*arguments: object) -> dict[str, Any]:
@@ -93,9 +94,9 @@ def main() -> None:
             if name == "before":
                 print(f"before: {facts_known(MODEL)} of {len(FACTS)} facts", flush=True)
                 continue
-            (rate, rank, ram), out = RUNS[name], Path(folder, name)
+            (epochs, rate, rank, ram), out = RUNS[name], Path(folder, name)
             flags = [f"--data={DATA}", f"--eval-data={HELD_OUT}", f"--out={out}", f"--ram={ram}"]
-            flags += [f"--seq={SEQ}", f"--epochs={EPOCHS}", f"--lr={rate}", "--eval-every=7"]
+            flags += [f"--seq={SEQ}", f"--epochs={epochs}", f"--lr={rate}", "--eval-every=7"]
             result = overspill(
                 "train", MODEL, *flags, "--dtype=float32", *[f"--lora={rank}"] * bool(rank)
             )

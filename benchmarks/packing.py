@@ -36,10 +36,10 @@ def compare(name: str) -> str:
         plain = transformers.AutoModelForCausalLM.from_config(tiny_config(name)).eval()
         with torch.no_grad():
             logits = [plain(input_ids=s[None], use_cache=False).logits[0, :-1] for s in sequences]
-            changed = torch.cat([sequences[0][:-1], sequences[0][-1:] + 1])
-            again = plain(input_ids=changed[None], use_cache=False).logits[0, :-1]
+            longer = torch.cat(sequences[:2])
+            again = plain(input_ids=longer[None], use_cache=False).logits[0, : len(logits[0])]
         if not torch.allclose(again, logits[0], atol=1e-5):
-            return "sees later tokens in plain PyTorch"
+            return "is not causal in plain PyTorch"
         targets = torch.cat([tokens[1:] for tokens in sequences])
         expected = torch.nn.functional.cross_entropy(torch.cat(logits), targets).item()
     except Exception:

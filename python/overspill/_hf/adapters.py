@@ -37,8 +37,7 @@ def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str]) -> Any
             warnings.filterwarnings("ignore", "fan_in_fan_out")
             return peft.get_peft_model(model, config)
     except (ValueError, TypeError) as error:
-        cause = first_line(error)[:200]
-        raise Error(f"PEFT cannot adapt these layers: {cause} {choices}") from error
+        raise Error(f"PEFT cannot adapt these layers: {first_line(error)} {choices}") from error
 
 
 def _choices(model: Any) -> str:

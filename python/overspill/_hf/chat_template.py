@@ -76,6 +76,8 @@ class ChatTemplate:
             parts = self.render(marked, tools).split(_MARKER)
         except FormatError:
             # A tool's result may be refused without the call before it.
+            if not messages[index].get("tool_calls"):
+                raise _cannot_find(index) from None
             parts = self.render(marked[: index + 1], tools).split(_MARKER)
         if len(parts) != 2:
             raise _cannot_find(index)
@@ -110,10 +112,9 @@ class ChatTemplate:
         """Some templates drop calls to tools, and some put the results inside the answer."""
         earlier, message = messages[:index], messages[index]
         bare = {key: value for key, value in message.items() if key != "tool_calls"}
+        with_call = self.render([*earlier, message], tools)
         try:
-            is_dropped = self.render([*earlier, bare], tools) == self.render(
-                [*earlier, message], tools
-            )
+            is_dropped = self.render([*earlier, bare], tools) == with_call
         except FormatError:  # It refuses a message with neither content nor a call.
             is_dropped = False
         if is_dropped:
