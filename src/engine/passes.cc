@@ -36,8 +36,10 @@ void Engine::Impl::adapt(bool pass_is_over) {
       tiers.budgeter().gpu_budget_is_outdated(pass_is_over)) {
     try {
       arrange();
-    } catch (const BudgetError&) {
+    } catch (const Error&) {
       // The other tiers have no room for the change, and the present arrangement may still do.
+      // A failure that has lost data is thrown again from here.
+      tiers.store().drain();
       tiers.restore_window();
     }
   }

@@ -1,6 +1,7 @@
 #include "plan/placement.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <utility>
 
@@ -12,6 +13,13 @@ namespace {
 
 // Moving something this small costs more in overhead than keeping it does in space.
 constexpr std::size_t kSmallBytes = 64 * kKiB;
+
+// Counting with this visits 0, a half, the quarters, the eighths and so on of a power of two.
+std::size_t bits_reversed(std::size_t value, std::size_t span) {
+  std::size_t reversed = 0;
+  for (; span > 1; span /= 2, value /= 2) reversed = 2 * reversed + value % 2;
+  return reversed;
+}
 
 // Things that take a home together.
 struct Item {
@@ -39,30 +47,25 @@ class Filler {
     for (Item& item : items) take(item);
   }
 
-  // Takes the same share of every stretch of `items`, so that the rest makes steady traffic.
+  // Takes the same share of every stretch of `items`, so that the rest makes steady traffic. The
+  // order of taking does not depend on the room, so a little more or less of it moves few items.
   void take_evenly(std::vector<Item> items) {
     for (Item& item : items) {
       if (item.bytes <= kSmallBytes && item.bytes <= room_ / 64) take(item);
     }
-    double total = 1;
-    for (const Item& item : items) total += static_cast<double>(item.bytes);
-    const double share = static_cast<double>(room_) / total;
-    double credit = 0;
-    for (Item& item : items) {
-      const auto bytes = static_cast<double>(item.bytes);
-      credit += bytes * share;
-      if (credit >= bytes / 2 && take(item)) credit -= bytes;
+    const std::size_t span = std::bit_ceil(items.size());
+    for (std::size_t turn = 0; turn < span; ++turn) {
+      const std::size_t index = bits_reversed(turn, span);
+      if (index < items.size()) take(items[index]);
     }
-    for (Item& item : items) take(item);
   }
 
  private:
-  bool take(Item& item) {
-    if (item.bytes > room_) return false;
+  void take(Item& item) {
+    if (item.bytes > room_) return;
     room_ -= item.bytes;
     for (Tier* home : item.homes) *home = tier_;
     item = {};
-    return true;
   }
 
   Tier tier_;

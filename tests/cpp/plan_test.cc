@@ -35,6 +35,31 @@ TEST(Placement, ResidentWeightsAreSpreadEvenly) {
   }
 }
 
+TEST(Placement, ALittleLessRoomMovesLittle) {
+  const Workload workload = equal_layers(300, Tier::kRam, true);
+  for (const std::size_t room : {1500 * kMiB, 2777 * kMiB, 4100 * kMiB}) {
+    const Placement before = place(workload, 0, room);
+    const Placement after = place(workload, 0, room - 30 * kMiB);
+    int moved = 0;
+    for (std::size_t i = 0; i < 300; ++i) {
+      moved += before.parameters[i].state != after.parameters[i].state ? 1 : 0;
+    }
+    EXPECT_EQ(moved, 3);
+  }
+}
+
+TEST(Placement, ActivationsGetRamBeforeStateAndRoomInTheWindow) {
+  Workload workload = equal_layers(10, Tier::kGpu, true);
+  const std::size_t window = place(workload, 40 * kMiB, 48 * kMiB).window_bytes;
+  workload.activation_pieces = 6;
+  workload.piece_bytes = 2 * kMiB;
+  workload.largest_activation_bytes = 4 * kMiB;
+  const Placement placement = place(workload, 40 * kMiB, 48 * kMiB);
+  EXPECT_EQ(std::ranges::count(placement.activation_pieces, Tier::kRam), 6);
+  EXPECT_EQ(placement.parameters.back().state.front(), Tier::kDisk);
+  EXPECT_GT(placement.window_bytes, window);
+}
+
 TEST(Placement, TheGpuTakesTheFirstParametersWholeAndStateSpillsFirst) {
   const Placement placement = place(equal_layers(10, Tier::kGpu, true), 40 * kMiB, 40 * kMiB);
   for (std::size_t i = 0; i < 10; ++i) {
