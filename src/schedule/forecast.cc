@@ -7,6 +7,7 @@ namespace {
 
 constexpr std::uint64_t kStep = UINT64_MAX;
 constexpr std::size_t kLongestHistory = std::size_t{1} << 18;
+constexpr std::size_t kStepsRemembered = 16;
 
 std::uint64_t event_of(std::size_t extent, bool backward) {
   return extent * 2 + (backward ? 1 : 0);
@@ -25,7 +26,13 @@ void Forecast::seed(const std::vector<std::size_t>& order) {
 
 void Forecast::observe(std::size_t extent, bool backward) { record(event_of(extent, backward)); }
 
-void Forecast::observe_step() { record(kStep); }
+void Forecast::observe_step() {
+  step_positions_.push_back(first_ + history_.size());
+  record(kStep);
+  if (step_positions_.size() <= kStepsRemembered) return;
+  step_positions_.pop_front();
+  while (first_ < step_positions_.front()) forget_oldest();
+}
 
 void Forecast::record(Event event) {
   // Following one earlier pass for as long as it matches tells apart the repeats within a step.
@@ -41,10 +48,12 @@ void Forecast::record(Event event) {
 void Forecast::append(Event event) {
   last_seen_[event] = first_ + history_.size();
   history_.push_back(event);
-  if (history_.size() > kLongestHistory) {
-    history_.pop_front();
-    expected_ = std::max(expected_, ++first_);
-  }
+  if (history_.size() > kLongestHistory) forget_oldest();
+}
+
+void Forecast::forget_oldest() {
+  history_.pop_front();
+  expected_ = std::max(expected_, ++first_);
 }
 
 std::vector<std::size_t> Forecast::next(std::size_t count) const {

@@ -26,9 +26,11 @@ class Forecast {
   using Event = std::uint64_t;
   void record(Event event);
   void append(Event event);
+  void forget_oldest();
 
   // Positions count from the start of time; `history_` holds those from `first_` on.
   std::deque<Event> history_;
+  std::deque<std::uint64_t> step_positions_;  // Of the latest steps.
   std::uint64_t first_ = 0;
   std::uint64_t expected_ = 0;  // The position of the event that is expected to recur next.
   std::unordered_map<Event, std::uint64_t> last_seen_;

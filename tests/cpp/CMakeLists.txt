@@ -2,8 +2,11 @@ find_package(GTest REQUIRED)
 
 add_executable(engine_tests
   fakes.cc
+  system_calls.cc
+  checksum_test.cc
   disk_test.cc
   engine_test.cc
+  fault_test.cc
   gpu_share_test.cc
   kernels_test.cc
   plan_test.cc
@@ -14,6 +17,9 @@ add_executable(engine_tests
 target_include_directories(engine_tests PRIVATE ../../src)
 target_compile_options(engine_tests PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(engine_tests PRIVATE overspill GTest::gmock GTest::gtest_main)
+foreach(call access fallocate fsync linkat pread pwrite rename)
+  target_link_options(engine_tests PRIVATE LINKER:--wrap=${call})
+endforeach()
 
 include(GoogleTest)
 gtest_discover_tests(engine_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
+#include <utility>
 
 #include "base/bytes.h"
 
@@ -42,7 +43,7 @@ void LateDisk::submit(IoOperation operation) {
   });
 }
 
-LateGpu::~LateGpu() { EXPECT_EQ(allocations_, 0) << "GPU memory leaked"; }
+LateGpu::~LateGpu() { EXPECT_TRUE(allocations_.empty()) << "GPU memory leaked"; }
 
 void LateGpu::run_late(ThreadPool& queue, std::function<void()> work) {
   queue.submit([this, work = std::move(work)] {
@@ -53,16 +54,30 @@ void LateGpu::run_late(ThreadPool& queue, std::function<void()> work) {
 
 void LateGpu::launch(std::function<void()> kernel) { run_late(compute_, std::move(kernel)); }
 
-GpuMemory LateGpu::memory() const { return {kGiB, kGiB}; }
+bool LateGpu::hold(std::size_t bytes) {
+  const std::size_t free_bytes = memory().free_bytes;
+  const std::scoped_lock lock(mutex_);
+  return bytes <= free_bytes + std::exchange(callers_bytes_, bytes);
+}
+
+GpuMemory LateGpu::memory() const {
+  const std::scoped_lock lock(mutex_);
+  std::size_t used = callers_bytes_;
+  for (const auto& [data, bytes] : allocations_) used += bytes;
+  return {total_bytes_, saturating_sub(total_bytes_, used)};
+}
 
 std::byte* LateGpu::allocate(std::size_t bytes) {
-  ++allocations_;
   // NaNs in every format, to show any read of memory that was never filled.
-  return static_cast<std::byte*>(std::memset(std::malloc(bytes), 0xff, bytes));
+  auto* data = static_cast<std::byte*>(std::memset(std::malloc(bytes), 0xff, bytes));
+  const std::scoped_lock lock(mutex_);
+  allocations_[data] = bytes;
+  return data;
 }
 
 void LateGpu::free(std::byte* data) noexcept {
-  --allocations_;
+  const std::scoped_lock lock(mutex_);
+  allocations_.erase(data);
   std::free(data);
 }
 

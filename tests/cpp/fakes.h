@@ -59,11 +59,14 @@ class LateDisk final : public IoBackend {
 // does not wait for it computes wrong values, and races under ThreadSanitizer.
 class LateGpu final : public Gpu {
  public:
-  explicit LateGpu(bool allows_pinning = true) : allows_pinning_(allows_pinning) {}
+  explicit LateGpu(bool allows_pinning = true, std::size_t total_bytes = std::size_t{1} << 30)
+      : allows_pinning_(allows_pinning), total_bytes_(total_bytes) {}
   ~LateGpu() override;
 
   // Queues the caller's own work on the compute stream.
   void launch(std::function<void()> kernel);
+  // Sets how much memory the caller holds, and returns whether the card had room for it.
+  bool hold(std::size_t bytes);
 
   [[nodiscard]] std::string name() const override { return "late"; }
   [[nodiscard]] GpuMemory memory() const override;
@@ -82,7 +85,10 @@ class LateGpu final : public Gpu {
   void run_late(ThreadPool& queue, std::function<void()> work);
 
   bool allows_pinning_;
-  std::atomic<int> allocations_ = 0;
+  std::size_t total_bytes_;
+  mutable std::mutex mutex_;
+  std::map<std::byte*, std::size_t> allocations_;
+  std::size_t callers_bytes_ = 0;
   Delays delays_;
   ThreadPool to_gpu_{"late-up", 1};
   ThreadPool from_gpu_{"late-down", 1};

@@ -45,21 +45,28 @@ struct Setting {
   bool serial = false;
   std::size_t threads = 2;
   LateDisk::Fault fault{};
+  DType moments = DType::kFloat32;
+  Offloading activations = Offloading::kNever;
+  // If set, the GPU budget is automatic, `gpu_bytes` is the card, and each step's passes take this.
+  std::vector<std::size_t> pass_bytes{};
 };
 
 class Job {
  public:
   explicit Job(const Setting& setting)
       : setting_(setting),
-        gpu_(setting.gpu_bytes > 0 ? new LateGpu(setting.pinning) : nullptr),
+        gpu_(setting.gpu_bytes > 0
+                 ? new LateGpu(setting.pinning,
+                               setting.gpu_bytes * (setting.pass_bytes.empty() ? 64 : 1))
+                 : nullptr),
         engine_(make_engine()) {}
 
   Weights train() {
     std::vector<ParameterId> ids(kParameters);
     std::iota(ids.begin(), ids.end(), 0);
-    engine_.prepare_training(ids, true);
+    engine_.prepare_training(ids, true, setting_.moments);
     for (int count = 1; count <= kSteps; ++count) {
-      for (int i = 0; i < kMicroBatches; ++i) forward_and_backward();
+      for (int i = 0; i < kMicroBatches; ++i) forward_and_backward(count);
       double squares = 0;
       for (const ParameterId id : ids) squares += std::pow(engine_.gradient_norm(id, 0), 2);
       std::vector<ParameterStep> steps;
@@ -70,6 +77,7 @@ class Job {
       }
       engine_.step(steps, 0);
       for (const ParameterId id : ids) engine_.clear_gradient(id);
+      gpu_budgets.push_back(engine_.report().budget_bytes["gpu"]);
       if (setting_.serial) engine_.synchronize();
     }
     Weights weights = initial_weights();
@@ -83,6 +91,8 @@ class Job {
 
   [[nodiscard]] Report report() const { return engine_.report(); }
 
+  std::vector<std::size_t> gpu_budgets;  // After each step.
+
  private:
   // The weights are in one fp32 file, at odd offsets.
   Engine make_engine() {
@@ -90,6 +100,8 @@ class Job {
     std::vector<ParameterSpec> specs;
     EngineOptions options{
         .budgets = {setting_.gpu_bytes, setting_.ram_bytes, {folder_ / "a", folder_ / "b"}}};
+    if (!setting_.pass_bytes.empty()) options.budgets.gpu_bytes.reset();
+    options.activations = setting_.activations;
     options.blocks.resize(kLayers);
     for (const auto& weight : initial_weights()) {
       options.blocks[specs.size() / kLayerElements.size()].push_back(specs.size());
@@ -110,16 +122,25 @@ class Job {
     gpu_ != nullptr ? gpu_->launch(kernel) : kernel();
   }
 
-  void forward_and_backward() {
+  void forward_and_backward(int step) {
+    if (!setting_.pass_bytes.empty()) {
+      const std::size_t bytes = setting_.pass_bytes[step - 1];
+      engine_.begin_pass({static_cast<double>(bytes), 0, true});
+      EXPECT_TRUE(gpu_->hold(bytes)) << "step " << step;
+    }
     ParameterId id = 0;
+    std::vector<std::shared_ptr<Activation>> offloaded(kParameters);
     for (std::size_t layer = 0; layer < kLayers; ++layer) {
       for (const Lease& weight : engine_.fetch_block(layer, {})) {
-        run([&kept = activations_[id++], data = weight.get()] {
-          std::memcpy(kept.data(), data, kept.size());
-        });
+        auto& kept = activations_[id];
+        run([&kept, data = weight.get()] { std::memcpy(kept.data(), data, kept.size()); });
+        offloaded[id] = engine_.offload_activation(kept.data(), kept.size(), 0);
+        if (offloaded[id++]) run([&kept] { std::ranges::fill(kept, std::byte{0xff}); });
       }
     }
     while (id-- > 0) {
+      if (offloaded[id]) engine_.restore_activation(*offloaded[id], activations_[id].data(), 0);
+      offloaded[id].reset();
       {
         const Lease weight = engine_.fetch_weight(id, Access::kRead, {.backward = true});
         run([&kept = activations_[id], data = weight.get()] {
@@ -199,6 +220,43 @@ TEST_P(EveryDType, PlacementOverlapAndDelayNeverChangeABit) {
 
 INSTANTIATE_TEST_SUITE_P(Training, EveryDType,
                          testing::Values(DType::kFloat32, DType::kBFloat16, DType::kFloat16));
+
+TEST(Training, OffloadedActivationsComeBackWhole) {
+  const Weights expected = Job({}).train();
+  for (const std::size_t gpu_bytes : {0 * kKiB, 128 * kKiB, 600 * kKiB}) {
+    for (const std::size_t ram_bytes : {900 * kKiB, 8 * kMiB}) {
+      SCOPED_TRACE(testing::Message() << "ram " << ram_bytes << ", gpu " << gpu_bytes);
+      Job job({.ram_bytes = ram_bytes,
+               .gpu_bytes = gpu_bytes,
+               .late_disk = true,
+               .activations = Offloading::kAlways});
+      EXPECT_TRUE(job.train() == expected);
+      Report report = job.report();
+      EXPECT_GT(report.placement_bytes["activations"][ram_bytes < kMiB ? "disk" : "ram"], 0);
+      EXPECT_LE(report.peak_bytes["ram"], ram_bytes);
+      EXPECT_LE(report.peak_bytes["gpu"], gpu_bytes);
+    }
+  }
+}
+
+TEST(Training, AnAutomaticBudgetFollowsThePassesAndChangesNoBit) {
+  Job job({.ram_bytes = 8 * kMiB,
+           .gpu_bytes = 4 * kMiB,
+           .activations = Offloading::kWhenShort,
+           .pass_bytes = {kMiB, kMiB, 3 * kMiB}});
+  EXPECT_TRUE(job.train() == Job({}).train());
+  EXPECT_THAT(job.gpu_budgets, testing::ElementsAre(testing::Gt(2800 * kKiB),
+                                                    testing::Gt(2800 * kKiB), testing::Lt(kMiB)));
+  EXPECT_GT(job.report().placement_bytes["activations"]["ram"], 0);
+}
+
+TEST(Training, ShortMomentsAreRoundedAlikeEverywhere) {
+  constexpr DType kShort = DType::kBFloat16;
+  const Weights expected = Job({.moments = kShort}).train();
+  EXPECT_FALSE(expected == Job({}).train());
+  EXPECT_TRUE(Job({.ram_bytes = 660 * kKiB, .moments = kShort}).train() == expected);
+  EXPECT_TRUE(Job({.gpu_bytes = 1200 * kKiB, .threads = 5, .moments = kShort}).train() == expected);
+}
 
 TEST(Training, AFailedTransferEndsInAnErrorOrTheRightResult) {
   const Weights expected = Job({}).train();

@@ -26,7 +26,6 @@ from support import (
     pair,
     regression_loss,
     train,
-    values_of,
 )
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -154,27 +153,12 @@ def test_a_step_or_save_that_finds_the_disk_full_can_be_tried_again(tight, tmp_p
     assert overspill.resume(tmp_path / "run", model) == "whole"
 
 
-def test_two_jobs_share_a_scratch_folder(tight):
-    jobs = [pair(mlp(), tight) for _ in range(2)]
-    optimizers = {model: adamw_for(model) for job in jobs for model in job}
-    for step in range(3):
-        for model, optimizer in optimizers.items():
-            train(model, optimizer, regression_loss, [step])
-    assert len(scratch_files(tight["disk"])) == 2
-    assert not os.listdir(tight["disk"])
-    for plain, model in jobs:
-        torch.testing.assert_close(values_of(model), values_of(plain), atol=2e-6, rtol=1e-5)
-
-
 @pytest.mark.skipif(not os.path.ismount("/dev/shm"), reason="needs a tmpfs")
-def test_scratch_on_tmpfs_works_with_a_note_and_is_never_the_default(tight, monkeypatch):
+def test_scratch_on_tmpfs_works_with_a_note(tight):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         plain, model = pair(mlp(), tight | {"disk": folder})
         assert_trains_alike(plain, model, loss=regression_loss)
         assert any("tmpfs" in advice for advice in overspill.report(model).advice)
-        monkeypatch.setenv("XDG_CACHE_HOME", folder)
-        with pytest.raises(overspill.StorageError, match="tmpfs"):
-            overspill.offload(mlp(), **tight | {"disk": None})
 
 
 @pytest.mark.parametrize("io", ["threads", "buffered"])

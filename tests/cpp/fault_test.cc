@@ -1,0 +1,268 @@
+// A step and a save, with each of their I/O calls spoiled in turn.
+
+#include <fcntl.h>
+#include <gtest/gtest.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <sstream>
+
+#include "base/bytes.h"
+#include "checkpoint/checkpoint_file.h"
+#include "fakes.h"
+#include "overspill/engine.h"
+#include "overspill/error.h"
+#include "system_calls.h"
+
+namespace overspill {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::size_t kElements = 5000;
+const std::vector<ParameterId> kIds{0, 1};
+
+// Weights, gradients and state are all on disk. A weight's gradient is the weight itself.
+class SpilledJob {
+ public:
+  SpilledJob(const TemporaryFolder& folder, bool with_gpu)
+      : path_(folder / "run/checkpoint"), engine_(make_engine(folder, with_gpu)) {
+    std::vector<float> values(kElements);
+    for (const ParameterId id : kIds) {
+      for (std::size_t i = 0; i < kElements; ++i) values[i] = static_cast<float>(id + i % 97) - 40;
+      engine_.write(id, Field::kWeight, {values.data()}, 0);
+    }
+    engine_.prepare_training(kIds, true);
+  }
+
+  [[nodiscard]] int steps() const { return steps_; }
+
+  void step() {
+    std::vector<ParameterStep> updates;
+    for (const ParameterId id : kIds) {
+      engine_.clear_gradient(id);
+      const Lease weight = engine_.fetch_weight(id, Access::kRead, {});
+      engine_.accumulate_gradient(id, weight.get(), 0);
+      updates.push_back({id, {.lr = 0.5, .step = steps_ + 1}});
+    }
+    engine_.step(updates, 0);
+    ++steps_;
+  }
+
+  void save() {
+    CheckpointWriter writer(path_);
+    std::ostringstream manifest;
+    manifest << steps_;
+    for (const Section& each : engine_.save(contents(), &writer, 0)) {
+      manifest << ' ' << each.offset << ' ' << each.bytes << ' ' << each.checksum;
+    }
+    writer.commit(manifest.str());
+  }
+
+  void resume() {
+    const CheckpointReader reader(path_);
+    std::istringstream manifest(reader.manifest());
+    manifest >> steps_;
+    std::vector<Section> sections(contents().size());
+    for (Section& each : sections) manifest >> each.offset >> each.bytes >> each.checksum;
+    engine_.restore(contents(), sections, reader, 0);
+  }
+
+  std::vector<float> weights_after_three_steps() {
+    while (steps_ < 3) step();
+    const auto values = engine_.snapshot(kIds, Field::kWeight);
+    const auto* first = static_cast<const float*>(values.get());
+    return {first, first + kIds.size() * kElements};
+  }
+
+ private:
+  static Engine make_engine(const TemporaryFolder& folder, bool with_gpu) {
+    const std::size_t window = 2 * padded(kElements * sizeof(float));
+    const EngineOptions options{
+        .budgets = {window, 512 * kKiB + (with_gpu ? 0 : window), {folder / "scratch"}},
+        .blocks = {kIds}};
+    return {{{"first", kElements}, {"second", kElements}},
+            options,
+            hardware_with(with_gpu ? std::make_unique<LateGpu>() : nullptr,
+                          std::make_unique<LateDisk>())};
+  }
+
+  static std::vector<Values> contents() {
+    return {{"weights", kIds, Field::kWeight},
+            {"first moments", kIds, Field::kExpAvg},
+            {"second moments", kIds, Field::kExpAvgSq}};
+  }
+
+  std::string path_;
+  Engine engine_;
+  int steps_ = 0;
+};
+
+// Returns whether it ended without a StorageError. Anything else thrown fails the test.
+bool succeeds(const std::function<void()>& work) {
+  try {
+    work();
+    return true;
+  } catch (const StorageError&) {
+    return false;
+  }
+}
+
+class Faults : public testing::Test {
+ protected:
+  // Returns the step that the checkpoint was at.
+  int expect_a_good_checkpoint(const TemporaryFolder& folder) {
+    SpilledJob resumed(folder, false);
+    resumed.resume();
+    const int steps = resumed.steps();
+    EXPECT_EQ(resumed.weights_after_three_steps(), expected_);
+    EXPECT_TRUE(fs::is_empty(folder / "scratch"));
+    return steps;
+  }
+
+  TemporaryFolder reference_folder_;
+  std::vector<float> expected_ = SpilledJob(reference_folder_, false).weights_after_three_steps();
+};
+
+constexpr int kShort = -1;
+
+class EveryCall : public Faults, public testing::WithParamInterface<int> {};
+
+TEST_P(EveryCall, FailsInTurnAndNothingSavedIsLost) {
+  int failures = 0;
+  int turn = 0;
+  for (; !HasFailure(); ++turn) {
+    SCOPED_TRACE(turn);
+    const TemporaryFolder folder;
+    SpilledJob job(folder, turn % 2 == 1);
+    job.step();
+    job.save();
+    int seen = 0;
+    bool saved = false;
+    {
+      const Interception spoil([&](SystemCall& call) {
+        if (seen++ != turn) return 0;
+        if (GetParam() != kShort) return GetParam();
+        call.bytes = call.bytes > kPageBytes ? kPageBytes : call.bytes;
+        return 0;
+      });
+      saved = succeeds([&] {
+        job.step();
+        job.save();
+      });
+    }
+    if (seen <= turn) break;
+    failures += saved ? 0 : 1;
+
+    EXPECT_GE(expect_a_good_checkpoint(folder), saved ? 2 : 1);
+    EXPECT_EQ(std::distance(fs::directory_iterator(folder / "run"), {}), 1);
+    const bool went_on = succeeds([&] { EXPECT_EQ(job.weights_after_three_steps(), expected_); });
+    EXPECT_TRUE(went_on || !saved);
+  }
+  EXPECT_GT(turn, 40);
+  // Only a failed probe of what the system supports may go unreported.
+  EXPECT_TRUE(GetParam() == kShort ? failures == 0 : failures >= turn - 4)
+      << failures << " of " << turn;
+}
+
+INSTANTIATE_TEST_SUITE_P(Fault, EveryCall, testing::Values(ENOSPC, EIO, kShort));
+
+// A disk that keeps only what was synced when its power is cut.
+class VolatileDisk {
+ public:
+  VolatileDisk(int calls_before_the_cut, bool has_unnamed_files)
+      : calls_left_(calls_before_the_cut), has_unnamed_files_(has_unnamed_files) {}
+
+  int operator()(const SystemCall& call) {
+    if (call.name == "access") return has_unnamed_files_ ? 0 : ENOENT;
+    if (calls_left_-- <= 0) return EIO;
+    struct stat file {};
+    fstat(call.descriptor, &file);
+    if (call.name == "pwrite") unsynced_[file.st_ino].emplace_back(call.offset, call.bytes);
+    if (call.name == "fsync") unsynced_.erase(file.st_ino);
+    if (call.name == "fsync" && S_ISDIR(file.st_mode)) rename_is_unsynced_ = false;
+    rename_is_unsynced_ |= call.name == "rename";
+    return 0;
+  }
+
+  [[nodiscard]] bool rename_is_unsynced() const { return rename_is_unsynced_; }
+
+  void lose_unsynced_writes(const std::string& path) {
+    struct stat file {};
+    stat(path.c_str(), &file);
+    std::fstream contents(path, std::ios::in | std::ios::out | std::ios::binary);
+    for (const auto& [offset, bytes] : unsynced_[file.st_ino]) {
+      contents.seekp(static_cast<std::streamoff>(offset)) << std::string(bytes, '\0');
+    }
+  }
+
+ private:
+  int calls_left_;
+  bool has_unnamed_files_;
+  bool rename_is_unsynced_ = false;
+  std::map<ino_t, std::vector<std::pair<std::uint64_t, std::size_t>>> unsynced_;
+};
+
+class PowerLoss : public Faults, public testing::WithParamInterface<bool> {};
+
+TEST_P(PowerLoss, AtEveryCallOfASaveLeavesTheLastCompleteCheckpoint) {
+  for (int turn = 0; !HasFailure(); ++turn) {
+    SCOPED_TRACE(turn);
+    const TemporaryFolder folder;
+    const std::string path = folder / "run/checkpoint";
+    SpilledJob job(folder, false);
+    job.step();
+    job.save();
+    job.step();
+    fs::create_hard_link(path, folder / "earlier");
+    VolatileDisk disk(turn, GetParam());
+    bool saved = false;
+    {
+      const Interception cut(std::ref(disk));
+      saved = succeeds([&] { job.save(); });
+    }
+    disk.lose_unsynced_writes(path);
+    // A rename that was not synced may have reached the disk, or not.
+    EXPECT_GE(expect_a_good_checkpoint(folder), saved ? 2 : 1);
+    if (disk.rename_is_unsynced()) fs::rename(folder / "earlier", path);
+    EXPECT_GE(expect_a_good_checkpoint(folder), saved ? 2 : 1);
+    if (!saved) continue;
+    EXPECT_GT(turn, 15);
+    break;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(WithUnnamedFiles, PowerLoss, testing::Bool());
+
+TEST_F(Faults, ASaveRemovesWhatAKilledOneLeftAndNotOneInProgress) {
+  const TemporaryFolder folder;
+  const std::string abandoned = folder.write("run/checkpoint.draft-1", "half");
+  SpilledJob job(folder, false);
+  job.step();
+  const Interception no_unnamed_files(
+      [](SystemCall& call) { return call.name == "access" ? ENOENT : 0; });
+  CheckpointWriter other(folder / "run/checkpoint");
+  job.save();
+  EXPECT_FALSE(fs::exists(abandoned));
+  other.commit("the other");
+  EXPECT_EQ(CheckpointReader(folder / "run/checkpoint").manifest(), "the other");
+}
+
+TEST_F(Faults, TrainingAndSavingWorkWhereDirectIoAndReservingAreRefused) {
+  const TemporaryFolder folder;
+  const Interception refuse([](SystemCall& call) {
+    if (call.name == "fallocate") return EOPNOTSUPP;
+    const bool transfers = call.name == "pread" || call.name == "pwrite";
+    return transfers && (fcntl(call.descriptor, F_GETFL) & O_DIRECT) != 0 ? EINVAL : 0;
+  });
+  SpilledJob job(folder, true);
+  job.step();
+  job.save();
+  EXPECT_EQ(expect_a_good_checkpoint(folder), 1);
+}
+
+}  // namespace
+}  // namespace overspill
