@@ -8,7 +8,16 @@ from torch import nn
 
 import overspill
 from conftest import needs_gpu
-from support import adamw_for, assert_same_weights, seeded, train
+from support import (
+    adamw_for,
+    assert_same_weights,
+    assert_trains_alike,
+    mlp,
+    pair,
+    regression_loss,
+    seeded,
+    train,
+)
 
 MIB = 2**20
 WIDTH = 2048
@@ -59,3 +68,18 @@ def test_it_takes_what_activations_leave_and_gives_it_back_for_a_longer_batch(sm
     assert held[0] > 600 * MIB
     assert held[1] < held[0] - 400 * MIB
     assert_same_weights(model, plain, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:GPU memory ran out")
+def test_the_step_after_running_out_of_gpu_memory_is_right():
+    plain, model = pair(mlp(), {"device": "cuda"})
+
+    def run(model):
+        optimizer = adamw_for(model)
+        train(model, optimizer, regression_loss, range(1))
+        too_much = model[5].register_forward_hook(lambda *_: torch.empty(2**42, device="cuda"))
+        with too_much, pytest.raises(torch.OutOfMemoryError):
+            regression_loss(model, 1)
+        return train(model, optimizer, regression_loss, range(1, 4))
+
+    assert_trains_alike(plain, model, run)
