@@ -31,7 +31,7 @@ static_assert(sizeof(Header) == kPageBytes);
 
 }  // namespace
 
-CheckpointWriter::CheckpointWriter(const std::string& path) : draft_(path), end_(kPageBytes) {
+CheckpointWriter::CheckpointWriter(const std::string& path) : draft_(path) {
   if (select_caching() == Caching::kDirectIfPossible) draft_.file().try_direct();
 }
 

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "base/bytes.h"
 #include "io/draft.h"
 #include "overspill/types.h"
 
@@ -27,7 +28,7 @@ class CheckpointWriter {
 
  private:
   Draft draft_;
-  std::uint64_t end_;
+  std::uint64_t end_ = kPageBytes;
 };
 
 // Throws FormatError if the header or manifest is damaged or too new, and StorageError.

@@ -23,7 +23,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::size_t kElements = 5000;
-const std::vector<ParameterId> kIds{0, 1};
+constexpr std::array<ParameterId, 2> kIds{0, 1};
 
 // Weights, gradients and state are all on disk. A weight's gradient is the weight itself.
 class SpilledJob {
@@ -83,7 +83,7 @@ class SpilledJob {
     const std::size_t window = 2 * padded(kElements * sizeof(float));
     const EngineOptions options{
         .budgets = {window, 512 * kKiB + (with_gpu ? 0 : window), {folder / "scratch"}},
-        .blocks = {kIds}};
+        .blocks = {{0, 1}}};
     return {{{"first", kElements}, {"second", kElements}},
             options,
             hardware_with(with_gpu ? std::make_unique<LateGpu>() : nullptr,
@@ -91,9 +91,9 @@ class SpilledJob {
   }
 
   static std::vector<Values> contents() {
-    return {{"weights", kIds, Field::kWeight},
-            {"first moments", kIds, Field::kExpAvg},
-            {"second moments", kIds, Field::kExpAvgSq}};
+    return {{"weights", {0, 1}, Field::kWeight},
+            {"first moments", {0, 1}, Field::kExpAvg},
+            {"second moments", {0, 1}, Field::kExpAvgSq}};
   }
 
   std::string path_;

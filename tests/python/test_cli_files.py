@@ -74,6 +74,12 @@ def test_every_form_gives_the_same_examples(encoding, line_end):
         "more columns.csv": table(
             ",", ("", "prompt", "completion", ""), [(1, *p, "") for p in PAIRS]
         ),
+        "excel's unicode text.txt": table("\t"),
+        "titled text.csv": "Text\n" + table(),
+        "titled with a field.csv": "Support answers, text\n" + table(),
+        "joined with a mark.csv": table(body=PAIRS[:1])
+        + '\ufeff"Prompt"'
+        + table(body=PAIRS[1:])[6:],
         "joined.csv": table(body=PAIRS[:1]) + table(body=PAIRS[1:]),
     }
     for name, contents in forms.items():
@@ -277,3 +283,35 @@ def test_memory_stays_flat_with_ten_times_the_rows(monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
+
+
+def test_messages_in_a_cell_are_messages():
+    cells = json.dumps(turns("a", "b", "c")), json.dumps(turns("c", "d")[1:])
+    expected = turns("a", "b", "c", "d")
+    assert read("a.csv", table(header=["chat"], body=[cells[:1]]), "chat") == [expected[:3]]
+    expected[1]["weight"] = 0
+    assert read("b.csv", table(body=[cells])) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("a.tsv", 'prompt\tcompletion\nq\t"open\nr\tb\ns\t5"\n', "line 2: a quote here joins"),
+        ("a.txt", '{"prompt": "q", "completion": "a",}\n', "line 1"),
+        ("a.jsonl", json.dumps({"messages": [SYSTEM | {"weight": 0.5}]}), "weight is 0.5"),
+    ],
+)
+def test_what_could_be_misread_is_refused(name, contents, message):
+    with pytest.raises(FormatError, match=message):
+        read(name, contents)
+
+
+def test_prose_and_rows_that_name_a_field_are_not_headers():
+    assert read("a.txt", "In short, text, then more") == ["In short, text, then more"]
+    assert read("a.csv", "id,kind,text\nx,text,hello\n") == ["hello"]
+
+
+def test_a_field_that_looks_meant_for_training_and_is_not_used_is_counted():
+    tally = Tally()
+    read("a.jsonl", json.dumps({"instruction": "a", "context": "b", "output": "c"}), tally=tally)
+    assert list(tally) == ['Did not use "context" in 1 rows (the first: a.jsonl, line 1).']

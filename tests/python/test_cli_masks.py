@@ -11,6 +11,7 @@ from cli_support import CHATML, chat_tokenizer, turns
 from overspill import FormatError
 from overspill._cli.data.encoding import Encoder, unmarked
 from overspill._cli.data.examples import Conversation
+from overspill._cli.data.records import Tally
 from overspill._hf.chat_template import ChatTemplate
 
 PROMPT = "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
@@ -141,3 +142,12 @@ def test_a_published_template():
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     messages = turns("Hi", "Hello.", "Hello.", "Hi")
     assert covered(tokenizer, messages) == ["Hello.<|im_end|>", "Hi<|im_end|>"]
+
+
+def test_reasoning_that_the_template_drops_is_counted(monkeypatch):
+    monkeypatch.setattr(TOKENIZER, "chat_template", THINKS)
+    encoder, tally = Encoder(TOKENIZER, ChatTemplate(TOKENIZER, [])), Tally()
+    encoder.conversation(Conversation("kept", turns("a", "<t>x</t> b", "c")), tally)
+    encoder.conversation(Conversation("dropped", turns("a", "<t>x</t>b", "c", "d")), tally)
+    (note,) = tally
+    assert note.endswith("in 1 rows (the first: dropped).")

@@ -50,7 +50,7 @@ class Corpus:
             if isinstance(example, Document):
                 self._add_document(encoder.document(example), example, limits.document, tally)
             else:
-                tokens = encoder.conversation(example)
+                tokens = encoder.conversation(example, tally)
                 self._add_conversation(tokens, example, limits.conversation, tally)
 
     def __len__(self) -> int:

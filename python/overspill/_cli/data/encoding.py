@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from ..._hf.chat_template import ChatTemplate, Span
 from ..._hf.prefix import shared_length
 from ..._native import FormatError
-from .examples import Conversation, Document, is_answer
+from .examples import Conversation, Document, Message, is_answer
+from .records import Tally
 from .values import is_text
 
 # A token that does not count in the loss is held as its complement, and so is negative.
@@ -37,22 +38,29 @@ class Encoder:
         if started:
             yield self._after
 
-    def conversation(self, conversation: Conversation) -> Marked:
+    def conversation(self, conversation: Conversation, tally: Tally | None = None) -> Marked:
         """Its tokens, up to the last that counts. There are none if it has no answer."""
         messages = conversation.messages
         answers = [index for index, message in enumerate(messages) if is_answer(message)]
         if not any(messages[i]["content"].strip() or "tool_calls" in messages[i] for i in answers):
             return np.empty(0, np.int32)
         try:
-            tokens = self._with_answers_marked(conversation, answers)
+            tokens = self._with_answers_marked(conversation, answers, tally or Tally())
         except FormatError as error:
             raise FormatError(f"{conversation.where}: {error}") from error
         return up_to_last_target(tokens)
 
-    def _with_answers_marked(self, conversation: Conversation, answers: list[int]) -> Marked:
+    def _with_answers_marked(
+        self, conversation: Conversation, answers: list[int], tally: Tally
+    ) -> Marked:
         if self._template is not None:
-            messages, tools = conversation.messages, conversation.tools
-            return self._mark(*self._template.render_with_spans(messages, answers, tools))
+            # Some templates end only a last answer, and what follows it cannot change the loss.
+            messages = conversation.messages[: answers[-1] + 1]
+            text, spans = self._template.render_with_spans(messages, answers, conversation.tools)
+            if not _has_all_of(text, [messages[index] for index in answers]):
+                note = "The chat template drops part of an answer, such as reasoning, in {} rows"
+                tally.add(note, conversation.where)
+            return self._mark(text, spans)
         if conversation.as_plain_text is None:
             raise FormatError(
                 "this is a conversation, and the model has no chat template. Use its instruct or "
@@ -92,6 +100,15 @@ class Encoder:
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _has_all_of(text: str, answers: list[Message]) -> bool:
+    """Spaces aside, which templates trim."""
+    dense = "".join(text.split())
+    parts = (
+        each.get(key) for each in answers for key in ("content", "reasoning_content", "thinking")
+    )
+    return all("".join(part.split()) in dense for part in parts if isinstance(part, str))
 
 
 def up_to_last_target(tokens: Marked) -> Marked:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 
 from ..._native import FormatError
-from .examples import Conversation, Document, Example, Message, in_pieces
+from .examples import Conversation, Document, Example, Message, in_pieces, is_answer
 from .messages import read_messages
 from .records import Record, Tally, folded
 from .values import Values, is_text, shown
@@ -43,15 +43,18 @@ class Fields:
         )
 
     def example(self, record: Record, tally: Tally) -> Example:
-        row = Values(record.fields, record.where)
+        row = Values(record.fields, record.where, record.is_from_table)
         name = self._kind_of(row, tally)[0]
         if self._named is not None:
             name = self._named
-            if isinstance(row.get(name), list) or folded(name) in ("messages", "conversations"):
+            if row.holds_messages(name) or folded(name) in ("messages", "conversations"):
                 return _conversation(row, read_messages(row, name))
         if self._named is not None or name == "text":
             text = row.text(name)
             return Document(row.where, in_pieces([text]) if text.strip() else ())
+        for unused in ("context", *(() if name == "instruction" else ("input", "history"))):
+            if row.is_filled(unused):
+                tally.add(f'Did not use "{unused}" in {{}} rows', row.where)
         if name == "prompt":
             return _completion(row)
         if name == "instruction":
@@ -76,13 +79,15 @@ class Fields:
 
 def _completion(row: Values) -> Conversation:
     def side(name: str, role: str) -> list[Message]:
-        if isinstance(row.get(name), list):
+        if row.holds_messages(name):
             return read_messages(row, name)
         return [{"role": role, "content": row.text(name)}]
 
     plain = row.get("prompt"), row.get("completion")
-    messages = side("prompt", "user") + side("completion", "assistant")
-    return _conversation(row, messages, plain if all(map(is_text, plain)) else None)
+    is_plain = not (row.holds_messages("prompt") or row.holds_messages("completion"))
+    # Answers within the prompt are examples or history, and not what is to be learned.
+    prompt = [m | {"weight": 0} if is_answer(m) else m for m in side("prompt", "user")]
+    return _conversation(row, prompt + side("completion", "assistant"), plain if is_plain else None)
 
 
 def _alpaca(row: Values) -> Conversation:

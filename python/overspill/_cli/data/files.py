@@ -9,11 +9,11 @@ from .fields import Fields
 from .json_records import read_json, starts_as_json
 from .parquet_records import read_parquet
 from .records import Tally
-from .table_records import read_table
+from .table_records import read_table, starts_as_table
 from .text import first_bytes, read_blocks
 
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-_TABLE_SUFFIXES = {".csv", ".tsv"}
+_TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 _UNREAD_SUFFIXES = {".gz", ".zst", ".zip", ".xls", ".xlsx", ".pdf", ".docx"}
 
 
@@ -26,9 +26,9 @@ def read_examples(path: Path, text_field: str | None, tally: Tally) -> Iterator[
         )
     if suffix == ".parquet" or first_bytes(path) == b"PAR1":
         records = read_parquet(path, wanted)
-    elif suffix in _JSON_SUFFIXES or starts_as_json(path):
+    elif suffix in _JSON_SUFFIXES or starts_as_json(path, wanted.may_use):
         records = read_json(path)
-    elif suffix in _TABLE_SUFFIXES or text_field is not None:
+    elif suffix in _TABLE_SUFFIXES or text_field is not None or starts_as_table(path, wanted):
         records = read_table(path, wanted, tally)
     else:
         if any(block.strip() for block in read_blocks(path)):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from .text import read_blocks
 _DECODER = json.JSONDecoder(object_pairs_hook=fields_of)
 # Files that were joined have byte-order marks in the middle.
 _BLANK = re.compile("[\\s\ufeff]*")
+_FIRST_KEY = re.compile(r'\s*\[?\s*\{\s*"(\w+)"\s*:')
 _LONGEST_ATOM = 16  # A failure this near the end of the text may be a word or escape cut short.
 
 
@@ -25,8 +26,10 @@ def read_json(path: Path) -> Iterator[Record]:
             yield cursor.record()
 
 
-def starts_as_json(path: Path) -> bool:
-    """Whether it opens with an array of objects, or with a line that is one object."""
+def starts_as_json(path: Path, may_use: Callable[[str], bool]) -> bool:
+    """Whether it opens with an array of objects, a line that is one, or a field to train on."""
+    if (key := _FIRST_KEY.match(next(read_blocks(path), ""))) and may_use(key[1]):
+        return True
     cursor = _Cursor(path)
     try:
         if cursor.take("["):

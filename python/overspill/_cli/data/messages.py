@@ -45,6 +45,8 @@ def _message(given: Values) -> Message:
         for name, value in given.fields.items()
         if folded(name) not in _KEYS and value not in (None, [])
     }
+    if others.get("weight", 1) not in (0, 1):
+        raise given.error(f"its weight is {shown(others['weight'])}. Use 0 or 1.")
     if "tool_calls" in others:
         others["tool_calls"] = [_tool_call(call, given) for call in given.items("tool_calls")]
     key = "value" if given.has("value") and not given.is_filled("content") else "content"

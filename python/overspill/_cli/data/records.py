@@ -16,6 +16,7 @@ class Repeated:
 class Record(NamedTuple):
     where: str  # The file and line, for messages.
     fields: dict[str, Any]
+    is_from_table: bool = False  # Then every value is text, and a list is JSON.
 
 
 def fields_of(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -2,18 +2,20 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from ..._native import FormatError
 from .fields import Fields
-from .records import MOST_CHARACTERS, Record, Tally, fields_of, too_long
-from .text import read_lines
+from .records import MOST_CHARACTERS, Record, Tally, fields_of, folded, too_long
+from .text import read_blocks, read_lines
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # With one column, a comma is part of the text.
 _MOST_TITLE_LINES = 20
+_PLAIN_NAME = re.compile(r" ?([^\W\d][\w.-]*)? ?")
 
 
 class _Header(NamedTuple):
@@ -30,7 +32,11 @@ def read_table(path: Path, wanted: Fields, tally: Tally) -> Iterator[Record]:
         return
     width = len(header.names)
     reader = csv.reader(
-        itertools.islice(read_lines(path), header.line, None),
+        # Files that were joined have byte-order marks in the middle.
+        (
+            line.removeprefix("\ufeff")
+            for line in itertools.islice(read_lines(path), header.line, None)
+        ),
         delimiter=header.separator if width > 1 else _NO_SEPARATOR,
         skipinitialspace=width > 1 and all(name.startswith(" ") for name in header.names[1:]),
         strict=True,
@@ -51,7 +57,7 @@ def read_table(path: Path, wanted: Fields, tally: Tally) -> Iterator[Record]:
             return
         if not any(cell.strip() for cell in cells):
             continue
-        if [cell.strip("\ufeff ") for cell in cells] == names:
+        if list(map(folded, cells)) == list(map(folded, names)):
             tally.add("Left out {} rows that repeat the header", where)
         elif any(names[len(cells) :]) or _has_stray_cell(cells, names):
             raise FormatError(
@@ -59,8 +65,30 @@ def read_table(path: Path, wanted: Fields, tally: Tally) -> Iterator[Record]:
                 f"{sum(map(bool, names))} names. Put a cell in quotes if it holds "
                 f"{header.separator!r} or a line break."
             )
+        elif header.separator == "\t" and _may_be_several_rows(cells):
+            raise FormatError(
+                f"{where}: a quote here joins several lines that each look like a row. If quotes "
+                "are only text in this file, save it as CSV or JSON Lines."
+            )
         else:
-            yield Record(where, fields_of(zip(names, cells, strict=False)))
+            yield Record(where, fields_of(zip(names, cells, strict=False)), is_from_table=True)
+
+
+def starts_as_table(path: Path, wanted: Fields) -> bool:
+    """Whether its first line is a header of several columns, as in Excel's Unicode text."""
+    line = next(read_blocks(path), "").lstrip("\n").partition("\n")[0]
+    header = _as_header(1, line, wanted)
+    return header is not None and _is_plain(header)
+
+
+def _may_be_several_rows(cells: list[str]) -> bool:
+    """Many programs write TSV with no quoting at all."""
+    lines = "\t".join(cells).split("\n")
+    return (
+        len(lines) > 1
+        and len(cells) > 1
+        and all(line.count("\t") == len(cells) - 1 for line in lines)
+    )
 
 
 def _has_stray_cell(cells: list[str], names: list[str]) -> bool:
@@ -72,18 +100,39 @@ def _has_stray_cell(cells: list[str], names: list[str]) -> bool:
 def _find_header(path: Path, wanted: Fields, tally: Tally) -> _Header | None:
     """None if the file is blank."""
     filled = (pair for pair in enumerate(read_lines(path), 1) if pair[1].strip(_SEPARATORS + " \n"))
-    seen: list[_Header] = []
-    for number, line in itertools.islice(filled, _MOST_TITLE_LINES + 1):
-        readings = [_Header(number, _cells(line, each), each) for each in _SEPARATORS]
-        readings.sort(key=lambda reading: -len(reading.names))
-        if header := next((each for each in readings if wanted.are_among(each.names)), None):
-            for title in seen:
-                tally.add("Left out {} lines above the header", f"{path}, line {title.line}")
-            return header
-        seen.append(readings[0])
-    if seen:
-        raise wanted.missing(f"{path}, line {seen[0].line} (the header)", seen[0].names)
+    lines = list(itertools.islice(filled, _MOST_TITLE_LINES + 1))
+    for position, (number, line) in enumerate(lines):
+        header = _as_header(number, line, wanted)
+        if header is None or _is_title(header, lines[position + 1 : position + 2], wanted):
+            continue
+        for title, _ in lines[:position]:
+            tally.add("Left out {} lines above the header", f"{path}, line {title}")
+        return header
+    if lines:
+        raise wanted.missing(
+            f"{path}, line {lines[0][0]} (the header)", _readings(*lines[0])[0].names
+        )
     return None
+
+
+def _readings(number: int, line: str) -> list[_Header]:
+    """With each separator, the most columns first."""
+    readings = (_Header(number, _cells(line, each), each) for each in _SEPARATORS)
+    return sorted(readings, key=lambda reading: -len(reading.names))
+
+
+def _as_header(number: int, line: str, wanted: Fields) -> _Header | None:
+    return next((each for each in _readings(number, line) if wanted.are_among(each.names)), None)
+
+
+def _is_plain(header: _Header) -> bool:
+    return sum(map(bool, header.names)) > 1 and all(map(_PLAIN_NAME.fullmatch, header.names))
+
+
+def _is_title(header: _Header, following: list[tuple[int, str]], wanted: Fields) -> bool:
+    """A title can name a field by chance. The real header then follows it."""
+    others = (_as_header(*line, wanted) for line in following)
+    return not _is_plain(header) and any(other and _is_plain(other) for other in others)
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -1,15 +1,19 @@
 """Getting a row's values by name, in any letter case, with a clear error for the wrong type."""
 
 import json
+import re
 from typing import Any
 
 from ..._native import FormatError
 from .json_records import parse_cell
 from .records import Repeated, folded
 
+_OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""", re.IGNORECASE)
+
 
 class Values:
-    def __init__(self, fields: dict[str, Any], where: str) -> None:
+    def __init__(self, fields: dict[str, Any], where: str, is_from_table: bool = False) -> None:
+        self._is_from_table = is_from_table
         self.fields = fields
         self.where = where
         self._spellings: dict[str, list[str]] = {}
@@ -22,6 +26,14 @@ class Values:
     def is_filled(self, name: str) -> bool:
         """Tables have no way to leave a field out, so there it is empty or null."""
         return any(self.fields[key] not in (None, "") for key in self._spellings.get(name, ()))
+
+    def holds_messages(self, name: str) -> bool:
+        value = self.get(name)
+        return (
+            bool(_OPENS_MESSAGES.match(value or ""))
+            if self._is_from_table
+            else isinstance(value, list)
+        )
 
     def get(self, name: str) -> Any:
         keys = [name] if name in self.fields else self._spellings.get(folded(name), [])
