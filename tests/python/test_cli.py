@@ -91,7 +91,9 @@ def test_fp16_is_scaled_and_follows_fp32(train, device, monkeypatch):
         loop, "accumulate", lambda *args: scales.append(args[2]) or accumulate(*args)
     )
     runs = [
-        train("--json", "--steps=4", "--batch=4", f"--device={device}", f"--dtype={d}")
+        train(
+            "--json", "--steps=4", "--batch=4", f"--device={device}", f"--dtype={d}", f"--out={d}"
+        )
         for d in ("fp16", "fp32")
     ]
     assert scales == [1024] * 4 + [1] * 4
@@ -191,3 +193,15 @@ def test_a_long_text_is_split_with_no_token_lost(train):
     expected = plain(input_ids=labels.clamp(min=0), labels=labels).loss.item()
     assert result_of(run)["losses"] == pytest.approx([expected], rel=1e-5)
     assert "Split 1 texts into sequences of 32 tokens" in run.stderr
+
+
+@pytest.mark.filterwarnings("ignore:This model has a loss of its own")
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_model_that_sees_later_tokens_is_refused(train, device, causal):
+    config = transformers.XLMConfig(
+        vocab_size=384, emb_dim=32, n_layers=1, n_heads=2, causal=causal
+    )
+    transformers.XLMWithLMHeadModel(config).save_pretrained("model")
+    run = train("--steps=1", "--batch=1", f"--device={device}")
+    assert run.exit_code == (0 if causal else 2)
+    assert ("model (xlm) is not causal" in run.stderr) != causal

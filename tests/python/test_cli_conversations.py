@@ -23,7 +23,6 @@ from cli_support import (
 )
 from overspill._cli.train import command, micro_batch
 from overspill._cli.train.metrics import Metrics
-from overspill._cli.train.progress import Progress
 from overspill._hf.packing import keeps_sequences_apart
 from support import assert_same_weights, llama
 
@@ -165,27 +164,10 @@ def test_evaluating_changes_nothing_even_with_dropout():
     config = hf.GPT2Config(vocab_size=384, n_embd=32, n_layer=1, n_head=2, n_positions=96)
     save_chat_model(model=hf.GPT2LMHeadModel(config))
     flags = ["--steps=3", "--batch=1", "--lr=1e-3"]
-    alone = result_of(train(*flags))
+    alone = result_of(train(*flags, "--out=alone"))
     watched = result_of(train(*flags, "--eval-data=eval.jsonl", "--eval-every=1"))
     assert watched["losses"] == alone["losses"]
     assert watched["eval_losses"][-1] == pytest.approx(answer_loss(load("out"), OTHERS).item())
-    assert len(metrics()) == 3, "a new run starts the file again"
-
-
-def test_a_run_can_go_on_from_its_progress(monkeypatch):
-    flags = ["--steps=5", "--batch=3", "--no-packing", "--lr=0"]
-    expected = result_of(train(*flags))["losses"]
-    start = command._start
-
-    def resumed(*arguments):
-        progress = start(*arguments)
-        for rows, loss in zip([3, 3, 2, 3], expected, strict=False):
-            progress.count_step(rows, loss, skipped=False)
-        return Progress(**json.loads(json.dumps(vars(progress))))
-
-    monkeypatch.setattr(command, "_start", resumed)
-    assert result_of(train(*flags))["losses"] == expected
-    assert [line["loss"] for line in metrics()] == expected
 
 
 def test_a_line_that_a_crash_cut_short_is_dropped(tmp_path):
@@ -302,7 +284,7 @@ def test_choosing_the_batch_leaves_no_trace(tight):
     flags = [*flags_of(tight), "--steps=2", "--lr=1e-3"]
     chosen = result_of(train(*flags))
     assert chosen["batch"] > 1
-    given = result_of(train(*flags, f"--batch={chosen['batch']}"))
+    given = result_of(train(*flags, f"--batch={chosen['batch']}", "--out=given"))
     assert given["losses"] == pytest.approx(chosen["losses"], rel=1e-6)
 
 

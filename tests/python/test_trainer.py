@@ -1,6 +1,7 @@
 """transformers' Trainer and its kin, unpatched."""
 
 import copy
+import os
 import shutil
 
 import pytest
@@ -125,3 +126,63 @@ def test_trl(tight, tmp_path):
         logs.append(logged(trainer))
     assert logs[1] == pytest.approx(logs[0], rel=1e-4)
     assert_same_weights(model, plain)
+
+
+def saving_trainer(folder, budgets, kind=overspill.Trainer, lora=None, **changes):
+    if not (folder.parent / "model").exists():
+        llama(layers=2).save_pretrained(folder.parent / "model")
+    model = overspill.load(folder.parent / "model", attn_implementation="eager", **budgets)
+    if lora == "on a base in memory":
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder.parent / "model")
+    if lora:
+        peft = pytest.importorskip("peft")
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], lora_dropout=0.1)
+        model = peft.get_peft_model(model, config)
+    args = arguments(folder, budgets["device"], save_strategy="steps", save_steps=1, **changes)
+    own = (
+        {} if kind is overspill.Trainer else {"optimizer_cls_and_kwargs": (overspill.AdamW, ADAMW)}
+    )
+    return kind(model, args, train_dataset=ROWS, **own)
+
+
+@pytest.mark.parametrize("lora", [None, "on a loaded base", "on a base in memory"])
+def test_the_last_complete_checkpoint_is_resumed(tight, tmp_path, lora):
+    out = tmp_path / "out"
+    whole = saving_trainer(out, tight, lora=lora)
+    whole.train()
+    names = {path.name for path in (out / "checkpoint-2").iterdir()}
+    assert names > {"checkpoint.overspill", "rng_state.pth", "trainer_state.json"}
+    assert not names & {"optimizer.pt", "scheduler.pt"}
+    if lora:
+        size = (out / "checkpoint-2" / "checkpoint.overspill").stat().st_size
+        assert size < (tmp_path / "model" / "model.safetensors").stat().st_size / 2
+
+    (out / "checkpoint-3" / "trainer_state.json").write_text('{"global_st')
+    for name in ("trainer_state.json", "checkpoint.overspill"):
+        (out / "checkpoint-4" / name).unlink()
+    resumed = saving_trainer(out, tight, lora=lora)
+    resumed.train(resume_from_checkpoint=True)
+    assert resumed.state.log_history[0] == whole.state.log_history[0]
+    assert logged(resumed) == logged(whole)
+    assert_identical_weights(resumed.model, whole.model)
+
+
+def test_rotation_never_keeps_a_partial_checkpoint_in_place_of_a_complete_one(device, tmp_path):
+    out = tmp_path / "out"
+    (out / "checkpoint-9").mkdir(parents=True)
+    os.utime(out / "checkpoint-9", (2**32, 2**32))
+    trainer = saving_trainer(out, {"device": device}, save_total_limit=1, max_steps=2)
+    with pytest.raises(ValueError, match="No valid checkpoint"):
+        trainer.train(resume_from_checkpoint=True)
+    trainer.train()
+    assert [path.name for path in out.glob("check*")] == ["checkpoint-2"]
+
+
+def test_a_checkpoint_with_optimizer_pt_still_resumes(tight, tmp_path):
+    whole = saving_trainer(tmp_path / "old", tight, kind=transformers.Trainer)
+    whole.train()
+    assert (tmp_path / "old" / "checkpoint-2" / "optimizer.pt").is_file()
+    resumed = saving_trainer(tmp_path / "new", tight)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "old" / "checkpoint-2"))
+    assert_identical_weights(resumed.model, whole.model)

@@ -1,6 +1,7 @@
 """What is known of a causal language model before its weights are loaded, and loading them."""
 
 import contextlib
+import datetime
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from .. import _interop as interop
 from .._hf import checkpoint
 from .._hf.chat_template import ChatTemplate
 from .._hf.load import load
@@ -18,8 +20,27 @@ from .settings import ModelSettings
 from .tokenizer import load_tokenizer
 
 
+class _AtFixedTime:
+    """A tokenizer for whose chat template it is always `now`. Some templates print the date."""
+
+    def __init__(self, tokenizer: Any, now: datetime.datetime) -> None:
+        self._tokenizer = tokenizer
+        self.apply_chat_template = functools.partial(
+            tokenizer.apply_chat_template, strftime_now=now.strftime
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+
 class LanguageModel:
-    def __init__(self, settings: ModelSettings, tokenizer_source: str | None = None) -> None:
+    def __init__(
+        self,
+        settings: ModelSettings,
+        tokenizer_source: str | None = None,
+        now: datetime.datetime | None = None,
+    ) -> None:
+        self._now = now
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self._settings = settings
@@ -54,7 +75,8 @@ class LanguageModel:
     def template(self) -> ChatTemplate | None:
         if not self.tokenizer.chat_template:
             return None
-        return ChatTemplate(self.tokenizer, [*self._stop_tokens, self.tokenizer.eos_token_id])
+        tokenizer = _AtFixedTime(self.tokenizer, self._now) if self._now else self.tokenizer
+        return ChatTemplate(tokenizer, [*self._stop_tokens, self.tokenizer.eos_token_id])
 
     @functools.cached_property
     def _stop_tokens(self) -> list[int]:
@@ -78,7 +100,12 @@ class LanguageModel:
                 "vocabulary"
             )
 
-    def load(self, dtype: torch.dtype | None, device: torch.device) -> Any:
+    def load(
+        self,
+        dtype: torch.dtype | None,
+        device: torch.device,
+        offload_activations: interop.Choice = "auto",
+    ) -> Any:
         settings = self._settings
         say(f"Loading {settings.model}")
         named = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in self._architectures)
@@ -90,6 +117,7 @@ class LanguageModel:
             ram=settings.ram,
             disk=settings.disk,
             device=device,
+            offload_activations=offload_activations,
             random_weights=settings.random_weights,
         )
 

@@ -11,12 +11,13 @@ import typer
 from typer import Argument, Option
 
 from .._native import Error
-from .console import say
+from .console import Forgiving, say
 from .generate.settings import GenerateSettings
-from .train.settings import Schedule, TrainSettings
+from .train.settings import MomentsDtype, Schedule, TrainSettings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
+_CHECKPOINTS = "Checkpoints"
 _LORA = "LoRA"
 _MEMORY = "Memory"
 Model = Annotated[
@@ -63,6 +64,7 @@ def overview() -> None:
 
 @app.command()
 def train(
+    context: typer.Context,
     model: Model,
     data: Annotated[
         Path,
@@ -160,7 +162,34 @@ def train(
             rich_help_panel=_LORA,
         ),
     ] = False,
+    save_every: Annotated[
+        int | None,
+        Option(
+            min=0,
+            metavar="N",
+            help="Steps between checkpoints. With 0, it saves only when it is stopped.",
+            show_default="hourly",
+            rich_help_panel=_CHECKPOINTS,
+        ),
+    ] = None,
+    keep: Annotated[
+        int, Option(min=1, metavar="N", help="Checkpoints to keep.", rich_help_panel=_CHECKPOINTS)
+    ] = 1,
+    resume: Annotated[
+        bool,
+        Option(
+            "--resume",
+            help="Go on from the last checkpoint in DIR, or start if there is none.",
+            rich_help_panel=_CHECKPOINTS,
+        ),
+    ] = False,
+    deepspeed: Annotated[
+        Path | None, Option(metavar="FILE", help="Take the settings from a DeepSpeed config.")
+    ] = None,
     dtype: Dtype = None,
+    moments_dtype: Annotated[
+        MomentsDtype, Option(help="Of AdamW's moments. bfloat16 saves 4 bytes a parameter.")
+    ] = MomentsDtype.FLOAT32,
     gradient_checkpointing: Annotated[
         bool, Option(help="Recompute activations, to save memory.")
     ] = True,
@@ -173,14 +202,20 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Fine-tune a causal language model, and write one that plain transformers loads."""
-    settings = TrainSettings(**_without_format(locals()))
-    with _reporting_mistakes():
+    arguments = _settings_among(locals())
+    settings = TrainSettings(**arguments, given=_typed(context))
+    with contextlib.redirect_stderr(Forgiving(sys.stderr)), _reporting_mistakes():
         settings.check()
         # Imported late, so that help and mistakes do not wait for PyTorch.
         from .train.command import run_training
 
         result = run_training(settings)
-    print(json.dumps(result.to_dict()) if as_json else result)
+    shown = json.dumps(result.to_dict()) if as_json else result
+    if result.stopped_by is None:
+        print(shown)
+    else:
+        print(shown, file=Forgiving(sys.stdout), flush=True)
+        raise typer.Exit(128 + result.stopped_by)
 
 
 @app.command()
@@ -222,7 +257,7 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Stream a causal language model's reply, or chat with it."""
-    settings = GenerateSettings(**_without_format(locals()))
+    settings = GenerateSettings(**_settings_among(locals()))
     screen = None if as_json else sys.stdout
     with _reporting_mistakes():
         settings.check()
@@ -234,8 +269,13 @@ def generate(
         print(json.dumps(result.to_dict()))
 
 
-def _without_format(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if name != "as_json"}
+def _settings_among(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in ("as_json", "context")}
+
+
+def _typed(context: typer.Context) -> frozenset[str]:
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    return frozenset(name for name, s in sources.items() if s and s.name == "COMMANDLINE")
 
 
 @contextlib.contextmanager

@@ -5,9 +5,10 @@ from typing import Any
 from .._adamw import AdamW
 from .._native import Error
 from .deepspeed_trainer import ConfigurableTrainer
+from .trainer_checkpoints import CheckpointingTrainer
 
 
-class Trainer(ConfigurableTrainer):
+class Trainer(ConfigurableTrainer, CheckpointingTrainer):
     """The stock Trainer, whose optimizer is `overspill.AdamW` with the settings in `args`.
 
     `deepspeed`, a DeepSpeed config or its path, makes it offload and train as that config says.

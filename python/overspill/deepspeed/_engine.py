@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-import overspill
-
+from .._checkpoint.resume import resume
+from .._checkpoint.save import save
 from .._native import Error, FormatError
 from . import _checkpoints as checkpoints
 from ._accumulator import Accumulator, direct_backward_error, zero_missing_gradients
@@ -192,7 +192,7 @@ class DeepSpeedEngine(nn.Module):
             "lr_scheduler": self.lr_scheduler.state_dict() if self.lr_scheduler else None,
             "client_state": client_state or {},
         }
-        overspill.save(Path(save_dir, tag), self.module, self.optimizer, extra=extra)
+        save(Path(save_dir, tag), self.module, self.optimizer, extra=extra)
         if save_latest:
             checkpoints.write_latest(save_dir, tag)
         return True
@@ -218,7 +218,7 @@ class DeepSpeedEngine(nn.Module):
         self._accumulator.finish()
         self.zero_grad()
         self.micro_steps -= self.micro_steps % self._settings.accumulation
-        extra = overspill.resume(path, self.module, optimizer) or {}
+        extra = resume(path, self.module, optimizer) or {}
         if load_module_only:
             return str(path), extra.get("client_state", {})
         if "counters" not in extra:

@@ -1,25 +1,30 @@
 """`overspill train`."""
 
 import dataclasses
+import datetime
 import math
 import statistics
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ... import _interop as interop
+from ..._native import StorageError
 from ..._report import Report, report
 from ..console import say
 from ..language_model import naming_the_remedy_for_memory, tracing
+from . import earlier_run, identity, lock, record
+from .checkpoints import Checkpoints
+from .deepspeed_config import following_config
 from .job import Job, prepare
 from .loop import run_steps
 from .metrics import Metrics, json_number
 from .micro_batch import FEWEST_STEPS, choose_batch
 from .picture import draw
-from .progress import FP16_LOSS_SCALE, Progress
+from .progress import Progress
+from .record import Record
 from .save import save
 from .settings import TrainSettings
+from .stopping import deferring_signals
 
 _LESS_MEMORY = "Lower --batch (and raise --accum to keep the step's size), lower --seq"
 
@@ -30,6 +35,7 @@ class TrainResult:
     tokens_per_second: float
     report: Report
     out: Path
+    stopped_by: int | None = None  # The signal, if the run is not finished.
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -39,6 +45,7 @@ class TrainResult:
             "batch": self.progress.batch,
             "report": self.report.to_dict(),
             "out": str(self.out),
+            "finished": self.stopped_by is None,
         }
 
     def __str__(self) -> str:
@@ -53,33 +60,85 @@ class TrainResult:
         ]
         if evaluated:
             lines += [f"Evaluation loss: {evaluated[-1]:.3f}. The lowest was {min(evaluated):.3f}."]
-        return "\n".join([*lines, f"The model is in {self.out}"])
+        if self.stopped_by is None:
+            lines += [f"The model is in {self.out}"]
+        return "\n".join(lines)
 
 
 def run_training(settings: TrainSettings) -> TrainResult:
+    settings = following_config(settings)
     device = interop.resolve_device(settings.device)
-    with naming_the_remedy_for_memory(device, _LESS_MEMORY):
-        job = prepare(settings, device)
-        progress = _start(job, settings)
-    _describe(job, settings, progress)
-    metrics = Metrics(settings.out, after_step=progress.step)
-    # The model is saved before the trace is written, so that a failure there loses nothing.
-    with tracing(job.model, settings):
+    with lock.holding(settings.out):
+        checkpoints = Checkpoints(settings)
+        earlier = earlier_run.find(settings, checkpoints)
+        if earlier is not None:
+            settings = earlier_run.with_its_choices(settings, earlier)
+        began = earlier.began if earlier else datetime.datetime.now()
         with naming_the_remedy_for_memory(device, _LESS_MEMORY):
-            tokens_per_second = run_steps(job, settings, progress, metrics)
-        result = TrainResult(progress, tokens_per_second, report(job.model), settings.out)
-        save(job, settings)
-    draw(metrics)
-    return result
+            job = prepare(settings, device, began)
+            marks = identity.of_settings(settings) | identity.of_job(job, settings)
+            run = earlier or Record(began, marks, _start(job, settings))
+            identity.check_same(run.identity, marks, settings)
+            if run.finished:
+                say(f"The run in {settings.out} is finished already, and stays as it is.")
+                return TrainResult(run.progress, 0.0, report(job.model), settings.out)
+            checkpoints.check_room(job, run.progress)
+            if earlier is not None:
+                checkpoints.load_newest(job)
+        return _train(job, settings, run, checkpoints)
 
 
 def _start(job: Job, settings: TrainSettings) -> Progress:
     rows = job.dataset.training
     batch = settings.batch or choose_batch(job.model, rows, settings, job.free_bytes)
-    scale = FP16_LOSS_SCALE if job.model.dtype == torch.float16 else None
-    return Progress(
-        rows.fingerprint, batch, settings.step_count(len(rows), batch), loss_scale=scale
-    )
+    return Progress(batch, settings.step_count(len(rows), batch))
+
+
+def _train(job: Job, settings: TrainSettings, run: Record, checkpoints: Checkpoints) -> TrainResult:
+    progress, out = run.progress, settings.out
+    record.write(out, run)
+    metrics = Metrics(out, after_step=progress.step)
+
+    def should_stop() -> bool:
+        is_saved = checkpoints.is_due(progress.step) and _try_to_save(
+            job, run, checkpoints, metrics
+        )
+        if stop.signal is None or progress.step == progress.steps:
+            return False
+        if not is_saved:
+            metrics.sync()
+            checkpoints.save(job, run)
+        return True
+
+    # The model is saved before the trace is written, so that a failure there loses nothing.
+    with deferring_signals() as stop, tracing(job.model, settings):
+        _describe(job, settings, progress)
+        with naming_the_remedy_for_memory(job.model.device, _LESS_MEMORY):
+            tokens_per_second = run_steps(job, settings, progress, metrics, should_stop)
+        result = TrainResult(progress, tokens_per_second, report(job.model), out)
+        if progress.step < progress.steps:
+            say(
+                f"Stopped after step {progress.step:,} of {progress.steps:,}. To go on, run the "
+                "same command with --resume."
+            )
+            return dataclasses.replace(result, stopped_by=stop.signal)
+        save(job, settings)
+        record.write(out, dataclasses.replace(run, finished=True))
+    if checkpoints.complete():
+        say(f"The model does not need {checkpoints.folder}, which you can delete.")
+    draw(metrics)
+    return result
+
+
+def _try_to_save(job: Job, run: Record, checkpoints: Checkpoints, metrics: Metrics) -> bool:
+    """Ending the run would lose the very steps that could not be saved."""
+    metrics.sync()
+    try:
+        checkpoints.save(job, run)
+    except StorageError as error:
+        say(f"Step {run.progress.step:,} is not saved, and training goes on: {error}")
+        return False
+    return True
 
 
 def _describe(job: Job, settings: TrainSettings, progress: Progress) -> None:

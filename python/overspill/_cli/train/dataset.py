@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._hf.causality import sees_later_tokens
 from ..._hf.packing import keeps_sequences_apart
 from ..._native import Error, FormatError
 from ..console import counting, say
@@ -48,8 +49,16 @@ class DataFiles:
         settings, evaluation = self._settings, self._settings.evaluation
         corpus = self._tokenize(settings.data)
         _show(corpus.sample, self._source.tokenizer)
+        tokens = torch.from_numpy(unmarked(corpus.sample)).to(model.device, torch.long)
         width = settings.seq or max(self._limits.document, corpus.longest)
-        packed = settings.packing and len(corpus) > 1 and _can_pack(model, corpus, width)
+        packed = settings.packing and len(corpus) > 1 and _can_pack(model, corpus, tokens, width)
+        # A model that passes the trial for packing has the masks of a causal one.
+        if not packed and sees_later_tokens(model, tokens):
+            raise Error(
+                f"{settings.model} ({self._source.config.model_type}) is not causal: its "
+                "predictions see later tokens, so its loss would mean nothing. Choose a causal "
+                "language model, or use overspill.load from Python."
+            )
 
         def rows(of: Corpus, count: int = 0, held_out: bool = False) -> Rows:
             extents = split(of, count, settings.seed, held_out=held_out)
@@ -100,12 +109,11 @@ def _limits(settings: TrainSettings, context: int | None) -> Lengths:
     return Lengths(settings.seq, settings.seq)
 
 
-def _can_pack(model: Any, corpus: Corpus, width: int) -> bool:
+def _can_pack(model: Any, corpus: Corpus, tokens: torch.Tensor, width: int) -> bool:
     """The trial costs passes over the weights, which are wasted if no two sequences fit a row."""
     lengths = (stop - start for start, stop in corpus.extents())
     if sum(heapq.nsmallest(2, lengths)) > width:
         return False
-    tokens = torch.from_numpy(unmarked(corpus.sample)).to(model.device, torch.long)
     if keeps_sequences_apart(model, tokens, width):
         return True
     say("This model would not keep packed examples apart, so each gets a padded row of its own.")

@@ -1,6 +1,7 @@
 """Getting the model, optimizer and data ready to train, cheapest checks first."""
 
 import dataclasses
+import datetime
 from typing import Any
 
 import torch
@@ -27,9 +28,10 @@ class Job:
     tokenizer: Any
     dataset: Dataset
     free_bytes: int  # On the device, before the model was loaded.
+    saved_bytes: int  # Of the weights that are written at the end.
 
 
-def prepare(settings: TrainSettings, device: torch.device) -> Job:
+def prepare(settings: TrainSettings, device: torch.device, began: datetime.datetime) -> Job:
     asked_dtype = interop.resolve_dtype(settings.dtype)
     if settings.lora:
         require("peft", "lora", "--lora")
@@ -38,7 +40,7 @@ def prepare(settings: TrainSettings, device: torch.device) -> Job:
             f"{settings.model} is an adapter, and training starts from a full model. Give its "
             "base, or a model that was written with --merge."
         )
-    source = LanguageModel(settings)
+    source = LanguageModel(settings, now=began)
     files = DataFiles(settings, source)
 
     dtype, note = choose_dtype(asked_dtype, source.config.dtype, has_fast_bf16(device))
@@ -46,11 +48,13 @@ def prepare(settings: TrainSettings, device: torch.device) -> Job:
         say(note)
     free = free_bytes(device)
     torch.manual_seed(settings.seed)
-    base = source.load(dtype, device)
+    offloading = settings.config.offload_arguments if settings.config else {}
+    base = source.load(dtype, device, offloading.get("offload_activations", "auto"))
     model = _with_lora(base, settings) if settings.lora else base
     optimizer = _optimizer(model, settings)
     saved = (p for p in model.parameters() if p.requires_grad or settings.merge)
-    folder.check_room(settings.out, sum(p.nbytes for p in saved))
+    saved_bytes = sum(p.nbytes for p in saved)
+    folder.check_room(settings.out, saved_bytes)
 
     dataset = files.prepare(model)
     if dataset.has_answers:
@@ -58,7 +62,7 @@ def prepare(settings: TrainSettings, device: torch.device) -> Job:
     if settings.gradient_checkpointing and base.supports_gradient_checkpointing:
         # transformers is renaming this method.
         getattr(base, "activation_checkpointing_enable", base.gradient_checkpointing_enable)()
-    return Job(chunked_loss(model).train(), optimizer, source.tokenizer, dataset, free)
+    return Job(chunked_loss(model).train(), optimizer, source.tokenizer, dataset, free, saved_bytes)
 
 
 def _with_lora(base: Any, settings: TrainSettings) -> Any:
@@ -76,8 +80,16 @@ def _with_lora(base: Any, settings: TrainSettings) -> Any:
 
 def _optimizer(model: Any, settings: TrainSettings) -> AdamW:
     parameters = [p for p in model.parameters() if p.requires_grad]
+    settled: dict[str, Any] = {
+        "lr": settings.peak_rate,
+        "weight_decay": settings.weight_decay,
+        "moments_dtype": getattr(torch, settings.moments_dtype.value),
+    }
+    if settings.config is not None and settings.config.adam is not None:
+        # One group: DeepSpeed decays biases and norms too.
+        return AdamW(parameters, **settings.config.adam.arguments() | settled)
     groups = [
         {"params": [p for p in parameters if p.dim() > 1]},
         {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
     ]
-    return AdamW(groups, lr=settings.peak_rate, weight_decay=settings.weight_decay)
+    return AdamW(groups, **settled)

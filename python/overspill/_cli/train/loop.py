@@ -2,10 +2,14 @@
 
 import math
 import time
+from collections.abc import Callable
 
 import torch
 
 from ..._native import Error
+from ...deepspeed._accumulator import zero_missing_gradients
+from ...deepspeed._loss_scale import LossScale
+from ...deepspeed._settings import Scaling
 from ..console import say, training_progress
 from ..data.batches import Batch, collate
 from .job import Job
@@ -16,19 +20,30 @@ from .settings import TrainSettings
 
 _MOST_SKIPS_IN_A_ROW = 25
 _DEFAULT_EVALUATIONS = 10
+_FP16_SCALING = Scaling(initial=1024.0, dynamic=True, window=500, least=2**-10)
 
 
-def run_steps(job: Job, settings: TrainSettings, progress: Progress, metrics: Metrics) -> float:
-    """Goes on from `progress` to the end. Returns the tokens a second, after the first step."""
+def run_steps(
+    job: Job,
+    settings: TrainSettings,
+    progress: Progress,
+    metrics: Metrics,
+    should_stop: Callable[[], bool],
+) -> float:
+    """Goes on from `progress`. Returns the tokens a second, after the first step.
+
+    `should_stop` is called after each step, when all of the run's state is fit to be saved.
+    """
     batch, steps, evaluation = progress.batch, progress.steps, job.dataset.evaluation
     groups = job.dataset.training.shuffled(batch * settings.accum, settings.seed, progress.position)
     evaluate_every = settings.eval_every or math.ceil(steps / _DEFAULT_EVALUATIONS)
-    speed = _Speed()
+    speed, scale = _Speed(), LossScale(_scaling(job, settings))
+    scale.load_state_dict(progress.loss_scale)
     with training_progress(steps) as show:
         while progress.step < steps:
             start, rows = time.perf_counter(), next(groups)
             micro_batches = [collate(rows[at : at + batch]) for at in range(0, len(rows), batch)]
-            values = _step(job, settings, progress, micro_batches)
+            values = _step(job, settings, progress, scale, micro_batches)
             speed.add(sum(each.token_count for each in micro_batches), time.perf_counter() - start)
             step = progress.step
             show(step, values["loss"], speed.tokens_per_second, speed.step_seconds * (steps - step))
@@ -41,17 +56,32 @@ def run_steps(job: Job, settings: TrainSettings, progress: Progress, metrics: Me
                 step == steps and not math.isfinite(values["loss"])
             ):
                 raise Error("the gradients are not finite. Lower --lr, or try --dtype float32.")
+            if should_stop():
+                break
     return speed.tokens_per_second
 
 
+def _scaling(job: Job, settings: TrainSettings) -> Scaling:
+    if job.model.dtype != torch.float16:
+        return Scaling()
+    config = settings.config
+    return config.scaling if config and config.dtype == torch.float16 else _FP16_SCALING
+
+
 def _step(
-    job: Job, settings: TrainSettings, progress: Progress, micro_batches: list[Batch]
+    job: Job,
+    settings: TrainSettings,
+    progress: Progress,
+    scale: LossScale,
+    micro_batches: list[Batch],
 ) -> dict[str, float]:
     # Dropout depends on nothing but the seed and the step. The host's generator keeps 32 bits.
     torch.manual_seed((settings.seed * 1_000_003 + progress.step) % 2**32)
-    loss = accumulate(job.model, micro_batches, progress.loss_scale or 1.0)
-    norm = torch.nn.utils.clip_grad_norm_(job.model.parameters(), settings.clip or math.inf).item()
-    rate = settings.learning_rate(progress.step, progress.steps)
+    loss = accumulate(job.model, micro_batches, scale.value)
+    if settings.config is not None:
+        zero_missing_gradients(job.model.parameters())
+    norm = scale.unscale_and_clip(job.model.parameters(), settings.clip)
+    rate = settings.learning_rate(progress.step, progress.steps, progress.updates)
     if skipped := not math.isfinite(norm):
         say(f"Step {progress.step + 1} is skipped: its gradient is not finite.")
     else:
@@ -59,6 +89,8 @@ def _step(
             group["lr"] = rate
         job.optimizer.step()
     job.optimizer.zero_grad()
+    scale.update(overflowed=skipped)
+    progress.loss_scale = scale.state_dict()
     progress.count_step(sum(len(batch.tokens) for batch in micro_batches), loss, skipped)
     return {"loss": loss, "learning_rate": rate, "grad_norm": norm}
 

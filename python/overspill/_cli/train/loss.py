@@ -9,16 +9,13 @@ from ..data.batches import Batch
 
 
 def accumulate(model: Any, micro_batches: Sequence[Batch], scale: float = 1.0) -> float:
-    """Leaves the gradient of the loss, and returns the loss."""
+    """Leaves the gradient of the loss times `scale`, and returns the loss."""
     targets = sum(batch.targets for batch in micro_batches)
     total = torch.zeros((), device=model.device)
     for batch in micro_batches:
         loss = _mean_loss(model, batch) * (batch.targets / targets)
         (loss * scale).backward()
         total += loss.detach()
-    for parameter in model.parameters():
-        if scale != 1 and parameter.grad is not None:
-            parameter.grad.mul_(1 / scale)
     return total.item()
 
 

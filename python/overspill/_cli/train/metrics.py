@@ -1,10 +1,12 @@
 """`metrics.jsonl`: a line for each step, written as the step ends."""
 
+import contextlib
 import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..._hf.sync import sync
 from ..._native import StorageError
 from ..console import say
 
@@ -19,26 +21,36 @@ class Metrics:
     def __init__(self, folder: Path, after_step: int) -> None:
         """Keeps the lines up to `after_step`, and drops any that a run wrote beyond it."""
         self.path = folder / "metrics.jsonl"
-        self._has_failed = False
+        self._unwritten = b""
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with self.path.open("ab") as file:
-                file.truncate(
-                    sum(size for size, line in self._read() if (line["step"] or 0) <= after_step)
-                )
+                kept = (size for size, line in self._read() if (line["step"] or 0) <= after_step)
+                self._size = file.truncate(sum(kept))
         except OSError as error:
             raise StorageError(f"cannot write to {self.path}: {error.strerror}") from None
 
     def append(self, step: int, values: dict[str, float]) -> None:
-        """A failure is not worth ending the run for."""
+        """A failure is not worth ending the run for. The line is tried again with the next."""
         line = {"step": step} | {name: json_number(value) for name, value in values.items()}
+        had_failed = bool(self._unwritten)
+        self._unwritten += json.dumps(line).encode() + b"\n"
         try:
-            with self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
+            with self.path.open("ab") as file:
+                if had_failed and file.tell() > self._size:
+                    file.truncate(self._size)
+                file.write(self._unwritten)
         except OSError as error:
-            if not self._has_failed:
+            if not had_failed:
                 say(f"Cannot write to {self.path}: {error.strerror}. Training goes on.")
-            self._has_failed = True
+            return
+        self._size += len(self._unwritten)
+        self._unwritten = b""
+
+    def sync(self) -> None:
+        """Before a checkpoint, since a resumed run does not write these lines again."""
+        with contextlib.suppress(OSError):
+            sync(self.path)
 
     def __iter__(self) -> Iterator[Line]:
         return (line for _, line in self._read())

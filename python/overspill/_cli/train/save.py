@@ -8,6 +8,7 @@ from typing import Any
 import safetensors
 import transformers
 
+from ..._hf.sync import sync_folder
 from ..._native import StorageError
 from ..console import say
 from .job import Job
@@ -41,5 +42,6 @@ def _saving(what: str, folder: Path) -> Iterator[None]:
     say(f"Saving {what} to {folder}")
     try:
         yield
+        sync_folder(folder)
     except (OSError, safetensors.SafetensorError) as error:
         raise StorageError(f"cannot save {what} to {folder}: {error}") from error

@@ -6,10 +6,14 @@ import math
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..._native import Error, FormatError
 from ..settings import ModelSettings
 from . import folder
+
+if TYPE_CHECKING:  # It imports PyTorch.
+    from ...deepspeed._settings import Settings
 
 FULL_RATE = 2e-5
 LORA_RATE = 1e-4
@@ -19,6 +23,11 @@ class Schedule(str, enum.Enum):
     COSINE = "cosine"
     LINEAR = "linear"
     CONSTANT = "constant"
+
+
+class MomentsDtype(str, enum.Enum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +54,13 @@ class TrainSettings(ModelSettings):
     lora_targets: list[str] | None
     merge: bool
     gradient_checkpointing: bool
+    moments_dtype: MomentsDtype
+    save_every: int | None
+    keep: int
+    resume: bool
+    deepspeed: Path | None
+    given: frozenset[str]  # The settings that were typed, and are not just defaults.
+    config: "Settings | None" = None  # What `deepspeed` holds, once it is read.
 
     def check(self) -> None:
         if not self.epochs > 0:
@@ -95,9 +111,11 @@ class TrainSettings(ModelSettings):
     def peak_rate(self) -> float:
         return self.lr if self.lr is not None else LORA_RATE if self.lora else FULL_RATE
 
-    def learning_rate(self, step: int, steps: int) -> float:
-        """For `step`, counted from 0, of `steps`."""
+    def learning_rate(self, step: int, steps: int, updates: int) -> float:
+        """For `step`, counted from 0, of `steps`. `updates` leaves out those that were skipped."""
         warmup = math.ceil(self.warmup * steps if self.warmup < 1 else self.warmup)
+        if self.config is not None and self.config.schedule is not None:
+            return self.config.schedule.for_run(steps, warmup).rates(updates, [self.peak_rate])[0]
         if step < warmup:
             return self.peak_rate * (step + 1) / warmup
         progress = (step - warmup) / (steps - warmup)

@@ -1,0 +1,132 @@
+"""The checkpoints of a run: `DIR/checkpoints/step-N`, each written by `overspill.save`."""
+
+import contextlib
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from ..._checkpoint import manifest, tree
+from ..._checkpoint.live import FILE_NAME
+from ..._checkpoint.resume import resume
+from ..._checkpoint.save import save
+from ..._hf.sync import sync
+from ..._native import FormatError, StorageError, format_bytes
+from ..console import say
+from .job import Job
+from .progress import Progress
+from .record import Record
+from .settings import MomentsDtype, TrainSettings
+
+SECONDS_BETWEEN_SAVES = 3600.0
+_SHORT_RUN_STEPS = 100  # Such a run may well end before its first hourly checkpoint.
+_MASTER_EXTRA_BYTES = {torch.bfloat16: 2, torch.float16: 4}
+
+
+class Checkpoints:
+    def __init__(self, settings: TrainSettings) -> None:
+        self.folder = settings.out / "checkpoints"
+        self._settings = settings
+        self._last_save = time.monotonic()
+
+    def complete(self) -> list[Path]:
+        """Oldest first. The file has its name only once it is whole."""
+        return [path for path in self._all() if (path / FILE_NAME).is_file()]
+
+    def newest_record(self) -> Record | None:
+        """Reads no weights."""
+        if not (found := self.complete()):
+            return None
+        with self._offering_the_one_before():
+            try:
+                extra = tree.decode(manifest.read(found[-1]).extra, _no_tensor)
+            except (ValueError, TypeError):
+                extra = None
+        return Record.from_dict(extra, found[-1])
+
+    def load_newest(self, job: Job) -> None:
+        path = self.complete()[-1]
+        say(f"Resuming from {path}")
+        with self._offering_the_one_before():
+            resume(path, job.model, job.optimizer)
+
+    def is_due(self, step: int) -> bool:
+        if (every := self._settings.save_every) is not None:
+            return every > 0 and step % every == 0
+        return time.monotonic() - self._last_save >= SECONDS_BETWEEN_SAVES
+
+    def save(self, job: Job, record: Record) -> None:
+        """Older ones are removed only after this one would survive a power loss."""
+        path = self.folder / f"step-{record.progress.step}"
+        try:
+            self._remove_all_but(self.complete())
+            save(path, job.model, job.optimizer, record.to_dict())
+            sync(self.folder)
+            sync(self.folder.parent)
+        except OSError as error:
+            raise StorageError(f"cannot save a checkpoint to {path}: {error.strerror}") from None
+        finally:
+            self._last_save = time.monotonic()
+        self._remove_all_but(self.complete()[-self._settings.keep :])
+        say(f"Saved {path}")
+
+    def check_room(self, job: Job, progress: Progress) -> None:
+        settings, steps = self._settings, progress.steps - progress.step
+        every, size = settings.save_every, _checkpoint_bytes(job, settings)
+        planned = steps if every is None else steps // every if every else 0
+        # The new one is written beside those that are kept.
+        more = max(1, min(planned, settings.keep + 1 - len(self.complete())))
+        needed = max(more * size, (more - 1) * size + 2 * job.saved_bytes)
+        free = shutil.disk_usage(settings.out).free
+        if free >= needed or steps == 0:
+            return
+        lack = (
+            f"checkpoints of {format_bytes(size)} each need {format_bytes(needed)} in "
+            f"{settings.out}, which has {format_bytes(free)} free"
+        )
+        if planned == 0 or (every is None and steps <= _SHORT_RUN_STEPS):
+            say(f"Note: {lack}. If this run is stopped, it may have to start again.")
+            return
+        raise StorageError(
+            f"{lack}. Free some space, {'lower --keep, ' * (settings.keep > 1)}choose another "
+            "--out, or do without them with --save-every 0."
+        )
+
+    def _all(self) -> list[Path]:
+        found = [p for p in self.folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", p.name)]
+        return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+
+    def _remove_all_but(self, kept: list[Path]) -> None:
+        for path in self._all():
+            if path not in kept:
+                shutil.rmtree(path, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _offering_the_one_before(self) -> Iterator[None]:
+        try:
+            yield
+        except FormatError as error:
+            if len(found := self.complete()) < 2:
+                raise
+            hint = f"To resume from {found[-2].name}, move {found[-1]} away."
+            raise FormatError(f"{error} {hint}") from error
+
+
+def _no_tensor(_: int) -> NoReturn:
+    raise ValueError("a record holds no tensors")
+
+
+def _checkpoint_bytes(job: Job, settings: TrainSettings) -> int:
+    moments = 4 if settings.moments_dtype is MomentsDtype.BFLOAT16 else 8
+    total = 0
+    for parameter in job.model.parameters():
+        if parameter.requires_grad:
+            state = moments + _MASTER_EXTRA_BYTES.get(parameter.dtype, 0)
+            total += parameter.nbytes + parameter.numel() * state
+        elif settings.random_weights:
+            total += parameter.nbytes
+    return total

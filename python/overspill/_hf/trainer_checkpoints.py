@@ -1,0 +1,123 @@
+"""Trainer's checkpoints, with the optimizer's state written by `overspill.save`."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import nn
+from transformers.trainer_utils import rotate_checkpoints
+
+from .._checkpoint import live, manifest, tree
+from .._checkpoint.resume import resume
+from .._checkpoint.save import save
+from .._native import Error
+from .sync import sync, sync_folder
+
+_STATE = "trainer_state.json"  # Written last, so it marks a checkpoint as complete.
+
+
+class CheckpointingTrainer(transformers.Trainer):
+    model: Any
+    optimizer: Any
+    lr_scheduler: Any
+    _is_training = False
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True:
+            folder = Path(self.args.output_dir or "")
+            complete = [path for path in _checkpoints(folder) if _is_complete(path)]
+            if not complete:  # Scripts catch the stock Trainer's ValueError.
+                raise ValueError(f"No valid checkpoint found in output directory ({folder})")
+            resume_from_checkpoint = str(complete[-1])
+        self._is_training = True
+        try:
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            self._is_training = False
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        if self.args.world_size > 1:
+            super()._save_checkpoint(model, trial)
+            return
+        run = Path(self._get_output_dir(trial))
+        folder = run / f"checkpoint-{self.state.global_step}"
+        # What an earlier run left under this name must not pass for part of this checkpoint.
+        for name in (_STATE, live.FILE_NAME, "optimizer.pt", "scheduler.pt"):
+            (folder / name).unlink(missing_ok=True)
+        limit, self.args.save_total_limit = self.args.save_total_limit, None
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            self.args.save_total_limit = limit
+        sync_folder(folder)
+        sync(run)
+        if limit is not None and limit > 0:
+            # Rotation would count a partial folder, and could keep it in place of a complete one.
+            for path in _checkpoints(run):
+                if not _is_complete(path):
+                    shutil.rmtree(path, ignore_errors=True)
+            rotate_checkpoints(str(run), limit, self.state.best_model_checkpoint, use_mtime=True)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        sync_folder(Path(output_dir))  # Only the state that marks it as complete is still to come.
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        extra = {"lr_scheduler": self.lr_scheduler.state_dict()}
+        if self.args.world_size > 1 or not _needs_no_pickle(extra):
+            super()._save_optimizer_and_scheduler(output_dir)
+            return
+        # Given no model, `save` holds only the optimizer's weights, and so copies no frozen ones.
+        model = self.model if _frozen_weights_are_as_loaded(self.model) else nn.Module()
+        save(output_dir, model, self.optimizer, extra)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        # Otherwise the weights come with the optimizer's state, within the budgets.
+        if not (self._is_training and _holds_the_model(resume_from_checkpoint)):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or not Path(checkpoint, live.FILE_NAME).is_file():
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        model = self.model if _holds_the_model(checkpoint) else nn.Module()
+        extra = resume(checkpoint, model, self.optimizer)
+        self.lr_scheduler.load_state_dict(extra["lr_scheduler"])
+
+
+def _checkpoints(run: Path) -> list[Path]:
+    """Complete or not, in the order of their steps."""
+    found = (path for path in run.glob("checkpoint-*") if path.is_dir())
+    numbered = [path for path in found if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
+    return sorted(numbered, key=lambda path: int(path.name.partition("-")[2]))
+
+
+def _is_complete(folder: Path) -> bool:
+    try:
+        json.loads((folder / _STATE).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return False
+    return True
+
+
+def _needs_no_pickle(value: Any) -> bool:
+    try:
+        tree.encode(value, "", lambda *_: 0)
+    except Error:
+        return False
+    return True
+
+
+def _frozen_weights_are_as_loaded(model: nn.Module) -> bool:
+    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
+    live.settle(frozen)
+    return all(held and held[0].is_as_loaded() for held in map(live.held_in_engine, frozen))
+
+
+def _holds_the_model(folder: str) -> bool:
+    return Path(folder, live.FILE_NAME).is_file() and not all(
+        name.startswith(live.OUTSIDE) for name in manifest.read(folder).model
+    )
