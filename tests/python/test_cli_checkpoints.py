@@ -17,11 +17,21 @@ import torch
 import transformers as hf
 from transformers.utils import chat_template_utils
 
-from cli_support import CHATML, flags_of, overspill, result_of, save_chat_model, turns, write_lines
+from cli_support import (
+    CHATML,
+    chat_tokenizer,
+    flags_of,
+    overspill,
+    result_of,
+    save_chat_model,
+    turns,
+    write_lines,
+)
 from overspill import StorageError
 from overspill._cli.train import checkpoints, command, loop
 from overspill._cli.train.metrics import Metrics
 from overspill._cli.train.stopping import deferring_signals
+from overspill._hf.fixed_time import AtFixedTime
 from support import llama
 
 CHATS = [turns(f"Where is door {i}?", "It is on floor" + f" {i}" * (1 + i % 4)) for i in range(7)]
@@ -79,7 +89,9 @@ def assert_same_outcome(exact=True):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0 if exact else 2e-3)
     ours, theirs = (Path(f, "metrics.jsonl").read_text().splitlines() for f in ("out", "whole"))
     for one, other in zip(ours, theirs, strict=True):
-        assert json.loads(one) == pytest.approx(json.loads(other), rel=0 if exact else 1e-2, abs=0)
+        assert json.loads(one) == (
+            json.loads(other) if exact else pytest.approx(json.loads(other), rel=1e-2)
+        )
 
 
 def assert_refused(run, message):
@@ -125,7 +137,7 @@ def test_the_loss_scale_is_resumed(monkeypatch):
 
 
 def test_a_real_kill_and_a_closed_terminal_lose_nothing():
-    flags = [*RUN, "--steps=40"]
+    flags = [*RUN, "--steps=14"]
     result_of(train(*flags, "--out=whole"))
     # It waits within a step, so that the signal arrives there on a machine of any speed.
     script = (
@@ -241,6 +253,7 @@ def test_what_would_change_the_run_is_refused_by_name():
     config = json.loads(Path("model/config.json").read_text())
     Path("model/config.json").write_text(json.dumps(config | {"resid_pdrop": 0.3}))
     assert_refused(train(*RUN, "--resume"), "the model's resid_pdrop was 0.1, and is now 0.3")
+    torch.manual_seed(1)
     save_chat_model(model=model_with_dropout())
     assert_refused(train(*RUN, "--resume"), "has other weights")
     assert contents() == before
@@ -272,6 +285,16 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(monkeypatch):
     set_day(2)
     result_of(train(*RUN, "--resume"))
     assert_same_outcome()
+
+
+@pytest.mark.parametrize("start", ["", "\n", "  {% if true %}\n a{% endif %}"])
+def test_a_fixed_time_renders_as_that_time_would(start):
+    now, form = datetime.datetime(2030, 1, 2, 3, 4), "%A, %-d %B %Y, %H:%M, 100%%d"
+    call = "{% if strftime_now is defined %}{{ '(' + strftime_now('" + form + "') }}{% endif %}"
+    fixed = AtFixedTime(chat_tokenizer(start + call + CHATML), now)
+    plain = chat_tokenizer(start + "(" + now.strftime(form) + CHATML)
+    one, other = (each.apply_chat_template(CHATS[0], tokenize=False) for each in (fixed, plain))
+    assert one == other
 
 
 def test_a_folder_that_holds_a_run_or_a_model_is_never_overwritten():

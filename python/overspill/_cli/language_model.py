@@ -12,25 +12,13 @@ import transformers
 from .. import _interop as interop
 from .._hf import checkpoint
 from .._hf.chat_template import ChatTemplate
+from .._hf.fixed_time import AtFixedTime
 from .._hf.load import load
 from .._native import BudgetError, Error, FormatError
 from .._report import trace
 from .console import say
 from .settings import ModelSettings
 from .tokenizer import load_tokenizer
-
-
-class _AtFixedTime:
-    """A tokenizer for whose chat template it is always `now`. Some templates print the date."""
-
-    def __init__(self, tokenizer: Any, now: datetime.datetime) -> None:
-        self._tokenizer = tokenizer
-        self.apply_chat_template = functools.partial(
-            tokenizer.apply_chat_template, strftime_now=now.strftime
-        )
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._tokenizer, name)
 
 
 class LanguageModel:
@@ -75,7 +63,7 @@ class LanguageModel:
     def template(self) -> ChatTemplate | None:
         if not self.tokenizer.chat_template:
             return None
-        tokenizer = _AtFixedTime(self.tokenizer, self._now) if self._now else self.tokenizer
+        tokenizer = AtFixedTime(self.tokenizer, self._now) if self._now else self.tokenizer
         return ChatTemplate(tokenizer, [*self._stop_tokens, self.tokenizer.eos_token_id])
 
     @functools.cached_property
