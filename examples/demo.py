@@ -1,5 +1,6 @@
 """Fully fine-tunes GPT-2 on Python's reference manual, in under half the memory that it needs."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,7 @@ def show(source: str | Path) -> float:
 def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    shutil.rmtree(OUT / "model", ignore_errors=True)  # The last demo's.
     OUT.mkdir(exist_ok=True)
     data = OUT / "python-manual.txt"
     data.write_text("\n".join(topics[name] for name in TOPICS), encoding="utf-8")

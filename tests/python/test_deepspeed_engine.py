@@ -302,3 +302,21 @@ def test_save_16bit_model(tight, tmp_path):
     assert saved.keys() - torch.load(tmp_path / "out" / "some.bin").keys() == {"model.norm.weight"}
     with pytest.raises(overspill.StorageError, match=r"some\.bin"):
         engine.save_16bit_model(tmp_path / "out" / "some.bin")
+
+
+def test_the_scripts_own_optimizer_cannot_step_behind_the_engine(tight):
+    model = small()
+    own = torch.optim.AdamW(model.parameters())
+    engine, *_ = deepspeed.initialize(model=model, optimizer=own, config=config_for(tight))
+    engine.backward(loss_of(engine, 0))
+    with pytest.raises(overspill.Error, match=r"call engine.step\(\)"):
+        own.step()
+
+
+def test_buffer_dtype_lets_batch_norm_train_in_16_bits(tight):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH))
+    plain = copy.deepcopy(model).to(tight["device"], torch.bfloat16)
+    unused = {"enabled": "auto"}
+    engine = start(model, tight, **BF16, data_types={"buffer_dtype": "bf16"}, amp=unused)
+    torch.testing.assert_close(run_engine(engine), run_plain(plain), rtol=2e-2, atol=0)
+    assert [b.dtype for b in model.buffers()] == [b.dtype for b in plain.buffers()]

@@ -37,7 +37,9 @@ def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str]) -> Any
             warnings.filterwarnings("ignore", "fan_in_fan_out")
             return peft.get_peft_model(model, config)
     except (ValueError, TypeError) as error:
-        raise Error(f"PEFT cannot adapt these layers: {first_line(error)} {choices}") from error
+        raise Error(
+            f"PEFT cannot adapt these layers: {first_line(error).rstrip('(. ')}. {choices}"
+        ) from error
 
 
 def _choices(model: Any) -> str:

@@ -15,6 +15,7 @@ from ._source import Source, read_source
 
 _TOTAL, _MICRO = "train_batch_size", "train_micro_batch_size_per_gpu"
 _ACCUMULATION = "gradient_accumulation_steps"
+_BUFFER_DTYPE = "data_types.buffer_dtype"
 _DTYPES = {
     spelling: dtype
     for dtype, spellings in (
@@ -49,6 +50,7 @@ def read_config(source: Source, auto: Auto | None = None) -> Settings:
         counts_micro_batches=counts_micro_batches,
         clip=entries.number("gradient_clipping", 1.0, auto.clip),
         dtype=dtype,
+        buffer_dtype=_named_dtype(entries, _BUFFER_DTYPE) if _BUFFER_DTYPE in entries else None,
         autocast_bf16=_autocasts(entries),
         casts_inputs=dtype == torch.float16 and entries.flag("fp16.auto_cast"),
         scaling=_scaling(entries) if dtype == torch.float16 else Scaling(),

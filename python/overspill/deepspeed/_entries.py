@@ -128,5 +128,7 @@ def _is_auto(value: Any) -> bool:
 def _is_on(value: Any) -> bool:
     """A block is on unless it says otherwise. Even an empty one switches some features on."""
     if isinstance(value, Mapping):
-        return value.get("enabled", True) is not False and value.get("autotp_size", 2) not in (0, 1)
+        return value.get("enabled", True) not in (False, AUTO) and value.get(
+            "autotp_size", 2
+        ) not in (0, 1)
     return bool(value) and not _is_auto(value)

@@ -20,6 +20,9 @@ def prepare_model(
 ) -> torch.device:
     """Converts and offloads it, unless it is offloaded already. Returns where it computes."""
     dtype = settings.dtype
+    for buffer in model.buffers():
+        if settings.buffer_dtype and buffer.is_floating_point():
+            buffer.data = buffer.data.to(settings.buffer_dtype)
     offloaded = [parameter for parameter in model.parameters() if find_record(parameter)]
     if not offloaded:
         for parameter in model.parameters():

@@ -89,6 +89,10 @@ def _stand_in_for(theirs: Optimizer) -> AdamW:
     def share_groups(optimizer: Optimizer) -> None:
         theirs.param_groups = optimizer.param_groups
 
+    def refuse_step(*_: Any) -> None:
+        raise Error("initialize has taken this optimizer over, so call engine.step() in its place")
+
+    theirs.register_step_pre_hook(refuse_step)
     ours.register_load_state_dict_post_hook(share_groups)
     if theirs.state:
         ours.load_state_dict(theirs.state_dict())

@@ -58,6 +58,7 @@ class Settings:
     counts_micro_batches: bool  # If not, every call of `step` ends an accumulation.
     clip: float  # 0 for none.
     dtype: torch.dtype | None  # Of the weights. None leaves them as they are.
+    buffer_dtype: torch.dtype | None
     autocast_bf16: bool
     casts_inputs: bool
     scaling: Scaling

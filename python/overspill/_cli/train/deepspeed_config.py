@@ -68,6 +68,7 @@ def _read(settings: TrainSettings) -> Settings:
 def _refuse_unsupported(config: Settings) -> None:
     for key, is_asked in {
         "torch_autocast.enabled": config.autocast_bf16,
+        "data_types.buffer_dtype": config.buffer_dtype is not None,
         "dataloader_drop_last": config.drop_last,
         "managed_gradient_accumulation": not config.counts_micro_batches,
     }.items():
