@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from workloads import LEARNING_RATE, WEIGHT_DECAY, Job, System, accumulate
+from workloads import WEIGHT_DECAY, Job, System, accumulate
 
 _PINNED = {"device": "cpu", "pin_memory": True}
 
@@ -45,7 +45,7 @@ def _deepspeed(job: Job, zero: dict[str, Any], **more: Any) -> System:
         "bf16": {"enabled": True},
         "optimizer": {
             "type": "AdamW",
-            "params": {"lr": LEARNING_RATE, "weight_decay": WEIGHT_DECAY},
+            "params": {"lr": job.lr, "weight_decay": WEIGHT_DECAY},
         },
         "zero_optimization": zero | {"overlap_comm": True, "contiguous_gradients": True},
     }
@@ -77,9 +77,7 @@ def fsdp2(job: Job) -> System:
     for module in (*model.model.layers, model):
         fsdp.fully_shard(module, **policies)
     model.model.rotary_emb.cuda()
-    optimizer = torch.optim.AdamW(
-        model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
-    )
+    optimizer = torch.optim.AdamW(model.parameters(), job.lr, weight_decay=WEIGHT_DECAY, fused=True)
 
     def step(batches: list[torch.Tensor]) -> tuple[torch.Tensor, Any]:
         loss = accumulate(model, batches)

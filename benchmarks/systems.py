@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workloads import LEARNING_RATE, WEIGHT_DECAY, Job, System, accumulate
+from workloads import WEIGHT_DECAY, Job, System, accumulate
 
 
 def floor(job: Job) -> System:
@@ -25,7 +25,7 @@ def pytorch(job: Job) -> System:
     model = job.finish_model(job.make_model())
     pairs = [(p, p.detach().float()) for p in model.parameters() if p.requires_grad]
     masters = [master for _, master in pairs]
-    optimizer = torch.optim.AdamW(masters, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
+    optimizer = torch.optim.AdamW(masters, job.lr, weight_decay=WEIGHT_DECAY, fused=True)
 
     def step(batches: list[torch.Tensor]) -> tuple[torch.Tensor, Any]:
         loss = accumulate(model, batches)
@@ -51,7 +51,7 @@ def overspill(job: Job, total: str = "", moments: str = "float32", **budgets: st
     model = job.finish_model(overspill.offload(model, **budgets))
     trainable = [p for p in model.parameters() if p.requires_grad]
     optimizer = overspill.AdamW(
-        trainable, LEARNING_RATE, weight_decay=WEIGHT_DECAY, moments_dtype=getattr(torch, moments)
+        trainable, job.lr, weight_decay=WEIGHT_DECAY, moments_dtype=getattr(torch, moments)
     )
 
     def step(batches: list[torch.Tensor]) -> tuple[torch.Tensor, Any]:

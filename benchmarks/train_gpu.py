@@ -37,7 +37,16 @@ def measure(name: str, settings: dict[str, str], args: argparse.Namespace, to: s
 
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     accum, loss, steps, warm_up = (settings.pop(key, getattr(args, key)) for key in _OVERRIDES)
-    job = Job(args.model, args.batch, args.seq, int(accum), loss == "chunked", args.lora, args.clip)
+    job = Job(
+        args.model,
+        args.batch,
+        args.seq,
+        int(accum),
+        loss == "chunked",
+        args.lora,
+        args.clip,
+        args.lr,
+    )
     start = time.perf_counter()
     system = (getattr(systems, name, None) or getattr(peers, name))(job, **settings)
     batches = job.make_batches()
@@ -143,6 +152,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--loss", choices=("stock", "chunked"), default="stock")
     parser.add_argument("--lora", type=int, default=0, metavar="RANK")
     parser.add_argument("--clip", type=float, default=1.0)
+    parser.add_argument("--lr", type=float, default=1e-5)
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--warm-up", type=int, default=2, help="steps before those")
     parser.add_argument("--drive", metavar="FOLDER", help="measure this folder's drive too")

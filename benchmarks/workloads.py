@@ -8,7 +8,6 @@ import torch
 import transformers
 from torch import nn
 
-LEARNING_RATE = 1e-5
 WEIGHT_DECAY = 0.01
 VOCABULARY = 128_256
 SHAPES = {  # Hidden size, layers, feed-forward size, heads, tied embeddings.
@@ -38,6 +37,7 @@ class Job:
     chunked: bool
     lora_rank: int
     clip: float
+    lr: float
 
     def make_model(self, device: str = "cuda") -> Any:
         """A bf16 Llama, ready for `finish_model` once it has been offloaded."""

@@ -90,8 +90,8 @@ void bind_values(nb::module_& module) {
   nb::class_<AdamWStep>(module, "AdamWStep")
       .def(nb::init<double, double, double, double, double, bool, std::int64_t, bool>());
   nb::class_<ParameterStep>(module, "ParameterStep")
-      .def(nb::init<ParameterId, AdamWStep>())
-      .def(nb::init<ParameterId, AdamWStep, Address, Address, bool>());
+      .def(nb::init<ParameterId, AdamWStep, std::uint64_t>())
+      .def(nb::init<ParameterId, AdamWStep, std::uint64_t, Address, Address, bool>());
   nb::class_<Report>(module, "Report")
       .def_ro("wall_seconds", &Report::wall_seconds)
       .def_ro("budget_bytes", &Report::budget_bytes)

@@ -54,6 +54,8 @@ struct EngineOptions {
 struct ParameterStep {
   ParameterId id = 0;
   AdamWStep hyperparameters{};
+  // Of its first element among all that are optimized. It seeds the rounding of bf16 moments.
+  std::uint64_t position = 0;
   // For external parameters only.
   Address weight{};
   Address gradient{};

@@ -1,5 +1,6 @@
 """AdamW, with its state and its arithmetic in the engine."""
 
+import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -105,6 +106,7 @@ class AdamW(torch.optim.Optimizer):
         self, engine: Engine, parameters: list[torch.Tensor], work: dict[torch.Tensor, _Work]
     ) -> None:
         steps, counts = [], []
+        positions = self._positions()
         gradients: list[torch.Tensor] = []  # Kept until the engine has them.
         for parameter in parameters:
             home = self._homes[parameter]
@@ -115,16 +117,22 @@ class AdamW(torch.optim.Optimizer):
                 self._take_state(parameter, dict(state))
             counts.append(int(state.get("step", 0)) + 1)
             group, gradient = work[parameter]
+            position = positions.get(parameter, 0)
             settings = _hyperparameters(group, counts[-1], bool(state))
             if (record := find_record(parameter)) is not None:
                 record.runtime.begin_use()
                 gradients.append(record.take_gradient(gradient))
-                steps += [_native.ParameterStep(index, settings) for index in place.indices]
+                steps += [
+                    _native.ParameterStep(
+                        tile.index_in_engine, settings, position + place.start_of(tile)
+                    )
+                    for tile in place.tiles
+                ]
                 continue
             gradients.append(interop.conform(gradient, place.like, place.device))
             addresses = interop.address_of(parameter), interop.address_of(gradients[-1])
             edited = home.was_edited(parameter)
-            steps.append(_native.ParameterStep(place.first, settings, *addresses, edited))
+            steps.append(_native.ParameterStep(place.first, settings, position, *addresses, edited))
 
         engine.step(steps, place.stream)
 
@@ -136,6 +144,12 @@ class AdamW(torch.optim.Optimizer):
                 self._homes[parameter].place.note_change()
                 torch.autograd.graph.increment_version(parameter)
                 self._homes[parameter].seen_version = private.version(parameter)
+
+    def _positions(self) -> dict[torch.Tensor, int]:
+        """Where each parameter starts among them all. That decides how bf16 moments are rounded."""
+        parameters = [] if self._moments_dtype == torch.float32 else self._parameters()
+        starts = itertools.accumulate((parameter.numel() for parameter in parameters), initial=0)
+        return dict(zip(parameters, starts, strict=False))
 
     def _note_step(self, parameter: torch.Tensor, count: int) -> None:
         state = self.state[parameter]
@@ -257,6 +271,14 @@ def start_engine_state(
         optimizer._take_state(
             parameter, {key: tensors[key] for key in keys} | {"step": _step_count(count)}
         )
+
+
+def has_valid_settings(group: dict[str, Any]) -> bool:
+    try:
+        _hyperparameters(group, 1, False)
+    except (Error, KeyError, TypeError, ValueError, OverflowError, RuntimeError):
+        return False
+    return True
 
 
 def _is_for_the_engine(parameter: torch.Tensor) -> bool:

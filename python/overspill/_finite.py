@@ -15,7 +15,7 @@ def all_finite(gradients: Sequence[torch.Tensor]) -> bool:
     for gradient in gradients:
         holder = gradient.holder if isinstance(gradient, StoredTensor) else None
         if isinstance(holder, Gradient):
-            if not math.isfinite(holder.norm()):
+            if not holder.norm() <= torch.finfo(torch.float32).max:
                 return False
         elif (values := gradient.coalesce().values() if gradient.is_sparse else gradient).numel():
             plain.append(values)

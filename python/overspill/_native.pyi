@@ -87,10 +87,17 @@ class AdamWStep:
 
 class ParameterStep:
     @overload
-    def __init__(self, index: int, step: AdamWStep, /) -> None: ...
+    def __init__(self, index: int, step: AdamWStep, position: int, /) -> None: ...
     @overload
     def __init__(
-        self, index: int, step: AdamWStep, weight: Address, gradient: Address, edited: bool, /
+        self,
+        index: int,
+        step: AdamWStep,
+        position: int,
+        weight: Address,
+        gradient: Address,
+        edited: bool,
+        /,
     ) -> None: ...
 
 class Report:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ._native import Error
+
 
 class Override:
     """Calls `around(original, *args, **kwargs)` in place of a method.
@@ -17,6 +19,7 @@ class Override:
 
     def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         self.__name__ = name
+        self.__doc__ = getattr(owner, name).__doc__
         self._owner = weakref.ref(owner)
         self._earlier = vars(owner).get(name)
         self._around = around
@@ -30,11 +33,18 @@ class Override:
         return inspect.signature(self._original())
 
     @property
+    def __self__(self) -> object:
+        return self._owner()
+
+    @property
     def __func__(self) -> Callable[..., Any]:
         """As a bound method has. accelerate wraps this, and later binds it to the object again."""
 
-        def function(_: object, /, *args: Any, **kwargs: Any) -> Any:
-            return self(*args, **kwargs)
+        def function(instance: object, /, *args: Any, **kwargs: Any) -> Any:
+            if instance is self._owner():
+                return self(*args, **kwargs)
+            # A copy of the object has been bound in its place.
+            return getattr(type(instance), self.__name__)(instance, *args, **kwargs)
 
         owner = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
         parameters = [owner, *self.__signature__.parameters.values()]
@@ -46,7 +56,10 @@ class Override:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _original(self) -> Any:
-        owner = self._owner()
+        if (owner := self._owner()) is None:
+            raise Error(
+                f"the model is gone. Keep a reference to it, and not only to its {self.__name__}."
+            )
         return self._earlier or getattr(type(owner), self.__name__).__get__(owner)
 
 

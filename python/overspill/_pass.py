@@ -36,6 +36,7 @@ class ForwardPass:
             self._runtime.begin_use()
             if self._times_run_out != gpu_memory.times_run_out():
                 self._times_run_out = gpu_memory.times_run_out()
+                torch.cuda.empty_cache()
                 engine.note_out_of_memory()
             if engine.begin_pass(_size_of(inputs)):
                 torch.cuda.empty_cache()

@@ -71,6 +71,10 @@ class Place:
     def like_field(self, field: Field) -> torch.Tensor:
         return like_field(self.like, field, self.moments_dtype)
 
+    def start_of(self, tile: Tile) -> int:
+        """In elements."""
+        return 0 if tile.rows is None else int(tile.rows.start * self.like.stride(0))
+
     def is_as_loaded(self) -> bool:
         return all(map(self.engine.is_as_loaded, self.indices))
 

@@ -63,8 +63,9 @@ CheckpointReader::CheckpointReader(const std::string& path)
   file_->read(reinterpret_cast<std::byte*>(&header), sizeof(header), 0);
   if (header.magic != kMagic) throw_damaged("it does not start as an overspill checkpoint does");
   if (header.version > kCheckpointVersion) {
-    throw FormatError(path + " has format version " + std::to_string(header.version) +
-                      ", and this overspill reads up to version " +
+    const bool is_intact = header.own_checksum == header.expected_checksum();
+    throw FormatError(path + (is_intact ? "" : " is damaged, or") + " has format version " +
+                      std::to_string(header.version) + ", and this overspill reads up to version " +
                       std::to_string(kCheckpointVersion) + ". Upgrade overspill.");
   }
   if (header.own_checksum != header.expected_checksum()) {

@@ -30,8 +30,8 @@ std::shared_ptr<Activation> Engine::offload_activation(const void* values, std::
                                              self->tiers.activations().give_back(done->pieces);
                                            delete done;
                                          });
-  impl_->activations_spilled |= pool.pieces().size() > pieces_before &&
-                                tiers.store().home(pool.pieces().back()) == Tier::kDisk;
+  impl_->pool_has_changed |= pool.pieces().size() > pieces_before &&
+                             tiers.store().home(pool.pieces().back()) == Tier::kDisk;
   try {
     std::size_t at = 0;
     for (const ExtentId& piece : activation->pieces) {

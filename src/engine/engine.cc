@@ -108,7 +108,7 @@ void Engine::Impl::check_address(Address address, const std::string& name) {
 }
 
 void Engine::Impl::arrange() {
-  window_is_short = activations_spilled = false;
+  window_is_short = pool_has_changed = false;
   tiers.arrange(parameters);
   std::vector<ExtentId> order;
   for (const Parameter& each : parameters) {
@@ -242,7 +242,12 @@ bool Engine::is_resident(ParameterId id) const {
 
 void Engine::synchronize() {
   const auto turn = impl_->take_turn();
-  impl_->tiers.store().drain();
+  Store& store = impl_->tiers.store();
+  if (!store.is_updating()) return store.drain();
+  StallMeter meter(impl_->tiers.machine(), 0);
+  store.drain();
+  meter.charge(StallMeter::Reason::kUpdate, "the last step");
+  impl_->note_activity();
 }
 
 void Engine::trim() {

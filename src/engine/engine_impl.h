@@ -36,6 +36,7 @@ class Engine::Impl : public std::enable_shared_from_this<Impl> {
 
   // If a backward pass has run, acts on what it showed.
   void conclude_pass();
+  void learn_from_pass();
   // Arranges again if that is called for, and possible.
   void adapt(bool pass_is_over);
 
@@ -58,9 +59,9 @@ class Engine::Impl : public std::enable_shared_from_this<Impl> {
   double last_activity = 0;
   std::size_t addend_bytes = 0;  // Since freed memory was last released.
   bool any_source_buffered = false;
-  bool backward_has_run = false;     // Since a pass was last concluded.
-  bool window_is_short = false;      // It was planned for smaller activations.
-  bool activations_spilled = false;  // Some found no RAM, and have not been planned for.
+  bool backward_has_run = false;  // Since a pass was last concluded.
+  bool window_is_short = false;   // It was planned for smaller activations.
+  bool pool_has_changed = false;  // New pieces found no RAM, or old ones have freed some.
 
  private:
   std::mutex mutex_;

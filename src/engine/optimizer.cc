@@ -71,7 +71,7 @@ void Engine::step(std::span<const ParameterStep> steps, Stream stream) {
                   parameter.state,
                   adamw_coefficients(step.hyperparameters, parameter.gradient_scale,
                                      parameter.has_master_extra && !step.weight_was_edited)};
-    update.coefficients.noise_position = noise_position(parameter.name, step.hyperparameters.step);
+    update.coefficients.noise_position = noise_position(step.position, step.hyperparameters.step);
     if (parameter.external) {
       update.weight = Place::of(step.weight);
       update.gradient = Place::of(step.gradient);

@@ -12,7 +12,7 @@ bool Engine::begin_pass(const Pass& pass) {
   Budgeter& budgeter = impl_->tiers.budgeter();
   const bool concludes = std::exchange(impl_->backward_has_run, false);
   budgeter.measure_gpu();
-  if (concludes) budgeter.gpu_share().conclude();
+  if (concludes) impl_->learn_from_pass();
   const bool measures = budgeter.gpu_share().begin_pass(pass, !budgeter.spills_from_gpu());
   impl_->adapt(concludes);
   return measures;
@@ -26,13 +26,18 @@ void Engine::note_out_of_memory() {
 void Engine::Impl::conclude_pass() {
   if (!std::exchange(backward_has_run, false)) return;
   tiers.budgeter().measure_gpu();
-  tiers.budgeter().gpu_share().conclude();
+  learn_from_pass();
   adapt(true);
+}
+
+void Engine::Impl::learn_from_pass() {
+  tiers.budgeter().gpu_share().conclude();
+  pool_has_changed |= tiers.activations().shrink_if_idle();
 }
 
 void Engine::Impl::adapt(bool pass_is_over) {
   tiers.budgeter().measure_gpu();
-  if (window_is_short || (pass_is_over && activations_spilled) ||
+  if (window_is_short || (pass_is_over && pool_has_changed) ||
       tiers.budgeter().gpu_budget_is_outdated(pass_is_over)) {
     try {
       arrange();

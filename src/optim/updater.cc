@@ -29,10 +29,9 @@ AdamWArgs adamw_coefficients(const AdamWStep& step, double gradient_scale, bool 
   return args;
 }
 
-element::U32 noise_position(std::string_view name, std::int64_t step) {
-  element::U32 position = element::noise_at(static_cast<element::U32>(step));
-  for (const unsigned char letter : name) position = element::noise_at(position + letter);
-  return position;
+element::U32 noise_position(std::uint64_t first_element, std::int64_t step) {
+  return element::noise_at(static_cast<element::U32>(step)) +
+         static_cast<element::U32>(first_element);
 }
 
 struct Updater::Chunk {

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <memory>
 #include <string>
-#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -17,7 +16,7 @@ namespace overspill {
 AdamWArgs adamw_coefficients(const AdamWStep& step, double gradient_scale, bool keep_extra);
 
 // Where a parameter's rounding noise starts in one step. A resumed run gets the same.
-element::U32 noise_position(std::string_view name, std::int64_t step);
+element::U32 noise_position(std::uint64_t first_element, std::int64_t step);
 
 // One parameter's part in a step.
 struct Update {

@@ -39,9 +39,14 @@ bool GpuShare::begin_pass(const Pass& pass, bool holds_all) {
   if (most_room_ == 0) return false;
   std::size_t leaves = most_room_;
   const bool retries = std::exchange(ran_out_, false);
-  const bool is_new = retries || !largest_ || growth(pass, *largest_) > 1;
   if (retries) {
-    leaves = 0;
+    // The pass that failed filled the card, which says nothing of what the next ones need.
+    least_room_ = most_room_;
+    largest_ = measuring_ = std::nullopt;
+  }
+  const bool is_new = !largest_ || growth(pass, *largest_) > 1;
+  if (retries) {
+    leaves = pass.with_gradients ? 0 : held_ / 2;
   } else if (!largest_ && !pass.with_gradients) {
     leaves = most_room_ / 4 * 3;
   } else if (!largest_) {

@@ -1,5 +1,8 @@
 #include "store/activation_pool.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "base/bytes.h"
 
 namespace overspill {
@@ -14,6 +17,7 @@ std::vector<ExtentId> ActivationPool::take(std::size_t bytes) {
   }
   std::vector<ExtentId> taken;
   while (taken.size() < count) taken.push_back(free_.extract(free_.begin()).value());
+  last_used_ = std::max(last_used_.value_or(0), taken.back());
   return taken;
 }
 
@@ -31,6 +35,23 @@ void ActivationPool::give_back(const std::vector<ExtentId>& pieces) {
   for (const ExtentId id : pieces) store_.discard(id);
   const std::scoped_lock lock(mutex_);
   free_.insert(pieces.begin(), pieces.end());
+}
+
+bool ActivationPool::shrink_if_idle() {
+  // Growing again moves state, so a long batch that comes this often keeps its room.
+  constexpr std::size_t kPatientPasses = 32;
+  if (++passes_ < kPatientPasses) return false;
+  passes_ = 0;
+  const auto last_used = std::exchange(last_used_, std::nullopt);
+  const std::size_t before = pieces_.size();
+  if (before == 0 || last_used >= pieces_[before * 3 / 4]) return false;
+  const std::scoped_lock lock(mutex_);
+  while (!pieces_.empty() && pieces_.back() > last_used && free_.erase(pieces_.back()) > 0) {
+    const ExtentId unused = pieces_.back();
+    pieces_.pop_back();
+    store_.remove(unused);
+  }
+  return pieces_.size() < before;
 }
 
 bool ActivationPool::expect(std::size_t bytes) {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -24,6 +25,9 @@ class ActivationPool {
   // Returns true if this is much larger than any before, so that the window should be planned anew.
   bool expect(std::size_t bytes);
 
+  // Call it after each backward pass. Returns true if it freed pieces that had long been unused.
+  bool shrink_if_idle();
+
   [[nodiscard]] const std::vector<ExtentId>& pieces() const { return pieces_; }
   [[nodiscard]] std::size_t piece_bytes() const { return piece_bytes_; }
   [[nodiscard]] std::size_t largest_bytes() const { return largest_bytes_; }
@@ -35,6 +39,8 @@ class ActivationPool {
   std::size_t piece_bytes_;
   std::size_t largest_bytes_ = 0;
   std::vector<ExtentId> pieces_;
+  std::size_t passes_ = 0;
+  std::optional<ExtentId> last_used_;  // The highest piece taken in those passes.
   std::mutex mutex_;
   std::set<ExtentId> free_;
 };

@@ -65,6 +65,8 @@ class Store {
   // Ends the reservation. `written` means that all of `Route::to` now holds the contents.
   void close(ExtentId id, bool written);
   void fail(std::exception_ptr error);
+  // Whether any extent is reserved.
+  [[nodiscard]] bool is_updating() const;
 
   // Blocking copies out of and into an extent. `offset` is a multiple of the page size. The first
   // write to an extent with a source leaves the rest of it undefined.

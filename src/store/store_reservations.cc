@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "store/store.h"
 
 namespace overspill {
@@ -37,6 +39,11 @@ void Store::close(ExtentId id, bool written) {
   }
   start_save_if_due(extent);
   finish_background_work(nullptr);
+}
+
+bool Store::is_updating() const {
+  const Lock lock(mutex_);
+  return std::ranges::any_of(extents_, &Extent::reserved);
 }
 
 void Store::fail(std::exception_ptr error) {

@@ -77,9 +77,11 @@ TEST(GpuShare, ItGivesWayToAPassThatOutgrowsItsPrediction) {
 
 TEST(GpuShare, AfterRunningOutItKeepsAlmostNothingForOnePass) {
   GpuShare share = trained();
+  share.observe(kGiB, kGiB);
   share.note_out_of_memory();
   EXPECT_TRUE(share.begin_pass(tokens(4, 1024), false));
   EXPECT_EQ(share.budget(), kCard / 16);
+  share.observe(kCard - 4 * kGiB, kCard / 16);
   share.conclude();
   EXPECT_GT(share.budget(), 19 * kGiB);
 }

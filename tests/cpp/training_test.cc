@@ -286,6 +286,11 @@ TEST(Training, TheReportNamesASlowDisk) {
   Job job({.ram_bytes = 1500 * kKiB, .late_disk = true, .fault = slow});
   job.train();
   EXPECT_THAT(job.report().bottleneck, testing::StartsWith("disk_"));
+
+  // Only the state spills, so all the waiting is for each update to finish.
+  Job waiting({.ram_bytes = 2500 * kKiB, .late_disk = true, .serial = true, .fault = slow});
+  waiting.train();
+  EXPECT_THAT(waiting.report().bottleneck, testing::StartsWith("disk_"));
 }
 
 }  // namespace

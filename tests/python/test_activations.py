@@ -128,3 +128,15 @@ def test_activations_stay_without_checkpointing_or_when_memory_is_ample(tight):
 def test_an_unknown_choice_is_refused():
     with pytest.raises(overspill.Error, match="offload_activations is 'yes'"):
         overspill.offload(Chain(), offload_activations="yes")
+
+
+def test_room_that_only_one_long_batch_needed_goes_back_to_the_state(tight):
+    model = overspill.offload(Chain(), **tight | {"ram": "2MiB"}, offload_activations=True)
+    optimizer = overspill.AdamW(model.parameters())
+    on_disk = []
+    for counts in ([2048] * 3, [128] * 64):
+        train(model, optimizer, lambda model, count: model(rows(model, count // 100)), counts)
+        on_disk.append(overspill.report(model).placement_bytes["optimizer"]["disk"])
+    assert on_disk[0] > 0
+    assert on_disk[1] == 0
+    assert sum(offloaded_bytes(model).values()) == 5 * rows(model, 128).nbytes

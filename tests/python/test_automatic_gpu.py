@@ -1,6 +1,7 @@
 """gpu="auto" on a card that PyTorch's per-process fraction makes small."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -45,6 +46,7 @@ def on_gpu(model):
     return sum(tiers["gpu"] for tiers in overspill.report(model).placement_bytes.values())
 
 
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the card alone: pass -n0")
 def test_it_takes_what_activations_leave_and_gives_it_back_for_a_longer_batch(small_card):
     # 1.25 GiB of training state.
     plain = nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(20)))

@@ -15,6 +15,7 @@ import overspill
 from support import (
     adamw_for,
     assert_identical_weights,
+    language_loss,
     llama,
     mlp,
     regression_loss,
@@ -68,14 +69,15 @@ def test_a_run_goes_on_bit_for_bit_under_other_budgets(
     assert report.peak_bytes["ram"] <= report.budget_bytes["ram"]
 
 
-def test_the_file_does_not_depend_on_placement_or_tiling(tight, tmp_path):
+@pytest.mark.parametrize("moments", [torch.float32, torch.bfloat16])
+def test_the_file_does_not_depend_on_placement_or_tiling(tight, tmp_path, moments):
     # Rows of an odd length, so that tiles start within a page.
     model = nn.Sequential(nn.Linear(601, 1500), nn.Linear(1500, 3)).bfloat16()
     budgets = tight | {"gpu": "1100KiB", "ram": "1800KiB"}
     files = []
     for how in ("spilled", "roomy", "plain"):
         each = placed(model, how, budgets)
-        optimizer = overspill.AdamW(each.parameters())
+        optimizer = overspill.AdamW(each.parameters(), moments_dtype=moments)
         for parameter in each.parameters():
             parameter.grad = torch.randn(parameter.shape, generator=seeded(0)).to(parameter)
         optimizer.step()
@@ -86,7 +88,7 @@ def test_the_file_does_not_depend_on_placement_or_tiling(tight, tmp_path):
     tiled = placed(model, "spilled", budgets)
     with pytest.raises(overspill.Error, match="offloaded"):
         tiled[0].weight.data_ptr()  # Only a tiled weight has no address.
-    optimizer = overspill.AdamW(tiled.parameters())
+    optimizer = overspill.AdamW(tiled.parameters(), moments_dtype=moments)
     overspill.resume(tmp_path / "roomy", tiled, optimizer)
     overspill.save(tmp_path / "again", tiled, optimizer)
     assert (tmp_path / "again" / "checkpoint.overspill").read_bytes() == files[0]
@@ -260,3 +262,43 @@ def test_a_folder_with_no_checkpoint_or_no_optimizer_is_refused(tmp_path):
     overspill.save(tmp_path, model)
     with pytest.raises(overspill.FormatError, match="without an optimizer"):
         overspill.resume(tmp_path, model, overspill.AdamW(model.parameters()))
+
+
+def test_two_optimizers_resume_from_a_checkpoint_each(tight, tmp_path):
+    def job():
+        model = overspill.offload(llama(torch.bfloat16), **tight)
+        parameters = list(model.parameters())
+        return model, [overspill.AdamW(parameters[:9]), overspill.AdamW(parameters[9:])]
+
+    def go_on(model, optimizers):
+        for step in range(3):
+            language_loss(model, step).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    (model, optimizers), (resumed, others) = job(), job()
+    go_on(model, optimizers)
+    for name, optimizer, other in zip("ab", optimizers, others, strict=True):
+        overspill.save(tmp_path / name, model, optimizer)
+        overspill.resume(tmp_path / name, resumed, other)
+    go_on(model, optimizers)
+    go_on(resumed, others)
+    assert_identical_weights(resumed, model)
+    with pytest.raises(overspill.Error, match="optimizer is a list"):
+        overspill.save(tmp_path / "a", model, optimizers)
+
+
+def test_an_expanded_buffer_and_wide_state_of_a_narrow_weight(tmp_path):
+    def job():
+        model = nn.Linear(3, 2, dtype=torch.bfloat16)
+        model.register_buffer("expanded", torch.rand(1, 3).expand(4, 3))
+        optimizer = torch.optim.SGD(model.parameters())
+        optimizer.state[model.weight]["wide"] = torch.rand(2, 3)
+        return model, optimizer
+
+    saved, resumed = job(), job()
+    overspill.save(tmp_path, *saved)
+    overspill.resume(tmp_path, *resumed)
+    assert_identical_weights(resumed[0], saved[0])
+    torch.testing.assert_close(*(o.state[m.weight] for m, o in (saved, resumed)), rtol=0, atol=0)

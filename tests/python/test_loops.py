@@ -202,3 +202,17 @@ def test_gradients_of_gradients(tight):
         return slope.square().sum()
 
     assert_trains_alike(*pair(mlp(layers=6), tight), loss=loss)
+
+
+@pytest.mark.usefixtures("fresh_accelerate")
+@pytest.mark.parametrize("keep_fp32_wrapper", [True, False])
+def test_a_copy_of_a_model_that_accelerate_wrapped_uses_its_own_weights(tight, keep_fp32_wrapper):
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=tight["device"] == "cpu")
+    model = accelerator.prepare(overspill.offload(mlp(), **tight))
+    model = accelerator.unwrap_model(model, keep_fp32_wrapper)
+    zeroed = copy.deepcopy(model)
+    for parameter in zeroed.parameters():
+        torch.nn.init.zeros_(parameter)
+    inputs = torch.ones(160, device=tight["device"])
+    assert model(inputs).any()
+    assert not zeroed(inputs).any()

@@ -10,7 +10,7 @@ from torch import nn
 from .. import _interop as interop
 from .. import _torch_private as private
 from .._adamw import AdamW
-from .._native import DType, Engine, Field, ParameterSpec, Values
+from .._native import DType, Engine, Error, Field, ParameterSpec, Values
 from .._optimizer_state import StateField
 from .._place import Place
 from .._runtime import find_record
@@ -35,11 +35,16 @@ def _plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def unwrapped(optimizer: Any) -> torch.optim.Optimizer:
+def unwrapped(optimizer: Any) -> torch.optim.Optimizer | None:
     """accelerate wraps optimizers."""
-    inner = getattr(optimizer, "optimizer", None)
-    found: torch.optim.Optimizer = optimizer if inner is None else unwrapped(inner)
-    return found
+    if (inner := getattr(optimizer, "optimizer", None)) is not None:
+        return unwrapped(inner)
+    if not isinstance(optimizer, torch.optim.Optimizer | None):
+        raise Error(
+            f"optimizer is a {type(optimizer).__name__}. Pass one optimizer or None; a second one "
+            "can have a checkpoint of its own."
+        )
+    return optimizer
 
 
 def kind_of(optimizer: torch.optim.Optimizer) -> str:

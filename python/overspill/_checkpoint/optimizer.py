@@ -1,11 +1,10 @@
 """Giving an optimizer its saved settings and state."""
 
-import math
 from typing import Any
 
 import torch
 
-from .._adamw import AdamW, engine_state_layout, start_engine_state
+from .._adamw import AdamW, engine_state_layout, has_valid_settings, start_engine_state
 from . import live
 from .manifest import Manifest
 from .matching import check_form, mismatch
@@ -55,7 +54,11 @@ class OptimizerResume:
             for group, each in zip(self._groups, settings, strict=True)
         ]
         state = {positions[name]: each for name, each in state_of.items()}
+        if isinstance(self._optimizer, AdamW) and not all(map(has_valid_settings, groups)):
+            raise mismatch(self._saved, "the settings of its optimizer are not valid")
         self._optimizer.load_state_dict({"state": state, "param_groups": groups})
+        for name, saved in state_of.items():
+            _undo_casts(self._optimizer.state[self._weights[name]], saved)
         if not isinstance(self._optimizer, AdamW):
             return {}
         start_engine_state(
@@ -101,6 +104,18 @@ class OptimizerResume:
         step = state.get("step")
         if isinstance(step, torch.Tensor) and step.numel() == 1:
             step = step.item()
-        if not isinstance(step, int | float) or not 0 <= step < math.inf:
+        if not isinstance(step, int | float) or not 0 <= step < 2**53:
             raise mismatch(self._saved, f"the state of {name} has no valid step count")
         return int(step)
+
+
+def _undo_casts(loaded: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    """`load_state_dict` rounds fp32 state to the dtype of its parameter."""
+    for key, value in saved.items():
+        now = loaded.get(key)
+        if (
+            isinstance(value, torch.Tensor)
+            and isinstance(now, torch.Tensor)
+            and now.dtype != value.dtype
+        ):
+            loaded[key] = value.to(now.device)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._native import FormatError
+from .._native import Error, FormatError
 from .._runtime import find_record
 from . import live, tree
 from .entry import Form
@@ -20,20 +20,19 @@ class Reading:
         self._carrier = carrier
 
     def check_fingerprints(self, weights: Targets) -> None:
-        named = {
-            index: (
-                self._saved.tensors[index].name,
-                self._as_saved(index, weight, keep_values=True),
+        for index in sorted(weights.keys() - self._matching(weights)):
+            raise FormatError(
+                f"cannot resume from {self._saved.path}: it relies on the frozen weight "
+                f"{self._saved.tensors[index].name}, which has other values in this model. Load "
+                "the model from the files that the run started from."
             )
-            for index, weight in weights.items()
-        }
-        for index, checksum in live.fingerprints(named, self._carrier).items():
-            if checksum != self._saved.tensors[index].checksum:
-                raise FormatError(
-                    f"cannot resume from {self._saved.path}: it relies on the frozen weight "
-                    f"{named[index][0]}, which has other values in this model. Load the model from "
-                    "the files that the run started from."
-                )
+
+    def unchanged(self, weights: Targets) -> set[int]:
+        """Those that have the saved values already."""
+        try:
+            return self._matching(weights)
+        except Error:  # They cannot be read, which restoring them may cure.
+            return set()
 
     def verify(self, indices: Iterable[int]) -> None:
         entries = [e for index in sorted(indices) if (e := self._saved.tensors[index]).form.nbytes]
@@ -66,7 +65,19 @@ class Reading:
             )
         for index, target in targets.items():
             if named[index][1] is not target:
-                target.detach().copy_(named[index][1])
+                # An expanded tensor is filled through the part of it that has memory.
+                part = tuple(slice(1 if stride == 0 else None) for stride in target.stride())
+                target.detach()[part].copy_(named[index][1][part])
+
+    def _matching(self, weights: Targets) -> set[int]:
+        entries = self._saved.tensors
+        named = {
+            i: (entries[i].name, self._as_saved(i, w, keep_values=True)) for i, w in weights.items()
+        }
+        checksums = live.fingerprints(named, self._carrier)
+        return {
+            index for index, checksum in checksums.items() if checksum == entries[index].checksum
+        }
 
     def _as_saved(
         self, index: int, tensor: torch.Tensor, keep_values: bool = False

@@ -23,7 +23,7 @@ def resume(
     Tensors in `extra` come back on the CPU. Without an optimizer, only the model is loaded.
     """
     saved = manifest.read(folder)
-    optimizer = None if optimizer is None else live.unwrapped(optimizer)
+    optimizer = live.unwrapped(optimizer)
     weights = live.named_tensors(model, optimizer)
     live.settle(weights.values())
     modules = live.modules_with_extra_state(model)
@@ -39,6 +39,12 @@ def resume(
             if saved.tensors[index].offset is None
         }
     )
+    # Loading a weight restarts its fp32 master, which another optimizer may have just resumed.
+    optimized = set(live.parameters_of(optimizer) if optimizer else ())
+    for index in reading.unchanged(
+        {i: t for i, t in targets.items() if t not in optimized and _has_master(t)}
+    ):
+        del targets[index]
     # An engine refuses to use what was half restored, so much of that need not be read twice.
     guarded = {index for index, target in targets.items() if live.held_in_engine(target)}
     guarded |= set(of_optimizer.streamed if of_optimizer else ())
@@ -52,3 +58,8 @@ def resume(
     for name, state in zip(saved.modules, module_states, strict=True):
         modules[name].set_extra_state(state)
     return extra
+
+
+def _has_master(tensor: torch.Tensor) -> bool:
+    held = live.held_in_engine(tensor)
+    return held is not None and held[0].has_master_extra

@@ -26,7 +26,7 @@ def save(
     text, bytes, tensors and arrays, in lists, tuples and dicts. Frozen weights that are still as
     `load` found them are not copied.
     """
-    optimizer = None if optimizer is None else live.unwrapped(optimizer)
+    optimizer = live.unwrapped(optimizer)
     weights = live.named_tensors(model, optimizer)
     live.settle(weights.values())
     tensors: list[tuple[str, torch.Tensor]] = []
