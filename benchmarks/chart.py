@@ -25,8 +25,13 @@ def tokens_of(result: dict[str, Any]) -> int:
     return result["job"]["rows"] * result["job"]["length"]
 
 
+def steady_seconds(result: dict[str, Any]) -> float:
+    """A deferred update shifts time from the first step to the last, so those are left out."""
+    return statistics.median(result["seconds"][1:-1] or result["seconds"])
+
+
 def draw_panel(axes: Any, results: list[dict[str, Any]]) -> None:
-    speeds = [tokens_of(each) / statistics.mean(each["seconds"]) / 1000 for each in results]
+    speeds = [tokens_of(each) / steady_seconds(each) / 1000 for each in results]
     for row, (speed, result) in enumerate(
         sorted(zip(speeds, results, strict=True), key=lambda pair: pair[0])
     ):

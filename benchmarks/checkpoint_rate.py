@@ -22,6 +22,7 @@ DEPTH = 32
 
 
 def seconds(work: Callable[..., object], *args: object) -> float:
+    os.sync()  # So that none pays for the one before.
     start = time.perf_counter()
     work(*args)
     return time.perf_counter() - start
@@ -68,8 +69,8 @@ def make_job(layers: int, ram: str, scratch: Path) -> tuple[nn.Module, torch.opt
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", help="on the drive to measure")
-    parser.add_argument("--layers", type=int, default=64, help="48 MiB each")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--layers", type=int, default=48, help="48 MiB each")
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     count = args.layers * 48 * 2**20
     memory = mmap.mmap(-1, count, flags=mmap.MAP_PRIVATE)
@@ -86,11 +87,11 @@ def main() -> None:
             job, times = make_job(args.layers, ram, folder), defaultdict(list)
             for _ in range(args.rounds):
                 times["save"].append(seconds(overspill.save, folder / "run", *job))
-                times["copy out"].append(seconds(direct_copy, memory, count, home, copied))
                 times["resume"].append(seconds(overspill.resume, folder / "run", *job))
+                (folder / "run" / "checkpoint.overspill").unlink()
+                times["copy out"].append(seconds(direct_copy, memory, count, home, copied))
                 times["copy back"].append(seconds(direct_copy, memory, count, copied, home))
-                for path in (copied, folder / "run" / "checkpoint.overspill"):
-                    path.unlink()
+                copied.unlink()
             on_disk = overspill.report(job[0]).placement_bytes["optimizer"]["disk"]
             print(f"{count / 2**30:.1f} GiB in {tier} ({on_disk / 2**30:.1f} GiB of state on disk)")
             rates = {key: sorted(count / s / 1e9 for s in each) for key, each in times.items()}

@@ -30,12 +30,12 @@ class Stack(nn.Module):
 
 
 class Job:
-    """Weights, gradients, state and activations all spill to disk."""
+    """The budget has no room for homes, so at any size all that it keeps is on disk."""
 
     def __init__(self, layers: int, folder: str) -> None:
         self.folder = folder
         self.model = overspill.offload(
-            Stack(layers), device="cpu", ram="1MiB", disk=folder, offload_activations=True
+            Stack(layers), device="cpu", ram="600KiB", disk=folder, offload_activations=True
         )
         self.optimizer = overspill.AdamW(self.model.parameters())
 

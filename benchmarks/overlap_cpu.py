@@ -9,6 +9,8 @@ import argparse
 import copy
 import statistics
 import time
+from collections import Counter
+from pathlib import Path
 
 import torch
 import transformers
@@ -43,11 +45,21 @@ def disk_seconds(model, rates: dict[str, float]) -> tuple[float, float]:
     )
 
 
+def processor_ticks() -> Counter[str]:
+    """Stolen time is a hypervisor's, which may be doing the work of the disk."""
+    user, nice, system, idle, waiting, *interrupts, stolen = map(
+        int, Path("/proc/stat").read_text().split()[1:9]
+    )
+    return Counter(
+        user=user + nice, kernel=system + sum(interrupts), stolen=stolen, idle=idle + waiting
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", help="on the drive to spill to")
-    parser.add_argument("--ram", default="1GiB")
-    parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--ram", default="1.5GiB")
+    parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     config = transformers.LlamaConfig(
@@ -70,7 +82,8 @@ def main() -> None:
     ratios = []
     for _ in range(args.rounds):
         disk = disk_seconds(spilled, drive.measure_rates(args.folder, 2**31))
-        compute, step = phases(*jobs[0]), sum(phases(*jobs[1]))
+        compute, before = phases(*jobs[0]), processor_ticks()
+        step, ticks = sum(phases(*jobs[1])), processor_ticks() - before
         ideal = sum(map(max, compute, disk))
         ratios.append(step / ideal)
         print(
@@ -78,6 +91,7 @@ def main() -> None:
             f"update and forward: compute {compute[1]:.2f}, disk {disk[1]:.2f}; "
             f"step {step:.2f}, {ratios[-1]:.2f} times {ideal:.2f}"
         )
+        print("  cores:", ", ".join(f"{key} {n / ticks.total():.0%}" for key, n in ticks.items()))
     print(f"median {statistics.median(ratios):.2f} times the ideal")
 
 

@@ -9,6 +9,7 @@ import torch
 from workloads import WEIGHT_DECAY, Job, System, accumulate
 
 _PINNED = {"device": "cpu", "pin_memory": True}
+_scratch_folders: list[Any] = []
 
 
 def zero2(job: Job) -> System:
@@ -25,12 +26,12 @@ def reflow(job: Job) -> System:
 
 def infinity(job: Job, disk: str = tempfile.gettempdir()) -> System:
     """ZeRO-Infinity, with its optimizer on disk. It needs libaio."""
-    folder = tempfile.TemporaryDirectory(dir=disk)
+    folder = tempfile.TemporaryDirectory(dir=disk)  # Removed when the process ends.
+    _scratch_folders.append(folder)
     on_disk = {"device": "nvme", "nvme_path": folder.name, "pin_memory": True}
     zero = {"stage": 3, "offload_optimizer": on_disk, "sub_group_size": 10**8}
     aio = {"block_size": 2**20, "queue_depth": 32, "intra_op_parallelism": 4}
-    system = _deepspeed(job, zero, aio=aio)
-    return system._replace(finish=lambda: system.finish() | {"folder": folder.name})
+    return _deepspeed(job, zero, aio=aio)
 
 
 def _deepspeed(job: Job, zero: dict[str, Any], **more: Any) -> System:

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 #include <utility>
 
 #include "base/bytes.h"
@@ -23,15 +22,17 @@ struct Piece {
   const Segment* segment;
   std::size_t at;  // In the segment.
   std::size_t bytes;
-  std::uint64_t offset;  // In the file.
+  std::uint64_t offset;       // In the file.
+  std::byte* home = nullptr;  // Set if it is read straight there.
 };
 
 std::vector<Piece> pieces_of(std::span<const Scattered> values, std::span<const Section> sections,
-                             std::size_t most_bytes) {
+                             std::size_t buffer_bytes) {
   std::vector<Piece> pieces;
   for (std::size_t i = 0; i < values.size(); ++i) {
     std::uint64_t offset = sections[i].offset;
     for (const Segment& segment : values[i].segments) {
+      const std::size_t most_bytes = buffer_bytes - padded(offset % kPageBytes);
       for (std::size_t at = 0; at < segment.bytes; at += most_bytes) {
         pieces.push_back({i, &segment, at, std::min(most_bytes, segment.bytes - at), offset + at});
       }
@@ -65,23 +66,34 @@ class SectionStream::Appender {
     return {current().data + std::exchange(used_, used_ + taken), taken};
   }
 
+  // Starts writing pages from where they are. The position must be on a page.
+  void write_in_place(std::span<std::byte> pages) {
+    if (used_ > 0) flush();
+    submit(pages);
+  }
+
   // Starts writing the whole pages, and carries the rest over to the next buffer.
   void flush() {
-    Buffer& full = current();
+    const std::span<std::byte> filled(current().data, used_);
     const std::size_t whole = round_down(used_, kPageBytes);
-    if (file_ != nullptr && whole > 0) {
-      stream_.disk_.submit({file_, true, full.data, whole, offset_}, Priority::kDemand,
-                           full.io.add());
-    }
-    ++turn_;
-    current().io.wait();
-    std::memcpy(current().data, full.data + whole, used_ - whole);
-    offset_ += whole;
+    submit(filled.first(whole));
+    std::ranges::copy(filled.subspan(whole), current().data);
     used_ -= whole;
   }
 
  private:
   Buffer& current() { return stream_.buffers_[turn_ % stream_.buffers_.size()]; }
+
+  // Goes on to the next buffer, once the disk has finished with that one's last turn.
+  void submit(std::span<std::byte> pages) {
+    if (file_ != nullptr && !pages.empty()) {
+      stream_.disk_.submit({file_, true, pages.data(), pages.size(), offset_}, Priority::kDemand,
+                           current().io.add());
+    }
+    offset_ += pages.size();
+    ++turn_;
+    current().io.wait();
+  }
 
   SectionStream& stream_;
   const File* file_;
@@ -119,10 +131,18 @@ std::vector<Section> SectionStream::write(std::span<const Scattered> values, Che
     Section& section = sections.emplace_back(Section{end.position(), each.bytes(), 0});
     const auto append = [&](const Segment& segment) {
       for (std::size_t at = 0; at < segment.bytes;) {
-        const auto room = end.take(segment.bytes - at);
-        fetch(segment, at, room);
-        section.checksum = checksum(room, section.checksum);
-        at += room.size();
+        std::span<std::byte> piece;
+        const std::size_t most = staging_.buffer_bytes();
+        if (std::byte* home = in_place(segment, at, false);
+            home != nullptr && end.position() % kPageBytes == 0 && segment.bytes - at >= most / 4) {
+          piece = {home, round_down(std::min(most, segment.bytes - at), kPageBytes)};
+          end.write_in_place(piece);
+        } else {
+          piece = end.take(segment.bytes - at);
+          fetch(segment, at, piece);
+        }
+        section.checksum = checksum(piece, section.checksum);
+        at += piece.size();
       }
     };
     std::ranges::for_each(each.segments, append);
@@ -135,14 +155,17 @@ std::vector<Section> SectionStream::write(std::span<const Scattered> values, Che
 
 void SectionStream::read(std::span<const Scattered> values, std::span<const Section> sections,
                          const CheckpointReader& from) {
-  const auto pieces = pieces_of(values, sections, staging_.buffer_bytes() - kPageBytes);
+  auto pieces = pieces_of(values, sections, staging_.buffer_bytes());
   const auto start_reading = [&](std::size_t i) {
     if (i >= pieces.size()) return;
     Buffer& buffer = buffers_[i % buffers_.size()];
-    const std::size_t skew = pieces[i].offset % kPageBytes;
-    disk_.submit(
-        {&from.file(), false, buffer.data, padded(skew + pieces[i].bytes), pieces[i].offset - skew},
-        Priority::kDemand, buffer.io.add());
+    Piece& piece = pieces[i];
+    const std::size_t skew = piece.offset % kPageBytes;
+    if (skew == 0 && piece.bytes % kPageBytes == 0)
+      piece.home = in_place(*piece.segment, piece.at, true);
+    disk_.submit({&from.file(), false, piece.home != nullptr ? piece.home : buffer.data,
+                  padded(skew + piece.bytes), piece.offset - skew},
+                 Priority::kDemand, buffer.io.add());
   };
   for (std::size_t i = 0; i < buffers_.size(); ++i) start_reading(i);
 
@@ -152,16 +175,21 @@ void SectionStream::read(std::span<const Scattered> values, std::span<const Sect
     const Section& section = sections[piece.section];
     Buffer& buffer = buffers_[i % buffers_.size()];
     buffer.io.wait();
-    std::byte* data = buffer.data + piece.offset % kPageBytes;
+    std::byte* data = piece.home != nullptr ? piece.home : buffer.data + piece.offset % kPageBytes;
     const std::uint64_t end = piece.offset + piece.bytes;
     const bool is_last = end == section.offset + section.bytes;
     sum = checksum({data, (is_last ? padded(end) : end) - piece.offset}, sum);
     if (is_last && std::exchange(sum, 0) != section.checksum) {
       from.throw_damaged(values[piece.section].name + " fails its checksum");
     }
-    deliver(*piece.segment, piece.at, {data, piece.bytes});
+    if (piece.home == nullptr) deliver(*piece.segment, piece.at, {data, piece.bytes});
     start_reading(i + buffers_.size());
   }
+}
+
+std::byte* SectionStream::in_place(const Segment& segment, std::size_t at, bool write) {
+  std::byte* home = segment.extent ? store_.home_in_ram(*segment.extent, write) : nullptr;
+  return home != nullptr ? home + segment.offset + at : nullptr;
 }
 
 void SectionStream::fetch(const Segment& segment, std::size_t at, std::span<std::byte> to) {

@@ -30,7 +30,8 @@ struct Scattered {
 };
 
 // Streams sections between the store and a checkpoint, through half of the mover's staging buffers.
-// One buffer is filled or emptied while the disk works on the others.
+// One buffer is filled or emptied while the disk works on the others. Whole pages whose home is in
+// RAM need no buffer. The store must be at rest.
 class SectionStream {
  public:
   // Blocks until it has the buffers.
@@ -52,6 +53,8 @@ class SectionStream {
   };
   class Appender;
 
+  // Where the disk can reach these bytes of the segment with no copy, or null.
+  std::byte* in_place(const Segment& segment, std::size_t at, bool write);
   void fetch(const Segment& segment, std::size_t at, std::span<std::byte> to);
   void deliver(const Segment& segment, std::size_t at, std::span<std::byte> from);
   void copy(Place from, Place to, std::size_t bytes);

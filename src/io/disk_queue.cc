@@ -33,13 +33,15 @@ void check_outcome(const DiskRequest& request, std::int64_t result, bool complet
 DiskQueue::DiskQueue(std::unique_ptr<IoBackend> backend) : backend_(std::move(backend)) {}
 
 void DiskQueue::submit(const DiskRequest& request, Priority priority, Done done) {
-  const Done piece_done = after_all(ceil_div(request.bytes, kPieceBytes), std::move(done));
+  // Pieces end on round offsets, since a drive is slower across the edges of its own units.
+  const std::size_t skew = request.offset % kPieceBytes;
+  const Done piece_done = after_all(ceil_div(skew + request.bytes, kPieceBytes), std::move(done));
   const std::scoped_lock lock(mutex_);
-  for (std::size_t at = 0; at < request.bytes; at += kPieceBytes) {
+  for (std::size_t at = 0; at < request.bytes; at = round_up(skew + at + 1, kPieceBytes) - skew) {
     DiskRequest piece = request;
     piece.data += at;
     piece.offset += at;
-    piece.bytes = std::min(kPieceBytes, request.bytes - at);
+    piece.bytes = std::min(kPieceBytes - piece.offset % kPieceBytes, request.bytes - at);
     if (at + piece.bytes < request.bytes) piece.optional_bytes = 0;
     waiting_[static_cast<std::size_t>(priority)].push_back({piece, piece_done});
   }

@@ -68,6 +68,10 @@ class Store {
   // Whether any extent is reserved.
   [[nodiscard]] bool is_updating() const;
 
+  // The extent's page-aligned home, if that is in RAM and compute has no other copy in use, or
+  // null. It may be used, and with `write` filled, only while the store is left at rest.
+  std::byte* home_in_ram(ExtentId id, bool write);
+
   // Blocking copies out of and into an extent. `offset` is a multiple of the page size. The first
   // write to an extent with a source leaves the rest of it undefined.
   void read(ExtentId id, std::size_t offset, std::size_t bytes, Place to);

@@ -51,6 +51,19 @@ void Store::fail(std::exception_ptr error) {
   if (!failure_) failure_ = std::move(error);
 }
 
+std::byte* Store::home_in_ram(ExtentId id, bool write) {
+  const Lock lock(mutex_);
+  Extent& extent = extents_[id];
+  const bool slot_is_busy = extent.leases > 0 || extent.dirty || extent.in_transit();
+  if (extent.home() != Tier::kRam || (extent.slot != nullptr && slot_is_busy)) return nullptr;
+  if (write) {
+    drop_slot(extent);
+    extent.defined = true;
+    extent.source_current = false;
+  }
+  return extent.memory.data();
+}
+
 void Store::read(ExtentId id, std::size_t offset, std::size_t bytes, Place to) {
   reserve(id);
   const auto error = capture_error([&] {

@@ -25,11 +25,12 @@ namespace fs = std::filesystem;
 constexpr std::size_t kElements = 5000;
 constexpr std::array<ParameterId, 2> kIds{0, 1};
 
-// Weights, gradients and state are all on disk. A weight's gradient is the weight itself.
+// Weights, gradients and state are on disk, but for `home_bytes` of them. A weight's gradient is
+// the weight itself.
 class SpilledJob {
  public:
-  SpilledJob(const TemporaryFolder& folder, bool with_gpu)
-      : path_(folder / "run/checkpoint"), engine_(make_engine(folder, with_gpu)) {
+  SpilledJob(const TemporaryFolder& folder, bool with_gpu, std::size_t home_bytes = 0)
+      : path_(folder / "run/checkpoint"), engine_(make_engine(folder, with_gpu, home_bytes)) {
     std::vector<float> values(kElements);
     for (const ParameterId id : kIds) {
       for (std::size_t i = 0; i < kElements; ++i) values[i] = static_cast<float>(id + i % 97) - 40;
@@ -51,6 +52,8 @@ class SpilledJob {
     engine_.step(updates, 0);
     ++steps_;
   }
+
+  void use_weights() { engine_.fetch_block(0, {}); }
 
   void save() {
     CheckpointWriter writer(path_);
@@ -79,11 +82,12 @@ class SpilledJob {
   }
 
  private:
-  static Engine make_engine(const TemporaryFolder& folder, bool with_gpu) {
+  static Engine make_engine(const TemporaryFolder& folder, bool with_gpu, std::size_t home_bytes) {
     const std::size_t window = 2 * padded(kElements * sizeof(float));
-    const EngineOptions options{
-        .budgets = {window, 512 * kKiB + (with_gpu ? 0 : window), {folder / "scratch"}},
-        .blocks = {{0, 1}}};
+    const EngineOptions options{.budgets = {window,
+                                            512 * kKiB + home_bytes + (with_gpu ? 0 : window),
+                                            {folder / "scratch"}},
+                                .blocks = {{0, 1}}};
     return {{{"first", kElements}, {"second", kElements}},
             options,
             hardware_with(with_gpu ? std::make_unique<LateGpu>() : nullptr,
@@ -236,6 +240,18 @@ TEST_P(PowerLoss, AtEveryCallOfASaveLeavesTheLastCompleteCheckpoint) {
 }
 
 INSTANTIATE_TEST_SUITE_P(WithUnnamedFiles, PowerLoss, testing::Bool());
+
+TEST_F(Faults, HomesInRamAreSavedAndRestoredPastTheirCopiesOnTheGpu) {
+  const TemporaryFolder folder;
+  SpilledJob job(folder, true, 256 * kKiB);
+  job.step();
+  job.save();
+  EXPECT_EQ(expect_a_good_checkpoint(folder), 1);
+  job.step();
+  job.use_weights();
+  job.resume();
+  EXPECT_EQ(job.weights_after_three_steps(), expected_);
+}
 
 TEST_F(Faults, ASaveRemovesWhatAKilledOneLeftAndNotOneInProgress) {
   const TemporaryFolder folder;
