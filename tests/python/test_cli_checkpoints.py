@@ -352,3 +352,31 @@ def test_a_line_of_metrics_that_could_not_be_written_is_not_lost(tmp_path):
     log.path.write_text(Path("aside").read_text() + '{"st')
     log.append(3, {})
     assert [line["step"] for line in log] == [1, 2, 3]
+
+
+def test_files_that_are_not_the_runs_own_are_left_alone():
+    foreign = Path("out/checkpoints/step-500/weights.bin")
+    foreign.parent.mkdir(parents=True)
+    foreign.write_text("theirs")
+    stop_in_step(2, *RUN, "--save-every=1")
+    assert foreign.read_text() == "theirs"
+
+    shutil.copy("model/model.safetensors", "out")
+    assert_refused(train(*RUN, "--resume"), "already holds a model")
+    Path("other").mkdir()
+    Path("other/metrics.jsonl").write_text('{"epoch": 1}\n')
+    assert_refused(train(*RUN, "--resume", "--out=other"), "not from overspill train")
+
+
+def test_a_stray_line_in_the_metrics_loses_no_others():
+    stop_in_step(2, *RUN)
+    path = Path("out/metrics.jsonl")
+    path.write_text("\n" + path.read_text())
+    result_of(train(*RUN, "--resume"))
+    assert [json.loads(line)["step"] for line in path.read_text().split("\n") if line] == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]

@@ -186,3 +186,23 @@ def test_a_checkpoint_with_optimizer_pt_still_resumes(tight, tmp_path):
     resumed = saving_trainer(tmp_path / "new", tight)
     resumed.train(resume_from_checkpoint=str(tmp_path / "old" / "checkpoint-2"))
     assert_identical_weights(resumed.model, whole.model)
+
+
+def test_a_checkpoint_survives_a_failure_to_replace_it(device, tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    first = saving_trainer(out, {"device": device}, save_total_limit=1, max_steps=2)
+    first.train()
+
+    def fail(_):
+        raise overspill.StorageError("the disk is full")
+
+    monkeypatch.setattr(first, "_save_optimizer_and_scheduler", fail)
+    with pytest.raises(overspill.StorageError):
+        first._save_checkpoint(first.model, None)
+    resumed = saving_trainer(out, {"device": device}, max_steps=2)
+    resumed.train(resume_from_checkpoint=True)
+    assert_identical_weights(resumed.model, first.model)
+
+    (out / "checkpoint-2" / "checkpoint.overspill").unlink()
+    with pytest.warns(UserWarning, match="no optimizer state"):
+        saving_trainer(out, {"device": device}).train(str(out / "checkpoint-2"))

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from .._native import Error
 from .sync import sync, sync_folder
 
 _STATE = "trainer_state.json"  # Written last, so it marks a checkpoint as complete.
+_REPLACED = "replaced-"
 
 
 class CheckpointingTrainer(transformers.Trainer):
@@ -28,6 +30,7 @@ class CheckpointingTrainer(transformers.Trainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
             folder = Path(self.args.output_dir or "")
+            _put_back_replaced(folder)
             complete = [path for path in _checkpoints(folder) if _is_complete(path)]
             if not complete:  # Scripts catch the stock Trainer's ValueError.
                 raise ValueError(f"No valid checkpoint found in output directory ({folder})")
@@ -44,7 +47,12 @@ class CheckpointingTrainer(transformers.Trainer):
             return
         run = Path(self._get_output_dir(trial))
         folder = run / f"checkpoint-{self.state.global_step}"
-        # What an earlier run left under this name must not pass for part of this checkpoint.
+        # What is there under this name stays whole, and apart, until it has been replaced.
+        _put_back_replaced(run)
+        replaced = run / f"{_REPLACED}{folder.name}"
+        if _is_complete(folder):
+            folder.rename(replaced)
+        # Nor may what an unfinished one left pass for part of this.
         for name in (_STATE, live.FILE_NAME, "optimizer.pt", "scheduler.pt"):
             (folder / name).unlink(missing_ok=True)
         limit, self.args.save_total_limit = self.args.save_total_limit, None
@@ -54,6 +62,7 @@ class CheckpointingTrainer(transformers.Trainer):
             self.args.save_total_limit = limit
         sync_folder(folder)
         sync(run)
+        shutil.rmtree(replaced, ignore_errors=True)
         if limit is not None and limit > 0:
             # Rotation would count a partial folder, and could keep it in place of a complete one.
             for path in _checkpoints(run):
@@ -81,6 +90,11 @@ class CheckpointingTrainer(transformers.Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None or not Path(checkpoint, live.FILE_NAME).is_file():
+            if checkpoint is not None and not any(Path(checkpoint).glob("optimizer*")):
+                warnings.warn(
+                    f"{checkpoint} has no optimizer state, so it and the schedule start again.",
+                    stacklevel=2,
+                )
             super()._load_optimizer_and_scheduler(checkpoint)
             return
         model = self.model if _holds_the_model(checkpoint) else nn.Module()
@@ -93,6 +107,17 @@ def _checkpoints(run: Path) -> list[Path]:
     found = (path for path in run.glob("checkpoint-*") if path.is_dir())
     numbered = [path for path in found if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
     return sorted(numbered, key=lambda path: int(path.name.partition("-")[2]))
+
+
+def _put_back_replaced(run: Path) -> None:
+    """Undoes any replacement of a checkpoint that did not finish."""
+    for earlier in list(run.glob(f"{_REPLACED}checkpoint-*")):
+        folder = run / earlier.name.removeprefix(_REPLACED)
+        if _is_complete(folder):
+            shutil.rmtree(earlier)
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
+            earlier.rename(folder)
 
 
 def _is_complete(folder: Path) -> bool:

@@ -75,6 +75,8 @@ class Checkpoints:
         say(f"Saved {path}")
 
     def check_room(self, job: Job, progress: Progress) -> None:
+        if self.folder.exists() and not self.folder.is_dir():
+            raise StorageError(f"{self.folder} is a file, and checkpoints go there. Move it away.")
         settings, steps = self._settings, progress.steps - progress.step
         every, size = settings.save_every, _checkpoint_bytes(job, settings)
         planned = steps if every is None else steps // every if every else 0
@@ -101,9 +103,12 @@ class Checkpoints:
         return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
     def _remove_all_but(self, kept: list[Path]) -> None:
-        for path in self._all():
-            if path not in kept:
-                shutil.rmtree(path, ignore_errors=True)
+        """Other tools name their folders this way too, so only our own files go."""
+        for path in set(self._all()) - set(kept):
+            with contextlib.suppress(OSError):
+                for file in path.glob(f"{FILE_NAME}*"):
+                    file.unlink()
+                path.rmdir()
 
     @contextlib.contextmanager
     def _offering_the_one_before(self) -> Iterator[None]:

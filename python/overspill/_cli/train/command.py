@@ -122,6 +122,7 @@ def _train(job: Job, settings: TrainSettings, run: Record, checkpoints: Checkpoi
                 "same command with --resume."
             )
             return dataclasses.replace(result, stopped_by=stop.signal)
+        record.write(out, run)  # From here on, a model in the folder is this run's.
         save(job, settings)
         record.write(out, dataclasses.replace(run, finished=True))
     if checkpoints.complete():
@@ -153,3 +154,9 @@ def _describe(job: Job, settings: TrainSettings, progress: Progress) -> None:
     if settings.steps is None and progress.steps < FEWEST_STEPS // 2:
         remedy = "Raise --epochs" + ", or pass --no-packing" * packed
         say(f"That is few steps to learn from. {remedy}.")
+    schedule = settings.config.schedule if settings.config else None
+    if schedule and schedule.total_steps and schedule.total_steps < progress.steps:
+        say(
+            f"The config's schedule ends at step {schedule.total_steps:,}, so later steps have its "
+            'lowest rate. Set total_num_steps to "auto", or pass --steps.'
+        )

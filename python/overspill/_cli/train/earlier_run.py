@@ -17,9 +17,20 @@ def find(settings: TrainSettings, checkpoints: Checkpoints) -> Record | None:
     """The record to go on from, or None to start afresh. Raises if that would lose anything."""
     out = settings.out
     noted, has_model = record.read(out), any(any(out.glob(name)) for name in _WEIGHTS)
-    finished = noted if noted is not None and noted.finished and has_model else None
     has_checkpoint = bool(checkpoints.complete())
-    if has_model and noted is None and not has_checkpoint:
+    # A finished run whose model is gone can make it again from a checkpoint.
+    finished = noted if noted and noted.finished and (has_model or not has_checkpoint) else None
+    if (
+        noted is None
+        and not has_checkpoint
+        and not has_model
+        and _has_content(out / "metrics.jsonl")
+    ):
+        raise StorageError(
+            f"{out} already holds a metrics.jsonl that is not from overspill train. Choose another "
+            "--out, or move that file away."
+        )
+    if has_model and not (noted and noted.progress.step == noted.progress.steps):
         raise StorageError(
             f"{out} already holds a model, which this run would overwrite. Choose another --out, "
             "or move that model away."

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ..._hf.sync import sync
 from ..._native import StorageError
@@ -25,8 +26,8 @@ class Metrics:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with self.path.open("ab") as file:
-                kept = (size for size, line in self._read() if (line["step"] or 0) <= after_step)
-                self._size = file.truncate(sum(kept))
+                kept = (end for end, line in self._read() if line["step"] <= after_step)
+                self._size = file.truncate(max(kept, default=0))
         except OSError as error:
             raise StorageError(f"cannot write to {self.path}: {error.strerror}") from None
 
@@ -55,14 +56,19 @@ class Metrics:
     def __iter__(self) -> Iterator[Line]:
         return (line for _, line in self._read())
 
-    def _read(self) -> Iterator[tuple[int, Line]]:
-        """Each line with its size, up to one that a crash cut short."""
+    def _read(self) -> Iterator[tuple[int, Any]]:
+        """Each whole line of ours, with the offset of its end."""
+        end = 0
         with self.path.open("rb") as file:
             for raw in file:
+                end += len(raw)
                 try:
                     line = json.loads(raw)
                 except ValueError:
-                    return
-                if not (raw.endswith(b"\n") and isinstance(line, dict) and "step" in line):
-                    return
-                yield len(raw), line
+                    continue
+                if (
+                    raw.endswith(b"\n")
+                    and isinstance(line, dict)
+                    and isinstance(line.get("step"), int)
+                ):
+                    yield end, line
