@@ -82,6 +82,7 @@ void Store::wait_for_demand(Lock& lock, bool write, Stream stream,
       changed_.wait(lock);
       const bool surprise = reason == Reason::kLoad && std::ranges::count(surprises, id) > 0;
       meter->charge(surprise ? Reason::kUnpredictedLoad : *reason, extent.name);
+      rank = 0;  // One that was ready may have started to be saved meanwhile.
     } else if (!std::exchange(compacted, true)) {
       // The demand's own slots may be splitting the free space.
       drop_idle_slots();
