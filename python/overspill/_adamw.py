@@ -69,7 +69,7 @@ class AdamW(torch.optim.Optimizer):
         for group in self.param_groups:
             _hyperparameters(group, 1, False)
         self._homes: dict[torch.Tensor, StateHome] = {}
-        _make_room([p for p in self._parameters() if p.requires_grad], moments_dtype)
+        _make_room([p for p in parameters_of(self) if p.requires_grad], moments_dtype)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -147,7 +147,7 @@ class AdamW(torch.optim.Optimizer):
 
     def _positions(self) -> dict[torch.Tensor, int]:
         """Where each parameter starts among them all. That decides how bf16 moments are rounded."""
-        parameters = [] if self._moments_dtype == torch.float32 else self._parameters()
+        parameters = [] if self._moments_dtype == torch.float32 else parameters_of(self)
         starts = itertools.accumulate((parameter.numel() for parameter in parameters), initial=0)
         return dict(zip(parameters, starts, strict=False))
 
@@ -183,7 +183,7 @@ class AdamW(torch.optim.Optimizer):
         """Takes what this class or `torch.optim.AdamW` saved. Load the model's weights first."""
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
         ours, theirs = {}, {}
-        for key, parameter in zip(keys, self._parameters(), strict=False):
+        for key, parameter in zip(keys, parameters_of(self), strict=False):
             if state := state_dict["state"].get(key):
                 check_saved_state(state, parameter, f"parameter {key}")
                 if _is_for_the_engine(parameter):
@@ -204,9 +204,6 @@ class AdamW(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         raise Error("overspill.AdamW cannot be pickled or copied. Save its state_dict().")
-
-    def _parameters(self) -> list[torch.Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def _find_homes(self, parameters: Sequence[torch.Tensor]) -> None:
         """Gives a home for its state to each parameter that the engine can update."""
@@ -234,7 +231,7 @@ class AdamW(torch.optim.Optimizer):
         if wanted := {p for p in starting if p not in self._homes and engine_can_update(p)}:
             # Others that will need a home later share the engine that is made now.
             homeless = (
-                p for p in self._parameters() if p not in self._homes and not find_record(p)
+                p for p in parameters_of(self) if p not in self._homes and not find_record(p)
             )
             self._homes |= host_homes(
                 [p for p in homeless if p in wanted or (p.requires_grad and engine_can_update(p))],
@@ -242,10 +239,14 @@ class AdamW(torch.optim.Optimizer):
             )
 
 
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def state_to_save(optimizer: AdamW) -> dict[str, Any]:
     """Its `state_dict`, without the masters' extra bits where a weight's edit has outdated them."""
     saved = optimizer.state_dict()
-    for position, parameter in enumerate(optimizer._parameters()):
+    for position, parameter in enumerate(parameters_of(optimizer)):
         home, state = optimizer._homes.get(parameter), saved["state"].get(position)
         if state and home is not None and home.was_edited(parameter):
             saved["state"][position] = {key: value for key, value in state.items() if key != EXTRA}

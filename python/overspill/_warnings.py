@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ._adamw import AdamW
+from ._adamw import AdamW, parameters_of
 from ._runtime import find_record
 
 _seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
@@ -18,7 +18,7 @@ def _warn_once(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if isinstance(optimizer, AdamW) or optimizer in _seen:
         return
     _seen.add(optimizer)
-    if any(find_record(p) for group in optimizer.param_groups for p in group["params"]):
+    if any(map(find_record, parameters_of(optimizer))):
         warnings.warn(
             f"{type(optimizer).__name__} gives the right result on an offloaded model, but its "
             "state is outside the budget and its update is not overlapped. Use overspill.AdamW.",

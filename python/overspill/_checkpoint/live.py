@@ -9,7 +9,7 @@ from torch import nn
 
 from .. import _interop as interop
 from .. import _torch_private as private
-from .._adamw import AdamW
+from .._adamw import AdamW, parameters_of
 from .._native import DType, Engine, Error, Field, ParameterSpec, Values
 from .._optimizer_state import StateField
 from .._place import Place
@@ -54,10 +54,6 @@ def kind_of(optimizer: torch.optim.Optimizer) -> str:
         if isinstance(optimizer, AdamW)
         else f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
     )
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def named_tensors(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._adamw import parameters_of
 from . import live, manifest
 from .matching import check_same_names, match_weights
 from .optimizer import OptimizerResume
@@ -40,7 +41,7 @@ def resume(
         }
     )
     # Loading a weight restarts its fp32 master, which another optimizer may have just resumed.
-    optimized = set(live.parameters_of(optimizer) if optimizer else ())
+    optimized = set(parameters_of(optimizer) if optimizer else ())
     for index in reading.unchanged(
         {i: t for i, t in targets.items() if t not in optimized and _has_master(t)}
     ):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._adamw import AdamW, state_to_save
+from .._adamw import AdamW, parameters_of, state_to_save
 from .._native import CheckpointWriter, Error
 from . import live, tree
 from .entry import Entry, Form, can_hold
@@ -55,7 +55,7 @@ def save(
 
 def _describe(optimizer: torch.optim.Optimizer, weights: dict[str, torch.Tensor], add: Any) -> Any:
     name_of = {tensor: name for name, tensor in weights.items()}
-    names = [name_of[parameter] for parameter in live.parameters_of(optimizer)]
+    names = [name_of[parameter] for parameter in parameters_of(optimizer)]
     saved = state_to_save(optimizer) if isinstance(optimizer, AdamW) else optimizer.state_dict()
     return {
         "kind": live.kind_of(optimizer),

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._native import Error
+from .trial import logits_and_influence, run_trial
 
 _FIRST, _SECOND = 7, 9  # The lengths of the two sequences that are tried.
 
@@ -19,17 +19,7 @@ def keeps_sequences_apart(model: Any, tokens: torch.Tensor, width: int) -> bool:
     # These chunks are counted from the start of the row, and are longer than the trial.
     if (getattr(model.config.get_text_config(), "attention_chunk_size", None) or width) < width:
         return False
-    row = tokens.repeat(_FIRST + _SECOND)[None, : _FIRST + _SECOND]
-    was_training = model.training
-    try:
-        with torch.random.fork_rng([row.device] if row.is_cuda else []):
-            return _try(model.eval(), row)
-    except (torch.OutOfMemoryError, Error):
-        raise
-    except Exception:  # Each model that cannot take such a row has its own way of saying so.
-        return False
-    finally:
-        model.train(was_training)
+    return run_trial(model, tokens, _FIRST + _SECOND, _try)
 
 
 def _try(model: Any, row: torch.Tensor) -> bool:
@@ -52,16 +42,8 @@ def _try(model: Any, row: torch.Tensor) -> bool:
         if differs(logits(row[:, _FIRST:], _SECOND), rounding):
             return False
 
-    embedded: list[torch.Tensor] = []
-
-    def watch(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()
-
-    with model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
-        packed = logits(row, _FIRST, _SECOND)
-        # Rounding in 16 bits could hide a small leak in the logits. A gradient is exactly zero.
-        (gradient,) = torch.autograd.grad(packed.norm(), embedded[:1])
+    # Rounding in 16 bits could hide a small leak in the logits. A gradient is exactly zero.
+    packed, gradient = logits_and_influence(model, lambda: logits(row, _FIRST, _SECOND))
     by_token = gradient.reshape(_FIRST + _SECOND, -1)
     leaks, responds = by_token[:_FIRST].any(), by_token[_FIRST:].any()
-    return bool(responds and not leaks) and not differs(packed.detach(), 10 * rounding)
+    return bool(responds and not leaks) and not differs(packed, 10 * rounding)

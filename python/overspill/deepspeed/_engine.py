@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._adamw import parameters_of
 from .._checkpoint.resume import resume
 from .._checkpoint.save import save
 from .._native import Error, FormatError
@@ -87,7 +88,7 @@ class DeepSpeedEngine(nn.Module):
     def _update(self, lr_kwargs: dict[str, Any]) -> None:
         settings = self._settings
         passes = self._accumulator.finish()
-        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        parameters = parameters_of(self.optimizer)
         needs_scaling = settings.accumulation > 1 or self._loss_scale.value != 1
         if not passes and needs_scaling and any(p.grad is not None for p in parameters):
             raise direct_backward_error()

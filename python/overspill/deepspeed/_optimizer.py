@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._adamw import AdamW
+from .._adamw import AdamW, parameters_of
 from .._native import Error
 from ._settings import Settings
 
@@ -70,7 +70,7 @@ def make_optimizer(
     optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
     if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
         return _stand_in_for(optimizer)
-    weights = (p for group in optimizer.param_groups for p in group["params"])
+    weights = parameters_of(optimizer)
     if not isinstance(optimizer, AdamW) and any(p.element_size() < 4 for p in weights):
         raise Error(
             f"overspill keeps fp32 master weights only for Adam and AdamW, so "
