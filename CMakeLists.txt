@@ -41,10 +41,12 @@ add_library(overspill STATIC
   src/engine/activations.cc
   src/engine/budgeter.cc
   src/engine/checkpoints.cc
+  src/engine/decoding.cc
   src/engine/engine.cc
   src/engine/gradients.cc
   src/engine/optimizer.cc
   src/engine/passes.cc
+  src/engine/records.cc
   src/engine/reporting.cc
   src/engine/tiers.cc
   src/io/backend.cc
@@ -56,6 +58,7 @@ add_library(overspill STATIC
   src/io/thread_backend.cc
   src/io/uring_backend.cc
   src/kernels/cpu_dispatch.cc
+  src/kernels/products.cc
   src/memory/allocator.cc
   src/memory/buffer_pool.cc
   src/memory/page_sweeper.cc
@@ -63,8 +66,13 @@ add_library(overspill STATIC
   src/memory/window.cc
   src/optim/updater.cc
   src/plan/budget.cc
+  src/plan/decoding_placement.cc
   src/plan/gpu_share.cc
   src/plan/placement.cc
+  src/records/pack_reader.cc
+  src/records/record_cache.cc
+  src/records/shelf.cc
+  src/records/stack_reader.cc
   src/schedule/forecast.cc
   src/store/activation_pool.cc
   src/store/mover.cc

@@ -22,6 +22,12 @@ T* pointer_from(std::uintptr_t address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr): from data_ptr().
 }
 
+// A lease, a record or a snapshot.
+struct Memory {
+  std::shared_ptr<void> data;
+};
+
+void bind_decoding(nb::module_& module, nb::class_<Engine> engine);
 void bind_checkpoints(nb::module_& module, nb::class_<Engine> engine);
 void bind_loss_kernels(nb::module_& module);
 

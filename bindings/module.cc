@@ -15,11 +15,6 @@
 namespace overspill::bindings {
 namespace {
 
-// A lease or a snapshot.
-struct Memory {
-  std::shared_ptr<void> data;
-};
-
 struct OffloadedActivation {
   std::shared_ptr<Activation> held;
 };
@@ -65,6 +60,7 @@ void bind_values(nb::module_& module) {
   nb::class_<Memory>(module, "Memory")
       .def("dlpack",
            [](const Memory& self, const Layout& layout) { return to_dlpack(self.data, layout); })
+      .def("__bool__", [](const Memory& self) { return self.data != nullptr; })
       .def("shared", [](const Memory& self) { return self.data.use_count() > 1; });
   const nb::class_<OffloadedActivation> activation(module, "Activation");
   nb::class_<Pass>(module, "Pass").def(nb::init<double, double, bool>());
@@ -86,6 +82,7 @@ void bind_values(nb::module_& module) {
       .def_rw("gpu_allowance_bytes", &EngineOptions::gpu_allowance_bytes)
       .def_rw("handed_over_from", &EngineOptions::handed_over_from)
       .def_rw("activations", &EngineOptions::activations)
+      .def_rw("decoding", &EngineOptions::decoding, nb::for_setter(nb::arg().none()))
       .def_rw("blocks", &EngineOptions::blocks);
   nb::class_<AdamWStep>(module, "AdamWStep")
       .def(nb::init<double, double, double, double, double, bool, std::int64_t, bool>());
@@ -104,9 +101,10 @@ void bind_values(nb::module_& module) {
       .def_ro("advice", &Report::advice);
 }
 
-std::vector<Memory> fetch_block(Engine& engine, std::size_t block, Stream stream, bool backward) {
+std::vector<Memory> fetch_block(Engine& engine, std::size_t block, Stream stream, bool backward,
+                                bool with_gradients) {
   std::vector<Memory> leases;
-  for (Lease& lease : engine.fetch_block(block, {stream, backward}))
+  for (Lease& lease : engine.fetch_block(block, {stream, backward, with_gradients}))
     leases.push_back({std::move(lease)});
   return leases;
 }
@@ -165,7 +163,7 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
       .def("note_out_of_memory", &Engine::note_out_of_memory, NoGil())
       .def("offload_activation", offload_activation, NoGil())
       .def("restore_activation", restore_activation, NoGil())
-      .def("fetch_block", fetch_block, NoGil())
+      .def("fetch_block", fetch_block, nb::arg(), nb::arg(), nb::arg(), nb::arg() = false, NoGil())
       .def("fetch_weight", fetch_weight, NoGil())
       .def("accumulate_gradient", accumulate_gradient, NoGil())
       .def("clear_gradient", &Engine::clear_gradient, NoGil())
@@ -194,7 +192,9 @@ NB_MODULE(_native, module) {
   overspill::bindings::bind_errors(module);
   overspill::bindings::bind_enums(module);
   overspill::bindings::bind_values(module);
-  overspill::bindings::bind_checkpoints(module, overspill::bindings::bind_engine(module));
+  const auto engine = overspill::bindings::bind_engine(module);
+  overspill::bindings::bind_checkpoints(module, engine);
+  overspill::bindings::bind_decoding(module, engine);
   overspill::bindings::bind_loss_kernels(module);
   module.def("format_bytes", overspill::format_bytes);
   module.def("move_to_snapshot", overspill::bindings::move_out_of_ram,

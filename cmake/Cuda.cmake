@@ -37,6 +37,7 @@ add_custom_command(
           $<TARGET_FILE:embed_ptx> src/kernels/gpu_kernels.cu src ${ptx_source}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   DEPENDS embed_ptx src/kernels/gpu_kernels.cu src/kernels/element.h src/kernels/loss.h
+          src/kernels/neurons.h
   VERBATIM)
 target_sources(overspill PRIVATE
   src/device/cuda/context.cc src/device/cuda/cuda_gpu.cc src/device/cuda/cuda_loss_kernels.cc

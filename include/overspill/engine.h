@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "overspill/decoding.h"
 #include "overspill/report.h"
 #include "overspill/types.h"
 
@@ -16,6 +17,7 @@ namespace overspill {
 class CheckpointReader;
 class CheckpointWriter;
 struct Hardware;
+struct MatrixProducts;
 
 // Keeps a tensor resident where the engine computes, and points at it. Dropping the last copy, on
 // any thread, ends the lease once the work then queued on its stream has finished. A lease may
@@ -32,6 +34,7 @@ enum class Access : std::uint8_t {
 struct Context {
   Stream stream = 0;
   bool backward = false;  // Helps to predict what it will ask for next.
+  bool with_gradients = false;
 };
 
 // Holds an activation that was offloaded. It may be dropped on any thread, and outlive its engine.
@@ -49,6 +52,7 @@ struct EngineOptions {
   // Sets of weights that are fetched together.
   std::vector<std::vector<ParameterId>> blocks{};
   Offloading activations = Offloading::kWhenShort;
+  std::optional<Decoding> decoding{};
 };
 
 struct ParameterStep {
@@ -96,8 +100,35 @@ class Engine {
   void restore_activation(const Activation& activation, void* values, Stream stream);
 
   // Blocks until the weights are resident and up to date, and starts fetching what should follow.
+  // While the engine decodes, a weight that is read in parts gets a null lease.
   std::vector<Lease> fetch_block(std::size_t block, Context context);
+  // Asking for all of such a weight ends the decoding. If there is still no room for it, a reader
+  // gets a null lease, and should take a snapshot.
   Lease fetch_weight(ParameterId id, Access access, Context context);
+
+  // Whether the engine is decoding, and rows of this weight are better read than fetched.
+  [[nodiscard]] bool reads_rows(ParameterId id) const;
+  // Copies rows to `to` in RAM, end to end, and blocks.
+  void read_rows(ParameterId id, std::size_t row_elements, std::span<const std::int64_t> rows,
+                 void* to);
+
+  // Whether the calls below can be used on this table now. If not, fetch its weights.
+  [[nodiscard]] bool reads_records(std::size_t table) const;
+  // Starts to read the records that any of `tokens` tokens uses. Ends any earlier request.
+  void request_records(std::size_t table, std::span<const std::int32_t> uses, std::size_t tokens,
+                       Stream stream);
+  struct Record {
+    std::size_t index = 0;
+    // One for each of the table's weights. They hold for the work queued before the next call.
+    std::vector<std::shared_ptr<void>> parts;
+  };
+  // Blocks until more of them are resident, and returns none after the last.
+  std::vector<Record> next_records();
+  // Runs the neurons that are used, from a table with a pack. Results do not depend on the cache.
+  void apply_neurons(std::size_t table, std::span<const std::int32_t> uses, const NeuronPass& pass,
+                     Stream stream);
+  // In RAM, multiplies each of a few vectors by a matrix of its own.
+  void multiply(const MatrixProducts& products);
 
   // Adds to the gradient, in the parameter's dtype. `addend` is where the engine computes, and
   // must stay valid for the work now queued on `stream`.

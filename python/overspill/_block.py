@@ -11,6 +11,7 @@ from . import _torch_private as private
 from ._activations import check_unchanged, keep, take_kept
 from ._native import Access, BudgetError, Memory
 from ._parameter import OffloadedParameter, bind, stand_in_for, unbind
+from ._rows import reads_rows
 from ._runtime import Runtime, find_record, record_of
 
 _Resident = dict[int, nn.Parameter]  # By the address of the leased memory.
@@ -36,6 +37,21 @@ class Block:
             visit.leave()
 
 
+class Lookup(Block):
+    """An embedding layer's block, which leaves the table where it is while the engine decodes."""
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._reads_rows():
+            return forward(*args, **kwargs)
+        return super().__call__(forward, *args, **kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _reads_rows(self) -> bool:
+        record = find_record(self._parameters[0])
+        return record is not None and reads_rows(record.weight)
+
+
 class _Visit:
     """One call of a block. It can be left however far entering it got."""
 
@@ -51,9 +67,12 @@ class _Visit:
     def enter(self, index: int, parameters: Sequence[nn.Parameter]) -> None:
         self._runtime.begin_use()
         stream = private.current_stream(self._runtime.device)
-        leases = self._runtime.engine.fetch_block(index, stream, private.in_backward())
+        leases = self._runtime.engine.fetch_block(
+            index, stream, private.in_backward(), torch.is_grad_enabled()
+        )
         for parameter, lease in zip(parameters, leases, strict=True):
-            if find_record(parameter) is None:  # It was resized, and so left the engine.
+            # It is read in parts, or it was resized and so left the engine.
+            if not lease or find_record(parameter) is None:
                 continue
             self._leases.append(lease)
             self._resident[bind(parameter, lease)] = parameter

@@ -4,6 +4,9 @@ import enum
 from collections.abc import Sequence
 from typing import overload
 
+import numpy as np
+from numpy.typing import NDArray
+
 class Error(Exception): ...
 class BudgetError(Error): ...
 class StorageError(Error): ...
@@ -41,6 +44,7 @@ class Layout:
 
 class Memory:
     def dlpack(self, layout: Layout, /) -> object: ...
+    def __bool__(self) -> bool: ...
     def shared(self) -> bool: ...
 
 class Activation: ...
@@ -63,7 +67,43 @@ class Budgets:
     disk_folders: list[str]
     def __init__(self, gpu: int | None, ram: int | None, disk: Sequence[str], /) -> None: ...
 
+class PackedNeurons:
+    def __init__(
+        self,
+        path: str,
+        offset_bytes: int,
+        stride_bytes: int,
+        width: int,
+        dtype: DType,
+        gated: bool,
+        predicted: bool,
+        checksums: NDArray[np.uint32],
+        /,
+    ) -> None: ...
+
+class RecordTable:
+    @overload
+    def __init__(
+        self, name: str, records: int, per_token: int, weights: Sequence[int], /
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        name: str,
+        records: int,
+        per_token: int,
+        weights: Sequence[int],
+        pack: PackedNeurons,
+        /,
+    ) -> None: ...
+
+class Decoding:
+    def __init__(
+        self, looked_up: Sequence[int], prompt_only: Sequence[int], tables: Sequence[RecordTable], /
+    ) -> None: ...
+
 class EngineOptions:
+    decoding: Decoding | None
     budgets: Budgets
     gpu: int | None
     gpu_allowance_bytes: int
@@ -164,7 +204,39 @@ class Engine:
     def note_out_of_memory(self) -> None: ...
     def offload_activation(self, address: int, count: int, stream: int, /) -> Activation | None: ...
     def restore_activation(self, activation: Activation, address: int, stream: int, /) -> None: ...
-    def fetch_block(self, block: int, stream: int, backward: bool, /) -> list[Memory]: ...
+    def fetch_block(
+        self, block: int, stream: int, backward: bool, with_gradients: bool = False, /
+    ) -> list[Memory]: ...
+    def reads_rows(self, index: int, /) -> bool: ...
+    def read_rows(self, index: int, width: int, rows: NDArray[np.int64], to: int, /) -> None: ...
+    def reads_records(self, table: int, /) -> bool: ...
+    def request_records(
+        self, table: int, uses: Sequence[int], tokens: int, stream: int, /
+    ) -> None: ...
+    def next_records(self) -> list[tuple[int, list[Memory]]]: ...
+    def apply_neurons(
+        self,
+        table: int,
+        uses: NDArray[np.int32],
+        tokens: int,
+        inputs: int,
+        scores: int,
+        first_bias: int,
+        up_bias: int,
+        outputs: int,
+        stream: int,
+        /,
+    ) -> None: ...
+    def multiply(
+        self,
+        dtype: DType,
+        matrices: Sequence[Memory],
+        rows: int,
+        columns: int,
+        inputs: int,
+        outputs: int,
+        /,
+    ) -> None: ...
     def fetch_weight(
         self, index: int, access: Access, stream: int, backward: bool, /
     ) -> Memory: ...

@@ -1,5 +1,6 @@
 """Handing a module's weights to an engine."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -10,7 +11,7 @@ from . import _interop as interop
 from . import _native
 from . import _structure as structure
 from . import _torch_private as private
-from ._block import Block
+from ._block import Block, Lookup
 from ._hf.save import save_within_budgets
 from ._origin import Origin
 from ._override import override
@@ -23,6 +24,7 @@ from ._warnings import warn_of_other_optimizers
 from ._weight import Weight
 
 _Module = TypeVar("_Module", bound=nn.Module)
+DescribeDecoding = Callable[[structure.Parts], _native.Decoding | None]
 
 
 def offload(
@@ -65,9 +67,11 @@ def attach(
     device: torch.device,
     options: _native.EngineOptions,
     choice: structure.BlockChoice | None,
-) -> None:
+    describe_decoding: DescribeDecoding | None = None,
+) -> Runtime:
     """Makes an engine for the parameters that `origins` names, and fills it one at a time."""
     parts = structure.Parts(module, origins, options, choice)
+    options.decoding = describe_decoding(parts) if describe_decoding else None
     runtime = Runtime(_native.Engine(parts.specs, options), device)
     prefer_folder(options.budgets.disk_folders)
     with torch.inference_mode(False):
@@ -77,7 +81,8 @@ def attach(
                 place.write(_native.Field.WEIGHT, origin.values())
             adopt(module.get_parameter(name), runtime, Weight(name, place))
     for index, (block, parameters) in enumerate(parts.blocks.items()):
-        override(block, "forward", Block(runtime, index, parameters))
+        kind = Lookup if isinstance(block, nn.Embedding) and len(parameters) == 1 else Block
+        override(block, "forward", kind(runtime, index, parameters))
     offloads_activations = options.activations != _native.Offloading.NEVER
     override(module, "forward", ForwardPass(runtime, offloads_activations))
     _move_the_rest(module, device)
@@ -86,10 +91,14 @@ def attach(
     if device.type == "cuda":
         gpu_memory.watch()
         torch.cuda.empty_cache()  # Of the weights that were handed over.
+    return runtime
 
 
 def check_budgets(
-    skeleton: nn.Module, options: _native.EngineOptions, choice: structure.BlockChoice | None
+    skeleton: nn.Module,
+    options: _native.EngineOptions,
+    choice: structure.BlockChoice | None,
+    describe_decoding: DescribeDecoding | None = None,
 ) -> None:
     """Raises what `attach` would about budgets and scratch, given a model on the meta device."""
     origins = {
@@ -97,7 +106,9 @@ def check_budgets(
         for name, parameter in skeleton.named_parameters()
         if parameter.dtype in interop.DTYPES and parameter.numel() > 0
     }
-    _native.Engine.check(structure.Parts(skeleton, origins, options, choice).specs, options)
+    parts = structure.Parts(skeleton, origins, options, choice)
+    options.decoding = describe_decoding(parts) if describe_decoding else None
+    _native.Engine.check(parts.specs, options)
 
 
 def _move_the_rest(module: nn.Module, device: torch.device) -> None:

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from . import _torch_private as private
+from ._rows import look_up, reads_rows
 from ._stored import StoredTensor, no_memory_message
 from ._weight import Weight, weight_behind
 
@@ -165,7 +166,11 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 
 
 def _embedding(input: torch.Tensor, weight: torch.Tensor, **options: Any) -> Any:
-    if not _tiled_weight(weight) or options.get("max_norm") is not None:
+    table = weight_behind(weight) if getattr(weight, "is_whole", False) else None
+    renormalizes = options.get("max_norm") is not None
+    if table is not None and not renormalizes and reads_rows(table):
+        return look_up(table, input)
+    if not _tiled_weight(weight) or renormalizes:
         return functional.embedding(input, weight, **options)
     padding = -1 if options.get("padding_idx") is None else options["padding_idx"] % len(weight)
     return _Embedding.apply(input, weight, padding, bool(options.get("scale_grad_by_freq")))

@@ -125,6 +125,15 @@ def persistent_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
+def apply_gate(experts: Any, projected: torch.Tensor) -> torch.Tensor:
+    """This and the next are how transformers lets an implementation of experts ask the layer."""
+    return experts._apply_gate(projected)  # type: ignore[no-any-return]
+
+
+def apply_post_expert_norm(experts: Any, rows: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    return experts._apply_post_expert_norm(rows, ids)  # type: ignore[no-any-return]
+
+
 def allow_foreach(cls: type[torch.Tensor]) -> None:
     """Lets stock clipping pass all gradients of this class in one call."""
     torch.utils._foreach_utils._foreach_supported_types.append(cls)

@@ -22,6 +22,8 @@ class Weight(Holder):
     def lease_tile(self, tile: Tile, access: Access = Access.READ) -> torch.Tensor:
         place, index = self.place, tile.index_in_engine
         memory = place.engine.fetch_weight(index, access, place.stream, private.in_backward())
+        if not memory:  # It is read in parts, and there is no room for the whole.
+            return tile.of(place.snapshot(Field.WEIGHT)).to(self.device)
         return interop.as_tensor(memory, place.layouts[index])
 
     def lease(self, access: Access) -> torch.Tensor:

@@ -5,9 +5,11 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "base/done.h"
 #include "kernels/cpu_kernels.h"
+#include "kernels/neurons.h"
 #include "overspill/types.h"
 
 namespace overspill {
@@ -15,6 +17,12 @@ namespace overspill {
 enum class Direction : std::uint8_t { kToGpu, kFromGpu };
 
 using SumDone = std::function<void(double sum_of_squares, std::exception_ptr)>;
+
+struct Copy {
+  std::byte* to = nullptr;
+  const std::byte* from = nullptr;
+  std::size_t bytes = 0;
+};
 
 struct GpuMemory {
   std::size_t total_bytes = 0;
@@ -40,12 +48,16 @@ class Gpu {
   // Copies in one direction finish in order. One copy must not span two pinned ranges.
   virtual void copy(Direction direction, std::byte* to, const std::byte* from, std::size_t bytes,
                     Done done) = 0;
+  // As many calls of `copy`, or none, with one callback after the last.
+  virtual void copy_each(Direction direction, std::vector<Copy> copies, Done done) = 0;
   // Within the GPU, queued on `stream`. Throws Error.
   virtual void copy_on(Stream stream, std::byte* to, const std::byte* from, std::size_t bytes) = 0;
   // Calls back once the work now queued on `stream` has finished.
   virtual void fence(Stream stream, Done done) = 0;
   // Queued on `stream`, behind the work that makes the addend.
   virtual void accumulate(Stream stream, DType dtype, const AccumulateArgs& args, SumDone done) = 0;
+  // Queued on `stream`. Throws Error.
+  virtual void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args) = 0;
   // Runs beside the caller's streams, in no order with them.
   virtual void adamw(DType dtype, const AdamWArgs& args, Done done) = 0;
 };

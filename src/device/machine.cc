@@ -8,6 +8,7 @@
 
 #include "base/bytes.h"
 #include "base/system.h"
+#include "kernels/products.h"
 
 namespace overspill {
 namespace {
@@ -62,6 +63,20 @@ void Machine::accumulate(Stream stream, DType dtype, const AccumulateArgs& args,
     sums[i] = kernels_.accumulate(dtype, args, begin, end);
   });
   done(std::accumulate(sums.begin(), sums.end(), 0.0), nullptr);
+}
+
+void Machine::apply_neurons(Stream stream, DType dtype, const NeuronArgs& args) {
+  if (gpu_) return gpu_->apply_neurons(stream, dtype, args);
+  overspill::apply_neurons(kernels_, workers_, dtype, args);
+}
+
+void Machine::copy_across(Direction direction, std::vector<Copy> copies, std::string_view name,
+                          Done done) {
+  std::size_t bytes = 0;
+  for (const Copy& copy : copies) bytes += copy.bytes;
+  const Lane lane = direction == Direction::kToGpu ? Lane::kToDevice : Lane::kFromDevice;
+  gpu_->copy_each(direction, std::move(copies),
+                  recorder_.track(lane, name, bytes, std::move(done)));
 }
 
 void Machine::synchronize(Stream stream) {

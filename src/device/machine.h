@@ -40,6 +40,10 @@ class Machine {
   void copy_on(Stream stream, std::byte* to, const std::byte* from, std::size_t bytes);
   void fence(Stream stream, Done done);
   void accumulate(Stream stream, DType dtype, const AccumulateArgs& args, SumDone done);
+  void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args);
+
+  // Gpu::copy_each, on the timeline as `name`. It needs a GPU.
+  void copy_across(Direction direction, std::vector<Copy> copies, std::string_view name, Done done);
 
   // Blocks until the work queued on `stream` has finished.
   void synchronize(Stream stream);

@@ -109,10 +109,13 @@ void Engine::Impl::check_address(Address address, const std::string& name) {
 
 void Engine::Impl::arrange() {
   window_is_short = pool_has_changed = false;
-  tiers.arrange(parameters);
+  const bool trains = std::ranges::any_of(parameters, &Parameter::trainable);
+  tiers.arrange(parameters, decoding.is_on() && !trains);
   std::vector<ExtentId> order;
-  for (const Parameter& each : parameters) {
-    if (!each.external && tiers.store().streamed(each.weight)) order.push_back(each.weight);
+  for (ParameterId id = 0; id < parameters.size(); ++id) {
+    const Parameter& each = parameters[id];
+    if (each.external || tiers.is_read_in_parts(id)) continue;
+    if (tiers.store().streamed(each.weight)) order.push_back(each.weight);
   }
   forecast.seed(order);
 }
@@ -210,10 +213,13 @@ std::vector<Lease> Engine::fetch_block(std::size_t block, Context context) {
   const auto turn = impl_->take_turn();
   if (block >= impl_->tiers.blocks().size())
     throw Error("there is no block " + std::to_string(block));
+  if (context.with_gradients || context.backward) impl_->stop_decoding();
   impl_->adapt(false);
+  const std::vector<ParameterId>& ids = impl_->tiers.blocks()[block];
   std::vector<ExtentId> weights;
   std::string name;
-  for (const ParameterId id : impl_->tiers.blocks()[block]) {
+  for (const ParameterId id : ids) {
+    if (impl_->tiers.is_read_in_parts(id)) continue;
     Parameter& parameter = impl_->owned(id);
     impl_->note_forward_use(parameter);
     weights.push_back(parameter.weight);
@@ -222,13 +228,18 @@ std::vector<Lease> Engine::fetch_block(std::size_t block, Context context) {
     name.erase(std::ranges::mismatch(name, parameter.name).in1, name.end());
   }
   if (name.ends_with('.')) name.pop_back();
-  return impl_->lease(weights, false, context, name.empty() ? "block" : name);
+  auto leases = impl_->lease(weights, false, context, name.empty() ? "block" : name);
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    if (impl_->tiers.is_read_in_parts(ids[i])) leases.emplace(leases.begin() + std::ptrdiff_t(i));
+  }
+  return leases;
 }
 
 Lease Engine::fetch_weight(ParameterId id, Access access, Context context) {
   const auto turn = impl_->take_turn();
   Parameter& parameter = impl_->owned(id);
   impl_->note_forward_use(parameter);
+  if (impl_->tiers.is_read_in_parts(id) && !impl_->make_room_for_whole(access)) return nullptr;
   auto leases =
       impl_->lease({&parameter.weight, 1}, access != Access::kRead, context, parameter.name);
   if (access == Access::kWrite) parameter.has_master_extra = false;

@@ -8,6 +8,7 @@
 
 #include "engine/tiers.h"
 #include "overspill/engine.h"
+#include "schedule/decoding_switch.h"
 #include "schedule/forecast.h"
 
 namespace overspill {
@@ -32,6 +33,14 @@ class Engine::Impl : public std::enable_shared_from_this<Impl> {
   // Plans homes anew, and moves everything there. Throws BudgetError with nothing moved.
   void arrange();
 
+  // ---- Decoding (decoding.cc)
+
+  // Arranges for whole weights and gradients. Throws BudgetError, and then goes on decoding.
+  void stop_decoding();
+  void consider_decoding(const Pass& pass);
+  // Whether a weight that is read in parts can be fetched whole, once room has been made for it.
+  bool make_room_for_whole(Access access);
+
   // ---- Following what passes need (passes.cc)
 
   // If a backward pass has run, acts on what it showed.
@@ -55,12 +64,15 @@ class Engine::Impl : public std::enable_shared_from_this<Impl> {
   Forecast forecast;
   std::uint64_t uses = 0;
   std::uint64_t uses_at_last_step = 0;
+  DecodingSwitch decoding;
+  std::size_t requested_table = 0;  // Of the records that are being read.
+  Stream requested_stream = 0;
   double first_activity = 0;
   double last_activity = 0;
   std::size_t addend_bytes = 0;  // Since freed memory was last released.
   bool any_source_buffered = false;
   bool backward_has_run = false;  // Since a pass was last concluded.
-  bool window_is_short = false;   // It was planned for smaller activations.
+  bool window_is_short = false;   // It was planned for other passes than these.
   bool pool_has_changed = false;  // New pieces found no RAM, or old ones have freed some.
 
  private:

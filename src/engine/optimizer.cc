@@ -100,6 +100,7 @@ void Engine::write(ParameterId id, Field field, Address from, Stream stream) {
   impl_->tiers.machine().synchronize(stream);
   if (field == Field::kWeight) {
     if (parameter.external) throw Error("the engine has no weight for " + parameter.name);
+    if (impl_->tiers.is_read_in_parts(id)) impl_->tiers.records().forget();
     if (parameter.awaits_weight) impl_->tiers.admit(id, parameter);
     store.write(parameter.weight, 0, parameter.bytes(), Place::of(from));
     parameter.awaits_weight = parameter.is_torn = parameter.has_master_extra = false;

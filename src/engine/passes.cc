@@ -14,6 +14,7 @@ bool Engine::begin_pass(const Pass& pass) {
   budgeter.measure_gpu();
   if (concludes) impl_->learn_from_pass();
   const bool measures = budgeter.gpu_share().begin_pass(pass, !budgeter.spills_from_gpu());
+  impl_->consider_decoding(pass);
   impl_->adapt(concludes);
   return measures;
 }

@@ -42,10 +42,12 @@ Tiers::Tiers(Hardware hardware, EngineOptions options, const std::vector<Paramet
       transfer_buffers_(allocator_, staging_.transfer_buffer_bytes(), Staging::kTransferBuffers),
       mover_(machine_, disk_, scratch_, transfer_buffers_),
       store_(machine_, allocator_, scratch_, mover_),
-      activations_(store_, staging_.activation_piece_bytes()) {}
+      activations_(store_, staging_.activation_piece_bytes()),
+      records_(machine_, allocator_, disk_, transfer_buffers_, mover_, store_, caching_,
+               options_.decoding ? options_.decoding->tables : std::span<const RecordTable>()) {}
 
 Staging Tiers::settle_staging(const std::vector<Parameter>& parameters) {
-  const Workload workload = workload_of(parameters);
+  const Workload workload = workload_of(parameters, true);
   for (const Tier tier : {Tier::kGpu, Tier::kRam}) {
     allocator_.set_limit(tier, budgeter_.budget(tier, parameters, workload));
   }
@@ -54,7 +56,7 @@ Staging Tiers::settle_staging(const std::vector<Parameter>& parameters) {
   return Staging::within(allocator_.usage(Tier::kRam).limit_bytes, largest);
 }
 
-Workload Tiers::workload_of(const std::vector<Parameter>& parameters) const {
+Workload Tiers::workload_of(const std::vector<Parameter>& parameters, bool for_decoding) const {
   Workload workload{{}, options_.blocks, machine_.compute_tier()};
   for (const Parameter& parameter : parameters) {
     auto& needs = workload.parameters.emplace_back();
@@ -62,14 +64,15 @@ Workload Tiers::workload_of(const std::vector<Parameter>& parameters) const {
     needs.gradient_bytes = parameter.trainable ? needs.weight_bytes : 0;
     for (const ExtentId id : parameter.state) needs.state_bytes.push_back(store_.bytes(id));
   }
+  if (for_decoding && options_.decoding) describe_decoding(*options_.decoding, workload);
   return workload;
 }
 
-void Tiers::arrange(const std::vector<Parameter>& parameters) {
-  Workload workload = workload_of(parameters);
+void Tiers::arrange(const std::vector<Parameter>& parameters, bool for_decoding) {
+  Workload workload = workload_of(parameters, for_decoding);
   workload.activation_pieces = activations_.pieces().size();
   workload.piece_bytes = activations_.piece_bytes();
-  workload.largest_activation_bytes = activations_.largest_bytes();
+  workload.largest_activation_bytes = workload.decodes ? 0 : activations_.largest_bytes();
   const bool optimizes = std::ranges::any_of(
       parameters, [](const Parameter& parameter) { return !parameter.state.empty(); });
   const std::size_t staging_bytes = staging_.bytes(optimizes);
@@ -105,6 +108,9 @@ void Tiers::arrange(const std::vector<Parameter>& parameters) {
   }
   budgeter_.note_arrangement(workload, spills_from_gpu);
   placement_ = std::move(placement);
+  decodes_ = workload.decodes;
+  read_in_parts_.assign(parameters.size(), false);
+  records_.drop_cache();
   window_released_ = true;
   allocator_.set_limit(Tier::kGpu, gpu_bytes);
   allocator_.set_limit(Tier::kRam, ram_bytes);
@@ -117,12 +123,18 @@ void Tiers::arrange(const std::vector<Parameter>& parameters) {
   }
   restore_window();
   store_.occupy(homes);
+  records_.make_cache(placement_, workload.record_bytes);
+  for (ParameterId id = 0; id < parameters.size(); ++id) {
+    read_in_parts_[id] = workload.parameters[id].use >= Use::kLookedUp &&
+                         placement_.parameters[id].weight != machine_.compute_tier();
+  }
 }
 
 Tiers::TierBytes Tiers::bytes_needed(const std::vector<Parameter>& parameters,
                                      const Placement& placement) const {
   TierBytes needed{};
-  needed[index_of(machine_.compute_tier())] = placement.window_bytes;
+  needed[index_of(machine_.compute_tier())] = placement.window_bytes + placement.near_cache_bytes;
+  needed[index_of(Tier::kRam)] += placement.far_cache_bytes;
   for_each_home(parameters, placement, [&](const Parameter& parameter, ExtentId id, Tier tier) {
     const bool stays_in_source = !parameter.external && id == parameter.weight &&
                                  tier == Tier::kDisk && !parameter.awaits_weight &&
@@ -161,6 +173,7 @@ void Tiers::admit(ParameterId id, const Parameter& parameter) {
 
 SectionStream Tiers::section_stream(Stream stream) {
   machine_.synchronize(stream);
+  records_.forget();
   store_.prefetch({});
   store_.drain();
   return {store_, mover_, disk_, transfer_buffers_};

@@ -7,6 +7,7 @@
 #include "checkpoint/sections.h"
 #include "engine/budgeter.h"
 #include "engine/parameter.h"
+#include "engine/records.h"
 #include "optim/updater.h"
 #include "overspill/engine.h"
 #include "plan/staging.h"
@@ -23,7 +24,7 @@ class Tiers {
 
   // Plans homes for what `parameters` now need, and moves everything there. Throws BudgetError,
   // with nothing moved, if there is not enough memory or disk.
-  void arrange(const std::vector<Parameter>& parameters);
+  void arrange(const std::vector<Parameter>& parameters, bool for_decoding);
   // Gives a weight that awaited its values the home that was planned for it.
   void admit(ParameterId id, const Parameter& parameter);
 
@@ -40,6 +41,11 @@ class Tiers {
   [[nodiscard]] const std::vector<std::vector<ParameterId>>& blocks() const {
     return options_.blocks;
   }
+  [[nodiscard]] bool may_decode() const { return options_.decoding.has_value(); }
+  // Whether the present arrangement is for decoding.
+  [[nodiscard]] bool decodes() const { return decodes_; }
+  // Whether that leaves the weight to be read in parts, with no room to fetch it whole.
+  [[nodiscard]] bool is_read_in_parts(ParameterId id) const { return read_in_parts_[id]; }
   [[nodiscard]] std::size_t state_bytes() const { return state_bytes_; }
   [[nodiscard]] Caching caching() const { return caching_; }
   Machine& machine() { return machine_; }
@@ -48,6 +54,7 @@ class Tiers {
   Scratch& scratch() { return scratch_; }
   Store& store() { return store_; }
   ActivationPool& activations() { return activations_; }
+  Records& records() { return records_; }
   Budgeter& budgeter() { return budgeter_; }
   // Exists once an arrangement has included optimizer state.
   Updater& updater() { return *updater_; }
@@ -55,7 +62,8 @@ class Tiers {
  private:
   using TierBytes = std::array<std::size_t, 3>;  // By Tier.
 
-  [[nodiscard]] Workload workload_of(const std::vector<Parameter>& parameters) const;
+  [[nodiscard]] Workload workload_of(const std::vector<Parameter>& parameters,
+                                     bool for_decoding) const;
   Staging settle_staging(const std::vector<Parameter>& parameters);
   [[nodiscard]] TierBytes bytes_needed(const std::vector<Parameter>& parameters,
                                        const Placement& placement) const;
@@ -73,9 +81,12 @@ class Tiers {
   Mover mover_;
   Store store_;
   ActivationPool activations_;
+  Records records_;
   std::unique_ptr<Updater> updater_;
   Placement placement_;
   std::size_t state_bytes_ = 0;
+  std::vector<bool> read_in_parts_;
+  bool decodes_ = false;
   bool window_released_ = false;
 };
 

@@ -21,6 +21,10 @@ struct CpuKernels {
   // `from` may have any alignment.
   void (*convert)(DType to_dtype, void* to, DType from_dtype, const void* from,
                   std::size_t elements);
+  // Summed in the same order on every target.
+  float (*dot)(DType dtype, const void* weights, const float* inputs, std::size_t elements);
+  void (*add_scaled)(DType dtype, const void* weights, float factor, float* totals,
+                     std::size_t elements);
 };
 
 // The targets that this processor can run, fastest first.

@@ -9,7 +9,8 @@
 namespace overspill::OVERSPILL_TARGET {
 namespace {
 
-// Squares are summed in this many fp32 lanes whatever the vector width, a run at a time.
+// Squares and products are summed in this many fp32 lanes whatever the vector width, a run at a
+// time.
 constexpr std::size_t kLanes = 32;
 constexpr std::size_t kRunElements = 32 * kLanes;
 
@@ -57,6 +58,24 @@ void convert_loop(void* to, const void* from, std::size_t elements) {
   }
 }
 
+template <typename Format>
+float dot_loop(const typename Format::Stored* weights, const float* inputs, std::size_t elements) {
+  float sums[kLanes] = {};  // NOLINT(modernize-avoid-c-arrays): see the top of the file.
+  std::size_t i = 0;
+  for (; i + kLanes <= elements; i += kLanes) {
+#pragma omp simd
+    for (std::size_t lane = 0; lane < kLanes; ++lane) {
+      sums[lane] += Format::widen(weights[i + lane]) * inputs[i + lane];
+    }
+  }
+  float rest = 0;
+  for (; i < elements; ++i) rest += Format::widen(weights[i]) * inputs[i];
+  for (std::size_t half = kLanes / 2; half > 0; half /= 2) {
+    for (std::size_t lane = 0; lane < half; ++lane) sums[lane] += sums[lane + half];
+  }
+  return sums[0] + rest;
+}
+
 void adamw(DType dtype, const AdamWArgs& args, std::size_t begin, std::size_t end) {
   with_format(dtype, [&]<typename Format>(Format) {
     if (args.short_moments) return adamw_loop<Format, element::ShortMoment>(args, begin, end);
@@ -84,8 +103,24 @@ void convert(DType to_dtype, void* to, DType from_dtype, const void* from, std::
   });
 }
 
+float dot(DType dtype, const void* weights, const float* inputs, std::size_t elements) {
+  return with_format(dtype, [&]<typename Format>(Format) {
+    return dot_loop<Format>(static_cast<const typename Format::Stored*>(weights), inputs, elements);
+  });
+}
+
+void add_scaled(DType dtype, const void* weights, float factor, float* totals,
+                std::size_t elements) {
+  with_format(dtype, [=]<typename Format>(Format) {
+    const auto* stored = static_cast<const typename Format::Stored*>(weights);
+#pragma omp simd
+    for (std::size_t i = 0; i < elements; ++i) totals[i] += factor * Format::widen(stored[i]);
+  });
+}
+
 }  // namespace
 
-extern const CpuKernels kKernels{OVERSPILL_NAME(OVERSPILL_TARGET), adamw, accumulate, convert};
+extern const CpuKernels kKernels{
+    OVERSPILL_NAME(OVERSPILL_TARGET), adamw, accumulate, convert, dot, add_scaled};
 
 }  // namespace overspill::OVERSPILL_TARGET

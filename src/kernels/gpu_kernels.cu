@@ -2,6 +2,7 @@
 
 #include "kernels/element.h"
 #include "kernels/loss.h"
+#include "kernels/neurons.h"
 
 namespace overspill::element {
 
@@ -121,7 +122,64 @@ __device__ void differentiate_row(const SoftmaxArgs& args) {
   }
 }
 
+// Every thread of the block must call it, and gets the sum.
+__device__ float block_sum(float value) {
+  __shared__ float sums[kThreads];
+  __syncthreads();
+  sums[threadIdx.x] = value;
+  for (U32 half = kThreads / 2; half > 0; half /= 2) {
+    __syncthreads();
+    if (threadIdx.x < half) sums[threadIdx.x] += sums[threadIdx.x + half];
+  }
+  __syncthreads();
+  return sums[0];
+}
+
+// A block takes one neuron for one token.
+template <typename Format>
+__device__ __forceinline__ void weigh_neuron(const NeuronArgs& args) {
+  const U32 entry = blockIdx.x % args.count;
+  const U64 token = blockIdx.x / args.count;
+  const auto* record = static_cast<const typename Format::Stored*>(args.records[entry]);
+  const float* input = args.inputs + token * args.width;
+  float* score = args.scores + token * args.layer_neurons + args.neurons[entry];
+  const float factor = factor_of(args, args.neurons[entry], *score, [&](U32 vector) {
+    float sum = 0;
+    for (U32 i = threadIdx.x; i < args.width; i += kThreads) {
+      sum += Format::widen(record[vector * args.width + i]) * input[i];
+    }
+    return block_sum(sum);
+  });
+  __syncthreads();
+  if (threadIdx.x == 0) *score = factor;
+}
+
+// A thread takes one output of one token, and adds the neurons to it in order.
+template <typename Format>
+__device__ __forceinline__ void add_neurons(const NeuronArgs& args) {
+  static_assert(kMostNeurons <= kThreads);
+  const U32 stretches = (args.width + kThreads - 1) / kThreads;
+  const U64 token = blockIdx.x / stretches;
+  const U32 column = blockIdx.x % stretches * kThreads + threadIdx.x;
+  __shared__ float factors[kMostNeurons];
+  if (threadIdx.x < args.count) {
+    factors[threadIdx.x] = args.scores[token * args.layer_neurons + args.neurons[threadIdx.x]];
+  }
+  __syncthreads();
+  if (column >= args.width) return;
+  const U32 position = last_vector(args) * args.width + column;
+  float total = args.outputs[token * args.width + column];
+#pragma unroll kUnroll
+  for (U32 i = 0; i < args.count; ++i) {
+    const auto* record = static_cast<const typename Format::Stored*>(args.records[i]);
+    total += factors[i] == 0 ? 0 : factors[i] * Format::widen(record[position]);
+  }
+  args.outputs[token * args.width + column] = total;
+}
+
 #define OVERSPILL_KERNELS(Format)                                                                 \
+  extern "C" __global__ void weigh##Format(NeuronArgs args) { weigh_neuron<Format>(args); }       \
+  extern "C" __global__ void add##Format(NeuronArgs args) { add_neurons<Format>(args); }          \
   extern "C" __global__ void adamw##Format(AdamWArgs args) { adamw_grid<Format>(args); }          \
   extern "C" __global__ void normalize##Format(SoftmaxArgs args) { normalize_row<Format>(args); } \
   extern "C" __global__ void differentiate##Format(SoftmaxArgs args) {                            \

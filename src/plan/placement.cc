@@ -7,12 +7,10 @@
 
 #include "base/bytes.h"
 #include "memory/footprint.h"
+#include "plan/decoding_placement.h"
 
 namespace overspill {
 namespace {
-
-// Moving something this small costs more in overhead than keeping it does in space.
-constexpr std::size_t kSmallBytes = 64 * kKiB;
 
 // Counting with this visits 0, a half, the quarters, the eighths and so on of a power of two.
 std::size_t bits_reversed(std::size_t value, std::size_t span) {
@@ -42,7 +40,7 @@ class Filler {
 
   void take_in_order(std::vector<Item> items) {
     for (Item& item : items) {
-      if (item.bytes <= 8 * kSmallBytes && item.bytes <= room_ / 64) take(item);
+      if (item.bytes <= 8 * kSmallWeightBytes && item.bytes <= room_ / 64) take(item);
     }
     for (Item& item : items) take(item);
   }
@@ -51,13 +49,9 @@ class Filler {
   // order of taking does not depend on the room, so a little more or less of it moves few items.
   void take_evenly(std::vector<Item> items) {
     for (Item& item : items) {
-      if (item.bytes <= kSmallBytes && item.bytes <= room_ / 64) take(item);
+      if (item.bytes <= kSmallWeightBytes && item.bytes <= room_ / 64) take(item);
     }
-    const std::size_t span = std::bit_ceil(items.size());
-    for (std::size_t turn = 0; turn < span; ++turn) {
-      const std::size_t index = bits_reversed(turn, span);
-      if (index < items.size()) take(items[index]);
-    }
+    for (const std::size_t index : spread_order(items.size())) take(items[index]);
   }
 
  private:
@@ -128,7 +122,8 @@ struct Traffic {
   bool has_gradients = false;
 };
 
-Traffic traffic_of(const Workload& workload, const Placement& placement) {
+Traffic traffic_of(const Workload& workload, const Placement& placement,
+                   Use least_use = Use::kEveryToken) {
   const auto streamed = [&](std::size_t bytes, Tier home) {
     return home == workload.compute_tier ? 0 : padded(bytes);
   };
@@ -137,7 +132,8 @@ Traffic traffic_of(const Workload& workload, const Placement& placement) {
   for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
     const auto& needs = workload.parameters[i];
     const std::size_t gradient = streamed(needs.gradient_bytes, placement.parameters[i].gradient);
-    weights.push_back(streamed(needs.weight_bytes, placement.parameters[i].weight));
+    weights.push_back(
+        needs.use > least_use ? 0 : streamed(needs.weight_bytes, placement.parameters[i].weight));
     traffic.total_bytes += weights.back() + gradient;
     traffic.largest_bytes = std::max({traffic.largest_bytes, weights.back(), gradient});
     traffic.has_gradients |= gradient > 0;
@@ -195,12 +191,29 @@ Placement fill_compute_tier(const Workload& workload, std::size_t room) {
 
 }  // namespace
 
+std::vector<std::size_t> spread_order(std::size_t count) {
+  std::vector<std::size_t> order;
+  const std::size_t span = std::bit_ceil(count);
+  for (std::size_t turn = 0; turn < span; ++turn) {
+    if (const std::size_t index = bits_reversed(turn, span); index < count) order.push_back(index);
+  }
+  return order;
+}
+
+std::size_t largest_transit_bytes(const Workload& workload, const Placement& placement,
+                                  Use least_use) {
+  return traffic_of(workload, placement, least_use).largest_bytes;
+}
+
+// An embedding table counts, so that a model which has loaded can also be trained.
 std::size_t least_compute_bytes(const Workload& workload) {
-  return footprint(workload.compute_tier,
-                   traffic_of(workload, all_on_disk(workload)).largest_bytes);
+  const Tier tier = workload.compute_tier;
+  return footprint(tier, largest_transit_bytes(workload, all_on_disk(workload), Use::kLookedUp)) +
+         footprint(tier, workload.record_bytes);
 }
 
 Placement place(const Workload& workload, std::size_t gpu_bytes, std::size_t ram_bytes) {
+  if (workload.decodes) return place_for_decoding(workload, gpu_bytes, ram_bytes);
   if (workload.compute_tier == Tier::kRam) return fill_compute_tier(workload, ram_bytes);
   Placement placement = fill_compute_tier(workload, gpu_bytes);
   fill(workload, placement, Tier::kRam, ram_bytes);

@@ -133,14 +133,19 @@ void Mover::with_buffer(Priority priority, std::function<void(std::byte*, Done)>
 }
 
 void Mover::copy_through_staging(const Transfer& transfer, Done done) {
-  const std::size_t step = staging_.buffer_bytes();
+  // Scratch is read in whole pages.
+  const std::size_t skew = transfer.from.on_disk() ? transfer.from.offset % kPageBytes : 0;
+  const std::size_t step = staging_.buffer_bytes() - padded(skew);
   const Done piece_done = after_all(ceil_div(transfer.bytes, step), std::move(done));
   for (std::size_t at = 0; at < transfer.bytes; at += step) {
-    const auto relay = [this, piece = part_of(transfer, at, step)](std::byte* buffer,
-                                                                   Done relayed) {
+    const auto relay = [this, skew, piece = part_of(transfer, at, step)](std::byte* buffer,
+                                                                         Done relayed) {
       Transfer in = piece;
       Transfer out = piece;
-      in.to = out.from = Place::staging(buffer);
+      in.from.offset -= skew;
+      in.bytes += skew;
+      in.to = Place::staging(buffer);
+      out.from = in.to + skew;
       copy_directly(in, then([this, out](Done next) { copy_directly(out, std::move(next)); },
                              std::move(relayed)));
     };

@@ -28,8 +28,9 @@ class Mover {
   Mover(Machine& machine, DiskQueue& disk, Scratch& scratch, BufferPool& staging)
       : machine_(machine), disk_(disk), scratch_(scratch), staging_(staging) {}
 
-  // `done` is called from another thread. `bytes` is positive. A range in scratch starts on a page
-  // and owns the rest of its last page. A source can only be copied to memory.
+  // `done` is called from another thread. `bytes` is positive. A range that is written to scratch,
+  // or read from it into aligned RAM, starts on a page and owns the rest of its last page. A source
+  // can only be copied to memory.
   void copy(const Transfer& transfer, Done done);
 
  private:

@@ -150,6 +150,13 @@ bool Store::leased(ExtentId id) const {
   return extents_[id].leases > extents_[id].releasing;
 }
 
+bool Store::window_in_use() const {
+  const Lock lock(mutex_);
+  return std::ranges::any_of(window_.owners(), [this](ExtentId id) {
+    return extents_[id].leases > extents_[id].releasing;
+  });
+}
+
 void Store::drain() {
   Lock lock(mutex_);
   changed_.wait(lock, [this] { return background_work_ == 0; });

@@ -48,6 +48,8 @@ class Store {
   // Makes it undefined, so that it is neither loaded nor saved until it is next written.
   void discard(ExtentId id);
   [[nodiscard]] bool leased(ExtentId id) const;
+  // Whether a slot is leased, which keeps the window as it is.
+  [[nodiscard]] bool window_in_use() const;
   // Blocks until nothing is reserved or in transit.
   void drain();
 
@@ -76,6 +78,10 @@ class Store {
   // write to an extent with a source leaves the rest of it undefined.
   void read(ExtentId id, std::size_t offset, std::size_t bytes, Place to);
   void write(ExtentId id, std::size_t offset, std::size_t bytes, Place from);
+  // Copies the runs of `bytes` that start at any `offsets` to `to`, end to end, and blocks.
+  void gather(ExtentId id, std::span<const std::size_t> offsets, std::size_t bytes, Place to);
+  // Where an extent that has no slot can be read, until it is next written or moved.
+  [[nodiscard]] Place place_of_home(ExtentId id) const;
 
   // ---- Homes (store_homes.cc)
 

@@ -64,12 +64,25 @@ std::byte* Store::home_in_ram(ExtentId id, bool write) {
   return extent.memory.data();
 }
 
+Place Store::place_of_home(ExtentId id) const {
+  const Lock lock(mutex_);
+  rethrow_failure();
+  return readable_home(extents_[id]);
+}
+
 void Store::read(ExtentId id, std::size_t offset, std::size_t bytes, Place to) {
+  gather(id, {&offset, 1}, bytes, to);
+}
+
+void Store::gather(ExtentId id, std::span<const std::size_t> offsets, std::size_t bytes, Place to) {
   reserve(id);
   const auto error = capture_error([&] {
     Waiter waiter;
-    const Place from = open(id, false).from + offset;
-    mover_.copy({from, to, bytes, Priority::kDemand, extents_[id].name}, waiter.add());
+    const Place from = open(id, false).from;
+    for (std::size_t i = 0; i < offsets.size(); ++i) {
+      mover_.copy({from + offsets[i], to + i * bytes, bytes, Priority::kDemand, extents_[id].name},
+                  waiter.add());
+    }
     waiter.wait();
   });
   close(id, false);

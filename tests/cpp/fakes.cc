@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/bytes.h"
+#include "kernels/products.h"
 
 namespace overspill {
 
@@ -87,6 +88,17 @@ void LateGpu::copy(Direction direction, std::byte* to, const std::byte* from, st
     std::memcpy(to, from, bytes);
     done(nullptr);
   });
+}
+
+void LateGpu::copy_each(Direction direction, std::vector<Copy> copies, Done done) {
+  run_late(direction == Direction::kToGpu ? to_gpu_ : from_gpu_, [=] {
+    for (const Copy& each : copies) std::memcpy(each.to, each.from, each.bytes);
+    done(nullptr);
+  });
+}
+
+void LateGpu::apply_neurons(Stream /*stream*/, DType dtype, const NeuronArgs& args) {
+  launch([=, this] { overspill::apply_neurons(select_cpu_kernels(), compute_, dtype, args); });
 }
 
 void LateGpu::copy_on(Stream /*stream*/, std::byte* to, const std::byte* from, std::size_t bytes) {

@@ -76,6 +76,8 @@ class LateGpu final : public Gpu {
   void unpin(std::byte* /*data*/) noexcept override {}
   void copy(Direction direction, std::byte* to, const std::byte* from, std::size_t bytes,
             Done done) override;
+  void copy_each(Direction direction, std::vector<Copy> copies, Done done) override;
+  void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args) override;
   void copy_on(Stream stream, std::byte* to, const std::byte* from, std::size_t bytes) override;
   void fence(Stream stream, Done done) override;
   void accumulate(Stream stream, DType dtype, const AccumulateArgs& args, SumDone done) override;

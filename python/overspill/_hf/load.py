@@ -16,6 +16,7 @@ from .._offload import attach, check_budgets
 from .._origin import Origin, Range
 from .._structure import BlockChoice, offloadable_parameters
 from . import checkpoint
+from .decoding import Decoder
 from .deferred import DeferredTensor
 
 
@@ -65,7 +66,7 @@ def load(
     skeleton = _skeleton(config, auto_class, source, trust)
     # Before any download. Where only the weights can tell their dtype, budgets are checked later.
     if (expected_dtype := dtype or skeleton.config.dtype) is not None:
-        check_budgets(skeleton.to(expected_dtype), options, blocks)
+        check_budgets(skeleton.to(expected_dtype), options, blocks, Decoder(skeleton).describe)
     else:
         scratch_only = interop.engine_options(compute_device, None, None, disk)
         check_budgets(nn.Module(), scratch_only, None)
@@ -91,7 +92,8 @@ def load(
         if not random_weights:
             _check_complete(model, info, source, auto_class is not None, allows_mismatch)
         model.name_or_path = model.config.name_or_path = source
-        attach(model, _take_origins(model), compute_device, options, blocks)
+        decoder, origins = Decoder(model), _take_origins(model)
+        decoder.install(attach(model, origins, compute_device, options, blocks, decoder.describe))
     return (model, info) if wants_info else model
 
 

@@ -62,10 +62,16 @@ class CudaGpu final : public Gpu {
 
   void copy(Direction direction, std::byte* to, const std::byte* from, std::size_t bytes,
             Done done) override {
+    copy_each(direction, {{to, from, bytes}}, std::move(done));
+  }
+
+  void copy_each(Direction direction, std::vector<Copy> copies, Done done) override {
     Queue& queue = direction == Direction::kToGpu ? to_gpu_ : from_gpu_;
     const auto enqueue = [&] {
-      cuda_.check(cuda_.cuMemcpyAsync(address_of(to), address_of(from), bytes, queue.stream),
-                  "copy to or from the GPU");
+      for (const auto& [to, from, bytes] : copies) {
+        cuda_.check(cuda_.cuMemcpyAsync(address_of(to), address_of(from), bytes, queue.stream),
+                    "copy to or from the GPU");
+      }
     };
     context_.run(queue.stream, enqueue, queue.watcher, std::move(done));
   }
@@ -95,6 +101,15 @@ class CudaGpu final : public Gpu {
                    const double sum = error ? 0 : collect_sums(*sums, blocks);
                    done(sum, std::move(error));
                  });
+  }
+
+  void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args) override {
+    element::NeuronArgs copy = args;
+    void* argument = &copy;
+    const std::size_t tokens = args.tokens;
+    module_.launch(weigh_, dtype, tokens * args.count, handle_of(stream), &argument);
+    module_.launch(add_, dtype, tokens * ceil_div(args.width, KernelModule::kThreadsPerBlock),
+                   handle_of(stream), &argument);
   }
 
   void adamw(DType dtype, const AdamWArgs& args, Done done) override {
@@ -140,6 +155,8 @@ class CudaGpu final : public Gpu {
   KernelModule module_{context_};
   KernelModule::Family adamw_ = module_.find("adamw");
   KernelModule::Family accumulate_ = module_.find("accumulate");
+  KernelModule::Family weigh_ = module_.find("weigh");
+  KernelModule::Family add_ = module_.find("add");
   std::mutex mutex_;
   std::vector<double*> spare_sums_;
   Queue to_gpu_{context_.create_stream(), {"to-gpu", 1}};

@@ -1,0 +1,86 @@
+#include <nanobind/ndarray.h>
+
+#include <span>
+
+#include "bindings.h"
+#include "kernels/products.h"
+
+namespace overspill::bindings {
+namespace {
+
+template <typename T>
+using HostArray = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+template <typename T>
+std::span<const T> span_of(const HostArray<T>& array) {
+  return {array.data(), array.size()};
+}
+
+void make_pack(PackedNeurons* self, std::string path, std::uint64_t offset_bytes,
+               std::size_t stride_bytes, std::size_t width, DType dtype, bool gated, bool predicted,
+               const HostArray<std::uint32_t>& checksums) {
+  new (self)
+      PackedNeurons{std::move(path), offset_bytes,
+                    stride_bytes,    width,
+                    dtype,           gated,
+                    predicted,       {checksums.data(), checksums.data() + checksums.size()}};
+}
+
+void read_rows(Engine& engine, ParameterId id, std::size_t row_elements,
+               const HostArray<std::int64_t>& rows, std::uintptr_t to) {
+  engine.read_rows(id, row_elements, span_of(rows), pointer_from(to));
+}
+
+void request_records(Engine& engine, std::size_t table, const std::vector<std::int32_t>& uses,
+                     std::size_t tokens, Stream stream) {
+  engine.request_records(table, uses, tokens, stream);
+}
+
+std::vector<std::pair<std::size_t, std::vector<Memory>>> next_records(Engine& engine) {
+  std::vector<std::pair<std::size_t, std::vector<Memory>>> records;
+  for (Engine::Record& record : engine.next_records()) {
+    auto& parts = records.emplace_back(record.index, std::vector<Memory>()).second;
+    for (auto& part : record.parts) parts.push_back({std::move(part)});
+  }
+  return records;
+}
+
+void apply_neurons(Engine& engine, std::size_t table, const HostArray<std::int32_t>& uses,
+                   std::size_t tokens, std::uintptr_t inputs, std::uintptr_t scores,
+                   std::uintptr_t first_bias, std::uintptr_t up_bias, std::uintptr_t outputs,
+                   Stream stream) {
+  engine.apply_neurons(
+      table, span_of(uses),
+      {tokens, pointer_from<float>(inputs), pointer_from<float>(scores),
+       pointer_from<float>(first_bias), pointer_from<float>(up_bias), pointer_from<float>(outputs)},
+      stream);
+}
+
+void multiply_each(Engine& engine, DType dtype, const std::vector<Memory>& matrices,
+                   std::size_t rows, std::size_t columns, std::uintptr_t inputs,
+                   std::uintptr_t outputs) {
+  std::vector<const void*> addresses;
+  addresses.reserve(matrices.size());
+  for (const Memory& matrix : matrices) addresses.push_back(matrix.data.get());
+  engine.multiply({dtype, addresses, rows, columns, pointer_from(inputs), pointer_from(outputs)});
+}
+
+}  // namespace
+
+void bind_decoding(nb::module_& module, nb::class_<Engine> engine) {
+  using Ids = std::vector<ParameterId>;
+  nb::class_<PackedNeurons>(module, "PackedNeurons").def("__init__", make_pack);
+  nb::class_<RecordTable>(module, "RecordTable")
+      .def(nb::init<std::string, std::size_t, std::size_t, Ids>())
+      .def(nb::init<std::string, std::size_t, std::size_t, Ids, PackedNeurons>());
+  nb::class_<Decoding>(module, "Decoding").def(nb::init<Ids, Ids, std::vector<RecordTable>>());
+  engine.def("reads_rows", &Engine::reads_rows, NoGil())
+      .def("read_rows", read_rows, NoGil())
+      .def("reads_records", &Engine::reads_records, NoGil())
+      .def("request_records", request_records, NoGil())
+      .def("next_records", next_records, NoGil())
+      .def("apply_neurons", apply_neurons, NoGil())
+      .def("multiply", multiply_each, NoGil());
+}
+
+}  // namespace overspill::bindings

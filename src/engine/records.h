@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "engine/parameter.h"
+#include "overspill/decoding.h"
+#include "plan/decoding_placement.h"
+#include "records/record_cache.h"
+#include "store/store.h"
+
+namespace overspill {
+
+// An engine's tables of records, and their cache while it has one. Not thread-safe.
+class Records {
+ public:
+  // `tables` must outlive it.
+  Records(Machine& machine, Allocator& allocator, DiskQueue& disk, BufferPool& staging,
+          Mover& mover, Store& store, Caching caching, std::span<const RecordTable> tables);
+
+  void drop_cache() { cache_.reset(); }
+  // Takes what `placement` plans, or as much of it as the budgets still have. Throws BudgetError.
+  void make_cache(const Placement& placement, std::size_t slot_bytes);
+  // The weights are about to change.
+  void forget();
+
+  // Whether there is a cache, and the table's records are those of the weights as they are now.
+  [[nodiscard]] bool serves(std::size_t table, const std::vector<Parameter>& parameters) const;
+  // Starts a request, whose records come from `cache()`. Throws Error unless it `serves`.
+  void begin(std::size_t table, const std::vector<Parameter>& parameters,
+             std::span<const std::int32_t> uses, std::size_t tokens, Stream stream);
+  // Throws Error if there is none.
+  RecordCache& cache();
+
+  // Throws Error if there is no such table.
+  [[nodiscard]] const RecordTable& table(std::size_t index) const;
+  [[nodiscard]] bool has_cache() const { return cache_ != nullptr; }
+
+ private:
+  Block allocate_up_to(Tier tier, std::size_t bytes);
+
+  Machine& machine_;
+  Allocator& allocator_;
+  Mover& mover_;
+  Store& store_;
+  std::span<const RecordTable> tables_;
+  std::vector<std::shared_ptr<RecordReader>> pack_readers_;  // By table; null for stacks.
+  std::unique_ptr<RecordCache> cache_;
+};
+
+}  // namespace overspill

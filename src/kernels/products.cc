@@ -1,0 +1,72 @@
+#include "kernels/products.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "base/bytes.h"
+
+namespace overspill {
+namespace {
+
+// Less than this is done before another thread would have woken.
+constexpr std::size_t kLeastTaskElements = 256 * kKiB;
+constexpr std::size_t kColumnsPerTask = 256;
+
+// Calls `body` for each index below `count`, each of which takes about `elements` of work.
+template <typename Body>
+void spread(ThreadPool& threads, std::size_t count, std::size_t elements, const Body& body) {
+  const std::size_t step = ceil_div(kLeastTaskElements, std::max<std::size_t>(elements, 1));
+  threads.parallel_for(ceil_div(count, step), [&](std::size_t task) {
+    for (std::size_t i = task * step; i < std::min(count, (task + 1) * step); ++i) body(i);
+  });
+}
+
+const std::byte* skip(const void* values, DType dtype, std::size_t elements) {
+  return static_cast<const std::byte*>(values) + elements * size_of(dtype);
+}
+
+}  // namespace
+
+void multiply(const CpuKernels& kernels, ThreadPool& threads, const MatrixProducts& products) {
+  const DType dtype = products.dtype;
+  const std::size_t columns = products.columns;
+  std::vector<float> inputs(products.matrices.size() * columns);
+  std::vector<float> outputs(products.matrices.size() * products.rows);
+  kernels.convert(DType::kFloat32, inputs.data(), dtype, products.inputs, inputs.size());
+  spread(threads, outputs.size(), columns, [&](std::size_t i) {
+    const std::size_t matrix = i / products.rows;
+    const std::byte* row = skip(products.matrices[matrix], dtype, i % products.rows * columns);
+    outputs[i] = kernels.dot(dtype, row, &inputs[matrix * columns], columns);
+  });
+  kernels.convert(dtype, products.outputs, DType::kFloat32, outputs.data(), outputs.size());
+}
+
+void apply_neurons(const CpuKernels& kernels, ThreadPool& threads, DType dtype,
+                   const NeuronArgs& args) {
+  const std::size_t width = args.width;
+  const std::size_t last = element::last_vector(args);
+  const auto score = [&](std::size_t token, std::size_t i) -> float& {
+    return args.scores[token * args.layer_neurons + args.neurons[i]];
+  };
+  spread(threads, args.count, args.tokens * last * width, [&](std::size_t i) {
+    for (std::size_t token = 0; token < args.tokens; ++token) {
+      score(token, i) = element::factor_of(args, args.neurons[i], score(token, i), [&](int vector) {
+        return kernels.dot(dtype, skip(args.records[i], dtype, vector * width),
+                           args.inputs + token * width, width);
+      });
+    }
+  });
+  const std::size_t stretches = ceil_div(width, kColumnsPerTask);
+  spread(threads, args.tokens * stretches, args.count * kColumnsPerTask, [&](std::size_t task) {
+    const std::size_t token = task / stretches;
+    const std::size_t first = task % stretches * kColumnsPerTask;
+    for (std::size_t i = 0; i < args.count; ++i) {
+      if (score(token, i) == 0) continue;
+      kernels.add_scaled(dtype, skip(args.records[i], dtype, last * width + first), score(token, i),
+                         args.outputs + token * width + first,
+                         std::min(kColumnsPerTask, width - first));
+    }
+  });
+}
+
+}  // namespace overspill

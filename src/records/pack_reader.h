@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "device/machine.h"
+#include "io/disk_queue.h"
+#include "memory/buffer_pool.h"
+#include "overspill/decoding.h"
+#include "records/record_reader.h"
+
+namespace overspill {
+
+// Reads neurons from a pack: many at a time, neighbours as one, and each against its checksum.
+class PackReader final : public RecordReader {
+ public:
+  // `table` has a pack, which `file` holds. It must outlive the reader. Throws FormatError if the
+  // file is too short, and BudgetError if a record is too large for the staging buffers.
+  PackReader(Machine& machine, DiskQueue& disk, BufferPool& staging, std::shared_ptr<File> file,
+             const std::string& name, std::size_t records, const PackedNeurons& pack);
+
+  void read(std::vector<Target> targets, Arrived arrived) override;
+
+ private:
+  struct Run {
+    std::uint64_t offset = 0;
+    std::size_t bytes = 0;
+  };
+  // What one staging buffer takes: its runs end to end, and where in it each target's values are.
+  struct Load {
+    std::vector<Run> runs;
+    std::vector<Target> targets;
+    std::vector<std::size_t> positions;
+    std::size_t bytes = 0;
+  };
+
+  [[nodiscard]] std::vector<Load> divide(const std::vector<Target>& targets) const;
+  void start(const std::shared_ptr<const Load>& load, std::byte* buffer, const Done& done);
+  void verify(const Load& load, const std::byte* buffer) const;
+  void deliver(const Load& load, const std::byte* buffer, Done done);
+
+  Machine& machine_;
+  DiskQueue& disk_;
+  BufferPool& staging_;
+  std::shared_ptr<File> file_;
+  const std::string& name_;
+  const PackedNeurons& pack_;
+  std::size_t wanted_bytes_;  // Of each record.
+};
+
+}  // namespace overspill

@@ -1,0 +1,236 @@
+#include "records/record_cache.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <optional>
+#include <utility>
+
+#include "base/bytes.h"
+#include "store/stall_meter.h"
+
+namespace overspill {
+namespace {
+
+// A use counts half as much after this many passes. Going by the last use alone would miss every
+// time once a token needs more records than fit.
+constexpr double kHalfLifePasses = 8;
+// Reading further ahead would not help the disk, and would displace records that are in demand.
+constexpr std::size_t kMostAheadBytes = 64 * kMiB;
+constexpr std::size_t kLeastAheadRecords = 8;
+// The heat of a record that was never used.
+constexpr double kCold = -64;
+
+// Heat is the log of a sum of uses whose weights grow with time, so that none has to be decayed.
+double log_of_sum(double a, double b) {
+  return std::max(a, b) + std::log2(1 + std::exp2(-std::abs(a - b)));
+}
+
+}  // namespace
+
+RecordCache::RecordCache(Machine& machine, std::span<const std::size_t> table_sizes,
+                         std::size_t slot_bytes, Block near, Block far)
+    : machine_(machine),
+      slot_bytes_(slot_bytes),
+      heat_(std::reduce(table_sizes.begin(), table_sizes.end()), kCold),
+      near_(std::move(near), slot_bytes, heat_),
+      far_(std::move(far), slot_bytes, heat_) {
+  std::size_t keys = 0;
+  for (const std::size_t size : table_sizes) tables_.push_back({std::exchange(keys, keys + size)});
+}
+
+RecordCache::~RecordCache() { clear(); }
+
+void RecordCache::begin(Request request) {
+  give_up();
+  const Lock lock(mutex_);
+  request_ = std::move(request);
+  note_uses();
+  // Hits are held from the start, as far as that leaves room for the misses before them.
+  std::size_t spare = near_.capacity() - std::max<std::size_t>(1, near_.capacity() / 8);
+  for (Item& item : items_) {
+    if (spare > 0 && pin_if_present(item)) --spare;
+  }
+  load_more();
+}
+
+void RecordCache::note_uses() {
+  const double now = ++tables_[request_.table].passes / kHalfLifePasses;
+  // A long prompt counts for no more than the recent past does.
+  const double share = std::min(1.0, kHalfLifePasses / static_cast<double>(request_.tokens));
+  for (std::size_t record = 0; record < request_.uses.size(); ++record) {
+    if (request_.uses[record] <= 0) continue;
+    double& heat = heat_[key_of(record)];
+    heat = log_of_sum(heat, now + std::log2(request_.uses[record] * share));
+    items_.push_back({record});
+  }
+  request_.uses = {};
+}
+
+std::vector<RecordCache::Ready> RecordCache::next() {
+  release_given();
+  Lock lock(mutex_);
+  std::optional<StallMeter> meter;
+  while (!error_) {
+    std::vector<Ready> ready = collect();
+    if (!ready.empty() || finished_ == items_.size()) return ready;
+    if (!meter) meter.emplace(machine_, request_.stream);
+    changed_.wait(lock);
+    meter->charge(StallMeter::Reason::kLoad, request_.name);
+  }
+  const std::exception_ptr error = error_;
+  lock.unlock();
+  clear();
+  std::rethrow_exception(error);
+}
+
+std::vector<RecordCache::Ready> RecordCache::collect() {
+  std::vector<Ready> ready;
+  for (std::size_t i = finished_; i < items_.size(); ++i) {
+    Item& item = items_[i];
+    if (item.state == State::kReady) {
+      item.state = State::kGiven;
+      ahead_ -= item.was_missing ? 1 : 0;
+      given_.push_back(near_.slot_of(key_of(item.record)));
+      ready.push_back({item.record, near_.data(given_.back())});
+    } else if (item.state != State::kGiven && request_.in_order) {
+      break;
+    }
+  }
+  while (finished_ < items_.size() && items_[finished_].state == State::kGiven) ++finished_;
+  load_more();
+  return ready;
+}
+
+void RecordCache::release_given() {
+  Lock lock(mutex_);
+  if (given_.empty()) return;
+  auto slots = std::exchange(given_, {});
+  ++background_work_;
+  lock.unlock();
+  machine_.fence(request_.stream, [this, slots = std::move(slots)](std::exception_ptr error) {
+    const Lock relocked(mutex_);
+    for (const Shelf::Slot slot : slots) near_.unpin(slot);
+    finish_work(std::move(error));
+  });
+}
+
+void RecordCache::give_up() {
+  Lock lock(mutex_);
+  const bool is_unfinished = finished_ < items_.size() || !given_.empty() || error_;
+  lock.unlock();
+  if (is_unfinished) return clear();
+  lock.lock();
+  items_.clear();
+  started_ = finished_ = 0;
+}
+
+void RecordCache::clear() {
+  {
+    const Lock lock(mutex_);
+    started_ = items_.size();
+  }
+  release_given();
+  Lock lock(mutex_);
+  changed_.wait(lock, [this] { return background_work_ == 0; });
+  near_.clear();
+  far_.clear();
+  items_.clear();
+  started_ = finished_ = ahead_ = 0;
+  error_ = nullptr;
+}
+
+Shelf::Key RecordCache::key_of(std::size_t record) const {
+  return static_cast<Shelf::Key>(tables_[request_.table].first_key + record);
+}
+
+bool RecordCache::pin_if_present(Item& item) {
+  const Shelf::Slot slot = near_.slot_of(key_of(item.record));
+  if (slot == Shelf::kNone) return false;
+  near_.pin(slot);
+  item.state = State::kReady;
+  return true;
+}
+
+void RecordCache::load_more() {
+  const std::size_t most_ahead = std::max(kLeastAheadRecords, kMostAheadBytes / slot_bytes_);
+  Loads loads;
+  for (; started_ < items_.size() && ahead_ < most_ahead && !error_; ++started_) {
+    Item& item = items_[started_];
+    if (item.state != State::kWaiting || pin_if_present(item)) continue;
+    const auto slot = near_.coldest();
+    if (!slot) break;
+    take_slot(*slot, item, loads);
+  }
+  if (loads.from_far.empty() && loads.from_home.empty()) return;
+  if (far_.capacity() == 0) return fill(loads);
+  // Even with nothing to displace, this waits for earlier records to reach the far shelf.
+  ++background_work_;
+  machine_.copy_across(Direction::kFromGpu, loads.displaced, request_.name,
+                       [this, loads](std::exception_ptr error) {
+                         const Lock lock(mutex_);
+                         for (const Shelf::Slot slot : loads.displaced_to) far_.unpin(slot);
+                         fill(loads);
+                         finish_work(std::move(error));
+                       });
+}
+
+void RecordCache::take_slot(Shelf::Slot slot, Item& item, Loads& loads) {
+  const Shelf::Key key = key_of(item.record);
+  std::byte* data = near_.data(slot);
+  if (const Shelf::Slot source = far_.slot_of(key); source != Shelf::kNone) {
+    far_.pin(source);
+    loads.promoted.push_back({data, far_.data(source), slot_bytes_});
+    loads.from_far.push_back({item.record, data});
+  } else {
+    loads.from_home.push_back({item.record, data});
+  }
+  if (const auto refuge = far_.coldest(); refuge && far_.heat_in(*refuge) < near_.heat_in(slot)) {
+    far_.pin(*refuge);
+    far_.assign(*refuge, near_.key_in(slot));
+    loads.displaced.push_back({far_.data(*refuge), data, slot_bytes_});
+    loads.displaced_to.push_back(*refuge);
+  }
+  near_.pin(slot);
+  near_.assign(slot, key);
+  item.state = State::kLoading;
+  item.was_missing = true;
+  ++ahead_;
+}
+
+void RecordCache::fill(const Loads& loads) {
+  background_work_ += loads.from_home.size() + loads.from_far.size();
+  request_.reader->read(loads.from_home,
+                        [this](std::span<const Ready> records, std::exception_ptr error) {
+                          const Lock lock(mutex_);
+                          arrive(records, std::move(error));
+                        });
+  if (loads.from_far.empty()) return;
+  machine_.copy_across(Direction::kToGpu, loads.promoted, request_.name,
+                       [this, records = loads.from_far](std::exception_ptr error) {
+                         const Lock lock(mutex_);
+                         for (const Ready& each : records) {
+                           const Shelf::Slot source = far_.slot_of(key_of(each.record));
+                           far_.assign(source, Shelf::kNone);
+                           far_.unpin(source);
+                         }
+                         arrive(records, std::move(error));
+                       });
+}
+
+void RecordCache::arrive(std::span<const Ready> records, std::exception_ptr error) {
+  for (const Ready& each : records) {
+    std::ranges::lower_bound(items_, each.record, {}, &Item::record)->state = State::kReady;
+  }
+  background_work_ -= records.size() - 1;
+  finish_work(std::move(error));
+}
+
+void RecordCache::finish_work(std::exception_ptr error) {
+  if (!error_) error_ = std::move(error);
+  --background_work_;
+  load_more();
+  changed_.notify_all();
+}
+
+}  // namespace overspill

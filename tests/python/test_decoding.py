@@ -1,0 +1,233 @@
+"""Generating from models that do not fit: dense streaming, and experts read as records."""
+
+import threading
+
+import peft
+import pytest
+import torch
+import transformers as hf
+
+import overspill
+from support import assert_same_weights, assert_trains_alike
+
+LAYERS, EXPERTS, WIDTH, INNER = 4, 16, 64, 72
+EXPERT_BYTES = 3 * WIDTH * INNER * 4
+COMMON = {
+    "vocab_size": 1000,
+    "hidden_size": WIDTH,
+    "intermediate_size": INNER,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": False,
+    "initializer_range": 0.2,
+    "eos_token_id": None,
+    "pad_token_id": 0,
+}
+ROUTED = COMMON | {"num_experts_per_tok": 2}
+MIXTURES = {
+    "mixtral": ROUTED | {"num_local_experts": EXPERTS},
+    "qwen3_moe": ROUTED | {"num_experts": EXPERTS, "moe_intermediate_size": INNER, "head_dim": 16},
+    "olmoe": ROUTED | {"num_experts": EXPERTS},
+    "granitemoe": ROUTED | {"num_local_experts": EXPERTS},
+    "gpt_oss": ROUTED | {"num_local_experts": EXPERTS, "head_dim": 16},
+}
+
+
+def saved(folder, kind, settings, device, dtype=torch.float32):
+    model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(kind, **settings))
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    model.to(dtype).save_pretrained(folder / kind)
+    return hf.AutoModelForCausalLM.from_pretrained(folder / kind).to(device)
+
+
+def budgets(device, total=2 * 2**20):
+    """About half of a mixture. On a GPU its experts are in both caches, and on disk."""
+    if device == "cpu":
+        return {"device": device, "ram": total}
+    return {"device": device, "gpu": min(total, 2**20), "ram": total - 2**20 + 2**17}
+
+
+def prompts(device, rows=1, length=6):
+    return torch.randint(1, 1000, (rows, length), generator=torch.Generator().manual_seed(1)).to(
+        device
+    )
+
+
+def generate(model, tokens, count=10, **settings):
+    return model.generate(
+        tokens,
+        max_new_tokens=count,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **settings,
+    )
+
+
+def assert_generates_alike(model, plain, tokens, **settings):
+    actual, expected = generate(model, tokens, **settings), generate(plain, tokens)
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert len(expected.sequences.unique()) > 8, "one repeated token would prove little"
+    torch.testing.assert_close(actual.logits, expected.logits, atol=2e-4, rtol=1e-4)
+
+
+def moved(model, key="disk_read"):
+    return overspill.report(model).moved_bytes[key]
+
+
+def record_routing(model):
+    """Gets the (layer, expert) pairs that each later pass uses."""
+    passes = []
+    model.register_forward_pre_hook(lambda *_: passes.append(set()))
+    for index, layer in enumerate(m for m in model.modules() if hasattr(m, "has_gate")):
+        layer.register_forward_pre_hook(
+            lambda _, args, i=index: passes[-1].update((i, e) for e in args[1].flatten().tolist())
+        )
+    return passes
+
+
+@pytest.mark.parametrize("kind", MIXTURES)
+def test_experts_give_plain_results_and_only_routed_ones_are_read(kind, device, tmp_path):
+    plain = saved(tmp_path, kind, MIXTURES[kind], device)
+    model = overspill.load(tmp_path / kind, **budgets(device))
+    passes, before = record_routing(model), moved(model)
+    assert_generates_alike(model, plain, prompts(device))
+    # Each range is read in whole pages, and so is each token's embedding.
+    assert moved(model) - before <= 1.5 * EXPERT_BYTES * sum(map(len, passes))
+    assert moved(model, "disk_written") == 0
+    assert_generates_alike(model, plain, prompts(device, rows=3))
+    report = overspill.report(model)
+    assert all(report.peak_bytes[tier] <= report.budget_bytes[tier] for tier in ("gpu", "ram"))
+
+
+def test_a_long_prompt_reads_each_expert_once_through_a_tiny_cache(tmp_path):
+    plain = saved(tmp_path, "mixtral", MIXTURES["mixtral"] | {"vocab_size": 64}, "cpu")
+    model = overspill.load(tmp_path / "mixtral", device="cpu", ram="900KiB")
+    tokens, before = prompts("cpu", length=300) % 64, moved(model)
+    with torch.no_grad():
+        torch.testing.assert_close(model(tokens).logits, plain(tokens).logits, atol=2e-4, rtol=1e-4)
+    assert LAYERS * 8 * EXPERT_BYTES < moved(model) - before < 2 * LAYERS * EXPERTS * EXPERT_BYTES
+    # No stack of experts fits in this budget, so it can be read but not trained.
+    assert_same_weights(model, plain, atol=0, rtol=0)
+
+
+def test_experts_that_are_cached_are_not_read_again(device, tmp_path):
+    saved(tmp_path, "olmoe", MIXTURES["olmoe"] | {"tie_word_embeddings": True}, device)
+    model = overspill.load(tmp_path / "olmoe", **budgets(device, 3 * 2**20))
+    generate(model, prompts(device, length=1), 2)
+    before = moved(model)
+    generate(model, prompts(device, length=1), 2)
+    assert moved(model) == before
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_experts_are_converted_as_they_are_read(dtype, device, tmp_path):
+    saved(tmp_path, "mixtral", MIXTURES["mixtral"] | {"num_hidden_layers": 12}, device)
+    plain = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "mixtral", dtype=dtype).to(device)
+    model = overspill.load(tmp_path / "mixtral", dtype=dtype, **budgets(device))
+    ours, theirs = (each.model.layers[1].mlp.experts for each in (model, plain))
+    inputs = torch.randn(3, WIDTH, dtype=dtype, device=device)
+    routing = torch.tensor([[0, 5], [5, 9], [15, 2]], device=device), torch.rand(3, 2).to(device)
+    before = moved(model)
+    with torch.no_grad():
+        actual, expected = ours(inputs, *routing), theirs(inputs, *routing)
+    torch.testing.assert_close(actual, expected, atol=8 * torch.finfo(dtype).eps, rtol=0.02)
+    # Five experts, through buffers so small that half of what is read is for alignment.
+    assert moved(model) - before < 5 * 2.2 * EXPERT_BYTES
+
+
+def test_changed_experts_are_never_served_from_the_cache(device, tmp_path):
+    plain = saved(tmp_path, "mixtral", MIXTURES["mixtral"], device)
+    model = overspill.load(tmp_path / "mixtral", **budgets(device))
+    tokens = prompts(device)
+    values = torch.randn(EXPERTS, WIDTH, INNER, device=device) / 5
+    for change in (lambda weight: weight.copy_(values), lambda weight: weight[:8].mul_(-1)):
+        assert_generates_alike(model, plain, tokens)
+        for each in (model, plain):
+            change(each.model.layers[0].mlp.experts.down_proj.data)
+    assert_generates_alike(model, plain, tokens)
+    before = moved(model)
+    generate(model, tokens[:, :1], 2)
+    assert moved(model) - before < LAYERS * EXPERTS * EXPERT_BYTES / 2, "it should decode again"
+
+
+@pytest.mark.parametrize("adapts", [False, True])
+def test_generating_and_training_take_turns(adapts, device, tmp_path):
+    settings = MIXTURES["mixtral"] | {"initializer_range": 0.05}
+    models = [saved(tmp_path, "mixtral", settings, device)]
+    models.append(overspill.load(tmp_path / "mixtral", **budgets(device)))
+    for index in range(2) if adapts else ():
+        torch.manual_seed(0)
+        models[index] = peft.get_peft_model(
+            models[index], peft.LoraConfig(target_modules=["q_proj"])
+        )
+    for _ in range(2):
+        expected, actual = (generate(each, prompts(device)).logits for each in models)
+        torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
+        assert_trains_alike(*models, steps=range(1))
+
+
+def test_threads_share_the_experts(tmp_path):
+    plain = saved(tmp_path, "mixtral", MIXTURES["mixtral"], "cpu")
+    model = overspill.load(tmp_path / "mixtral", **budgets("cpu"))
+    inputs, results = (torch.randn(4, WIDTH), torch.arange(8).view(4, 2), torch.rand(4, 2)), {}
+
+    def run(index):
+        with torch.no_grad():
+            results[index] = [model.model.layers[index].mlp.experts(*inputs) for _ in range(20)]
+
+    threads = [threading.Thread(target=run, args=(index,)) for index in range(LAYERS)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, threads))
+    for index in range(LAYERS):
+        expected = plain.model.layers[index].mlp.experts(*inputs).detach()
+        torch.testing.assert_close(results[index], [expected] * 20, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_dense_model_moves_what_does_not_fit_and_never_its_embeddings(tied, device, tmp_path):
+    settings = COMMON | {"num_hidden_layers": 24, "vocab_size": 2000, "tie_word_embeddings": tied}
+    plain = saved(tmp_path, "llama", settings | {"intermediate_size": 128}, device)
+    model = overspill.load(tmp_path / "llama", **budgets(device))
+    assert_generates_alike(model, plain, prompts(device, rows=2))
+    key = "disk_read" if device == "cpu" else "to_device"
+    before = moved(model, key)
+    generate(model, prompts(device, rows=4), 10)
+    report, tier = overspill.report(model), "ram" if device == "cpu" else "gpu"
+    resident = report.placement_bytes["weights"][tier]
+    # The rest is staging, the window, and the padding of small weights to pages.
+    assert resident > 0.65 * report.budget_bytes[tier]
+    absent = sum(p.nbytes for p in plain.parameters()) - (not tied) * 2000 * WIDTH * 4 - resident
+    # Such small reads lose a quarter to alignment. A batch shares each pass.
+    assert 0.95 * absent < (moved(model, key) - before) / 10 < 1.4 * absent
+    for token in () if tied else (-1, 2000):
+        with torch.no_grad(), pytest.raises(IndexError, match="embed_tokens"):
+            model(torch.tensor([[token]], device=device))
+
+
+def test_a_draft_saves_passes_over_the_weights(device, tmp_path):
+    plain = saved(tmp_path, "llama", COMMON | {"num_hidden_layers": 24}, device)
+    model = overspill.load(tmp_path / "llama", **budgets(device))
+    plain.generation_config.assistant_confidence_threshold = 0
+    reads = [moved(model)]
+    for settings in ({}, {"assistant_model": plain}):
+        assert_generates_alike(model, plain, prompts(device), **settings)
+        reads.append(moved(model))
+    assert reads[2] - reads[1] < (reads[1] - reads[0]) / 3
+
+
+def test_an_encoder_gives_its_room_to_the_decoder(tmp_path):
+    config = hf.T5Config(
+        vocab_size=100, d_model=64, d_kv=16, num_heads=4, d_ff=256, num_layers=8,
+        num_decoder_layers=2, decoder_start_token_id=0, eos_token_id=None,
+    )  # fmt: skip
+    plain = hf.T5ForConditionalGeneration(config).eval()
+    plain.save_pretrained(tmp_path / "t5")
+    model = overspill.load(tmp_path / "t5", device="cpu", ram="1300KiB")
+    reads, tokens = [], prompts("cpu") % 100
+    model.register_forward_hook(lambda *_: reads.append(moved(model)))
+    torch.testing.assert_close(generate(model, tokens).logits, generate(plain, tokens).logits)
+    assert reads[-1] == reads[3]
