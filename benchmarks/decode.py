@@ -176,7 +176,8 @@ def compare(args: argparse.Namespace, cgroup: Path | None, scratch: Path) -> Non
             with args.out.open("a") as file:
                 print(json.dumps(result), file=file)
         print(decode_summary.describe(result), flush=True)
-    print(*decode_summary.compare_speeds(results), sep="\n")
+    for line in decode_summary.compare_speeds(results):
+        print(line)
     if failed:
         raise SystemExit(f"failed: {' '.join(failed)}")
 

@@ -31,7 +31,7 @@ class Job:
     model: Model
     gguf: Path
     tokens: int
-    gpu_bytes: int  # None of it means the CPU.
+    gpu_bytes: int  # 0 where the CPU computes.
     ram_bytes: int
     cap: Cap | None
     scratch: Path

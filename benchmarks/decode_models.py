@@ -121,13 +121,13 @@ def _write_random(config: Any, folder: Path) -> None:
     normal = torch.randn(_POOL_VALUES, generator=torch.Generator().manual_seed(0))
     ones, small, large = (
         memoryview(values.bfloat16().view(torch.int16).numpy())
-        for values in (torch.ones_like(normal), 0.02 * normal, normal)
+        for values in (torch.ones_like(normal), 0.02 * normal, 8 * normal)
     )
 
     def pool_for(name: str, shape: tuple[int, ...]) -> memoryview:
         if len(shape) == 1:
             return ones
-        # A small embedding is drowned by the layers, so one token repeats, with the same experts.
+        # A smaller embedding is drowned by the layers, so the same tokens and experts recur.
         return large if name == _EMBEDDING and not config.tie_word_embeddings else small
 
     def write(file_name: str, shapes: Shapes) -> None:
