@@ -3,7 +3,13 @@ execute_process(
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS checkpoints.cc decoding.cc dlpack.cc loss_kernels.cc module.cc)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS
+  checkpoints.cc
+  checksums.cc
+  decoding.cc
+  dlpack.cc
+  loss_kernels.cc
+  module.cc)
 target_include_directories(_native PRIVATE ../src)
 target_link_libraries(_native PRIVATE overspill)
 install(TARGETS _native LIBRARY DESTINATION overspill)

@@ -29,6 +29,7 @@ struct Memory {
 
 void bind_decoding(nb::module_& module, nb::class_<Engine> engine);
 void bind_checkpoints(nb::module_& module, nb::class_<Engine> engine);
+void bind_checksums(nb::module_& module);
 void bind_loss_kernels(nb::module_& module);
 
 }  // namespace overspill::bindings

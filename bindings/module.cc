@@ -195,6 +195,7 @@ NB_MODULE(_native, module) {
   const auto engine = overspill::bindings::bind_engine(module);
   overspill::bindings::bind_checkpoints(module, engine);
   overspill::bindings::bind_decoding(module, engine);
+  overspill::bindings::bind_checksums(module);
   overspill::bindings::bind_loss_kernels(module);
   module.def("format_bytes", overspill::format_bytes);
   module.def("move_to_snapshot", overspill::bindings::move_out_of_ram,

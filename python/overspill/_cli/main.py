@@ -13,6 +13,7 @@ from typer import Argument, Option
 from .._native import Error
 from .console import Forgiving, say
 from .generate.settings import GenerateSettings
+from .pack.settings import PackSettings
 from .train.settings import MomentsDtype, Schedule, TrainSettings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -267,6 +268,42 @@ def generate(
     say(str(result))
     if as_json:
         print(json.dumps(result.to_dict()))
+
+
+@app.command()
+def pack(
+    model: Model,
+    calibrate: Annotated[
+        Path,
+        Option(metavar="FILE", help="Text like what the model will write, in any format of train."),
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="Where to write the pack.")],
+    text_field: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The field to read, if it is none of the usual ones."),
+    ] = None,
+    tokens: Annotated[
+        int, Option(min=64, max=2**24, metavar="N", help="The most tokens to calibrate on.")
+    ] = 32768,
+    recall: Annotated[
+        float | None,
+        Option(help="The share of firing neurons that predictors must find.", show_default="0.97"),
+    ] = None,
+    dtype: Dtype = None,
+    gpu: Gpu = "auto",
+    ram: Ram = "auto",
+    disk: Disk = None,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Prepare a ReLU model, so that generate reads only the neurons that fire."""
+    settings = PackSettings(**_settings_among(locals()), random_weights=False, trace=None)
+    with contextlib.redirect_stderr(Forgiving(sys.stderr)), _reporting_mistakes():
+        settings.check()
+        from .pack.command import run_packing
+
+        result = run_packing(settings)
+    print(json.dumps(result.to_dict()) if as_json else result)
 
 
 def _settings_among(arguments: dict[str, Any]) -> dict[str, Any]:

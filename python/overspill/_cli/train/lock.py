@@ -11,7 +11,7 @@ from ..console import say
 
 
 @contextlib.contextmanager
-def holding(out: Path) -> Iterator[None]:
+def holding(out: Path, command: str = "train") -> Iterator[None]:
     """Makes the folder, and removes it again if it stays empty. A kill releases the lock too."""
     made = [path for path in (out, *out.parents) if not os.path.lexists(path)]
     path = out / ".lock"
@@ -20,7 +20,8 @@ def holding(out: Path) -> Iterator[None]:
             pass
     except BlockingIOError:
         raise StorageError(
-            f"another overspill train is writing to {out}. Wait for it, or choose another --out."
+            f"another overspill {command} is writing to {out}. Wait for it, or choose another "
+            "--out."
         ) from None
     except OSError as error:
         raise StorageError(f"cannot write to {out} (--out): {error.strerror}") from None

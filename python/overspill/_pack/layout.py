@@ -1,0 +1,65 @@
+"""The names of a pack's files, and where things lie in them. See docs/formats.md."""
+
+import dataclasses
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+PAGE_BYTES = 4096
+MANIFEST_NAME = "overspill-pack.json"
+SOURCE_NAME = "overspill-source.json"
+UNFINISHED_NAME = ".overspill-unfinished"
+WINDOWS = (1, 2, 4, 8, 16, 32)
+
+
+def padded(count: int) -> int:
+    return -(-count // PAGE_BYTES) * PAGE_BYTES
+
+
+class DataFiles(NamedTuple):
+    records: Path
+    checksums: Path
+    predictors: Path
+
+    @staticmethod
+    def of(folder: Path, tag: str) -> "DataFiles":
+        """Each packing has its own tag, so it writes beside an earlier pack and not over it."""
+        return DataFiles(*(folder / f"{kind}-{tag}.bin" for kind in DataFiles._fields))
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """Of one feed-forward layer."""
+
+    neurons: int
+    width: int
+    vectors: int
+    dtype: torch.dtype
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
+
+    @property
+    def record_bytes(self) -> int:
+        return self.vectors * self.vector_bytes
+
+    @property
+    def stride_bytes(self) -> int:
+        whole = padded(self.record_bytes)
+        return whole if 4 * (whole - self.record_bytes) <= whole else self.record_bytes
+
+    @property
+    def records_bytes(self) -> int:
+        return padded(self.neurons * self.stride_bytes)
+
+    @property
+    def table_bytes(self) -> int:
+        return 4 * self.neurons * self.vectors
+
+    def predictor_elements(self, rank: int) -> tuple[int, int, int]:
+        return rank * self.width, self.neurons * rank, self.neurons
+
+    def predictor_bytes(self, rank: int) -> int:
+        return sum(padded(n * self.dtype.itemsize) for n in self.predictor_elements(rank))
