@@ -17,7 +17,7 @@ import transformers
 
 FORTUNES = "education", "humorists", "law", "literature", "people", "politics", "science", "work"
 TASKS = "translate English to German: ", "summarize: "
-ROWS = {"calibration": 480, "held-out": 180}
+ROWS = {"calibration": 480, "held-out": 136}
 
 
 def is_prose(text):

@@ -160,10 +160,10 @@ def test_other_arithmetic_is_refused(tmp_path, monkeypatch):
 
 def test_too_small_a_budget_names_one_that_works(tmp_path):
     model = relu_model("opt", width=256, layers=1)
-    with pytest.raises(BudgetError, match="at least 2MiB"):
+    with pytest.raises(BudgetError, match="at least 3MiB"):
         pack_of(model, tmp_path, {"device": "cpu", "ram": "1MiB"})
     assert not (tmp_path / "pack").exists()
-    budgets = {"device": "cpu", "ram": "2MiB", "disk": tmp_path}
+    budgets = {"device": "cpu", "ram": "3MiB", "disk": tmp_path}
     assert_holds_the_weights(pack_of(model, tmp_path, budgets), model)
 
 

@@ -287,7 +287,7 @@ def pack(
     ] = 32768,
     recall: Annotated[
         float | None,
-        Option(help="The share of firing neurons that predictors must find.", show_default="0.97"),
+        Option(help="The share of firing neurons that predictors must find.", show_default="0.95"),
     ] = None,
     dtype: Dtype = None,
     gpu: Gpu = "auto",

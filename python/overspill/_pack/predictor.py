@@ -43,7 +43,7 @@ def largest_rank(shape: Shape) -> int:
 def training_bytes(shape: Shape) -> int:
     """The most that `fit` and its `Neurons` hold, a batch's activations aside."""
     weights = (shape.vectors - 1) * shape.neurons * shape.width
-    factorising = 6 * shape.width**2
+    factorising = 8 * shape.width**2
     training = 6 * sum(shape.predictor_elements(largest_rank(shape)))
     return 4 * (weights + factorising + training)
 

@@ -133,9 +133,9 @@ def _read_layers(contents: Manifest, data: DataFiles) -> list[PackedLayer]:
         ):
             cause = f"the predictor of {entry.paths.name} fails its checksum"
             raise damaged(data.predictors, cause)
-        ranges = {}
-        for name, elements in zip("abc", shape.predictor_elements(entry.rank), strict=True):
-            ranges[name] = Range(str(data.predictors), predictor_at, elements, dtype)
+        ranges = []
+        for elements in shape.predictor_elements(entry.rank):
+            ranges.append(Range(str(data.predictors), predictor_at, elements, dtype))
             predictor_at += padded(elements * dtype.itemsize)
         quality = entry.quality._asdict()
         quality["window_fractions"] = tuple(entry.quality.window_fractions)
@@ -149,7 +149,9 @@ def _read_layers(contents: Manifest, data: DataFiles) -> list[PackedLayer]:
                 stride_bytes=shape.stride_bytes,
                 checksums=np.frombuffer(table, "<u4").reshape(shape.neurons, -1).copy(),
                 rank=entry.rank,
-                **ranges,
+                a=ranges[0],
+                b=ranges[1],
+                c=ranges[2],
                 **quality,
             )
         )

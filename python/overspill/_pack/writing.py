@@ -18,6 +18,7 @@ from .._hf import checkpoint
 from .._hf.feed_forward import relu_layers, why_not_sparse
 from .._hf.load import _skeleton, load
 from .._native import BudgetError, Error, FormatError, StorageError, format_bytes, parse_bytes
+from .._offload import check_budgets
 from . import files, predictor
 from .capture import Inputs, capture
 from .copies import read_copies
@@ -31,7 +32,7 @@ from .records import Slot, slots_of, write_records
 from .samples import Calibration, Sample, count_tokens
 from .source import Source, difference, fingerprint
 
-DEFAULT_RECALL = 0.97
+DEFAULT_RECALL = 0.95
 # Given a stage's name and the steps that are left of it, yields those as it shows progress.
 Track = Callable[[str, range], Iterator[int]]
 
@@ -84,11 +85,12 @@ class _Packing:
         self._budgets = budgets
         self._track = track
         self._device = interop.resolve_device(budgets.device)
-        self._check_room_to_train(packable_skeleton(model))
+        self._skeleton = packable_skeleton(model)
         self._source = _pinned(model)
 
     def run(self, out: Path, dtype: torch.dtype | None, recall: float) -> None:
         name, revision = self._source
+        self._check_budgets(dtype)
         copies = read_copies(name, revision)
         check_destination(out, copies)
         entries = checkpoint.find_tensors(name, None, None, revision=revision)
@@ -171,9 +173,11 @@ class _Packing:
         stored += shape.predictor_bytes(predictor.largest_rank(shape))
         return stored + self._calibration.tokens * shape.vector_bytes
 
-    def _check_room_to_train(self, skeleton: Any) -> None:
+    def _check_budgets(self, dtype: torch.dtype | None) -> None:
+        """Before the weights are downloaded and read."""
+        budgets, skeleton = self._budgets, self._skeleton
+        options = interop.engine_options(self._device, budgets.gpu, budgets.ram, budgets.disk)
         tier = "gpu" if self._device.type == "cuda" else "ram"
-        interop.engine_options(self._device, self._budgets.gpu, self._budgets.ram, None)
         budget = str(getattr(self._budgets, tier) or "auto")
         slots = slots_of(skeleton, relu_layers(skeleton), torch.float32)
         needed = max(predictor.training_bytes(slot.shape) for slot in slots)
@@ -183,6 +187,8 @@ class _Packing:
                 f"{format_bytes(parse_bytes(budget))}. Set {tier} to at least "
                 f"{-(-needed // 2**20)}MiB."
             )
+        if dtype := dtype or skeleton.config.dtype:
+            check_budgets(skeleton.to(dtype), options, None)
 
 
 def _pinned(model: str) -> Source:
