@@ -45,6 +45,7 @@ add_library(overspill STATIC
   src/engine/engine.cc
   src/engine/gradients.cc
   src/engine/optimizer.cc
+  src/engine/pack_trial.cc
   src/engine/passes.cc
   src/engine/records.cc
   src/engine/reporting.cc
@@ -69,6 +70,7 @@ add_library(overspill STATIC
   src/plan/decoding_placement.cc
   src/plan/gpu_share.cc
   src/plan/placement.cc
+  src/plan/sparse_choice.cc
   src/records/pack_reader.cc
   src/records/record_cache.cc
   src/records/shelf.cc

@@ -26,6 +26,11 @@ void make_pack(PackedNeurons* self, std::string path, std::uint64_t offset_bytes
                     predicted,       {checksums.data(), checksums.data() + checksums.size()}};
 }
 
+bool pack_is_faster(const std::vector<ParameterSpec>& parameters, const EngineOptions& options,
+                    const std::vector<double>& window_fractions) {
+  return Engine::pack_is_faster(parameters, options, window_fractions);
+}
+
 void read_rows(Engine& engine, ParameterId id, std::size_t row_elements,
                const HostArray<std::int64_t>& rows, std::uintptr_t to) {
   engine.read_rows(id, row_elements, span_of(rows), pointer_from(to));
@@ -74,7 +79,8 @@ void bind_decoding(nb::module_& module, nb::class_<Engine> engine) {
       .def(nb::init<std::string, std::size_t, std::size_t, Ids>())
       .def(nb::init<std::string, std::size_t, std::size_t, Ids, PackedNeurons>());
   nb::class_<Decoding>(module, "Decoding").def(nb::init<Ids, Ids, std::vector<RecordTable>>());
-  engine.def("reads_rows", &Engine::reads_rows, NoGil())
+  engine.def_static("pack_is_faster", pack_is_faster, NoGil())
+      .def("reads_rows", &Engine::reads_rows, NoGil())
       .def("read_rows", read_rows, NoGil())
       .def("reads_records", &Engine::reads_records, NoGil())
       .def("request_records", request_records, NoGil())

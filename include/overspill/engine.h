@@ -80,6 +80,13 @@ class Engine {
   // Throws what the constructor would about the budgets or scratch folders, and opens no source.
   static void check(const std::vector<ParameterSpec>& parameters, const EngineOptions& options);
 
+  // Whether decoding with these options, whose tables are of a pack and not predicted, would beat
+  // streaming whole weights. It may time some reads. `window_fractions` are the shares of neurons
+  // that fire for any of the last 1, 2, 4, ... tokens.
+  static bool pack_is_faster(const std::vector<ParameterSpec>& parameters,
+                             const EngineOptions& options,
+                             std::span<const double> window_fractions);
+
   // Makes room for these parameters' gradients, and for their optimizer state if `optimized`. It
   // happens by itself on first use, but each time costs a new placement, so announce all at once.
   // Moments are fp32 or bf16, and unless told as they were. Changing that discards the state.

@@ -24,7 +24,7 @@ from ._warnings import warn_of_other_optimizers
 from ._weight import Weight
 
 _Module = TypeVar("_Module", bound=nn.Module)
-DescribeDecoding = Callable[[structure.Parts], _native.Decoding | None]
+DescribeDecoding = Callable[[structure.Parts], None]
 
 
 def offload(
@@ -71,7 +71,8 @@ def attach(
 ) -> Runtime:
     """Makes an engine for the parameters that `origins` names, and fills it one at a time."""
     parts = structure.Parts(module, origins, options, choice)
-    options.decoding = describe_decoding(parts) if describe_decoding else None
+    if describe_decoding is not None:
+        describe_decoding(parts)
     runtime = Runtime(_native.Engine(parts.specs, options), device)
     prefer_folder(options.budgets.disk_folders)
     with torch.inference_mode(False):
@@ -107,7 +108,8 @@ def check_budgets(
         if parameter.dtype in interop.DTYPES and parameter.numel() > 0
     }
     parts = structure.Parts(skeleton, origins, options, choice)
-    options.decoding = describe_decoding(parts) if describe_decoding else None
+    if describe_decoding is not None:
+        describe_decoding(parts)
     _native.Engine.check(parts.specs, options)
 
 

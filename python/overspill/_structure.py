@@ -104,6 +104,7 @@ class Parts:
         options: _native.EngineOptions,
         choice: BlockChoice | None,
     ) -> None:
+        self.options = options
         room = _native.room_for_a_block(options)
         oversized = _oversized_weights(module, room)
         self.specs: list[_native.ParameterSpec] = []
@@ -129,6 +130,13 @@ class Parts:
         members = {block: [p for p in block.parameters() if p in whole] for block in found}
         self.blocks = {block: parameters for block, parameters in members.items() if parameters}
         options.blocks = [[whole[p] for p in parameters] for parameters in self.blocks.values()]
+
+    def add_block(self, specs: list[_native.ParameterSpec]) -> int:
+        """Adds weights that are not the module's, and returns the number of their block."""
+        first, blocks = len(self.specs), self.options.blocks
+        self.specs += specs
+        self.options.blocks = [*blocks, list(range(first, len(self.specs)))]
+        return len(blocks)
 
 
 def _oversized_weights(module: nn.Module, room: int) -> set[torch.Tensor]:

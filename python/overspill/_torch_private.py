@@ -113,6 +113,11 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether any would run before or after its forward method, apart from global ones."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 

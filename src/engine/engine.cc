@@ -12,31 +12,6 @@
 namespace overspill {
 namespace {
 
-std::vector<Parameter> describe(const std::vector<ParameterSpec>& specs,
-                                const EngineOptions& options) {
-  std::vector<Parameter> parameters;
-  for (const ParameterSpec& spec : specs) {
-    if (spec.elements == 0)
-      throw Error(spec.name + " has no elements, so there is nothing to keep");
-    Parameter& parameter = parameters.emplace_back();
-    parameter.name = spec.name;
-    parameter.elements = spec.elements;
-    parameter.dtype = spec.dtype;
-    parameter.external = spec.external;
-    parameter.awaits_weight = !spec.external && spec.source.empty();
-  }
-  for (const auto& block : options.blocks) {
-    std::set<ParameterId> seen;
-    for (const ParameterId id : block) {
-      if (id >= specs.size() || specs[id].external || !seen.insert(id).second) {
-        throw Error("a block names parameter " + std::to_string(id) +
-                    ", which is unknown, external or named twice");
-      }
-    }
-  }
-  return parameters;
-}
-
 using OpenFiles = std::map<std::string, std::shared_ptr<File>>;
 
 Source open_source(const ParameterSpec& spec, Caching caching, OpenFiles& files) {
@@ -61,9 +36,34 @@ Source open_source(const ParameterSpec& spec, Caching caching, OpenFiles& files)
 
 }  // namespace
 
+std::vector<Parameter> describe_parameters(const std::vector<ParameterSpec>& specs,
+                                           const EngineOptions& options) {
+  std::vector<Parameter> parameters;
+  for (const ParameterSpec& spec : specs) {
+    if (spec.elements == 0)
+      throw Error(spec.name + " has no elements, so there is nothing to keep");
+    Parameter& parameter = parameters.emplace_back();
+    parameter.name = spec.name;
+    parameter.elements = spec.elements;
+    parameter.dtype = spec.dtype;
+    parameter.external = spec.external;
+    parameter.awaits_weight = !spec.external && spec.source.empty();
+  }
+  for (const auto& block : options.blocks) {
+    std::set<ParameterId> seen;
+    for (const ParameterId id : block) {
+      if (id >= specs.size() || specs[id].external || !seen.insert(id).second) {
+        throw Error("a block names parameter " + std::to_string(id) +
+                    ", which is unknown, external or named twice");
+      }
+    }
+  }
+  return parameters;
+}
+
 Engine::Impl::Impl(std::vector<ParameterSpec> specs, const EngineOptions& options,
                    Hardware hardware)
-    : parameters(describe(specs, options)),
+    : parameters(describe_parameters(specs, options)),
       tiers(std::move(hardware), options, parameters),
       process_(getpid()) {
   OpenFiles files;
@@ -200,7 +200,8 @@ Engine::Engine(std::vector<ParameterSpec> parameters, const EngineOptions& optio
       }) {}
 
 void Engine::check(const std::vector<ParameterSpec>& parameters, const EngineOptions& options) {
-  const Tiers tiers(Hardware::detect(options.gpu), options, describe(parameters, options));
+  const Tiers tiers(Hardware::detect(options.gpu), options,
+                    describe_parameters(parameters, options));
 }
 
 void Engine::prepare_training(std::span<const ParameterId> ids, bool optimized,

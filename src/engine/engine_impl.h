@@ -81,6 +81,10 @@ class Engine::Impl : public std::enable_shared_from_this<Impl> {
   std::shared_ptr<Span> compute_span_ = std::make_shared<Span>();
 };
 
+// Throws Error if they, or the blocks, make no sense.
+std::vector<Parameter> describe_parameters(const std::vector<ParameterSpec>& specs,
+                                           const EngineOptions& options);
+
 // How many uses ahead the store is told about. Its window is the tighter limit.
 inline constexpr std::size_t kForecastLength = 192;
 

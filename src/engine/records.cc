@@ -53,6 +53,13 @@ const RecordTable& Records::table(std::size_t index) const {
   return tables_[index];
 }
 
+const char* Records::sparse_mode() const {
+  for (const RecordTable& each : tables_) {
+    if (each.pack) return each.pack->predicted ? "predicted" : "exact";
+  }
+  return "off";
+}
+
 RecordCache& Records::cache() {
   if (!cache_) throw Error("the weights were moved while their records were being read");
   return *cache_;

@@ -35,7 +35,8 @@ class Records {
 
   // Throws Error if there is no such table.
   [[nodiscard]] const RecordTable& table(std::size_t index) const;
-  [[nodiscard]] bool has_cache() const { return cache_ != nullptr; }
+  // "off", "exact" or "predicted".
+  [[nodiscard]] const char* sparse_mode() const;
 
  private:
   Block allocate_up_to(Tier tier, std::size_t bytes);

@@ -70,6 +70,7 @@ Report Engine::report() const {
       {"io", tiers.disk().backend_name()},
       {"direct_io", impl_->any_source_buffered || tiers.scratch().any_buffered() ? "no" : "yes"},
       {"scratch", tiers.scratch().any_in_memory() ? "in RAM" : "on disk"},
+      {"sparse", tiers.records().sparse_mode()},
       {"pinned_memory", gpu != nullptr ? pinning : "not needed"}};
   diagnose(report);
   return report;

@@ -34,6 +34,8 @@ class Tiers {
   void release_window();
   void restore_window();
 
+  [[nodiscard]] Workload workload_of(const std::vector<Parameter>& parameters,
+                                     bool for_decoding) const;
   [[nodiscard]] StateLayout state_layout(const Parameter& parameter) const {
     return {parameter.elements, parameter.dtype, parameter.moments_dtype,
             staging_.chunk_elements()};
@@ -62,8 +64,6 @@ class Tiers {
  private:
   using TierBytes = std::array<std::size_t, 3>;  // By Tier.
 
-  [[nodiscard]] Workload workload_of(const std::vector<Parameter>& parameters,
-                                     bool for_decoding) const;
   Staging settle_staging(const std::vector<Parameter>& parameters);
   [[nodiscard]] TierBytes bytes_needed(const std::vector<Parameter>& parameters,
                                        const Placement& placement) const;

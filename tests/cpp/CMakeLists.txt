@@ -10,6 +10,7 @@ add_executable(engine_tests
   gpu_share_test.cc
   kernels_test.cc
   plan_test.cc
+  records_test.cc
   schedule_test.cc
   store_test.cc
   system_test.cc

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO, TypeVar
 
@@ -16,6 +17,14 @@ _Item = TypeVar("_Item")
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def saying_warnings() -> Iterator[None]:
+    """As sentences, without the line of code that gave them."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(str(message))
+        yield
 
 
 class Forgiving:

@@ -1,4 +1,4 @@
-"""What is known of a causal language model before its weights are loaded, and loading them."""
+"""What is known of a language model before its weights are loaded, and loading them."""
 
 import contextlib
 import datetime
@@ -27,6 +27,7 @@ class LanguageModel:
         settings: ModelSettings,
         tokenizer_source: str | None = None,
         now: datetime.datetime | None = None,
+        may_have_encoder: bool = False,
     ) -> None:
         self._now = now
         transformers.logging.set_verbosity_error()
@@ -35,7 +36,12 @@ class LanguageModel:
         self._tokenizer_source = tokenizer_source or settings.model
         self.config, _ = checkpoint.read_config(settings.model)
         self._architectures: list[str] = self.config.architectures or []
-        if (
+        self.has_encoder: bool = (
+            may_have_encoder
+            and self.config.is_encoder_decoder
+            and type(self.config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        )
+        if not self.has_encoder and (
             self.config.is_encoder_decoder
             or type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
             or any(name.endswith("ForMaskedLM") for name in self._architectures)
@@ -93,14 +99,17 @@ class LanguageModel:
         dtype: torch.dtype | None,
         device: torch.device,
         offload_activations: interop.Choice = "auto",
+        sparse: Any = None,
     ) -> Any:
         settings = self._settings
         say(f"Loading {settings.model}")
         named = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in self._architectures)
+        auto_class: Any = None if named else transformers.AutoModelForCausalLM
         return load(
             settings.model,
-            auto_class=None if named else transformers.AutoModelForCausalLM,
+            auto_class=transformers.AutoModelForSeq2SeqLM if self.has_encoder else auto_class,
             dtype=dtype,
+            sparse=sparse,
             gpu=settings.gpu,
             ram=settings.ram,
             disk=settings.disk,

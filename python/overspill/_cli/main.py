@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from .._native import Error
 from .console import Forgiving, say
-from .generate.settings import GenerateSettings
+from .generate.settings import GenerateSettings, Sparse
 from .pack.settings import PackSettings
 from .train.settings import MomentsDtype, Schedule, TrainSettings
 
@@ -225,7 +225,7 @@ def generate(
         str,
         Argument(
             metavar="MODEL",
-            help="A name on the Hugging Face hub, or the folder of a model or of an adapter.",
+            help="A name on the Hugging Face hub, or the folder of a model, adapter or pack.",
         ),
     ],
     prompt: Annotated[
@@ -248,6 +248,14 @@ def generate(
         str | None,
         Option(metavar="MODEL", help="A small model whose guesses are checked several at a time."),
     ] = None,
+    sparse: Annotated[
+        Sparse | None,
+        Option(
+            help="For a pack: read whole layers, only the neurons that fire, or only those that "
+            "are predicted to, which is lossy.",
+            show_default="the faster of off and exact",
+        ),
+    ] = None,
     dtype: Dtype = None,
     random_weights: RandomWeights = False,
     trace: Trace = None,
@@ -257,7 +265,7 @@ def generate(
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
-    """Stream a causal language model's reply, or chat with it."""
+    """Stream a language model's reply, or chat with it."""
     settings = GenerateSettings(**_settings_among(locals()))
     screen = None if as_json else sys.stdout
     with _reporting_mistakes():

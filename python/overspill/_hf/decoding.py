@@ -1,15 +1,21 @@
 """Telling an engine which weights of a transformers model each new token needs."""
 
+import math
+import statistics
 import threading
 from typing import Any
 
 from torch import nn
 
-from .._native import Decoding, RecordTable
+from .._interop import DTYPES
+from .._native import Decoding, Engine, FileRange, PackedNeurons, ParameterSpec, RecordTable
 from .._override import override
+from .._pack import Pack, PackedLayer
 from .._runtime import Runtime
 from .._structure import Parts
 from .experts import RoutedExperts, stack_names
+from .neurons import Predictor, SparseLayer
+from .sparsity import Sparsity
 
 _USUAL_EXPERTS_PER_TOKEN = 8
 
@@ -17,46 +23,82 @@ _USUAL_EXPERTS_PER_TOKEN = 8
 class Decoder:
     """Call `describe` before the model's engine is made, and `install` after."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, sparsity: Sparsity | None = None) -> None:
         self._model = model
+        self._sparsity = sparsity
+        # The engine's tables are these two in turn.
         self._routed: list[tuple[nn.Module, tuple[str, str]]] = []
+        self._packed: list[tuple[PackedLayer, int | None]] = []  # With its predictor's block.
 
-    def describe(self, parts: Parts) -> Decoding | None:
+    def describe(self, parts: Parts) -> None:
+        """Sets `decoding` in the options that `parts` was made with."""
         model = self._model
         if not model.can_generate():
-            return None
-        indices = {
-            model.get_parameter(name): [tile.index_in_engine for tile in tiles]
-            for name, tiles in parts.tiles.items()
-        }
-        owners: dict[nn.Parameter, list[nn.Module]] = {}
-        for module in model.modules():
-            for parameter in module.parameters(recurse=False):
-                owners.setdefault(parameter, []).append(module)
-
-        def only_in(modules: set[nn.Module]) -> list[int]:
-            return [i for p, own in indices.items() if modules.issuperset(owners[p]) for i in own]
-
-        tables = []
-        for path, module in model.named_modules():
-            if (names := stack_names(module)) is None:
-                continue
-            stacks = [module.get_parameter(name) for name in names]
-            if all(stack in indices and len(owners[stack]) == 1 for stack in stacks):
-                in_use = getattr(module.config, "num_experts_per_tok", None)
-                in_use = in_use if isinstance(in_use, int) else _USUAL_EXPERTS_PER_TOKEN
-                weights = [index for stack in stacks for index in indices[stack]]
-                tables.append(RecordTable(path, len(stacks[0]), in_use, weights))
-                self._routed.append((module, names))
-        return Decoding(only_in(_vocabularies(model)), only_in(_encoder_modules(model)), tables)
+            parts.options.decoding = None
+            return
+        weights = _Weights(model, parts)
+        rare = weights.only_in(_vocabularies(model)), weights.only_in(_encoder_modules(model))
+        tables = self._expert_tables(weights)
+        if self._sparsity is not None:
+            pack, mode = self._sparsity
+            predicts = mode == "predicted"
+            neurons = [_neuron_table(pack, layer, predicts, weights) for layer in pack.layers]
+            parts.options.decoding = Decoding(*rare, neurons)
+            if mode or Engine.pack_is_faster(parts.specs, parts.options, _window_fractions(pack)):
+                tables += neurons
+                self._packed = [
+                    (layer, parts.add_block(_predictor_specs(layer)) if predicts else None)
+                    for layer in pack.layers
+                ]
+        parts.options.decoding = Decoding(*rare, tables)
 
     def install(self, runtime: Runtime) -> None:
         turn = threading.Lock()
         for table, (module, names) in enumerate(self._routed):
             override(module, "forward", RoutedExperts(runtime, table, names, turn))
+        for table, (layer, block) in enumerate(self._packed, len(self._routed)):
+            predictor = None if block is None else Predictor(runtime, block, layer)
+            SparseLayer(self._model, layer, runtime, table, predictor)
+
+    def _expert_tables(self, weights: "_Weights") -> list[RecordTable]:
+        tables = []
+        for path, module in self._model.named_modules():
+            if (names := stack_names(module)) is None:
+                continue
+            stacks = [module.get_parameter(name) for name in names]
+            if all(map(weights.is_unshared, stacks)):
+                in_use = getattr(module.config, "num_experts_per_tok", None)
+                in_use = in_use if isinstance(in_use, int) else _USUAL_EXPERTS_PER_TOKEN
+                tables.append(RecordTable(path, len(stacks[0]), in_use, weights.indices(stacks)))
+                self._routed.append((module, names))
+        return tables
 
 
-def _vocabularies(model: nn.Module) -> set[nn.Module]:
+class _Weights:
+    """A model's parameters as its engine will number them, and the modules that hold each."""
+
+    def __init__(self, model: nn.Module, parts: Parts) -> None:
+        self.model = model
+        self._indices = {
+            model.get_parameter(name): [tile.index_in_engine for tile in tiles]
+            for name, tiles in parts.tiles.items()
+        }
+        self._owners: dict[nn.Parameter, list[nn.Module]] = {}
+        for module in model.modules():
+            for parameter in module.parameters(recurse=False):
+                self._owners.setdefault(parameter, []).append(module)
+
+    def indices(self, parameters: list[nn.Parameter]) -> list[int]:
+        return [index for parameter in parameters for index in self._indices[parameter]]
+
+    def only_in(self, modules: set[nn.Module]) -> list[int]:
+        return self.indices([p for p in self._indices if modules.issuperset(self._owners[p])])
+
+    def is_unshared(self, parameter: nn.Parameter) -> bool:
+        return parameter in self._indices and len(self._owners[parameter]) == 1
+
+
+def _vocabularies(model: Any) -> set[nn.Module]:
     """Not the smaller tables, of positions, which models often slice instead of looking up."""
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     words = getattr(model.config.get_text_config(), "vocab_size", None)
@@ -70,3 +112,37 @@ def _encoder_modules(model: Any) -> set[nn.Module]:
         found.append(model.get_encoder())
     encoders = [each for each in found if each not in (None, model, model.base_model)]
     return {module for encoder in encoders for module in encoder.modules()}
+
+
+def _neuron_table(pack: Pack, layer: PackedLayer, predicts: bool, weights: _Weights) -> RecordTable:
+    paths = [layer.first if predicts else None, layer.up, layer.down]
+    replaced = [weights.model.get_parameter(f"{path}.weight") for path in paths if path]
+    neurons = PackedNeurons(
+        pack.records_path,
+        layer.offset_bytes,
+        layer.stride_bytes,
+        layer.width,
+        DTYPES[pack.dtype],
+        layer.up is not None,
+        predicts,
+        layer.checksums.reshape(-1),
+    )
+    share = layer.predicted_fraction if predicts else layer.active_fraction
+    in_use = math.ceil(share * layer.neurons)
+    return RecordTable(layer.name, layer.neurons, in_use, weights.indices(replaced), neurons)
+
+
+def _predictor_specs(layer: PackedLayer) -> list[ParameterSpec]:
+    specs = []
+    for name, part in zip("abc", (layer.a, layer.b, layer.c), strict=True):
+        dtype = DTYPES[part.dtype]
+        source = [FileRange(part.path, part.offset_bytes, part.elements, dtype)]
+        specs.append(
+            ParameterSpec(f"{layer.name}.predictor.{name}", part.elements, dtype, source, False)
+        )
+    return specs
+
+
+def _window_fractions(pack: Pack) -> list[float]:
+    by_window = zip(*(layer.window_fractions for layer in pack.layers), strict=True)
+    return [statistics.fmean(shares) for shares in by_window]

@@ -14,10 +14,13 @@ from .. import _torch_private as private
 from .._native import Error, FormatError
 from .._offload import attach, check_budgets
 from .._origin import Origin, Range
+from .._pack import Pack, check_source, is_pack, read_pack
 from .._structure import BlockChoice, offloadable_parameters
 from . import checkpoint
 from .decoding import Decoder
 from .deferred import DeferredTensor
+from .safetensors import Entry
+from .sparsity import Mode, settle_sparsity
 
 
 def load(
@@ -25,6 +28,7 @@ def load(
     *,
     auto_class: Any = None,
     dtype: torch.dtype | str | None = None,
+    sparse: Mode | None = None,
     gpu: interop.Size | None = "auto",
     ram: interop.Size | None = "auto",
     disk: interop.Folders = None,
@@ -41,6 +45,9 @@ def load(
     Args:
         auto_class: The class or auto class to load as. By default, the one that the config names.
         dtype: By default, the checkpoint's.
+        sparse: For a folder made by `overspill pack`. "exact" reads only the neurons that fire,
+            "predicted" fewer bytes still at some loss, and "off" whole layers. By default, the
+            faster of the two that lose nothing.
         gpu, ram, disk, device, blocks, offload_activations: As for `offload`.
         random_weights: Reads only the config, and makes weights up. For trying sizes and speeds.
         kwargs: Passed on to `from_pretrained`.
@@ -51,7 +58,8 @@ def load(
     for name in ("device_map", "max_memory", "offload_folder", "state_dict"):
         if kwargs.pop(name, None) is not None:
             raise Error(f"overspill.load takes no {name}: gpu, ram and disk say where weights go")
-    dtype = interop.resolve_dtype(dtype or kwargs.pop("torch_dtype", None))
+    pack = read_pack(source) if is_pack(source) else None
+    dtype = interop.resolve_dtype(dtype or kwargs.pop("torch_dtype", None)) or (pack and pack.dtype)
     blocks = blocks if blocks is None or isinstance(blocks, str | type) else list(blocks)
     variant, use_safetensors = kwargs.pop("variant", None), kwargs.pop("use_safetensors", None)
     hub = {name: kwargs.pop(name) for name in checkpoint.HUB_ARGUMENTS if name in kwargs}
@@ -64,16 +72,18 @@ def load(
         kwargs.pop("trust_remote_code", None)
 
     skeleton = _skeleton(config, auto_class, source, trust)
+    sparsity = settle_sparsity(skeleton, source, None if random_weights else pack, sparse, dtype)
     # Before any download. Where only the weights can tell their dtype, budgets are checked later.
     if (expected_dtype := dtype or skeleton.config.dtype) is not None:
-        check_budgets(skeleton.to(expected_dtype), options, blocks, Decoder(skeleton).describe)
+        describe = Decoder(skeleton, sparsity).describe
+        check_budgets(skeleton.to(expected_dtype), options, blocks, describe)
     else:
         scratch_only = interop.engine_options(compute_device, None, None, disk)
         check_budgets(nn.Module(), scratch_only, None)
     if random_weights:
         tensors = _random_tensors(skeleton)
     else:
-        entries = checkpoint.find_tensors(source, variant, use_safetensors, **hub)
+        entries = _find_tensors(source, pack, variant, use_safetensors, hub)
         tensors = {name: DeferredTensor.of(entry) for name, entry in entries.items()}
     if skeleton.can_generate() and "generation_config" not in kwargs:
         kwargs["generation_config"] = _generation_config(source, skeleton.config, hub)
@@ -92,9 +102,25 @@ def load(
         if not random_weights:
             _check_complete(model, info, source, auto_class is not None, allows_mismatch)
         model.name_or_path = model.config.name_or_path = source
-        decoder, origins = Decoder(model), _take_origins(model)
+        decoder, origins = Decoder(model, sparsity), _take_origins(model)
         decoder.install(attach(model, origins, compute_device, options, blocks, decoder.describe))
     return (model, info) if wants_info else model
+
+
+def _find_tensors(
+    source: str,
+    pack: Pack | None,
+    variant: str | None,
+    use_safetensors: bool | None,
+    hub: dict[str, Any],
+) -> dict[str, Entry]:
+    """A pack has no copy of them, and names the model that does."""
+    if pack is None:
+        return checkpoint.find_tensors(source, variant, use_safetensors, **hub)
+    hub = {"revision": pack.revision} | hub
+    entries = checkpoint.find_tensors(pack.source, variant, use_safetensors, **hub)
+    check_source(pack, entries)
+    return entries
 
 
 def _skeleton(config: Any, auto_class: Any, source: str, trust: dict[str, bool]) -> Any:

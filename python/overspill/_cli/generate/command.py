@@ -54,7 +54,9 @@ def run_generation(settings: GenerateSettings, screen: TextIO | None) -> Generat
         prompt = history.prompt_for(settings.prompt, settings.max_new_tokens)
     else:
         screen = screen or sys.stderr
-        if sources.main.template is None:
+        if sources.main.has_encoder:
+            say("This model takes each line by itself.")
+        elif sources.main.template is None:
             say("This model has no chat template, so it continues what you write.")
 
     torch.manual_seed(0)  # For random weights.

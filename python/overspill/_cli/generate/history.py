@@ -18,7 +18,9 @@ class History:
         self._turns: list[tuple[str, str]] = []
 
     def add(self, message: str, reply: str) -> None:
-        self._turns.append((message, reply))
+        """A model with an encoder was trained to take one input at a time."""
+        if not self._source.has_encoder:
+            self._turns.append((message, reply))
 
     def prompt_for(self, message: str, reply_tokens: int) -> list[int]:
         """Forgets the oldest turns if the context is full. Raises if `message` alone fills it."""

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from ... import _interop as interop
 from ..._hf import adapters
-from ..._native import BudgetError, FormatError, parse_bytes
+from ..._native import BudgetError, Error, FormatError, parse_bytes
+from ..console import saying_warnings
 from ..extras import require
 from ..language_model import LanguageModel
 from ..settings import ModelSettings, is_auto
@@ -27,13 +28,15 @@ class Sources:
         self.device = interop.resolve_device(settings.device)
         self._dtype = interop.resolve_dtype(settings.dtype)
         interop.engine_options(self.device, settings.gpu, settings.ram, settings.disk)
+        self._sparse = settings.sparse.value if settings.sparse else None
         self._adapter = self._draft = None
         own: ModelSettings = settings
         if settings.draft is not None:
             draft = dataclasses.replace(_with_share(settings, _DRAFT_SHARE), model=settings.draft)
-            self._draft, own = LanguageModel(draft), _with_share(settings, 1 - _DRAFT_SHARE)
+            self._draft = LanguageModel(draft, may_have_encoder=True)
+            own = _with_share(settings, 1 - _DRAFT_SHARE)
         if (base := adapters.base_of(settings.model)) is None:
-            self.main = LanguageModel(own)
+            self.main = LanguageModel(own, may_have_encoder=True)
             return
         require("peft", "lora", f"the adapter {settings.model}")
         self._adapter = settings.model
@@ -48,7 +51,9 @@ class Sources:
 
     def load(self) -> Models:
         try:
-            model, assistance = self.main.load(self._dtype, self.device), self._assistance()
+            with saying_warnings():
+                model = self.main.load(self._dtype, self.device, sparse=self._sparse)
+            assistance = self._assistance()
         except BudgetError as error:
             if self._draft is None:
                 raise
@@ -70,6 +75,8 @@ class Sources:
     def _assistance(self) -> dict[str, Any]:
         if self._draft is None:
             return {}
+        if self._draft.has_encoder != self.main.has_encoder:
+            raise Error("the draft must have an encoder if the model does, and not otherwise")
         arguments = {"assistant_model": self._draft.load(self._dtype, self.device)}
         if self._draft.vocabulary != self.main.vocabulary:
             arguments["tokenizer"] = self.main.tokenizer

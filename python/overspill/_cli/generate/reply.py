@@ -58,7 +58,9 @@ class Writer:
 
     def reply(self, prompt: list[int]) -> Reply:
         model, asked = self._models.main, self._settings.max_new_tokens
-        most = min(asked, self._context - len(prompt)) if self._context else asked
+        # With an encoder, the reply follows one start token and not the prompt.
+        before = 1 if model.config.is_encoder_decoder else len(prompt)
+        most = min(asked, self._context - before) if self._context else asked
         tokens = torch.tensor([prompt], device=model.device)
         streamer = _Streamer(self._tokenizer, model, self._screen)
         with _stopping_at_ctrl_c() as interrupted:
@@ -75,7 +77,7 @@ class Writer:
         # A draft starts each reply with an empty cache, so the main model must too.
         if not self._models.assistance:
             self._kept.keep(outputs, whole)
-        new = whole[len(prompt) :]
+        new = whole[before:]
         stops = model.generation_config.eos_token_id
         if len(new) >= most and new[-1] not in (stops if isinstance(stops, list) else [stops]):
             limit = "--max-new-tokens" if most == asked else "the end of the model's context"

@@ -1,10 +1,17 @@
 """What `overspill generate` was asked to do."""
 
 import dataclasses
+import enum
 from typing import Any
 
 from ..._native import Error
 from ..settings import ModelSettings
+
+
+class Sparse(str, enum.Enum):
+    OFF = "off"
+    EXACT = "exact"
+    PREDICTED = "predicted"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +23,7 @@ class GenerateSettings(ModelSettings):
     top_p: float | None
     seed: int | None
     draft: str | None
+    sparse: Sparse | None
 
     def check(self) -> None:
         super().check()

@@ -1,0 +1,154 @@
+"""Feed-forward layers that read only the neurons which fire, from a pack.
+
+The model's own code still calls the layer's two or three `Linear` modules in turn. The first gives
+the neurons' scores, and the last does the rest of the work, ignoring what was made of them.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from .. import _interop as interop
+from .. import _torch_private as private
+from .._override import override
+from .._pack import PackedLayer
+from .._runtime import Runtime
+
+
+class Predictor:
+    """Scores neurons with two thin matrices and a bias, which are a block of the engine's."""
+
+    def __init__(self, runtime: Runtime, block: int, layer: PackedLayer) -> None:
+        self._runtime = runtime
+        self._block = block
+        shapes = (layer.rank, layer.width), (layer.neurons, layer.rank), (layer.neurons,)
+        likes = (torch.empty(shape, dtype=layer.a.dtype, device="meta") for shape in shapes)
+        self._layouts = [interop.layout_of(like, runtime.device) for like in likes]
+
+    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+        stream = private.current_stream(self._runtime.device)
+        leases = self._runtime.engine.fetch_block(self._block, stream, False)
+        a, b, c = map(interop.as_tensor, leases, self._layouts)
+        return functional.linear(functional.linear(inputs, a), b, c)
+
+
+class _Call(threading.local):
+    """How far this thread is through the layer."""
+
+    is_sparse = False
+    inputs: torch.Tensor
+    scores: torch.Tensor
+
+
+class SparseLayer:
+    def __init__(
+        self,
+        model: nn.Module,
+        layer: PackedLayer,
+        runtime: Runtime,
+        table: int,
+        predictor: Predictor | None,
+    ) -> None:
+        """Wraps the forward methods of the layer's modules."""
+        self._runtime = runtime
+        self._table = table
+        self._predictor = predictor
+        self._call = _Call()
+        parent = model.get_submodule(layer.name)
+        self._names = [path and path.rpartition(".")[2] for path in (layer.first, layer.up)]
+        self._down_name = layer.down.rpartition(".")[2]
+        self._parent = weakref.ref(parent)
+        self._as_loaded = [weakref.ref(part) for part in self._parts(parent)]
+        override(parent, "forward", self._whole)
+        for path, step in (
+            (layer.first, self._first),
+            (layer.up, self._up),
+            (layer.down, self._down),
+        ):
+            if path is not None:
+                override(model.get_submodule(path), "forward", step)
+
+    def _parts(self, parent: nn.Module) -> list[Any]:
+        """All that the layer's result depends on, but for values, which the engine watches."""
+        linears = [getattr(parent, name) for name in (*self._names, self._down_name) if name]
+        relus = [child for child in parent.children() if type(child) is nn.ReLU]
+        return [*linears, *relus, *(linear.weight for linear in linears)]
+
+    def _is_as_packed(self, parent: nn.Module) -> bool:
+        """An adapter, a hook or a new weight would otherwise be passed over."""
+        parts = self._parts(parent)
+        return len(parts) == len(self._as_loaded) and all(
+            part is loaded() and not (isinstance(part, nn.Module) and private.has_hooks(part))
+            for part, loaded in zip(parts, self._as_loaded, strict=True)
+        )
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _whole(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        parent = self._parent()
+        self._call.is_sparse = (
+            parent is not None
+            and not (parent.training or torch.is_grad_enabled())
+            and self._is_as_packed(parent)
+        )
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            vars(self._call).clear()
+
+    def _first(self, forward: Callable[..., Any], /, inputs: torch.Tensor) -> Any:
+        call = self._call
+        # Asked only now, since fetching the layer's block may have moved the weights.
+        call.is_sparse = (
+            call.is_sparse
+            and inputs.numel() > 0
+            and self._runtime.engine.reads_records(self._table)
+        )
+        if not call.is_sparse:
+            return forward(inputs)
+        call.inputs, call.scores = inputs, (self._predictor or forward)(inputs)
+        return call.scores
+
+    def _up(self, forward: Callable[..., Any], /, inputs: torch.Tensor) -> Any:
+        return self._call.scores if self._call.is_sparse else forward(inputs)
+
+    def _down(self, forward: Callable[..., Any], /, activations: torch.Tensor) -> Any:
+        call, parent = self._call, self._parent()
+        if not call.is_sparse:
+            return forward(activations)
+        inputs = call.inputs.reshape(-1, call.inputs.shape[-1]).float().contiguous()
+        scores = _float_copy(call.scores.reshape(len(inputs), -1))
+        # A NaN counts as firing, so that it is passed on.
+        uses = len(inputs) - (scores <= 0).sum(0, dtype=torch.int32)
+        first, up = self._names
+        first_bias, up_bias, down_bias = (
+            _bias_of(parent, name) for name in (self._predictor and first, up, self._down_name)
+        )
+        outputs = torch.zeros_like(inputs)
+        self._runtime.engine.apply_neurons(
+            self._table,
+            uses.cpu().numpy(),
+            len(inputs),
+            inputs.data_ptr(),
+            scores.data_ptr(),
+            0 if first_bias is None else first_bias.data_ptr(),
+            0 if up_bias is None else up_bias.data_ptr(),
+            outputs.data_ptr(),
+            private.current_stream(inputs.device),
+        )
+        if down_bias is not None:
+            outputs += down_bias
+        return outputs.to(activations.dtype).view(call.inputs.shape)
+
+
+def _float_copy(values: torch.Tensor) -> torch.Tensor:
+    return values.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+
+def _bias_of(parent: Any, name: str | None) -> torch.Tensor | None:
+    bias = getattr(parent, name).bias if name else None
+    return None if bias is None else _float_copy(bias)

@@ -1,0 +1,257 @@
+#include <gtest/gtest.h>
+
+#include <cerrno>
+#include <cstring>
+#include <numeric>
+
+#include "base/bytes.h"
+#include "base/checksum.h"
+#include "fakes.h"
+#include "kernels/products.h"
+#include "overspill/engine.h"
+#include "overspill/error.h"
+#include "plan/decoding_placement.h"
+#include "plan/sparse_choice.h"
+
+namespace overspill {
+namespace {
+
+constexpr std::size_t kTables = 3;
+constexpr std::size_t kRecords = 16;
+constexpr std::size_t kWidth = 4 * kKiB;
+constexpr std::size_t kVectorBytes = kWidth * sizeof(float);
+constexpr std::size_t kStagingBytes = 128 * kKiB;
+
+// Tables of stacked records in one file, computed on by a late GPU or by the CPU.
+class Records : public testing::TestWithParam<bool> {
+ protected:
+  static float value_of(std::size_t table, std::size_t record) {
+    return static_cast<float>(100 * table + record);
+  }
+
+  // On the GPU, `far` more records fit in RAM.
+  Engine make(std::size_t near, std::size_t far, LateDisk::Fault fault = {}) {
+    std::vector<float> values;
+    for (std::size_t i = 0; i < kTables * kRecords; ++i) {
+      values.insert(values.end(), kWidth, value_of(i / kRecords, i % kRecords));
+    }
+    const auto path = folder_.write("stacks", bytes_of(values));
+    std::vector<ParameterSpec> specs;
+    Decoding decoding;
+    for (std::size_t table = 0; table < kTables; ++table) {
+      const FileRange range{path, table * kRecords * kVectorBytes, kRecords * kWidth};
+      specs.push_back({"stack", range.elements, DType::kFloat32, {range}});
+      decoding.tables.push_back({"table", kRecords, 2, {table}});
+    }
+    return make(specs, decoding, near * kVectorBytes, far * kVectorBytes, std::move(fault));
+  }
+
+  Engine make(const std::vector<ParameterSpec>& specs, const Decoding& decoding,
+              std::size_t near_bytes, std::size_t far_bytes, LateDisk::Fault fault = {}) {
+    auto gpu = GetParam() ? std::make_unique<LateGpu>() : nullptr;
+    gpu_ = gpu.get();
+    // Below this, no RAM budget is accepted.
+    const std::size_t ram = std::max(512 * kKiB + (gpu ? 0 : 2 * kVectorBytes),
+                                     kStagingBytes + (gpu ? far_bytes : near_bytes));
+    return {specs,
+            {.budgets = {near_bytes, ram, {folder_ / "scratch"}}, .decoding = decoding},
+            hardware_with(std::move(gpu), std::make_unique<LateDisk>(std::move(fault)))};
+  }
+
+  static std::string_view bytes_of(const std::vector<float>& values) {
+    return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)};
+  }
+
+  // Checks the values when the queued work runs, and returns how many records came.
+  std::size_t use(Engine& engine, std::size_t table, const std::vector<std::int32_t>& uses) {
+    std::size_t count = 0;
+    engine.request_records(table, uses, 1, 0);
+    for (auto ready = engine.next_records(); !ready.empty(); ready = engine.next_records()) {
+      for (const Engine::Record& record : ready) {
+        count += uses[record.index];
+        const auto check = [table, index = record.index, part = record.parts[0].get()] {
+          EXPECT_EQ(static_cast<const float*>(part)[0], value_of(table, index));
+          EXPECT_EQ(static_cast<const float*>(part)[kWidth - 1], value_of(table, index));
+        };
+        gpu_ != nullptr ? gpu_->launch(check) : check();
+      }
+    }
+    return count;
+  }
+
+  static std::size_t records_read(const Engine& engine) {
+    return engine.report().moved_bytes["disk_read"] / kVectorBytes;
+  }
+
+  TemporaryFolder folder_;
+  LateGpu* gpu_ = nullptr;
+};
+
+TEST_P(Records, EachThatIsAskedForComesOnceWithItsOwnValues) {
+  for (const std::size_t near : {1, 5, 40}) {
+    Engine engine = make(near, 0);
+    std::mt19937 random(near);
+    for (std::size_t request = 0; request < 45; ++request) {
+      std::vector<std::int32_t> uses(kRecords);
+      for (auto& each : uses) each = random() % (1 + request % 5) == 0 ? 1 : 0;
+      const std::size_t before = records_read(engine);
+      const auto wanted = static_cast<std::size_t>(std::ranges::count(uses, 1));
+      EXPECT_EQ(use(engine, request % kTables, uses), wanted);
+      EXPECT_LE(records_read(engine) - before, wanted);
+    }
+  }
+}
+
+TEST_P(Records, ACycleLargerThanTheCacheStillHits) {
+  Engine engine = make(GetParam() ? 4 : 36, 32);
+  const std::vector<std::int32_t> all(kRecords, 1);
+  std::size_t before = 0;
+  for (std::size_t pass = 0; pass < 6; ++pass) {
+    before = records_read(engine);
+    for (std::size_t table = 0; table < kTables; ++table) use(engine, table, all);
+  }
+  EXPECT_LT(records_read(engine) - before, kTables * kRecords * 3 / 4);
+}
+
+TEST_P(Records, AFailedOrAbandonedRequestLeavesNothingWrongBehind) {
+  std::atomic<int> reads_until_failure = 5;
+  Engine engine = make(6, 0, [&](IoOperation&) {
+    return --reads_until_failure == 0 ? std::optional<std::int64_t>(-EIO) : std::nullopt;
+  });
+  const std::vector<std::int32_t> all(kRecords, 1);
+  EXPECT_THROW(use(engine, 0, all), StorageError);
+  engine.request_records(1, all, 1, 0);
+  EXPECT_FALSE(engine.next_records().empty());
+  for (std::size_t table = 0; table < kTables; ++table)
+    EXPECT_EQ(use(engine, table, all), kRecords);
+}
+
+TEST_P(Records, NeuronsGiveTheSameBitsThroughAnyCacheAndDamageIsFound) {
+  constexpr std::size_t kNeurons = 600;
+  constexpr std::size_t kNarrow = 200;  // So that records share pages.
+  std::mt19937 random(0);
+  const auto noise = [&](std::size_t count) {
+    std::vector<float> values(count);
+    for (float& value : values) value = std::normal_distribution<float>()(random);
+    return values;
+  };
+  std::vector<float> records = noise(padded(kNeurons * 2 * kNarrow * 4) / 4);
+  const std::vector<float> inputs = noise(2 * kNarrow);
+  const std::vector<float> scores = noise(2 * kNeurons);
+  PackedNeurons pack{folder_.write("pack", bytes_of(records)), 0, 2 * kNarrow * 4, kNarrow};
+  pack.predicted = true;
+  for (std::size_t i = 0; i < 2 * kNeurons; ++i) {
+    pack.checksums.push_back(checksum(std::as_bytes(std::span(&records[i * kNarrow], kNarrow))));
+  }
+  std::vector<std::int32_t> uses(kNeurons);
+  std::vector<double> expected(2 * kNarrow);
+  for (std::size_t i = 0; i < scores.size(); ++i) {
+    if (scores[i] <= 0) continue;
+    ++uses[i % kNeurons];
+    const float* record = &records[i % kNeurons * 2 * kNarrow];
+    const std::size_t row = i / kNeurons * kNarrow;
+    const double fired = std::inner_product(record, record + kNarrow, &inputs[row], 0.0);
+    for (std::size_t j = 0; j < kNarrow; ++j) {
+      expected[row + j] += std::max(fired, 0.0) * record[kNarrow + j];
+    }
+  }
+  const auto run = [&](std::size_t near_bytes) {
+    Engine engine = make({}, {.tables = {{"layer", kNeurons, 1, {}, pack}}}, near_bytes, 0);
+    std::vector<float> outputs;
+    for (std::size_t repeat = 0; repeat < 2; ++repeat) {
+      std::vector<float> factors = scores;
+      outputs.assign(2 * kNarrow, 0);
+      engine.apply_neurons(0, uses,
+                           {2, inputs.data(), factors.data(), nullptr, nullptr, outputs.data()}, 0);
+      Waiter finished;
+      if (gpu_ != nullptr) gpu_->fence(0, finished.add());
+    }
+    return outputs;
+  };
+  const std::vector<float> outputs = run(kMiB + kStagingBytes);
+  EXPECT_THAT(outputs, testing::Pointwise(testing::FloatNear(2e-3F), expected));
+  EXPECT_EQ(run(8 * kKiB), outputs);
+
+  const auto used = static_cast<std::size_t>(std::ranges::find(uses, 2) - uses.begin());
+  records[(2 * used + 1) * kNarrow] += 1;
+  folder_.write("pack", bytes_of(records));
+  EXPECT_THAT([&] { run(8 * kKiB); },
+              throws<FormatError>("damaged at neuron " + std::to_string(used)));
+}
+
+INSTANTIATE_TEST_SUITE_P(OnGpu, Records, testing::Bool());
+
+TEST(Products, AreRightAndTheSameOnEveryTarget) {
+  constexpr std::size_t kRows = 5;
+  constexpr std::size_t kColumns = 77;
+  std::vector<float> matrix(kRows * kColumns);
+  std::mt19937 random(0);
+  for (float& value : matrix) value = std::normal_distribution<float>()(random);
+  const std::array<const void*, 1> matrices{matrix.data()};
+  ThreadPool threads("test", 2);
+  std::optional<std::array<float, kRows>> first;
+  for (const CpuKernels* kernels : supported_cpu_kernels()) {
+    std::array<float, kRows> outputs{};
+    multiply(*kernels, threads,
+             {DType::kFloat32, matrices, kRows, kColumns, matrix.data(), outputs.data()});
+    for (std::size_t row = 0; row < kRows; ++row) {
+      EXPECT_NEAR(outputs[row],
+                  std::inner_product(&matrix[0], &matrix[kColumns], &matrix[row * kColumns], 0.0),
+                  1e-4);
+    }
+    EXPECT_EQ(outputs, first.value_or(outputs)) << kernels->name;
+    first = outputs;
+  }
+}
+
+// The shapes of an 8B Llama, with its embedding first and its head last.
+Workload llama_for_decoding(Tier tier) {
+  Workload workload{{{1002 * kMiB}}, {{0}}, tier};
+  for (std::size_t layer = 0; layer < 32; ++layer) {
+    auto& block = workload.blocks.emplace_back();
+    for (const std::size_t mebibytes : {32, 8, 8, 32, 112, 112, 112}) {
+      block.push_back(workload.parameters.size());
+      workload.parameters.push_back({mebibytes * kMiB});
+    }
+  }
+  workload.blocks.push_back({workload.parameters.size()});
+  workload.parameters.push_back({1002 * kMiB});
+  describe_decoding({.looked_up = {0}}, workload);
+  return workload;
+}
+
+TEST(DecodingPlacement, KeepsToAnyBudgetAndLosesLittleOfItToTheWindow) {
+  const Workload workload = llama_for_decoding(Tier::kGpu);
+  for (std::size_t budget = least_compute_bytes(workload); budget < 16 * kGiB;
+       budget += 333 * kMiB) {
+    const Placement placement = place(workload, budget, 64 * kGiB);
+    std::size_t resident = 0;
+    for (std::size_t id = 0; id < workload.parameters.size(); ++id) {
+      const Tier home = placement.parameters[id].weight;
+      EXPECT_NE(home, Tier::kDisk);
+      resident += home == Tier::kGpu ? workload.parameters[id].weight_bytes : 0;
+    }
+    EXPECT_LE(resident + placement.window_bytes, budget);
+    EXPECT_GE(placement.window_bytes, largest_transit_bytes(workload, placement, Use::kEveryToken));
+    if (budget < 2 * kGiB || placement.window_bytes == 0) continue;
+    EXPECT_GT(resident, budget - 700 * kMiB);
+    EXPECT_EQ(placement.parameters[0].weight, Tier::kRam);
+  }
+}
+
+TEST(SparseChoice, FollowsSparsityAndTheDisk) {
+  Workload workload{{{400 * kMiB}, {400 * kMiB}}, {}, Tier::kRam};
+  describe_decoding({.tables = {{"layer", 102400, 1, {1}, PackedNeurons{"", 0, 0, 1024}}}},
+                    workload);
+  const std::array sparse{0.05, 0.08, 0.12};
+  const std::array busy{0.6, 0.8, 0.9};
+  const double rate = 1e9;
+  EXPECT_TRUE((SparseChoice{workload, 400 * kMiB, sparse}.favours_records(rate, 1e5)));
+  EXPECT_FALSE((SparseChoice{workload, 400 * kMiB, busy}.favours_records(rate, 1e5)));
+  EXPECT_FALSE((SparseChoice{workload, 400 * kMiB, sparse}.favours_records(rate, 1e3)));
+  EXPECT_FALSE((SparseChoice{workload, 800 * kMiB, sparse}.favours_records(rate, 1e9)));
+  EXPECT_NEAR((SparseChoice{workload, 440 * kMiB, sparse}.missed_records()), 0.02 * 102400, 1e-6);
+}
+
+}  // namespace
+}  // namespace overspill

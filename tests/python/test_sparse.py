@@ -1,0 +1,189 @@
+"""Decoding from a pack."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers as hf
+
+import overspill
+from cli_support import overspill as command
+from cli_support import result_of
+from overspill._pack import read_pack
+from pack_support import KINDS, pack_of, predictor_of, relu_model
+from support import llama, save_with_tokenizer
+
+SIZES = {"width": 64, "neurons": 512, "layers": 4}
+STORED = Path(__file__).parent / "packs" / "version-1"
+
+
+@pytest.fixture(scope="module")
+def packed(tmp_path_factory):
+    made = {}
+
+    def folder_for(kind):
+        if kind not in made:
+            made[kind] = tmp_path_factory.mktemp("packed")
+            torch.manual_seed(0)
+            model = relu_model(kind, **SIZES)
+            for name, parameter in model.named_parameters():
+                if name.endswith("fc2.bias"):
+                    torch.nn.init.normal_(parameter, std=0.1)
+            pack_of(model, made[kind])
+        return made[kind]
+
+    return folder_for
+
+
+def plain_model(folder, device):
+    config = hf.AutoConfig.from_pretrained(folder / "model")
+    return getattr(hf, config.architectures[0]).from_pretrained(folder / "model").to(device)
+
+
+def load(folder, device, sparse, **settings):
+    budgets = {"gpu": "640KiB", "ram": "512KiB"} if device == "cuda" else {"ram": "1MiB"}
+    lossy = pytest.warns(match="lossy") if sparse == "predicted" else contextlib.nullcontext()
+    with lossy:
+        return overspill.load(folder / "pack", sparse=sparse, device=device, **budgets | settings)
+
+
+def logits_of(model, rows=2, length=9):
+    tokens = torch.randint(3, 300, (rows, length), generator=torch.Generator().manual_seed(1))
+    outputs = model.generate(
+        input_ids=tokens.to(model.device),
+        min_new_tokens=6,
+        max_new_tokens=6,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.stack(outputs.logits)
+
+
+def assert_alike(model, plain):
+    torch.testing.assert_close(logits_of(model), logits_of(plain), atol=1e-4, rtol=1e-4)
+
+
+def read_by(model, work):
+    before = overspill.report(model).moved_bytes["disk_read"]
+    work()
+    return overspill.report(model).moved_bytes["disk_read"] - before
+
+
+def mask_like_the_predictors(plain, pack):
+    for layer in pack.layers:
+        a, b, c = (part.to(plain.device) for part in predictor_of(layer))
+        plain.get_submodule(layer.first).register_forward_hook(
+            lambda _, args, out, a=a, b=b, c=c: out * ((args[0] @ a.T) @ b.T + c > 0)
+        )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_exact_is_the_model_and_predicted_is_the_model_less_its_misses(kind, packed, device):
+    folder = packed(kind)
+    plain = plain_model(folder, device)
+    for mode in ("exact", "off", None):
+        model = load(folder, device, mode)
+        assert_alike(model, plain)
+        assert overspill.report(model).features["sparse"] in ([mode] if mode else ["exact", "off"])
+    predicted = load(folder, device, "predicted")
+    assert not torch.allclose(logits_of(predicted), logits_of(plain), atol=1e-4, rtol=1e-4)
+    roomy = load(folder, device, "predicted", gpu="8MiB", ram="8MiB")
+    assert torch.equal(logits_of(predicted), logits_of(roomy)), "the cache changed a result"
+    mask_like_the_predictors(plain, read_pack(folder / "pack"))
+    assert_alike(predicted, plain)
+    assert predicted.state_dict().keys() == plain.state_dict().keys()
+
+
+def test_records_are_read_once_for_a_long_prompt_and_not_again_while_they_fit(packed, device):
+    folder = packed("opt")
+    records = Path(read_pack(folder / "pack").records_path).stat().st_size
+    tokens = torch.randint(3, 300, (4, 100), device=device)
+    with torch.no_grad():
+        model = load(folder, device, "predicted", gpu="1MiB")
+        assert 0.5 * records < read_by(model, lambda: model(tokens)) < 1.5 * records
+        model = load(folder, device, "predicted", gpu="8MiB", ram="8MiB")
+        assert read_by(model, lambda: model(tokens[:1, :1])) > 0
+        assert read_by(model, lambda: model(tokens[:1, :1])) == 0
+
+
+@pytest.mark.parametrize("change", ["edit", "replace", "adapt", "hook"])
+def test_a_changed_layer_is_not_served_from_the_pack(change, packed):
+    models = [
+        load(packed("llama"), "cpu", "exact", ram="2MiB"),
+        plain_model(packed("llama"), "cpu"),
+    ]
+    before = logits_of(models[0])
+    for model in models:
+        torch.manual_seed(0)
+        layer = model.model.layers[1].mlp
+        if change == "edit":
+            layer.down_proj.weight.data.copy_(torch.randn(64, 512) / 10)
+        elif change == "replace":
+            layer.up_proj.weight = torch.nn.Parameter(torch.randn(512, 64) / 10)
+        elif change == "hook":
+            layer.act_fn.register_forward_hook(lambda _, args, out: out + 1)
+        else:
+            config = peft.LoraConfig(target_modules=["gate_proj"], init_lora_weights=False)
+            peft.get_peft_model(model, config).eval()
+    assert_alike(*models)
+    assert not torch.allclose(logits_of(models[0]), before, atol=1e-3)
+
+
+def test_a_matrix_called_by_itself_and_gradients_are_the_models(packed):
+    model, plain = load(packed("opt"), "cpu", "predicted"), plain_model(packed("opt"), "cpu")
+    inputs, tokens = torch.randn(3, 64), torch.arange(3, 12)[None]
+    with torch.no_grad():
+        torch.testing.assert_close(*(m.model.decoder.layers[0].fc1(inputs) for m in (model, plain)))
+    torch.testing.assert_close(*(m(tokens, labels=tokens).loss for m in (model, plain)))
+
+
+def test_damage_and_other_weights_are_refused_by_name(packed, tmp_path):
+    shutil.copytree(packed("opt") / "pack", tmp_path / "pack")
+    records = Path(read_pack(tmp_path / "pack").records_path)
+    records.write_bytes(bytes(records.stat().st_size))
+    with pytest.raises(overspill.FormatError, match=f"{records.name} is damaged at neuron"):
+        logits_of(load(tmp_path, "cpu", "exact"))
+    relu_model("opt", **SIZES).save_pretrained(tmp_path / "other")
+    (tmp_path / "pack" / "overspill-source.json").write_text('{"source": "../other"}')
+    with pytest.raises(overspill.FormatError, match="made for other weights"):
+        load(tmp_path, "cpu", "exact")
+
+
+def test_mistakes_and_models_without_sparsity(packed, tmp_path):
+    with pytest.raises(overspill.Error, match="overspill pack"):
+        overspill.load(packed("opt") / "model", sparse="exact")
+    with pytest.raises(overspill.Error, match="sparse is 'yes'"):
+        load(packed("opt"), "cpu", "yes")
+    with pytest.raises(overspill.Error, match="pack the model again with that dtype"):
+        load(packed("opt"), "cpu", "exact", dtype="bfloat16")
+    llama().save_pretrained(tmp_path / "model")
+    with pytest.warns(match="use SiLU, not ReLU.* streamed densely"):
+        model = overspill.load(tmp_path / "model", sparse="predicted", device="cpu", ram="1MiB")
+    assert_alike(model, plain_model(tmp_path, "cpu"))
+
+
+def test_a_stored_pack_of_version_1_decodes():
+    assert_close = torch.testing.assert_close
+    model, plain = load(STORED, "cpu", "exact"), plain_model(STORED, "cpu")
+    with torch.no_grad():
+        assert_close(*(each(torch.arange(8)[None]).logits for each in (model, plain)))
+
+
+@pytest.mark.parametrize("kind", ["opt", "t5"])
+def test_the_command_takes_a_pack(kind, tmp_path):
+    save_with_tokenizer(tmp_path / "model", ["the fjord is deep and the water is cold"] * 9)
+    plain = relu_model(kind)
+    plain.save_pretrained(tmp_path / "model")
+    pack_of(plain, tmp_path)
+    words = hf.AutoTokenizer.from_pretrained(tmp_path / "model")("the fjord", return_tensors="pt")
+    expected = plain.generate(words.input_ids, max_new_tokens=5, do_sample=False)[0].tolist()
+    flags = tmp_path / "pack", "--prompt", "the fjord", "--max-new-tokens", 5, "--device", "cpu"
+    result = result_of(command("generate", *flags, "--sparse", "exact", "--json"))
+    assert result["token_ids"] == expected[1 if kind == "t5" else words.input_ids.shape[1] :]
+    assert (
+        "Predicted sparsity is lossy" in command("generate", *flags, "--sparse", "predicted").stderr
+    )
