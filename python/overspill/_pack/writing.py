@@ -15,6 +15,7 @@ from transformers.utils import cached_file
 
 from .. import _interop as interop
 from .._hf import checkpoint
+from .._hf.decoding import Decoder
 from .._hf.feed_forward import relu_layers, why_not_sparse
 from .._hf.load import _skeleton, load
 from .._native import BudgetError, Error, FormatError, StorageError, format_bytes, parse_bytes
@@ -188,7 +189,7 @@ class _Packing:
                 f"{-(-needed // 2**20)}MiB."
             )
         if dtype := dtype or skeleton.config.dtype:
-            check_budgets(skeleton.to(dtype), options, None)
+            check_budgets(skeleton.to(dtype), options, None, Decoder(skeleton).describe)
 
 
 def _pinned(model: str) -> Source:
