@@ -78,6 +78,7 @@ add_library(overspill STATIC
   src/schedule/forecast.cc
   src/store/activation_pool.cc
   src/store/mover.cc
+  src/store/mover_sources.cc
   src/store/snapshot.cc
   src/store/stall_meter.cc
   src/store/store.cc

@@ -9,7 +9,8 @@ OLMoE. After a colon, a shape takes changes to its config.
 
 A system is overspill, accelerate, llama.cpp or plain, which is transformers with no budget and the
 reference for logits. After a colon it takes its own tokens, and llama.cpp its threads. llama.cpp
-runs on the CPU, and needs llama-server on the PATH and the gguf package.
+runs on the CPU, and needs llama-server on the PATH and the gguf package. cuDNN's attention is off
+for all, as in `overspill generate`, unless a system is given cudnn=1.
 
 Where the model exceeds the budgets, each system runs under the same cap on memory, page cache
 included: the RAM budget plus an allowance for the runtime. What a system does not need of the
@@ -118,6 +119,7 @@ def measure(system: str, job: Job, args: argparse.Namespace, cgroup: Path | None
         job = dataclasses.replace(
             job,
             tokens=settings.pop("tokens", job.tokens),
+            cudnn_attention=bool(settings.pop("cudnn", 0)),
             cap=cap,
             scratch=Path(stack.enter_context(tempfile.TemporaryDirectory(dir=args.models))),
         )

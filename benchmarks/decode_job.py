@@ -36,6 +36,7 @@ class Job:
     cap: Cap | None
     scratch: Path
     plain_logits: Path | None  # Where plain transformers leaves them, if it takes part.
+    cudnn_attention: bool = False
 
 
 class Stopwatch:

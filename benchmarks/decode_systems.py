@@ -80,6 +80,7 @@ class _Streamer(transformers.generation.BaseStreamer):
 def _generate(
     job: Job, model: Any, own_counters: Callable[[], dict[str, int]] = dict
 ) -> tuple[dict[str, Any], torch.Tensor | None]:
+    torch.backends.cuda.enable_cudnn_sdp(job.cudnn_attention)
     prompt = torch.tensor([job.model.prompt], device=_device(job))
     choices = _record_routing(model)
     # A full collection takes Python almost half a second, and would land in one token.

@@ -26,6 +26,16 @@ Done after_all(std::size_t count, Done done) {
   };
 }
 
+Done then(std::function<void(Done)> next, Done done) {
+  return [next = std::move(next), done = std::move(done)](std::exception_ptr error) {
+    if (error) {
+      done(std::move(error));
+    } else {
+      next(done);
+    }
+  };
+}
+
 Waiter::~Waiter() { drain(); }
 
 Done Waiter::add() {

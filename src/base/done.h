@@ -14,6 +14,9 @@ using Done = std::function<void(std::exception_ptr)>;
 // A callback to be called `count` (at least 1) times. The last call passes on the first error.
 Done after_all(std::size_t count, Done done);
 
+// A callback that goes on to `next` after success, and to `done` after failure.
+Done then(std::function<void(Done)> next, Done done);
+
 // Lets a thread start asynchronous work and wait for all of it.
 class Waiter {
  public:

@@ -100,12 +100,10 @@ std::vector<Engine::Record> Engine::next_records() {
   const auto owner = std::make_shared<std::pair<std::shared_ptr<Impl>, std::shared_ptr<void>>>(
       impl_, cache.memory());
   std::vector<Record> records;
-  for (auto [index, part] : ready) {
-    Record& record = records.emplace_back(Record{index, {}});
-    for (const ParameterId id : table.weights) {
+  for (const RecordCache::Ready& each : ready) {
+    Record& record = records.emplace_back(Record{each.record, {}});
+    for (std::byte* part : impl_->tiers.records().parts_of(each))
       record.parts.emplace_back(owner, part);
-      part += round_up(impl_->parameters[id].bytes() / table.records, kRecordAlignment);
-    }
   }
   return records;
 }

@@ -6,9 +6,14 @@
 #include "memory/footprint.h"
 #include "overspill/error.h"
 #include "records/pack_reader.h"
-#include "records/stack_reader.h"
 
 namespace overspill {
+namespace {
+
+// Enough to keep the disk busy, and too few to hold anything until the next token.
+constexpr std::size_t kWindowlessSlots = 256;
+
+}  // namespace
 
 Records::Records(Machine& machine, Allocator& allocator, DiskQueue& disk, BufferPool& staging,
                  Mover& mover, Store& store, Caching caching, std::span<const RecordTable> tables)
@@ -33,7 +38,10 @@ Block Records::allocate_up_to(Tier tier, std::size_t bytes) {
 
 void Records::make_cache(const Placement& placement, std::size_t slot_bytes) {
   if (placement.near_cache_bytes == 0) return;
-  Block near = allocate_up_to(machine_.compute_tier(), placement.near_cache_bytes);
+  const std::size_t most_bytes =
+      sparse_goes_without("window") ? kWindowlessSlots * slot_bytes : SIZE_MAX;
+  Block near =
+      allocate_up_to(machine_.compute_tier(), std::min(placement.near_cache_bytes, most_bytes));
   if (near.bytes() < slot_bytes) {
     throw BudgetError("weights that are still in use leave no room for the records of " +
                       tables_.front().name + ". Drop any views of weights that you keep.");
@@ -74,6 +82,27 @@ bool Records::serves(std::size_t index, const std::vector<Parameter>& parameters
          });
 }
 
+std::shared_ptr<StackReader> Records::read_stacks(const RecordTable& table,
+                                                  const std::vector<Parameter>& parameters) {
+  std::vector<std::size_t> part_bytes;
+  for (const ParameterId id : table.weights)
+    part_bytes.push_back(parameters[id].bytes() / table.records);
+  const SlotLayout layout(part_bytes, machine_.compute_tier());
+  std::vector<StackReader::Stack> stacks;
+  for (std::size_t i = 0; i < part_bytes.size(); ++i) {
+    stacks.push_back({store_.place_of_home(parameters[table.weights[i]].weight), part_bytes[i],
+                      layout.offsets[i]});
+  }
+  const Place::Kind in_ram = layout.is_skewed ? Place::Kind::kSkewed : Place::Kind::kForeign;
+  return std::make_shared<StackReader>(mover_,
+                                       machine_.gpu() != nullptr ? Place::Kind::kGpu : in_ram,
+                                       table.name, std::move(stacks));
+}
+
+std::vector<std::byte*> Records::parts_of(const RecordCache::Ready& record) const {
+  return stack_reader_ ? stack_reader_->parts_of(record) : std::vector{record.slot};
+}
+
 void Records::begin(std::size_t index, const std::vector<Parameter>& parameters,
                     std::span<const std::int32_t> uses, std::size_t tokens, Stream stream) {
   const RecordTable& found = table(index);
@@ -81,16 +110,8 @@ void Records::begin(std::size_t index, const std::vector<Parameter>& parameters,
     throw Error("these records of " + found.name + " cannot be read now");
   }
   std::shared_ptr<RecordReader> reader = pack_readers_[index];
-  if (!reader) {
-    std::vector<StackReader::Stack> stacks;
-    std::size_t offset = 0;
-    for (const ParameterId id : found.weights) {
-      const std::size_t part_bytes = parameters[id].bytes() / found.records;
-      stacks.push_back({store_.place_of_home(parameters[id].weight), part_bytes, offset});
-      offset += round_up(part_bytes, kRecordAlignment);
-    }
-    reader = std::make_shared<StackReader>(mover_, machine_.compute_tier(), found.name, stacks);
-  }
+  stack_reader_ = reader ? nullptr : read_stacks(found, parameters);
+  if (!reader) reader = stack_reader_;
   cache_->begin(
       {found.name, std::move(reader), index, uses, tokens, found.pack.has_value(), stream});
 }

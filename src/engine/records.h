@@ -8,6 +8,7 @@
 #include "overspill/decoding.h"
 #include "plan/decoding_placement.h"
 #include "records/record_cache.h"
+#include "records/stack_reader.h"
 #include "store/store.h"
 
 namespace overspill {
@@ -32,6 +33,8 @@ class Records {
              std::span<const std::int32_t> uses, std::size_t tokens, Stream stream);
   // Throws Error if there is none.
   RecordCache& cache();
+  // Where the parts of one of its records are.
+  [[nodiscard]] std::vector<std::byte*> parts_of(const RecordCache::Ready& record) const;
 
   // Throws Error if there is no such table.
   [[nodiscard]] const RecordTable& table(std::size_t index) const;
@@ -40,6 +43,8 @@ class Records {
 
  private:
   Block allocate_up_to(Tier tier, std::size_t bytes);
+  std::shared_ptr<StackReader> read_stacks(const RecordTable& table,
+                                           const std::vector<Parameter>& parameters);
 
   Machine& machine_;
   Allocator& allocator_;
@@ -47,6 +52,7 @@ class Records {
   Store& store_;
   std::span<const RecordTable> tables_;
   std::vector<std::shared_ptr<RecordReader>> pack_readers_;  // By table; null for stacks.
+  std::shared_ptr<StackReader> stack_reader_;                // Of the present request.
   std::unique_ptr<RecordCache> cache_;
 };
 

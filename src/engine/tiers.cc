@@ -115,6 +115,11 @@ void Tiers::arrange(const std::vector<Parameter>& parameters, bool for_decoding)
   allocator_.set_limit(Tier::kGpu, gpu_bytes);
   allocator_.set_limit(Tier::kRam, ram_bytes);
   store_.vacate(homes);
+  const std::size_t transit = largest_transit_bytes(workload, placement_, Use::kPromptOnly);
+  const bool skews =
+      decodes_ && machine_.gpu() == nullptr &&
+      placement_.window_bytes >= transit + transit / (kLeastSkewedBytes / kPageBytes);
+  store_.skew_slots_from(skews ? kLeastSkewedBytes : SIZE_MAX);
   if (optimizes && !updater_) {
     updater_ = std::make_unique<Updater>(
         machine_, store_, mover_,

@@ -39,6 +39,8 @@ void Window::take(std::byte* data, std::size_t bytes, Owner owner) {
   slots_.emplace(data - block_.data(), Slot{padded(bytes), owner});
 }
 
-void Window::release(std::byte* data) { slots_.erase(data - block_.data()); }
+void Window::release(std::byte* data) {
+  slots_.erase(round_down(data - block_.data(), kPageBytes));
+}
 
 }  // namespace overspill

@@ -34,6 +34,7 @@ class Window {
   // The lowest of the cheapest places for `bytes`.
   [[nodiscard]] std::optional<Room> find_room(std::size_t bytes, const EvictionCost& cost) const;
   void take(std::byte* data, std::size_t bytes, Owner owner);
+  // `data` is anywhere in the slot's first page.
   void release(std::byte* data);
 
  private:

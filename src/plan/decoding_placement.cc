@@ -12,6 +12,8 @@
 namespace overspill {
 namespace {
 
+constexpr std::size_t kPartAlignment = 256;
+
 class DecodingPlanner {
  public:
   explicit DecodingPlanner(const Workload& workload);
@@ -108,7 +110,7 @@ std::size_t DecodingPlanner::stream_at_most(std::size_t bytes_per_block) {
 std::size_t DecodingPlanner::ample_window() const {
   const std::size_t each_token = largest_transit_bytes(workload_, placement_, Use::kEveryToken);
   const std::size_t prompt = largest_transit_bytes(workload_, placement_, Use::kPromptOnly);
-  return footprint(tier_, std::max(each_token + each_token / 2, prompt));
+  return footprint(tier_, std::max(each_token + each_token / 2, prompt + prompt / 32));
 }
 
 // Every block streams about the same, and as little as it can, so that the window is small and the
@@ -168,6 +170,16 @@ void DecodingPlanner::fill_ram_behind_gpu(std::size_t room) {
 
 }  // namespace
 
+SlotLayout::SlotLayout(std::span<const std::size_t> part_bytes, Tier compute_tier)
+    : is_skewed(compute_tier == Tier::kRam && std::ranges::all_of(part_bytes, [](auto size) {
+                  return size >= kLeastSkewedBytes;
+                })) {
+  for (const std::size_t size : part_bytes) {
+    offsets.push_back(bytes);
+    bytes += is_skewed ? padded(size) + kPageBytes : round_up(size, kPartAlignment);
+  }
+}
+
 void describe_decoding(const Decoding& decoding, Workload& workload) {
   const auto mark = [&](ParameterId id, Use use) {
     if (id >= workload.parameters.size())
@@ -179,18 +191,20 @@ void describe_decoding(const Decoding& decoding, Workload& workload) {
   for (const ParameterId id : decoding.prompt_only) mark(id, Use::kPromptOnly);
   for (const ParameterId id : decoding.looked_up) mark(id, Use::kLookedUp);
   for (const RecordTable& table : decoding.tables) {
-    std::size_t bytes = 0;
+    std::vector<std::size_t> parts;
     for (const ParameterId id : table.weights) {
       const std::size_t whole = mark(id, table.pack ? Use::kPacked : Use::kStacked);
       if (table.records == 0 || whole % table.records != 0) {
         throw Error(table.name + " cannot be divided into that many records");
       }
-      bytes += round_up(whole / table.records, kRecordAlignment);
+      parts.push_back(whole / table.records);
     }
     if (const auto& pack = table.pack) {
-      bytes = (pack->vectors() - pack->skipped_vectors()) * pack->vector_bytes();
+      parts = {(pack->vectors() - pack->skipped_vectors()) * pack->vector_bytes()};
     }
-    workload.record_bytes = std::max(workload.record_bytes, round_up(bytes, kRecordAlignment));
+    std::size_t bytes = SlotLayout(parts, workload.compute_tier).bytes;
+    if (bytes >= kLeastSkewedBytes) bytes = padded(bytes);
+    workload.record_bytes = std::max(workload.record_bytes, bytes);
     workload.records += table.records;
     workload.records_in_use = std::max(workload.records_in_use, table.records_per_token);
   }

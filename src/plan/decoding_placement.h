@@ -1,14 +1,23 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
+#include <vector>
 
 #include "overspill/decoding.h"
 #include "plan/placement.h"
 
 namespace overspill {
 
-// In its slot, each part of a record starts at a multiple of this.
-inline constexpr std::size_t kRecordAlignment = 256;
+// Where the parts of a table's records lie in a slot.
+struct SlotLayout {
+  // `part_bytes` has the size of each.
+  SlotLayout(std::span<const std::size_t> part_bytes, Tier compute_tier);
+
+  bool is_skewed;  // Each part then has whole pages, and may start anywhere in the first.
+  std::vector<std::size_t> offsets;
+  std::size_t bytes = 0;
+};
 
 // Makes `workload` one of decoding. Throws Error if `decoding` does not describe its weights.
 void describe_decoding(const Decoding& decoding, Workload& workload);

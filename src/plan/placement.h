@@ -11,6 +11,10 @@ namespace overspill {
 // Moving something this small costs more in overhead than keeping it does in space.
 inline constexpr std::size_t kSmallWeightBytes = 64 * kKiB;
 
+// While decoding on the CPU, anything this large is given an extra page, so that it can be read
+// straight to where it is used however its file is aligned.
+inline constexpr std::size_t kLeastSkewedBytes = 256 * kKiB;
+
 // How much of a weight decoding uses. The first two pass through the window, and the others do not.
 enum class Use : std::uint8_t { kEveryToken, kPromptOnly, kLookedUp, kStacked, kPacked };
 

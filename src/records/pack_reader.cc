@@ -6,6 +6,7 @@
 
 #include "base/bytes.h"
 #include "base/checksum.h"
+#include "base/system.h"
 #include "overspill/error.h"
 
 namespace overspill {
@@ -16,6 +17,10 @@ constexpr std::size_t kMostLoadBytes = 256 * kKiB;
 
 }  // namespace
 
+bool sparse_goes_without(std::string_view technique) {
+  return environment("OVERSPILL_SPARSE_WITHOUT").find(technique) != std::string::npos;
+}
+
 PackReader::PackReader(Machine& machine, DiskQueue& disk, BufferPool& staging,
                        std::shared_ptr<File> file, const std::string& name, std::size_t records,
                        const PackedNeurons& pack)
@@ -25,7 +30,9 @@ PackReader::PackReader(Machine& machine, DiskQueue& disk, BufferPool& staging,
       file_(std::move(file)),
       name_(name),
       pack_(pack),
-      wanted_bytes_((pack.vectors() - pack.skipped_vectors()) * pack.vector_bytes()) {
+      wanted_bytes_((pack.vectors() - pack.skipped_vectors()) * pack.vector_bytes()),
+      longest_read_bytes_(sparse_goes_without("bundling") ? padded(pack.vector_bytes())
+                                                          : staging.buffer_bytes()) {
   if (pack.checksums.size() != records * pack.vectors() ||
       pack.stride_bytes < pack.vectors() * pack.vector_bytes() ||
       file_->size_bytes() < padded(pack.offset_bytes + records * pack.stride_bytes)) {
@@ -79,13 +86,19 @@ void PackReader::start(const std::shared_ptr<const Load>& load, std::byte* buffe
       deliver(*load, buffer, done);
     });
   };
-  const Done run_done = after_all(
-      load->runs.size(), machine_.recorder().track(Lane::kDiskRead, name_, load->bytes, unpack));
+  std::vector<DiskRequest> requests;
   std::byte* to = buffer;
   for (const Run& run : load->runs) {
-    disk_.submit({file_.get(), false, to, run.bytes, run.offset}, Priority::kDemand, run_done);
+    for (std::size_t at = 0; at < run.bytes; at += longest_read_bytes_) {
+      requests.push_back({file_.get(), false, to + at,
+                          std::min(longest_read_bytes_, run.bytes - at), run.offset + at});
+    }
     to += run.bytes;
   }
+  const Done request_done = after_all(
+      requests.size(), machine_.recorder().track(Lane::kDiskRead, name_, load->bytes, unpack));
+  for (const DiskRequest& request : requests)
+    disk_.submit(request, Priority::kDemand, request_done);
 }
 
 void PackReader::verify(const Load& load, const std::byte* buffer) const {

@@ -12,6 +12,9 @@
 
 namespace overspill {
 
+// Whether OVERSPILL_SPARSE_WITHOUT names this technique, so that a benchmark can show its share.
+bool sparse_goes_without(std::string_view technique);
+
 // Reads neurons from a pack: many at a time, neighbours as one, and each against its checksum.
 class PackReader final : public RecordReader {
  public:
@@ -47,6 +50,7 @@ class PackReader final : public RecordReader {
   const std::string& name_;
   const PackedNeurons& pack_;
   std::size_t wanted_bytes_;  // Of each record.
+  std::size_t longest_read_bytes_;
 };
 
 }  // namespace overspill

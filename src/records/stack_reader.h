@@ -18,17 +18,16 @@ class StackReader final : public RecordReader {
     std::size_t offset_in_slot = 0;
   };
 
-  StackReader(Mover& mover, Tier compute_tier, std::string name, std::vector<Stack> stacks)
-      : mover_(mover),
-        compute_tier_(compute_tier),
-        name_(std::move(name)),
-        stacks_(std::move(stacks)) {}
+  StackReader(Mover& mover, Place::Kind slot_kind, std::string name, std::vector<Stack> stacks)
+      : mover_(mover), slot_kind_(slot_kind), name_(std::move(name)), stacks_(std::move(stacks)) {}
 
   void read(std::vector<Target> targets, Arrived arrived) override;
+  // Where in its slot each part of the record is.
+  [[nodiscard]] std::vector<std::byte*> parts_of(const Target& target) const;
 
  private:
   Mover& mover_;
-  Tier compute_tier_;
+  Place::Kind slot_kind_;
   std::string name_;
   std::vector<Stack> stacks_;
 };

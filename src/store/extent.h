@@ -30,6 +30,7 @@ struct Extent {
   bool defined = false;  // False while nobody cares what it holds.
 
   std::byte* slot = nullptr;
+  Place::Kind slot_kind = Place::Kind::kAligned;
   bool slot_current = false;
   bool dirty = false;  // The slot is newer than the home.
   bool loading = false;
@@ -45,6 +46,7 @@ struct Extent {
   std::size_t wanted_rank = kUnwanted;  // How soon compute needs it; 0 is first.
 
   [[nodiscard]] Tier home() const { return memory ? memory.tier() : Tier::kDisk; }
+  [[nodiscard]] Place slot_place() const { return {slot_kind, slot}; }
   [[nodiscard]] bool in_transit() const { return loading || saving || releasing > 0; }
   [[nodiscard]] bool unsaved() const { return dirty && defined; }
 };

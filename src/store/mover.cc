@@ -21,23 +21,6 @@ bool reaches(const Place& a, const Place& b) {
   return b.in_ram();
 }
 
-// The part of `whole` that starts `at` bytes in, up to `bytes` long.
-Transfer part_of(const Transfer& whole, std::size_t at, std::size_t bytes) {
-  return {whole.from + at, whole.to + at, std::min(bytes, whole.bytes - at), whole.priority,
-          whole.name};
-}
-
-// A callback that goes on to `next` after success, and to `done` after failure.
-Done then(std::function<void(Done)> next, Done done) {
-  return [next = std::move(next), done = std::move(done)](std::exception_ptr error) {
-    if (error) {
-      done(std::move(error));
-    } else {
-      next(done);
-    }
-  };
-}
-
 }  // namespace
 
 void Mover::copy(const Transfer& transfer, Done done) {
@@ -71,7 +54,7 @@ void Mover::copy_directly(const Transfer& transfer, Done done) {
 void Mover::copy_in_ram(const Transfer& transfer, Done done) {
   const Done piece_done = after_all(ceil_div(transfer.bytes, kMemcpyBytes), std::move(done));
   for (std::size_t at = 0; at < transfer.bytes; at += kMemcpyBytes) {
-    machine_.workers().submit([piece = part_of(transfer, at, kMemcpyBytes), piece_done] {
+    machine_.workers().submit([piece = transfer.part(at, kMemcpyBytes), piece_done] {
       std::memcpy(piece.to.data, piece.from.data, piece.bytes);
       piece_done(nullptr);
     });
@@ -88,7 +71,7 @@ void Mover::copy_with_scratch(const Transfer& transfer, Done done) {
                 machine_.recorder().track(is_write ? Lane::kDiskWrite : Lane::kDiskRead, whole.name,
                                           whole.bytes, std::move(done)));
   for (std::size_t at = 0; at < whole.bytes; at += kChecksumBytes) {
-    const Transfer piece = part_of(whole, at, kChecksumBytes);
+    const Transfer piece = whole.part(at, kChecksumBytes);
     is_write ? write_scratch(piece, piece_done) : read_scratch(piece, piece_done);
   }
 }
@@ -138,8 +121,8 @@ void Mover::copy_through_staging(const Transfer& transfer, Done done) {
   const std::size_t step = staging_.buffer_bytes() - padded(skew);
   const Done piece_done = after_all(ceil_div(transfer.bytes, step), std::move(done));
   for (std::size_t at = 0; at < transfer.bytes; at += step) {
-    const auto relay = [this, skew, piece = part_of(transfer, at, step)](std::byte* buffer,
-                                                                         Done relayed) {
+    const auto relay = [this, skew, piece = transfer.part(at, step)](std::byte* buffer,
+                                                                     Done relayed) {
       Transfer in = piece;
       Transfer out = piece;
       in.from.offset -= skew;
@@ -151,69 +134,6 @@ void Mover::copy_through_staging(const Transfer& transfer, Done done) {
     };
     with_buffer(transfer.priority, relay, piece_done);
   }
-}
-
-// Sources are rarely aligned, so whole pages are read into staging and the values taken from there.
-void Mover::copy_from_source(const Transfer& transfer, Done done) {
-  const Source& source = *transfer.from.source;
-  const std::size_t element_bytes = size_of(source.dtype);
-  const std::size_t first = transfer.from.offset / element_bytes;
-  const std::size_t last = first + transfer.bytes / element_bytes;
-
-  std::vector<std::pair<Source::Range, Transfer>> pieces;
-  std::size_t range_start = 0;
-  for (const Source::Range& range : source.ranges) {
-    // A conversion keeps the buffer's second half for its output.
-    const std::size_t step =
-        range.dtype == source.dtype
-            ? (staging_.buffer_bytes() - kPageBytes) / element_bytes
-            : (staging_.buffer_bytes() / 2 - kPageBytes) / size_of(DType::kFloat32);
-    const std::size_t stop = std::min(last, range_start + range.elements);
-    for (std::size_t at = std::max(first, range_start); at < stop; at += step) {
-      Source::Range part = range;
-      part.offset_bytes += (at - range_start) * size_of(range.dtype);
-      part.elements = std::min(step, stop - at);
-      pieces.emplace_back(
-          part, part_of(transfer, (at - first) * element_bytes, part.elements * element_bytes));
-    }
-    range_start += range.elements;
-  }
-
-  const Done piece_done = after_all(pieces.size(), std::move(done));
-  for (auto& piece : pieces) {
-    with_buffer(
-        transfer.priority,
-        [this, dtype = source.dtype, piece = std::move(piece)](std::byte* buffer, Done read) {
-          read_source_piece(piece.first, dtype, piece.second, buffer, std::move(read));
-        },
-        piece_done);
-  }
-}
-
-void Mover::read_source_piece(const Source::Range& range, DType dtype, const Transfer& piece,
-                              std::byte* buffer, Done done) {
-  const std::size_t skew = range.offset_bytes % kPageBytes;
-  const std::size_t needed = skew + range.elements * size_of(range.dtype);
-  Transfer out = piece;
-  out.from = Place::staging(buffer + skew);
-
-  std::function<void(Done)> deliver = [this, out](Done next) {
-    copy_directly(out, std::move(next));
-  };
-  if (range.dtype != dtype) {
-    out.from = Place::staging(buffer + staging_.buffer_bytes() / 2);
-    deliver = [this, out, range, dtype, values = buffer + skew](Done next) {
-      machine_.workers().submit([this, out, range, dtype, values, next = std::move(next)] {
-        machine_.kernels().convert(dtype, out.from.data, range.dtype, values, range.elements);
-        copy_directly(out, next);
-      });
-    };
-  }
-  disk_.submit({range.file.get(), false, buffer, padded(needed), range.offset_bytes - skew,
-                padded(needed) - needed},
-               piece.priority,
-               machine_.recorder().track(Lane::kDiskRead, piece.name, padded(needed),
-                                         then(std::move(deliver), std::move(done))));
 }
 
 }  // namespace overspill

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <string>
 
@@ -17,6 +18,11 @@ struct Transfer {
   std::size_t bytes = 0;
   Priority priority = Priority::kDemand;
   std::string name;  // For the timeline.
+
+  // What starts `at` bytes in, up to `most_bytes` long.
+  [[nodiscard]] Transfer part(std::size_t at, std::size_t most_bytes) const {
+    return {from + at, to + at, std::min(most_bytes, bytes - at), priority, name};
+  }
 };
 
 // Copies between any two places, through staging buffers where they have no direct route.
@@ -41,6 +47,9 @@ class Mover {
   void read_scratch(const Transfer& piece, Done done);
   void submit(const std::vector<DiskRequest>& requests, Priority priority, Done done);
   void copy_through_staging(const Transfer& transfer, Done done);
+
+  // ---- From the user's files (mover_sources.cc)
+
   void copy_from_source(const Transfer& transfer, Done done);
   void read_source_piece(const Source::Range& range, DType dtype, const Transfer& piece,
                          std::byte* buffer, Done done);

@@ -21,6 +21,9 @@ struct Source {
   };
   std::vector<Range> ranges;
   DType dtype = DType::kFloat32;  // What they are converted to.
+
+  // How far into a page the values from `offset` on should be put, to be read there directly.
+  [[nodiscard]] std::size_t skew_at(std::uint64_t offset) const;
 };
 
 // Where some bytes are. It owns nothing.
@@ -29,6 +32,7 @@ struct Place {
     kGpu,
     kPinned,   // RAM that is page-aligned, padded to a page, and pinned.
     kAligned,  // The same, but pageable.
+    kSkewed,   // RAM that starts anywhere, and owns the rest of its first and last pages.
     kForeign,  // Any other RAM.
     kScratch,
     kSource,

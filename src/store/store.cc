@@ -205,11 +205,16 @@ bool Store::find_slot(ExtentId id) {
     if (!desperate || other.wanted_rank < demanded_) return {};
     return other.bytes + window_.bytes();
   };
-  const auto room = window_.find_room(extent.bytes, cost);
+  const bool skews = extent.bytes >= least_skewed_bytes_ && extent.source_current;
+  const std::size_t skew = skews ? extent.source.skew_at(0) : 0;
+  const auto room = window_.find_room(skew + extent.bytes, cost);
   if (!room) return false;
   for (const ExtentId victim : room->victims) drop_slot(extents_[victim]);
-  window_.take(room->data, extent.bytes, id);
-  extent.slot = room->data;
+  window_.take(room->data, skew + extent.bytes, id);
+  extent.slot = room->data + skew;
+  extent.slot_kind = machine_.gpu() != nullptr ? Place::Kind::kGpu
+                     : skews                   ? Place::Kind::kSkewed
+                                               : Place::Kind::kAligned;
   return true;
 }
 
@@ -231,7 +236,7 @@ void Store::start_load(Extent& extent) {
   ++background_work_;
   const Priority priority =
       extent.wanted_rank < demanded_ ? Priority::kDemand : Priority::kPrefetch;
-  mover_.copy({readable_home(extent), slot_of(extent), extent.bytes, priority, extent.name},
+  mover_.copy({readable_home(extent), extent.slot_place(), extent.bytes, priority, extent.name},
               [this, &extent](std::exception_ptr error) {
                 const Lock lock(mutex_);
                 extent.loading = false;
@@ -251,7 +256,7 @@ void Store::start_save_if_due(Extent& extent) {
   extent.dirty = false;
   extent.saving = true;
   ++background_work_;
-  mover_.copy({slot_of(extent), home, extent.bytes, Priority::kWriteBack, extent.name},
+  mover_.copy({extent.slot_place(), home, extent.bytes, Priority::kWriteBack, extent.name},
               [this, &extent](std::exception_ptr error) {
                 const Lock lock(mutex_);
                 extent.saving = false;
@@ -272,10 +277,6 @@ void Store::rethrow_failure() const {
 
 bool Store::in_place(const Extent& extent) const {
   return extent.home() == machine_.compute_tier();
-}
-
-Place Store::slot_of(const Extent& extent) const {
-  return {machine_.gpu() != nullptr ? Place::Kind::kGpu : Place::Kind::kAligned, extent.slot};
 }
 
 Place Store::readable_home(const Extent& extent) {

@@ -92,6 +92,9 @@ class Store {
   void vacate(const Homes& homes);
   // After `vacate`. Keeps the old window if any slot of it is leased.
   void resize_window(std::size_t bytes);
+  // From now on, extents of `least_bytes` or more may take slots that are not aligned, and a page
+  // larger. Results can depend on alignment, so training never asks for this.
+  void skew_slots_from(std::size_t least_bytes);
   // Moves extents from disk into the memory that `homes` gives them, as far as there is room.
   void occupy(const Homes& homes);
 
@@ -111,7 +114,6 @@ class Store {
 
   // All of these expect the lock to be held.
   [[nodiscard]] bool in_place(const Extent& extent) const;
-  [[nodiscard]] Place slot_of(const Extent& extent) const;
   [[nodiscard]] static Place readable_home(const Extent& extent);
   Place writable_home(Extent& extent);
   Place scratch_place(Extent& extent);
@@ -143,6 +145,7 @@ class Store {
   Window window_;
   std::vector<ExtentId> wanted_;  // By rank: first the demand being waited for, then the forecast.
   std::size_t demanded_ = 0;
+  std::size_t least_skewed_bytes_ = SIZE_MAX;
   std::size_t background_work_ = 0;  // Loads, saves, releases and reservations.
   std::exception_ptr failure_;
 };

@@ -79,6 +79,11 @@ void Store::resize_window(std::size_t bytes) {
   window_ = std::move(window);
 }
 
+void Store::skew_slots_from(std::size_t least_bytes) {
+  const Lock lock(mutex_);
+  least_skewed_bytes_ = least_bytes;
+}
+
 void Store::occupy(const Homes& homes) {
   Homes moves;
   std::ranges::copy_if(homes, std::back_inserter(moves), [this](const auto& target) {

@@ -20,7 +20,7 @@ Store::Route Store::open(ExtentId id, bool write) {
   // A leased slot is changed where it is, so that its holder never sees a stale value.
   if (extent.slot_current && (extent.dirty || extent.leases > 0)) {
     if (write) extent.dirty = true;
-    return {slot_of(extent), slot_of(extent)};
+    return {extent.slot_place(), extent.slot_place()};
   }
   if (!write) return {readable_home(extent), {}};
   drop_slot(extent);

@@ -114,6 +114,23 @@ def test_a_long_prompt_reads_each_expert_once_through_a_tiny_cache(tmp_path):
     assert_same_weights(model, plain, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("kind", ["mixtral", "granitemoe", "llama"])
+def test_large_weights_are_read_in_place_whatever_their_alignment(kind, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 260, "num_local_experts": 4, "vocab_size": 99}
+    settings = (
+        ROUTED
+        | sizes
+        | {"initializer_range": 0.1, "num_hidden_layers": 8 if kind == "llama" else 2}
+    )
+    plain = saved(tmp_path, kind, settings, "cpu")
+    model = overspill.load(tmp_path / kind, device="cpu", ram="7MiB")
+    assert_generates_alike(model, plain, prompts("cpu") % 99)
+    with torch.no_grad():
+        for parameter in (*model.parameters(), *plain.parameters()):
+            parameter.mul_(0.9)
+    assert_generates_alike(model, plain, prompts("cpu") % 99)
+
+
 def test_experts_that_are_cached_are_not_read_again(device, tmp_path):
     saved(tmp_path, "olmoe", MIXTURES["olmoe"] | {"tie_word_embeddings": True}, device)
     model = overspill.load(tmp_path / "olmoe", **budgets(device, 3 * 2**20))
@@ -199,7 +216,8 @@ def test_a_dense_model_moves_what_does_not_fit_and_never_its_embeddings(tied, de
     report, tier = overspill.report(model), "ram" if device == "cpu" else "gpu"
     resident = report.placement_bytes["weights"][tier]
     # The rest is staging, the window, and the padding of small weights to pages.
-    assert resident > 0.65 * report.budget_bytes[tier]
+    layer_bytes = sum(p.nbytes for p in plain.model.layers[0].parameters())
+    assert report.budget_bytes[tier] - resident < 2**16 + 2 * layer_bytes + 49 * 4096
     absent = sum(p.nbytes for p in plain.parameters()) - (not tied) * 2000 * WIDTH * 4 - resident
     # Such small reads lose a quarter to alignment. A batch shares each pass.
     assert 0.95 * absent < (moved(model, key) - before) / 10 < 1.4 * absent

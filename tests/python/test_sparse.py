@@ -181,7 +181,15 @@ def test_the_command_takes_a_pack(kind, tmp_path):
     pack_of(plain, tmp_path)
     words = hf.AutoTokenizer.from_pretrained(tmp_path / "model")("the fjord", return_tensors="pt")
     expected = plain.generate(words.input_ids, max_new_tokens=5, do_sample=False)[0].tolist()
-    flags = tmp_path / "pack", "--prompt", "the fjord", "--max-new-tokens", 5, "--device", "cpu"
+    flags = (
+        str(tmp_path / "pack"),
+        "--prompt",
+        "the fjord",
+        "--max-new-tokens",
+        "5",
+        "--device",
+        "cpu",
+    )
     result = result_of(command("generate", *flags, "--sparse", "exact", "--json"))
     assert result["token_ids"] == expected[1 if kind == "t5" else words.input_ids.shape[1] :]
     assert (

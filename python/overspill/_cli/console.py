@@ -23,6 +23,7 @@ def say(message: str) -> None:
 def saying_warnings() -> Iterator[None]:
     """As sentences, without the line of code that gave them."""
     with warnings.catch_warnings():
+        warnings.filterwarnings("default", category=UserWarning, module="overspill")
         warnings.showwarning = lambda message, *_, **__: say(str(message))
         yield
 

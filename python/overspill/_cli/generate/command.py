@@ -59,6 +59,8 @@ def run_generation(settings: GenerateSettings, screen: TextIO | None) -> Generat
         elif sources.main.template is None:
             say("This model has no chat template, so it continues what you write.")
 
+    # cuDNN plans its attention anew for each length, which can take longer than the token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     torch.manual_seed(0)  # For random weights.
     models = sources.load()
     writer = Writer(models, sources.main.tokenizer, sources.context, settings, screen)

@@ -1,0 +1,148 @@
+"""Each technique's share of sparse decoding: bytes and milliseconds a token, in one budget.
+
+    python benchmarks/sparse_speed.py PACK
+
+The budget is the weights outside the feed-forward layers plus a third of those inside, predictors
+included. An encoder counts for neither, since it runs once for a prompt. Each row runs in its own
+process, and reads with direct I/O. The model must also fit in memory, for the reference.
+"""
+
+import argparse
+import concurrent.futures
+import itertools
+import json
+import multiprocessing
+import os
+import statistics
+import time
+import warnings
+from pathlib import Path
+
+import decode_limits
+import drive
+
+PROMPT = (
+    "translate English to French: The harbour froze early that winter, and the boats stayed where "
+    "they were until April. Nobody in the village could remember a colder year, although the "
+    "oldest of the fishermen said that his father had once walked across the bay to buy flour, "
+    "and had come home the same evening with a sledge."
+)
+NAIVE_BYTES = 96 * 2**20
+# The mode, and the techniques that it goes without.
+ROWS = {
+    "in memory": (None, ""),
+    "naive": ("off", ""),
+    "part resident": ("off", ""),
+    "exact": ("exact", ""),
+    "with predictor": ("predicted", "window,bundling"),
+    "with window": ("predicted", "bundling"),
+    "with bundling": ("predicted", ""),
+}
+
+
+def plain_model(folder):
+    import transformers
+
+    from overspill._pack import read_pack
+
+    pack = read_pack(folder)
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+    return kind.from_pretrained(pack.source, revision=pack.revision, dtype=pack.dtype), pack
+
+
+def budget_of(folder):
+    model, pack = plain_model(folder)
+    used = set(model.get_decoder().parameters()) | set(model.get_output_embeddings().parameters())
+    inside = sum(layer.neurons * layer.vectors * layer.width for layer in pack.layers)
+    inside *= pack.dtype.itemsize
+    return sum(p.nbytes for p in used) - inside + inside // 3, pack.records_path
+
+
+def decode(row, folder, budget, args):
+    mode, os.environ["OVERSPILL_SPARSE_WITHOUT"] = ROWS[row]
+    import torch
+    import transformers
+
+    import overspill
+
+    warnings.filterwarnings("ignore", "Predicted sparsity")
+    if mode is None:
+        model = plain_model(folder)[0]
+    else:
+        ram = NAIVE_BYTES if row == "naive" else budget
+        model = overspill.load(folder, sparse=mode, device="cpu", ram=ram)
+    marks = []
+
+    def mark(*_):
+        read = overspill.report(model).moved_bytes["disk_read"] if mode else 0
+        marks.append((time.perf_counter(), read, drive.kernel_counters()["read"]))
+
+    model.register_forward_hook(mark)
+    tokens = min(args.tokens, 10) if row == "naive" else args.tokens
+    outputs = model.generate(
+        **transformers.AutoTokenizer.from_pretrained(folder)(args.prompt, return_tensors="pt"),
+        do_sample=False,
+        min_new_tokens=tokens,
+        max_new_tokens=tokens,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    seconds = [after[0] - before[0] for before, after in itertools.pairwise(marks)]
+    return {
+        "row": row,
+        "seconds": seconds,
+        "bytes": (marks[-1][1] - marks[0][1]) / len(seconds),
+        "kernel_bytes": (marks[-1][2] - marks[0][2]) / len(seconds),
+        "token_ids": outputs.sequences[0, -tokens:].tolist(),
+        "logits": torch.cat(outputs.logits).numpy(),
+        "report": overspill.report(model).to_dict() if mode else None,
+    }
+
+
+def in_process(function, *arguments):
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def agreement(result, reference):
+    pairs = list(zip(result["token_ids"], reference["token_ids"], strict=False))
+    same = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    compared = min(same + 1, len(pairs))
+    largest = abs(result["logits"][:compared] - reference["logits"][:compared]).max()
+    return f"first {same} of {len(pairs)} tokens, logits within {largest:.1e}"
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("pack")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--prompt", default=PROMPT)
+    parser.add_argument("--out", type=Path, help="a JSON Lines file to add the results to")
+    args = parser.parse_args()
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    budget, records = in_process(budget_of, args.pack)
+    reference = None
+    for row in args.rows:
+        result = in_process(decode, row, args.pack, budget, args)
+        reference = result if row == "in memory" else reference
+        milliseconds = [1000 * each for each in result["seconds"]]
+        print(
+            f"{row:15} {result['bytes'] / 1e6:7.1f} MB a token (kernel "
+            f"{result['kernel_bytes'] / 1e6:.1f})  {statistics.fmean(milliseconds):6.1f} ms "
+            f"(median {statistics.median(milliseconds):.1f}, {min(milliseconds):.1f} to "
+            f"{max(milliseconds):.1f})  {agreement(result, reference) if reference else ''}",
+            flush=True,
+        )
+        if args.out:
+            with args.out.open("a") as file:
+                print(json.dumps(result | {"logits": None}), file=file)
+    rate = decode_limits.disk_rate([Path(records)])
+    print(f"Budget: {budget / 2**20:.0f} MiB. The disk reads {rate / 1e9:.2f} GB/s in sequence.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+// Reading the user's files, which are rarely aligned. Whole pages are read into staging and the
+// values taken from there, unless their target lies as far into a page as they do.
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "base/bytes.h"
+#include "store/mover.h"
+
+namespace overspill {
+namespace {
+
+// Plans the reads of one transfer. Positions count the transfer's elements.
+class SourceReads {
+ public:
+  SourceReads(const Transfer& transfer, std::size_t buffer_bytes)
+      : transfer_(transfer),
+        dtype_(transfer.from.source->dtype),
+        elements_(transfer.bytes / size_of(dtype_)),
+        buffer_bytes_(buffer_bytes) {
+    std::size_t skip = transfer.from.offset / size_of(dtype_);
+    std::size_t position = 0;
+    for (const Source::Range& range : transfer.from.source->ranges) {
+      const std::size_t skipped = std::min(skip, range.elements);
+      const std::size_t count = std::min(range.elements - skipped, elements_ - position);
+      if (count > 0) add(slice(range, skipped, count), position);
+      skip -= skipped;
+      position += count;
+    }
+  }
+
+  std::vector<DiskRequest> direct;
+  std::vector<std::pair<Source::Range, Transfer>> staged;
+
+ private:
+  static Source::Range slice(Source::Range range, std::size_t first, std::size_t count) {
+    range.offset_bytes += first * size_of(range.dtype);
+    range.elements = count;
+    return range;
+  }
+
+  void add(const Source::Range& range, std::size_t position) {
+    const std::size_t element_bytes = size_of(dtype_);
+    std::byte* to = transfer_.to.data + position * element_bytes;
+    const std::uint64_t begin = range.offset_bytes;
+    const std::uint64_t end = begin + range.elements * element_bytes;
+    // A page that two ranges share cannot be read over.
+    const std::uint64_t low = position == 0 ? round_down(begin, kPageBytes) : padded(begin);
+    const std::uint64_t high =
+        position + range.elements == elements_ ? padded(end) : round_down(end, kPageBytes);
+    if (transfer_.to.kind != Place::Kind::kSkewed || range.dtype != dtype_ || low >= high ||
+        begin % element_bytes != 0 ||
+        reinterpret_cast<std::uintptr_t>(to) % kPageBytes != begin % kPageBytes) {
+      return stage(range, position);
+    }
+    direct.push_back({range.file.get(), false, to + static_cast<std::ptrdiff_t>(low - begin),
+                      high - low, low, saturating_sub(high, end)});
+    const std::size_t tail = saturating_sub(end, high) / element_bytes;
+    stage(slice(range, 0, saturating_sub(low, begin) / element_bytes), position);
+    stage(slice(range, range.elements - tail, tail), position + range.elements - tail);
+  }
+
+  void stage(const Source::Range& range, std::size_t position) {
+    // A conversion keeps the buffer's second half for its output.
+    const std::size_t step = range.dtype == dtype_
+                                 ? (buffer_bytes_ - kPageBytes) / size_of(dtype_)
+                                 : (buffer_bytes_ / 2 - kPageBytes) / size_of(DType::kFloat32);
+    for (std::size_t at = 0; at < range.elements; at += step) {
+      const std::size_t count = std::min(step, range.elements - at);
+      staged.emplace_back(slice(range, at, count), transfer_.part((position + at) * size_of(dtype_),
+                                                                  count * size_of(dtype_)));
+    }
+  }
+
+  const Transfer& transfer_;
+  DType dtype_;
+  std::size_t elements_;
+  std::size_t buffer_bytes_;
+};
+
+}  // namespace
+
+std::size_t Source::skew_at(std::uint64_t offset) const {
+  for (const Range& range : ranges) {
+    const std::size_t bytes = range.elements * size_of(dtype);
+    if (offset < bytes) {
+      const bool is_usable = range.dtype == dtype && range.offset_bytes % size_of(dtype) == 0;
+      return is_usable ? (range.offset_bytes + offset) % kPageBytes : 0;
+    }
+    offset -= bytes;
+  }
+  return 0;
+}
+
+void Mover::copy_from_source(const Transfer& transfer, Done done) {
+  SourceReads reads(transfer, staging_.buffer_bytes());
+  const Done piece_done = after_all(reads.direct.size() + reads.staged.size(), std::move(done));
+  for (auto& piece : reads.staged) {
+    with_buffer(
+        transfer.priority,
+        [this, dtype = transfer.from.source->dtype, piece = std::move(piece)](std::byte* buffer,
+                                                                              Done read) {
+          read_source_piece(piece.first, dtype, piece.second, buffer, std::move(read));
+        },
+        piece_done);
+  }
+  for (const DiskRequest& request : reads.direct) {
+    disk_.submit(
+        request, transfer.priority,
+        machine_.recorder().track(Lane::kDiskRead, transfer.name, request.bytes, piece_done));
+  }
+}
+
+void Mover::read_source_piece(const Source::Range& range, DType dtype, const Transfer& piece,
+                              std::byte* buffer, Done done) {
+  const std::size_t skew = range.offset_bytes % kPageBytes;
+  const std::size_t needed = skew + range.elements * size_of(range.dtype);
+  Transfer out = piece;
+  out.from = Place::staging(buffer + skew);
+
+  std::function<void(Done)> deliver = [this, out](Done next) {
+    copy_directly(out, std::move(next));
+  };
+  if (range.dtype != dtype) {
+    out.from = Place::staging(buffer + staging_.buffer_bytes() / 2);
+    deliver = [this, out, range, dtype, values = buffer + skew](Done next) {
+      machine_.workers().submit([this, out, range, dtype, values, next = std::move(next)] {
+        machine_.kernels().convert(dtype, out.from.data, range.dtype, values, range.elements);
+        copy_directly(out, next);
+      });
+    };
+  }
+  disk_.submit({range.file.get(), false, buffer, padded(needed), range.offset_bytes - skew,
+                padded(needed) - needed},
+               piece.priority,
+               machine_.recorder().track(Lane::kDiskRead, piece.name, padded(needed),
+                                         then(std::move(deliver), std::move(done))));
+}
+
+}  // namespace overspill
