@@ -47,8 +47,10 @@ add_library(overspill STATIC
   src/engine/optimizer.cc
   src/engine/pack_trial.cc
   src/engine/passes.cc
+  src/engine/prefetching.cc
   src/engine/records.cc
   src/engine/reporting.cc
+  src/engine/tensor_store.cc
   src/engine/tiers.cc
   src/io/backend.cc
   src/io/disk_queue.cc
@@ -86,17 +88,23 @@ add_library(overspill STATIC
   src/store/store_reservations.cc
   src/trace/diagnosis.cc
   src/trace/recorder.cc
-  src/trace/timeline.cc)
+  src/trace/timeline.cc
+  src/trace/watch.cc)
 add_library(overspill::overspill ALIAS overspill)
 # Most of the compile time is the standard headers, which this way are read four times in all.
 set_target_properties(overspill PROPERTIES UNITY_BUILD ${OVERSPILL_UNITY} UNITY_BUILD_BATCH_SIZE 13)
-target_include_directories(overspill PUBLIC include PRIVATE src)
+target_include_directories(overspill
+  PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE src)
 target_compile_options(overspill PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(overspill PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 include(cmake/CpuKernels.cmake)
 include(cmake/Uring.cmake)
 include(cmake/Cuda.cmake)
+# A wheel holds only the extension.
+if(NOT SKBUILD)
+  include(cmake/Install.cmake)
+endif()
 
 if(OVERSPILL_PYTHON)
   add_subdirectory(bindings)

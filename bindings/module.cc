@@ -91,6 +91,10 @@ void bind_values(nb::module_& module) {
       .def(nb::init<ParameterId, AdamWStep, std::uint64_t, Address, Address, bool>());
   nb::class_<Report>(module, "Report")
       .def_ro("wall_seconds", &Report::wall_seconds)
+      .def_ro("compute_seconds", &Report::compute_seconds)
+      .def_ro("rates", &Report::rates)
+      .def_ro("ceilings", &Report::ceilings)
+      .def_ro("cause", &Report::cause)
       .def_ro("budget_bytes", &Report::budget_bytes)
       .def_ro("peak_bytes", &Report::peak_bytes)
       .def_ro("placement_bytes", &Report::placement_bytes)
@@ -178,7 +182,9 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
       .def("is_resident", &Engine::is_resident, NoGil())
       .def("state_bytes", &Engine::state_bytes, NoGil())
       .def("trim", &Engine::trim, NoGil())
-      .def("report", &Engine::report, NoGil())
+      .def("report", &Engine::report, nb::arg("ceilings") = Rates(), NoGil())
+      .def("is_losing_time", &Engine::is_losing_time, NoGil())
+      .def("warning", &Engine::warning, NoGil())
       .def("start_trace", &Engine::start_trace, NoGil())
       .def("stop_trace", &Engine::stop_trace, NoGil());
 }
@@ -196,6 +202,7 @@ NB_MODULE(_native, module) {
   overspill::bindings::bind_checkpoints(module, engine);
   overspill::bindings::bind_decoding(module, engine);
   overspill::bindings::bind_checksums(module);
+  overspill::bindings::bind_counter_costs(module);
   overspill::bindings::bind_loss_kernels(module);
   module.def("format_bytes", overspill::format_bytes);
   module.def("move_to_snapshot", overspill::bindings::move_out_of_ram,

@@ -109,6 +109,8 @@ class Engine {
   // Blocks until the weights are resident and up to date, and starts fetching what should follow.
   // While the engine decodes, a weight that is read in parts gets a null lease.
   std::vector<Lease> fetch_block(std::size_t block, Context context);
+  // Starts fetching these blocks, soonest first, in place of what was forecast.
+  void prefetch_blocks(std::span<const std::size_t> blocks);
   // Asking for all of such a weight ends the decoding. If there is still no room for it, a reader
   // gets a null lease, and should take a snapshot.
   Lease fetch_weight(ParameterId id, Access access, Context context);
@@ -186,7 +188,12 @@ class Engine {
   // Frees the memory that tensors pass through, until it is next needed.
   void trim();
 
-  [[nodiscard]] Report report() const;
+  // `ceilings` are the machine's best rates, as far as they are known.
+  [[nodiscard]] Report report(const Rates& ceilings = {}) const;
+  // To be called at each pass and step. It is cheap, and says whether to ask for a `warning`.
+  bool is_losing_time();
+  // What the run is losing time to, if that is avoidable. Only one call ever returns any text.
+  std::string warning(const Rates& ceilings);
   void start_trace();
   // Waits for background work, and returns the timeline as JSON that Perfetto opens.
   std::string stop_trace(Stream stream);

@@ -7,6 +7,10 @@
 
 namespace overspill {
 
+// Bytes a second for disk_read, disk_write, to_device and from_device, and parameters a second for
+// host_update. What is not known is left out.
+using Rates = std::map<std::string, double>;
+
 // What an engine has held, moved and waited for since it was made.
 struct Report {
   // From the first use of a weight to the last.
@@ -25,6 +29,14 @@ struct Report {
   // "compute", or the cause of the most stalling if stalls are a tenth of the time or more.
   std::string bottleneck;
   std::vector<std::string> advice;
+  // The wall time less the stalls, so it includes whatever else the caller does.
+  double compute_seconds = 0;
+  // What each resource achieved while it was busy, and the best that it is known to do.
+  Rates rates;
+  Rates ceilings;
+  // Why there is a bottleneck: none, no_pinning, slow_disk, no_room_to_prefetch,
+  // unpredictable_order, small_batch, small_budget or model_too_large.
+  std::string cause;
 };
 
 }  // namespace overspill

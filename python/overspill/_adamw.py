@@ -13,6 +13,7 @@ from . import _interop as interop
 from . import _native
 from . import _torch_private as private
 from ._finite import all_finite
+from ._lost_time import warn_of_lost_time
 from ._native import Engine, Error
 from ._optimizer_state import (
     EXTRA,
@@ -100,6 +101,8 @@ class AdamW(torch.optim.Optimizer):
                 self._step_in_pytorch(parameter, *each)
         for engine, parameters in by_engine.items():
             self._step_engine(engine, parameters, work)
+        for engine in by_engine:
+            warn_of_lost_time(engine)
         return loss
 
     def _step_engine(

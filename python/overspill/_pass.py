@@ -10,6 +10,7 @@ from . import _gpu_memory as gpu_memory
 from . import _native
 from . import _torch_private as private
 from ._activations import offloading_checkpoint_inputs
+from ._lost_time import warn_of_lost_time
 from ._runtime import Runtime
 
 
@@ -33,6 +34,7 @@ class ForwardPass:
     def _begin(self, inputs: Any) -> contextlib.ExitStack:
         engine, device = self._runtime.engine, self._runtime.device
         if not private.in_backward():
+            warn_of_lost_time(engine)
             self._runtime.begin_use()
             if self._times_run_out != gpu_memory.times_run_out():
                 self._times_run_out = gpu_memory.times_run_out()

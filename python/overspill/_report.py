@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import _timeline as timeline
 from . import _torch_private as private
+from ._ceilings import known_ceilings
 from ._native import Engine, Error, StorageError, format_bytes
 from ._optimizer_state import host_state_engines
 from ._runtime import find_record
@@ -29,6 +31,10 @@ class Report:
     features: dict[str, str]
     bottleneck: str
     advice: list[str]
+    compute_seconds: float = 0.0
+    rates: dict[str, float] = dataclasses.field(default_factory=dict)
+    ceilings: dict[str, float] = dataclasses.field(default_factory=dict)
+    cause: str = "none"
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -43,20 +49,33 @@ class Report:
         roles = ["weights", "gradients", "optimizer"]
         roles += ["activations"] * any(self.placement_bytes["activations"].values())
         moved = [f"{key} {format_bytes(n)}" for key, n in self.moved_bytes.items() if n]
-        stalls = [f"{key} {s:.2f} s" for key, s in self.stall_seconds.items() if s >= 0.005]
+        stalls = [self._time(key, s) for key, s in self.stall_seconds.items() if s >= 0.005]
+        cause = f" ({self.cause})" * (self.cause != "none")
         using = [f"{key} {value}" for key, value in self.features.items()]
         lines = [
-            f"overspill report: {self.wall_seconds:.1f} s, bottleneck: {self.bottleneck}",
+            f"overspill report: {self.wall_seconds:.1f} s, bottleneck: {self.bottleneck}{cause}",
             " " * 13 + "".join(f"{tier:>12}" for tier in tiers),
             *(row(role, self.placement_bytes[role]) for role in roles),
             row("peak", self.peak_bytes),
             row("budget", self.budget_bytes),
             f"  moved      {', '.join(moved) or 'nothing'}",
+            f"  time       {self._time('compute', self.compute_seconds)}",
             f"  stalls     {', '.join(stalls) or 'none'}",
+            *(f"  {'' if i else 'rates':<11}{self._rate(key)}" for i, key in enumerate(self.rates)),
             f"  using      {', '.join(using)}",
             *self.advice,
         ]
         return "\n".join(lines)
+
+    def _time(self, label: str, seconds: float) -> str:
+        share = f" ({seconds / self.wall_seconds:.0%})" if self.wall_seconds else ""
+        return f"{label} {seconds:.2f} s{share}"
+
+    def _rate(self, key: str) -> str:
+        unit = "G parameters/s" if key == "host_update" else "GB/s"
+        rate, ceiling = self.rates[key], self.ceilings.get(key)
+        against = f", {rate / ceiling:.0%} of {ceiling / 1e9:.3g}" if ceiling else ""
+        return f"{key} {rate / 1e9:.3g} {unit}{against}"
 
 
 def _engine_of(model: nn.Module) -> tuple[Engine, torch.device]:
@@ -74,7 +93,7 @@ def report(model: nn.Module) -> Report:
     # The report of a run that failed is still wanted.
     with contextlib.suppress(Error):
         engine.synchronize()
-    measured = engine.report()
+    measured = engine.report(known_ceilings())
     return Report(
         **{field.name: getattr(measured, field.name) for field in dataclasses.fields(Report)}
     )
@@ -82,18 +101,22 @@ def report(model: nn.Module) -> Report:
 
 @contextlib.contextmanager
 def trace(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[None]:
-    """Records a timeline of the enclosed code to `path`, as JSON that Perfetto opens."""
-    engine, device = _engine_of(model)
+    """Records a timeline of the enclosed code to `path`.
 
-    def write(text: str) -> None:
+    It is a picture if the name ends in .png, and otherwise JSON that Perfetto opens.
+    """
+    engine, device = _engine_of(model)
+    encode = timeline.encoder_for(path)
+
+    def write(contents: bytes) -> None:
         try:
-            Path(path).write_text(text, encoding="utf-8")
+            Path(path).write_bytes(contents)
         except OSError as error:
             raise StorageError(f"cannot write the trace to {path}: {error.strerror}") from None
 
-    write("")  # So that a bad path fails before the work.
+    write(b"")  # So that a bad path fails before the work.
     engine.start_trace()
     try:
         yield
     finally:
-        write(engine.stop_trace(private.current_stream(device)))
+        write(encode(engine.stop_trace(private.current_stream(device))))

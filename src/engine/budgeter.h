@@ -32,12 +32,13 @@ class Budgeter {
   // Whether activations should leave the compute tier.
   [[nodiscard]] bool offloads_activations();
 
+  // What is free on the card or ours already, within the process's allowance.
+  [[nodiscard]] std::size_t gpu_room() const;
   [[nodiscard]] bool spills_from_gpu() const { return spills_from_gpu_; }
   GpuShare& gpu_share() { return gpu_share_; }
 
  private:
   [[nodiscard]] bool gpu_is_automatic() const;
-  [[nodiscard]] std::size_t gpu_room() const;
 
   const Machine& machine_;
   const Allocator& allocator_;

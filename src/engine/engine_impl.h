@@ -10,6 +10,8 @@
 #include "overspill/engine.h"
 #include "schedule/decoding_switch.h"
 #include "schedule/forecast.h"
+#include "trace/diagnosis.h"
+#include "trace/watch.h"
 
 namespace overspill {
 
@@ -58,6 +60,8 @@ class Engine::Impl : public std::enable_shared_from_this<Impl> {
   // On the timeline, ends the running span of compute and starts one called `name`, if not empty.
   void mark_compute(Stream stream, const std::string& name);
   void note_activity();
+  // The circumstances in which `counters` were counted.
+  Run run_with(const Counters& counters, const Rates& ceilings);
 
   std::vector<Parameter> parameters;
   Tiers tiers;
@@ -67,8 +71,10 @@ class Engine::Impl : public std::enable_shared_from_this<Impl> {
   DecodingSwitch decoding;
   std::size_t requested_table = 0;  // Of the records that are being read.
   Stream requested_stream = 0;
-  double first_activity = 0;
+  std::optional<Counters> at_first_activity;
   double last_activity = 0;
+  bool has_seen_backward = false;
+  Watch watch;
   std::size_t addend_bytes = 0;  // Since freed memory was last released.
   bool any_source_buffered = false;
   bool backward_has_run = false;  // Since a pass was last concluded.

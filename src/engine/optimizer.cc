@@ -83,7 +83,13 @@ void Engine::step(std::span<const ParameterStep> steps, Stream stream) {
   impl_->uses_at_last_step = impl_->uses;
   impl_->forecast.observe_step();
   store.prefetch(impl_->forecast.next(kForecastLength));
-  if (exposed) store.drain();
+  impl_->note_activity();
+  impl_->tiers.machine().recorder().count_step();
+  if (exposed) {
+    StallMeter meter(impl_->tiers.machine(), stream);
+    store.drain();
+    meter.charge(StallMeter::Reason::kUpdate, "this step");
+  }
   impl_->note_activity();
 }
 

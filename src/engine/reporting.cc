@@ -1,33 +1,101 @@
 // The report and the timeline.
 
+#include <algorithm>
+#include <numeric>
+
 #include "engine/engine_impl.h"
-#include "trace/diagnosis.h"
+#include "memory/footprint.h"
 #include "trace/timeline.h"
 
 namespace overspill {
 namespace {
 
-void add_placement(Report& report, const std::vector<Parameter>& parameters,
-                   const std::vector<ExtentId>& activations, const Store& store) {
-  for (const char* role : {"weights", "gradients", "optimizer", "activations"}) {
-    report.placement_bytes[role] = {{"gpu", 0}, {"ram", 0}, {"disk", 0}};
-  }
-  const auto count = [&](const char* role, ExtentId id) {
-    report.placement_bytes[role][tier_name(store.home(id))] += store.bytes(id);
-  };
+// Calls `visit(role, extent, may_live_on_gpu)` for everything that has a home.
+template <typename Visit>
+void for_each_role(const std::vector<Parameter>& parameters, Tiers& tiers, const Visit& visit) {
   for (const Parameter& parameter : parameters) {
-    if (!parameter.external) count("weights", parameter.weight);
-    if (!parameter.external && parameter.trainable) count("gradients", parameter.gradient);
-    for (const ExtentId id : parameter.state) count("optimizer", id);
+    if (!parameter.external) visit("weights", parameter.weight, true);
+    if (!parameter.external && parameter.trainable) visit("gradients", parameter.gradient, true);
+    for (const ExtentId id : parameter.state) visit("optimizer", id, !parameter.external);
   }
-  for (const ExtentId id : activations) count("activations", id);
+  for (const ExtentId id : tiers.activations().pieces()) visit("activations", id, false);
+}
+
+// What the block that the median streamed byte belongs to needs of the window.
+std::size_t typical_block_bytes(const std::vector<Parameter>& parameters, Tiers& tiers) {
+  std::vector<std::size_t> blocks;
+  for (const auto& block : tiers.blocks()) {
+    std::size_t& bytes = blocks.emplace_back(0);
+    for (const ParameterId id : block) {
+      if (tiers.store().streamed(parameters[id].weight)) bytes += padded(parameters[id].bytes());
+    }
+  }
+  std::ranges::sort(blocks);
+  const std::size_t all = std::accumulate(blocks.begin(), blocks.end(), std::size_t{0});
+  std::size_t typical = 0;
+  for (std::size_t i = 0, below = 0; 2 * below < all; below += blocks[i++]) typical = blocks[i];
+  return typical;
+}
+
+Rates achieved_rates(const Counters& counters) {
+  Rates rates;
+  const auto add = [&](const char* name, Lane lane, std::uint64_t amount) {
+    const double seconds = counters[lane].busy_seconds;
+    if (amount > 0 && seconds > 0) rates[name] = static_cast<double>(amount) / seconds;
+  };
+  add("disk_read", Lane::kDiskRead, counters[Lane::kDiskRead].bytes);
+  add("disk_write", Lane::kDiskWrite, counters[Lane::kDiskWrite].bytes);
+  add("to_device", Lane::kToDevice, counters[Lane::kToDevice].bytes);
+  add("from_device", Lane::kFromDevice, counters[Lane::kFromDevice].bytes);
+  add("host_update", Lane::kUpdate, counters.updated_on_host);
+  return rates;
 }
 
 }  // namespace
 
 void Engine::Impl::note_activity() {
+  if (!at_first_activity) at_first_activity = tiers.machine().recorder().counters();
   last_activity = now_seconds();
-  if (first_activity == 0) first_activity = last_activity;
+  has_seen_backward |= backward_has_run;
+}
+
+Run Engine::Impl::run_with(const Counters& counters, const Rates& ceilings) {
+  Run run{.counters = counters,
+          .ceilings = ceilings,
+          .has_gpu = tiers.machine().gpu() != nullptr,
+          .trains = has_seen_backward || counters.steps > 0,
+          .pinning_refused = tiers.allocator().pinning_refused()};
+  const Store& store = tiers.store();
+  for_each_role(parameters, tiers, [&](const char*, ExtentId id, bool may_live_on_gpu) {
+    const Tier home = store.home(id);
+    if (home == Tier::kDisk) run.ram.spilled_bytes += footprint(Tier::kRam, store.bytes(id));
+    if (run.has_gpu && may_live_on_gpu && home != Tier::kGpu) {
+      run.gpu.spilled_bytes += footprint(Tier::kGpu, store.bytes(id));
+    }
+  });
+  const Allocator::Usage gpu = tiers.allocator().usage(Tier::kGpu);
+  const Allocator::Usage ram = tiers.allocator().usage(Tier::kRam);
+  run.gpu.budget_bytes = gpu.limit_bytes;
+  run.ram.budget_bytes = ram.limit_bytes;
+  run.gpu.whole_bytes = gpu.limit_bytes + run.gpu.spilled_bytes;
+  run.ram.whole_bytes = Staging::budget_leaving(ram.limit_bytes + run.ram.spilled_bytes);
+  // A card that has failed cannot say what it has free, and then nothing is.
+  capture_error([&] {
+    const Supply host = tiers.budgeter().supply(Tier::kRam, {});
+    run.ram.total_bytes = host.total_bytes;
+    run.ram.available_bytes = host.available_bytes;
+    if (!run.has_gpu) return;
+    const Supply card = tiers.budgeter().supply(Tier::kGpu, {});
+    run.gpu.available_bytes = tiers.budgeter().gpu_room();
+    run.gpu.total_bytes =
+        card.total_bytes - saturating_sub(card.available_bytes, run.gpu.available_bytes);
+  });
+  run.window_bytes = tiers.window_bytes();
+  run.block_bytes = typical_block_bytes(parameters, tiers);
+  // The window gets up to half of the room, and wants a block in use and two arriving.
+  run.prefetching_bytes = run.has_gpu ? footprint(Tier::kGpu, 6 * run.block_bytes)
+                                      : Staging::budget_leaving(6 * run.block_bytes);
+  return run;
 }
 
 void Engine::Impl::mark_compute(Stream stream, const std::string& name) {
@@ -42,25 +110,38 @@ void Engine::Impl::mark_compute(Stream stream, const std::string& name) {
   });
 }
 
-Report Engine::report() const {
+Report Engine::report(const Rates& ceilings) const {
   const auto turn = impl_->take_turn();
   Tiers& tiers = impl_->tiers;
-  const Recorder& recorder = tiers.machine().recorder();
+  const Counters all = tiers.machine().recorder().counters();
+  // Loading the model is no part of the run.
+  const Counters first = impl_->at_first_activity.value_or(all);
+  Counters in_use = all.since(first);
+  in_use.seconds = std::max(0.0, impl_->last_activity - first.seconds);
+
   Report report;
-  report.wall_seconds = impl_->last_activity - impl_->first_activity;
+  report.wall_seconds = in_use.seconds;
+  report.compute_seconds = std::max(0.0, in_use.seconds - in_use.stall_seconds());
+  for (std::size_t i = 0; i < kStallNames.size(); ++i) {
+    report.stall_seconds[kStallNames[i]] = in_use.stalls[i];
+  }
+  report.rates = achieved_rates(in_use);
+  report.ceilings = ceilings;
   for (const Tier tier : {Tier::kGpu, Tier::kRam}) {
     report.budget_bytes[tier_name(tier)] = tiers.allocator().usage(tier).limit_bytes;
     report.peak_bytes[tier_name(tier)] = tiers.allocator().usage(tier).peak_bytes;
   }
   report.peak_bytes["disk"] = tiers.scratch().peak_bytes();
-  add_placement(report, impl_->parameters, tiers.activations().pieces(), tiers.store());
-  report.moved_bytes = {{"disk_read", recorder.moved_bytes(Lane::kDiskRead)},
-                        {"disk_written", recorder.moved_bytes(Lane::kDiskWrite)},
-                        {"to_device", recorder.moved_bytes(Lane::kToDevice)},
-                        {"from_device", recorder.moved_bytes(Lane::kFromDevice)}};
-  for (std::size_t i = 0; i < kStallNames.size(); ++i) {
-    report.stall_seconds[kStallNames[i]] = recorder.stall_seconds(static_cast<StallCause>(i));
+  for (const char* role : {"weights", "gradients", "optimizer", "activations"}) {
+    report.placement_bytes[role] = {{"gpu", 0}, {"ram", 0}, {"disk", 0}};
   }
+  for_each_role(impl_->parameters, tiers, [&](const char* role, ExtentId id, bool) {
+    report.placement_bytes[role][tier_name(tiers.store().home(id))] += tiers.store().bytes(id);
+  });
+  report.moved_bytes = {{"disk_read", all[Lane::kDiskRead].bytes},
+                        {"disk_written", all[Lane::kDiskWrite].bytes},
+                        {"to_device", all[Lane::kToDevice].bytes},
+                        {"from_device", all[Lane::kFromDevice].bytes}};
 
   const Gpu* gpu = tiers.machine().gpu();
   const char* pinning = tiers.allocator().pinning_refused() ? "refused" : "yes";
@@ -72,8 +153,18 @@ Report Engine::report() const {
       {"scratch", tiers.scratch().any_in_memory() ? "in RAM" : "on disk"},
       {"sparse", tiers.records().sparse_mode()},
       {"pinned_memory", gpu != nullptr ? pinning : "not needed"}};
-  diagnose(report);
+  diagnose(impl_->run_with(in_use, ceilings), report);
   return report;
+}
+
+bool Engine::is_losing_time() {
+  const auto turn = impl_->take_turn();
+  return impl_->watch.observe(impl_->tiers.machine().recorder().counters());
+}
+
+std::string Engine::warning(const Rates& ceilings) {
+  const auto turn = impl_->take_turn();
+  return impl_->watch.warning(impl_->run_with(impl_->watch.settled(), ceilings));
 }
 
 void Engine::start_trace() {

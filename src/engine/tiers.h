@@ -49,6 +49,7 @@ class Tiers {
   // Whether that leaves the weight to be read in parts, with no room to fetch it whole.
   [[nodiscard]] bool is_read_in_parts(ParameterId id) const { return read_in_parts_[id]; }
   [[nodiscard]] std::size_t state_bytes() const { return state_bytes_; }
+  [[nodiscard]] std::size_t window_bytes() const { return placement_.window_bytes; }
   [[nodiscard]] Caching caching() const { return caching_; }
   Machine& machine() { return machine_; }
   Allocator& allocator() { return allocator_; }

@@ -179,6 +179,7 @@ void Updater::transfer(const std::vector<Transfer>& transfers, Done done) {
 
 void Updater::compute_on_host(const Chunk& chunk, Done done) {
   const AdamWArgs args = chunk.arguments();
+  machine_.recorder().count_update_on_host(args.elements);
   const Done task_done = after_all(ceil_div(args.elements, kTaskElements), std::move(done));
   for (std::size_t begin = 0; begin < args.elements; begin += kTaskElements) {
     const auto task = [this, args, begin, task_done, dtype = chunk.dtype, name = chunk.name] {

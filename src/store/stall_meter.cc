@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 #include <vector>
 
 namespace overspill {
@@ -27,33 +28,24 @@ StallCause cause_of(Lane lane) {
 
 StallMeter::StallMeter(Machine& machine, Stream stream)
     : recorder_(machine.recorder()),
-      since_(now_seconds()),
-      busy_(busy_now()),
+      before_(recorder_.counters()),
       idle_from_(std::make_shared<std::atomic<double>>(std::numeric_limits<double>::infinity())) {
   machine.fence(stream, [idle = idle_from_](const std::exception_ptr&) { *idle = now_seconds(); });
 }
 
-StallMeter::Busy StallMeter::busy_now() const {
-  Busy busy{};
-  for (std::size_t i = 0; i < kLaneCount; ++i)
-    busy[i] = recorder_.busy_seconds(static_cast<Lane>(i));
-  return busy;
-}
-
 void StallMeter::charge(Reason reason, std::string_view name) {
-  const double start = std::max(since_, idle_from_->load());
-  const double end = now_seconds();
-  const Busy busy = busy_now();
-  if (end > start) {
+  const double start = std::max(before_.seconds, idle_from_->load());
+  const Counters now = recorder_.counters();
+  if (now.seconds > start) {
+    // If none was busy meanwhile, the one that the job uses most is the likeliest.
     const Lane busiest = std::ranges::max(suspects(reason), {}, [&](Lane lane) {
-      return busy[static_cast<std::size_t>(lane)] - busy_[static_cast<std::size_t>(lane)];
+      return std::pair(now[lane].busy_seconds - before_[lane].busy_seconds, now[lane].busy_seconds);
     });
     const bool unpredicted = reason == Reason::kUnpredictedLoad;
-    recorder_.add_stall(unpredicted ? StallCause::kUnpredicted : cause_of(busiest), name, start,
-                        end);
+    recorder_.add_stall(unpredicted ? StallCause::kUnpredicted : cause_of(busiest),
+                        reason == Reason::kUpdate, name, start, now.seconds);
   }
-  since_ = end;
-  busy_ = busy;
+  before_ = now;
 }
 
 }  // namespace overspill

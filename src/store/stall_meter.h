@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <memory>
 #include <string_view>
@@ -22,12 +21,8 @@ class StallMeter {
   void charge(Reason reason, std::string_view name);
 
  private:
-  using Busy = std::array<double, kLaneCount>;
-  [[nodiscard]] Busy busy_now() const;
-
   Recorder& recorder_;
-  double since_;
-  Busy busy_;
+  Counters before_;
   std::shared_ptr<std::atomic<double>> idle_from_;
 };
 

@@ -1,6 +1,7 @@
 #include "trace/recorder.h"
 
 #include <chrono>
+#include <numeric>
 #include <utility>
 
 namespace overspill {
@@ -9,30 +10,61 @@ double now_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+double Counters::stall_seconds() const {
+  return std::accumulate(stalls.begin(), stalls.end(), 0.0);
+}
+
+Counters Counters::since(const Counters& earlier) const {
+  Counters change = *this;
+  change.seconds -= earlier.seconds;
+  for (std::size_t i = 0; i < kLaneCount; ++i) {
+    change.lanes[i].bytes -= earlier.lanes[i].bytes;
+    change.lanes[i].requests -= earlier.lanes[i].requests;
+    change.lanes[i].busy_seconds -= earlier.lanes[i].busy_seconds;
+  }
+  change.disk_busy_seconds -= earlier.disk_busy_seconds;
+  for (std::size_t i = 0; i < stalls.size(); ++i) change.stalls[i] -= earlier.stalls[i];
+  change.step_stall_seconds -= earlier.step_stall_seconds;
+  change.steps -= earlier.steps;
+  change.updated_on_host -= earlier.updated_on_host;
+  return change;
+}
+
+void Recorder::Occupancy::enter(double now) {
+  if (outstanding++ == 0) since = now;
+}
+
+double Recorder::Occupancy::leave(double now) { return --outstanding == 0 ? now - since : 0; }
+
 Done Recorder::track(Lane lane, std::string_view name, std::size_t bytes, Done done) {
   const std::scoped_lock lock(mutex_);
   Span span{lane, std::string(recording_ ? name : ""), now_seconds(), 0, bytes};
-  Totals& totals = lanes_[static_cast<std::size_t>(lane)];
-  if (totals.outstanding++ == 0) totals.busy_since = span.start;
-  return [this, &totals, span = std::move(span), done = std::move(done)](std::exception_ptr error) {
+  const bool on_disk = lane == Lane::kDiskRead || lane == Lane::kDiskWrite;
+  lanes_[static_cast<std::size_t>(lane)].enter(span.start);
+  if (on_disk) disk_.enter(span.start);
+  return [this, on_disk, span = std::move(span), done = std::move(done)](std::exception_ptr error) {
     {
       const std::scoped_lock inner(mutex_);
       const double end = now_seconds();
-      if (!error) totals.bytes += span.bytes;
-      if (--totals.outstanding == 0) totals.busy_seconds += end - totals.busy_since;
+      Counters::Work& work = counters_[span.lane];
+      if (!error) work.bytes += span.bytes;
+      ++work.requests;
+      work.busy_seconds += lanes_[static_cast<std::size_t>(span.lane)].leave(end);
+      if (on_disk) counters_.disk_busy_seconds += disk_.leave(end);
       if (recording_ && !span.name.empty()) spans_.emplace_back(span).end = end;
     }
     done(std::move(error));
   };
 }
 
-void Recorder::add_stall(StallCause cause, std::string_view name, double start, double end) {
-  const auto index = static_cast<std::size_t>(cause);
+void Recorder::add_stall(StallCause cause, bool for_step, std::string_view name, double start,
+                         double end) {
   const std::scoped_lock lock(mutex_);
-  stalls_[index] += end - start;
+  counters_[cause] += end - start;
+  if (for_step) counters_.step_stall_seconds += end - start;
   if (!recording_) return;
-  spans_.push_back(
-      {Lane::kStall, std::string(kStallNames[index]).append(": ").append(name), start, end, 0});
+  const std::string label = kStallNames[static_cast<std::size_t>(cause)];
+  spans_.push_back({Lane::kStall, label + ": " + std::string(name), start, end, 0});
 }
 
 void Recorder::add_compute(std::string_view name, double start, double end) {
@@ -40,20 +72,25 @@ void Recorder::add_compute(std::string_view name, double start, double end) {
   if (recording_) spans_.push_back({Lane::kCompute, std::string(name), start, end, 0});
 }
 
-std::uint64_t Recorder::moved_bytes(Lane lane) const {
+void Recorder::count_step() {
   const std::scoped_lock lock(mutex_);
-  return lanes_[static_cast<std::size_t>(lane)].bytes;
+  ++counters_.steps;
 }
 
-double Recorder::busy_seconds(Lane lane) const {
+void Recorder::count_update_on_host(std::size_t elements) {
   const std::scoped_lock lock(mutex_);
-  const Totals& totals = lanes_[static_cast<std::size_t>(lane)];
-  return totals.busy_seconds + (totals.outstanding > 0 ? now_seconds() - totals.busy_since : 0);
+  counters_.updated_on_host += elements;
 }
 
-double Recorder::stall_seconds(StallCause cause) const {
+Counters Recorder::counters() const {
   const std::scoped_lock lock(mutex_);
-  return stalls_[static_cast<std::size_t>(cause)];
+  Counters now = counters_;
+  now.seconds = now_seconds();
+  for (std::size_t i = 0; i < kLaneCount; ++i) {
+    now.lanes[i].busy_seconds += lanes_[i].running(now.seconds);
+  }
+  now.disk_busy_seconds += disk_.running(now.seconds);
+  return now;
 }
 
 void Recorder::start_timeline() {

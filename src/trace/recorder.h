@@ -39,34 +39,62 @@ struct Span {
   std::uint64_t bytes = 0;
 };
 
+// What has been counted up to one moment, or between two.
+struct Counters {
+  struct Work {
+    std::uint64_t bytes = 0;
+    std::uint64_t requests = 0;
+    double busy_seconds = 0;  // With any request outstanding.
+  };
+
+  Work& operator[](Lane lane) { return lanes[static_cast<std::size_t>(lane)]; }
+  const Work& operator[](Lane lane) const { return lanes[static_cast<std::size_t>(lane)]; }
+  double& operator[](StallCause cause) { return stalls[static_cast<std::size_t>(cause)]; }
+  double operator[](StallCause cause) const { return stalls[static_cast<std::size_t>(cause)]; }
+  [[nodiscard]] double stall_seconds() const;
+  [[nodiscard]] Counters since(const Counters& earlier) const;
+
+  double seconds = 0;
+  std::array<Work, kLaneCount> lanes{};
+  double disk_busy_seconds = 0;  // Reading, writing or both.
+  std::array<double, kStallNames.size()> stalls{};
+  double step_stall_seconds = 0;  // The part of the stalls that was a wait for an optimizer step.
+  std::uint64_t steps = 0;
+  std::uint64_t updated_on_host = 0;  // Elements.
+};
+
 // Counters that are always on, and a timeline that is recorded on request. Thread-safe.
 class Recorder {
  public:
   // Counts `lane` as busy from now until the returned callback, which calls `done`, is called.
   Done track(Lane lane, std::string_view name, std::size_t bytes, Done done);
-  void add_stall(StallCause cause, std::string_view name, double start, double end);
+  void add_stall(StallCause cause, bool for_step, std::string_view name, double start, double end);
   void add_compute(std::string_view name, double start, double end);
+  void count_step();
+  void count_update_on_host(std::size_t elements);
 
-  [[nodiscard]] std::uint64_t moved_bytes(Lane lane) const;
-  // The time for which the lane has had any work outstanding.
-  [[nodiscard]] double busy_seconds(Lane lane) const;
-  [[nodiscard]] double stall_seconds(StallCause cause) const;
+  [[nodiscard]] Counters counters() const;
 
   void start_timeline();
   [[nodiscard]] bool recording() const;
   std::vector<Span> stop_timeline();
 
  private:
-  struct Totals {
-    std::uint64_t bytes = 0;
+  // Turns overlapping requests into the time for which there was any.
+  struct Occupancy {
+    void enter(double now);
+    // These return busy time that has not been counted yet.
+    double leave(double now);
+    [[nodiscard]] double running(double now) const { return outstanding > 0 ? now - since : 0; }
+
     std::size_t outstanding = 0;
-    double busy_since = 0;
-    double busy_seconds = 0;
+    double since = 0;
   };
 
   mutable std::mutex mutex_;
-  std::array<Totals, kLaneCount> lanes_{};
-  std::array<double, kStallNames.size()> stalls_{};
+  Counters counters_;
+  std::array<Occupancy, kLaneCount> lanes_{};
+  Occupancy disk_;
   bool recording_ = false;
   std::vector<Span> spans_;
 };

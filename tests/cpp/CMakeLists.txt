@@ -11,6 +11,7 @@ add_executable(engine_tests
   kernels_test.cc
   plan_test.cc
   records_test.cc
+  report_test.cc
   schedule_test.cc
   store_test.cc
   system_test.cc

@@ -84,7 +84,8 @@ void LateGpu::free(std::byte* data) noexcept {
 
 void LateGpu::copy(Direction direction, std::byte* to, const std::byte* from, std::size_t bytes,
                    Done done) {
-  run_late(direction == Direction::kToGpu ? to_gpu_ : from_gpu_, [=] {
+  run_late(direction == Direction::kToGpu ? to_gpu_ : from_gpu_, [=, time = copy_time_] {
+    std::this_thread::sleep_for(time);
     std::memcpy(to, from, bytes);
     done(nullptr);
   });

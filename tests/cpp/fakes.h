@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <atomic>
+#include <chrono>
 #include <filesystem>
 #include <functional>
 #include <map>
@@ -65,6 +66,8 @@ class LateGpu final : public Gpu {
 
   // Queues the caller's own work on the compute stream.
   void launch(std::function<void()> kernel);
+  // Makes each copy over the link take this long. Call it while none is running.
+  void slow_link(std::chrono::milliseconds copy_time) { copy_time_ = copy_time; }
   // Sets how much memory the caller holds, and returns whether the card had room for it.
   bool hold(std::size_t bytes);
 
@@ -87,6 +90,7 @@ class LateGpu final : public Gpu {
   void run_late(ThreadPool& queue, std::function<void()> work);
 
   bool allows_pinning_;
+  std::chrono::milliseconds copy_time_{0};
   std::size_t total_bytes_;
   mutable std::mutex mutex_;
   std::map<std::byte*, std::size_t> allocations_;

@@ -1,8 +1,15 @@
 import json
+import sys
 
+import numpy as np
 import pytest
+import torch
+from matplotlib.image import imread
 
 import overspill
+from overspill._machine import cache
+from overspill._native import Engine
+from overspill._timeline import busy_shares
 from support import llama, mlp, train
 
 
@@ -49,3 +56,74 @@ def test_mistakes_are_named(tmp_path):
     tracing = overspill.trace(overspill.offload(mlp()), tmp_path / "absent" / "trace.json")
     with pytest.raises(overspill.StorageError, match="absent"), tracing:
         pass
+
+
+def test_the_time_adds_up_and_rates_need_no_probe(tight):
+    model = overspill.offload(llama(), **tight)
+    assert "compute 0.00 s" in str(overspill.report(model))
+    train(model)
+    report = overspill.report(model)
+    stalled = sum(report.stall_seconds.values())
+    assert report.compute_seconds + stalled == pytest.approx(report.wall_seconds)
+    assert {"disk_read", "disk_write", "host_update"} <= set(report.rates)
+    assert report.ceilings == {}
+    assert (report.cause == "none") == (report.bottleneck == "compute")
+
+
+def test_rates_are_set_against_what_is_sound_in_the_probe(tight):
+    model = overspill.offload(llama(), **tight)
+    train(model)
+    disk = {"read_bytes_per_second": 7e9, "write_bytes_per_second": "fast"}
+    ram = {"adamw_parameters_per_second": 10**400}
+    cache.keep({"version": cache.VERSION, "disk": disk, "ram": ram, "gpu": None})
+    report = overspill.report(model)
+    assert report.ceilings == {"disk_read": 7e9}
+    assert f"GB/s, {report.rates['disk_read'] / 7e9:.0%} of 7\n" in str(report)
+
+
+def test_the_wait_for_a_step_counts_when_only_the_state_is_offloaded():
+    model = mlp()
+    optimizer = overspill.AdamW(model.parameters())
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    report = overspill.report(model)
+    assert 0 < report.stall_seconds["host_update"] <= report.wall_seconds
+
+
+def test_passes_and_steps_give_the_engines_warning(tight, monkeypatch):
+    """When there is one is decided by the clock, and tested in C++."""
+    model = overspill.offload(mlp(), **tight)
+    optimizer = overspill.AdamW(model.parameters())
+    texts = ["at a step", "", "at a pass"]
+    monkeypatch.setattr(Engine, "is_losing_time", lambda _: True)
+    monkeypatch.setattr(Engine, "warning", lambda *_: texts.pop())
+    inputs = torch.ones(1, next(model.parameters()).shape[1], device=tight["device"])
+    with pytest.warns(UserWarning, match="at a") as caught:
+        (model(inputs) + model(inputs)).sum().backward()
+        optimizer.step()
+    assert [str(each.message) for each in caught] == ["at a pass", "at a step"]
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_png_shows_the_lanes_that_were_busy(tight, tmp_path, trains):
+    model = overspill.offload(llama(), **tight)
+    with overspill.trace(model, tmp_path / "trace.PNG"):
+        if trains:
+            train(model)
+    red, green, blue, _ = np.moveaxis(imread(tmp_path / "trace.PNG", "png"), -1, 0)
+    has_compute, has_disk = (blue - red > 0.3).any(), ((red - blue > 0.3) & (green > 0.5)).any()
+    assert has_compute == has_disk == trains
+
+
+def test_a_lane_is_as_high_as_it_was_busy():
+    spans = [(2.5, 3.0), (0.5, 2.0), (1.0, 1.25), (1.5, 2.25), (4.5, 4.5)]
+    assert busy_shares(spans, np.arange(6.0)) == pytest.approx([0.5, 1, 0.75, 0, 0])
+
+
+def test_a_png_is_refused_at_once_without_matplotlib(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    tracing = overspill.trace(overspill.offload(mlp()), tmp_path / "trace.png")
+    with pytest.raises(overspill.Error, match="plot extra"), tracing:
+        pytest.fail("the work was started")
+    assert not (tmp_path / "trace.png").exists()

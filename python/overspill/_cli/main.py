@@ -54,7 +54,12 @@ Dtype = Annotated[
 RandomWeights = Annotated[
     bool, Option("--random-weights", help="Read only config.json, to try a size.")
 ]
-Trace = Annotated[Path | None, Option(metavar="FILE", help="Write a timeline for Perfetto.")]
+Trace = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE", help="Write a timeline: a picture if FILE is a .png, else for Perfetto."
+    ),
+]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
 
 

@@ -25,7 +25,10 @@ class ModelSettings:
             if isinstance(value, float) and not math.isfinite(value):
                 raise Error(f"--{name.replace('_', '-')} cannot be {value}")
         if self.trace is not None:
+            from .._timeline import encoder_for  # It imports NumPy, which --help should not.
+
             check_writable("--trace", self.trace, self.trace.parent)
+            encoder_for(self.trace)
 
 
 def is_auto(budget: str) -> bool:

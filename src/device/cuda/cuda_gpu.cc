@@ -5,8 +5,10 @@
 #include <utility>
 
 #include "base/bytes.h"
+#include "base/system.h"
 #include "device/cuda/kernel_module.h"
 #include "device/gpu.h"
+#include "overspill/error.h"
 
 namespace overspill {
 
@@ -21,6 +23,12 @@ CUdeviceptr address_of(const std::byte* data) { return reinterpret_cast<CUdevice
 std::size_t blocks_for(std::size_t elements) {
   return std::clamp<std::size_t>(ceil_div(elements, 8 * KernelModule::kThreadsPerBlock), 1,
                                  kMostBlocks);
+}
+
+bool pinning_is_wanted() {
+  const std::string wanted = environment("OVERSPILL_PINNING");
+  if (wanted.empty() || wanted == "on" || wanted == "off") return wanted != "off";
+  throw Error("OVERSPILL_PINNING is '" + wanted + "'. Use on or off.");
 }
 
 class CudaGpu final : public Gpu {
@@ -52,7 +60,7 @@ class CudaGpu final : public Gpu {
 
   bool pin(std::byte* data, std::size_t bytes) override {
     const CudaContext::Scope scope(context_);
-    return cuda_.cuMemHostRegister(data, bytes, 0) == CUDA_SUCCESS;
+    return may_pin_ && cuda_.cuMemHostRegister(data, bytes, 0) == CUDA_SUCCESS;
   }
 
   void unpin(std::byte* data) noexcept override {
@@ -150,6 +158,7 @@ class CudaGpu final : public Gpu {
     return sum;
   }
 
+  bool may_pin_ = pinning_is_wanted();
   CudaContext context_;
   const CudaDriver& cuda_ = context_.driver();
   KernelModule module_{context_};

@@ -1,0 +1,12 @@
+"""Telling the user, unasked, that a run is slower than it need be."""
+
+import warnings
+
+from ._ceilings import known_ceilings
+from ._native import Engine
+
+
+def warn_of_lost_time(engine: Engine) -> None:
+    """For the start of each pass and the end of each step. The engine decides, and does so once."""
+    if engine.is_losing_time() and (text := engine.warning(known_ceilings())):
+        warnings.warn(text, stacklevel=1)  # No one line of the caller's is at fault.
