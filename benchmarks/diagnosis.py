@@ -94,12 +94,13 @@ class Job:
             inputs @ weight
             self.synchronize()
             seconds.append(time.perf_counter() - start)
-        return dataclasses.replace(self, tokens=max(64, round(tokens * wanted / min(seconds))))
+        return dataclasses.replace(self, tokens=max(16, round(tokens * wanted / min(seconds))))
 
 
 def hog_disk(folder: str, request: int, started: Any) -> None:
     """Keeps far more reading in flight than overspill does, for a limited time."""
     requests, end = 64, time.monotonic() + MOST_HOGGING_SECONDS
+    os.nice(19)  # It is to take the drive, and leave the cores.
     with tempfile.NamedTemporaryFile(dir=folder) as named:
         file = os.open(named.name, os.O_RDWR | os.O_DIRECT)
     noise = mmap.mmap(-1, request)
@@ -108,7 +109,9 @@ def hog_disk(folder: str, request: int, started: Any) -> None:
         os.pwritev(file, [noise], index * request)
 
     def read(index: int) -> None:
-        buffer = mmap.mmap(-1, request)
+        buffer = mmap.mmap(-1, request, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            buffer.madvise(mmap.MADV_HUGEPAGE)
         while time.monotonic() < end:
             os.preadv(file, [buffer], index * request)
 
@@ -151,7 +154,9 @@ def plant_all(device: str, folder: str) -> Iterator[dict[str, Any]]:
         )
         cramped = change(healthy, ram=1.25)
     yield outcome("healthy", "none", healthy)
-    yield outcome("too small a batch", "small_batch", change(healthy, tokens=healthy.tokens // 16))
+    yield outcome(
+        "too small a batch", "small_batch", change(healthy, tokens=-(-healthy.tokens // 64))
+    )
     yield outcome("no room to prefetch", "no_room_to_prefetch", cramped)
     if device == "cuda":
         yield outcome("no pinning", "no_pinning", change(healthy, pinning="off"))

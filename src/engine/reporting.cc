@@ -68,17 +68,16 @@ Run Engine::Impl::run_with(const Counters& counters, const Rates& ceilings) {
   const Store& store = tiers.store();
   for_each_role(parameters, tiers, [&](const char*, ExtentId id, bool may_live_on_gpu) {
     const Tier home = store.home(id);
-    if (home == Tier::kDisk) run.ram.spilled_bytes += footprint(Tier::kRam, store.bytes(id));
-    if (run.has_gpu && may_live_on_gpu && home != Tier::kGpu) {
-      run.gpu.spilled_bytes += footprint(Tier::kGpu, store.bytes(id));
-    }
+    const auto count = [&](Run::Memory& memory, Tier tier) {
+      memory.whole_bytes += footprint(tier, store.bytes(id));
+      if (home != tier) memory.spilled_bytes += store.bytes(id);
+    };
+    if (run.has_gpu && may_live_on_gpu) count(run.gpu, Tier::kGpu);
+    if (home != Tier::kGpu) count(run.ram, Tier::kRam);
   });
-  const Allocator::Usage gpu = tiers.allocator().usage(Tier::kGpu);
-  const Allocator::Usage ram = tiers.allocator().usage(Tier::kRam);
-  run.gpu.budget_bytes = gpu.limit_bytes;
-  run.ram.budget_bytes = ram.limit_bytes;
-  run.gpu.whole_bytes = gpu.limit_bytes + run.gpu.spilled_bytes;
-  run.ram.whole_bytes = Staging::budget_leaving(ram.limit_bytes + run.ram.spilled_bytes);
+  run.ram.whole_bytes = Staging::budget_leaving(run.ram.whole_bytes);
+  run.gpu.budget_bytes = tiers.allocator().usage(Tier::kGpu).limit_bytes;
+  run.ram.budget_bytes = tiers.allocator().usage(Tier::kRam).limit_bytes;
   // A card that has failed cannot say what it has free, and then nothing is.
   capture_error([&] {
     const Supply host = tiers.budgeter().supply(Tier::kRam, {});
@@ -92,9 +91,9 @@ Run Engine::Impl::run_with(const Counters& counters, const Rates& ceilings) {
   });
   run.window_bytes = tiers.window_bytes();
   run.block_bytes = typical_block_bytes(parameters, tiers);
-  // The window gets up to half of the room, and wants a block in use and two arriving.
-  run.prefetching_bytes = run.has_gpu ? footprint(Tier::kGpu, 6 * run.block_bytes)
-                                      : Staging::budget_leaving(6 * run.block_bytes);
+  // The window gets up to half of the room, and wants a block in use and one arriving.
+  run.prefetching_bytes = run.has_gpu ? footprint(Tier::kGpu, 4 * run.block_bytes)
+                                      : Staging::budget_leaving(4 * run.block_bytes);
   return run;
 }
 

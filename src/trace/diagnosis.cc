@@ -191,15 +191,19 @@ class Examination {
     const double overlapped = std::max({compute_seconds(), disk_.busy, link_.busy, update_.busy});
     const double saved = std::min(wall_ - overlapped, stalled_ - counters_.step_stall_seconds);
     if (!matters(saved)) return {};
-    const bool is_free = run_.prefetching_bytes <= affordable(memory);
-    return Finding{"no_room_to_prefetch",
-                   "There is no room to prefetch: a block takes " + format_bytes(run_.block_bytes) +
-                       " of the " + format_bytes(run_.window_bytes) +
-                       " that weights pass through, so transfers and compute take turns. Raise " +
-                       (run_.has_gpu ? "gpu" : "ram") + " to " +
-                       format_bytes(run_.prefetching_bytes) +
-                       (is_free ? "" : ", if memory can be freed,") + " for " + gain(saved) + ".",
-                   saved, is_free};
+    const std::uint64_t enough = std::min(run_.prefetching_bytes, memory.whole_bytes);
+    const bool is_free = enough <= affordable(memory);
+    std::string advice = "There is no room to prefetch: a block takes " +
+                         format_bytes(run_.block_bytes) + " of the " +
+                         format_bytes(run_.window_bytes) +
+                         " that weights pass through, so transfers and compute take turns.";
+    // A budget that holds everything is advised further on, with its larger gain.
+    if (enough < memory.whole_bytes || !is_free) {
+      advice += std::string(" Raise ") + (run_.has_gpu ? "gpu" : "ram") + " to " +
+                format_bytes(enough) + (is_free ? "" : ", if memory can be freed,") + " for " +
+                gain(saved) + ".";
+    }
+    return Finding{"no_room_to_prefetch", advice, saved, is_free};
   }
 
   [[nodiscard]] std::optional<Finding> unpredictable_order() const {

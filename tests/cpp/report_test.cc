@@ -122,6 +122,9 @@ TEST(Diagnosis, RoomToPrefetchIsBlamedOnlyIfOverlapWouldHelp) {
   EXPECT_EQ(diagnosed(cramped(decoding(50, 50))).cause, "no_room_to_prefetch");
   EXPECT_THAT(avoidable_loss(cramped(decoding(50, 50))),
               HasSubstr("Raise ram to 6GiB for about 2.0 times"));
+  auto small = cramped(decoding(50, 50));
+  small.ram.whole_bytes = 3 * kGiB;
+  EXPECT_THAT(avoidable_loss(small), HasSubstr("take turns. Raise ram from 1GiB to 3GiB"));
   EXPECT_NE(diagnosed(decoding(50, 50)).cause, "no_room_to_prefetch");
   EXPECT_NE(diagnosed(cramped(decoding(98, 98))).cause, "no_room_to_prefetch");
 }
@@ -243,6 +246,12 @@ TEST(Planted, TooSmallABatch) {
   EXPECT_EQ(report.bottleneck, "link");
   EXPECT_EQ(report.cause, "small_batch");
   EXPECT_NEAR(report.compute_seconds + report.stall_seconds.at("link"), report.wall_seconds, 1e-6);
+}
+
+TEST(Planted, TheBudgetThatIsAdvisedHoldsEverything) {
+  const Report report = report_of({.copy = milliseconds(30)});
+  EXPECT_THAT(report.advice, advises("Raise gpu from 12MiB to 20MiB"));
+  EXPECT_EQ(report_of({.gpu_layers = 10}).placement_bytes["weights"]["ram"], 0);
 }
 
 // ---- TensorStore
