@@ -182,7 +182,7 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
       .def("is_resident", &Engine::is_resident, NoGil())
       .def("state_bytes", &Engine::state_bytes, NoGil())
       .def("trim", &Engine::trim, NoGil())
-      .def("report", &Engine::report, nb::arg("ceilings") = Rates(), NoGil())
+      .def("report", &Engine::report, nb::arg("ceilings") = Report::Rates(), NoGil())
       .def("is_losing_time", &Engine::is_losing_time, NoGil())
       .def("warning", &Engine::warning, NoGil())
       .def("start_trace", &Engine::start_trace, NoGil())

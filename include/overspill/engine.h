@@ -189,11 +189,11 @@ class Engine {
   void trim();
 
   // `ceilings` are the machine's best rates, as far as they are known.
-  [[nodiscard]] Report report(const Rates& ceilings = {}) const;
+  [[nodiscard]] Report report(const Report::Rates& ceilings = {}) const;
   // To be called at each pass and step. It is cheap, and says whether to ask for a `warning`.
   bool is_losing_time();
   // What the run is losing time to, if that is avoidable. Only one call ever returns any text.
-  std::string warning(const Rates& ceilings);
+  std::string warning(const Report::Rates& ceilings);
   void start_trace();
   // Waits for background work, and returns the timeline as JSON that Perfetto opens.
   std::string stop_trace(Stream stream);

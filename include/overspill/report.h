@@ -7,12 +7,12 @@
 
 namespace overspill {
 
-// Bytes a second for disk_read, disk_write, to_device and from_device, and parameters a second for
-// host_update. What is not known is left out.
-using Rates = std::map<std::string, double>;
-
 // What an engine has held, moved and waited for since it was made.
 struct Report {
+  // Bytes a second for disk_read, disk_write, to_device and from_device, and parameters a second
+  // for host_update. What is not known is left out.
+  using Rates = std::map<std::string, double>;
+
   // From the first use of a weight to the last.
   double wall_seconds = 0;
   // By tier: gpu, ram, and for the peak also disk.

@@ -61,7 +61,7 @@ class Engine::Impl : public std::enable_shared_from_this<Impl> {
   void mark_compute(Stream stream, const std::string& name);
   void note_activity();
   // The circumstances in which `counters` were counted.
-  Run run_with(const Counters& counters, const Rates& ceilings);
+  Run run_with(const Counters& counters, const Report::Rates& ceilings);
 
   std::vector<Parameter> parameters;
   Tiers tiers;

@@ -37,8 +37,8 @@ std::size_t typical_block_bytes(const std::vector<Parameter>& parameters, Tiers&
   return typical;
 }
 
-Rates achieved_rates(const Counters& counters) {
-  Rates rates;
+Report::Rates achieved_rates(const Counters& counters) {
+  Report::Rates rates;
   const auto add = [&](const char* name, Lane lane, std::uint64_t amount) {
     const double seconds = counters[lane].busy_seconds;
     if (amount > 0 && seconds > 0) rates[name] = static_cast<double>(amount) / seconds;
@@ -59,7 +59,7 @@ void Engine::Impl::note_activity() {
   has_seen_backward |= backward_has_run;
 }
 
-Run Engine::Impl::run_with(const Counters& counters, const Rates& ceilings) {
+Run Engine::Impl::run_with(const Counters& counters, const Report::Rates& ceilings) {
   Run run{.counters = counters,
           .ceilings = ceilings,
           .has_gpu = tiers.machine().gpu() != nullptr,
@@ -109,7 +109,7 @@ void Engine::Impl::mark_compute(Stream stream, const std::string& name) {
   });
 }
 
-Report Engine::report(const Rates& ceilings) const {
+Report Engine::report(const Report::Rates& ceilings) const {
   const auto turn = impl_->take_turn();
   Tiers& tiers = impl_->tiers;
   const Counters all = tiers.machine().recorder().counters();
@@ -161,7 +161,7 @@ bool Engine::is_losing_time() {
   return impl_->watch.observe(impl_->tiers.machine().recorder().counters());
 }
 
-std::string Engine::warning(const Rates& ceilings) {
+std::string Engine::warning(const Report::Rates& ceilings) {
   const auto turn = impl_->take_turn();
   return impl_->watch.warning(impl_->run_with(impl_->watch.settled(), ceilings));
 }

@@ -144,7 +144,8 @@ class Examination {
     return Finding{"no_pinning",
                    "Memory is not pinned, so copies to and from the GPU take a slower route. "
                    "Pinning would give " +
-                       gain(saved) + ": lower ram to what the system will pin, or raise its limit.",
+                       gain(saved) +
+                       ": lower ram to what the system will pin, and do not set OVERSPILL_PINNING.",
                    saved, true};
   }
 

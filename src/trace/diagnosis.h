@@ -19,7 +19,7 @@ struct Run {
   };
 
   Counters counters{};
-  Rates ceilings{};
+  Report::Rates ceilings{};
   bool has_gpu = false;
   bool trains = false;
   bool pinning_refused = false;
