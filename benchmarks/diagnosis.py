@@ -170,20 +170,21 @@ def plant_all(device: str, folder: str) -> Iterator[dict[str, Any]]:
 def counter_cost(device: str, folder: str) -> dict[str, Any]:
     """Each event of a step, at the cost of timing it alone, as if none overlapped with compute."""
     on_gpu = device == "cuda"
-    hidden, shape = (2048, (4, 2048)) if on_gpu else (512, (1, 256))
-    budgets = {"gpu": "1GiB", "ram": "8GiB"} if on_gpu else {"ram": "256MiB"}
+    hidden, shape = (3072, (4, 2048)) if on_gpu else (512, (1, 256))
+    budgets = {"gpu": "1GiB", "ram": "12GiB"} if on_gpu else {"ram": "160MiB"}
     config = transformers.LlamaConfig(
         vocab_size=4096,
         hidden_size=hidden,
         intermediate_size=3 * hidden,
-        num_hidden_layers=8,
-        num_attention_heads=16,
+        num_hidden_layers=5,
+        num_attention_heads=hidden // 128,
         use_cache=False,
     )
     with torch.device(device):
         dtype = torch.bfloat16 if on_gpu else torch.float32
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
         tokens = torch.randint(config.vocab_size, shape)
+    model.train().gradient_checkpointing_enable({"use_reentrant": False})
     overspill.offload(model, device=device, disk=folder, **budgets)
     optimizer = overspill.AdamW(model.parameters(), 1e-5)
 

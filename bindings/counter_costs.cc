@@ -14,11 +14,13 @@ double seconds_for_each(Machine& machine, const Event& event) {
   constexpr int kEvents = 10000;
   const double start = now_seconds();
   for (int i = 0; i < kEvents; ++i) event();
+  const double seconds = now_seconds() - start;
   machine.synchronize(0);
-  return (now_seconds() - start) / kEvents;
+  return seconds / kEvents;
 }
 
-// Seconds, as if every lease had to wait, and the end of every request woke it.
+// Seconds of the calling thread, as if every lease had to wait, and the end of every request woke
+// it.
 std::map<std::string, double> counter_costs(std::optional<int> gpu) {
   Hardware hardware = Hardware::detect(gpu);
   Machine machine(std::move(hardware.gpu), *hardware.kernels, 1);

@@ -229,7 +229,7 @@ TEST(Planted, ASlowDisk) {
   EXPECT_EQ(report.bottleneck, "disk_read");
   EXPECT_EQ(report.cause, "slow_disk");
   // Four requests at a time, each of at most a layer.
-  EXPECT_LT(report.rates.at("disk_read"), 4 * 256 * kKiB / 0.03);
+  EXPECT_LT(report.rates.at("disk_read"), 4 * (256 * kKiB) / 0.03);
 }
 
 TEST(Planted, NoPinning) { EXPECT_EQ(report_of({.pinning = false}).cause, "no_pinning"); }
