@@ -38,7 +38,7 @@ from overspill._runtime import record_of
 
 MIB = 2**20
 COMPUTE_TO_TRANSFER = 1.5
-MOST_HOGGING_SECONDS = 15
+MOST_HOGGING_SECONDS = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,15 +103,14 @@ def hog_disk(folder: str, request: int, started: Any) -> None:
     os.nice(19)  # It is to take the drive, and leave the cores.
     with tempfile.NamedTemporaryFile(dir=folder) as named:
         file = os.open(named.name, os.O_RDWR | os.O_DIRECT)
-    noise = mmap.mmap(-1, request)
-    noise.write(random.randbytes(request))
+    buffer = mmap.mmap(-1, request, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+    buffer.write(random.randbytes(request))
     for index in range(requests):
-        os.pwritev(file, [noise], index * request)
+        os.pwritev(file, [buffer], index * request)
 
     def read(index: int) -> None:
-        buffer = mmap.mmap(-1, request, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):
-            buffer.madvise(mmap.MADV_HUGEPAGE)
         while time.monotonic() < end:
             os.preadv(file, [buffer], index * request)
 
@@ -163,7 +162,7 @@ def plant_all(device: str, folder: str) -> Iterator[dict[str, Any]]:
         yield outcome("healthy, from disk", "none", on_disk)
     slow = change(on_disk, steps=1)
     # Reads that go on to a GPU are smaller, and so easier to crowd out.
-    request_bytes = MIB if device == "cuda" else 4 * MIB
+    request_bytes = MIB if device == "cuda" else 16 * MIB
     yield outcome("slow disk", "slow_disk", slow, beside=lambda: busy_disk(folder, request_bytes))
 
 
