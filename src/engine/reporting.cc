@@ -23,10 +23,12 @@ void for_each_role(const std::vector<Parameter>& parameters, Tiers& tiers, const
 
 // What the block that the median streamed byte belongs to needs of the window.
 std::size_t typical_block_bytes(const std::vector<Parameter>& parameters, Tiers& tiers) {
+  const Workload workload = tiers.workload_of(parameters, tiers.decodes());
   std::vector<std::size_t> blocks;
   for (const auto& block : tiers.blocks()) {
     std::size_t& bytes = blocks.emplace_back(0);
     for (const ParameterId id : block) {
+      if (workload.parameters[id].use != Use::kEveryToken) continue;
       if (tiers.store().streamed(parameters[id].weight)) bytes += padded(parameters[id].bytes());
     }
   }
@@ -91,9 +93,11 @@ Run Engine::Impl::run_with(const Counters& counters, const Report::Rates& ceilin
   });
   run.window_bytes = tiers.window_bytes();
   run.block_bytes = typical_block_bytes(parameters, tiers);
-  // The window gets up to half of the room, and wants a block in use and one arriving.
-  run.prefetching_bytes = run.has_gpu ? footprint(Tier::kGpu, 4 * run.block_bytes)
-                                      : Staging::budget_leaving(4 * run.block_bytes);
+  // Decoding plans half a block on its way, and gives the window what it needs. Other passes want a
+  // whole block, and give it no more than half of the room.
+  run.ample_window_bytes = tiers.decodes() ? run.block_bytes * 3 / 2 : run.block_bytes * 2;
+  const std::size_t room = (tiers.decodes() ? 2 : 4) * run.block_bytes;
+  run.prefetching_bytes = run.has_gpu ? footprint(Tier::kGpu, room) : Staging::budget_leaving(room);
   return run;
 }
 

@@ -96,7 +96,8 @@ void PackReader::start(const std::shared_ptr<const Load>& load, std::byte* buffe
     to += run.bytes;
   }
   const Done request_done = after_all(
-      requests.size(), machine_.recorder().track(Lane::kDiskRead, name_, load->bytes, unpack));
+      requests.size(),
+      machine_.recorder().track(Lane::kDiskRead, name_, load->bytes, unpack, requests.size()));
   for (const DiskRequest& request : requests)
     disk_.submit(request, Priority::kDemand, request_done);
 }

@@ -185,7 +185,7 @@ class Examination {
 
   [[nodiscard]] std::optional<Finding> no_room_to_prefetch() const {
     const Run::Memory& memory = compute_memory();
-    if (run_.window_bytes >= 2 * run_.block_bytes ||
+    if (run_.window_bytes >= run_.ample_window_bytes ||
         run_.prefetching_bytes <= memory.budget_bytes) {
       return {};
     }

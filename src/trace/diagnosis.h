@@ -26,7 +26,8 @@ struct Run {
   Memory gpu{};
   Memory ram{};
   std::uint64_t window_bytes = 0;
-  std::uint64_t block_bytes = 0;  // What a typical block takes of the window.
+  std::uint64_t block_bytes = 0;         // What a typical block takes of the window.
+  std::uint64_t ample_window_bytes = 0;  // With this much, the next block can be on its way.
   std::uint64_t prefetching_bytes =
       0;  // A budget on the compute tier that leaves room to prefetch.
 };

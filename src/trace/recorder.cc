@@ -36,19 +36,21 @@ void Recorder::Occupancy::enter(double now) {
 
 double Recorder::Occupancy::leave(double now) { return --outstanding == 0 ? now - since : 0; }
 
-Done Recorder::track(Lane lane, std::string_view name, std::size_t bytes, Done done) {
+Done Recorder::track(Lane lane, std::string_view name, std::size_t bytes, Done done,
+                     std::size_t requests) {
   const std::scoped_lock lock(mutex_);
   Span span{lane, std::string(recording_ ? name : ""), now_seconds(), 0, bytes};
   const bool on_disk = lane == Lane::kDiskRead || lane == Lane::kDiskWrite;
   lanes_[static_cast<std::size_t>(lane)].enter(span.start);
   if (on_disk) disk_.enter(span.start);
-  return [this, on_disk, span = std::move(span), done = std::move(done)](std::exception_ptr error) {
+  return [this, on_disk, requests, span = std::move(span),
+          done = std::move(done)](std::exception_ptr error) {
     {
       const std::scoped_lock inner(mutex_);
       const double end = now_seconds();
       Counters::Work& work = counters_[span.lane];
       if (!error) work.bytes += span.bytes;
-      ++work.requests;
+      work.requests += requests;
       work.busy_seconds += lanes_[static_cast<std::size_t>(span.lane)].leave(end);
       if (on_disk) counters_.disk_busy_seconds += disk_.leave(end);
       if (recording_ && !span.name.empty()) spans_.emplace_back(span).end = end;

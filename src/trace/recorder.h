@@ -67,7 +67,9 @@ struct Counters {
 class Recorder {
  public:
   // Counts `lane` as busy from now until the returned callback, which calls `done`, is called.
-  Done track(Lane lane, std::string_view name, std::size_t bytes, Done done);
+  // The bytes may be scattered over several `requests`.
+  Done track(Lane lane, std::string_view name, std::size_t bytes, Done done,
+             std::size_t requests = 1);
   void add_stall(StallCause cause, bool for_step, std::string_view name, double start, double end);
   void add_compute(std::string_view name, double start, double end);
   void count_step();

@@ -34,6 +34,7 @@ Run decoding(double stalled = 90, double busy = 99) {
   Run run{.ram = {10 * kGiB, 10 * kGiB, 20 * kGiB, 16 * kGiB, 13 * kGiB},
           .window_bytes = 3 * kGiB,
           .block_bytes = kGiB,
+          .ample_window_bytes = 2 * kGiB,
           .prefetching_bytes = 6 * kGiB};
   run.counters.seconds = 100;
   run.counters[StallCause::kDiskRead] = stalled;
