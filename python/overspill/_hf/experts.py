@@ -40,7 +40,7 @@ def stack_names(module: nn.Module) -> tuple[str, str] | None:
     ):
         return None
     names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-    stacks = [private.own_parameters(module).get(name) for name in names]
+    stacks: list[Any] = [private.own_parameters(module).get(name) for name in names]
     if any(stack is None or stack.dim() != 3 for stack in stacks):
         return None
     return names if len({(len(stack), stack.dtype) for stack in stacks}) == 1 else None

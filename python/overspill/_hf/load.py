@@ -59,7 +59,9 @@ def load(
         if kwargs.pop(name, None) is not None:
             raise Error(f"overspill.load takes no {name}: gpu, ram and disk say where weights go")
     pack = read_pack(source) if is_pack(source) else None
-    dtype = interop.resolve_dtype(dtype or kwargs.pop("torch_dtype", None)) or (pack and pack.dtype)
+    dtype = interop.resolve_dtype(dtype or kwargs.pop("torch_dtype", None))
+    if dtype is None and pack is not None:
+        dtype = pack.dtype
     blocks = blocks if blocks is None or isinstance(blocks, str | type) else list(blocks)
     variant, use_safetensors = kwargs.pop("variant", None), kwargs.pop("use_safetensors", None)
     hub = {name: kwargs.pop(name) for name in checkpoint.HUB_ARGUMENTS if name in kwargs}

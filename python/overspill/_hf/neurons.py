@@ -126,7 +126,8 @@ class SparseLayer:
         uses = len(inputs) - (scores <= 0).sum(0, dtype=torch.int32)
         first, up = self._names
         first_bias, up_bias, down_bias = (
-            _bias_of(parent, name) for name in (self._predictor and first, up, self._down_name)
+            _bias_of(parent, name)
+            for name in (first if self._predictor else None, up, self._down_name)
         )
         outputs = torch.zeros_like(inputs)
         self._runtime.engine.apply_neurons(
