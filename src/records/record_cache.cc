@@ -14,7 +14,7 @@ namespace {
 
 // A use counts half as much after this many passes. Going by the last use alone would miss every
 // time once a token needs more records than fit.
-constexpr double kHalfLifePasses = 8;
+constexpr double kHalfLifePasses = 16;
 // Reading further ahead would not help the disk, and would displace records that are in demand.
 constexpr std::size_t kMostAheadBytes = 64 * kMiB;
 constexpr std::size_t kLeastAheadRecords = 8;
