@@ -68,11 +68,16 @@ add_library(overspill STATIC
   src/memory/resident_set.cc
   src/memory/window.cc
   src/optim/updater.cc
+  src/plan/arrangement.cc
   src/plan/budget.cc
+  src/plan/cost.cc
+  src/plan/cost_memory.cc
+  src/plan/cost_time.cc
   src/plan/decoding_placement.cc
   src/plan/gpu_share.cc
   src/plan/placement.cc
   src/plan/sparse_choice.cc
+  src/probe/probe.cc
   src/records/pack_reader.cc
   src/records/record_cache.cc
   src/records/shelf.cc

@@ -10,7 +10,8 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   decoding.cc
   dlpack.cc
   loss_kernels.cc
-  module.cc)
+  module.cc
+  planning.cc)
 target_include_directories(_native PRIVATE ../src)
 target_link_libraries(_native PRIVATE overspill)
 install(TARGETS _native LIBRARY DESTINATION overspill)

@@ -32,5 +32,6 @@ void bind_counter_costs(nb::module_& module);
 void bind_checkpoints(nb::module_& module, nb::class_<Engine> engine);
 void bind_checksums(nb::module_& module);
 void bind_loss_kernels(nb::module_& module);
+void bind_planning(nb::module_& module);
 
 }  // namespace overspill::bindings

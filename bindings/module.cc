@@ -74,6 +74,8 @@ void bind_values(nb::module_& module) {
       .def(nb::init<std::string, std::size_t, DType, std::vector<FileRange>, bool>());
   nb::class_<Budgets>(module, "Budgets")
       .def(nb::init<Limit, Limit, std::vector<std::string>>(), none, none, nb::arg())
+      .def_ro("gpu_bytes", &Budgets::gpu_bytes)
+      .def_ro("ram_bytes", &Budgets::ram_bytes)
       .def_ro("disk_folders", &Budgets::disk_folders);
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def(nb::init<>())
@@ -204,6 +206,7 @@ NB_MODULE(_native, module) {
   overspill::bindings::bind_checksums(module);
   overspill::bindings::bind_counter_costs(module);
   overspill::bindings::bind_loss_kernels(module);
+  overspill::bindings::bind_planning(module);
   module.def("format_bytes", overspill::format_bytes);
   module.def("move_to_snapshot", overspill::bindings::move_out_of_ram,
              overspill::bindings::NoGil());

@@ -20,7 +20,7 @@ def _in_pytorch(logits: torch.Tensor, targets: torch.Tensor, ignored: int) -> to
     return functional.cross_entropy(logits.float(), targets, ignore_index=ignored, reduction="sum")
 
 
-class _Fused(torch.autograd.Function):
+class FusedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any,
@@ -63,7 +63,7 @@ def summed_cross_entropy(logits: torch.Tensor, targets: torch.Tensor, ignored: i
     suits = logits.is_cuda and logits.dtype in DTYPES and logits.numel() > 0
     if not suits or (kernels := _kernels(logits.device.index)) is None:
         return _in_pytorch(logits, targets, ignored)
-    loss: torch.Tensor = _Fused.apply(
+    loss: torch.Tensor = FusedCrossEntropy.apply(
         logits.contiguous(), targets.long().contiguous(), ignored, kernels
     )
     return loss

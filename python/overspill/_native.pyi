@@ -64,6 +64,8 @@ class ParameterSpec:
     ) -> None: ...
 
 class Budgets:
+    gpu_bytes: int | None
+    ram_bytes: int | None
     disk_folders: list[str]
     def __init__(self, gpu: int | None, ram: int | None, disk: Sequence[str], /) -> None: ...
 
@@ -295,3 +297,96 @@ def move_to_snapshot(address: int, count: int, folder: str, /) -> Memory: ...
 def release_mapped_pages(address: int, count: int, /) -> None: ...
 def room_for_a_block(options: EngineOptions, /) -> int: ...
 def parse_bytes(text: str, /) -> int: ...
+
+class Probe:
+    def __init__(
+        self, gpu: int | None, seconds: float, memory_bytes: int, disk_bytes: int, /
+    ) -> None: ...
+    def ram(self) -> dict[str, float]: ...
+    def gpu(self) -> dict[str, float]: ...
+    def disk(self, folders: Sequence[str], /) -> dict[str, float]: ...
+    def random_reads(self) -> dict[int, float]: ...
+    def features(self) -> dict[str, str]: ...
+
+class Supply:
+    total_bytes: int
+    available_bytes: int
+    def __init__(self, total_bytes: int, available_bytes: int, /) -> None: ...
+
+class Capacity:
+    def __init__(
+        self, gpu: Supply | None, ram: Supply, disk: int, process_gpu: int, process_ram: int, /
+    ) -> None: ...
+
+class Rates:
+    disk_read: float
+    disk_write: float
+    host_seconds_per_disk_byte: float
+    ram_copy: float
+    adamw_parameters: float
+    to_gpu: float
+    from_gpu: float
+    both_ways: float
+    host_seconds_per_link_byte: float
+    gpu_copy: float
+    seconds_per_operator: float
+    work: dict[str, dict[float, float]]
+
+class Call(enum.Enum):
+    NONE = 0
+    ROWS = 1
+    BLOCK = 2
+    WEIGHT = 3
+    GRADIENT = 4
+    OFFLOAD = 5
+    RESTORE = 6
+
+class Trace:
+    def __init__(
+        self,
+        tokens: float,
+        stages: Sequence[tuple[Call, int, float, Sequence[tuple[str, float, float, float, bool]]]],
+        activation_bytes: Sequence[int],
+        keeping: Sequence[tuple[int, int]],
+        offloading: Sequence[tuple[int, int]],
+        /,
+    ) -> None: ...
+
+class Job:
+    def __init__(
+        self,
+        parameters: Sequence[ParameterSpec],
+        tensors: Sequence[Sequence[int]],
+        trainable: Sequence[int],
+        options: EngineOptions,
+        moments_dtype: DType,
+        micro_batches: int,
+        stored_dtype: DType | None,
+        loading_bytes: int,
+        /,
+    ) -> None: ...
+
+class Timing:
+    step_seconds: float
+    busy_seconds: dict[str, float]
+    moved_bytes: dict[str, float]
+    bottleneck: str
+
+class Prediction:
+    obstacles: list[str]
+    budget_bytes: dict[str, int]
+    placement_bytes: dict[str, dict[str, int]]
+    peak_bytes: dict[str, int]
+    cache_bytes: dict[str, int]
+    activation_bytes: int
+    timing: Timing
+
+def host_memory() -> Supply: ...
+def usable_cores() -> int: ...
+def default_scratch_folder() -> str: ...
+def free_scratch_bytes(folders: Sequence[str], /) -> int: ...
+def release_freed_memory() -> None: ...
+def predict(
+    job: Job, trace: Trace, capacity: Capacity, rates: Rates, scale: float, /
+) -> Prediction: ...
+def least_budgets(job: Job, capacity: Capacity, block_bytes: int, /) -> dict[str, int]: ...

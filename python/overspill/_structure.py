@@ -14,7 +14,7 @@ from ._runtime import find_record
 
 BlockChoice = Iterable[nn.Module | type[nn.Module] | str] | type[nn.Module] | str
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-_LEAST_TILE_BYTES = 2**20
+LEAST_TILE_BYTES = 2**20
 _PAGE_BYTES = 4096
 
 
@@ -112,7 +112,7 @@ class Parts:
         whole: dict[nn.Parameter, int] = {}
         for name, origin in origins.items():
             parameter = module.get_parameter(name)
-            tile_bytes = max(room // 4, _LEAST_TILE_BYTES) if parameter in oversized else None
+            tile_bytes = max(room // 4, LEAST_TILE_BYTES) if parameter in oversized else None
             self.tiles[name] = []
             for rows in _rows_of_tiles(origin.like, tile_bytes):
                 self.tiles[name].append(Tile(len(self.specs), rows))

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 _Subclass = TypeVar("_Subclass", bound=torch.Tensor)
 
 Operator = torch._ops.OpOverload
+DispatchMode = _python_dispatch.TorchDispatchMode
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -77,6 +78,10 @@ def current_stream(device: torch.device) -> int:
 def on_gpu_out_of_memory(callback: Callable[..., None]) -> None:
     torch.cuda.init()
     torch._C._cuda_attach_out_of_memory_observer(callback)  # type: ignore[attr-defined]
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -9,8 +9,6 @@
 namespace overspill {
 namespace {
 
-std::size_t index_of(Tier tier) { return static_cast<std::size_t>(tier); }
-
 // Calls `visit(parameter, extent, tier)` for each extent that is in use.
 template <typename Visit>
 void for_each_home(const std::vector<Parameter>& parameters, const Placement& placement,
@@ -62,6 +60,7 @@ Workload Tiers::workload_of(const std::vector<Parameter>& parameters, bool for_d
     auto& needs = workload.parameters.emplace_back();
     needs.weight_bytes = parameter.external ? 0 : parameter.bytes();
     needs.gradient_bytes = parameter.trainable ? needs.weight_bytes : 0;
+    needs.can_stay_in_source = !parameter.awaits_weight && parameter.state.empty();
     for (const ExtentId id : parameter.state) needs.state_bytes.push_back(store_.bytes(id));
   }
   if (for_decoding && options_.decoding) describe_decoding(*options_.decoding, workload);
@@ -75,23 +74,10 @@ void Tiers::arrange(const std::vector<Parameter>& parameters, bool for_decoding)
   workload.largest_activation_bytes = workload.decodes ? 0 : activations_.largest_bytes();
   const bool optimizes = std::ranges::any_of(
       parameters, [](const Parameter& parameter) { return !parameter.state.empty(); });
-  const std::size_t staging_bytes = staging_.bytes(optimizes);
-  const std::size_t least_ram = machine_.gpu() != nullptr ? 0 : least_compute_bytes(workload);
   const std::size_t gpu_bytes = budgeter_.budget(Tier::kGpu, parameters, workload);
-  // Staging keeps its first size, even if an automatic budget has shrunk since.
-  const std::size_t ram_bytes =
-      std::max(budgeter_.budget(Tier::kRam, parameters, workload), staging_bytes + least_ram);
-
-  Placement placement = place(workload, gpu_bytes, ram_bytes - staging_bytes);
-  // Scratch's checksums take RAM too.
-  const std::size_t ledger_bytes = round_down(
-      PageLedger::overhead(bytes_needed(parameters, placement)[index_of(Tier::kDisk)]), kPageBytes);
-  if (ledger_bytes > 0) {
-    placement = place(workload, gpu_bytes,
-                      std::max(least_ram, saturating_sub(ram_bytes - staging_bytes, ledger_bytes)));
-  }
-  TierBytes needed = bytes_needed(parameters, placement);
-  needed[index_of(Tier::kRam)] += staging_bytes;
+  auto [placement, ram_bytes, needed] =
+      arrange_within(workload, gpu_bytes, budgeter_.budget(Tier::kRam, parameters, workload),
+                     staging_.bytes(optimizes));
   budgeter_.note_attempt();
   check_room(parameters, needed);
 
@@ -133,23 +119,6 @@ void Tiers::arrange(const std::vector<Parameter>& parameters, bool for_decoding)
     read_in_parts_[id] = workload.parameters[id].use >= Use::kLookedUp &&
                          placement_.parameters[id].weight != machine_.compute_tier();
   }
-}
-
-Tiers::TierBytes Tiers::bytes_needed(const std::vector<Parameter>& parameters,
-                                     const Placement& placement) const {
-  TierBytes needed{};
-  needed[index_of(machine_.compute_tier())] = placement.window_bytes + placement.near_cache_bytes;
-  needed[index_of(Tier::kRam)] += placement.far_cache_bytes;
-  for_each_home(parameters, placement, [&](const Parameter& parameter, ExtentId id, Tier tier) {
-    const bool stays_in_source = !parameter.external && id == parameter.weight &&
-                                 tier == Tier::kDisk && !parameter.awaits_weight &&
-                                 parameter.state.empty();
-    if (!stays_in_source) needed[index_of(tier)] += padded(store_.bytes(id));
-  });
-  for (const Tier tier : placement.activation_pieces) {
-    needed[index_of(tier)] += activations_.piece_bytes();
-  }
-  return needed;
 }
 
 void Tiers::check_room(const std::vector<Parameter>& parameters, TierBytes needed) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <memory>
 #include <vector>
 
@@ -10,6 +9,7 @@
 #include "engine/records.h"
 #include "optim/updater.h"
 #include "overspill/engine.h"
+#include "plan/arrangement.h"
 #include "plan/staging.h"
 #include "store/activation_pool.h"
 #include "store/store.h"
@@ -63,11 +63,7 @@ class Tiers {
   Updater& updater() { return *updater_; }
 
  private:
-  using TierBytes = std::array<std::size_t, 3>;  // By Tier.
-
   Staging settle_staging(const std::vector<Parameter>& parameters);
-  [[nodiscard]] TierBytes bytes_needed(const std::vector<Parameter>& parameters,
-                                       const Placement& placement) const;
   void check_room(const std::vector<Parameter>& parameters, TierBytes needed);
 
   EngineOptions options_;

@@ -22,10 +22,14 @@ std::size_t automatic_percent(Tier tier, const Workload& workload) {
 
 }  // namespace
 
+std::size_t least_budget(Tier tier, const Workload& workload) {
+  const std::size_t in_use = tier == workload.compute_tier ? least_compute_bytes(workload) : 0;
+  return tier == Tier::kRam ? Staging::budget_leaving(in_use) : in_use;
+}
+
 std::size_t settle_budget(Tier tier, std::optional<std::size_t> given, Supply supply,
                           const Workload& workload) {
-  const std::size_t in_use = tier == workload.compute_tier ? least_compute_bytes(workload) : 0;
-  const std::size_t least = tier == Tier::kRam ? Staging::budget_leaving(in_use) : in_use;
+  const std::size_t least = least_budget(tier, workload);
   const std::string name = tier_name(tier);
   const std::string remedy =
       " The smallest budget that works is " + name + "=\"" + format_bytes(least) + "\".";

@@ -14,6 +14,8 @@ struct Supply {
   std::size_t available_bytes = 0;  // Free, or held by this engine already.
 };
 
+std::size_t least_budget(Tier tier, const Workload& workload);
+
 // The budget to use on `tier`: the one given, or a share of what is available that leaves room for
 // activations. Throws BudgetError if the machine has less, or if the workload needs more.
 std::size_t settle_budget(Tier tier, std::optional<std::size_t> given, Supply supply,

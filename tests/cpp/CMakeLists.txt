@@ -4,6 +4,7 @@ add_executable(engine_tests
   fakes.cc
   system_calls.cc
   checksum_test.cc
+  cost_test.cc
   disk_test.cc
   engine_test.cc
   fault_test.cc

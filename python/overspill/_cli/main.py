@@ -14,6 +14,7 @@ from .._native import Error
 from .console import Forgiving, say
 from .generate.settings import GenerateSettings, Sparse
 from .pack.settings import PackSettings
+from .plan.settings import PlanSettings, Task
 from .train.settings import MomentsDtype, Schedule, TrainSettings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -317,6 +318,81 @@ def pack(
 
         result = run_packing(settings)
     print(json.dumps(result.to_dict()) if as_json else result)
+
+
+@app.command()
+def plan(
+    model: Model,
+    task: Annotated[Task, Option(help="What to plan.")] = Task.TRAIN,
+    batch: Annotated[int, Option(min=1, max=2**20, metavar="N", help="Rows in a micro-batch.")] = 1,
+    seq: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=2**24,
+            metavar="N",
+            help="Tokens in a row. In generating, those before the next.",
+            show_default="512",
+        ),
+    ] = None,
+    accum: Annotated[
+        int, Option(min=1, max=2**20, metavar="N", help="Micro-batches in a step.")
+    ] = 1,
+    lora: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=2**12,
+            metavar="RANK",
+            help="Train an adapter of this rank.",
+            show_default="16 with --task lora",
+        ),
+    ] = None,
+    machine: Annotated[
+        str | None,
+        Option(
+            metavar="FILE",
+            help="What overspill probe --json printed, or laptop, desktop or node.",
+            show_default="this one",
+        ),
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw speed against the tokens in a step.")
+    ] = None,
+    dtype: Dtype = None,
+    moments_dtype: Annotated[
+        MomentsDtype, Option(help="Of AdamW's moments.")
+    ] = MomentsDtype.FLOAT32,
+    gradient_checkpointing: Annotated[
+        bool, Option(help="Recompute activations, to save memory.")
+    ] = True,
+    random_weights: Annotated[
+        bool, Option("--random-weights", help="Plan a run that has this flag.")
+    ] = False,
+    gpu: Gpu = "auto",
+    ram: Ram = "auto",
+    disk: Disk = None,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether a job fits, and how fast it would be. It reads only the model's config."""
+    settings = PlanSettings(**_settings_among(locals()), trace=None)
+    with _reporting_mistakes():
+        settings.check()
+        from .plan.command import run_plan
+
+        result = run_plan(settings)
+    print(json.dumps(result.to_dict()) if as_json else result)
+
+
+@app.command()
+def probe(disk: Disk = None, as_json: AsJson = False) -> None:
+    """Measure this machine's disk, memory, link and arithmetic, and keep the result for plans."""
+    with _reporting_mistakes():
+        from .probe import describe, run_probe
+
+        found = run_probe(disk)
+    print(json.dumps(found) if as_json else describe(found))
 
 
 def _settings_among(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
-import torch
-
 from ..._checkpoint import manifest, tree
 from ..._checkpoint.live import FILE_NAME
 from ..._checkpoint.resume import resume
@@ -17,14 +15,13 @@ from ..._checkpoint.save import save
 from ..._hf.sync import sync
 from ..._native import FormatError, StorageError, format_bytes
 from ..console import say
+from . import space
 from .job import Job
 from .progress import Progress
 from .record import Record
-from .settings import MomentsDtype, TrainSettings
+from .settings import TrainSettings
 
 SECONDS_BETWEEN_SAVES = 3600.0
-_SHORT_RUN_STEPS = 100  # Such a run may well end before its first hourly checkpoint.
-_MASTER_EXTRA_BYTES = {torch.bfloat16: 2, torch.float16: 4}
 
 
 class Checkpoints:
@@ -78,11 +75,8 @@ class Checkpoints:
         if self.folder.exists() and not self.folder.is_dir():
             raise StorageError(f"{self.folder} is a file, and checkpoints go there. Move it away.")
         settings, steps = self._settings, progress.steps - progress.step
-        every, size = settings.save_every, _checkpoint_bytes(job, settings)
-        planned = steps if every is None else steps // every if every else 0
-        # The new one is written beside those that are kept.
-        more = max(1, min(planned, settings.keep + 1 - len(self.complete())))
-        needed = max(more * size, (more - 1) * size + 2 * job.saved_bytes)
+        size = space.checkpoint_bytes(job.model, settings)
+        needed = space.needed_with_checkpoints(job.model, settings, steps, len(self.complete()))
         free = shutil.disk_usage(settings.out).free
         if free >= needed or steps == 0:
             return
@@ -90,7 +84,7 @@ class Checkpoints:
             f"checkpoints of {format_bytes(size)} each need {format_bytes(needed)} in "
             f"{settings.out}, which has {format_bytes(free)} free"
         )
-        if planned == 0 or (every is None and steps <= _SHORT_RUN_STEPS):
+        if not space.relies_on_checkpoints(settings, steps):
             say(f"Note: {lack}. If this run is stopped, it may have to start again.")
             return
         raise StorageError(
@@ -123,15 +117,3 @@ class Checkpoints:
 
 def _no_tensor(_: int) -> NoReturn:
     raise ValueError("a record holds no tensors")
-
-
-def _checkpoint_bytes(job: Job, settings: TrainSettings) -> int:
-    moments = 4 if settings.moments_dtype is MomentsDtype.BFLOAT16 else 8
-    total = 0
-    for parameter in job.model.parameters():
-        if parameter.requires_grad:
-            state = moments + _MASTER_EXTRA_BYTES.get(parameter.dtype, 0)
-            total += parameter.nbytes + parameter.numel() * state
-        elif settings.random_weights:
-            total += parameter.nbytes
-    return total

@@ -75,7 +75,7 @@ def run_training(settings: TrainSettings) -> TrainResult:
             settings = earlier_run.with_its_choices(settings, earlier)
         began = earlier.began if earlier else datetime.datetime.now()
         with naming_the_remedy_for_memory(device, _LESS_MEMORY):
-            job = prepare(settings, device, began)
+            job = prepare(settings, device, began, earlier is None)
             marks = identity.of_settings(settings) | identity.of_job(job, settings)
             run = earlier or Record(began, marks, _start(job, settings))
             identity.check_same(run.identity, marks, settings)

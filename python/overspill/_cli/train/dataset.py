@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from ..data.examples import Conversation
 from ..data.files import read_examples
 from ..data.records import Tally
 from ..data.rows import Rows, split
+from ..data.size import SizeEstimate
 from ..language_model import LanguageModel
 from . import folder
 from .settings import TrainSettings
@@ -43,7 +45,7 @@ class DataFiles:
         self._encoder = Encoder(source.tokenizer, source.template)
         self._limits = _limits(settings, source.context)
         paths = [path for path in (settings.data, settings.evaluation) if isinstance(path, Path)]
-        self._counts = {path: self._check(path) for path in paths}
+        self._sizes = {path: self._check(path) for path in paths}
 
     def prepare(self, model: Any) -> Dataset:
         settings, evaluation = self._settings, self._settings.evaluation
@@ -76,22 +78,36 @@ class DataFiles:
         say(f"Held out {count:,} of {len(corpus):,} sequences for evaluation.")
         return Dataset(rows(corpus, count), rows(corpus, count, True), corpus.has_answers)
 
-    def _check(self, path: Path) -> int:
-        """Raises for whatever is wrong with the file, and returns the count of its examples."""
-        count, has_text = 0, False
-        for count, example in enumerate(read_examples(path, self._settings.text_field, Tally()), 1):
+    def estimate_rows(self) -> tuple[int, int]:
+        """How many there will be to train on, and how wide."""
+        settings, size = self._settings, self._sizes[self._settings.data]
+        longest = min(size.longest_conversation, self._limits.conversation)
+        width = settings.seq or max(self._limits.document, longest)
+        count = max(math.ceil(size.tokens / width), 1 if settings.packing else size.examples)
+        held_out = settings.evaluation if isinstance(settings.evaluation, float) else 0
+        width = min(width, max(longest, math.ceil(size.tokens / count), 2))
+        return math.ceil(count * (1 - held_out)), width
+
+    def _check(self, path: Path) -> SizeEstimate:
+        """Raises for whatever is wrong with the file."""
+        size = SizeEstimate(self._encoder)
+        for example in read_examples(path, self._settings.text_field, Tally()):
+            size.examples += 1
             if not isinstance(example, Conversation):
-                has_text |= sum(map(len, example.pieces)) > 0
-            elif count <= _EXAMPLES_TRIED_FIRST or not has_text:
-                has_text |= len(self._encoder.conversation(example)) > 0
-        if not has_text:
+                for piece in example.pieces:
+                    size.add_text(piece)
+            elif size.examples <= _EXAMPLES_TRIED_FIRST or not size.tokens:
+                size.add_conversation(len(self._encoder.conversation(example)))
+            else:
+                size.add_conversation(None)
+        if not size.tokens:
             raise FormatError(f"{path} has no text to train on: it is empty, or has no answers")
-        return count
+        return size
 
     def _tokenize(self, path: Path) -> Corpus:
         tally, where = Tally(), folder.existing_part(self._settings.out)
         examples = read_examples(path, self._settings.text_field, tally)
-        with counting(examples, self._counts[path], "rows tokenized") as counted:
+        with counting(examples, self._sizes[path].examples, "rows tokenized") as counted:
             corpus = Corpus(counted, self._encoder, self._limits, where, tally)
         for line in tally:
             say(line)

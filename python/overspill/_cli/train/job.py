@@ -10,14 +10,16 @@ from ... import _interop as interop
 from ..._adamw import AdamW
 from ..._hf import adapters
 from ..._hf.chunked_loss import chunked_loss
+from ..._hf.recomputing import recompute_activations
+from ..._machine.precision import has_fast_bf16
 from ..._native import Error
 from ..console import say
 from ..extras import require
 from ..language_model import LanguageModel
-from . import folder
+from . import folder, forecast, space
 from .dataset import DataFiles, Dataset
 from .micro_batch import free_bytes
-from .precision import choose_dtype, has_fast_bf16
+from .precision import choose_dtype
 from .settings import TrainSettings
 
 
@@ -28,10 +30,12 @@ class Job:
     tokenizer: Any
     dataset: Dataset
     free_bytes: int  # On the device, before the model was loaded.
-    saved_bytes: int  # Of the weights that are written at the end.
 
 
-def prepare(settings: TrainSettings, device: torch.device, began: datetime.datetime) -> Job:
+def prepare(
+    settings: TrainSettings, device: torch.device, began: datetime.datetime, starts: bool
+) -> Job:
+    """`starts` is false if an earlier run is resumed."""
     asked_dtype = interop.resolve_dtype(settings.dtype)
     if settings.lora:
         require("peft", "lora", "--lora")
@@ -46,23 +50,21 @@ def prepare(settings: TrainSettings, device: torch.device, began: datetime.datet
     dtype, note = choose_dtype(asked_dtype, source.config.dtype, has_fast_bf16(device))
     if note:
         say(note)
+    forecast.announce(settings, source.config, dtype, device, files.estimate_rows(), starts)
     free = free_bytes(device)
     torch.manual_seed(settings.seed)
     offloading = settings.config.offload_arguments if settings.config else {}
     base = source.load(dtype, device, offloading.get("offload_activations", "auto"))
     model = _with_lora(base, settings) if settings.lora else base
     optimizer = _optimizer(model, settings)
-    saved = (p for p in model.parameters() if p.requires_grad or settings.merge)
-    saved_bytes = sum(p.nbytes for p in saved)
-    folder.check_room(settings.out, saved_bytes)
+    folder.check_room(settings.out, space.output_bytes(model, settings))
 
     dataset = files.prepare(model)
     if dataset.has_answers:
         source.stop_at_end_of_answer(base)
-    if settings.gradient_checkpointing and base.supports_gradient_checkpointing:
-        # transformers is renaming this method.
-        getattr(base, "activation_checkpointing_enable", base.gradient_checkpointing_enable)()
-    return Job(chunked_loss(model).train(), optimizer, source.tokenizer, dataset, free, saved_bytes)
+    if settings.gradient_checkpointing:
+        recompute_activations(base)
+    return Job(chunked_loss(model).train(), optimizer, source.tokenizer, dataset, free)
 
 
 def _with_lora(base: Any, settings: TrainSettings) -> Any:

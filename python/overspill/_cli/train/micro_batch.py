@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ... import _interop as interop
-from ... import _native
 from ..._hf.chunked_loss import CHUNK_LOGITS
+from ..._machine import measure
 from ..._report import report
 from ..console import say
 from ..data.batches import collate
@@ -32,23 +31,27 @@ _CLOSE_ENOUGH = 1.1
 
 def free_bytes(device: torch.device) -> int:
     """What this process can have. Ask before the model is loaded."""
-    options = interop.engine_options(device, "auto", "auto", None)
-    if device.type == "cpu":
-        return 2 * _native.room_for_a_block(options)  # That is half of it, within the cgroup.
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return min(options.gpu_allowance_bytes, torch.cuda.mem_get_info(device)[0] + cached)
+    return measure.supply(device).available_bytes
+
+
+def most_rows(
+    device: torch.device, count: int, width: int, settings: TrainSettings
+) -> dict[str, int]:
+    """The limits other than memory, by their reasons, given `count` rows of `width` tokens."""
+    caps = {
+        "a larger one would be no faster": _MOST_TOKENS[device.type] // width,
+        "that is all the data": math.ceil(count / settings.accum),
+    }
+    if settings.steps is None:
+        reason = f"a larger one would leave the run fewer than {FEWEST_STEPS} steps"
+        caps[reason] = int(settings.epochs * count / (settings.accum * FEWEST_STEPS))
+    return caps
 
 
 def choose_batch(model: Any, rows: Rows, settings: TrainSettings, free: int) -> int:
     """Prints the choice and its reason. Gradients and random state are left as they were."""
     device = model.device
-    caps = {
-        "a larger one would be no faster": _MOST_TOKENS[device.type] // rows.widest,
-        "that is all the data": math.ceil(len(rows) / settings.accum),
-    }
-    if settings.steps is None:
-        reason = f"a larger one would leave the run fewer than {FEWEST_STEPS} steps"
-        caps[reason] = int(settings.epochs * len(rows) / (settings.accum * FEWEST_STEPS))
+    caps = most_rows(device, len(rows), rows.widest, settings)
     reason = min(caps, key=lambda each: caps[each])
     most = max(1, caps[reason])
 

@@ -1,0 +1,43 @@
+"""Estimating how many tokens a file holds, from its first examples."""
+
+from .encoding import Encoder
+from .examples import Document
+
+_SAMPLE_CHARACTERS = 1 << 15
+
+
+class SizeEstimate:
+    def __init__(self, encoder: Encoder) -> None:
+        self.examples = 0
+        self.longest_conversation = 0
+        self._encoder = encoder
+        self._text = _Sampled()
+        self._conversations = _Sampled()
+
+    @property
+    def tokens(self) -> float:
+        return self._text.tokens + self._conversations.tokens
+
+    def add_text(self, piece: str) -> None:
+        self._text.units += len(piece)
+        if sample := piece[: _SAMPLE_CHARACTERS - self._text.sampled_units]:
+            self._text.sampled_units += len(sample)
+            self._text.sampled_tokens += sum(
+                map(len, self._encoder.document(Document("", [sample])))
+            )
+
+    def add_conversation(self, tokens: int | None) -> None:
+        """None, if it was not tokenized."""
+        self._conversations.units += 1
+        if tokens is not None:
+            self._conversations.sampled_units += 1
+            self._conversations.sampled_tokens += tokens
+            self.longest_conversation = max(self.longest_conversation, tokens)
+
+
+class _Sampled:
+    units = sampled_units = sampled_tokens = 0
+
+    @property
+    def tokens(self) -> float:
+        return self.units * self.sampled_tokens / max(self.sampled_units, 1)

@@ -1,0 +1,39 @@
+"""What `overspill plan` was asked."""
+
+import dataclasses
+import enum
+from pathlib import Path
+
+from ..._native import Error
+from ..settings import ModelSettings, check_writable
+from ..train.settings import MomentsDtype
+
+_MOST_TOKENS = 2**30
+
+
+class Task(str, enum.Enum):
+    TRAIN = "train"
+    LORA = "lora"
+    GENERATE = "generate"
+
+
+@dataclasses.dataclass(frozen=True)
+class PlanSettings(ModelSettings):
+    task: Task
+    batch: int
+    seq: int | None
+    accum: int
+    lora: int | None
+    machine: str | None
+    plot: Path | None
+    moments_dtype: MomentsDtype
+    gradient_checkpointing: bool
+
+    def check(self) -> None:
+        if self.task is Task.GENERATE and (self.lora or self.accum > 1):
+            raise Error("--lora and --accum are for training, and the task is generate")
+        if self.batch * (self.seq or 1) > _MOST_TOKENS:
+            raise Error(f"--batch times --seq can be at most {_MOST_TOKENS:,}")
+        if self.plot is not None:
+            check_writable("--plot", self.plot, self.plot.parent)
+        super().check()

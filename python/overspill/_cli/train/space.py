@@ -1,0 +1,41 @@
+"""The space that a run's output and checkpoints take. The model may be on the meta device."""
+
+from typing import Any
+
+import torch
+
+from .settings import MomentsDtype, TrainSettings
+
+_SHORT_RUN_STEPS = 100  # Such a run may well end before its first hourly checkpoint.
+_MASTER_EXTRA_BYTES = {torch.bfloat16: 2, torch.float16: 4}
+
+
+def output_bytes(model: Any, settings: TrainSettings) -> int:
+    """Of the weights that are written at the end. Writing them takes up to twice as much."""
+    return sum(p.nbytes for p in model.parameters() if p.requires_grad or settings.merge)
+
+
+def checkpoint_bytes(model: Any, settings: TrainSettings) -> int:
+    moments = 4 if settings.moments_dtype is MomentsDtype.BFLOAT16 else 8
+    total = 0
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            state = moments + _MASTER_EXTRA_BYTES.get(parameter.dtype, 0)
+            total += parameter.nbytes + parameter.numel() * state
+        elif settings.random_weights:
+            total += parameter.nbytes
+    return total
+
+
+def relies_on_checkpoints(settings: TrainSettings, steps: int) -> bool:
+    every = settings.save_every
+    return steps > _SHORT_RUN_STEPS if every is None else 0 < every <= steps
+
+
+def needed_with_checkpoints(model: Any, settings: TrainSettings, steps: int, kept: int) -> int:
+    """For `steps` more, beyond the `kept` checkpoints that exist."""
+    every, size = settings.save_every, checkpoint_bytes(model, settings)
+    planned = steps if every is None else steps // every if every else 0
+    # The new one is written beside those that are kept.
+    more = max(1, min(planned, settings.keep + 1 - kept))
+    return max(more * size, (more - 1) * size + 2 * output_bytes(model, settings))

@@ -1,0 +1,180 @@
+"""Handing a model's shape to the cost model."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from .. import _interop as interop
+from .. import _native
+from .._counts.passes import Counts, count_pass
+from .._hf import adapters
+from .._hf.checkpoint import first_line
+from .._hf.chunked_loss import chunked_loss
+from .._hf.decoding import Decoder
+from .._hf.experts import stack_names
+from .._hf.recomputing import recompute_activations
+from .._machine.description import Machine
+from .._native import FormatError
+from .._origin import Origin
+from .._structure import LEAST_TILE_BYTES, Parts, automatic_blocks
+
+_PAGE_BYTES = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A job, as `overspill train` or `overspill generate` would run it, apart from its batch."""
+
+    config: Any
+    dtype: torch.dtype
+    trains: bool
+    seq: int
+    gpu: interop.Size = "auto"
+    ram: interop.Size = "auto"
+    accum: int = 1
+    lora: int | None = None
+    lora_targets: Sequence[str] = ()
+    moments_dtype: torch.dtype = torch.float32
+    gradient_checkpointing: bool = True
+    offload_activations: interop.Choice = "auto"
+    random_weights: bool = False
+
+
+class Planner:
+    """Reads no weights, and allocates none."""
+
+    def __init__(self, request: Request, machine: Machine) -> None:
+        self.request = request
+        self.machine = machine
+        base = _skeleton(request)
+        named = {
+            name: p
+            for name, p in base.named_parameters()
+            if p.dtype in interop.DTYPES and p.numel() > 0
+        }
+        self._weights = list(named.values())
+        self._whole_bytes, self._tiled_bytes = _bytes_at_a_time(base, request.trains)
+        options = self._options(request.gpu, request.ram)
+        parts = self._parts(base, named, options)
+        self.model = _prepared(base, request)
+        self._job = self._make_job(parts, named, options)
+        # A tiled weight's gradient is made a tile at a time.
+        self._tile_bytes = {
+            p.nbytes: parts.tiles[name][0].of(p).nbytes
+            for name, p in named.items()
+            if len(parts.tiles[name]) > 1
+        }
+        self.counts = functools.cache(self._count)
+        self._trace = functools.cache(lambda batch: self.counts(batch).as_trace(self._tile_bytes))
+
+    def predict(self, batch: int, scale: float = 1) -> _native.Prediction:
+        """`scale` gives the time of a multiple of the batch, and spares counting that afresh."""
+        capacity, rates = self.machine.capacity(), self.machine.rates(self.request.trains)
+        return _native.predict(self._job, self._trace(batch), capacity, rates, scale)
+
+    def least_budgets(self, tiled: bool) -> dict[str, int]:
+        at_a_time = self._tiled_bytes if tiled else self._whole_bytes
+        return _native.least_budgets(self._job, self.machine.capacity(), at_a_time)
+
+    def _count(self, batch: int) -> Counts:
+        device_type = self.machine.device_type
+        return count_pass(self.model, self._weights, device_type, batch, self.request.seq)
+
+    def _options(self, gpu: interop.Size, ram: interop.Size) -> _native.EngineOptions:
+        offloading = self.request.offload_activations
+        options = interop.engine_options(interop.CPU, gpu, ram, None, offloading)
+        if self.machine.gpu is not None:
+            options.gpu, options.gpu_allowance_bytes = 0, self.machine.gpu.available_bytes
+        return options
+
+    def _parts(
+        self, base: nn.Module, named: dict[str, nn.Parameter], options: _native.EngineOptions
+    ) -> Parts:
+        """An automatic RAM budget would look at this machine, and not at the described one."""
+        ram = options.budgets.ram_bytes
+        sized = self._options(
+            self.request.gpu, self.machine.ram.available_bytes // 2 if ram is None else ram
+        )
+        origins = {name: Origin(p, [], p.detach) for name, p in named.items()}
+        parts = Parts(base, origins, sized, None)
+        Decoder(base).describe(parts)
+        options.blocks, options.decoding = sized.blocks, sized.decoding
+        return parts
+
+    def _make_job(
+        self, parts: Parts, named: dict[str, nn.Parameter], options: _native.EngineOptions
+    ) -> _native.Job:
+        request, specs, held = self.request, list(parts.specs), set(self._weights)
+        tensors = [[tile.index_in_engine for tile in parts.tiles[name]] for name in named]
+        pairs = zip(self._weights, tensors, strict=True)
+        trainable = [index for p, indices in pairs if p.requires_grad for index in indices]
+        for name, p in self.model.named_parameters():
+            if p.requires_grad and p not in held:
+                trainable.append(len(specs))
+                specs.append(
+                    _native.ParameterSpec(name, p.numel(), interop.DTYPES[p.dtype], [], True)
+                )
+        stored = interop.DTYPES.get(request.config.dtype, interop.DTYPES[request.dtype])
+        # A random weight is made in fp32, and then converted.
+        making = (4 * p.numel() + p.nbytes * (p.dtype != torch.float32) for p in self._weights)
+        return _native.Job(
+            specs,
+            tensors,
+            trainable,
+            options,
+            interop.DTYPES[request.moments_dtype],
+            request.accum,
+            None if request.random_weights else stored,
+            max(making) if request.random_weights else 0,
+        )
+
+
+def _skeleton(request: Request) -> Any:
+    try:
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(
+                copy.deepcopy(request.config), dtype=request.dtype, trust_remote_code=False
+            )
+    except Exception as error:  # A bad setting in the config can raise anything.
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise FormatError(f"cannot load {request.config.name_or_path}: {cause}") from error
+
+
+def _prepared(base: Any, request: Request) -> Any:
+    if not request.trains:
+        return base.eval().requires_grad_(False)
+    model = base
+    if request.lora:
+        with torch.device("meta"):
+            model = adapters.add_lora(base, request.lora, request.lora, request.lora_targets)
+    if request.gradient_checkpointing:
+        recompute_activations(base)
+    return chunked_loss(model).train()
+
+
+def _bytes_at_a_time(model: nn.Module, trains: bool) -> tuple[int, int]:
+    """The least that must be resident: with every weight whole, and with the largest in tiles."""
+    sizes = {p: _in_pages(p.nbytes) for p in model.parameters()}
+    one_expert = 0
+    for module in () if trains else model.modules():
+        if stacks := [module.get_parameter(name) for name in stack_names(module) or ()]:
+            # Each part may get a further page, for its alignment in the file.
+            parts = (_in_pages(stack[0].nbytes) + _PAGE_BYTES for stack in stacks)
+            one_expert = max(one_expert, sum(parts))
+            sizes |= dict.fromkeys(stacks, 0)
+    leaves = {leaf: sum(sizes[p] for p in leaf.parameters()) for leaf in automatic_blocks(model, 0)}
+    tileable = [leaf for leaf in leaves if isinstance(leaf, nn.Linear | nn.Embedding)]
+    others = sizes.keys() - {leaf.weight for leaf in tileable}
+    whole = max([*leaves.values(), *sizes.values()])
+    untiled = [*(sizes[p] for p in others), *(leaves[leaf] for leaf in leaves.keys() - tileable)]
+    return whole + one_expert, min(whole, max([LEAST_TILE_BYTES, *untiled])) + one_expert
+
+
+def _in_pages(count: int) -> int:
+    return -(-count // _PAGE_BYTES) * _PAGE_BYTES

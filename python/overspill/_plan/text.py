@@ -1,0 +1,70 @@
+"""A plan, for people."""
+
+from collections.abc import Mapping
+
+from .._native import format_bytes
+from .plan import TIERS, Plan
+
+_UNITS = ("days", 86400), ("hours", 3600), ("minutes", 60)
+
+
+def duration(seconds: float) -> str:
+    for name, unit in _UNITS:
+        if seconds >= 2 * unit:
+            return f"{figure(seconds / unit)} {name}"
+    return f"{figure(seconds)} s"
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
+
+
+def describe(plan: Plan, remarks: Mapping[str, str]) -> str:
+    """`remarks` are further lines, by their labels."""
+    tiers = TIERS if plan.device == "cuda" else TIERS[1:]
+
+    def row(label: str, sizes: Mapping[str, int]) -> str:
+        cells = (format_bytes(sizes[tier]) if sizes.get(tier) else "-" for tier in tiers)
+        return f"  {label:<12}" + "".join(f"{cell:>12}" for cell in cells)
+
+    def budgets(sizes: Mapping[str, int]) -> str:
+        return " ".join(f"--{tier} {format_bytes(sizes[tier])}" for tier in tiers[:-1])
+
+    roles = plan.placement_bytes_by_role | {"expert cache": plan.expert_cache_bytes}
+    roles["activations"] = dict(roles["activations"])
+    roles["activations"][tiers[0]] += plan.activation_bytes
+    order = "weights", "gradients", "optimizer", "expert cache", "activations"
+    size = f"{plan.batch:,} x {plan.seq:,} tokens" + f" x {plan.accum:,}" * (plan.accum > 1)
+    smallest = budgets(plan.smallest_budget_bytes)
+    if plan.smallest_untiled_budget_bytes != plan.smallest_budget_bytes:
+        smallest += f", or without tiling weights, {budgets(plan.smallest_untiled_budget_bytes)}"
+    busy = (f"{name} {duration(s)}" for name, s in plan.busy_seconds.items() if s)
+    facts = {
+        "speed": f"{duration(plan.step_seconds)} a step, {figure(plan.tokens_per_second)} "
+        f"tokens/s, bottleneck: {plan.bottleneck}",
+        "busy": ", ".join(busy),
+        **{
+            route: f"{figure(flops['job'])} FLOPs a byte moved, and it needs "
+            f"{figure(flops['needed'])} to keep up"
+            for route, flops in plan.flops_per_byte.items()
+        },
+        **remarks,
+        "smallest": smallest,
+    }
+    if plan.terabytes_written_per_day:
+        facts["SSD writes"] = f"{figure(plan.terabytes_written_per_day)} TB a day"
+    return "\n".join(
+        [
+            f"overspill plan: it {'fits' if plan.fits else 'does not fit'} on {plan.machine}",
+            f"  {plan.task}, {size}, {plan.parameters:,} parameters in {plan.dtype} on "
+            + plan.device,
+            " " * 14 + "".join(f"{tier:>12}" for tier in tiers),
+            *(row(role, roles[role]) for role in order if any(roles[role].values())),
+            row("budget", plan.budget_bytes),
+            row("process peak", plan.peak_bytes),
+            *(f"  {label:<12}{text}" for label, text in facts.items()),
+            *(f"Does not fit: {obstacle}" for obstacle in plan.obstacles),
+            *(f"Warning: {warning}" for warning in plan.warnings),
+            *plan.assumptions,
+        ]
+    )

@@ -1,0 +1,157 @@
+#include "plan/cost.h"
+
+#include <gtest/gtest.h>
+
+#include <numeric>
+
+#include "base/bytes.h"
+#include "fakes.h"
+#include "overspill/error.h"
+#include "plan/cost_memory.h"
+#include "plan/cost_resource.h"
+#include "probe/probe.h"
+
+namespace overspill::cost {
+namespace {
+
+using Call = Stage::Call;
+
+constexpr std::size_t kLayers = 32;
+constexpr std::size_t kLayerBytes = 2 * kMiB;
+constexpr double kFast = 1e18;
+
+// Equal bf16 layers, each of which computes for `seconds` in each direction.
+struct Chain {
+  Chain(Budgets budgets, double seconds, bool trains) {
+    job.options.budgets = std::move(budgets);
+    const std::vector<Work> work{{"matmul", 1, 1, seconds}};
+    for (ParameterId id = 0; id < kLayers; ++id) {
+      job.parameters.push_back({"layer", kLayerBytes / 2, DType::kBFloat16});
+      job.tensors.push_back({id});
+      job.options.blocks.push_back({id});
+      if (trains) job.trainable.push_back(id);
+      trace.stages.push_back({Call::kBlock, id, 0, work});
+    }
+    for (ParameterId id = job.trainable.size(); id-- > 0;) {
+      trace.stages.push_back({Call::kWeight, id, 0, work});
+      trace.stages.push_back({Call::kGradient, id});
+    }
+    if (job.options.budgets.gpu_bytes) capacity.gpu = Supply{kGiB, kGiB};
+  }
+
+  [[nodiscard]] Prediction predicted() const { return predict(job, trace, capacity, rates); }
+
+  Job job;
+  Trace trace;
+  Capacity capacity{std::nullopt, {kGiB, kGiB}, kGiB};
+  Rates rates{kFast, kFast, 0, kFast, kFast, kFast,
+              kFast, kFast, 0, kFast, 0,     {{"matmul", {{1, 1}}}}};
+};
+
+TEST(Resource, LaterWorkFillsTheGaps) {
+  Resource drive;
+  EXPECT_EQ(drive.take(2, 1), 3);
+  EXPECT_EQ(drive.take(5, 1), 6);
+  EXPECT_EQ(drive.take(0, 1), 1);
+  EXPECT_EQ(drive.take(0, 4), 7);
+  EXPECT_EQ(drive.take(6, 1), 8);
+}
+
+TEST(CachedPeak, CountsWhatFragmentationStrands) {
+  const std::vector<Allocation> growing{{0, 40 * kMiB}, {0, 0}, {1, 60 * kMiB}, {1, 0}};
+  EXPECT_EQ(live_peak(growing), 60 * kMiB);
+  EXPECT_EQ(cached_peak(growing), 100 * kMiB);
+  EXPECT_EQ(cached_peak(growing, 70 * kMiB), 60 * kMiB);
+  // The halves share the first segment, and merge again.
+  const std::vector<Allocation> reusing{{0, 60 * kMiB}, {0, 0}, {1, 30 * kMiB}, {2, 30 * kMiB},
+                                        {1, 0},         {2, 0}, {3, 60 * kMiB}};
+  EXPECT_EQ(cached_peak(reusing), 60 * kMiB);
+}
+
+TEST(Cost, StreamingTakesTheLongerOfComputeAndTheLink) {
+  for (const double seconds : {0.1, 10.0}) {
+    Chain chain({8 * kMiB, 512 * kMiB}, seconds, false);
+    chain.rates.to_gpu = kLayerBytes;
+    Prediction plan = chain.predicted();
+    const auto streamed = static_cast<double>(plan.placement_bytes["weights"]["ram"]);
+    EXPECT_EQ(plan.timing.moved_bytes["to_device"], streamed);
+    const double expected = std::max(kLayers * seconds, streamed / kLayerBytes);
+    EXPECT_NEAR(plan.timing.step_seconds, expected, expected / 100);
+    EXPECT_EQ(plan.timing.bottleneck, seconds < 1 ? "link" : "compute");
+  }
+}
+
+TEST(Cost, WithoutRoomToPrefetchTheyAdd) {
+  Chain chain({kLayerBytes, 512 * kMiB}, 1, false);
+  chain.rates.to_gpu = kLayerBytes;
+  EXPECT_NEAR(chain.predicted().timing.step_seconds, 2 * kLayers, 0.1);
+}
+
+TEST(Cost, OnlyTheForwardPassHidesTheUpdate) {
+  Chain chain({12 * kMiB, 900 * kMiB}, 1, true);
+  chain.rates.adamw_parameters = kLayerBytes / 2.0 / 3;
+  const Timing timing = chain.predicted().timing;
+  // Three seconds a layer, the last layer's forward pass, and the whole backward pass.
+  EXPECT_NEAR(timing.step_seconds, 3 * kLayers + 1 + kLayers, 0.1);
+  EXPECT_EQ(timing.bottleneck, "host_update");
+
+  chain.job.micro_batches = 100;
+  EXPECT_NEAR(chain.predicted().timing.step_seconds, timing.step_seconds + 99 * 2.0 * kLayers, 1);
+}
+
+TEST(Cost, StateOnDiskIsReadAndWrittenOnceAStep) {
+  Chain chain({std::nullopt, 256 * kMiB}, 0, true);
+  chain.rates.disk_read = 2e6;
+  chain.rates.disk_write = 1e6;
+  Prediction plan = chain.predicted();
+  const auto state = static_cast<double>(plan.placement_bytes["optimizer"]["disk"]);
+  ASSERT_GT(state, 0);
+  EXPECT_NEAR(plan.timing.step_seconds, state / 2e6 + state / 1e6, 0.1);
+  EXPECT_EQ(plan.timing.bottleneck, "disk_write");
+}
+
+TEST(Cost, PlacesAsTheEngineDoes) {
+  const TemporaryFolder folder;
+  Chain chain({40 * kMiB, 60 * kMiB, {folder / "scratch"}}, 1, true);
+  Engine engine(chain.job.parameters, chain.job.options,
+                hardware_with(std::make_unique<LateGpu>(), make_thread_backend()));
+  std::vector<std::byte> zeros(kLayerBytes);
+  for (const ParameterId id : chain.job.trainable)
+    engine.write(id, Field::kWeight, {zeros.data()}, 0);
+  engine.prepare_training(chain.job.trainable, true);
+  const Prediction plan = chain.predicted();
+  EXPECT_EQ(plan.placement_bytes, engine.report().placement_bytes);
+  EXPECT_EQ(plan.peak_bytes.at("gpu"), engine.report().peak_bytes.at("gpu"));
+}
+
+TEST(Cost, NamesWhatDoesNotFit) {
+  const auto obstacle = [](const auto& spoil) {
+    Chain chain({12 * kMiB, 64 * kMiB}, 1, true);
+    spoil(chain);
+    const auto found = chain.predicted().obstacles;
+    return std::accumulate(found.begin(), found.end(), std::string());
+  };
+  using testing::HasSubstr;
+  EXPECT_EQ(obstacle([](Chain&) {}), "");
+  EXPECT_THAT(obstacle([](Chain& c) { c.capacity.disk_bytes = kMiB; }), HasSubstr("scratch"));
+  EXPECT_THAT(obstacle([](Chain& c) { c.capacity.ram.available_bytes = kMiB; }), HasSubstr("RAM"));
+  EXPECT_THAT(obstacle([](Chain& c) { c.trace.keeping = {{0, kGiB}}; }), HasSubstr("activations"));
+  EXPECT_THAT(obstacle([](Chain& c) { c.job.options.budgets.gpu_bytes = kMiB; }),
+              HasSubstr("gpu=\"2MiB\""));
+}
+
+TEST(Probe, MeasuresEveryRouteAndNamesWhatIsRefused) {
+  const TemporaryFolder folder;
+  Probe probe(hardware_with(std::make_unique<LateGpu>(false), make_thread_backend()),
+              {0.001, 2 * kMiB, 4 * kMiB});
+  for (const Figures& figures : {probe.ram(), probe.gpu(), probe.disk({folder / "scratch"})}) {
+    for (const auto& [name, value] : figures) {
+      EXPECT_TRUE(value < kFast && (name.ends_with("per_second") ? value > 0 : value >= 0)) << name;
+    }
+  }
+  EXPECT_EQ(probe.features().at("pinned_memory"), "refused");
+  EXPECT_TRUE(std::filesystem::is_empty(folder / "scratch"));
+}
+
+}  // namespace
+}  // namespace overspill::cost

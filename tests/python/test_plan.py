@@ -1,0 +1,188 @@
+"""Plans against real runs and PyTorch's own counts. Times are for benchmarks/predictions.py."""
+
+import json
+import shutil
+import types
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+import overspill as library
+from cli_support import overspill, result_of
+from overspill._cli.language_model import LanguageModel
+from overspill._hf.recomputing import recompute_activations
+from overspill._machine import cached_description, description, measure
+from overspill._machine.description import Machine
+from overspill._plan.planner import Planner, Request
+from support import llama, save_with_tokenizer
+
+ON_A_CPU = "--machine=laptop", "--device=cpu"
+TEXT = "The quick brown fox jumps over the lazy dog. " * 40
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_with_tokenizer("model", [TEXT])
+    Path("data.txt").write_text(TEXT)
+
+
+def plan(*flags, model="model"):
+    return result_of(overspill("plan", model, *flags, "--json"))
+
+
+def train(*flags):
+    fixed = (
+        "--data=data.txt",
+        "--out=out",
+        "--device=cpu",
+        "--disk=scratch",
+        "--seq=16",
+        "--batch=2",
+    )
+    return overspill("train", "model", *fixed, *flags)
+
+
+def save_wide_config():
+    transformers.LlamaConfig(
+        hidden_size=4096, intermediate_size=11008, num_hidden_layers=3, dtype="bfloat16"
+    ).save_pretrained("wide")
+
+
+@pytest.mark.parametrize("flags", [["--ram=3MiB"], ["--ram=1MiB"], ["--ram=1MiB", "--lora=2"]])
+def test_training_places_what_the_plan_says(flags):
+    planned = plan(*ON_A_CPU, "--seq=16", "--batch=2", *flags)
+    report = result_of(train(*flags, "--steps=2", "--json"))["report"]
+    assert planned["fits"]
+    assert planned["placement_bytes"]["disk"] > 0
+    assert planned["placement_bytes_by_role"] == report["placement_bytes"]
+    assert planned["peak_bytes"]["disk"] == pytest.approx(report["peak_bytes"]["disk"], rel=0.1)
+
+
+def test_flops_and_activations_are_those_of_a_real_pass():
+    model = llama(layers=3, tied=False).train()
+    recompute_activations(model)
+    tokens = torch.zeros(4, 96, dtype=torch.long)
+
+    def run():
+        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+
+    with FlopCounterMode(display=False) as counter:
+        run()
+    library.chunked_loss(model).zero_grad()
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    profile.export_chrome_trace("profile.json")
+    events = json.loads(Path("profile.json").read_text())["traceEvents"]
+    peak = max(e["args"]["Total Allocated"] for e in events if e["name"] == "[memory]")
+
+    machine = Machine(description.read("laptop"), on_gpu=False)
+    planner = Planner(Request(model.config, torch.float32, trains=True, seq=96), machine)
+    assert planner.counts(4).why_rough is None
+    assert planner.counts(4).flops == pytest.approx(counter.get_total_flops(), rel=0.001)
+    assert planner.predict(4).activation_bytes == pytest.approx(peak, rel=0.05)
+
+
+@pytest.mark.parametrize("experts", [False, True])
+def test_decoding_reads_what_the_plan_says(experts):
+    sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 4}
+    sizes |= {"intermediate_size": 256, "num_hidden_layers": 4, "vocab_size": 2048}
+    config = (transformers.MixtralConfig if experts else transformers.LlamaConfig)(**sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("decoder")
+    ram = "8MiB" if experts else "3MiB"
+    planned = plan(*ON_A_CPU, "--task=generate", "--seq=8", f"--ram={ram}", model="decoder")
+
+    model = library.load("decoder", ram=ram, device="cpu")
+    read = []
+    with torch.no_grad():
+        for tokens in torch.randint(2048, (2, 40, 1, 1)):
+            for token in tokens:
+                model(token)
+            read.append(library.report(model).moved_bytes["disk_read"])
+    assert planned["placement_bytes_by_role"] == library.report(model).placement_bytes
+    assert planned["moved_bytes"]["disk_read"] == pytest.approx((read[1] - read[0]) / 40, rel=0.15)
+    assert any("uniformly" in text for text in planned["assumptions"]) == experts
+
+
+def test_the_smallest_budget_runs_and_a_smaller_one_does_not():
+    least = plan(*ON_A_CPU, "--seq=16")["smallest_budget_bytes"]["ram"]
+    refused = plan(*ON_A_CPU, "--seq=16", f"--ram={least - 2**16}")
+    assert not refused["fits"]
+    assert "smallest budget" in refused["obstacles"][0]
+    assert train(f"--ram={least - 2**16}", "--steps=1").exit_code == 2
+    assert train(f"--ram={least}", "--steps=1").exit_code == 0
+
+
+def test_the_hiding_batch_is_the_smallest_that_is_bound_by_compute():
+    save_wide_config()
+    flags = "--machine=desktop", "--gpu=2GiB", "--seq=2048"
+    batch = plan(*flags, "--plot=speed.png", model="wide")["smallest_hiding_batch"]
+    assert plan(*flags, f"--batch={batch}", model="wide")["bottleneck"] == "compute"
+    assert plan(*flags, f"--batch={batch - 1}", model="wide")["bottleneck"] != "compute"
+    assert Path("speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_it_warns_of_wear_and_says_when_nothing_hides_the_disk():
+    save_wide_config()
+    shown = overspill("plan", "wide", "--machine=laptop", "--gpu=1GiB", "--ram=1GiB").stdout
+    assert "wears out in" in shown
+    assert "none that fits" in shown
+    assert plan("--machine=node", model="wide")["warnings"] == []
+
+
+def test_a_model_that_cannot_be_followed_gets_a_rough_plan(monkeypatch):
+    def forward(_, hidden):
+        return hidden[hidden.isfinite()]
+
+    monkeypatch.setattr(transformers.models.llama.modeling_llama.LlamaMLP, "forward", forward)
+    planned = plan(*ON_A_CPU, "--seq=16")
+    assert "rough" in planned["assumptions"][0]
+    assert 5 < planned["flops"] / 16 / planned["parameters"] < 9
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("{", "", "not valid JSON"),
+        ('"read_bytes_per_second": 3e9', '"read_bytes_per_second": 0', "disk.read_bytes"),
+        ('"free_bytes": 3e11', '"free_bytes": NaN', "disk.free_bytes"),
+        ('"ram"', '"memory"', "ram.total_bytes is missing"),
+        ('{"1":', '{"one":', "positive sizes"),
+        ("matmul_float32", "other", "no rate for matmul_float32"),
+    ],
+)
+def test_a_bad_description_is_named(old, new, cause):
+    text = (Path(description.__file__).parent / "descriptions/laptop.json").read_text()
+    Path("machine.json").write_text(text.replace(old, new))
+    run = overspill("plan", "model", "--machine=machine.json", "--seq=4")
+    assert run.exit_code == 2
+    assert cause in run.stderr
+
+
+def test_a_probe_is_kept_and_serves_as_a_machine(monkeypatch):
+    monkeypatch.setattr(measure, "THOROUGH", measure.BRIEF)
+    assert cached_description() is None
+    probed = result_of(overspill("probe", "--disk=scratch", "--json"))
+    assert cached_description() == probed
+    assert (probed["gpu"] is not None) == torch.cuda.is_available()
+    Path("machine.json").write_text(json.dumps(probed))
+
+    monkeypatch.delattr(measure, "probe")
+    here, described = plan("--disk=scratch", "--seq=8"), plan("--machine=machine.json", "--seq=8")
+    assert here["step_seconds"] == pytest.approx(described["step_seconds"])
+
+
+def test_train_plans_and_counts_scratch_before_it_loads(monkeypatch):
+    weights = sum(p.nbytes for p in llama().parameters())
+    # Two checkpoints fit, and so would scratch alone.
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=7 * weights))
+    monkeypatch.delattr(LanguageModel, "load")
+    run = train("--ram=1MiB", "--steps=3", "--save-every=1")
+    assert run.exit_code == 2
+    for text in "overspill plan: it fits", "for 3 steps", "of scratch, and", "--disk":
+        assert text in run.stderr
