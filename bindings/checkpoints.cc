@@ -26,9 +26,12 @@ void restore(Engine& engine, const std::vector<Values>& values,
 void bind_checkpoints(nb::module_& module, nb::class_<Engine> engine) {
   nb::class_<Values>(module, "Values")
       .def(nb::init<std::string, std::vector<ParameterId>, Field>())
-      .def("__init__", [](Values* self, std::string name, Address address, std::size_t bytes) {
-        new (self) Values{.name = std::move(name), .address = address, .bytes = bytes};
-      });
+      .def("__init__",
+           [](Values* self, std::string name, Address address, std::size_t bytes) {
+             new (self) Values{.name = std::move(name), .address = address, .bytes = bytes};
+           })
+      .def_rw("bytes_before", &Values::bytes_before)
+      .def_rw("bytes_after", &Values::bytes_after);
   nb::class_<Section>(module, "Section")
       .def(nb::init<std::uint64_t, std::uint64_t, std::uint32_t>())
       .def_ro("offset", &Section::offset)

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/bytes.h"
+#include "base/system.h"
 #include "bindings.h"
 #include "dlpack.h"
 #include "io/scratch.h"
@@ -83,6 +84,7 @@ void bind_values(nb::module_& module) {
       .def_rw("gpu", &EngineOptions::gpu)
       .def_rw("gpu_allowance_bytes", &EngineOptions::gpu_allowance_bytes)
       .def_rw("handed_over_from", &EngineOptions::handed_over_from)
+      .def_rw("reserved_bytes", &EngineOptions::reserved_bytes)
       .def_rw("activations", &EngineOptions::activations)
       .def_rw("decoding", &EngineOptions::decoding, nb::for_setter(nb::arg().none()))
       .def_rw("blocks", &EngineOptions::blocks);
@@ -214,5 +216,6 @@ NB_MODULE(_native, module) {
     overspill::release_mapped_pages(overspill::bindings::pointer_from(address), bytes);
   });
   module.def("room_for_a_block", overspill::room_for_a_block);
+  module.def("set_ranks_on_machine", overspill::set_ranks_on_machine);
   module.def("parse_bytes", overspill::parse_bytes);
 }

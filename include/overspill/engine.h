@@ -53,6 +53,8 @@ struct EngineOptions {
   std::vector<std::vector<ParameterId>> blocks{};
   Offloading activations = Offloading::kWhenShort;
   std::optional<Decoding> decoding{};
+  // The part of the budget where it computes that the caller fills, with weights from other ranks.
+  std::size_t reserved_bytes = 0;
 };
 
 struct ParameterStep {

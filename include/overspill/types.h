@@ -38,6 +38,9 @@ struct Values {
   Field field = Field::kWeight;
   Address address{};
   std::size_t bytes = 0;  // At `address`.
+  // For restoring one rank's shard: the bytes of the section around it are checked, and dropped.
+  std::size_t bytes_before = 0;
+  std::size_t bytes_after = 0;
 };
 
 // A run of bytes in a checkpoint.

@@ -15,6 +15,7 @@ if _typing.TYPE_CHECKING:
     from ._hf.load import load
     from ._hf.trainer import Trainer
     from ._offload import offload
+    from ._ranks.order import gathered
     from ._report import Report, report, trace
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "StorageError",
     "Trainer",
     "chunked_loss",
+    "gathered",
     "load",
     "offload",
     "report",
@@ -40,6 +42,7 @@ _MODULES = {
     "Report": "._report",
     "Trainer": "._hf.trainer",
     "chunked_loss": "._hf.chunked_loss",
+    "gathered": "._ranks.order",
     "load": "._hf.load",
     "offload": "._offload",
     "report": "._report",

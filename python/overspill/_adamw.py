@@ -23,6 +23,9 @@ from ._optimizer_state import (
     host_homes,
     likes_of_state,
 )
+from ._ranks import order as ranks
+from ._ranks.replicas import replicas_of
+from ._ranks.weight import together_if_sharded
 from ._runtime import Runtime, find_record
 
 
@@ -72,6 +75,11 @@ class AdamW(torch.optim.Optimizer):
         self._homes: dict[torch.Tensor, StateHome] = {}
         _make_room([p for p in parameters_of(self) if p.requires_grad], moments_dtype)
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if (order := ranks.current()) is not None:
+            replicas_of(order).enrol(self.param_groups[-1]["params"])
+
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -84,14 +92,19 @@ class AdamW(torch.optim.Optimizer):
             for parameter in group["params"]
             if (gradient := parameter.grad) is not None
         }
+        with together_if_sharded(parameters_of(self), f"a step with {len(work)} gradients"):
+            self._update(work)
+        return loss
+
+    def _update(self, work: dict[torch.Tensor, _Work]) -> None:
         if not all_finite([each.gradient for each in work.values()]):
             warnings.warn(
                 "A gradient is not finite, so overspill.AdamW skipped this step and changed "
                 "nothing. If it keeps happening, lower the learning rate or use a wider dtype.",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
-            return loss
+            return
         self._find_homes(list(work))
         by_engine = defaultdict(list)
         for parameter, each in work.items():
@@ -103,7 +116,6 @@ class AdamW(torch.optim.Optimizer):
             self._step_engine(engine, parameters, work)
         for engine in by_engine:
             warn_of_lost_time(engine)
-        return loss
 
     def _step_engine(
         self, engine: Engine, parameters: list[torch.Tensor], work: dict[torch.Tensor, _Work]
@@ -196,8 +208,9 @@ class AdamW(torch.optim.Optimizer):
         # The base class would cast our moments to the weights' dtype, on the weights' device.
         super().load_state_dict(state_dict | {"state": theirs})
         self._find_homes(list(ours))
-        for parameter, state in ours.items():
-            self._take_state(parameter, state)
+        with together_if_sharded(ours, "the optimizer's load_state_dict"):
+            for parameter, state in ours.items():
+                self._take_state(parameter, state)
 
     def _take_state(self, parameter: torch.Tensor, state: dict[str, torch.Tensor]) -> None:
         self._homes[parameter].write(state)

@@ -12,7 +12,7 @@ from ._activations import check_unchanged, keep, take_kept
 from ._native import Access, BudgetError, Memory
 from ._parameter import OffloadedParameter, bind, stand_in_for, unbind
 from ._rows import reads_rows
-from ._runtime import Runtime, find_record, record_of
+from ._runtime import Lease, Runtime, find_record, record_of
 
 _Resident = dict[int, nn.Parameter]  # By the address of the leased memory.
 _NOTHING = torch.empty(0, device="cpu")
@@ -59,20 +59,17 @@ class _Visit:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._resident: _Resident = {}
-        self._leases: list[Memory] = []
+        self._leases: list[Lease] = []
         self._hooks = ExitStack()
         self._cached_casts = torch.is_autocast_cache_enabled()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter(self, index: int, parameters: Sequence[nn.Parameter]) -> None:
         self._runtime.begin_use()
-        stream = private.current_stream(self._runtime.device)
-        leases = self._runtime.engine.fetch_block(
-            index, stream, private.in_backward(), torch.is_grad_enabled()
-        )
+        leases = self._runtime.fetch_block(index)
         for parameter, lease in zip(parameters, leases, strict=True):
             # It is read in parts, or it was resized and so left the engine.
-            if not lease or find_record(parameter) is None:
+            if (isinstance(lease, Memory) and not lease) or find_record(parameter) is None:
                 continue
             self._leases.append(lease)
             self._resident[bind(parameter, lease)] = parameter

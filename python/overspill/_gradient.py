@@ -75,7 +75,7 @@ class Gradient(Holder):
         self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         """Accumulating, clipping, unscaling and zeroing move no more data than they must."""
-        if operator in _NORMS and tuple(args[1:]) in ((), (2,)):
+        if operator in NORMS and tuple(args[1:]) in ((), (2,)):
             norm, dtype = self.norm(), kwargs.get("dtype") or self.like.dtype
             # The engine's fp32 squares may overflow where the norm itself does not.
             if norm <= torch.finfo(dtype).max:
@@ -86,7 +86,7 @@ class Gradient(Holder):
             self._clear()
         elif operator is aten.add_.Tensor and not kwargs and self._has_its_shape(args[1]):
             self.add(args[1])
-        elif operator in _SCALINGS and math.isfinite(factor := _number(args[1])):
+        elif operator in SCALINGS and math.isfinite(factor := _number(args[1])):
             self._scale(factor)
         elif operator is private.UNSCALE_GRADIENTS and math.isfinite(self.norm()):
             self._scale(float(args[2]))
@@ -100,12 +100,12 @@ class Gradient(Holder):
     ) -> Any:
         """Clipping holds up the update, so it gets by with one transfer each way."""
         gradients: list[Gradient] = [tensor.holder for tensor in args[0]]
-        if operator in _SCALINGS and math.isfinite(factor := _number(args[1])):
+        if operator in SCALINGS and math.isfinite(factor := _number(args[1])):
             for gradient in gradients:
                 gradient._scale(factor)
             return None
         kinds = {(kwargs.get("dtype") or each.like.dtype, each.device) for each in gradients}
-        if operator in _NORMS and tuple(args[1:]) in ((), (2,)) and len(kinds) == 1:
+        if operator in NORMS and tuple(args[1:]) in ((), (2,)) and len(kinds) == 1:
             (dtype, device), norms = kinds.pop(), [gradient.norm() for gradient in gradients]
             if sum(norms) <= torch.finfo(dtype).max:
                 return list(torch.tensor(norms, dtype=dtype, device=device).unbind())
@@ -135,9 +135,9 @@ class Gradient(Holder):
         )
 
 
-_NORMS = (aten.linalg_vector_norm.default, private.FOREACH_NORM)
+NORMS = (aten.linalg_vector_norm.default, private.FOREACH_NORM)
 _ZEROINGS = (aten.zero_.default, private.FOREACH_ZERO)
-_SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, *private.FOREACH_SCALINGS)
+SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, *private.FOREACH_SCALINGS)
 
 
 def _number(value: Any) -> float:

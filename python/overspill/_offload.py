@@ -19,6 +19,9 @@ from ._parameter import adopt
 from ._pass import ForwardPass
 from ._pickling import prefer_folder
 from ._place import Place
+from ._ranks import order as ranks
+from ._ranks.ddp import refuse_ddp
+from ._ranks.sharding import Sharding
 from ._runtime import Runtime, find_record
 from ._warnings import warn_of_other_optimizers
 from ._weight import Weight
@@ -70,11 +73,29 @@ def attach(
     describe_decoding: DescribeDecoding | None = None,
 ) -> Runtime:
     """Makes an engine for the parameters that `origins` names, and fills it one at a time."""
+    if (order := ranks.join()) is None:
+        runtime = _attach_whole(module, origins, device, options, choice, describe_decoding)
+        _finish(module, runtime, options)
+    else:
+        sharding = Sharding(order, module, origins, options, choice)
+        runtime = sharding.attach(device)
+        _finish(module, runtime, options)
+        sharding.keep_in_order(runtime)
+    return runtime
+
+
+def _attach_whole(
+    module: nn.Module,
+    origins: dict[str, Origin],
+    device: torch.device,
+    options: _native.EngineOptions,
+    choice: structure.BlockChoice | None,
+    describe_decoding: DescribeDecoding | None,
+) -> Runtime:
     parts = structure.Parts(module, origins, options, choice)
     if describe_decoding is not None:
         describe_decoding(parts)
     runtime = Runtime(_native.Engine(parts.specs, options), device)
-    prefer_folder(options.budgets.disk_folders)
     with torch.inference_mode(False):
         for name, origin in origins.items():
             place = Place(runtime.engine, parts.tiles[name], origin.like, device, runtime.addressed)
@@ -84,15 +105,21 @@ def attach(
     for index, (block, parameters) in enumerate(parts.blocks.items()):
         kind = Lookup if isinstance(block, nn.Embedding) and len(parameters) == 1 else Block
         override(block, "forward", kind(runtime, index, parameters))
+    return runtime
+
+
+def _finish(module: nn.Module, runtime: Runtime, options: _native.EngineOptions) -> None:
+    device = runtime.device
+    prefer_folder(options.budgets.disk_folders)
     offloads_activations = options.activations != _native.Offloading.NEVER
     override(module, "forward", ForwardPass(runtime, offloads_activations))
     _move_the_rest(module, device)
     save_within_budgets(module)
     warn_of_other_optimizers()
+    refuse_ddp()
     if device.type == "cuda":
         gpu_memory.watch()
         torch.cuda.empty_cache()  # Of the weights that were handed over.
-    return runtime
 
 
 def check_budgets(
@@ -107,10 +134,15 @@ def check_budgets(
         for name, parameter in skeleton.named_parameters()
         if parameter.dtype in interop.DTYPES and parameter.numel() > 0
     }
-    parts = structure.Parts(skeleton, origins, options, choice)
-    if describe_decoding is not None:
-        describe_decoding(parts)
-    _native.Engine.check(parts.specs, options)
+    if (order := ranks.join()) is None:
+        parts = structure.Parts(skeleton, origins, options, choice)
+        if describe_decoding is not None:
+            describe_decoding(parts)
+        _native.Engine.check(parts.specs, options)
+        return
+    specs = Sharding(order, skeleton, origins, options, choice).specs
+    with order.together("checking the budgets"):
+        _native.Engine.check(specs, options)
 
 
 def _move_the_rest(module: nn.Module, device: torch.device) -> None:

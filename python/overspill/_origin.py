@@ -40,6 +40,9 @@ class Origin(NamedTuple):
         if rows is not None:
             name = f"{name}[{rows.start}:{rows.stop}]"
             begin, end = rows.start * self.like.stride(0), rows.stop * self.like.stride(0)
+        return self.spec_of_run(name, begin, end)
+
+    def spec_of_run(self, name: str, begin: int, end: int) -> ParameterSpec:
         source = [
             FileRange(part.path, part.offset_bytes, part.elements, DTYPES[part.dtype])
             for part in slice_ranges(self.ranges, begin, end)

@@ -13,7 +13,7 @@ from . import _interop as interop
 from . import _tiled as tiled
 from . import _torch_private as private
 from ._native import Access, BudgetError, Error, Memory
-from ._runtime import Record, Runtime, find_record, record_of
+from ._runtime import Lease, Runtime, find_record, record_of
 from ._stored import StoredTensor, no_memory_message
 from ._weight import Weight
 
@@ -130,7 +130,14 @@ class GuardedParameter(OffloadedParameter):
             return function(_addressable(args[0]), *args[1:], **kwargs)
         if name in _READS_MEMORY:
             return getattr(stand_in_for(args[0]), name)(*args[1:], **kwargs)
+        if name == "to":
+            args, kwargs = private.tree_map_only(torch.device, _one_cpu, (args, kwargs))
         return _call_with_stand_ins(function, args, kwargs)
+
+
+def _one_cpu(device: torch.device) -> torch.device:
+    """accelerate moves a model to cpu:0, for which PyTorch would copy every weight."""
+    return interop.CPU if device.type == "cpu" else device
 
 
 class _Track(torch.autograd.Function):
@@ -219,10 +226,7 @@ def _differentiate(
 
 def _capture_gradient(parameter: torch.Tensor) -> None:
     record, gradient = find_record(parameter), parameter.grad
-    # The user's own buffer, a sparse gradient and one that is part of a graph stay where they are.
-    if record is None or gradient is None or record.gradient_was_assigned:
-        return
-    if gradient.requires_grad or gradient.is_sparse or isinstance(gradient, StoredTensor):
+    if record is None or gradient is None or not record.takes(gradient):
         return
     parameter.grad = record.take_gradient(gradient)
     record.gradient_was_assigned = False
@@ -231,7 +235,7 @@ def _capture_gradient(parameter: torch.Tensor) -> None:
 def adopt(parameter: nn.Parameter, runtime: Runtime, weight: Weight) -> None:
     """Makes `parameter` stand for `weight`, and drops the memory that it had."""
     gradient, parameter.grad = parameter.grad, None
-    record = Record(runtime, weight, parameter)
+    record = runtime.register(parameter, weight)
     private.set_data(parameter, record.placeholder)
     # The hook is there for a frozen parameter too, in case it is unfrozen.
     requires_grad = parameter.requires_grad
@@ -239,17 +243,18 @@ def adopt(parameter: nn.Parameter, runtime: Runtime, weight: Weight) -> None:
     parameter.requires_grad_(requires_grad)
     vars(parameter)["_overspill"] = record
     parameter.__class__ = GuardedParameter
-    runtime.register(parameter)
     if gradient is not None:
         parameter.grad = gradient.to(weight.device)
 
 
-def bind(parameter: nn.Parameter, lease: Memory) -> int:
+def bind(parameter: nn.Parameter, lease: Lease) -> int:
     """Puts leased memory under the parameter until a matching `unbind`, and returns its address."""
     record = record_of(parameter)
     # An inference tensor would not count writes.
     with torch.inference_mode(False):
-        values = interop.as_tensor(lease, record.weight.layout)
+        values = (
+            interop.as_tensor(lease, record.weight.layout) if isinstance(lease, Memory) else lease
+        )
     record.open_blocks += 1
     if record.open_blocks == 1:
         parameter.__class__ = OffloadedParameter
@@ -257,7 +262,7 @@ def bind(parameter: nn.Parameter, lease: Memory) -> int:
     return values.data_ptr()
 
 
-def unbind(parameter: nn.Parameter, lease: Memory) -> None:
+def unbind(parameter: nn.Parameter, lease: Lease) -> None:
     record = record_of(parameter)
     record.open_blocks -= 1
     if record.open_blocks > 0:
@@ -267,7 +272,7 @@ def unbind(parameter: nn.Parameter, lease: Memory) -> None:
     record.data_aliases.clear()
     private.set_data(parameter, record.placeholder)
     parameter.__class__ = GuardedParameter
-    if lease.shared():
+    if isinstance(lease, Memory) and lease.shared():
         # Writes through an escaped `data` would leave no trace, so they are assumed.
         record.runtime.watch(
             parameter, lease, record.weight.lease(Access.MAY_WRITE) if gave_data else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from ._optimizer_state import StateHome
 from ._place import Addressed
 from ._stored import Copy, StoredTensor, no_memory_message
 from ._weight import Weight
+
+Lease = Memory | torch.Tensor  # A tensor if the weight was gathered from several ranks.
 
 
 class Runtime:
@@ -27,8 +30,15 @@ class Runtime:
         self._escaped: list[tuple[weakref.ref[torch.Tensor], Memory, object]] = []
         self.addressed: Addressed = {}
 
-    def register(self, parameter: torch.Tensor) -> None:
+    def register(self, parameter: torch.Tensor, weight: Weight) -> Record:
         self._parameters.append(weakref.ref(parameter))
+        return Record(self, weight, parameter)
+
+    def fetch_block(self, index: int) -> Sequence[Lease]:
+        stream = private.current_stream(self.device)
+        return self.engine.fetch_block(
+            index, stream, private.in_backward(), torch.is_grad_enabled()
+        )
 
     def expect_gradient(self, weight: Weight) -> None:
         """Makes room for all gradients when the first arrives, so that it takes one placement."""
@@ -107,18 +117,35 @@ class Record:
             for plain in self.data_aliases:
                 private.set_data(plain, values)
 
+    def takes(self, gradient: torch.Tensor) -> bool:
+        """The user's own buffer, a sparse gradient and one in a graph stay where they are."""
+        return not (
+            self.gradient_was_assigned
+            or gradient.requires_grad
+            or gradient.is_sparse
+            or isinstance(gradient, StoredTensor)
+        )
+
     def take_gradient(self, values: torch.Tensor) -> StoredTensor:
         """Puts a gradient in the engine, unless it is there. It stays while the result lives."""
         current = self._gradient() if self._gradient else None
         if isinstance(values, StoredTensor) and values.is_whole and values.holder is current:
             return values
-        self.runtime.expect_gradient(self.weight)
-        if current is not None:
-            current.move_out()
-        gradient = Gradient(self.weight)
+        gradient = self.start_gradient()
         gradient.add(values)
-        self._gradient = weakref.ref(gradient)
         return StoredTensor(gradient)
+
+    def start_gradient(self) -> Gradient:
+        """A new one in the engine, of zeros."""
+        self.runtime.expect_gradient(self.weight)
+        if self._gradient and (current := self._gradient()) is not None:
+            current.move_out()
+        gradient = self._new_gradient()
+        self._gradient = weakref.ref(gradient)
+        return gradient
+
+    def _new_gradient(self) -> Gradient:
+        return Gradient(self.weight)
 
 
 def find_record(tensor: Any) -> Record | None:

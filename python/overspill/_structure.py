@@ -91,6 +91,12 @@ def chosen_blocks(module: nn.Module, choice: BlockChoice) -> Iterator[nn.Module]
         yield from matches
 
 
+def blocks_of(module: nn.Module, room: int, choice: BlockChoice | None) -> Iterator[nn.Module]:
+    # A sixth, so that several blocks can be on the move at once.
+    most_bytes = min(room // 6, 2**30)
+    return automatic_blocks(module, most_bytes) if choice is None else chosen_blocks(module, choice)
+
+
 class Parts:
     """A module's weights as the engine sees them: tiles, most of them whole, grouped in blocks.
 
@@ -120,13 +126,7 @@ class Parts:
             if len(self.tiles[name]) == 1:
                 whole[parameter] = len(self.specs) - 1
 
-        # A sixth, so that several blocks can be on the move at once.
-        most_bytes = min(room // 6, 2**30)
-        found = (
-            automatic_blocks(module, most_bytes)
-            if choice is None
-            else chosen_blocks(module, choice)
-        )
+        found = blocks_of(module, room, choice)
         members = {block: [p for p in block.parameters() if p in whole] for block in found}
         self.blocks = {block: parameters for block, parameters in members.items() if parameters}
         options.blocks = [[whole[p] for p in parameters] for parameters in self.blocks.values()]

@@ -1,5 +1,7 @@
 """Every use of a name that PyTorch keeps private, so that a change there breaks only this file."""
 
+import contextlib
+import datetime
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -69,6 +71,32 @@ def is_saving_checkpoint_inputs() -> bool:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def call_last_in_backward(callback: Callable[[], None]) -> None:
+    """At the end of the backward pass that is running, after the callbacks of other libraries."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+def drop_failed_backward_passes() -> None:
+    """Autograd keeps what they had queued until its next pass, or until Python has gone.
+
+    By then, freeing a tensor that was saved through hooks crashes the process.
+    """
+    with contextlib.suppress(RuntimeError), torch.inference_mode(False):
+        (torch.zeros((), device="cpu", requires_grad=True) + 1).backward()
+
+
+def process_group_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def process_group_timeout() -> datetime.timedelta | None:
+    """The default group's, which new groups do not inherit."""
+    group: Any = torch.distributed.group.WORLD
+    backends = (group._get_backend(device) for device in group._device_types)
+    return max((b.options._timeout for b in backends if hasattr(b, "options")), default=None)
 
 
 def current_stream(device: torch.device) -> int:

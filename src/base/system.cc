@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <fstream>
 #include <optional>
@@ -16,6 +17,8 @@ namespace overspill {
 namespace {
 
 namespace fs = std::filesystem;
+
+std::atomic<std::size_t> rank_count{1};
 
 // Nothing where the file is missing or says "max".
 std::optional<std::size_t> first_number(const fs::path& path) {
@@ -94,6 +97,10 @@ std::size_t usable_cores() {
   }
   return cores;
 }
+
+std::size_t ranks_on_machine() { return rank_count; }
+
+void set_ranks_on_machine(std::size_t count) { rank_count = std::max<std::size_t>(count, 1); }
 
 std::string environment(const char* name) {
   const char* value = std::getenv(name);

@@ -17,6 +17,10 @@ HostMemory host_memory(const std::filesystem::path& root = "/");
 // The cores this process may use, within its affinity mask and its cgroup's quota.
 std::size_t usable_cores();
 
+// How many processes of this job share the machine's cores and memory. It is 1 until it is set.
+std::size_t ranks_on_machine();
+void set_ranks_on_machine(std::size_t count);
+
 // The value of an environment variable, or "".
 std::string environment(const char* name);
 

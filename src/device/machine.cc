@@ -23,7 +23,7 @@ Hardware Hardware::detect(std::optional<int> gpu_ordinal) {
   hardware.kernels = &select_cpu_kernels();
   hardware.io = select_io_backend();
   hardware.caching = select_caching();
-  hardware.threads = usable_cores();
+  hardware.threads = std::max<std::size_t>(usable_cores() / ranks_on_machine(), 1);
   if (gpu_ordinal) {
     hardware.gpu = open_cuda_gpu(*gpu_ordinal);
     // Leaves a core to the thread that feeds the GPU.

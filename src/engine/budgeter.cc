@@ -13,11 +13,20 @@ Budgeter::Budgeter(const Machine& machine, const Allocator& allocator, const Eng
       saturating_sub(machine.gpu()->memory().free_bytes, options.gpu_allowance_bytes);
 }
 
-Supply Budgeter::supply(Tier tier, const std::vector<Parameter>& parameters) const {
+std::size_t Budgeter::held_bytes(Tier tier, const std::vector<Parameter>& parameters) const {
   std::size_t ours = allocator_.usage(tier).used_bytes;
   for (const Parameter& parameter : parameters) {
     if (parameter.awaits_weight && options_.handed_over_from == tier) ours += parameter.bytes();
   }
+  return ours;
+}
+
+std::size_t Budgeter::reserved_bytes(Tier tier) const {
+  return tier == machine_.compute_tier() ? options_.reserved_bytes : 0;
+}
+
+Supply Budgeter::supply(Tier tier, const std::vector<Parameter>& parameters) const {
+  const std::size_t ours = held_bytes(tier, parameters);
   if (tier == Tier::kRam) {
     const HostMemory memory = host_memory();
     return {memory.total_bytes, memory.available_bytes + ours};
@@ -26,10 +35,18 @@ Supply Budgeter::supply(Tier tier, const std::vector<Parameter>& parameters) con
   return {memory.total_bytes, memory.free_bytes + ours};
 }
 
+Supply Budgeter::share_of_ram(const std::vector<Parameter>& parameters) const {
+  Supply found = supply(Tier::kRam, parameters);
+  const std::size_t ours = held_bytes(Tier::kRam, parameters);
+  found.available_bytes = ours + saturating_sub(found.available_bytes, ours) / ranks_on_machine();
+  return found;
+}
+
 std::size_t Budgeter::budget(Tier tier, const std::vector<Parameter>& parameters,
                              const Workload& workload) const {
   if (tier == Tier::kRam) {
-    return settle_budget(tier, options_.budgets.ram_bytes, supply(tier, parameters), workload);
+    return settle_budget(tier, options_.budgets.ram_bytes, share_of_ram(parameters), workload,
+                         reserved_bytes(tier));
   }
   if (machine_.gpu() == nullptr) return 0;
   if (const auto learned = gpu_share_.budget()) {
@@ -37,7 +54,7 @@ std::size_t Budgeter::budget(Tier tier, const std::vector<Parameter>& parameters
   }
   Supply found = supply(tier, parameters);
   found.available_bytes = saturating_sub(found.available_bytes, gpu_off_limits_bytes_);
-  return settle_budget(tier, options_.budgets.gpu_bytes, found, workload);
+  return settle_budget(tier, options_.budgets.gpu_bytes, found, workload, reserved_bytes(tier));
 }
 
 void Budgeter::note_arrangement(const Workload& workload, bool spills_from_gpu) {

@@ -17,6 +17,10 @@ class Budgeter {
   Budgeter(const Machine& machine, const Allocator& allocator, const EngineOptions& options);
 
   [[nodiscard]] Supply supply(Tier tier, const std::vector<Parameter>& parameters) const;
+  // The machine's other ranks hold as much as this one, and take as much of what is free.
+  [[nodiscard]] Supply share_of_ram(const std::vector<Parameter>& parameters) const;
+  // What the caller fills of a budget. It comes on top of what `budget` returns.
+  [[nodiscard]] std::size_t reserved_bytes(Tier tier) const;
   // Throws BudgetError.
   [[nodiscard]] std::size_t budget(Tier tier, const std::vector<Parameter>& parameters,
                                    const Workload& workload) const;
@@ -38,6 +42,7 @@ class Budgeter {
   GpuShare& gpu_share() { return gpu_share_; }
 
  private:
+  [[nodiscard]] std::size_t held_bytes(Tier tier, const std::vector<Parameter>& parameters) const;
   [[nodiscard]] bool gpu_is_automatic() const;
 
   const Machine& machine_;

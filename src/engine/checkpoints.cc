@@ -26,6 +26,7 @@ std::vector<Scattered> Engine::Impl::locate(std::span<const Values> values, bool
   std::vector<Scattered> found;
   for (const Values& each : values) {
     Scattered& scattered = found.emplace_back(Scattered{each.name, {}});
+    if (each.bytes_before > 0) scattered.segments.push_back({each.bytes_before});
     if (each.ids.empty()) {
       check_address(each.address, each.name);
       scattered.segments.push_back({.bytes = each.bytes, .memory = Place::of(each.address)});
@@ -44,6 +45,7 @@ std::vector<Scattered> Engine::Impl::locate(std::span<const Values> values, bool
         add_segments(scattered, held, layout, each.field);
       }
     }
+    if (each.bytes_after > 0) scattered.segments.push_back({each.bytes_after});
   }
   return found;
 }

@@ -82,7 +82,7 @@ Run Engine::Impl::run_with(const Counters& counters, const Report::Rates& ceilin
   run.ram.budget_bytes = tiers.allocator().usage(Tier::kRam).limit_bytes;
   // A card that has failed cannot say what it has free, and then nothing is.
   capture_error([&] {
-    const Supply host = tiers.budgeter().supply(Tier::kRam, {});
+    const Supply host = tiers.budgeter().share_of_ram({});
     run.ram.total_bytes = host.total_bytes;
     run.ram.available_bytes = host.available_bytes;
     if (!run.has_gpu) return;
@@ -98,6 +98,12 @@ Run Engine::Impl::run_with(const Counters& counters, const Report::Rates& ceilin
   run.ample_window_bytes = tiers.decodes() ? run.block_bytes * 3 / 2 : run.block_bytes * 2;
   const std::size_t room = (tiers.decodes() ? 2 : 4) * run.block_bytes;
   run.prefetching_bytes = run.has_gpu ? footprint(Tier::kGpu, room) : Staging::budget_leaving(room);
+  // Advice is in terms of the user's budget, which includes what is reserved.
+  const std::size_t reserved = tiers.budgeter().reserved_bytes(tiers.machine().compute_tier());
+  Run::Memory& compute = run.has_gpu ? run.gpu : run.ram;
+  compute.budget_bytes += reserved;
+  compute.whole_bytes += reserved;
+  run.prefetching_bytes += reserved;
   return run;
 }
 
@@ -131,8 +137,9 @@ Report Engine::report(const Report::Rates& ceilings) const {
   report.rates = achieved_rates(in_use);
   report.ceilings = ceilings;
   for (const Tier tier : {Tier::kGpu, Tier::kRam}) {
-    report.budget_bytes[tier_name(tier)] = tiers.allocator().usage(tier).limit_bytes;
-    report.peak_bytes[tier_name(tier)] = tiers.allocator().usage(tier).peak_bytes;
+    const std::size_t reserved = tiers.budgeter().reserved_bytes(tier);
+    report.budget_bytes[tier_name(tier)] = tiers.allocator().usage(tier).limit_bytes + reserved;
+    report.peak_bytes[tier_name(tier)] = tiers.allocator().usage(tier).peak_bytes + reserved;
   }
   report.peak_bytes["disk"] = tiers.scratch().peak_bytes();
   for (const char* role : {"weights", "gradients", "optimizer", "activations"}) {

@@ -28,8 +28,8 @@ std::size_t least_budget(Tier tier, const Workload& workload) {
 }
 
 std::size_t settle_budget(Tier tier, std::optional<std::size_t> given, Supply supply,
-                          const Workload& workload) {
-  const std::size_t least = least_budget(tier, workload);
+                          const Workload& workload, std::size_t reserved_bytes) {
+  const std::size_t least = least_budget(tier, workload) + reserved_bytes;
   const std::string name = tier_name(tier);
   const std::string remedy =
       " The smallest budget that works is " + name + "=\"" + format_bytes(least) + "\".";
@@ -40,7 +40,8 @@ std::size_t settle_budget(Tier tier, std::optional<std::size_t> given, Supply su
                         " memory is free, and this model needs " + format_bytes(least) +
                         " at a time. Free some memory." + remedy);
     }
-    return std::max(least, supply.available_bytes / 100 * automatic_percent(tier, workload));
+    return std::max(least, supply.available_bytes / 100 * automatic_percent(tier, workload)) -
+           reserved_bytes;
   }
   if (*given > supply.total_bytes) {
     throw BudgetError("the " + name + " budget is " + format_bytes(*given) +
@@ -51,7 +52,7 @@ std::size_t settle_budget(Tier tier, std::optional<std::size_t> given, Supply su
     throw BudgetError("the " + name + " budget is " + format_bytes(*given) +
                       ", but this model needs " + format_bytes(least) + " at a time." + remedy);
   }
-  return *given;
+  return *given - reserved_bytes;
 }
 
 std::size_t room_for_a_block(const EngineOptions& options) {
@@ -59,7 +60,8 @@ std::size_t room_for_a_block(const EngineOptions& options) {
     return largest_within(Tier::kGpu,
                           options.budgets.gpu_bytes.value_or(options.gpu_allowance_bytes / 2));
   }
-  const std::size_t budget = options.budgets.ram_bytes.value_or(host_memory().available_bytes / 2);
+  const std::size_t budget =
+      options.budgets.ram_bytes.value_or(host_memory().available_bytes / ranks_on_machine() / 2);
   return round_down(saturating_sub(budget, Staging::most_bytes_within(budget)), kPageBytes);
 }
 

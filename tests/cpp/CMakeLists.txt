@@ -11,6 +11,7 @@ add_executable(engine_tests
   gpu_share_test.cc
   kernels_test.cc
   plan_test.cc
+  ranks_test.cc
   records_test.cc
   report_test.cc
   schedule_test.cc

@@ -10,9 +10,10 @@ from torch import nn
 from .. import _interop as interop
 from .. import _torch_private as private
 from .._adamw import AdamW, parameters_of
-from .._native import DType, Engine, Error, Field, ParameterSpec, Values
+from .._native import CheckpointWriter, DType, Engine, Error, Field, ParameterSpec, Section, Values
 from .._optimizer_state import StateField
 from .._place import Place
+from .._ranks.weight import ShardedPlace
 from .._runtime import find_record
 from .._stored import StoredTensor
 from .._weight import Weight
@@ -121,10 +122,45 @@ def by_engine(
     for key, (name, tensor) in tensors.items():
         if (held := held_in_engine(tensor)) is not None:
             place, field = held
-            groups[Carrier(place.engine, place.device)][key] = Values(name, place.indices, field)
+            groups[Carrier(place.engine, place.device)][key] = _values_at(name, place, field)
         elif tensor.numel() > 0:
             groups[carrier][key] = Values(name, interop.address_of(tensor), tensor.nbytes)
     return groups
+
+
+def _values_at(name: str, place: Place, field: Field) -> Values:
+    values = Values(name, place.indices, field)
+    if isinstance(place, ShardedPlace):
+        like = place.like_field(field)
+        values.bytes_before = place.share.begin * like.itemsize
+        values.bytes_after = like.nbytes - place.share.end * like.itemsize
+    return values
+
+
+def write_sections(
+    tensors: dict[int, tuple[str, torch.Tensor]], carrier: Carrier, to: CheckpointWriter | None
+) -> dict[int, Section]:
+    """Without a writer, only takes their checksums. Sharded ones are gathered one at a time."""
+    if any(_is_sharded(tensor) for _, tensor in tensors.values()):
+        each_alone = (
+            write_sections({k: (n, _whole(t))}, carrier, to) for k, (n, t) in tensors.items()
+        )
+        return {key: section for written in each_alone for key, section in written.items()}
+    sections: dict[int, Section] = {}
+    for each, values in by_engine(tensors, carrier).items():
+        sections |= zip(
+            values, each.engine.save(list(values.values()), to, each.stream), strict=True
+        )
+    return sections
+
+
+def _is_sharded(tensor: torch.Tensor) -> bool:
+    return (held := held_in_engine(tensor)) is not None and isinstance(held[0], ShardedPlace)
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    held = held_in_engine(tensor)
+    return held[0].gather(held[1]) if held and isinstance(held[0], ShardedPlace) else tensor
 
 
 def fingerprints(weights: dict[int, tuple[str, torch.Tensor]], carrier: Carrier) -> dict[int, int]:
@@ -133,9 +169,7 @@ def fingerprints(weights: dict[int, tuple[str, torch.Tensor]], carrier: Carrier)
     as_loaded = {key: place for key, place in places.items() if place.is_as_loaded()}
     found = {k: p.loaded_checksum for k, p in as_loaded.items() if p.loaded_checksum is not None}
     unknown = {key: named for key, named in weights.items() if key not in found}
-    for each, values in by_engine(unknown, carrier).items():
-        sections = each.engine.save(list(values.values()), None, each.stream)
-        found |= {key: section.checksum for key, section in zip(values, sections, strict=True)}
+    found |= {key: each.checksum for key, each in write_sections(unknown, carrier, None).items()}
     for key, place in as_loaded.items():
         place.loaded_checksum = found[key]
     return found

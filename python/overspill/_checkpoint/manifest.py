@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import zlib
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,10 @@ class Manifest(NamedTuple):
     modules: dict[str, Any]
     optimizer: SavedOptimizer | None
     extra: Any
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(self.reader.manifest())
 
 
 def read(folder: str | os.PathLike[str]) -> Manifest:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from .._adamw import parameters_of
+from .._ranks.weight import order_of, together_if_sharded
 from . import live, manifest
 from .matching import check_same_names, match_weights
 from .optimizer import OptimizerResume
@@ -21,11 +22,21 @@ def resume(
 ) -> Any:
     """Loads what `save` wrote into the model and optimizer, under any budgets. Returns `extra`.
 
-    Tensors in `extra` come back on the CPU. Without an optimizer, only the model is loaded.
+    Tensors in `extra` come back on the CPU. Without an optimizer, only the model is loaded. For a
+    sharded model every rank calls it, however many saved it.
     """
-    saved = manifest.read(folder)
     optimizer = live.unwrapped(optimizer)
     weights = live.named_tensors(model, optimizer)
+    with together_if_sharded(weights.values(), "overspill.resume"):
+        return _resume(manifest.read(folder), model, weights, optimizer)
+
+
+def _resume(
+    saved: manifest.Manifest,
+    model: nn.Module,
+    weights: dict[str, torch.Tensor],
+    optimizer: torch.optim.Optimizer | None,
+) -> Any:
     live.settle(weights.values())
     modules = live.modules_with_extra_state(model)
     check_same_names(saved, saved.modules, modules)
@@ -53,6 +64,8 @@ def resume(
     reading.verify(targets.keys() | guarded if is_small else targets.keys() - guarded)
     extra, *module_states = reading.decode([saved.extra, *saved.modules.values()])
 
+    if (order := order_of(weights.values())) is not None:
+        order.meet(f"a checkpoint whose manifest has the checksum {saved.checksum:08x}")
     if of_optimizer is not None:
         targets |= of_optimizer.load(reading)
     reading.restore(targets)

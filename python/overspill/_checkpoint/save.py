@@ -10,6 +10,7 @@ from torch import nn
 
 from .._adamw import AdamW, parameters_of, state_to_save
 from .._native import CheckpointWriter, Error
+from .._ranks.weight import order_of
 from . import live, tree
 from .entry import Entry, Form, can_hold
 
@@ -24,11 +25,24 @@ def save(
 
     It holds the weights and buffers, the optimizer's state and settings, and `extra`: numbers,
     text, bytes, tensors and arrays, in lists, tuples and dicts. Frozen weights that are still as
-    `load` found them are not copied.
+    `load` found them are not copied. For a sharded model every rank calls it, and rank 0 writes.
     """
     optimizer = live.unwrapped(optimizer)
     weights = live.named_tensors(model, optimizer)
     live.settle(weights.values())
+    order = order_of(weights.values())
+    with contextlib.nullcontext() if order is None else order.reading("overspill.save"):
+        if order is None or order.world.rank == 0:
+            _save(folder, model, weights, optimizer, extra)
+
+
+def _save(
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    weights: dict[str, torch.Tensor],
+    optimizer: torch.optim.Optimizer | None,
+    extra: Any,
+) -> None:
     tensors: list[tuple[str, torch.Tensor]] = []
 
     def add(name: str, tensor: torch.Tensor) -> int:
@@ -98,10 +112,6 @@ def _write(
 
     for index, checksum in live.fingerprints(referenced, carrier).items():
         entries[index] = entries[index]._replace(offset=None, checksum=checksum)
-    for each, values in live.by_engine(stored, carrier).items():
-        sections = each.engine.save(list(values.values()), writer, each.stream)
-        for index, section in zip(values, sections, strict=True):
-            entries[index] = entries[index]._replace(
-                offset=section.offset, checksum=section.checksum
-            )
+    for index, section in live.write_sections(stored, carrier, writer).items():
+        entries[index] = entries[index]._replace(offset=section.offset, checksum=section.checksum)
     return entries

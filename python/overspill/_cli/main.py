@@ -15,6 +15,7 @@ from .console import Forgiving, say
 from .generate.settings import GenerateSettings, Sparse
 from .pack.settings import PackSettings
 from .plan.settings import PlanSettings, Task
+from .train import launch
 from .train.settings import MomentsDtype, Schedule, TrainSettings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -100,7 +101,7 @@ def train(
             min=1,
             max=2**20,
             metavar="N",
-            help="Rows in a micro-batch.",
+            help="Rows in a micro-batch. Under torchrun, the ranks share them.",
             show_default="the largest that fits",
         ),
     ] = None,
@@ -211,17 +212,21 @@ def train(
     """Fine-tune a causal language model, and write one that plain transformers loads."""
     arguments = _settings_among(locals())
     settings = TrainSettings(**arguments, given=_typed(context))
-    with contextlib.redirect_stderr(Forgiving(sys.stderr)), _reporting_mistakes():
+    with (
+        contextlib.redirect_stderr(Forgiving(sys.stderr)),
+        _reporting_mistakes(),
+        launch.quiet_unless_first(),
+    ):
         settings.check()
         # Imported late, so that help and mistakes do not wait for PyTorch.
         from .train.command import run_training
 
         result = run_training(settings)
     shown = json.dumps(result.to_dict()) if as_json else result
-    if result.stopped_by is None:
-        print(shown)
-    else:
-        print(shown, file=Forgiving(sys.stdout), flush=True)
+    if launch.is_first():
+        stream = sys.stdout if result.stopped_by is None else Forgiving(sys.stdout)
+        print(shown, file=stream, flush=True)
+    if result.stopped_by is not None:
         raise typer.Exit(128 + result.stopped_by)
 
 

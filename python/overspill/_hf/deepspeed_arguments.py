@@ -27,7 +27,7 @@ def reconcile(source: Source, args: Any) -> tuple[Settings, Any]:
         weight_decay=args.weight_decay,
         dtype=torch.bfloat16 if bf16 else torch.float16 if fp16 else None,
     )
-    settings = read_config(source, auto)
+    settings = read_config(source, auto, args.world_size)
     if settings.notice:
         warnings.warn(settings.notice, stacklevel=4)
     args = copy.copy(args)

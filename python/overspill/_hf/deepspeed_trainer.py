@@ -38,15 +38,15 @@ class ConfigurableTrainer(transformers.Trainer):
         if getattr(args, "deepspeed_plugin", None) is not None:
             raise Error(
                 "these TrainingArguments have started DeepSpeed itself. Move deepspeed=... from "
-                "them to overspill.Trainer, and run the script with python."
+                "them to overspill.Trainer, and run the script with python or torchrun."
             )
         source = getattr(args, "deepspeed", None) if deepspeed is None else deepspeed
         if source is not None:
             self._settings, args = reconcile(source, args or transformers.TrainingArguments())
-            if args.parallel_mode != ParallelMode.NOT_PARALLEL:
+            if args.parallel_mode not in (ParallelMode.NOT_PARALLEL, ParallelMode.DISTRIBUTED):
                 raise Error(
-                    "overspill trains in one process on one GPU. Run the script with python and "
-                    "no launcher, and choose the GPU with CUDA_VISIBLE_DEVICES."
+                    "overspill trains on one GPU in each process. Start the script with torchrun, "
+                    "or choose one GPU with CUDA_VISIBLE_DEVICES."
                 )
             if model is not None:
                 prepare_model(model, self._settings, args.device)

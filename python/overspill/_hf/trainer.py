@@ -6,9 +6,10 @@ from .._adamw import AdamW
 from .._native import Error
 from .deepspeed_trainer import ConfigurableTrainer
 from .trainer_checkpoints import CheckpointingTrainer
+from .trainer_ranks import ShardingTrainer
 
 
-class Trainer(ConfigurableTrainer, CheckpointingTrainer):
+class Trainer(ConfigurableTrainer, CheckpointingTrainer, ShardingTrainer):
     """The stock Trainer, whose optimizer is `overspill.AdamW` with the settings in `args`.
 
     `deepspeed`, a DeepSpeed config or its path, makes it offload and train as that config says.

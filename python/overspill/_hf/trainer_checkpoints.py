@@ -15,6 +15,9 @@ from .._checkpoint import live, manifest, tree
 from .._checkpoint.resume import resume
 from .._checkpoint.save import save
 from .._native import Error
+from .._ranks.order import gathered
+from .._ranks.roles import on_first
+from .._ranks.weight import order_of
 from .sync import sync, sync_folder
 
 _STATE = "trainer_state.json"  # Written last, so it marks a checkpoint as complete.
@@ -41,47 +44,38 @@ class CheckpointingTrainer(transformers.Trainer):
         finally:
             self._is_training = False
 
+    @property
+    def _is_replicated(self) -> bool:
+        """Whether there are several ranks, each with a whole model of its own."""
+        return self.args.world_size > 1 and order_of(self.model.parameters()) is None
+
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        if self.args.world_size > 1:
+        if self._is_replicated:
             super()._save_checkpoint(model, trial)
             return
-        run = Path(self._get_output_dir(trial))
-        folder = run / f"checkpoint-{self.state.global_step}"
-        # What is there under this name stays whole, and apart, until it has been replaced.
-        _put_back_replaced(run)
-        replaced = run / f"{_REPLACED}{folder.name}"
-        if _is_complete(folder):
-            folder.rename(replaced)
-        # Nor may what an unfinished one left pass for part of this.
-        for name in (_STATE, live.FILE_NAME, "optimizer.pt", "scheduler.pt"):
-            (folder / name).unlink(missing_ok=True)
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        _make_way(folder)
         limit, self.args.save_total_limit = self.args.save_total_limit, None
         try:
             super()._save_checkpoint(model, trial)
         finally:
             self.args.save_total_limit = limit
-        sync_folder(folder)
-        sync(run)
-        shutil.rmtree(replaced, ignore_errors=True)
-        if limit is not None and limit > 0:
-            # Rotation would count a partial folder, and could keep it in place of a complete one.
-            for path in _checkpoints(run):
-                if not _is_complete(path):
-                    shutil.rmtree(path, ignore_errors=True)
-            rotate_checkpoints(str(run), limit, self.state.best_model_checkpoint, use_mtime=True)
+        _conclude(folder, limit, self.state.best_model_checkpoint)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
-        sync_folder(Path(output_dir))  # Only the state that marks it as complete is still to come.
+        # Only the state that marks it as complete is still to come.
+        on_first(sync_folder)(Path(output_dir))
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         extra = {"lr_scheduler": self.lr_scheduler.state_dict()}
-        if self.args.world_size > 1 or not _needs_no_pickle(extra):
-            super()._save_optimizer_and_scheduler(output_dir)
+        if self._is_replicated or not _needs_no_pickle(extra):
+            with gathered():
+                super()._save_optimizer_and_scheduler(output_dir)
             return
         # Given no model, `save` holds only the optimizer's weights, and so copies no frozen ones.
         model = self.model if _frozen_weights_are_as_loaded(self.model) else nn.Module()
-        save(output_dir, model, self.optimizer, extra)
+        on_first(save)(output_dir, model, self.optimizer, extra)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         # Otherwise the weights come with the optimizer's state, within the budgets.
@@ -102,6 +96,31 @@ class CheckpointingTrainer(transformers.Trainer):
         self.lr_scheduler.load_state_dict(extra["lr_scheduler"])
 
 
+@on_first
+def _make_way(folder: Path) -> None:
+    # What is there under this name stays whole, and apart, until it has been replaced.
+    _put_back_replaced(folder.parent)
+    if _is_complete(folder):
+        folder.rename(folder.with_name(_REPLACED + folder.name))
+    # Nor may what an unfinished one left pass for part of this.
+    for name in (_STATE, live.FILE_NAME, "optimizer.pt", "scheduler.pt"):
+        (folder / name).unlink(missing_ok=True)
+
+
+@on_first
+def _conclude(folder: Path, limit: int | None, best: str | None) -> None:
+    run = folder.parent
+    sync_folder(folder)
+    sync(run)
+    shutil.rmtree(folder.with_name(_REPLACED + folder.name), ignore_errors=True)
+    if limit is not None and limit > 0:
+        # Rotation would count a partial folder, and could keep it in place of a complete one.
+        for path in _checkpoints(run):
+            if not _is_complete(path):
+                shutil.rmtree(path, ignore_errors=True)
+        rotate_checkpoints(str(run), limit, best, use_mtime=True)
+
+
 def _checkpoints(run: Path) -> list[Path]:
     """Complete or not, in the order of their steps."""
     found = (path for path in run.glob("checkpoint-*") if path.is_dir())
@@ -109,6 +128,7 @@ def _checkpoints(run: Path) -> list[Path]:
     return sorted(numbered, key=lambda path: int(path.name.partition("-")[2]))
 
 
+@on_first
 def _put_back_replaced(run: Path) -> None:
     """Undoes any replacement of a checkpoint that did not finish."""
     for earlier in list(run.glob(f"{_REPLACED}checkpoint-*")):

@@ -9,10 +9,12 @@ import torch
 from torch import nn
 
 from .._native import FormatError, StorageError
+from .._ranks.roles import on_first
 
 Folder = str | os.PathLike[str]
 
 
+@on_first
 def write_latest(folder: Folder, tag: str) -> None:
     with _replacing(Path(folder, "latest")) as draft:
         draft.write_text(tag, encoding="utf-8")
@@ -37,6 +39,7 @@ def find(folder: Folder, tag: object) -> Path | None:
     return path
 
 
+@on_first
 def save_weights(module: nn.Module, path: Path, exclude_frozen: bool) -> None:
     """One file for `torch.load`, which needs no overspill to read."""
     parameters = dict(module.named_parameters(remove_duplicate=False))

@@ -32,14 +32,14 @@ _SCHEDULE_KEYS = {
 }
 
 
-def read_config(source: Source, auto: Auto | None = None) -> Settings:
+def read_config(source: Source, auto: Auto | None = None, ranks: int = 1) -> Settings:
     """Raises `FormatError`, naming the key, for whatever is wrong or cannot be honoured."""
     auto = auto or Auto()
     entries = Entries(*read_source(source))
     # Before the keys, so that Lamb is refused as such and not for a parameter of its own.
     adam, schedule = _adam(entries, auto), _schedule(entries, auto)
     entries.check_keys()
-    micro_batch, accumulation = _batch(entries, auto)
+    micro_batch, accumulation = _batch(entries, auto, ranks)
     counts_micro_batches = entries.flag("managed_gradient_accumulation", True)
     dtype = _dtype(entries, auto)
     _check_data_types(entries, dtype, accumulation > 1 or not counts_micro_batches)
@@ -64,7 +64,7 @@ def read_config(source: Source, auto: Auto | None = None) -> Settings:
     )
 
 
-def _batch(entries: Entries, auto: Auto) -> tuple[int, int]:
+def _batch(entries: Entries, auto: Auto, ranks: int) -> tuple[int, int]:
     """The micro-batch and the steps of accumulation. Any two of the three keys give the third."""
     total, micro, steps = (
         entries.count(key, None) if key in entries and not entries.is_auto(key) else None
@@ -75,16 +75,18 @@ def _batch(entries: Entries, auto: Auto) -> tuple[int, int]:
             entries.count(_MICRO, auto.micro_batch, auto.micro_batch),
             entries.count(_ACCUMULATION, auto.accumulation or 1, auto.accumulation),
         )
-    micro = micro or max(1, total // (steps or auto.accumulation or 1))
-    steps = steps or max(1, total // micro)
-    if total != micro * steps:
+    micro = micro or max(1, total // ranks // (steps or auto.accumulation or 1))
+    rows = micro * ranks
+    steps = steps or max(1, total // rows)
+    if total != rows * steps:
         remedy = (
-            f"set {_ACCUMULATION} to {total // micro}"
-            if total % micro == 0
-            else f"make it a multiple of {micro}"
+            f"set {_ACCUMULATION} to {total // rows}"
+            if total % rows == 0
+            else f"make it a multiple of {rows}"
         )
+        where = "one device" if ranks == 1 else f"each of {ranks} devices"
         raise entries.error(
-            _TOTAL, f"on one device {steps} micro-batches of {micro} make {steps * micro}: {remedy}"
+            _TOTAL, f"on {where} {steps} micro-batches of {micro} make {steps * rows}: {remedy}"
         )
     return micro, steps
 

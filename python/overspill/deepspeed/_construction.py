@@ -10,6 +10,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from .. import _interop as interop
 from .. import _native
+from .._ranks.order import gathered
+from .._ranks.start import launched_count
 from ._config import read_config
 from ._settings import Auto
 from ._source import Source
@@ -41,7 +43,7 @@ def Init(
     if not enabled:
         yield
         return
-    settings = read_config(config_dict_or_path or config or {}, _ANY)
+    settings = read_config(config_dict_or_path or config or {}, _ANY, launched_count())
     budgets = settings.offload_arguments
     options = interop.engine_options(interop.CPU, None, budgets.get("ram"), budgets.get("disk"))
     folder = next(iter(options.budgets.disk_folders), "")
@@ -67,8 +69,8 @@ def Init(
 def GatheredParameters(
     params: Any, modifier_rank: int | None = None, fwd_module: Any = None, enabled: bool = True
 ) -> contextlib.AbstractContextManager[None]:
-    """An offloaded parameter can be read and written at any time, so there is nothing to gather."""
-    return contextlib.nullcontext()
+    """`overspill.gathered`, so with several ranks, every one must make the same writes."""
+    return gathered() if enabled else contextlib.nullcontext()
 
 
 def convert(parameter: nn.Parameter, dtype: torch.dtype) -> None:

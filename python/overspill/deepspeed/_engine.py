@@ -1,6 +1,7 @@
 """What `initialize` returns: DeepSpeed's engine, as calls on an offloaded model."""
 
 import math
+import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from .._adamw import parameters_of
 from .._checkpoint.resume import resume
 from .._checkpoint.save import save
 from .._native import Error, FormatError
+from .._ranks import roles
+from .._ranks.order import gathered
 from . import _checkpoints as checkpoints
 from ._accumulator import Accumulator, direct_backward_error, zero_missing_gradients
 from ._loss_scale import LossScale
@@ -23,9 +26,6 @@ _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
 class DeepSpeedEngine(nn.Module):
     """Made by `initialize`. Attributes that it lacks, such as `generate`, are the model's."""
-
-    global_rank = 0
-    world_size = 1
 
     def __init__(
         self,
@@ -39,7 +39,10 @@ class DeepSpeedEngine(nn.Module):
         super().__init__()
         self.module = module
         self.device = device
+        self.global_rank, self.world_size = roles.rank(), roles.count()
         self.local_rank = device.index or 0
+        if self.world_size > 1:
+            self.local_rank = int(os.environ.get("LOCAL_RANK", self.local_rank))
         self.optimizer = optimizer
         self.lr_scheduler = lr_scheduler
         self.training_dataloader = training_dataloader
@@ -108,7 +111,7 @@ class DeepSpeedEngine(nn.Module):
         self.optimizer.zero_grad()
         self.global_steps += 1
         micro_batches = settings.accumulation if settings.counts_micro_batches else passes
-        self.global_samples += settings.micro_batch * micro_batches
+        self.global_samples += settings.micro_batch * micro_batches * self.world_size
         self._loss_scale.update(overflowed=not self._step_applied)
         self._show_on_optimizer(overflowed=not self._step_applied)
 
@@ -157,7 +160,7 @@ class DeepSpeedEngine(nn.Module):
         return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
 
     def train_batch_size(self) -> int:
-        return self._settings.micro_batch * self._settings.accumulation
+        return self._settings.micro_batch * self._settings.accumulation * self.world_size
 
     def train_micro_batch_size_per_gpu(self) -> int:
         return self._settings.micro_batch
@@ -193,9 +196,10 @@ class DeepSpeedEngine(nn.Module):
             "lr_scheduler": self.lr_scheduler.state_dict() if self.lr_scheduler else None,
             "client_state": client_state or {},
         }
-        save(Path(save_dir, tag), self.module, self.optimizer, extra=extra)
-        if save_latest:
-            checkpoints.write_latest(save_dir, tag)
+        with gathered():
+            save(Path(save_dir, tag), self.module, self.optimizer, extra=extra)
+            if save_latest:
+                checkpoints.write_latest(save_dir, tag)
         return True
 
     def load_checkpoint(

@@ -11,6 +11,9 @@ from torch import nn
 from torch.utils import data
 
 from .._native import Error
+from .._ranks import roles
+from .._ranks.order import rank_count
+from .._ranks.start import join_ranks, launched_count
 from ._config import read_config
 from ._engine import DeepSpeedEngine
 from ._model import prepare_model
@@ -43,8 +46,9 @@ def initialize(
     if model is None:
         raise Error("initialize needs a model")
     if mpu is not None or mesh_param is not None:
-        raise Error("overspill computes on one device, so it takes no mpu or mesh_param")
-    settings = read_config(_one_config(args, config_params if config is None else config))
+        raise Error("overspill computes a model on one device, so it takes no mpu or mesh_param")
+    source = _one_config(args, config_params if config is None else config)
+    settings = read_config(source, ranks=launched_count())
     init_distributed(dist_init_required=dist_init_required)
     if settings.notice:
         warnings.warn(settings.notice, stacklevel=2)
@@ -61,16 +65,11 @@ def initialize(
 
 
 def init_distributed(*_: Any, dist_init_required: bool | None = None, **__: Any) -> None:
-    """Makes a group of this one process, for the script's own calls of `torch.distributed`."""
+    """Joins torchrun's processes. Without them, makes a group of this one for the script's use."""
     distributed = torch.distributed
-    started = distributed.is_available() and distributed.is_initialized()
-    processes = distributed.get_world_size() if started else int(os.environ.get("WORLD_SIZE", 1))
-    if processes > 1:
-        raise Error(
-            f"overspill trains in one process, but {processes} were launched. Run the script with "
-            "python, and raise gradient_accumulation_steps to keep the size of a step."
-        )
-    if distributed.is_available() and not started and dist_init_required is not False:
+    if launched_count() > 1:
+        join_ranks(None)
+    elif distributed.is_available() and not rank_count() and dist_init_required is not False:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # There is nobody else to listen for.
         distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
 
@@ -95,7 +94,7 @@ def _loader(dataset: Any, collate: Callable[..., Any] | None, settings: Settings
     """In DeepSpeed's order, which is the same every epoch unless the script calls `set_epoch`."""
     sampler: data.DistributedSampler[Any] | None = None
     if not isinstance(dataset, data.IterableDataset):
-        sampler = data.DistributedSampler(dataset, num_replicas=1, rank=0)
+        sampler = data.DistributedSampler(dataset, num_replicas=roles.count(), rank=roles.rank())
     loader = data.DataLoader(
         dataset,
         settings.micro_batch,

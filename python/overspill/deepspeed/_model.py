@@ -10,6 +10,8 @@ from torch import nn
 from .. import _interop as interop
 from .._native import Error
 from .._offload import offload
+from .._ranks.order import rank_count
+from .._ranks.weight import order_of
 from .._runtime import find_record
 from ._construction import convert
 from ._settings import Settings
@@ -31,6 +33,11 @@ def prepare_model(
         arguments = {"device": device, **settings.offload_arguments}
         offload(model, **arguments)
         return interop.resolve_device(arguments["device"])
+    if rank_count() > 1 and order_of(offloaded) is None:
+        raise Error(
+            "the model was offloaded before the process group existed, so it is not sharded. Call "
+            "overspill.deepspeed.init_distributed(), or make the TrainingArguments, before that."
+        )
     if dtype and all(parameter.dtype != dtype for parameter in offloaded):
         raise Error(
             f"{settings.name} asks for {dtype}, but the model is offloaded in "

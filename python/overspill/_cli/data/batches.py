@@ -18,12 +18,21 @@ class Batch(NamedTuple):
     # They start again with each sequence, which is how transformers is told to keep those apart.
     # None if no row has more than one.
     positions: torch.Tensor | None
-    token_count: int  # Without the padding.
+    token_count: int  # Without the padding, and on all ranks together.
 
     @property
     def targets(self) -> int:
         """How many tokens are predicted."""
         return int((self.labels[:, 1:] != IGNORED).sum())
+
+
+def share_of(batch: Batch, rank: int, ranks: int) -> Batch | None:
+    """One rank's rows, or None if there are too few to go round."""
+    tokens = batch.tokens[rank::ranks].contiguous()
+    if len(tokens) == 0:
+        return None
+    positions = None if batch.positions is None else batch.positions[rank::ranks].contiguous()
+    return Batch(tokens, batch.labels[rank::ranks].contiguous(), positions, batch.token_count)
 
 
 def collate(rows: Sequence[Row]) -> Batch:

@@ -14,6 +14,7 @@ from ..._checkpoint.resume import resume
 from ..._checkpoint.save import save
 from ..._hf.sync import sync
 from ..._native import FormatError, StorageError, format_bytes
+from ..._ranks import roles
 from ..console import say
 from . import space
 from .job import Job
@@ -30,6 +31,7 @@ class Checkpoints:
         self._settings = settings
         self._last_save = time.monotonic()
 
+    @roles.on_first
     def complete(self) -> list[Path]:
         """Oldest first. The file has its name only once it is whole."""
         return [path for path in self._all() if (path / FILE_NAME).is_file()]
@@ -51,11 +53,13 @@ class Checkpoints:
         with self._offering_the_one_before():
             resume(path, job.model, job.optimizer)
 
+    @roles.on_first
     def is_due(self, step: int) -> bool:
         if (every := self._settings.save_every) is not None:
             return every > 0 and step % every == 0
         return time.monotonic() - self._last_save >= SECONDS_BETWEEN_SAVES
 
+    @roles.on_first
     def save(self, job: Job, record: Record) -> None:
         """Older ones are removed only after this one would survive a power loss."""
         path = self.folder / f"step-{record.progress.step}"
@@ -71,6 +75,7 @@ class Checkpoints:
         self._remove_all_but(self.complete()[-self._settings.keep :])
         say(f"Saved {path}")
 
+    @roles.on_first
     def check_room(self, job: Job, progress: Progress) -> None:
         if self.folder.exists() and not self.folder.is_dir():
             raise StorageError(f"{self.folder} is a file, and checkpoints go there. Move it away.")

@@ -9,10 +9,12 @@ from typing import Any
 
 from ... import _interop as interop
 from ..._native import StorageError
+from ..._ranks import roles
+from ..._ranks.start import join_ranks
 from ..._report import Report, report
 from ..console import say
 from ..language_model import naming_the_remedy_for_memory, tracing
-from . import earlier_run, identity, lock, record
+from . import earlier_run, identity, launch, lock, record
 from .checkpoints import Checkpoints
 from .deepspeed_config import following_config
 from .job import Job, prepare
@@ -67,17 +69,21 @@ class TrainResult:
 
 def run_training(settings: TrainSettings) -> TrainResult:
     settings = following_config(settings)
-    device = interop.resolve_device(settings.device)
+    find_device = join_ranks if launch.process_count() > 1 else interop.resolve_device
+    device = find_device(settings.device)
+    if roles.rank() > 0:
+        settings = dataclasses.replace(settings, trace=None)
     with lock.holding(settings.out):
         checkpoints = Checkpoints(settings)
         earlier = earlier_run.find(settings, checkpoints)
         if earlier is not None:
             settings = earlier_run.with_its_choices(settings, earlier)
-        began = earlier.began if earlier else datetime.datetime.now()
+        began = earlier.began if earlier else roles.collect(datetime.datetime.now())[0]
         with naming_the_remedy_for_memory(device, _LESS_MEMORY):
             job = prepare(settings, device, began, earlier is None)
             marks = identity.of_settings(settings) | identity.of_job(job, settings)
             run = earlier or Record(began, marks, _start(job, settings))
+            identity.check_same_on_all_ranks(marks)
             identity.check_same(run.identity, marks, settings)
             if run.finished:
                 say(f"The run in {settings.out} is finished already, and stays as it is.")
@@ -103,7 +109,8 @@ def _train(job: Job, settings: TrainSettings, run: Record, checkpoints: Checkpoi
         is_saved = checkpoints.is_due(progress.step) and _try_to_save(
             job, run, checkpoints, metrics
         )
-        if stop.signal is None or progress.step == progress.steps:
+        stop.agree()
+        if stop.agreed is None or progress.step == progress.steps:
             return False
         if not is_saved:
             metrics.sync()
@@ -121,7 +128,7 @@ def _train(job: Job, settings: TrainSettings, run: Record, checkpoints: Checkpoi
                 f"Stopped after step {progress.step:,} of {progress.steps:,}. To go on, run the "
                 "same command with --resume."
             )
-            return dataclasses.replace(result, stopped_by=stop.signal)
+            return dataclasses.replace(result, stopped_by=stop.agreed)
         record.write(out, run)  # From here on, a model in the folder is this run's.
         save(job, settings)
         record.write(out, dataclasses.replace(run, finished=True))
@@ -145,10 +152,11 @@ def _try_to_save(job: Job, run: Record, checkpoints: Checkpoints, metrics: Metri
 def _describe(job: Job, settings: TrainSettings, progress: Progress) -> None:
     model, rows = job.model, job.dataset.training
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    where = model.device if roles.count() == 1 else f"{roles.count()} ranks ({model.device.type})"
     packed = rows.sequence_count > len(rows)
     say(
         f"Training {trained:,} parameters in {str(model.dtype).removeprefix('torch.')} on "
-        f"{model.device}, for {progress.steps:,} steps, with {rows.token_count:,} tokens in "
+        f"{where}, for {progress.steps:,} steps, with {rows.token_count:,} tokens in "
         f"{rows.sequence_count:,} sequences" + f", packed into {len(rows):,} rows" * packed
     )
     if settings.steps is None and progress.steps < FEWEST_STEPS // 2:

@@ -11,6 +11,7 @@ from ..._native import FormatError
 from ...deepspeed._config import read_config
 from ...deepspeed._settings import Auto, Settings
 from ..console import say
+from . import launch
 from .settings import TrainSettings
 
 _TOTAL, _MICRO = "train_batch_size", "train_micro_batch_size_per_gpu"
@@ -44,9 +45,9 @@ def following_config(settings: TrainSettings) -> TrainSettings:
 
 def _read(settings: TrainSettings) -> Settings:
     assert settings.deepspeed is not None
-    dtype = interop.resolve_dtype(settings.dtype)
+    dtype, ranks = interop.resolve_dtype(settings.dtype), launch.process_count()
     auto = Auto(
-        micro_batch=settings.batch or 1,
+        micro_batch=-(-(settings.batch or 1) // ranks),
         accumulation=settings.accum,
         clip=settings.clip,
         lr=settings.peak_rate,
@@ -56,13 +57,13 @@ def _read(settings: TrainSettings) -> Settings:
         dtype=None if dtype == torch.float32 else dtype,
     )
     # What one part of the file says decides what "auto" means in another.
-    first = read_config(settings.deepspeed, auto)
+    first = read_config(settings.deepspeed, auto, ranks)
     if first.adam is not None and settings.lr is None:
         auto = dataclasses.replace(auto, lr=first.adam.lr)
     if _TOTAL in first.given and settings.batch and "accum" not in settings.given:
-        rows = first.micro_batch * first.accumulation
+        rows = first.micro_batch * first.accumulation * ranks
         auto = dataclasses.replace(auto, accumulation=max(1, rows // settings.batch))
-    return read_config(settings.deepspeed, auto)
+    return read_config(settings.deepspeed, auto, ranks)
 
 
 def _refuse_unsupported(config: Settings) -> None:
@@ -84,7 +85,7 @@ def _counterparts(
 ) -> Iterator[tuple[str, list[str], Any]]:
     """Each setting that the config also has: its name, the keys that set it, and their value."""
     if config.given & {_MICRO, _TOTAL}:
-        yield "batch", [_MICRO, _TOTAL], config.micro_batch
+        yield "batch", [_MICRO, _TOTAL], config.micro_batch * launch.process_count()
     yield "accum", [_ACCUMULATION, _TOTAL], config.accumulation
     yield "clip", ["gradient_clipping"], config.clip
     if config.dtype is not None:

@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from ..._native import StorageError
+from ..._ranks import roles
 from ..console import say
 from . import identity, record
 from .checkpoints import Checkpoints
@@ -13,6 +14,7 @@ from .settings import TrainSettings
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
 
 
+@roles.on_first
 def find(settings: TrainSettings, checkpoints: Checkpoints) -> Record | None:
     """The record to go on from, or None to start afresh. Raises if that would lose anything."""
     out = settings.out

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..._native import FormatError
+from ..._ranks import roles
 from .job import Job
 from .settings import TrainSettings
 
@@ -76,6 +77,16 @@ def check_same(earlier: dict[str, Any], now: dict[str, Any], settings: TrainSett
             )
 
 
+def check_same_on_all_ranks(marks: dict[str, Any]) -> None:
+    """Each machine reads its own copy of the data, and is given its own command."""
+    first, *others = roles.collect(marks)
+    for rank, theirs in enumerate(others, 1):
+        for name in (name for name in first if theirs.get(name) != first[name]):
+            raise FormatError(
+                f"ranks 0 and {rank} differ in {name}. Give each the same command and files."
+            )
+
+
 def _shown(value: Any) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
@@ -90,6 +101,7 @@ def _as_text(block: Any) -> str | None:
     return json.dumps({key: value for key, value in fields.items() if key != "source"})
 
 
+@roles.on_first
 def _sample_of_weights(model: Any) -> str:
     """A checkpoint replaces or checks them all, so this only has to tell two models apart."""
     own = [p for name, p in model.named_parameters() if "lora_" not in name and p.numel()]

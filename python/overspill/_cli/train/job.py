@@ -13,6 +13,7 @@ from ..._hf.chunked_loss import chunked_loss
 from ..._hf.recomputing import recompute_activations
 from ..._machine.precision import has_fast_bf16
 from ..._native import Error
+from ..._ranks import roles
 from ..console import say
 from ..extras import require
 from ..language_model import LanguageModel
@@ -50,7 +51,8 @@ def prepare(
     dtype, note = choose_dtype(asked_dtype, source.config.dtype, has_fast_bf16(device))
     if note:
         say(note)
-    forecast.announce(settings, source.config, dtype, device, files.estimate_rows(), starts)
+    if roles.count() == 1:  # The planner knows nothing of ranks.
+        forecast.announce(settings, source.config, dtype, device, files.estimate_rows(), starts)
     free = free_bytes(device)
     torch.manual_seed(settings.seed)
     offloading = settings.config.offload_arguments if settings.config else {}

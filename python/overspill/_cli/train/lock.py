@@ -7,12 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..._native import StorageError
+from ..._ranks import roles
 from ..console import say
 
 
 @contextlib.contextmanager
 def holding(out: Path, command: str = "train") -> Iterator[None]:
     """Makes the folder, and removes it again if it stays empty. A kill releases the lock too."""
+    if roles.rank() > 0:
+        yield
+        return
     made = [path for path in (out, *out.parents) if not os.path.lexists(path)]
     path = out / ".lock"
     try:

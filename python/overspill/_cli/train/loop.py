@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from ..._native import Error
+from ..._ranks import roles
 from ...deepspeed._accumulator import zero_missing_gradients
 from ...deepspeed._loss_scale import LossScale
 from ...deepspeed._settings import Scaling
@@ -75,8 +76,9 @@ def _step(
     scale: LossScale,
     micro_batches: list[Batch],
 ) -> dict[str, float]:
-    # Dropout depends on nothing but the seed and the step. The host's generator keeps 32 bits.
-    torch.manual_seed((settings.seed * 1_000_003 + progress.step) % 2**32)
+    # Dropout depends on nothing but the seed, step and rank. The host's generator keeps 32 bits.
+    seed = settings.seed * 1_000_003 + progress.step + roles.rank() * 2_654_435_761
+    torch.manual_seed(seed % 2**32)
     loss = accumulate(job.model, micro_batches, scale.value)
     if settings.config is not None:
         zero_missing_gradients(job.model.parameters())

@@ -1,11 +1,12 @@
-"""The mean loss over the tokens that count, however they are spread over micro-batches."""
+"""The mean loss over the tokens that count, however micro-batches and ranks share them."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import torch
 
-from ..data.batches import Batch
+from ..._ranks import roles
+from ..data.batches import Batch, share_of
 
 
 def accumulate(model: Any, micro_batches: Sequence[Batch], scale: float = 1.0) -> float:
@@ -13,10 +14,11 @@ def accumulate(model: Any, micro_batches: Sequence[Batch], scale: float = 1.0) -
     targets = sum(batch.targets for batch in micro_batches)
     total = torch.zeros((), device=model.device)
     for batch in micro_batches:
-        loss = _mean_loss(model, batch) * (batch.targets / targets)
-        (loss * scale).backward()
+        own, count = _own_rows(batch)
+        loss = _mean_loss(model, own) * (count / targets)
+        (loss * (scale * roles.count())).backward()  # The ranks' gradients are averaged.
         total += loss.detach()
-    return total.item()
+    return sum(roles.collect(total.item()))
 
 
 @torch.no_grad()
@@ -24,10 +26,19 @@ def evaluate(model: Any, batches: Iterable[Batch]) -> float:
     total, targets = 0.0, 0
     model.eval()
     for batch in batches:
-        total += _mean_loss(model, batch).item() * batch.targets
+        own, count = _own_rows(batch)
+        total += _mean_loss(model, own).item() * count
         targets += batch.targets
     model.train()
-    return total / targets
+    return sum(roles.collect(total)) / targets
+
+
+def _own_rows(batch: Batch) -> tuple[Batch, int]:
+    """And how many of their tokens count. A rank with none runs another's, to stay in step."""
+    own = share_of(batch, roles.rank(), roles.count())
+    if own is not None:
+        return own, own.targets
+    return share_of(batch, 0, len(batch.tokens)) or batch, 0
 
 
 def _mean_loss(model: Any, batch: Batch) -> torch.Tensor:

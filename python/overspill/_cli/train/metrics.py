@@ -9,6 +9,7 @@ from typing import Any
 
 from ..._hf.sync import sync
 from ..._native import StorageError
+from ..._ranks import roles
 from ..console import say
 
 Line = dict[str, float | None]
@@ -23,6 +24,8 @@ class Metrics:
         """Keeps the lines up to `after_step`, and drops any that a run wrote beyond it."""
         self.path = folder / "metrics.jsonl"
         self._unwritten = b""
+        if roles.rank() > 0:
+            return
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with self.path.open("ab") as file:
@@ -33,6 +36,8 @@ class Metrics:
 
     def append(self, step: int, values: dict[str, float]) -> None:
         """A failure is not worth ending the run for. The line is tried again with the next."""
+        if roles.rank() > 0:
+            return
         line = {"step": step} | {name: json_number(value) for name, value in values.items()}
         had_failed = bool(self._unwritten)
         self._unwritten += json.dumps(line).encode() + b"\n"

@@ -10,6 +10,7 @@ import torch
 
 from ..._hf.chunked_loss import CHUNK_LOGITS
 from ..._machine import measure
+from ..._ranks import roles
 from ..._report import report
 from ..console import say
 from ..data.batches import collate
@@ -31,7 +32,8 @@ _CLOSE_ENOUGH = 1.1
 
 def free_bytes(device: torch.device) -> int:
     """What this process can have. Ask before the model is loaded."""
-    return measure.supply(device).available_bytes
+    sharers = roles.count_on_machine() if device.type == "cpu" else 1
+    return measure.supply(device).available_bytes // sharers
 
 
 def most_rows(
@@ -39,7 +41,7 @@ def most_rows(
 ) -> dict[str, int]:
     """The limits other than memory, by their reasons, given `count` rows of `width` tokens."""
     caps = {
-        "a larger one would be no faster": _MOST_TOKENS[device.type] // width,
+        "a larger one would be no faster": _MOST_TOKENS[device.type] // width * roles.count(),
         "that is all the data": math.ceil(count / settings.accum),
     }
     if settings.steps is None:
@@ -56,12 +58,13 @@ def choose_batch(model: Any, rows: Rows, settings: TrainSettings, free: int) -> 
     most = max(1, caps[reason])
 
     budgets = report(model).budget_bytes
-    if device.type == "cpu":
-        room = (free - budgets["ram"]) * _USABLE_SHARE
-        batch = max(1, min(most, _estimate(model, rows.widest, room, settings)))
+    on_gpu = free * _SHARE_KEPT_BY_AUTO if is_auto(settings.gpu) else budgets["gpu"]
+    room = (free - (budgets["ram"] if device.type == "cpu" else on_gpu)) * _USABLE_SHARE
+    # A trial that ran out of memory on one rank would leave the others waiting for it.
+    if device.type == "cpu" or roles.count() > 1:
+        for_a_rank = max(1, min(roles.collect(_estimate(model, rows.widest, room, settings))))
+        batch = min(most, for_a_rank * roles.count())
     else:
-        held = free * _SHARE_KEPT_BY_AUTO if is_auto(settings.gpu) else budgets["gpu"]
-        room = (free - held) * _USABLE_SHARE
         batch = largest_that_fits(lambda count: _gpu_peak(model, rows, count), room, most)
     reason = reason if batch == most else "it is the largest whose activations fit"
     say(f"Chose --batch {batch}: {reason}.")
@@ -120,5 +123,5 @@ def _estimate(model: Any, width: int, room: float, settings: TrainSettings) -> i
     in_a_layer = 32 * hidden + 3 * (heads if isinstance(heads, int) else 0) * width
     recomputes = settings.gradient_checkpointing and model.supports_gradient_checkpointing
     for_a_token = layers * hidden + 2 * in_a_layer if recomputes else layers * in_a_layer
-    logits = 14 * CHUNK_LOGITS["cpu"]
+    logits = 14 * CHUNK_LOGITS[model.device.type]
     return int((room - logits) // (4 * for_a_token * width))

@@ -1,6 +1,7 @@
 """Drawing a run's metrics."""
 
 from ..._native import Error
+from ..._ranks import roles
 from ..console import say
 from ..extras import require
 from .metrics import Metrics
@@ -13,6 +14,7 @@ _PANELS: dict[str, dict[str, str | None]] = {
 _MOST_MARKED_POINTS = 50
 
 
+@roles.on_first
 def draw(metrics: Metrics) -> None:
     """Writes `metrics.png` beside them, or says why not."""
     path = metrics.path.with_suffix(".png")

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..._hf.sync import sync
 from ..._native import FormatError, StorageError
+from ..._ranks import roles
 from .progress import Progress
 
 FILE_NAME = "run.json"
@@ -52,6 +53,7 @@ def read(out: Path) -> Record | None:
         raise StorageError(f"cannot read {path}: {error.strerror}") from None
 
 
+@roles.on_first
 def write(out: Path, record: Record) -> None:
     """Atomically."""
     path, draft = out / FILE_NAME, out / f".{FILE_NAME}.partial"

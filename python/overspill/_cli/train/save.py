@@ -10,6 +10,8 @@ import transformers
 
 from ..._hf.sync import sync_folder
 from ..._native import StorageError
+from ..._ranks import roles
+from ..._ranks.order import gathered
 from ..console import say
 from .job import Job
 from .settings import TrainSettings
@@ -17,17 +19,29 @@ from .settings import TrainSettings
 
 def save(job: Job, settings: TrainSettings) -> None:
     """Merging uses the adapter up, so that is saved first."""
-    model, out = job.model, settings.out
     if settings.lora:
-        folder = out / "adapter" if settings.merge else out
-        with _saving("the adapter", folder):
-            # Left to decide, PEFT asks the hub whether the vocabulary has changed.
-            model.save_pretrained(folder, save_embedding_layers=False)
-            job.tokenizer.save_pretrained(folder)
-    if settings.merge or not settings.lora:
-        with _saving("the merged model" if settings.merge else "the model", out):
-            _save_in_full(model.merge_and_unload() if settings.merge else model, out)
-            job.tokenizer.save_pretrained(out)
+        _save_adapter(job, settings.out / "adapter" if settings.merge else settings.out)
+    if settings.merge:
+        with gathered():
+            merged = job.model.merge_and_unload()
+        _save_model(merged, job.tokenizer, settings.out, "the merged model")
+    elif not settings.lora:
+        _save_model(job.model, job.tokenizer, settings.out, "the model")
+
+
+@roles.on_first
+def _save_adapter(job: Job, folder: Path) -> None:
+    with _saving("the adapter", folder):
+        # Left to decide, PEFT asks the hub whether the vocabulary has changed.
+        job.model.save_pretrained(folder, save_embedding_layers=False)
+        job.tokenizer.save_pretrained(folder)
+
+
+@roles.on_first
+def _save_model(model: Any, tokenizer: Any, folder: Path, what: str) -> None:
+    with _saving(what, folder):
+        _save_in_full(model, folder)
+        tokenizer.save_pretrained(folder)
 
 
 def _save_in_full(model: Any, folder: Path) -> None:

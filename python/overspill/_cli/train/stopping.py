@@ -5,12 +5,20 @@ import os
 import signal
 from collections.abc import Iterator
 
+from ..._ranks import roles
+from . import launch
+
 _NOTICE = b"\nStopping once this step is finished and saved. Ctrl-C stops at once, unsaved.\n"
 _SHOW_CURSOR = b"\x1b[?25h"  # The bar hides it, and stopping at once would leave it so.
 
 
 class StopRequest:
     signal: int | None = None
+    agreed: int | None = None
+
+    def agree(self) -> None:
+        """A signal reaches each rank at its own time, and all must stop after the same step."""
+        self.agreed = next(filter(None, roles.collect(self.signal)), None)
 
 
 @contextlib.contextmanager
@@ -25,7 +33,7 @@ def deferring_signals() -> Iterator[StopRequest]:
         # A terminal that closes sends two: one from its shell, and one from the kernel.
         signal.signal(signal.SIGHUP, lambda *_: None)
         with contextlib.suppress(OSError):  # Not `print`, which this may have interrupted.
-            os.write(2, _SHOW_CURSOR * os.isatty(2) + _NOTICE)
+            os.write(2, (_SHOW_CURSOR * os.isatty(2) + _NOTICE) * launch.is_first())
 
     before = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     for number, handler in before.items():
