@@ -1,5 +1,6 @@
 """Handing a module's weights to an engine."""
 
+import atexit
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -28,6 +29,8 @@ from ._weight import Weight
 
 _Module = TypeVar("_Module", bound=nn.Module)
 DescribeDecoding = Callable[[structure.Parts], None]
+
+atexit.register(private.drop_failed_backward_passes)
 
 
 def offload(

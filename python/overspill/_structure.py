@@ -112,7 +112,7 @@ class Parts:
     ) -> None:
         self.options = options
         room = _native.room_for_a_block(options)
-        oversized = _oversized_weights(module, room)
+        oversized = _oversized_weights(module, room - _largest_record_bytes(module))
         self.specs: list[_native.ParameterSpec] = []
         self.tiles: dict[str, list[Tile]] = {}
         whole: dict[nn.Parameter, int] = {}
@@ -137,6 +137,14 @@ class Parts:
         self.specs += specs
         self.options.blocks = [*blocks, list(range(first, len(self.specs)))]
         return len(blocks)
+
+
+def _largest_record_bytes(module: nn.Module) -> int:
+    """At least what the engine keeps free for one of a layer's stacked experts."""
+    stacks = ([p for p in m.parameters(recurse=False) if p.dim() == 3] for m in module.modules())
+    sizes = [sum(p.nbytes // max(len(p), 1) for p in own) for own in stacks if len(own) > 1]
+    # Slots are padded, and on a GPU to as much as twice a size of over a mebibyte.
+    return 2 * max(sizes) + 4 * _PAGE_BYTES if sizes else 0
 
 
 def _oversized_weights(module: nn.Module, room: int) -> set[torch.Tensor]:

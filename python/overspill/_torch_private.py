@@ -163,8 +163,12 @@ def persistent_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
+def experts_implementation(config: Any) -> object:
+    """This and the next two are transformers' terms for an implementation of experts."""
+    return config._experts_implementation
+
+
 def apply_gate(experts: Any, projected: torch.Tensor) -> torch.Tensor:
-    """This and the next are how transformers lets an implementation of experts ask the layer."""
     return experts._apply_gate(projected)  # type: ignore[no-any-return]
 
 

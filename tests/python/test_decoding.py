@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from transformers.integrations import moe
 
 import overspill
 from support import assert_same_weights, assert_trains_alike
@@ -169,6 +170,36 @@ def test_changed_experts_are_never_served_from_the_cache(device, tmp_path):
     before = moved(model)
     generate(model, tokens[:, :1], 2)
     assert moved(model) - before < LAYERS * EXPERTS * EXPERT_BYTES / 2, "it should decode again"
+
+
+@pytest.mark.parametrize("change", ["weights", "implementation", "class"])
+def test_a_layer_that_the_user_has_changed_is_run_as_it_is(change, tmp_path, monkeypatch):
+    models = [saved(tmp_path, "mixtral", MIXTURES["mixtral"], "cpu")]
+    models.append(overspill.load(tmp_path / "mixtral", **budgets("cpu")))
+    before = generate(models[1], prompts("cpu")).sequences
+
+    def first_choice_only(layer, states, chosen, weights):
+        return moe.batched_mm_experts_forward(layer, states, chosen[:, :1], weights[:, :1])
+
+    monkeypatch.setitem(moe.ExpertsInterface._global_mapping, "first", first_choice_only)
+    for model in models:
+        one, other = (layer.mlp.experts for layer in model.model.layers[:2])
+        if change == "weights":
+            one.down_proj = other.down_proj
+        elif change == "implementation":
+            model.set_experts_implementation("first")
+        else:
+            monkeypatch.setattr(type(one), "forward", first_choice_only)
+    assert_generates_alike(models[1], models[0], prompts("cpu"))
+    assert not torch.equal(generate(models[1], prompts("cpu"), 10).sequences, before)
+
+
+def test_every_budget_above_one_that_loads_does_too(tmp_path):
+    sizes = {"vocab_size": 16000, "intermediate_size": 512, "num_hidden_layers": 1}
+    saved(tmp_path, "mixtral", MIXTURES["mixtral"] | sizes | {"num_local_experts": 2}, "cpu")
+    for kibibytes in range(4400, 5800, 200):
+        model = overspill.load(tmp_path / "mixtral", device="cpu", ram=f"{kibibytes}KiB")
+        assert generate(model, prompts("cpu"), 1).logits[0].isfinite().all()
 
 
 @pytest.mark.parametrize("adapts", [False, True])

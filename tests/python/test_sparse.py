@@ -110,7 +110,7 @@ def test_records_are_read_once_for_a_long_prompt_and_not_again_while_they_fit(pa
         assert read_by(model, lambda: model(tokens[:1, :1])) == 0
 
 
-@pytest.mark.parametrize("change", ["edit", "replace", "adapt", "hook"])
+@pytest.mark.parametrize("change", ["edit", "replace", "adapt", "hook", "wrap"])
 def test_a_changed_layer_is_not_served_from_the_pack(change, packed):
     models = [
         load(packed("llama"), "cpu", "exact", ram="2MiB"),
@@ -124,6 +124,8 @@ def test_a_changed_layer_is_not_served_from_the_pack(change, packed):
             layer.down_proj.weight.data.copy_(torch.randn(64, 512) / 10)
         elif change == "replace":
             layer.up_proj.weight = torch.nn.Parameter(torch.randn(512, 64) / 10)
+        elif change == "wrap":
+            layer.down_proj.forward = lambda x, inner=layer.down_proj.forward: inner(3 * x)
         elif change == "hook":
             layer.act_fn.register_forward_hook(lambda _, args, out: out + 1)
         else:
@@ -151,6 +153,16 @@ def test_damage_and_other_weights_are_refused_by_name(packed, tmp_path):
     (tmp_path / "pack" / "overspill-source.json").write_text('{"source": "../other"}')
     with pytest.raises(overspill.FormatError, match="made for other weights"):
         load(tmp_path, "cpu", "exact")
+
+
+def test_a_packs_folder_never_hides_weights_that_were_saved_there(packed, tmp_path):
+    shutil.copytree(packed("opt") / "pack", tmp_path / "pack")
+    model = load(tmp_path, "cpu", "exact")
+    with pytest.raises(overspill.StorageError, match="holds a pack"):
+        model.save_pretrained(tmp_path / "pack")
+    relu_model("opt", **SIZES).save_pretrained(tmp_path / "pack")
+    with pytest.raises(overspill.FormatError, match=r"also model\.safetensors"):
+        load(tmp_path, "cpu", None)
 
 
 def test_mistakes_and_models_without_sparsity(packed, tmp_path):

@@ -55,7 +55,7 @@ class Decoder:
     def install(self, runtime: Runtime) -> None:
         turn = threading.Lock()
         for table, (module, names) in enumerate(self._routed):
-            override(module, "forward", RoutedExperts(runtime, table, names, turn))
+            override(module, "forward", RoutedExperts(module, names, runtime, table, turn))
         for table, (layer, block) in enumerate(self._packed, len(self._routed)):
             predictor = None if block is None else Predictor(runtime, block, layer)
             SparseLayer(self._model, layer, runtime, table, predictor)

@@ -7,6 +7,7 @@ and flags that say how they are applied.
 import inspect
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,17 +28,26 @@ _UNKNOWN_FLAGS = inspect.signature(moe.use_experts_implementation).parameters.ke
     "has_post_expert_norm",
     *_FLAGS,
 }
+_STOCK_IMPLEMENTATIONS = None, "auto", "eager", "batched_mm", "grouped_mm"
 # With more tokens for each expert than this, PyTorch's matrix products are the faster.
 _MOST_TOKENS_FOR_VECTOR_PRODUCTS = 2
 
 _Ready = Sequence[tuple[int, Sequence[Memory]]]
 
 
+def _runs_stock_code(layer: Any) -> bool:
+    code = getattr(type(layer).forward, "__code__", None)
+    return (
+        code is not None
+        and code.co_filename == moe.use_experts_implementation.__code__.co_filename
+        and all(hasattr(layer, flag) for flag in _FLAGS)
+        and private.experts_implementation(layer.config) in _STOCK_IMPLEMENTATIONS
+    )
+
+
 def stack_names(module: nn.Module) -> tuple[str, str] | None:
     """The names of its two stacks of matrices, if it is such a layer."""
-    if not all(hasattr(module, flag) for flag in _FLAGS) or any(
-        getattr(module, flag, False) for flag in _UNKNOWN_FLAGS
-    ):
+    if not _runs_stock_code(module) or any(getattr(module, flag, False) for flag in _UNKNOWN_FLAGS):
         return None
     names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
     stacks: list[Any] = [private.own_parameters(module).get(name) for name in names]
@@ -50,28 +60,37 @@ class RoutedExperts:
     """Wraps the forward method of such a layer, whose experts are one of the engine's tables."""
 
     def __init__(
-        self, runtime: Runtime, table: int, names: tuple[str, str], turn: threading.Lock
+        self,
+        layer: nn.Module,
+        names: tuple[str, str],
+        runtime: Runtime,
+        table: int,
+        turn: threading.Lock,
     ) -> None:
+        self._layer = weakref.ref(layer)
+        self._names = names
+        self._stacks = [weakref.ref(getattr(layer, name)) for name in names]
         self._runtime = runtime
         self._table = table
-        self._names = names
         self._turn = turn  # The engine serves one request at a time.
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        layer = forward.__self__  # type: ignore[attr-defined]
-        if not self._applies(layer, len(args) + len(kwargs)):
-            return forward(*args, **kwargs)
-        return self._run(layer, *args, **kwargs)
+        if len(args) + len(kwargs) == 3 and self._applies():
+            return self._run(self._layer(), *args, **kwargs)
+        return forward(*args, **kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _applies(self, layer: Any, arguments: int) -> bool:
+    def _applies(self) -> bool:
+        """Not if an adapter, or the user, has put other weights or other code in the layer."""
+        layer = self._layer()
+        stacks = [getattr(layer, name) for name in self._names]
         return (
             not torch.is_grad_enabled()
-            and arguments == 3
+            and _runs_stock_code(layer)
+            and all(now is loaded() for now, loaded in zip(stacks, self._stacks, strict=True))
+            and all(map(find_record, stacks))
             and self._runtime.engine.reads_records(self._table)
-            # An adapter may have put something else in a stack's place.
-            and all(find_record(getattr(layer, name)) for name in self._names)
         )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -59,6 +59,8 @@ def load(
         if kwargs.pop(name, None) is not None:
             raise Error(f"overspill.load takes no {name}: gpu, ram and disk say where weights go")
     pack = read_pack(source) if is_pack(source) else None
+    if random_weights and pack is not None and sparse in ("exact", "predicted"):
+        raise Error(f"the pack in {source} holds real weights, so random ones cannot use it")
     dtype = interop.resolve_dtype(dtype or kwargs.pop("torch_dtype", None))
     if dtype is None and pack is not None:
         dtype = pack.dtype

@@ -63,7 +63,6 @@ class SparseLayer:
         self._names = [path and path.rpartition(".")[2] for path in (layer.first, layer.up)]
         self._down_name = layer.down.rpartition(".")[2]
         self._parent = weakref.ref(parent)
-        self._as_loaded = [weakref.ref(part) for part in self._parts(parent)]
         override(parent, "forward", self._whole)
         for path, step in (
             (layer.first, self._first),
@@ -72,19 +71,22 @@ class SparseLayer:
         ):
             if path is not None:
                 override(model.get_submodule(path), "forward", step)
+        self._as_loaded = [weakref.ref(each) for each in _identity_of(self._parts(parent))]
 
-    def _parts(self, parent: nn.Module) -> list[Any]:
-        """All that the layer's result depends on, but for values, which the engine watches."""
+    def _parts(self, parent: nn.Module) -> list[nn.Module]:
+        """The modules that the layer's result depends on."""
         linears = [getattr(parent, name) for name in (*self._names, self._down_name) if name]
-        relus = [child for child in parent.children() if type(child) is nn.ReLU]
-        return [*linears, *relus, *(linear.weight for linear in linears)]
+        between = [child for child in parent.children() if type(child) in (nn.ReLU, nn.Dropout)]
+        return [*linears, *between]
 
     def _is_as_packed(self, parent: nn.Module) -> bool:
-        """An adapter, a hook or a new weight would otherwise be passed over."""
+        """An adapter, a hook or a new weight would be passed over. The engine watches values."""
         parts = self._parts(parent)
-        return len(parts) == len(self._as_loaded) and all(
-            part is loaded() and not (isinstance(part, nn.Module) and private.has_hooks(part))
-            for part, loaded in zip(parts, self._as_loaded, strict=True)
+        now = _identity_of(parts)
+        return (
+            len(now) == len(self._as_loaded)
+            and all(each is then() for each, then in zip(now, self._as_loaded, strict=True))
+            and not any(part.training or private.has_hooks(part) for part in parts)
         )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -100,26 +102,24 @@ class SparseLayer:
         finally:
             vars(self._call).clear()
 
-    def _first(self, forward: Callable[..., Any], /, inputs: torch.Tensor) -> Any:
+    def _first(self, forward: Callable[..., Any], /, input: torch.Tensor) -> Any:
         call = self._call
         # Asked only now, since fetching the layer's block may have moved the weights.
         call.is_sparse = (
-            call.is_sparse
-            and inputs.numel() > 0
-            and self._runtime.engine.reads_records(self._table)
+            call.is_sparse and input.numel() > 0 and self._runtime.engine.reads_records(self._table)
         )
         if not call.is_sparse:
-            return forward(inputs)
-        call.inputs, call.scores = inputs, (self._predictor or forward)(inputs)
+            return forward(input)
+        call.inputs, call.scores = input, (self._predictor or forward)(input)
         return call.scores
 
-    def _up(self, forward: Callable[..., Any], /, inputs: torch.Tensor) -> Any:
-        return self._call.scores if self._call.is_sparse else forward(inputs)
+    def _up(self, forward: Callable[..., Any], /, input: torch.Tensor) -> Any:
+        return self._call.scores if self._call.is_sparse else forward(input)
 
-    def _down(self, forward: Callable[..., Any], /, activations: torch.Tensor) -> Any:
+    def _down(self, forward: Callable[..., Any], /, input: torch.Tensor) -> Any:
         call, parent = self._call, self._parent()
         if not call.is_sparse:
-            return forward(activations)
+            return forward(input)
         inputs = call.inputs.reshape(-1, call.inputs.shape[-1]).float().contiguous()
         scores = _float_copy(call.scores.reshape(len(inputs), -1))
         # A NaN counts as firing, so that it is passed on.
@@ -143,7 +143,12 @@ class SparseLayer:
         )
         if down_bias is not None:
             outputs += down_bias
-        return outputs.to(activations.dtype).view(call.inputs.shape)
+        return outputs.to(input.dtype).view(call.inputs.shape)
+
+
+def _identity_of(modules: list[nn.Module]) -> list[Any]:
+    forwards = [vars(module).get("forward", type(module).forward) for module in modules]
+    return [*modules, *forwards, *(m.weight for m in modules if isinstance(m, nn.Linear))]
 
 
 def _float_copy(values: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ from torch import nn
 
 from .._native import StorageError
 from .._override import override
+from .._pack import is_pack
 from .._weight import Weight, weight_behind
 
 _MOST_SHARD_BYTES = 2 * 10**9
@@ -34,6 +35,8 @@ def _save(
     model = reference()
     call = inspect.signature(stock).bind(*args, **kwargs)
     folder = os.fspath(call.arguments["save_directory"])
+    if is_pack(folder):
+        raise StorageError(f"cannot save the model to {folder}: it holds a pack. Choose another.")
     try:
         os.makedirs(folder, exist_ok=True)
     except OSError as error:

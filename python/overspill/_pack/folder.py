@@ -12,13 +12,12 @@ from typing import NamedTuple
 from .._hf.sync import sync
 from .._native import FormatError, StorageError, format_bytes
 from . import files, manifest
-from .layout import MANIFEST_NAME, SOURCE_NAME, UNFINISHED_NAME, DataFiles
+from .layout import MANIFEST_NAME, SOURCE_NAME, UNFINISHED_NAME, WEIGHTS_FILE, DataFiles
 from .manifest import LayerEntry, Manifest
 from .reading import read_contents
 from .source import Source
 
 _DATA_FILE = re.compile(rf"(?:{'|'.join(DataFiles._fields)})-([0-9a-f]{{8}})\.bin")
-_WEIGHTS_FILE = re.compile(r"(model|pytorch_model|adapter_model)\b.*\.(safetensors|bin)")
 
 
 class Progress(NamedTuple):
@@ -36,7 +35,7 @@ def check_destination(out: Path, copies: Mapping[str, bytes]) -> None:
     """Refuses a folder in which packing would replace anything but a pack of the same model."""
     if not out.is_dir():
         return
-    if any(_WEIGHTS_FILE.fullmatch(name) for name in os.listdir(out)):
+    if any(WEIGHTS_FILE.fullmatch(name) for name in os.listdir(out)):
         raise StorageError(f"{out} holds a model. Give the pack a folder of its own.")
     if (out / MANIFEST_NAME).exists() and not _holds_sound_pack(out):
         return

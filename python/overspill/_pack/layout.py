@@ -1,6 +1,7 @@
 """The names of a pack's files, and where things lie in them. See docs/formats.md."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ PAGE_BYTES = 4096
 MANIFEST_NAME = "overspill-pack.json"
 SOURCE_NAME = "overspill-source.json"
 UNFINISHED_NAME = ".overspill-unfinished"
+WEIGHTS_FILE = re.compile(r"(model|pytorch_model|adapter_model)\b.*\.(safetensors|bin)")
 WINDOWS = (1, 2, 4, 8, 16, 32)
 
 

@@ -14,7 +14,15 @@ from .._hf.safetensors import Entry
 from .._native import FormatError
 from .._origin import Range
 from . import files, manifest
-from .layout import MANIFEST_NAME, SOURCE_NAME, UNFINISHED_NAME, DataFiles, Shape, padded
+from .layout import (
+    MANIFEST_NAME,
+    SOURCE_NAME,
+    UNFINISHED_NAME,
+    WEIGHTS_FILE,
+    DataFiles,
+    Shape,
+    padded,
+)
 from .manifest import Fingerprint, Manifest, damaged
 from .source import difference, read_source
 
@@ -70,6 +78,11 @@ def is_pack(path: str | os.PathLike[str]) -> bool:
 def read_pack(folder: str | os.PathLike[str]) -> Pack:
     """Verifies all but the records, which whoever reads one checks against `checksums`."""
     root = Path(os.path.abspath(os.path.expanduser(folder)))
+    for name in filter(WEIGHTS_FILE.fullmatch, sorted(os.listdir(root) if root.is_dir() else ())):
+        raise FormatError(
+            f"{root} holds a pack and also {name}, which the pack was not made from. Move the "
+            "weights to a folder of their own."
+        )
     contents, layers = read_contents(root)
     source, data = read_source(root / SOURCE_NAME), DataFiles.of(root, contents.tag)
     return Pack(

@@ -5,7 +5,6 @@ rounds. In each, every rank says what it is waiting for, all pick the same job f
 take part in it. A rank with nothing to ask for waits at a meeting, and so keeps serving the others.
 """
 
-import atexit
 import contextlib
 import enum
 import itertools
@@ -56,7 +55,6 @@ class _Meeting(enum.IntEnum):
 class Order:
     def __init__(self) -> None:
         self.world = World()
-        atexit.register(private.drop_failed_backward_passes)
         self._services: weakref.WeakValueDictionary[int, Service] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         # Collectives to run when the ranks next end something together, by service.
