@@ -109,7 +109,7 @@ class Engine {
   void restore_activation(const Activation& activation, void* values, Stream stream);
 
   // Blocks until the weights are resident and up to date, and starts fetching what should follow.
-  // While the engine decodes, a weight that is read in parts gets a null lease.
+  // While the engine decodes, a weight that is read in parts or fetched alone gets a null lease.
   std::vector<Lease> fetch_block(std::size_t block, Context context);
   // Starts fetching these blocks, soonest first, in place of what was forecast.
   void prefetch_blocks(std::span<const std::size_t> blocks);

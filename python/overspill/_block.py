@@ -68,7 +68,7 @@ class _Visit:
         self._runtime.begin_use()
         leases = self._runtime.fetch_block(index)
         for parameter, lease in zip(parameters, leases, strict=True):
-            # It is read in parts, or it was resized and so left the engine.
+            # It is fetched when it is used, or it was resized and so left the engine.
             if (isinstance(lease, Memory) and not lease) or find_record(parameter) is None:
                 continue
             self._leases.append(lease)

@@ -131,12 +131,10 @@ class Parts:
         self.blocks = {block: parameters for block, parameters in members.items() if parameters}
         options.blocks = [[whole[p] for p in parameters] for parameters in self.blocks.values()]
 
-    def add_block(self, specs: list[_native.ParameterSpec]) -> int:
-        """Adds weights that are not the module's, and returns the number of their block."""
-        first, blocks = len(self.specs), self.options.blocks
+    def add(self, specs: list[_native.ParameterSpec]) -> int:
+        """Adds weights that are not the module's, and returns the number of the first."""
         self.specs += specs
-        self.options.blocks = [*blocks, list(range(first, len(self.specs)))]
-        return len(blocks)
+        return len(self.specs) - len(specs)
 
 
 def _largest_record_bytes(module: nn.Module) -> int:

@@ -162,6 +162,11 @@ def _tiled_weight(tensor: Any) -> Weight | None:
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+    if isinstance(weight, StoredTensor) and not (torch.is_grad_enabled() or _tiled_weight(weight)):
+        # The bias first, since there may be no room to lease both.
+        bias = bias.clone() if isinstance(bias, StoredTensor) else bias
+        if type(input) is torch.Tensor:
+            return functional.linear(input, weight.fetch(), bias)
     return (_Linear.apply if _tiled_weight(weight) else functional.linear)(input, weight, bias)
 
 

@@ -220,7 +220,7 @@ std::vector<Lease> Engine::fetch_block(std::size_t block, Context context) {
   std::vector<ExtentId> weights;
   std::string name;
   for (const ParameterId id : ids) {
-    if (impl_->tiers.is_read_in_parts(id)) continue;
+    if (impl_->tiers.is_left_out_of_blocks(id)) continue;
     Parameter& parameter = impl_->owned(id);
     impl_->note_forward_use(parameter);
     weights.push_back(parameter.weight);
@@ -231,7 +231,8 @@ std::vector<Lease> Engine::fetch_block(std::size_t block, Context context) {
   if (name.ends_with('.')) name.pop_back();
   auto leases = impl_->lease(weights, false, context, name.empty() ? "block" : name);
   for (std::size_t i = 0; i < ids.size(); ++i) {
-    if (impl_->tiers.is_read_in_parts(ids[i])) leases.emplace(leases.begin() + std::ptrdiff_t(i));
+    if (impl_->tiers.is_left_out_of_blocks(ids[i]))
+      leases.emplace(leases.begin() + std::ptrdiff_t(i));
   }
   return leases;
 }

@@ -29,7 +29,9 @@ std::size_t typical_block_bytes(const std::vector<Parameter>& parameters, Tiers&
     std::size_t& bytes = blocks.emplace_back(0);
     for (const ParameterId id : block) {
       if (workload.parameters[id].use != Use::kEveryToken) continue;
-      if (tiers.store().streamed(parameters[id].weight)) bytes += padded(parameters[id].bytes());
+      if (!tiers.store().streamed(parameters[id].weight)) continue;
+      const std::size_t own = padded(parameters[id].bytes());
+      bytes = workload.parameters[id].is_fetched_alone ? std::max(bytes, own) : bytes + own;
     }
   }
   std::ranges::sort(blocks);
@@ -93,8 +95,8 @@ Run Engine::Impl::run_with(const Counters& counters, const Report::Rates& ceilin
   });
   run.window_bytes = tiers.window_bytes();
   run.block_bytes = typical_block_bytes(parameters, tiers);
-  // Decoding plans half a block on its way, and gives the window what it needs. Other passes want a
-  // whole block, and give it no more than half of the room.
+  // Decoding plans at least half a block on its way, and gives the window what it needs. Other
+  // passes want a whole block, and give it no more than half of the room.
   run.ample_window_bytes = tiers.decodes() ? run.block_bytes * 3 / 2 : run.block_bytes * 2;
   const std::size_t room = (tiers.decodes() ? 2 : 4) * run.block_bytes;
   run.prefetching_bytes = run.has_gpu ? footprint(Tier::kGpu, room) : Staging::budget_leaving(room);

@@ -96,6 +96,7 @@ void Tiers::arrange(const std::vector<Parameter>& parameters, bool for_decoding)
   placement_ = std::move(placement);
   decodes_ = workload.decodes;
   read_in_parts_.assign(parameters.size(), false);
+  left_out_of_blocks_ = read_in_parts_;
   records_.drop_cache();
   window_released_ = true;
   allocator_.set_limit(Tier::kGpu, gpu_bytes);
@@ -116,8 +117,9 @@ void Tiers::arrange(const std::vector<Parameter>& parameters, bool for_decoding)
   store_.occupy(homes);
   records_.make_cache(placement_, workload.record_bytes);
   for (ParameterId id = 0; id < parameters.size(); ++id) {
-    read_in_parts_[id] = workload.parameters[id].use >= Use::kLookedUp &&
-                         placement_.parameters[id].weight != machine_.compute_tier();
+    if (placement_.parameters[id].weight == machine_.compute_tier()) continue;
+    read_in_parts_[id] = workload.parameters[id].use >= Use::kLookedUp;
+    left_out_of_blocks_[id] = read_in_parts_[id] || workload.parameters[id].is_fetched_alone;
   }
 }
 

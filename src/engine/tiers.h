@@ -48,6 +48,8 @@ class Tiers {
   [[nodiscard]] bool decodes() const { return decodes_; }
   // Whether that leaves the weight to be read in parts, with no room to fetch it whole.
   [[nodiscard]] bool is_read_in_parts(ParameterId id) const { return read_in_parts_[id]; }
+  // Whether it is, or else is better fetched by itself for each use.
+  [[nodiscard]] bool is_left_out_of_blocks(ParameterId id) const { return left_out_of_blocks_[id]; }
   [[nodiscard]] std::size_t state_bytes() const { return state_bytes_; }
   [[nodiscard]] std::size_t window_bytes() const { return placement_.window_bytes; }
   [[nodiscard]] Caching caching() const { return caching_; }
@@ -83,6 +85,7 @@ class Tiers {
   Placement placement_;
   std::size_t state_bytes_ = 0;
   std::vector<bool> read_in_parts_;
+  std::vector<bool> left_out_of_blocks_;
   bool decodes_ = false;
   bool window_released_ = false;
 };

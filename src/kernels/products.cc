@@ -1,6 +1,9 @@
 #include "kernels/products.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
+#include <atomic>
 #include <vector>
 
 #include "base/bytes.h"
@@ -8,15 +11,29 @@
 namespace overspill {
 namespace {
 
-// Less than this is done before another thread would have woken.
-constexpr std::size_t kLeastTaskElements = 256 * kKiB;
+// Less than this is not worth another thread.
+constexpr std::size_t kLeastTaskElements = 64 * kKiB;
 constexpr std::size_t kColumnsPerTask = 256;
+
+// PyTorch's OpenMP threads spin between its operators, and would take turns with ours. So where the
+// process has OpenMP, its threads do the work. `task` must not throw.
+void run_tasks(ThreadPool& threads, std::size_t count,
+               const std::function<void(std::size_t)>& task) {
+  using Parallel = void (*)(void (*)(void*), void* argument, unsigned threads, unsigned flags);
+  static const auto parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  if (parallel == nullptr || count < 2) return threads.parallel_for(count, task);
+  std::atomic<std::size_t> next = 0;
+  auto take_tasks = [&] {
+    for (std::size_t index = next++; index < count; index = next++) task(index);
+  };
+  parallel([](void* take) { (*static_cast<decltype(take_tasks)*>(take))(); }, &take_tasks, 0, 0);
+}
 
 // Calls `body` for each index below `count`, each of which takes about `elements` of work.
 template <typename Body>
 void spread(ThreadPool& threads, std::size_t count, std::size_t elements, const Body& body) {
   const std::size_t step = ceil_div(kLeastTaskElements, std::max<std::size_t>(elements, 1));
-  threads.parallel_for(ceil_div(count, step), [&](std::size_t task) {
+  run_tasks(threads, ceil_div(count, step), [&](std::size_t task) {
     for (std::size_t i = task * step; i < std::min(count, (task + 1) * step); ++i) body(i);
   });
 }

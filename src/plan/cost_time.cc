@@ -95,7 +95,9 @@ class Player {
       gradients_.push_back(item(needs.gradient_bytes, placement.parameters[i].gradient));
     }
     for (const auto& block : workload.blocks) {
-      for (const ParameterId id : block) block_of_[id] = &block;
+      for (const ParameterId id : block) {
+        if (!workload.parameters[id].is_fetched_alone) block_of_[id] = &block;
+      }
     }
     if (workload.decodes && job.options.decoding) route_uniformly(job.options.decoding->tables);
     if (workload.activation_pieces == 0) return;

@@ -13,6 +13,9 @@ namespace overspill {
 namespace {
 
 constexpr std::size_t kPartAlignment = 256;
+// The CPU computes slowly enough that the disk would stand idle while a whole block held the
+// window.
+constexpr std::size_t kLeastAloneBytes = kMiB;
 
 class DecodingPlanner {
  public:
@@ -106,11 +109,16 @@ std::size_t DecodingPlanner::stream_at_most(std::size_t bytes_per_block) {
   return resident;
 }
 
-// The block in use, and half as much again on its way.
+// Room for what is in use, and for what arrives meanwhile. A GPU finishes with it at once.
 std::size_t DecodingPlanner::ample_window() const {
   const std::size_t each_token = largest_transit_bytes(workload_, placement_, Use::kEveryToken);
   const std::size_t prompt = largest_transit_bytes(workload_, placement_, Use::kPromptOnly);
-  return footprint(tier_, std::max(each_token + each_token / 2, prompt + prompt / 32));
+  const std::size_t arriving = tier_ == Tier::kGpu             ? each_token / 2
+                               : each_token < kLeastAloneBytes ? each_token
+                                                               : 2 * each_token;
+  const std::size_t bytes = std::max(each_token + arriving, prompt);
+  // Skewed slots are a little larger.
+  return footprint(tier_, tier_ == Tier::kGpu ? bytes : bytes + bytes / 32);
 }
 
 // Every block streams about the same, and as little as it can, so that the window is small and the
@@ -188,6 +196,10 @@ void describe_decoding(const Decoding& decoding, Workload& workload) {
     return workload.parameters[id].weight_bytes;
   };
   workload.decodes = true;
+  for (auto& needs : workload.parameters) {
+    needs.is_fetched_alone =
+        workload.compute_tier == Tier::kRam && needs.weight_bytes >= kLeastAloneBytes;
+  }
   for (const ParameterId id : decoding.prompt_only) mark(id, Use::kPromptOnly);
   for (const ParameterId id : decoding.looked_up) mark(id, Use::kLookedUp);
   for (const RecordTable& table : decoding.tables) {

@@ -148,7 +148,15 @@ Traffic traffic_of(const Workload& workload, const Placement& placement,
   std::vector<std::size_t> blocks;
   for (const auto& block : workload.blocks) {
     std::size_t& bytes = blocks.emplace_back(0);
-    for (const ParameterId id : block) bytes += weights[id];
+    std::size_t alone = 0;
+    for (const ParameterId id : block) {
+      if (workload.parameters[id].is_fetched_alone) {
+        alone = std::max(alone, weights[id]);
+      } else {
+        bytes += weights[id];
+      }
+    }
+    bytes += alone;
     traffic.largest_bytes = std::max(traffic.largest_bytes, bytes);
   }
   std::ranges::sort(blocks);
@@ -205,10 +213,12 @@ std::size_t largest_transit_bytes(const Workload& workload, const Placement& pla
   return traffic_of(workload, placement, least_use).largest_bytes;
 }
 
-// An embedding table counts, so that a model which has loaded can also be trained.
+// Embedding tables and whole blocks count, so that a model which has loaded can also be trained.
 std::size_t least_compute_bytes(const Workload& workload) {
   const Tier tier = workload.compute_tier;
-  return footprint(tier, largest_transit_bytes(workload, all_on_disk(workload), Use::kLookedUp)) +
+  Workload whole = workload;
+  for (auto& needs : whole.parameters) needs.is_fetched_alone = false;
+  return footprint(tier, largest_transit_bytes(whole, all_on_disk(whole), Use::kLookedUp)) +
          footprint(tier, workload.record_bytes);
 }
 

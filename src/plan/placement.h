@@ -25,7 +25,8 @@ struct Workload {
     std::size_t gradient_bytes = 0;
     std::vector<std::size_t> state_bytes{};  // By chunk.
     Use use = Use::kEveryToken;
-    bool can_stay_in_source = false;         // On disk, its weight takes no scratch.
+    bool is_fetched_alone = false;    // By the operator that uses it, and not with its block.
+    bool can_stay_in_source = false;  // On disk, its weight takes no scratch.
   };
   std::vector<Parameter> parameters;             // Roughly in the order of the forward pass.
   std::vector<std::vector<ParameterId>> blocks;  // Weights that are resident together.

@@ -117,11 +117,16 @@ def test_a_long_prompt_reads_each_expert_once_through_a_tiny_cache(tmp_path):
 
 @pytest.mark.parametrize("kind", ["mixtral", "granitemoe", "llama"])
 def test_large_weights_are_read_in_place_whatever_their_alignment(kind, tmp_path):
-    sizes = {"hidden_size": 256, "intermediate_size": 260, "num_local_experts": 4, "vocab_size": 99}
+    sizes = {
+        "hidden_size": 256,
+        "intermediate_size": 1030 if kind == "llama" else 260,
+        "num_local_experts": 4,
+        "vocab_size": 99,
+    }
     settings = (
         ROUTED
         | sizes
-        | {"initializer_range": 0.1, "num_hidden_layers": 8 if kind == "llama" else 2}
+        | {"initializer_range": 0.1, "num_hidden_layers": 4 if kind == "llama" else 2}
     )
     plain = saved(tmp_path, kind, settings, "cpu")
     model = overspill.load(tmp_path / kind, device="cpu", ram="7MiB")

@@ -28,7 +28,7 @@ class Decoder:
         self._sparsity = sparsity
         # The engine's tables are these two in turn.
         self._routed: list[tuple[nn.Module, tuple[str, str]]] = []
-        self._packed: list[tuple[PackedLayer, int | None]] = []  # With its predictor's block.
+        self._packed: list[tuple[PackedLayer, int | None]] = []  # With where its predictor is.
 
     def describe(self, parts: Parts) -> None:
         """Sets `decoding` in the options that `parts` was made with."""
@@ -47,7 +47,7 @@ class Decoder:
             if mode or Engine.pack_is_faster(parts.specs, parts.options, _window_fractions(pack)):
                 tables += neurons
                 self._packed = [
-                    (layer, parts.add_block(_predictor_specs(layer)) if predicts else None)
+                    (layer, parts.add(_predictor_specs(layer)) if predicts else None)
                     for layer in pack.layers
                 ]
         parts.options.decoding = Decoding(*rare, tables)
@@ -56,8 +56,8 @@ class Decoder:
         turn = threading.Lock()
         for table, (module, names) in enumerate(self._routed):
             override(module, "forward", RoutedExperts(module, names, runtime, table, turn))
-        for table, (layer, block) in enumerate(self._packed, len(self._routed)):
-            predictor = None if block is None else Predictor(runtime, block, layer)
+        for table, (layer, first) in enumerate(self._packed, len(self._routed)):
+            predictor = None if first is None else Predictor(runtime, first, layer)
             SparseLayer(self._model, layer, runtime, table, predictor)
 
     def _expert_tables(self, weights: "_Weights") -> list[RecordTable]:

@@ -15,26 +15,31 @@ from torch.nn import functional
 
 from .. import _interop as interop
 from .. import _torch_private as private
+from .._native import Access
 from .._override import override
 from .._pack import PackedLayer
 from .._runtime import Runtime
 
 
 class Predictor:
-    """Scores neurons with two thin matrices and a bias, which are a block of the engine's."""
+    """Scores neurons with two thin matrices and a bias, which are the engine's from `first` on."""
 
-    def __init__(self, runtime: Runtime, block: int, layer: PackedLayer) -> None:
+    def __init__(self, runtime: Runtime, first: int, layer: PackedLayer) -> None:
         self._runtime = runtime
-        self._block = block
+        self._first = first
         shapes = (layer.rank, layer.width), (layer.neurons, layer.rank), (layer.neurons,)
         likes = (torch.empty(shape, dtype=layer.a.dtype, device="meta") for shape in shapes)
         self._layouts = [interop.layout_of(like, runtime.device) for like in likes]
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+        """Holds one at a time, which is all that the smallest budget has room for."""
+        narrow = functional.linear(inputs, self._fetch(0))
+        return functional.linear(narrow, self._fetch(1)).add_(self._fetch(2))
+
+    def _fetch(self, part: int) -> torch.Tensor:
         stream = private.current_stream(self._runtime.device)
-        leases = self._runtime.engine.fetch_block(self._block, stream, False)
-        a, b, c = map(interop.as_tensor, leases, self._layouts)
-        return functional.linear(functional.linear(inputs, a), b, c)
+        memory = self._runtime.engine.fetch_weight(self._first + part, Access.READ, stream, False)
+        return interop.as_tensor(memory, self._layouts[part])
 
 
 class _Call(threading.local):
