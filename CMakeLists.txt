@@ -5,7 +5,7 @@ option(OVERSPILL_TESTS "Build the C++ tests" OFF)
 option(OVERSPILL_BENCHMARKS "Build the C++ benchmarks" OFF)
 option(OVERSPILL_PYTHON "Build the Python extension" OFF)
 option(OVERSPILL_CUDA "Support NVIDIA GPUs if cuda.h and NVRTC are found" ON)
-option(OVERSPILL_UNITY "Compile the library's sources in batches" ON)
+option(OVERSPILL_UNITY "Compile sources in batches" ON)
 set(OVERSPILL_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -96,7 +96,7 @@ add_library(overspill STATIC
   src/trace/timeline.cc
   src/trace/watch.cc)
 add_library(overspill::overspill ALIAS overspill)
-# Most of the compile time is the standard headers, which this way are read four times in all.
+# Most of the compile time is the standard headers, which this way are read once for a batch.
 set_target_properties(overspill PROPERTIES UNITY_BUILD ${OVERSPILL_UNITY} UNITY_BUILD_BATCH_SIZE 13)
 target_include_directories(overspill
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE src)

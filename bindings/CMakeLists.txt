@@ -12,6 +12,7 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   loss_kernels.cc
   module.cc
   planning.cc)
+set_target_properties(_native PROPERTIES UNITY_BUILD ${OVERSPILL_UNITY})
 target_include_directories(_native PRIVATE ../src)
 target_link_libraries(_native PRIVATE overspill)
 install(TARGETS _native LIBRARY DESTINATION overspill)

@@ -19,7 +19,10 @@ add_executable(engine_tests
   system_test.cc
   training_test.cc)
 target_include_directories(engine_tests PRIVATE ../../src)
-target_compile_options(engine_tests PRIVATE -Wall -Wextra -ffp-contract=off)
+# Each file has a namespace of its own, so that GoogleTest's headers can be read once for several.
+set_target_properties(engine_tests PROPERTIES UNITY_BUILD ${OVERSPILL_UNITY} UNITY_BUILD_BATCH_SIZE 9)
+target_compile_options(engine_tests PRIVATE
+  -Wall -Wextra -ffp-contract=off $<$<CONFIG:Release>:-O1>)
 target_link_libraries(engine_tests PRIVATE overspill GTest::gmock GTest::gtest_main)
 foreach(call access fallocate fsync linkat pread pwrite rename)
   target_link_options(engine_tests PRIVATE LINKER:--wrap=${call})

@@ -8,7 +8,7 @@
 
 #include "io/page_ledger.h"
 
-namespace overspill {
+namespace overspill::checksum_test {
 namespace {
 
 std::vector<std::byte> random_bytes(std::size_t count) {
@@ -48,4 +48,4 @@ TEST(PageLedger, FindsAFlippedBitOrAMisplacedPageInAnyRange) {
 }
 
 }  // namespace
-}  // namespace overspill
+}  // namespace overspill::checksum_test

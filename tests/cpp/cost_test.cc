@@ -11,7 +11,7 @@
 #include "plan/cost_resource.h"
 #include "probe/probe.h"
 
-namespace overspill::cost {
+namespace overspill::cost::cost_test {
 namespace {
 
 using Call = Stage::Call;
@@ -154,4 +154,4 @@ TEST(Probe, MeasuresEveryRouteAndNamesWhatIsRefused) {
 }
 
 }  // namespace
-}  // namespace overspill::cost
+}  // namespace overspill::cost::cost_test

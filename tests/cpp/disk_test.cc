@@ -9,7 +9,7 @@
 #include "io/scratch.h"
 #include "overspill/error.h"
 
-namespace overspill {
+namespace overspill::disk_test {
 namespace {
 
 constexpr std::size_t kBytes = 5 * kMiB + 3 * kPageBytes;
@@ -128,4 +128,4 @@ TEST_F(Disk, ReleasedSpaceIsMergedAndUsedAgain) {
 }
 
 }  // namespace
-}  // namespace overspill
+}  // namespace overspill::disk_test

@@ -9,7 +9,7 @@
 #include "fakes.h"
 #include "overspill/error.h"
 
-namespace overspill {
+namespace overspill::engine_test {
 namespace {
 
 constexpr std::size_t kElements = 16 * kKiB;
@@ -150,4 +150,4 @@ TEST_F(Streaming, MistakesAreNamed) {
 }
 
 }  // namespace
-}  // namespace overspill
+}  // namespace overspill::engine_test

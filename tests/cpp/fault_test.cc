@@ -17,7 +17,7 @@
 #include "overspill/error.h"
 #include "system_calls.h"
 
-namespace overspill {
+namespace overspill::fault_test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -281,4 +281,4 @@ TEST_F(Faults, TrainingAndSavingWorkWhereDirectIoAndReservingAreRefused) {
 }
 
 }  // namespace
-}  // namespace overspill
+}  // namespace overspill::fault_test

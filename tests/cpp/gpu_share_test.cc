@@ -4,7 +4,7 @@
 
 #include "base/bytes.h"
 
-namespace overspill {
+namespace overspill::gpu_share_test {
 namespace {
 
 constexpr std::size_t kCard = 24 * kGiB;
@@ -87,4 +87,4 @@ TEST(GpuShare, AfterRunningOutItKeepsAlmostNothingForOnePass) {
 }
 
 }  // namespace
-}  // namespace overspill
+}  // namespace overspill::gpu_share_test

@@ -8,7 +8,7 @@
 #include "kernels/cpu_kernels.h"
 #include "optim/updater.h"
 
-namespace overspill {
+namespace overspill::kernels_test {
 namespace {
 
 using element::BFloat16;
@@ -187,4 +187,4 @@ INSTANTIATE_TEST_SUITE_P(Each, Kernels,
                          testing::Values(DType::kFloat32, DType::kBFloat16, DType::kFloat16));
 
 }  // namespace
-}  // namespace overspill
+}  // namespace overspill::kernels_test

@@ -8,7 +8,7 @@
 #include "plan/placement.h"
 #include "plan/staging.h"
 
-namespace overspill {
+namespace overspill::plan_test {
 namespace {
 
 Workload equal_layers(std::size_t count, Tier compute_tier, bool trains) {
@@ -132,4 +132,4 @@ TEST(Staging, EveryBudgetFromTheSmallestUpLeavesEnough) {
 }
 
 }  // namespace
-}  // namespace overspill
+}  // namespace overspill::plan_test

@@ -10,7 +10,7 @@
 #include "overspill/engine.h"
 #include "overspill/error.h"
 
-namespace overspill {
+namespace overspill::ranks_test {
 namespace {
 
 class Rank : public testing::Test {
@@ -62,4 +62,4 @@ TEST_F(Rank, LeavesRoomInItsBudgetForWhatIsGathered) {
 }
 
 }  // namespace
-}  // namespace overspill
+}  // namespace overspill::ranks_test

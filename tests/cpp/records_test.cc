@@ -13,7 +13,7 @@
 #include "plan/decoding_placement.h"
 #include "plan/sparse_choice.h"
 
-namespace overspill {
+namespace overspill::records_test {
 namespace {
 
 constexpr std::size_t kTables = 3;
@@ -254,4 +254,4 @@ TEST(SparseChoice, FollowsSparsityAndTheDisk) {
 }
 
 }  // namespace
-}  // namespace overspill
+}  // namespace overspill::records_test

@@ -12,7 +12,7 @@
 #include "overspill/tensor_store.h"
 #include "trace/watch.h"
 
-namespace overspill {
+namespace overspill::report_test {
 namespace {
 
 using std::chrono::milliseconds;
@@ -378,4 +378,4 @@ TEST_F(Stored, MistakesAreNamed) {
 }
 
 }  // namespace
-}  // namespace overspill
+}  // namespace overspill::report_test

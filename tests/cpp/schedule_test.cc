@@ -2,7 +2,7 @@
 
 #include "schedule/forecast.h"
 
-namespace overspill {
+namespace overspill::schedule_test {
 namespace {
 
 using testing::ElementsAre;
@@ -56,4 +56,4 @@ TEST(Forecast, KeepsWorkingOnceItsHistoryIsFull) {
 }
 
 }  // namespace
-}  // namespace overspill
+}  // namespace overspill::schedule_test

@@ -11,7 +11,7 @@
 #include "fakes.h"
 #include "overspill/error.h"
 
-namespace overspill {
+namespace overspill::store_test {
 namespace {
 
 using Bytes = std::vector<std::byte>;
@@ -129,4 +129,4 @@ INSTANTIATE_TEST_SUITE_P(Seeds, RandomUse,
                          testing::Combine(testing::Bool(), testing::Range(0U, 6U)));
 
 }  // namespace
-}  // namespace overspill
+}  // namespace overspill::store_test

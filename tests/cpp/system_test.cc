@@ -5,7 +5,7 @@
 #include "base/bytes.h"
 #include "fakes.h"
 
-namespace overspill {
+namespace overspill::system_test {
 namespace {
 
 class Memory : public testing::Test {
@@ -55,4 +55,4 @@ TEST(Sizes, AQuotedSizeIsEnoughWhenTypedBack) {
 }
 
 }  // namespace
-}  // namespace overspill
+}  // namespace overspill::system_test

@@ -13,7 +13,7 @@
 #include "overspill/engine.h"
 #include "overspill/error.h"
 
-namespace overspill {
+namespace overspill::training_test {
 namespace {
 
 constexpr std::size_t kLayers = 8;
@@ -294,4 +294,4 @@ TEST(Training, TheReportNamesASlowDisk) {
 }
 
 }  // namespace
-}  // namespace overspill
+}  // namespace overspill::training_test
