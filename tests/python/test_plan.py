@@ -88,6 +88,15 @@ def test_flops_and_activations_are_those_of_a_real_pass():
     assert planner.predict(4).activation_bytes == pytest.approx(peak, rel=0.05)
 
 
+def test_the_logits_of_a_chunked_loss_are_never_counted_whole():
+    config = llama().config
+    config.vocab_size = 2**18
+    machine = Machine(description.read("node"), on_gpu=True)
+    planner = Planner(Request(config, torch.bfloat16, trains=True, seq=512), machine)
+    whole, chunk = 2 * 32 * 512 * config.vocab_size, 2 * 2**28
+    assert 2 * chunk <= planner.predict(32).activation_bytes < whole / 2
+
+
 @pytest.mark.parametrize("experts", [False, True])
 def test_decoding_reads_what_the_plan_says(experts):
     sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 4}

@@ -58,8 +58,14 @@ class _Logits(torch.Tensor):
 
     @staticmethod
     def __new__(
-        cls: type[_Logits], hidden: torch.Tensor, head: _Head, like: torch.Tensor
+        cls: type[_Logits],
+        hidden: torch.Tensor,
+        head: _Head,
+        shape: Sequence[int],
+        dtype: torch.dtype,
     ) -> _Logits:
+        # A plan counts meta tensors as memory, so this one has a single element.
+        like = torch.empty((), dtype=dtype, device="meta").expand(shape)
         logits = private.make_wrapper(cls, like, hidden.device)
         logits.hidden, logits.head = hidden, head
         # A custom autograd function takes it as it is, and its gradient would end here.
@@ -103,9 +109,11 @@ class _Logits(torch.Tensor):
             sample = function(
                 torch.empty(0, dtype=logits.dtype, device=logits.device), *args[1:], **kwargs
             )
-            like = torch.empty(logits.shape, dtype=sample.dtype, device="meta")
             return cls(
-                logits.hidden, lambda rows: function(logits.head(rows), *args[1:], **kwargs), like
+                logits.hidden,
+                lambda rows: function(logits.head(rows), *args[1:], **kwargs),
+                logits.shape,
+                sample.dtype,
             )
         args, kwargs = private.tree_map_only(cls, cls.in_full, (args, kwargs))
         return function(*args, **kwargs)
@@ -167,7 +175,7 @@ def _deferring(head: nn.Module) -> _Head:
         with torch.no_grad():
             sample = forward(hidden.flatten(0, -2)[:0])
         shape = *hidden.shape[:-1], sample.shape[-1]
-        return _Logits(hidden, forward, torch.empty(shape, dtype=sample.dtype, device="meta"))
+        return _Logits(hidden, forward, shape, sample.dtype)
 
     return defer
 

@@ -28,7 +28,9 @@ class Thoroughness(NamedTuple):
     layers: int  # Of the model that shows the time for an operator.
 
 
-THOROUGH = Thoroughness(0.4, 0.09, {"cpu": 512 * _MIB, "cuda": 1024 * _MIB}, 4096 * _MIB, 16)
+THOROUGH = Thoroughness(0.3, 0.07, {"cpu": 512 * _MIB, "cuda": 1024 * _MIB}, 4096 * _MIB, 16)
+# For a CPU beside a GPU, which few jobs use.
+MODERATE = THOROUGH._replace(processor_seconds=0.02, memory_bytes={"cpu": 256 * _MIB}, layers=4)
 BRIEF = Thoroughness(0.003, 0.004, {"cpu": 16 * _MIB, "cuda": 256 * _MIB}, 32 * _MIB, 2)
 
 
@@ -37,11 +39,13 @@ def probe(folders: Sequence[str]) -> Description:
     at_first = _resident_bytes()
     best = interop.resolve_device(None)
     description = _measure_engine(best, folders, THOROUGH)
-    for device in dict.fromkeys([best, interop.CPU]):
-        _add_processor(description, device, interop.DTYPES, THOROUGH)
-    if gpu := description["gpu"]:  # A job on the CPU would not load what the GPU needs.
-        alone = description["cpu"]["process_ram_bytes"] - gpu["process_ram_bytes"] + at_first
-        description["cpu"]["process_ram_bytes"] = max(at_first, alone)
+    _add_processor(description, best, interop.DTYPES, THOROUGH)
+    if description["gpu"]:
+        before = _resident_bytes()
+        _add_processor(description, interop.CPU, interop.DTYPES, MODERATE)
+        # A job on the CPU would not load what the GPU needs.
+        added = description["cpu"]["process_ram_bytes"] - before
+        description["cpu"]["process_ram_bytes"] = at_first + max(0, added)
     description = with_present_room(description, folders, best)
     with contextlib.suppress(OSError):
         keep(description)
@@ -154,13 +158,18 @@ def _add_processor(
     has_gpu = device.type == "cuda"
     part = description["gpu" if has_gpu else "cpu"]
     processor = Processor(device, Effort(how.processor_seconds, _memory_bytes(device, how)))
+    first, *others = sorted(dtypes, key=lambda dtype: dtype != processor.usual_dtype)
     with torch.random.fork_rng([device] if has_gpu else []), torch.enable_grad():
-        part["fast_bf16"] = has_fast_bf16(device)
-        part["work_per_second"] = processor.work_per_second(dtypes)
+        part["work_per_second"] = processor.elementwise_rates() | processor.rates_in(first)
         part["seconds_per_operator"] = processor.seconds_per_operator(how.layers)
-    # What is left now is the libraries, and the kernels that they have loaded.
-    gc.collect()
-    part["process_ram_bytes"] = _resident_bytes()
+        # What is left now is the libraries, and the kernels that a job in one dtype loads.
+        gc.collect()
+        part["process_ram_bytes"] = _resident_bytes()
+        if has_gpu:
+            torch.cuda.empty_cache()
+            part["process_bytes"] = _in_use(device)
+        part["fast_bf16"] = has_fast_bf16(device)
+        for dtype in others:
+            part["work_per_second"] |= processor.rates_in(dtype)
     if has_gpu:
         torch.cuda.empty_cache()
-        part["process_bytes"] = _in_use(device)

@@ -19,6 +19,7 @@ from .._hf.recomputing import recompute_activations
 from .._offload import offload
 
 _Trial = tuple[Callable[[], Any], float]  # Some work, and its amount.
+_Curves = dict[str, dict[str, float]]  # FLOPs or bytes a second, by kind and then by size.
 _MIB = 2**20
 _MOST_ROWS_DECODED = 4
 _HEAD_WIDTH = 64
@@ -34,28 +35,29 @@ class Processor:
         self._device = device
         self._effort = effort
         self._is_gpu = device.type == "cuda"
+        self.usual_dtype = torch.bfloat16 if self._is_gpu else torch.float32
 
-    def work_per_second(self, dtypes: Iterable[torch.dtype]) -> dict[str, dict[str, float]]:
-        """FLOPs or bytes, by the kind of work and then by its size."""
+    def elementwise_rates(self) -> _Curves:
         # Smaller kernels than these would only measure how fast a GPU's host launches them.
         sizes = (32 * _MIB, 128 * _MIB) if self._is_gpu else (_MIB // 8, _MIB, 8 * _MIB, 48 * _MIB)
         affordable = [size for size in sizes if size <= self._effort.memory_bytes // 8]
-        curves = {ELEMENTWISE: self._curve(self._elementwise, affordable or sizes[:1])}
-        for dtype in dtypes:
-            side = min(8192 if self._is_gpu else 2048, math.isqrt(self._effort.memory_bytes // 16))
-            side -= side % 256
-            # Several, so that none is still in a cache when its turn comes again.
-            count = max(1, self._effort.memory_bytes // 2 // (side * side * dtype.itemsize))
-            weights = [self._random(side, side, dtype=dtype)]
-            weights += [weights[0].clone() for _ in range(count - 1)]
-            rows = [4**power for power in range(7) if 4**power <= side]
-            products = functools.partial(self._products, weights)
-            curves[f"matmul_{dtype_name(dtype)}"] = self._curve(products, rows)
-            del weights, products
-            lengths = (512, 2048) if self._is_gpu else (32, 128, 512, 2048)
-            attention = functools.partial(self._attention, dtype)
-            curves[f"attention_{dtype_name(dtype)}"] = self._curve(attention, lengths)
-        return curves
+        return {ELEMENTWISE: self._curve(self._elementwise, affordable or sizes[:1])}
+
+    def rates_in(self, dtype: torch.dtype) -> _Curves:
+        """Of matrix products, and of attention."""
+        side = min(8192 if self._is_gpu else 2048, math.isqrt(self._effort.memory_bytes // 16))
+        side -= side % 256
+        # Several, so that none is still in a cache when its turn comes again.
+        count = max(1, self._effort.memory_bytes // 2 // (side * side * dtype.itemsize))
+        weights = [self._random(side, side, dtype=dtype)]
+        weights += [weights[0].clone() for _ in range(count - 1)]
+        rows = [4**power for power in range(7) if 4**power <= side]
+        products = self._curve(functools.partial(self._products, weights), rows)
+        del weights
+        lengths = (512, 2048) if self._is_gpu else (32, 128, 512, 2048)
+        attention = self._curve(functools.partial(self._attention, dtype), lengths)
+        name = dtype_name(dtype)
+        return {f"matmul_{name}": products, f"attention_{name}": attention}
 
     def seconds_per_operator(self, layers: int) -> dict[str, float]:
         """Of an offloaded model so narrow that its time is all Python, PyTorch and the engine."""
@@ -67,12 +69,11 @@ class Processor:
             num_attention_heads=2,
             eos_token_id=None,
         )
-        dtype = torch.bfloat16 if self._is_gpu else torch.float32
         with torch.device("meta"):
             shadow: Any = transformers.LlamaForCausalLM(config)
         model: Any = transformers.LlamaForCausalLM(config)
         budgets: dict[str, Any] = {"gpu": "16MiB", "ram": "16MiB", "device": self._device}
-        offload(model.to(dtype), **budgets)
+        offload(model.to(self.usual_dtype), **budgets)
         optimizer = AdamW(model.parameters())
         tokens = torch.zeros(1, 4, dtype=torch.long, device=self._device)
         for each in (shadow, model):
@@ -161,7 +162,7 @@ class Processor:
         return work, 3.5 * 2 * math.prod(shape) * length
 
     def _elementwise(self, size: int) -> _Trial:
-        dtype = torch.bfloat16 if self._is_gpu else torch.float32
+        dtype = self.usual_dtype
         values = self._random(size // dtype.itemsize // 1024, 1024, dtype=dtype)
         with Counter() as counter:
             _normalize_and_gate(torch.empty_like(values, device="meta"))
