@@ -28,9 +28,9 @@ class Thoroughness(NamedTuple):
     layers: int  # Of the model that shows the time for an operator.
 
 
-THOROUGH = Thoroughness(0.3, 0.07, {"cpu": 512 * _MIB, "cuda": 1024 * _MIB}, 4096 * _MIB, 16)
+THOROUGH = Thoroughness(0.25, 0.07, {"cpu": 512 * _MIB, "cuda": 1024 * _MIB}, 4096 * _MIB, 16)
 # For a CPU beside a GPU, which few jobs use.
-MODERATE = THOROUGH._replace(processor_seconds=0.02, memory_bytes={"cpu": 256 * _MIB}, layers=4)
+MODERATE = THOROUGH._replace(processor_seconds=0.01, memory_bytes={"cpu": 128 * _MIB}, layers=2)
 BRIEF = Thoroughness(0.003, 0.004, {"cpu": 16 * _MIB, "cuda": 256 * _MIB}, 32 * _MIB, 2)
 
 
@@ -157,7 +157,8 @@ def _add_processor(
 ) -> None:
     has_gpu = device.type == "cuda"
     part = description["gpu" if has_gpu else "cpu"]
-    processor = Processor(device, Effort(how.processor_seconds, _memory_bytes(device, how)))
+    effort = Effort(how.processor_seconds, _memory_bytes(device, how))
+    processor = Processor(device, effort)
     first, *others = sorted(dtypes, key=lambda dtype: dtype != processor.usual_dtype)
     with torch.random.fork_rng([device] if has_gpu else []), torch.enable_grad():
         part["work_per_second"] = processor.elementwise_rates() | processor.rates_in(first)
@@ -169,7 +170,8 @@ def _add_processor(
             torch.cuda.empty_cache()
             part["process_bytes"] = _in_use(device)
         part["fast_bf16"] = has_fast_bf16(device)
+        hasty = Processor(device, effort._replace(seconds=effort.seconds / 2))
         for dtype in others:
-            part["work_per_second"] |= processor.rates_in(dtype)
+            part["work_per_second"] |= hasty.rates_in(dtype)
     if has_gpu:
         torch.cuda.empty_cache()
