@@ -1,6 +1,8 @@
 """The `overspill` command: its arguments, and how results and mistakes are shown."""
 
 import contextlib
+import gc
+import importlib
 import json
 import sys
 from collections.abc import Iterator
@@ -218,7 +220,7 @@ def train(
         launch.quiet_unless_first(),
     ):
         settings.check()
-        # Imported late, so that help and mistakes do not wait for PyTorch.
+        _import_libraries()
         from .train.command import run_training
 
         result = run_training(settings)
@@ -281,6 +283,7 @@ def generate(
     screen = None if as_json else sys.stdout
     with _reporting_mistakes():
         settings.check()
+        _import_libraries()
         from .generate.command import run_generation
 
         result = run_generation(settings, screen)
@@ -319,6 +322,7 @@ def pack(
     settings = PackSettings(**_settings_among(locals()), random_weights=False, trace=None)
     with contextlib.redirect_stderr(Forgiving(sys.stderr)), _reporting_mistakes():
         settings.check()
+        _import_libraries()
         from .pack.command import run_packing
 
         result = run_packing(settings)
@@ -384,6 +388,7 @@ def plan(
     settings = PlanSettings(**_settings_among(locals()), trace=None)
     with _reporting_mistakes():
         settings.check()
+        _import_libraries()
         from .plan.command import run_plan
 
         result = run_plan(settings)
@@ -394,10 +399,24 @@ def plan(
 def probe(disk: Disk = None, as_json: AsJson = False) -> None:
     """Measure this machine's disk, memory, link and arithmetic, and keep the result for plans."""
     with _reporting_mistakes():
+        _import_libraries()
         from .probe import describe, run_probe
 
         found = run_probe(disk)
     print(json.dumps(found) if as_json else describe(found))
+
+
+def _import_libraries() -> None:
+    """Called late, so that help and mistakes do not wait for PyTorch."""
+    if "torch" in sys.modules:
+        return
+    # Their objects never die, and searching them for garbage would take seconds.
+    gc.disable()
+    try:
+        importlib.import_module("transformers.modeling_utils")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _settings_among(arguments: dict[str, Any]) -> dict[str, Any]:
