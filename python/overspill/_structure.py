@@ -15,7 +15,12 @@ from ._runtime import find_record
 BlockChoice = Iterable[nn.Module | type[nn.Module] | str] | type[nn.Module] | str
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 LEAST_TILE_BYTES = 2**20
-_PAGE_BYTES = 4096
+PAGE_BYTES = 4096
+
+
+def in_pages(count: int) -> int:
+    """The bytes that the engine sets aside for so many."""
+    return -(-count // PAGE_BYTES) * PAGE_BYTES
 
 
 def offloadable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -142,7 +147,7 @@ def _largest_record_bytes(module: nn.Module) -> int:
     stacks = ([p for p in m.parameters(recurse=False) if p.dim() == 3] for m in module.modules())
     sizes = [sum(p.nbytes // max(len(p), 1) for p in own) for own in stacks if len(own) > 1]
     # Slots are padded, and on a GPU to as much as twice a size of over a mebibyte.
-    return 2 * max(sizes) + 4 * _PAGE_BYTES if sizes else 0
+    return 2 * max(sizes) + 4 * PAGE_BYTES if sizes else 0
 
 
 def _oversized_weights(module: nn.Module, room: int) -> set[torch.Tensor]:
@@ -151,8 +156,7 @@ def _oversized_weights(module: nn.Module, room: int) -> set[torch.Tensor]:
         layer.weight
         for layer in module.modules()
         if isinstance(layer, nn.Linear | nn.Embedding)
-        and sum(-(-p.nbytes // _PAGE_BYTES) * _PAGE_BYTES for p in layer.parameters(recurse=False))
-        > room
+        and sum(in_pages(p.nbytes) for p in layer.parameters(recurse=False)) > room
         and "weight" in dict(layer.named_parameters(recurse=False))
     }
 

@@ -232,7 +232,7 @@ std::vector<Lease> Engine::fetch_block(std::size_t block, Context context) {
   auto leases = impl_->lease(weights, false, context, name.empty() ? "block" : name);
   for (std::size_t i = 0; i < ids.size(); ++i) {
     if (impl_->tiers.is_left_out_of_blocks(ids[i]))
-      leases.emplace(leases.begin() + std::ptrdiff_t(i));
+      leases.emplace(leases.begin() + static_cast<std::ptrdiff_t>(i));
   }
   return leases;
 }

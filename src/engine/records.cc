@@ -85,10 +85,12 @@ bool Records::serves(std::size_t index, const std::vector<Parameter>& parameters
 std::shared_ptr<StackReader> Records::read_stacks(const RecordTable& table,
                                                   const std::vector<Parameter>& parameters) {
   std::vector<std::size_t> part_bytes;
+  part_bytes.reserve(table.weights.size());
   for (const ParameterId id : table.weights)
     part_bytes.push_back(parameters[id].bytes() / table.records);
   const SlotLayout layout(part_bytes, machine_.compute_tier());
   std::vector<StackReader::Stack> stacks;
+  stacks.reserve(part_bytes.size());
   for (std::size_t i = 0; i < part_bytes.size(); ++i) {
     stacks.push_back({store_.place_of_home(parameters[table.weights[i]].weight), part_bytes[i],
                       layout.offsets[i]});

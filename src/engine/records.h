@@ -27,9 +27,9 @@ class Records {
   void forget();
 
   // Whether there is a cache, and the table's records are those of the weights as they are now.
-  [[nodiscard]] bool serves(std::size_t table, const std::vector<Parameter>& parameters) const;
+  [[nodiscard]] bool serves(std::size_t index, const std::vector<Parameter>& parameters) const;
   // Starts a request, whose records come from `cache()`. Throws Error unless it `serves`.
-  void begin(std::size_t table, const std::vector<Parameter>& parameters,
+  void begin(std::size_t index, const std::vector<Parameter>& parameters,
              std::span<const std::int32_t> uses, std::size_t tokens, Stream stream);
   // Throws Error if there is none.
   RecordCache& cache();

@@ -58,7 +58,9 @@ DecodingPlanner::DecodingPlanner(const Workload& workload)
       if (workload.parameters[id].use == Use::kEveryToken && !grouped[id]) group.push_back(id);
       grouped[id] = true;
     }
-    std::ranges::stable_sort(group, std::greater{}, [&](ParameterId id) { return bytes(id); });
+    std::ranges::sort(group, [&](ParameterId a, ParameterId b) {
+      return bytes(a) != bytes(b) ? bytes(a) > bytes(b) : a < b;
+    });
     if (!group.empty()) groups_.push_back(std::move(group));
   };
   std::ranges::for_each(workload.blocks, add_group);

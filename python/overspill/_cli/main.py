@@ -15,6 +15,20 @@ from typer import Argument, Option
 from .._native import Error
 from .console import Forgiving, say
 from .generate.settings import GenerateSettings, Sparse
+from .options import (
+    Accum,
+    AsJson,
+    Device,
+    Disk,
+    Dtype,
+    Gpu,
+    GradientCheckpointing,
+    Model,
+    Moments,
+    Ram,
+    RandomWeights,
+    Trace,
+)
 from .pack.settings import PackSettings
 from .plan.settings import PlanSettings, Task
 from .train import launch
@@ -24,47 +38,6 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 _CHECKPOINTS = "Checkpoints"
 _LORA = "LoRA"
-_MEMORY = "Memory"
-Model = Annotated[
-    str, Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
-]
-Gpu = Annotated[
-    str,
-    Option(metavar="SIZE", help="Most GPU memory to hold, such as 8GiB.", rich_help_panel=_MEMORY),
-]
-Ram = Annotated[
-    str, Option(metavar="SIZE", help="Most host memory to hold.", rich_help_panel=_MEMORY)
-]
-Disk = Annotated[
-    list[Path] | None,
-    Option(
-        metavar="DIR",
-        help="Folder for what fits in neither. Repeat it to stripe across drives.",
-        show_default="~/.cache/overspill",
-        rich_help_panel=_MEMORY,
-    ),
-]
-Device = Annotated[
-    str | None,
-    Option(
-        help="Where to compute: cuda or cpu.",
-        show_default="cuda if present",
-        rich_help_panel=_MEMORY,
-    ),
-]
-Dtype = Annotated[
-    str | None, Option(help="float32, bfloat16 or float16.", show_default="the model's")
-]
-RandomWeights = Annotated[
-    bool, Option("--random-weights", help="Read only config.json, to try a size.")
-]
-Trace = Annotated[
-    Path | None,
-    Option(
-        metavar="FILE", help="Write a timeline: a picture if FILE is a .png, else for Perfetto."
-    ),
-]
-AsJson = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
 
 
 @app.callback()
@@ -115,9 +88,7 @@ def train(
             show_default="512, or the longest conversation up to 2048",
         ),
     ] = None,
-    accum: Annotated[
-        int, Option(min=1, max=2**20, metavar="N", help="Micro-batches in a step.")
-    ] = 1,
+    accum: Accum = 1,
     packing: Annotated[
         bool, Option(help="Let short examples share a row, where the model keeps them apart.")
     ] = True,
@@ -197,12 +168,8 @@ def train(
         Path | None, Option(metavar="FILE", help="Take the settings from a DeepSpeed config.")
     ] = None,
     dtype: Dtype = None,
-    moments_dtype: Annotated[
-        MomentsDtype, Option(help="Of AdamW's moments. bfloat16 saves 4 bytes a parameter.")
-    ] = MomentsDtype.FLOAT32,
-    gradient_checkpointing: Annotated[
-        bool, Option(help="Recompute activations, to save memory.")
-    ] = True,
+    moments_dtype: Moments = MomentsDtype.FLOAT32,
+    gradient_checkpointing: GradientCheckpointing = True,
     random_weights: RandomWeights = False,
     trace: Trace = None,
     gpu: Gpu = "auto",
@@ -344,9 +311,7 @@ def plan(
             show_default="512",
         ),
     ] = None,
-    accum: Annotated[
-        int, Option(min=1, max=2**20, metavar="N", help="Micro-batches in a step.")
-    ] = 1,
+    accum: Accum = 1,
     lora: Annotated[
         int | None,
         Option(
@@ -369,12 +334,8 @@ def plan(
         Path | None, Option(metavar="FILE", help="Draw speed against the tokens in a step.")
     ] = None,
     dtype: Dtype = None,
-    moments_dtype: Annotated[
-        MomentsDtype, Option(help="Of AdamW's moments.")
-    ] = MomentsDtype.FLOAT32,
-    gradient_checkpointing: Annotated[
-        bool, Option(help="Recompute activations, to save memory.")
-    ] = True,
+    moments_dtype: Moments = MomentsDtype.FLOAT32,
+    gradient_checkpointing: GradientCheckpointing = True,
     random_weights: Annotated[
         bool, Option("--random-weights", help="Plan a run that has this flag.")
     ] = False,

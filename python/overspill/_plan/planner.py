@@ -22,9 +22,7 @@ from .._hf.recomputing import recompute_activations
 from .._machine.description import Machine
 from .._native import FormatError
 from .._origin import Origin
-from .._structure import LEAST_TILE_BYTES, Parts, automatic_blocks
-
-_PAGE_BYTES = 4096
+from .._structure import LEAST_TILE_BYTES, PAGE_BYTES, Parts, automatic_blocks, in_pages
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,12 +158,12 @@ def _prepared(base: Any, request: Request) -> Any:
 
 def _bytes_at_a_time(model: nn.Module, trains: bool) -> tuple[int, int]:
     """The least that must be resident: with every weight whole, and with the largest in tiles."""
-    sizes = {p: _in_pages(p.nbytes) for p in model.parameters()}
+    sizes = {p: in_pages(p.nbytes) for p in model.parameters()}
     one_expert = 0
     for module in () if trains else model.modules():
         if stacks := [module.get_parameter(name) for name in stack_names(module) or ()]:
             # Each part may get a further page, for its alignment in the file.
-            parts = (_in_pages(stack[0].nbytes) + _PAGE_BYTES for stack in stacks)
+            parts = (in_pages(stack[0].nbytes) + PAGE_BYTES for stack in stacks)
             one_expert = max(one_expert, sum(parts))
             sizes |= dict.fromkeys(stacks, 0)
     leaves = {leaf: sum(sizes[p] for p in leaf.parameters()) for leaf in automatic_blocks(model, 0)}
@@ -174,7 +172,3 @@ def _bytes_at_a_time(model: nn.Module, trains: bool) -> tuple[int, int]:
     whole = max([*leaves.values(), *sizes.values()])
     untiled = [*(sizes[p] for p in others), *(leaves[leaf] for leaf in leaves.keys() - tileable)]
     return whole + one_expert, min(whole, max([LEAST_TILE_BYTES, *untiled])) + one_expert
-
-
-def _in_pages(count: int) -> int:
-    return -(-count // _PAGE_BYTES) * _PAGE_BYTES

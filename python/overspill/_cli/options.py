@@ -1,0 +1,55 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from .train.settings import MomentsDtype
+
+_MEMORY = "Memory"
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
+]
+Gpu = Annotated[
+    str,
+    Option(metavar="SIZE", help="Most GPU memory to hold, such as 8GiB.", rich_help_panel=_MEMORY),
+]
+Ram = Annotated[
+    str, Option(metavar="SIZE", help="Most host memory to hold.", rich_help_panel=_MEMORY)
+]
+Disk = Annotated[
+    list[Path] | None,
+    Option(
+        metavar="DIR",
+        help="Folder for what fits in neither. Repeat it to stripe across drives.",
+        show_default="~/.cache/overspill",
+        rich_help_panel=_MEMORY,
+    ),
+]
+Device = Annotated[
+    str | None,
+    Option(
+        help="Where to compute: cuda or cpu.",
+        show_default="cuda if present",
+        rich_help_panel=_MEMORY,
+    ),
+]
+Dtype = Annotated[
+    str | None, Option(help="float32, bfloat16 or float16.", show_default="the model's")
+]
+RandomWeights = Annotated[
+    bool, Option("--random-weights", help="Read only config.json, to try a size.")
+]
+Trace = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE", help="Write a timeline: a picture if FILE is a .png, else for Perfetto."
+    ),
+]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
+Accum = Annotated[int, Option(min=1, max=2**20, metavar="N", help="Micro-batches in a step.")]
+GradientCheckpointing = Annotated[bool, Option(help="Recompute activations, to save memory.")]
+Moments = Annotated[
+    MomentsDtype, Option(help="Of AdamW's moments. bfloat16 saves 4 bytes a parameter.")
+]
