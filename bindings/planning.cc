@@ -65,8 +65,8 @@ void bind_inputs(nb::module_& module) {
       .def_ro("total_bytes", &Supply::total_bytes)
       .def_ro("available_bytes", &Supply::available_bytes);
   nb::class_<cost::Capacity>(module, "Capacity")
-      .def(nb::init<std::optional<Supply>, Supply, std::uint64_t, std::size_t, std::size_t>(),
-           nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+      .def(nb::init<std::optional<Supply>, Supply, std::uint64_t, std::size_t, std::size_t, bool>(),
+           nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
   nb::class_<Rates>(module, "Rates")
       .def(nb::init<>())
       .def_rw("disk_read", &Rates::disk_read)
@@ -114,6 +114,7 @@ void bind_planning(nb::module_& module) {
       .def_ro("budget_bytes", &Prediction::budget_bytes)
       .def_ro("placement_bytes", &Prediction::placement_bytes)
       .def_ro("cache_bytes", &Prediction::cache_bytes)
+      .def_ro("external_bytes", &Prediction::external_bytes)
       .def_ro("peak_bytes", &Prediction::peak_bytes)
       .def_ro("activation_bytes", &Prediction::activation_bytes)
       .def_ro("timing", &Prediction::timing);

@@ -319,7 +319,14 @@ class Supply:
 
 class Capacity:
     def __init__(
-        self, gpu: Supply | None, ram: Supply, disk: int, process_gpu: int, process_ram: int, /
+        self,
+        gpu: Supply | None,
+        ram: Supply,
+        disk: int,
+        process_gpu: int,
+        process_ram: int,
+        scratch_is_in_ram: bool,
+        /,
     ) -> None: ...
 
 class Rates:
@@ -382,6 +389,7 @@ class Prediction:
     placement_bytes: dict[str, dict[str, int]]
     peak_bytes: dict[str, int]
     cache_bytes: dict[str, int]
+    external_bytes: dict[str, int]
     activation_bytes: int
     timing: Timing
 

@@ -88,6 +88,7 @@ class Planner {
     if (!job_.trainable.empty()) {
       workload_ = as_loaded(job_, capacity_);
       optimizes_ = add_training(workload_, job_, staging_);
+      result_.obstacles.clear();  // Training needs at least what loading does.
       settle_budgets();
       rearrange();
     }
@@ -235,6 +236,13 @@ class Planner {
           " of it within the ram budget, but only " + format_bytes(capacity_.ram.available_bytes) +
           " is free. Lower ram" + (capacity_.gpu ? "." : ", the batch, or its length."));
     }
+    if (capacity_.scratch_is_in_ram && peak_[kDisk] > 0 &&
+        ram + peak_[kDisk] > capacity_.ram.available_bytes) {
+      result_.obstacles.push_back("scratch is in RAM, so this job needs " +
+                                  format_bytes(ram + peak_[kDisk]) + " of RAM, but only " +
+                                  format_bytes(capacity_.ram.available_bytes) +
+                                  " is free. Set disk to a folder on a drive.");
+    }
     if (peak_[kDisk] > capacity_.disk_bytes) {
       result_.obstacles.push_back("this job needs " + format_bytes(peak_[kDisk]) +
                                   " of scratch space, but there is room for " +
@@ -252,6 +260,8 @@ class Planner {
     const Placement& placement = arrangement_.placement;
     result_.cache_bytes = {{"gpu", 0}, {"ram", placement.far_cache_bytes}, {"disk", 0}};
     result_.cache_bytes[tier_name(workload_.compute_tier)] += placement.near_cache_bytes;
+    result_.external_bytes = {{"gpu", 0}, {"ram", external_state_bytes_}, {"disk", 0}};
+    result_.external_bytes[tier_name(workload_.compute_tier)] += external_bytes_;
     for (std::size_t i = 0; i < workload_.parameters.size(); ++i) {
       const auto& needs = workload_.parameters[i];
       const auto& homes = placement.parameters[i];
@@ -327,9 +337,10 @@ ByTier least_budgets(const Job& job, const Capacity& capacity, std::size_t block
   const std::size_t beyond_disk = saturating_sub(spilled, capacity.disk_bytes);
   std::size_t ram = least_budget(Tier::kRam, one_block);
   if (beyond_disk > 0) {
-    // On a CPU, the window may take half of the budget.
     const std::size_t homes = beyond_disk + PageLedger::overhead(capacity.disk_bytes) + block_bytes;
-    ram = Staging::budget_leaving(capacity.gpu ? homes : 2 * homes);
+    // On a CPU the window comes out of it too, and takes at most half.
+    const std::size_t window = capacity.gpu ? 0 : std::min(homes, ample_window_bytes(workload));
+    ram = Staging::budget_leaving(homes + window);
   }
   return {{"gpu", least_budget(Tier::kGpu, one_block)}, {"ram", ram}};
 }

@@ -41,6 +41,7 @@ struct Capacity {
   std::uint64_t disk_bytes = 0;
   std::size_t process_gpu_bytes = 0;
   std::size_t process_ram_bytes = 0;
+  bool scratch_is_in_ram = false;
 };
 
 // Arithmetic of one kind and size. With a batch `scale` times as large, its size is the lesser of
@@ -103,8 +104,9 @@ struct Prediction {
   ByTier budget_bytes;
   std::map<std::string, ByTier> placement_bytes;  // By role.
   ByTier cache_bytes;                             // Of experts.
-  ByTier peak_bytes;                              // Of the whole process.
-  std::uint64_t activation_bytes = 0;             // The caller's peak, on the compute tier.
+  ByTier external_bytes;               // The caller's own weights, and their optimizer state.
+  ByTier peak_bytes;                   // Of the whole process.
+  std::uint64_t activation_bytes = 0;  // The caller's peak, on the compute tier.
   Timing timing;
 };
 

@@ -20,6 +20,8 @@ using Call = Stage::Call;
 constexpr double kNotableWait = 0.1;
 // What the probe's update reads and writes for a parameter.
 constexpr double kProbedUpdateBytes = 26;
+// Each tile is wrapped as a tensor, multiplied, and has its result put in place.
+constexpr double kOperatorsPerTile = 3;
 // Later micro-batches repeat the last of these.
 constexpr std::size_t kMicroBatchesPlayed = 3;
 
@@ -219,7 +221,7 @@ class Player {
         const bool with_block = stage.call != Call::kWeight && block_of_[id] != nullptr;
         use(with_block ? std::span(*block_of_[id]) : std::span(&id, 1),
             weights_[id].in_parts ? read_experts(weights_[id]) : 0, seconds / share,
-            stage.operators / share);
+            stage.operators / share + (tiles.size() > 1 ? kOperatorsPerTile : 0));
       }
       return;
     } else if (stage.call != Call::kNone && !activations_.empty()) {

@@ -213,6 +213,11 @@ std::size_t largest_transit_bytes(const Workload& workload, const Placement& pla
   return traffic_of(workload, placement, least_use).largest_bytes;
 }
 
+std::size_t ample_window_bytes(const Workload& workload) {
+  const Traffic traffic = traffic_of(workload, all_on_disk(workload));
+  return window_for(traffic, workload.compute_tier, SIZE_MAX);
+}
+
 // Embedding tables and whole blocks count, so that a model which has loaded can also be trained.
 std::size_t least_compute_bytes(const Workload& workload) {
   const Tier tier = workload.compute_tier;

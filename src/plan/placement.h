@@ -68,6 +68,9 @@ std::size_t largest_transit_bytes(const Workload& workload, const Placement& pla
 // The least memory on the compute tier with which the workload runs.
 std::size_t least_compute_bytes(const Workload& workload);
 
+// The window that training takes where there is room, if everything passes through it.
+std::size_t ample_window_bytes(const Workload& workload);
+
 // Gives everything a home. The compute tier must be offered at least least_compute_bytes.
 Placement place(const Workload& workload, std::size_t gpu_bytes, std::size_t ram_bytes);
 

@@ -136,6 +136,55 @@ def test_the_hiding_batch_is_the_smallest_that_is_bound_by_compute():
     assert Path("speed.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_hiding_batch_does_not_depend_on_the_batch_asked_about():
+    save_wide_config()
+    flags = "--machine=desktop", "--gpu=2GiB", "--seq=256"
+    found = [plan(*flags, f"--batch={n}", model="wide")["smallest_hiding_batch"] for n in (1, 200)]
+    assert found[0] == found[1] > 1
+
+
+def describe_laptop(**changes):
+    found = description.read("laptop")
+    for part, fields in changes.items():
+        found[part] = found.get(part, {}) | fields
+    Path("machine.json").write_text(json.dumps(found))
+    return "--machine=machine.json", "--device=cpu", "--dtype=bfloat16", "--seq=16"
+
+
+def test_with_little_scratch_the_smallest_budget_fits_and_is_nearly_the_least():
+    transformers.LlamaConfig(
+        hidden_size=1024, intermediate_size=2816, num_hidden_layers=40, vocab_size=4096
+    ).save_pretrained("deep")
+    flags = describe_laptop(disk={"free_bytes": 2**30})
+    least = plan(*flags, "--ram=4MiB", model="deep")["smallest_budget_bytes"]["ram"]
+    assert plan(*flags, f"--ram={least}", model="deep")["fits"]
+    assert not plan(*flags, f"--ram={least * 19 // 20}", model="deep")["fits"]
+
+
+def test_scratch_on_tmpfs_counts_as_ram_and_wears_nothing():
+    save_wide_config()
+    free = {"available_bytes": 8 * 2**30}
+    assert plan(*describe_laptop(ram=free), "--ram=2GiB", model="wide")["fits"]
+    flags = describe_laptop(ram=free, features={"scratch": "in RAM"})
+    planned = plan(*flags, "--ram=2GiB", model="wide")
+    assert "scratch is in RAM" in planned["obstacles"][0]
+    assert planned["terabytes_written_per_day"] == 0
+
+
+def test_a_refused_budget_names_one_that_can_train():
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 1}
+    transformers.MixtralConfig(**sizes, vocab_size=256).save_pretrained("experts")
+    planned = plan(*ON_A_CPU, "--seq=16", "--ram=1MiB", model="experts")
+    advised = planned["obstacles"][0].split('"')[1]
+    assert plan(*ON_A_CPU, "--seq=16", f"--ram={advised}", model="experts")["fits"]
+
+
+def test_an_adapter_has_a_row_of_its_own():
+    planned = plan("--machine=desktop", "--lora=4", "--seq=16")
+    assert planned["adapter_bytes"]["gpu"] == 4 * planned["trained_parameters"]
+    assert planned["adapter_bytes"]["ram"] >= 8 * planned["trained_parameters"]
+
+
 def test_it_warns_of_wear_and_says_when_nothing_hides_the_disk():
     save_wide_config()
     shown = overspill("plan", "wide", "--machine=laptop", "--gpu=1GiB", "--ram=1GiB").stdout
@@ -160,6 +209,7 @@ def test_a_model_that_cannot_be_followed_gets_a_rough_plan(monkeypatch):
         ("{", "", "not valid JSON"),
         ('"read_bytes_per_second": 3e9', '"read_bytes_per_second": 0', "disk.read_bytes"),
         ('"free_bytes": 3e11', '"free_bytes": NaN', "disk.free_bytes"),
+        ('"gpu"', '"GPU"', "Call it gpu"),
         ('"ram"', '"memory"', "ram.total_bytes is missing"),
         ('{"1":', '{"one":', "positive sizes"),
         ("matmul_float32", "other", "no rate for matmul_float32"),
@@ -195,3 +245,11 @@ def test_train_plans_and_counts_scratch_before_it_loads(monkeypatch):
     assert run.exit_code == 2
     for text in "overspill plan: it fits", "for 3 steps", "of scratch, and", "--disk":
         assert text in run.stderr
+
+
+def test_train_is_refused_before_it_loads_if_scratch_alone_is_short(monkeypatch):
+    monkeypatch.setattr(library._native, "free_scratch_bytes", lambda _: 4096)
+    monkeypatch.delattr(LanguageModel, "load")
+    run = train("--ram=1MiB", "--steps=3")
+    assert run.exit_code == 2
+    assert "of scratch space in" in run.stderr

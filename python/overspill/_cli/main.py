@@ -1,5 +1,6 @@
 """The `overspill` command: its arguments, and how results and mistakes are shown."""
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -276,7 +277,7 @@ def pack(
     ] = 32768,
     recall: Annotated[
         float | None,
-        Option(help="The share of firing neurons that predictors must find.", show_default="0.95"),
+        Option(help="The share of firing neurons that predictors must find.", show_default="0.97"),
     ] = None,
     dtype: Dtype = None,
     gpu: Gpu = "auto",
@@ -378,6 +379,7 @@ def _import_libraries() -> None:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # Or extension modules would report them as leaks.
 
 
 def _settings_among(arguments: dict[str, Any]) -> dict[str, Any]:

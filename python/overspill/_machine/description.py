@@ -35,7 +35,13 @@ def read(source: str) -> Description:
     if not isinstance(description, dict):
         raise FormatError(f"the machine {source} must be a JSON object")
     if description.get("version", VERSION) != VERSION:
-        raise FormatError(f"the machine {source} is of another version. Probe it again.")
+        raise FormatError(
+            f"the machine {source} has version {json.dumps(description['version'])[:40]}, and "
+            f"this release reads {VERSION}. Probe it again."
+        )
+    for key in description:
+        if key != "gpu" and key.lower() == "gpu":  # The one part that may be left out.
+            raise FormatError(f"the machine {source} has a part called {key}. Call it gpu.")
     return description | {"name": source}
 
 
@@ -49,6 +55,7 @@ class Machine:
         self.ram = self._supply("ram")
         self.gpu = self._supply("gpu") if on_gpu else None
         self.has_fast_bf16 = self._find(self._processor, "fast_bf16") is not False
+        self.scratch_is_in_ram = self._find("features", "scratch") == "in RAM"
 
     def capacity(self) -> _native.Capacity:
         return _native.Capacity(
@@ -57,6 +64,7 @@ class Machine:
             int(self._amount("disk", "free_bytes")),
             int(self._amount("gpu", "process_bytes", default=0)) if self.gpu else 0,
             int(self._amount(self._processor, "process_ram_bytes", default=0)),
+            self.scratch_is_in_ram,
         )
 
     def rates(self, trains: bool) -> _native.Rates:

@@ -75,8 +75,11 @@ def glance(device: torch.device, dtype: torch.dtype) -> Description:
     return description
 
 
-def glance_at_disk(folders: Sequence[str]) -> dict[str, float]:
-    return _engine_probe(interop.CPU, BRIEF).disk(folders)
+def glance_at_disk(description: Description, folders: Sequence[str]) -> Description:
+    """A copy, with rough rates for the disk."""
+    engine = _engine_probe(interop.CPU, BRIEF)
+    disk = description["disk"] | engine.disk(folders)
+    return description | {"disk": disk, "features": description["features"] | engine.features()}
 
 
 def with_present_room(

@@ -33,7 +33,7 @@ from .records import Slot, slots_of, write_records
 from .samples import Calibration, Sample, count_tokens
 from .source import Source, difference, fingerprint
 
-DEFAULT_RECALL = 0.95
+DEFAULT_RECALL = 0.97
 # Given a stage's name and the steps that are left of it, yields those as it shows progress.
 Track = Callable[[str, range], Iterator[int]]
 

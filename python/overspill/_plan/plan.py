@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from .. import _native
 from .._counts.counter import dtype_name
 from .._counts.stand_ins import holds_experts
 from .planner import Planner
@@ -10,6 +11,7 @@ from .planner import Planner
 TIERS = "gpu", "ram", "disk"
 RATED_TERABYTES = 1200  # What a good 2 TB consumer SSD is rated to take.
 _MOST_TOKENS = 2**20  # In a micro-batch.
+_MOST_COUNTS = 6
 _SECONDS_A_DAY = 86400
 
 
@@ -32,6 +34,7 @@ class Plan:
     placement_bytes: dict[str, int]
     placement_bytes_by_role: dict[str, dict[str, int]]
     expert_cache_bytes: dict[str, int]
+    adapter_bytes: dict[str, int]
     activation_bytes: int
     peak_bytes: dict[str, int]
     step_seconds: float
@@ -68,7 +71,8 @@ def make_plan(planner: Planner, batch: int) -> Plan:
             busy["disk_read"] + busy["disk_write"],
         ),
     }
-    terabytes = moved["disk_written"] / timing.step_seconds * _SECONDS_A_DAY / 1e12
+    wears = 0 if planner.machine.scratch_is_in_ram else moved["disk_written"]
+    terabytes = wears / timing.step_seconds * _SECONDS_A_DAY / 1e12
     parameters = list(planner.model.parameters())
     return Plan(
         fits=not predicted.obstacles,
@@ -86,6 +90,7 @@ def make_plan(planner: Planner, batch: int) -> Plan:
         placement_bytes={tier: sum(role[tier] for role in roles.values()) for tier in TIERS},
         placement_bytes_by_role=roles,
         expert_cache_bytes=predicted.cache_bytes,
+        adapter_bytes=predicted.external_bytes,
         activation_bytes=predicted.activation_bytes,
         peak_bytes=predicted.peak_bytes,
         step_seconds=timing.step_seconds,
@@ -109,28 +114,33 @@ def make_plan(planner: Planner, batch: int) -> Plan:
 
 def smallest_hiding_batch(planner: Planner, batch: int) -> int | None:
     """With which compute is the bottleneck, if one fits."""
+    # Counting a batch is slow, and scaling a count is exact only near it, so they take turns.
+    counted: dict[int, _native.Prediction] = {}
+    rows: int | None = batch
+    while rows is not None and rows not in counted and len(counted) < _MOST_COUNTS:
+        counted[rows] = found = planner.predict(rows)
+        if found.obstacles and (rows == 1 or found.timing.bottleneck != "compute"):
+            break
+        rows = _estimate_hiding_batch(planner, rows, found.timing)
+    fitting = (rows for rows, found in counted.items() if not found.obstacles)
+    return min((n for n in fitting if counted[n].timing.bottleneck == "compute"), default=None)
 
-    def hides(rows: int) -> bool:
-        return planner.predict(batch, rows / batch).timing.bottleneck == "compute"
 
+def _estimate_hiding_batch(planner: Planner, batch: int, timing: _native.Timing) -> int | None:
     too_few, enough = 0, batch
-    while not hides(enough):
+    while timing.bottleneck != "compute":
         if enough * planner.request.seq >= _MOST_TOKENS:
             return None
-        too_few, enough = enough, 2 * enough
+        # Compute grows no faster than the batch, and must come to most of this step.
+        short_by = 0.8 * timing.step_seconds / timing.busy_seconds["compute"]
+        too_few = max(enough, min(int(enough * short_by), _MOST_TOKENS // planner.request.seq))
+        enough = 2 * too_few
+        timing = planner.predict(batch, enough / batch).timing
     while enough - too_few > 1:
         middle = (too_few + enough) // 2
-        too_few, enough = (too_few, middle) if hides(middle) else (middle, enough)
-    if enough <= batch and not planner.predict(batch).obstacles:
-        return enough
-    # Its activations may take memory from the weights, which scaling leaves out.
-    while not (counted := planner.predict(enough)).obstacles:
-        if counted.timing.bottleneck == "compute":
-            return enough
-        if enough * planner.request.seq >= _MOST_TOKENS:
-            break
-        enough += -(-enough // 4)
-    return None
+        hides = planner.predict(batch, middle / batch).timing.bottleneck == "compute"
+        too_few, enough = (too_few, middle) if hides else (middle, enough)
+    return enough
 
 
 def _wear(terabytes_a_day: float) -> list[str]:

@@ -78,7 +78,12 @@ class Planner:
 
     def least_budgets(self, tiled: bool) -> dict[str, int]:
         at_a_time = self._tiled_bytes if tiled else self._whole_bytes
-        return _native.least_budgets(self._job, self.machine.capacity(), at_a_time)
+        least = _native.least_budgets(self._job, self.machine.capacity(), at_a_time)
+        if self.machine.gpu is None and least["ram"] > 2 * (at_a_time + LEAST_TILE_BYTES):
+            # RAM must take what scratch cannot, and so large a budget has larger blocks.
+            roomy = Planner(dataclasses.replace(self.request, ram=least["ram"]), self.machine)
+            return _native.least_budgets(roomy._job, self.machine.capacity(), at_a_time)
+        return least
 
     def _count(self, batch: int) -> Counts:
         device_type = self.machine.device_type

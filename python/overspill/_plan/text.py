@@ -6,6 +6,9 @@ from .._native import format_bytes
 from .plan import TIERS, Plan
 
 _UNITS = ("days", 86400), ("hours", 3600), ("minutes", 60)
+_TAKING_TURNS = (
+    "not all of that overlaps: the update has only a forward pass, and fetching needs room"
+)
 
 
 def duration(seconds: float) -> str:
@@ -19,6 +22,12 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
 
 
+def _waits_though_it_is_busiest(plan: Plan) -> bool:
+    busy = plan.busy_seconds
+    others = busy["link"], busy["host_update"], busy["disk_read"] + busy["disk_write"]
+    return plan.bottleneck != "compute" and busy["compute"] >= max(others)
+
+
 def describe(plan: Plan, remarks: Mapping[str, str]) -> str:
     """`remarks` are further lines, by their labels."""
     tiers = TIERS if plan.device == "cuda" else TIERS[1:]
@@ -30,10 +39,13 @@ def describe(plan: Plan, remarks: Mapping[str, str]) -> str:
     def budgets(sizes: Mapping[str, int]) -> str:
         return " ".join(f"--{tier} {format_bytes(sizes[tier])}" for tier in tiers[:-1])
 
-    roles = plan.placement_bytes_by_role | {"expert cache": plan.expert_cache_bytes}
+    roles = plan.placement_bytes_by_role | {
+        "expert cache": plan.expert_cache_bytes,
+        "adapter": plan.adapter_bytes,
+    }
     roles["activations"] = dict(roles["activations"])
     roles["activations"][tiers[0]] += plan.activation_bytes
-    order = "weights", "gradients", "optimizer", "expert cache", "activations"
+    order = "weights", "gradients", "optimizer", "expert cache", "adapter", "activations"
     size = f"{plan.batch:,} x {plan.seq:,} tokens" + f" x {plan.accum:,}" * (plan.accum > 1)
     smallest = budgets(plan.smallest_budget_bytes)
     if plan.smallest_untiled_budget_bytes != plan.smallest_budget_bytes:
@@ -45,9 +57,10 @@ def describe(plan: Plan, remarks: Mapping[str, str]) -> str:
         "busy": ", ".join(busy),
         **{
             route: f"{figure(flops['job'])} FLOPs a byte moved, and it needs "
-            f"{figure(flops['needed'])} to keep up"
+            f"{figure(flops['needed'])} to keep up with this compute"
             for route, flops in plan.flops_per_byte.items()
         },
+        **({"waits": _TAKING_TURNS} if _waits_though_it_is_busiest(plan) else {}),
         **remarks,
         "smallest": smallest,
     }

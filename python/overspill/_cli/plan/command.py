@@ -36,6 +36,8 @@ class PlanResult:
         hiding = "none that fits can hide the transfers"
         if self.hiding_batch is not None:
             hiding = f"--batch {self.hiding_batch} is the smallest that hides the transfers"
+        elif self.plan.task == "train":
+            hiding += ". A larger --accum spreads the update over more tokens"
         return describe(self.plan, {"batch": hiding})
 
 

@@ -53,14 +53,16 @@ def announce(
     while not settings.batch and batch > 1 and planner.predict(batch).obstacles:
         batch //= 2
     if not probed and any(role["disk"] for role in planner.predict(batch).placement_bytes.values()):
-        found["disk"] |= measure.glance_at_disk(folders)
+        planner.machine = Machine(measure.glance_at_disk(found, folders), device.type == "cuda")
 
     plan, steps = make_plan(planner, batch), settings.step_count(count, batch)
     expected = f"about {duration(steps * plan.step_seconds)} for {steps:,} steps"
+    expected += "" if settings.batch else ", if the batch comes out as estimated"
     rough = "" if probed else ". `overspill probe` would make that more exact"
     say(describe(plan, {"duration": expected + rough}))
     if starts:
         _check_room(settings, planner.model, steps, folders, plan.peak_bytes["disk"])
+        _check_scratch(plan.peak_bytes["disk"], folders)
 
 
 def _request(settings: TrainSettings, config: Any, dtype: torch.dtype, width: int) -> Request:
@@ -80,6 +82,15 @@ def _request(settings: TrainSettings, config: Any, dtype: torch.dtype, width: in
         offload_activations=offloading.get("offload_activations", "auto"),
         random_weights=settings.random_weights,
     )
+
+
+def _check_scratch(needed: int, folders: list[str]) -> None:
+    if needed > (free := _native.free_scratch_bytes(folders)):
+        raise StorageError(
+            f"this run needs {format_bytes(needed)} of scratch space in "
+            f"{', '.join(folders or [_native.default_scratch_folder()])}, but there is room for "
+            f"{format_bytes(free)}. Free some space, add a folder with --disk, or raise --ram."
+        )
 
 
 def _check_room(
