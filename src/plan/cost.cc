@@ -27,7 +27,7 @@ constexpr std::size_t kDisk = index_of(Tier::kDisk);
 // A huge job under a tiny budget has more chunks and pieces than a plan could list, so there they
 // are taken several at a time.
 std::size_t coarsening(double bytes, std::size_t unit_bytes) {
-  constexpr double kMostUnits = 1 << 20;
+  constexpr double kMostUnits = 1 << 16;
   return 1 + static_cast<std::size_t>(bytes / static_cast<double>(unit_bytes) / kMostUnits);
 }
 
