@@ -237,6 +237,51 @@ def writes():
     assert_same_weights(sharded, other, atol=0, rtol=0)
 
 
+def writes_to_whole_parameters():
+    plain, sharded = pair(odd_sizes())
+    optimizer = adamw_for(sharded, sharded.parameters())
+    with overspill.gathered(), torch.no_grad():
+        sharded[3].bias.fill_(1 + rank())
+        plain[3].bias.fill_(1)
+    assert_same_weights(sharded, plain, atol=0, rtol=0)
+    sharded[3].bias.data += rank()
+    with pytest.raises(overspill.Error, match="different values on different ranks"):
+        squared(sharded, points(0)).backward()
+    optimizer.zero_grad()
+    with overspill.gathered():
+        pass
+    assert_trains_alike(plain, sharded, data=points, loss=squared)
+
+
+def failed_backward_passes():
+    def backward(model, fails_after=None):
+        hidden = own(points(0))
+        for index, layer in enumerate(model):
+            hidden = layer(hidden)
+            if index == fails_after:
+                hidden.register_hook(lambda _: 1 / 0)
+        hidden.square().mean().backward()
+
+    def retrying(model, fails_after):
+        try:
+            backward(model, fails_after)
+        except ZeroDivisionError:
+            model.zero_grad()
+            backward(model)
+
+    plain, sharded = pair(odd_sizes())
+    squared(plain, points(0)).backward()
+    for uneven in (1 if rank() == 1 else None), (2 if rank() == 1 else 0):
+        with pytest.raises(overspill.Error, match="after one failed"):
+            retrying(sharded, uneven)
+        sharded.zero_grad()
+        retrying(sharded, 1)
+        with overspill.gathered():
+            for ours, theirs in zip(sharded.parameters(), plain.parameters(), strict=True):
+                torch.testing.assert_close(ours.grad.clone(), theirs.grad)
+        sharded.zero_grad()
+
+
 def parting_ways():
     plain, sharded = pair(odd_sizes())
     with pytest.raises(overspill.Error, match=r"rank 0 is at a write to 0\.bias"):  # noqa: SIM117
@@ -382,7 +427,24 @@ def trainers():
     straight = run_trainer(overspill.Trainer, ROWS // size())
     resumed = run_trainer(overspill.Trainer, ROWS // size(), resume="trainer/checkpoint-2")
     torch.testing.assert_close(resumed, straight, atol=1e-6, rtol=0)
+    loading_the_best_model(straight)
     return straight
+
+
+def loading_the_best_model(other_weights):
+    """Each rank's sets have an order of their own, as they do in processes that are not forked."""
+    best = llama(layers=1)
+    best.load_state_dict(other_weights)
+    if rank() == 0:
+        best.save_pretrained("best", max_shard_size="20KB")
+    distributed.barrier()
+    model = overspill.offload(llama(layers=1), **budgets())
+    trainer = overspill.Trainer(model, transformers.TrainingArguments("trainer", use_cpu=True))
+    trainer.state.best_model_checkpoint = "best"
+    unordered = {"set": lambda names: sorted({*names}, reverse=rank() == 1)}
+    with mock.patch.dict(vars(transformers.trainer_utils), unordered):
+        trainer._load_best_model()
+    assert_same_weights(model, best, atol=0, rtol=0)
 
 
 def deepspeed_engine():

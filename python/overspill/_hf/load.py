@@ -75,7 +75,7 @@ def load(
         )
         kwargs.pop("trust_remote_code", None)
 
-    skeleton = _skeleton(config, auto_class, source, trust)
+    skeleton = skeleton_of(config, auto_class, source, trust)
     sparsity = settle_sparsity(skeleton, source, None if random_weights else pack, sparse, dtype)
     # Before any download. Where only the weights can tell their dtype, budgets are checked later.
     if (expected_dtype := dtype or skeleton.config.dtype) is not None:
@@ -127,7 +127,7 @@ def _find_tensors(
     return entries
 
 
-def _skeleton(config: Any, auto_class: Any, source: str, trust: dict[str, bool]) -> Any:
+def skeleton_of(config: Any, auto_class: Any, source: str, trust: dict[str, bool]) -> Any:
     """The model on the meta device. Building it is the public way to resolve an auto class."""
     if auto_class is None:
         remote = [name for name in getattr(config, "auto_map", {}) if name.startswith("AutoModel")]

@@ -18,7 +18,7 @@ from .._native import Error
 from .._ranks.order import gathered
 from .._ranks.roles import on_first
 from .._ranks.weight import order_of
-from .sync import sync, sync_folder
+from .._sync import sync, sync_folder
 
 _STATE = "trainer_state.json"  # Written last, so it marks a checkpoint as complete.
 _REPLACED = "replaced-"

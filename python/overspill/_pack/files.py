@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from .. import _native
-from .._hf.sync import sync
 from .._native import FormatError, StorageError
+from .._sync import sync
 
 CHUNK_BYTES = 4 << 20
 

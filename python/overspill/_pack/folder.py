@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from .._hf.sync import sync
 from .._native import FormatError, StorageError, format_bytes
+from .._sync import sync
 from . import files, manifest
 from .layout import MANIFEST_NAME, SOURCE_NAME, UNFINISHED_NAME, WEIGHTS_FILE, DataFiles
 from .manifest import LayerEntry, Manifest

@@ -17,7 +17,7 @@ from .. import _interop as interop
 from .._hf import checkpoint
 from .._hf.decoding import Decoder
 from .._hf.feed_forward import relu_layers, why_not_sparse
-from .._hf.load import _skeleton, load
+from .._hf.load import load, skeleton_of
 from .._native import BudgetError, Error, FormatError, StorageError, format_bytes, parse_bytes
 from .._offload import check_budgets
 from . import files, predictor
@@ -71,7 +71,7 @@ def write_pack(
 def packable_skeleton(model: str) -> Any:
     """The model on the meta device. Raises if it has nothing to pack."""
     config, _ = checkpoint.read_config(model)
-    skeleton = _skeleton(config, None, model, {"trust_remote_code": False})
+    skeleton = skeleton_of(config, None, model, {"trust_remote_code": False})
     if not relu_layers(skeleton):
         advice = " overspill generate streams it densely." * skeleton.can_generate()
         raise Error(f"cannot pack {model}. {why_not_sparse(skeleton)}{advice}")

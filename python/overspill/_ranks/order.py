@@ -60,11 +60,15 @@ class Order:
         # Collectives to run when the ranks next end something together, by service.
         self.unfinished: dict[int, Callable[[], None]] = {}
         self.after_backward: list[Callable[[], None]] = []
+        self.after_gathering: list[Callable[[], None]] = []
         self._rounds = 0
         self._round_of_shared_error = -1
         self._is_broken = False
         self._depth = self._calls = 0
         self._backward_ending: Callable[[], object] = lambda: None
+        # The last round of a backward pass that has not ended, and of those that never did.
+        self._round_of_open_pass: int | None = None
+        self._rounds_of_failed_passes: list[int] = []
 
     def add(self, service: Service) -> int:
         number = next(self._numbers)
@@ -146,8 +150,14 @@ class Order:
         if not private.in_backward() or self._backward_ending() is not None:
             return
 
+        if self._round_of_open_pass is not None:
+            self._rounds_of_failed_passes.append(self._round_of_open_pass)
+        self._round_of_open_pass = self._rounds
+
         def end() -> None:
-            self.meet("the end of a backward pass")
+            # Unless they failed at one point, some ranks hold gradients that others have dropped.
+            failed = "".join(f", after one failed in round {n}" for n in self._take_failures())
+            self.meet(f"the end of a backward pass{failed}")
             self._finish()
             for action in self.after_backward:
                 action()
@@ -155,6 +165,11 @@ class Order:
         # Only autograd holds it, so a pass that fails leaves nothing behind.
         self._backward_ending = weakref.ref(end)
         private.call_last_in_backward(end)
+
+    def _take_failures(self) -> list[int]:
+        failures, self._rounds_of_failed_passes = self._rounds_of_failed_passes, []
+        self._round_of_open_pass = None
+        return failures
 
     def _finish(self) -> None:
         while self.unfinished:
@@ -177,10 +192,12 @@ class Order:
                 return
             if _Meeting.LOOSE not in kinds:
                 self._round_of_shared_error = self._rounds
+                self._take_failures()
                 raise _parted(self.world.collect(occasion))
 
     def _share_error(self, error: Exception | None) -> None:
         self._round_of_shared_error = self._rounds
+        self._take_failures()
         errors = self.world.collect(error and (type(error).__name__, str(error)))
         if error is None:
             rank, (name, message) = next((r, each) for r, each in enumerate(errors) if each)
@@ -196,6 +213,8 @@ class Order:
                 "Start the job again from its last checkpoint."
             )
         self._rounds += 1
+        if self._round_of_open_pass is not None and private.in_backward():
+            self._round_of_open_pass = self._rounds
         with self._breaking_on_error():
             posted = self.world.exchange(job, _SLOW if job.service >= 0 else None)
         return [Job(*numbers) for numbers in posted]
@@ -226,7 +245,7 @@ def _parted(occasions: list[str]) -> Error:
     return Error(
         f"the ranks have left their shared order: rank 0 is at {occasions[0]}, and rank {odd} at "
         f"{occasions[odd]}. Every rank must set up the same model, and make the same backward "
-        "passes, steps and writes to it."
+        "passes, steps and writes to it. Before going on, zero the gradients on every rank."
     )
 
 
@@ -251,7 +270,8 @@ def join() -> Order | None:
     return current()
 
 
-def gathered() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def gathered() -> Iterator[None]:
     """Makes sharded weights, gradients and optimizer state usable anywhere in a `with` block.
 
     Every rank must enter it. Inside, any rank may read them or run the model, and each tensor is
@@ -260,5 +280,9 @@ def gathered() -> contextlib.AbstractContextManager[None]:
     """
     order = current()
     if order is None or order.is_serving:
-        return contextlib.nullcontext()
-    return order.together("overspill.gathered")
+        yield
+        return
+    with order.together("overspill.gathered"):
+        yield
+    for action in order.after_gathering:
+        action()

@@ -20,6 +20,12 @@ class Replicas:
         self._known = WeakIdKeyDictionary()
         self._parameters: list[weakref.ref[torch.Tensor]] = []
         self._with_gradients: set[int] = set()
+        self._frozen: list[weakref.ref[torch.Tensor]] = []
+        order.after_gathering.append(self._follow_first_rank)
+
+    def add_frozen(self, parameters: Iterable[torch.Tensor]) -> None:
+        """A model's whole parameters, which are kept alike even if they are never trained."""
+        self._frozen += [weakref.ref(p) for p in parameters if not find_record(p)]
 
     def enrol(self, parameters: Iterable[torch.Tensor]) -> None:
         """A collective, if any of them is trainable and new."""
@@ -39,6 +45,14 @@ class Replicas:
             parameter.register_post_accumulate_grad_hook(note)
             self._parameters.append(weakref.ref(parameter))
 
+    def _follow_first_rank(self) -> None:
+        """The script may have written to them, on one rank or with a seed for each."""
+        parameters = [each() for each in (*self._frozen, *self._parameters)]
+        own = {n: p for n, p in enumerate(parameters) if p is not None and not find_record(p)}
+        # Ranks collect their garbage at different times.
+        for number in sorted(set.intersection(*self._order.world.collect(set(own)))):
+            copy_from_first_rank(self._order, own[number])
+
     def _note_gradient(self, number: int, parameter: torch.Tensor) -> None:
         if find_record(parameter) is None and self._order is current():
             self._with_gradients.add(number)
@@ -51,7 +65,7 @@ class Replicas:
         noted, self._with_gradients = self._with_gradients, set()
         # A pass that failed may have noted some whose gradients have gone since.
         own = {n for n in noted if getattr(self._parameters[n](), "grad", None) is not None}
-        transfers = []
+        transfers, sums = [], []
         for number in sorted(set().union(*world.collect(own))):
             if (parameter := self._parameters[number]()) is None:
                 raise Error("another rank trains a parameter that this one has deleted")
@@ -61,8 +75,23 @@ class Replicas:
                 parameter.grad = parameter.grad.to_dense()
             share = parameter.grad.div_(world.size).contiguous()
             transfers.append((parameter.grad, world.start_sum(share)))
+            sums.append(parameter.sum(dtype=torch.promote_types(parameter.dtype, torch.float64)))
         for gradient, transfer in transfers:
             gradient.copy_(transfer.finish())
+        if sums:
+            self._check_alike(torch.stack([each.real.to(sums[0].device) for each in sums]).tolist())
+
+    def _check_alike(self, sums: list[float]) -> None:
+        first, *others = map(_as_doubles, self._order.world.collect(sums))
+        if not all(torch.allclose(first, each, 1e-9, 1e-9, equal_nan=True) for each in others):
+            raise Error(
+                "a parameter that every rank holds whole has different values on different ranks. "
+                "Write to it inside `with overspill.gathered():`, at whose end all take rank 0's."
+            )
+
+
+def _as_doubles(values: list[float]) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float64, device="cpu")
 
 
 @functools.lru_cache(maxsize=1)

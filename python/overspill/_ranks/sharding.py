@@ -80,6 +80,7 @@ class Sharding:
         for tensor in (*module.parameters(), *module.buffers()):
             if find_record(tensor) is None:
                 copy_from_first_rank(order, tensor)
+        replicas_of(order).add_frozen(module.parameters())
         run = functools.partial(_run, order, runtime, weakref.ref(module))
         for each in {module, *self._blocks}:
             override(each, "forward", run)

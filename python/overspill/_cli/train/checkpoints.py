@@ -12,9 +12,9 @@ from ..._checkpoint import manifest, tree
 from ..._checkpoint.live import FILE_NAME
 from ..._checkpoint.resume import resume
 from ..._checkpoint.save import save
-from ..._hf.sync import sync
 from ..._native import FormatError, StorageError, format_bytes
 from ..._ranks import roles
+from ..._sync import sync
 from ..console import say
 from . import space
 from .job import Job

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..._hf.sync import sync
 from ..._native import StorageError
 from ..._ranks import roles
+from ..._sync import sync
 from ..console import say
 
 Line = dict[str, float | None]

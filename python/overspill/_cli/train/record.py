@@ -6,9 +6,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..._hf.sync import sync
 from ..._native import FormatError, StorageError
 from ..._ranks import roles
+from ..._sync import sync
 from .progress import Progress
 
 FILE_NAME = "run.json"

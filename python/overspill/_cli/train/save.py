@@ -8,10 +8,10 @@ from typing import Any
 import safetensors
 import transformers
 
-from ..._hf.sync import sync_folder
 from ..._native import StorageError
 from ..._ranks import roles
 from ..._ranks.order import gathered
+from ..._sync import sync_folder
 from ..console import say
 from .job import Job
 from .settings import TrainSettings
