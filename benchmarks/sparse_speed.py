@@ -60,6 +60,8 @@ def budget_of(folder):
 
 def decode(row, folder, budget, args):
     mode, os.environ["OVERSPILL_SPARSE_WITHOUT"] = ROWS[row]
+    if mode in ("exact", "predicted"):  # As in `overspill generate`. It would slow the others.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     import torch
     import transformers
 

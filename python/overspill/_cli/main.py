@@ -5,6 +5,7 @@ import contextlib
 import gc
 import importlib
 import json
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -251,6 +252,8 @@ def generate(
     screen = None if as_json else sys.stdout
     with _reporting_mistakes():
         settings.check()
+        if sparse in (Sparse.EXACT, Sparse.PREDICTED):
+            _shorten_spinning()
         _import_libraries()
         from .generate.command import run_generation
 
@@ -366,6 +369,12 @@ def probe(disk: Disk = None, as_json: AsJson = False) -> None:
 
         found = run_probe(disk)
     print(json.dumps(found) if as_json else describe(found))
+
+
+def _shorten_spinning() -> None:
+    """PyTorch's idle threads spin for milliseconds, on the cores that many small reads need."""
+    if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
 def _import_libraries() -> None:
