@@ -38,6 +38,7 @@ CHATS = [turns(f"Where is door {i}?", "It is on floor" + f" {i}" * (1 + i % 4)) 
 TRAIN = ["train", "model", "--data=data.jsonl", "--out=out", "--device=cpu", "--json"]
 # An epoch is three steps, and the last of them is short.
 RUN = ["--steps=5", "--batch=3", "--no-packing", "--lr=1e-3", "--warmup=2"]
+RELEASED = Path(__file__).parent / "runs"
 
 
 def model_with_dropout():
@@ -123,6 +124,21 @@ def test_a_signal_saves_and_the_run_resumes_under_other_budgets(tight, number, f
     for key in ("losses", "eval_losses"):
         assert resumed[key] == pytest.approx(whole[key], rel=0 if exact else 1e-2, abs=0)
     assert_same_outcome(exact)
+
+
+def test_a_run_of_version_1_resumes():
+    shutil.copytree(RELEASED / "version-1", ".", dirs_exist_ok=True)
+    flags = [*RUN, "--lr=1e-2", "--eval-data=0.15"]
+    assert saved_steps() == [2]
+    stored = Path("out/metrics.jsonl").read_text()
+    resumed = train(*flags, "--resume")
+    assert "step 1/5" not in resumed.stderr
+    assert "step 3/5" in resumed.stderr
+    assert Path("out/metrics.jsonl").read_text().startswith(stored)
+    whole = result_of(train(*flags, "--out=whole"))
+    # Another processor or PyTorch may have rounded the stored steps differently.
+    for key in ("losses", "eval_losses"):
+        assert result_of(resumed)[key] == pytest.approx(whole[key], rel=1e-5)
 
 
 def test_the_loss_scale_is_resumed(monkeypatch):
