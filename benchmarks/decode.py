@@ -36,6 +36,7 @@ from typing import Any
 import decode_limits
 import decode_llama_cpp
 import decode_summary
+import drive
 import memory_cap
 from decode_job import Job, Model
 from decode_summary import GIB, Result
@@ -124,13 +125,13 @@ def measure(system: str, job: Job, args: argparse.Namespace, cgroup: Path | None
             scratch=Path(stack.enter_context(tempfile.TemporaryDirectory(dir=args.models))),
         )
         memory_cap.evict(files)
-        rates = [decode_limits.disk_rate(files)] if spills else []
+        rates = [drive.sustained_read_rate(files)] if spills else []
         began = time.perf_counter()
         result, gpu_bytes = in_process(decode, name, job, settings, gpu=bool(args.gpu))
         if result is None:
             return None
         result["wall_seconds"] = time.perf_counter() - began
-        rates += [decode_limits.disk_rate(files)] if spills else []
+        rates += [drive.sustained_read_rate(files)] if spills else []
     return result | {
         "system": system,
         "name": name,

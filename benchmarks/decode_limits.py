@@ -1,56 +1,10 @@
-"""What bounds decoding: the disk's rate, the link's, and the bytes that have to cross them."""
+"""What bounds decoding: the link's rate, and the bytes that have to cross it and the disk."""
 
 import collections
-import concurrent.futures
-import itertools
-import mmap
-import os
 import time
-from pathlib import Path
 from typing import Any
 
 from decode_job import Job
-
-_REQUEST_BYTES = 2**20
-_DEPTH = 32
-_WARM_UP_SECONDS = 1
-_TIMED_SECONDS = 4
-
-
-def disk_rate(files: list[Path]) -> float:
-    """Bytes a second for sustained direct reads of the files, in a loop, with 32 MiB in flight.
-
-    The start is left out, since a drive that is throttled allows a burst after a pause.
-    """
-    memory = mmap.mmap(-1, _DEPTH * _REQUEST_BYTES, flags=mmap.MAP_PRIVATE)
-    memory.madvise(mmap.MADV_HUGEPAGE)
-    memory.write(bytes(len(memory)))
-    opened = [os.open(path, os.O_RDONLY | os.O_DIRECT) for path in files]
-    requests = itertools.cycle(
-        [
-            (file, offset)
-            for file in opened
-            for offset in range(0, os.fstat(file).st_size, _REQUEST_BYTES)
-        ]
-    )
-    start = time.perf_counter() + _WARM_UP_SECONDS
-
-    def lane(index: int) -> int:
-        buffer = memoryview(memory)[index * _REQUEST_BYTES : (index + 1) * _REQUEST_BYTES]
-        total = 0
-        while True:
-            file, offset = next(requests)
-            size = os.preadv(file, [buffer], offset)
-            seconds = time.perf_counter() - start
-            if seconds >= _TIMED_SECONDS:
-                return total
-            total += size if seconds >= 0 else 0
-
-    with concurrent.futures.ThreadPoolExecutor(_DEPTH) as pool:
-        rate = sum(pool.map(lane, range(_DEPTH))) / _TIMED_SECONDS
-    for file in opened:
-        os.close(file)
-    return rate
 
 
 def link() -> dict[str, Any]:

@@ -18,7 +18,6 @@ import time
 import warnings
 from pathlib import Path
 
-import decode_limits
 import drive
 
 PROMPT = (
@@ -142,7 +141,7 @@ def main():
         if args.out:
             with args.out.open("a") as file:
                 print(json.dumps(result | {"logits": None}), file=file)
-    rate = decode_limits.disk_rate([Path(records)])
+    rate = drive.sustained_read_rate([Path(records)])
     print(f"Budget: {budget / 2**20:.0f} MiB. The disk reads {rate / 1e9:.2f} GB/s in sequence.")
 
 
