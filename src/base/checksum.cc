@@ -66,7 +66,27 @@ __attribute__((target("sse4.2"))) void sum_pages_at_once(const std::byte* pages,
   }
   for (const std::uint64_t value : {a, b, c, d}) *sums++ = ~static_cast<Remainder>(value);
 }
+
+__attribute__((target("sse4.2"))) std::uint32_t sum_words(std::span<const std::byte> words,
+                                                          std::uint32_t earlier) {
+  std::uint64_t value = ~earlier;
+  for (std::size_t at = 0; at < words.size(); at += kWordBytes) {
+    value = __builtin_ia32_crc32di(value, word_at(&words[at]));
+  }
+  return ~static_cast<Remainder>(value);
+}
 #endif
+
+std::uint32_t serial_checksum(std::span<const std::byte> bytes, std::uint32_t earlier) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("sse4.2")) {
+    const std::size_t whole = round_down(bytes.size(), kWordBytes);
+    earlier = sum_words(bytes.first(whole), earlier);
+    bytes = bytes.subspan(whole);
+  }
+#endif
+  return portable_checksum(bytes, earlier);
+}
 
 }  // namespace
 
@@ -93,7 +113,7 @@ void page_checksums(const std::byte* pages, std::span<std::uint32_t> sums) {
     sum_pages_at_once(pages + i * kPageBytes, &sums[i]);
   }
 #endif
-  for (; i < sums.size(); ++i) sums[i] = portable_checksum({pages + i * kPageBytes, kPageBytes});
+  for (; i < sums.size(); ++i) sums[i] = serial_checksum({pages + i * kPageBytes, kPageBytes}, 0);
 }
 
 std::uint32_t checksum(std::span<const std::byte> bytes, std::uint32_t earlier) {
@@ -104,7 +124,7 @@ std::uint32_t checksum(std::span<const std::byte> bytes, std::uint32_t earlier) 
     page_checksums(bytes.data(), sums);
     for (const std::uint32_t sum : sums) earlier = product(kPageShift, earlier) ^ sum;
   }
-  return portable_checksum(bytes, earlier);
+  return serial_checksum(bytes, earlier);
 }
 
 }  // namespace overspill

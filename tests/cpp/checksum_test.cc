@@ -26,7 +26,7 @@ TEST(Checksum, IsCrc32c) {
 TEST(Checksum, IsTheSameByEveryRouteAndInAnyPieces) {
   const auto bytes = random_bytes(70001);
   const std::span all(bytes);
-  for (const std::size_t cut : {0, 1, 4096, 16385, 50000, 70001}) {
+  for (const std::size_t cut : {0, 1, 7, 8, 4096, 4099, 16385, 50000, 70001}) {
     EXPECT_EQ(checksum(all.subspan(cut), checksum(all.first(cut))), portable_checksum(all));
   }
 }
