@@ -24,7 +24,9 @@ struct IoOperation {
 std::int64_t perform(const IoOperation& operation);
 
 // The most operations that a back end is given at once.
-inline constexpr std::size_t kQueueDepth = 32;
+inline constexpr std::size_t kQueueDepth = 128;
+// Unless they are small reads, this many keep a drive busy, and more would only delay urgent ones.
+inline constexpr std::size_t kBulkQueueDepth = 32;
 
 // Thread-safe. `finished` is called on one of the back end's threads, never from inside `submit`.
 class IoBackend {

@@ -11,6 +11,12 @@ namespace overspill {
 namespace {
 
 constexpr std::size_t kPieceBytes = kMiB;
+constexpr std::size_t kSmallReadBytes = 64 * kKiB;
+
+std::size_t places_for(const DiskRequest& request) {
+  const bool is_small_read = !request.is_write && request.bytes <= kSmallReadBytes;
+  return is_small_read ? 1 : kQueueDepth / kBulkQueueDepth;
+}
 
 // Throws unless the piece's last `result` completed it.
 void check_outcome(const DiskRequest& request, std::int64_t result, bool complete) {
@@ -50,8 +56,8 @@ void DiskQueue::submit(const DiskRequest& request, Priority priority, Done done)
 
 void DiskQueue::fill() {
   for (auto& queue : waiting_) {
-    for (; !queue.empty() && in_flight_ < kQueueDepth; queue.pop_front()) {
-      ++in_flight_;
+    for (; !queue.empty() && places_taken_ < kQueueDepth; queue.pop_front()) {
+      places_taken_ += places_for(queue.front().request);
       issue(std::move(queue.front()));
     }
   }
@@ -80,7 +86,7 @@ void DiskQueue::on_result(Piece piece, std::int64_t result) {
   auto error = capture_error([&] { check_outcome(request, result, complete); });
   {
     const std::scoped_lock lock(mutex_);
-    --in_flight_;
+    places_taken_ -= places_for(request);
     fill();
   }
   piece.done(std::move(error));

@@ -51,7 +51,7 @@ class DiskQueue {
 
   std::mutex mutex_;
   std::array<std::deque<Piece>, kPriorityCount> waiting_;
-  std::size_t in_flight_ = 0;
+  std::size_t places_taken_ = 0;        // By the pieces in flight.
   std::unique_ptr<IoBackend> backend_;  // Last, so that its threads end first.
 };
 

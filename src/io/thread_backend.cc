@@ -18,7 +18,7 @@ class ThreadBackend final : public IoBackend {
   }
 
  private:
-  ThreadPool threads_{"io", kQueueDepth};
+  ThreadPool threads_{"io", kBulkQueueDepth};
 };
 
 }  // namespace

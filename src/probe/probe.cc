@@ -180,7 +180,7 @@ Figures Probe::disk(const std::vector<std::string>& folders) {
   const auto next = [&](bool write) { return transfer(write, turn++ % rounds * round); };
   std::mt19937_64 random(0);  // NOLINT(bugprone-random-generator-seed): any order will do.
   const auto scattered = [&](std::size_t size) {
-    const std::size_t count = std::min(16 * kQueueDepth, round / size);
+    const std::size_t count = std::min(4 * kQueueDepth, round / size);
     Waiter reads;
     for (std::size_t i = 0; i < count; ++i) {
       const std::uint64_t offset = random() % (rounds * round / size) * size;

@@ -93,13 +93,32 @@ TEST_F(Disk, OnlyPaddingMayLiePastTheEndOfAFile) {
   EXPECT_THAT([&] { run(queue, {request}); }, throws<FormatError>("short ends before byte 5001"));
 }
 
-TEST_F(Disk, DemandsOvertakeWriteBacks) {
-  // Completes operations only when told to, and notes the order in which they came.
-  struct Manual final : IoBackend {
-    [[nodiscard]] const char* name() const override { return "manual"; }
-    void submit(IoOperation operation) override { seen.push_back(std::move(operation)); }
-    std::deque<IoOperation> seen;
+// Completes operations only when told to, and notes the order in which they came.
+struct Manual final : IoBackend {
+  [[nodiscard]] const char* name() const override { return "manual"; }
+  void submit(IoOperation operation) override { seen.push_back(std::move(operation)); }
+  std::deque<IoOperation> seen;
+};
+
+TEST_F(Disk, OnlySmallReadsQueueDeeply) {
+  const auto file = File::open(folder_.write("file", ""), Caching::kBuffered);
+  const auto in_flight = [&](bool is_write, std::size_t bytes) {
+    auto backend = std::make_unique<Manual>();
+    auto& seen = backend->seen;
+    DiskQueue queue(std::move(backend));
+    for (std::size_t i = 0; i < 2 * kQueueDepth; ++i) {
+      queue.submit({file.get(), is_write, nullptr, bytes, 0}, Priority::kDemand,
+                   [](const std::exception_ptr&) {});
+    }
+    seen.front().finished(-EIO);
+    return seen.size() - 1;
   };
+  EXPECT_EQ(in_flight(false, kPageBytes), kQueueDepth);
+  EXPECT_EQ(in_flight(false, kMiB), kBulkQueueDepth);
+  EXPECT_EQ(in_flight(true, kPageBytes), kBulkQueueDepth);
+}
+
+TEST_F(Disk, DemandsOvertakeWriteBacks) {
   auto backend = std::make_unique<Manual>();
   auto& seen = backend->seen;
   DiskQueue queue(std::move(backend));
