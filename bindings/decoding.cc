@@ -70,6 +70,19 @@ void multiply_each(Engine& engine, DType dtype, const std::vector<Memory>& matri
   engine.multiply({dtype, addresses, rows, columns, pointer_from(inputs), pointer_from(outputs)});
 }
 
+void multiply_vector(Engine& engine, DType dtype, std::uintptr_t matrix, std::size_t rows,
+                     std::size_t columns, DType vector_dtype, std::uintptr_t inputs,
+                     std::uintptr_t outputs) {
+  const void* const address = pointer_from(matrix);
+  engine.multiply({dtype,
+                   {&address, 1},
+                   rows,
+                   columns,
+                   pointer_from(inputs),
+                   pointer_from(outputs),
+                   vector_dtype});
+}
+
 }  // namespace
 
 void bind_decoding(nb::module_& module, nb::class_<Engine> engine) {
@@ -86,7 +99,8 @@ void bind_decoding(nb::module_& module, nb::class_<Engine> engine) {
       .def("request_records", request_records, NoGil())
       .def("next_records", next_records, NoGil())
       .def("apply_neurons", apply_neurons, NoGil())
-      .def("multiply", multiply_each, NoGil());
+      .def("multiply", multiply_each, NoGil())
+      .def("multiply_vector", multiply_vector, NoGil());
 }
 
 }  // namespace overspill::bindings

@@ -255,6 +255,17 @@ class Engine:
         outputs: int,
         /,
     ) -> None: ...
+    def multiply_vector(
+        self,
+        dtype: DType,
+        matrix: int,
+        rows: int,
+        columns: int,
+        vector_dtype: DType,
+        inputs: int,
+        outputs: int,
+        /,
+    ) -> None: ...
     def fetch_weight(
         self, index: int, access: Access, stream: int, backward: bool, /
     ) -> Memory: ...

@@ -49,13 +49,15 @@ void multiply(const CpuKernels& kernels, ThreadPool& threads, const MatrixProduc
   const std::size_t columns = products.columns;
   std::vector<float> inputs(products.matrices.size() * columns);
   std::vector<float> outputs(products.matrices.size() * products.rows);
-  kernels.convert(DType::kFloat32, inputs.data(), dtype, products.inputs, inputs.size());
+  kernels.convert(DType::kFloat32, inputs.data(), products.vector_dtype, products.inputs,
+                  inputs.size());
   spread(threads, outputs.size(), columns, [&](std::size_t i) {
     const std::size_t matrix = i / products.rows;
     const std::byte* row = skip(products.matrices[matrix], dtype, i % products.rows * columns);
     outputs[i] = kernels.dot(dtype, row, &inputs[matrix * columns], columns);
   });
-  kernels.convert(dtype, products.outputs, DType::kFloat32, outputs.data(), outputs.size());
+  kernels.convert(products.vector_dtype, products.outputs, DType::kFloat32, outputs.data(),
+                  outputs.size());
 }
 
 void apply_neurons(const CpuKernels& kernels, ThreadPool& threads, DType dtype,

@@ -22,6 +22,7 @@ struct MatrixProducts {
   std::size_t columns = 0;
   const void* inputs = nullptr;
   void* outputs = nullptr;
+  DType vector_dtype = dtype;  // Of the inputs and outputs.
 };
 
 void multiply(const CpuKernels& kernels, ThreadPool& threads, const MatrixProducts& products);

@@ -204,6 +204,17 @@ TEST(Products, AreRightAndTheSameOnEveryTarget) {
   }
 }
 
+TEST(Products, TakeAMatrixNarrowerThanTheirVectors) {
+  const std::array<std::uint16_t, 4> one_to_four{0x3f80, 0x4000, 0x4040, 0x4080};
+  const std::array<const void*, 1> matrices{one_to_four.data()};
+  const std::array<float, 2> inputs{1001, 0.5};
+  std::array<float, 2> outputs{};
+  ThreadPool threads("test", 1);
+  multiply(select_cpu_kernels(), threads,
+           {DType::kBFloat16, matrices, 2, 2, inputs.data(), outputs.data(), DType::kFloat32});
+  EXPECT_THAT(outputs, testing::ElementsAre(1002, 3005));
+}
+
 // The shapes of an 8B Llama, with its embedding first and its head last.
 Workload llama_for_decoding(Tier tier) {
   Workload workload{{{1002 * kMiB}}, {{0}}, tier};

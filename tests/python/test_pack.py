@@ -144,7 +144,8 @@ def test_padded_records_of_16_bits_in_several_parts(dtype, tight, tmp_path, monk
 
 
 def test_a_stride_wastes_at_most_a_quarter():
-    strides = [Shape(1, width, 2, torch.float32).stride_bytes for width in (383, 384, 513, 768)]
+    dtypes = torch.float32, torch.bfloat16
+    strides = [Shape(1, width, 2, *dtypes).stride_bytes for width in (383, 384, 513, 768)]
     assert strides == [3064, 4096, 4104, 8192]
 
 
@@ -230,8 +231,9 @@ def test_a_model_or_another_pack_is_not_written_over(stored):
     assert {path: path.read_bytes() for path in stored.glob("*/*")} == before
 
 
-def test_version_1_opens():
-    pack = read_pack(STORED / "version-1" / "pack")
+@pytest.mark.parametrize("version", ["version-1", "version-2"])
+def test_a_stored_pack_opens(version):
+    pack = read_pack(STORED / version / "pack")
     check_source(pack, entries_of(pack.source))
     model = cli_support.load(pack.source)
     assert_holds_the_weights(pack, model)
@@ -264,6 +266,7 @@ def test_a_manifest_with_a_right_checksum_is_still_checked(stored):
     sound = manifest.read(path)
     (layer,) = sound.layers
     changes = [{"tag": "../x"}, {"dtype": "load"}, {"layers": []}, {"layers": [layer, layer]}]
+    changes += [{"predictor_dtype": "int8"}, {"dtype": "float16", "predictor_dtype": "float32"}]
     changes += [{"copies": sound.copies | {"../model/config.json": 0}}, {"weights": None}]
     wrong = [{"rank": 0}, {"neurons": "9"}, {"width": 2**70}, {"width": True}, {"paths": []}]
     wrong.append({"quality": layer.quality._replace(recall=float("nan"))})
@@ -271,8 +274,8 @@ def test_a_manifest_with_a_right_checksum_is_still_checked(stored):
         path.write_bytes(manifest.encode(sound._replace(**change)))
         with pytest.raises(FormatError, match="is damaged"):
             read_pack(stored / "pack")
-    path.write_text(json.dumps(json.loads(manifest.encode(sound)) | {"version": 2}))
-    with pytest.raises(FormatError, match=r"version 2.*Upgrade"):
+    path.write_text(json.dumps(json.loads(manifest.encode(sound)) | {"version": 3}))
+    with pytest.raises(FormatError, match=r"version 3.*Upgrade"):
         read_pack(stored / "pack")
 
 

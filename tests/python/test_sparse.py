@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from torch.utils.flop_counter import FlopCounterMode
 
 import overspill
 from cli_support import overspill as command
@@ -17,7 +18,7 @@ from pack_support import KINDS, pack_of, predictor_of, relu_model
 from support import llama, save_with_tokenizer
 
 SIZES = {"width": 64, "neurons": 512, "layers": 4}
-STORED = Path(__file__).parent / "packs" / "version-1"
+STORED = Path(__file__).parent / "packs"
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def packed(tmp_path_factory):
             torch.manual_seed(0)
             model = relu_model(kind, **SIZES)
             for name, parameter in model.named_parameters():
-                if name.endswith("fc2.bias"):
+                if name.endswith(("fc2.bias", "proj.bias")):
                     torch.nn.init.normal_(parameter, std=0.1)
             pack_of(model, made[kind])
         return made[kind]
@@ -64,7 +65,9 @@ def logits_of(model, rows=2, length=9):
 
 
 def assert_alike(model, plain):
-    torch.testing.assert_close(logits_of(model), logits_of(plain), atol=1e-4, rtol=1e-4)
+    for rows in (1, 2):  # On the CPU, a single token takes other kernels.
+        logits = logits_of(model, rows), logits_of(plain, rows)
+        torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
 
 
 def read_by(model, work):
@@ -92,7 +95,9 @@ def test_exact_is_the_model_and_predicted_is_the_model_less_its_misses(kind, pac
     predicted = load(folder, device, "predicted")
     assert not torch.allclose(logits_of(predicted), logits_of(plain), atol=1e-4, rtol=1e-4)
     roomy = load(folder, device, "predicted", gpu="8MiB", ram="8MiB")
-    assert torch.equal(logits_of(predicted), logits_of(roomy)), "the cache changed a result"
+    for rows in (1, 2):
+        logits = logits_of(predicted, rows), logits_of(roomy, rows)
+        assert torch.equal(*logits), "the cache changed a result"
     mask_like_the_predictors(plain, read_pack(folder / "pack"))
     assert_alike(predicted, plain)
     assert predicted.state_dict().keys() == plain.state_dict().keys()
@@ -143,6 +148,30 @@ def test_a_matrix_called_by_itself_and_gradients_are_the_models(packed):
     torch.testing.assert_close(*(m(tokens, labels=tokens).loss for m in (model, plain)))
 
 
+@pytest.mark.parametrize("ram", ["1MiB", "8MiB"])
+def test_one_tokens_products_are_the_engines_unless_pytorch_would_do_more(ram, packed):
+    model = load(packed("opt"), "cpu", "exact", ram=ram)
+    plain = plain_model(packed("opt"), "cpu")
+    ours, theirs = (each.model.decoder.layers[0].self_attn.q_proj for each in (model, plain))
+    vector = torch.randn(1, 128)[:, ::2]
+    with torch.no_grad():
+        with FlopCounterMode(display=False) as counter:
+            outputs = ours(vector)
+        assert counter.get_total_flops() == 0
+        torch.testing.assert_close(outputs, theirs(vector))
+        with torch.autocast("cpu"):
+            torch.testing.assert_close(ours(vector), theirs(vector))
+        for wrong in (vector.bfloat16(), vector.T, vector[:, 1:]):
+            with pytest.raises(RuntimeError):
+                ours(wrong)
+        for each in (ours, theirs):
+            each.weight.mul_(3)
+        torch.testing.assert_close(ours(vector), theirs(vector))
+    vector.requires_grad_()
+    gradients = (torch.autograd.grad(each(vector).sum(), vector) for each in (ours, theirs))
+    torch.testing.assert_close(*gradients)
+
+
 def test_damage_and_other_weights_are_refused_by_name(packed, tmp_path):
     shutil.copytree(packed("opt") / "pack", tmp_path / "pack")
     records = Path(read_pack(tmp_path / "pack").records_path)
@@ -178,11 +207,18 @@ def test_mistakes_and_models_without_sparsity(packed, tmp_path):
     assert_alike(model, plain_model(tmp_path, "cpu"))
 
 
-def test_a_stored_pack_of_version_1_decodes():
-    assert_close = torch.testing.assert_close
-    model, plain = load(STORED, "cpu", "exact"), plain_model(STORED, "cpu")
-    with torch.no_grad():
-        assert_close(*(each(torch.arange(8)[None]).logits for each in (model, plain)))
+@pytest.mark.parametrize("version", ["version-1", "version-2"])
+@torch.no_grad()
+def test_a_stored_pack_decodes(version, device):
+    folder = STORED / version
+    plain = plain_model(folder, device)
+    for mode in ("exact", "predicted"):
+        model = load(folder, device, mode, gpu="8MiB", ram="8MiB")
+        if mode == "predicted":
+            mask_like_the_predictors(plain, read_pack(folder / "pack"))
+        for length in (8, 1):
+            tokens = torch.arange(2, 2 + length, device=device)[None]
+            torch.testing.assert_close(model(tokens).logits, plain(tokens).logits)
 
 
 @pytest.mark.parametrize("kind", ["opt", "t5"])

@@ -15,6 +15,7 @@ from .._runtime import Runtime
 from .._structure import Parts
 from .experts import RoutedExperts, stack_names
 from .neurons import Predictor, SparseLayer
+from .products import take_over_products
 from .sparsity import Sparsity
 
 _USUAL_EXPERTS_PER_TOKEN = 8
@@ -56,6 +57,8 @@ class Decoder:
         turn = threading.Lock()
         for table, (module, names) in enumerate(self._routed):
             override(module, "forward", RoutedExperts(module, names, runtime, table, turn))
+        if self._packed and runtime.device.type == "cpu":
+            take_over_products(self._model)
         for table, (layer, first) in enumerate(self._packed, len(self._routed)):
             predictor = None if first is None else Predictor(runtime, first, layer)
             SparseLayer(self._model, layer, runtime, table, predictor)

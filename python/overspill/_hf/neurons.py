@@ -19,6 +19,7 @@ from .._native import Access
 from .._override import override
 from .._pack import PackedLayer
 from .._runtime import Runtime
+from .products import is_one_vector, multiply_vector
 
 
 class Predictor:
@@ -28,13 +29,21 @@ class Predictor:
         self._runtime = runtime
         self._first = first
         shapes = (layer.rank, layer.width), (layer.neurons, layer.rank), (layer.neurons,)
-        likes = (torch.empty(shape, dtype=layer.a.dtype, device="meta") for shape in shapes)
+        likes = (
+            torch.empty(shape, dtype=part.dtype, device="meta")
+            for shape, part in zip(shapes, (layer.a, layer.b, layer.c), strict=True)
+        )
         self._layouts = [interop.layout_of(like, runtime.device) for like in likes]
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         """Holds one at a time, which is all that the smallest budget has room for."""
-        narrow = functional.linear(inputs, self._fetch(0))
-        return functional.linear(narrow, self._fetch(1)).add_(self._fetch(2))
+        return self._multiply(self._multiply(inputs, 0), 1).add_(self._fetch(2))
+
+    def _multiply(self, inputs: torch.Tensor, part: int) -> torch.Tensor:
+        matrix = self._fetch(part)
+        if is_one_vector(inputs, matrix.shape[1]):
+            return multiply_vector(self._runtime.engine, inputs, matrix)
+        return functional.linear(inputs, matrix.to(inputs.dtype))
 
     def _fetch(self, part: int) -> torch.Tensor:
         stream = private.current_stream(self._runtime.device)

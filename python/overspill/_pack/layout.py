@@ -38,6 +38,7 @@ class Shape:
     width: int
     vectors: int
     dtype: torch.dtype
+    predictor_dtype: torch.dtype  # Of its two matrices.
 
     @property
     def vector_bytes(self) -> int:
@@ -60,8 +61,10 @@ class Shape:
     def table_bytes(self) -> int:
         return 4 * self.neurons * self.vectors
 
-    def predictor_elements(self, rank: int) -> tuple[int, int, int]:
-        return rank * self.width, self.neurons * rank, self.neurons
+    def predictor_parts(self, rank: int) -> list[tuple[int, torch.dtype]]:
+        """The elements and dtype of each."""
+        matrices = rank * self.width, self.neurons * rank
+        return [*((count, self.predictor_dtype) for count in matrices), (self.neurons, self.dtype)]
 
     def predictor_bytes(self, rank: int) -> int:
-        return sum(padded(n * self.dtype.itemsize) for n in self.predictor_elements(rank))
+        return sum(padded(count * dtype.itemsize) for count, dtype in self.predictor_parts(rank))

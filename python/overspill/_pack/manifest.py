@@ -11,7 +11,7 @@ from .._native import FormatError
 from . import files
 from .layout import WINDOWS
 
-VERSION = 1
+VERSION = 2
 _FORMAT = "overspill-pack"
 _LONGEST_BYTES = 100_000_000
 
@@ -49,6 +49,7 @@ class Fingerprint(NamedTuple):
 class Manifest(NamedTuple):
     tag: str
     dtype: str
+    predictor_dtype: str
     layers: list[LayerEntry]
     copies: dict[str, int]  # The checksum of each file that came from the source.
     weights: Fingerprint
@@ -75,16 +76,19 @@ def decode(path: Path, kind: Any) -> Any:
     try:
         match read_json(path):
             case {"format": str(name), "version": int(version)} as envelope if name == _FORMAT:
-                if version != VERSION:
+                if version != VERSION and (version, kind) != (1, Manifest):
                     raise FormatError(
-                        f"{path} is of version {version}, and this release reads version "
+                        f"{path} is of version {version}, and this release reads up to version "
                         f"{VERSION}. Upgrade overspill, or run overspill pack again."
                     )
             case _:
                 raise ValueError("it is not a pack's manifest")
-        if envelope.get("checksum") != _checksum_of(envelope.get("contents")):
+        contents = envelope.get("contents")
+        if envelope.get("checksum") != _checksum_of(contents):
             raise ValueError("its checksum does not match")
-        return _from_json(envelope.get("contents"), kind, "contents")
+        if version == 1 and isinstance(contents, dict):
+            contents = contents | {"predictor_dtype": contents.get("dtype")}
+        return _from_json(contents, kind, "contents")
     except (ValueError, RecursionError) as error:
         raise damaged(path, str(error)) from None
 
@@ -111,6 +115,11 @@ def _fault_in(manifest: Manifest) -> str | None:
         return "its tag is not 8 hexadecimal digits"
     if manifest.dtype not in ("float32", "bfloat16", "float16"):
         return "its dtype is unknown"
+    if (manifest.dtype, manifest.predictor_dtype) not in (
+        (manifest.dtype, manifest.dtype),
+        ("float32", "bfloat16"),
+    ):
+        return "its predictors' dtype does not go with its own"
     if "config.json" not in manifest.copies:
         return "it names no config.json"
     if any("/" in name or "\0" in name for name in manifest.copies):

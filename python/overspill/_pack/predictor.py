@@ -6,7 +6,7 @@ for the layer's own first matrix on inputs like those seen, and training only re
 
 import math
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -36,7 +36,7 @@ class Predictor(NamedTuple):
 
 
 def largest_rank(shape: Shape) -> int:
-    elements = _MOST_SHARE * shape.neurons * shape.vectors * shape.width
+    elements = _MOST_SHARE * shape.neurons * shape.record_bytes / shape.predictor_dtype.itemsize
     return min(_round_rank(elements / (shape.neurons + shape.width)), shape.width)
 
 
@@ -44,13 +44,13 @@ def training_bytes(shape: Shape) -> int:
     """The most that `fit` and its `Neurons` hold, a batch's activations aside."""
     weights = (shape.vectors - 1) * shape.neurons * shape.width
     factorising = 8 * shape.width**2
-    training = 6 * sum(shape.predictor_elements(largest_rank(shape)))
+    training = 6 * sum(count for count, _ in shape.predictor_parts(largest_rank(shape)))
     return 4 * (weights + factorising + training)
 
 
 @torch.no_grad()
 def fit(neurons: Neurons, inputs: Inputs, splits: Splits, recall: float) -> Predictor:
-    """In fp32, but with values that the pack's dtype holds exactly."""
+    """In fp32, but with values that the pack's dtypes hold exactly."""
     shape = neurons.shape
     statistics = _Statistics(neurons, inputs.batches(_shuffled(splits.training, 0)))
     factors = _Factors(neurons, statistics)
@@ -60,19 +60,19 @@ def fit(neurons: Neurons, inputs: Inputs, splits: Splits, recall: float) -> Pred
 
     def cost(rank: int) -> float:
         _, predicted = tune(statistics.for_raw_inputs(factors.predictor(rank)))
-        records = predicted * shape.neurons * shape.vectors * shape.width
-        return sum(shape.predictor_elements(rank)) + _RECORD_COST * records
+        own_bytes = sum(count * dtype.itemsize for count, dtype in shape.predictor_parts(rank))
+        return own_bytes + _RECORD_COST * predicted * shape.neurons * shape.record_bytes
 
     rank = min(sorted({_round_rank(step * largest_rank(shape)) for step in _RANK_STEPS}), key=cost)
     trained = _train(factors.predictor(rank), neurons, statistics, inputs, splits.training)
-
-    def rounded(tensor: torch.Tensor) -> torch.Tensor:
-        limit = torch.finfo(shape.dtype).max
-        return tensor.clamp(-limit, limit).to(shape.dtype).float()
-
-    a, b, c = statistics.for_raw_inputs(trained, rounded)
+    a, b, c = statistics.for_raw_inputs(trained, shape.predictor_dtype)
     threshold, _ = tune(Predictor(a, b, c))
-    return Predictor(a, b, rounded(c - threshold))
+    return Predictor(a, b, _rounded(c - threshold, shape.dtype))
+
+
+def _rounded(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    limit = torch.finfo(dtype).max
+    return tensor.clamp(-limit, limit).to(dtype).float()
 
 
 def _shuffled(rows: range, seed: int) -> list[int]:
@@ -111,10 +111,8 @@ class _Statistics:
         self.correlation = covariance.div_(self.deviation).div_(self.deviation[:, None])
         self.correlation.mul_(1 - _SHRINKAGE).fill_diagonal_(1)
 
-    def for_raw_inputs(
-        self, predictor: Predictor, rounded: Callable[[torch.Tensor], torch.Tensor] = torch.detach
-    ) -> Predictor:
-        a, b = rounded(predictor.a / self.deviation), rounded(predictor.b)
+    def for_raw_inputs(self, predictor: Predictor, dtype: torch.dtype = torch.float32) -> Predictor:
+        a, b = _rounded(predictor.a / self.deviation, dtype), _rounded(predictor.b, dtype)
         return Predictor(a, b, predictor.c - b @ (a @ self.mean))
 
 

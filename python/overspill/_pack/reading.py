@@ -126,8 +126,9 @@ def read_contents(root: Path) -> tuple[Manifest, list[PackedLayer]]:
 
 
 def _read_layers(contents: Manifest, data: DataFiles) -> list[PackedLayer]:
-    dtype, entries = getattr(torch, contents.dtype), contents.layers
-    shapes = [Shape(e.neurons, e.width, 2 if e.paths.up is None else 3, dtype) for e in entries]
+    dtypes = getattr(torch, contents.dtype), getattr(torch, contents.predictor_dtype)
+    entries = contents.layers
+    shapes = [Shape(e.neurons, e.width, 2 if e.paths.up is None else 3, *dtypes) for e in entries]
     pairs = list(zip(entries, shapes, strict=True))
     _check_size(data.records, sum(shape.records_bytes for shape in shapes))
     _check_size(data.checksums, sum(shape.table_bytes for shape in shapes))
@@ -147,7 +148,7 @@ def _read_layers(contents: Manifest, data: DataFiles) -> list[PackedLayer]:
             cause = f"the predictor of {entry.paths.name} fails its checksum"
             raise damaged(data.predictors, cause)
         ranges = []
-        for elements in shape.predictor_elements(entry.rank):
+        for elements, dtype in shape.predictor_parts(entry.rank):
             ranges.append(Range(str(data.predictors), predictor_at, elements, dtype))
             predictor_at += padded(elements * dtype.itemsize)
         quality = entry.quality._asdict()

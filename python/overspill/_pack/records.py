@@ -23,10 +23,12 @@ class Slot(NamedTuple):
 
 
 def slots_of(model: Any, layers: list[FeedForward], dtype: torch.dtype) -> list[Slot]:
+    # A predictor gains more from twice the rank than from 16 more bits.
+    predictor_dtype = torch.bfloat16 if dtype == torch.float32 else dtype
     slots, records_at, table_at = [], 0, 0
     for layer in layers:
         neurons, width = model.get_submodule(layer.first).weight.shape
-        shape = Shape(neurons, width, 2 if layer.up is None else 3, dtype)
+        shape = Shape(neurons, width, 2 if layer.up is None else 3, dtype, predictor_dtype)
         slots.append(Slot(layer, shape, records_at, table_at))
         records_at, table_at = records_at + shape.records_bytes, table_at + shape.table_bytes
     return slots

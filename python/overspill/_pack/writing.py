@@ -128,8 +128,11 @@ class _Packing:
                 del neurons
             if cause := difference(weights, entries):
                 raise FormatError(f"{name} changed while it was being packed: {cause}")
-        dtype_name = str(dtype).removeprefix("torch.")
-        contents = Manifest(draft.progress.tag, dtype_name, draft.progress.layers, sums, weights)
+        own, predictors = (
+            str(each).removeprefix("torch.") for each in (dtype, slots[0].shape.predictor_dtype)
+        )
+        progress = draft.progress
+        contents = Manifest(progress.tag, own, predictors, progress.layers, sums, weights)
         draft.commit(contents, self._source, copies)
 
     def _capture(self, model: Any, slots: list[Slot], inputs: list[Inputs], draft: Draft) -> None:
@@ -150,10 +153,10 @@ class _Packing:
         offset = sum(slot.shape.predictor_bytes(entry.rank) for slot, entry in done)
         paths, shape, *_ = slots[len(progress.layers)]
         trained = predictor.fit(neurons, inputs, splits, progress.recall)
-        total = 0
+        rank, total = len(trained.a), 0
         with files.writing_from(draft.data.predictors, offset) as file:
-            for tensor in trained:
-                data = files.bytes_of(tensor.to(shape.dtype)).tobytes()
+            for tensor, (_, dtype) in zip(trained, shape.predictor_parts(rank), strict=True):
+                data = files.bytes_of(tensor.to(dtype)).tobytes()
                 data = data.ljust(padded(len(data)), b"\0")
                 file.write(data)
                 total = files.checksum(data, total)
@@ -161,7 +164,7 @@ class _Packing:
             paths,
             shape.neurons,
             shape.width,
-            len(trained.a),
+            rank,
             progress.tables[len(progress.layers)],
             total,
             measure(trained, neurons, inputs, splits.test),
