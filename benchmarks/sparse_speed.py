@@ -121,19 +121,21 @@ def main():
     parser.add_argument("pack")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--rounds", type=int, default=1, help="each runs every row in turn")
     parser.add_argument("--prompt", default=PROMPT)
     parser.add_argument("--out", type=Path, help="a JSON Lines file to add the results to")
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     budget, records = in_process(budget_of, args.pack)
-    reference = None
-    for row in args.rows:
+    reference, means = None, {row: [] for row in args.rows}
+    for row in args.rounds * args.rows:
         result = in_process(decode, row, args.pack, budget, args)
         reference = result if row == "in memory" else reference
         milliseconds = [1000 * each for each in result["seconds"]]
+        means[row].append(statistics.fmean(milliseconds))
         print(
             f"{row:15} {result['bytes'] / 1e6:7.1f} MB a token (kernel "
-            f"{result['kernel_bytes'] / 1e6:.1f})  {statistics.fmean(milliseconds):6.1f} ms "
+            f"{result['kernel_bytes'] / 1e6:.1f})  {means[row][-1]:6.1f} ms "
             f"(median {statistics.median(milliseconds):.1f}, {min(milliseconds):.1f} to "
             f"{max(milliseconds):.1f})  {agreement(result, reference) if reference else ''}",
             flush=True,
@@ -141,6 +143,11 @@ def main():
         if args.out:
             with args.out.open("a") as file:
                 print(json.dumps(result | {"logits": None}), file=file)
+    for row, times in means.items() if args.rounds > 1 else ():
+        print(
+            f"{row:15} over the rounds: median {statistics.median(times):.0f} ms, "
+            f"{min(times):.0f} to {max(times):.0f}"
+        )
     rate = drive.sustained_read_rate([Path(records)])
     print(f"Budget: {budget / 2**20:.0f} MiB. The disk reads {rate / 1e9:.2f} GB/s in sequence.")
 

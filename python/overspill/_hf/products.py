@@ -62,7 +62,7 @@ class _Linear:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, input: torch.Tensor) -> Any:
         module: Any = self._module()
-        weight = private.own_parameters(module).get("weight")
+        weight: Any = private.own_parameters(module).get("weight")
         record = None if weight is None else find_record(weight)
         if record is None or record.weight.place.is_tiled or type(module) is not nn.Linear:
             return forward(input)
