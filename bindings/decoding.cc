@@ -70,17 +70,12 @@ void multiply_each(Engine& engine, DType dtype, const std::vector<Memory>& matri
   engine.multiply({dtype, addresses, rows, columns, pointer_from(inputs), pointer_from(outputs)});
 }
 
-void multiply_vector(Engine& engine, DType dtype, std::uintptr_t matrix, std::size_t rows,
-                     std::size_t columns, DType vector_dtype, std::uintptr_t inputs,
-                     std::uintptr_t outputs) {
-  const void* const address = pointer_from(matrix);
-  engine.multiply({dtype,
-                   {&address, 1},
-                   rows,
-                   columns,
-                   pointer_from(inputs),
-                   pointer_from(outputs),
-                   vector_dtype});
+void multiply_vectors(Engine& engine, DType dtype, std::uintptr_t matrix, std::size_t rows,
+                      std::size_t columns, DType vector_dtype, std::size_t vectors,
+                      std::uintptr_t inputs, std::uintptr_t outputs) {
+  const std::vector<const void*> addresses(vectors, pointer_from(matrix));
+  engine.multiply(
+      {dtype, addresses, rows, columns, pointer_from(inputs), pointer_from(outputs), vector_dtype});
 }
 
 }  // namespace
@@ -90,7 +85,7 @@ void bind_decoding(nb::module_& module, nb::class_<Engine> engine) {
   nb::class_<PackedNeurons>(module, "PackedNeurons").def("__init__", make_pack);
   nb::class_<RecordTable>(module, "RecordTable")
       .def(nb::init<std::string, std::size_t, std::size_t, Ids>())
-      .def(nb::init<std::string, std::size_t, std::size_t, Ids, PackedNeurons>());
+      .def(nb::init<std::string, std::size_t, std::size_t, Ids, PackedNeurons, Ids>());
   nb::class_<Decoding>(module, "Decoding").def(nb::init<Ids, Ids, std::vector<RecordTable>>());
   engine.def_static("pack_is_faster", pack_is_faster, NoGil())
       .def("reads_rows", &Engine::reads_rows, NoGil())
@@ -100,7 +95,7 @@ void bind_decoding(nb::module_& module, nb::class_<Engine> engine) {
       .def("next_records", next_records, NoGil())
       .def("apply_neurons", apply_neurons, NoGil())
       .def("multiply", multiply_each, NoGil())
-      .def("multiply_vector", multiply_vector, NoGil());
+      .def("multiply_vectors", multiply_vectors, NoGil());
 }
 
 }  // namespace overspill::bindings

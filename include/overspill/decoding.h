@@ -36,6 +36,8 @@ struct RecordTable {
   // Record i is the i-th equal part of each of these, unless a pack stands in for them.
   std::vector<ParameterId> weights{};
   std::optional<PackedNeurons> pack{};
+  // Other weights that the pack is right for only while they are unchanged.
+  std::vector<ParameterId> assumed{};
 };
 
 // What a model that generates uses less than wholly for each token. While passes need no

@@ -96,6 +96,7 @@ class RecordTable:
         per_token: int,
         weights: Sequence[int],
         pack: PackedNeurons,
+        assumed: Sequence[int],
         /,
     ) -> None: ...
 
@@ -255,13 +256,14 @@ class Engine:
         outputs: int,
         /,
     ) -> None: ...
-    def multiply_vector(
+    def multiply_vectors(
         self,
         dtype: DType,
         matrix: int,
         rows: int,
         columns: int,
         vector_dtype: DType,
+        vectors: int,
         inputs: int,
         outputs: int,
         /,

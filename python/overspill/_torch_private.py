@@ -147,8 +147,19 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether any would run before or after its forward method, apart from global ones."""
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    """Whether any would run before or after its forward method."""
+    shared = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+    )
+
+
+def takes_derivatives() -> bool:
+    """In either direction: `no_grad` does not stop forward mode."""
+    return torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:

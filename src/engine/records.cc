@@ -75,11 +75,14 @@ RecordCache& Records::cache() {
 
 bool Records::serves(std::size_t index, const std::vector<Parameter>& parameters) const {
   const RecordTable& found = table(index);
-  return cache_ && std::ranges::all_of(found.weights, [&](ParameterId id) {
-           const Parameter& each = parameters[id];
-           if (each.awaits_weight || each.is_torn) return false;
-           return found.pack ? store_.matches_source(each.weight) : store_.streamed(each.weight);
-         });
+  const auto is_fit = [&](ParameterId id) {
+    if (id >= parameters.size()) throw Error(found.name + " names a weight that does not exist");
+    const Parameter& each = parameters[id];
+    if (each.awaits_weight || each.is_torn) return false;
+    return found.pack ? store_.matches_source(each.weight) : store_.streamed(each.weight);
+  };
+  return cache_ && std::ranges::all_of(found.weights, is_fit) &&
+         std::ranges::all_of(found.assumed, is_fit);
 }
 
 std::shared_ptr<StackReader> Records::read_stacks(const RecordTable& table,

@@ -6,6 +6,7 @@ import tokenizers
 import torch
 import transformers
 from torch import nn
+from torch.autograd import forward_ad
 
 import overspill
 
@@ -117,6 +118,21 @@ def train(model, optimizer=None, loss=language_loss, steps=range(4), accumulate=
 
 def values_of(model):
     return {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
+
+
+@torch.no_grad()
+def assert_same_tangents(*models):
+    """Of one token's logits, in forward mode."""
+    token, direction = torch.randn(2, 1, 1, models[0].config.hidden_size)
+    tangents = []
+    for model in models:
+        model.set_attn_implementation("eager")
+        model(inputs_embeds=token)  # So that the engine is arranged for decoding.
+        with forward_ad.dual_level():
+            logits = model(inputs_embeds=forward_ad.make_dual(token, direction)).logits
+            tangents.append(forward_ad.unpack_dual(logits).tangent)
+    assert all(each.abs().max() > 0.01 for each in tangents)
+    torch.testing.assert_close(*tangents, atol=1e-4, rtol=1e-4)
 
 
 def assert_same_weights(actual, expected, atol=2e-6, rtol=1e-5):

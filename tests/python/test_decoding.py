@@ -9,7 +9,7 @@ import transformers as hf
 from transformers.integrations import moe
 
 import overspill
-from support import assert_same_weights, assert_trains_alike
+from support import assert_same_tangents, assert_same_weights, assert_trains_alike
 
 LAYERS, EXPERTS, WIDTH, INNER = 4, 16, 64, 72
 EXPERT_BYTES = 3 * WIDTH * INNER * 4
@@ -197,6 +197,14 @@ def test_a_layer_that_the_user_has_changed_is_run_as_it_is(change, tmp_path, mon
             monkeypatch.setattr(type(one), "forward", first_choice_only)
     assert_generates_alike(models[1], models[0], prompts("cpu"))
     assert not torch.equal(generate(models[1], prompts("cpu"), 10).sequences, before)
+
+
+def test_forward_mode_derivatives_pass_through_experts(tmp_path):
+    models = [saved(tmp_path, "mixtral", MIXTURES["mixtral"], "cpu")]
+    models.append(overspill.load(tmp_path / "mixtral", **budgets("cpu")))
+    for model in models:
+        model.set_experts_implementation("eager")
+    assert_same_tangents(*models)
 
 
 def test_every_budget_above_one_that_loads_does_too(tmp_path):

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from torch.nn.modules import module as every_module
 from torch.utils.flop_counter import FlopCounterMode
 
 import overspill
@@ -15,7 +16,7 @@ from cli_support import overspill as command
 from cli_support import result_of
 from overspill._pack import read_pack
 from pack_support import KINDS, pack_of, predictor_of, relu_model
-from support import llama, save_with_tokenizer
+from support import assert_same_tangents, llama, save_with_tokenizer
 
 SIZES = {"width": 64, "neurons": 512, "layers": 4}
 STORED = Path(__file__).parent / "packs"
@@ -65,7 +66,7 @@ def logits_of(model, rows=2, length=9):
 
 
 def assert_alike(model, plain):
-    for rows in (1, 2):  # On the CPU, a single token takes other kernels.
+    for rows in (1, 2, 9):  # On the CPU, each takes other kernels.
         logits = logits_of(model, rows), logits_of(plain, rows)
         torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
 
@@ -138,6 +139,34 @@ def test_a_changed_layer_is_not_served_from_the_pack(change, packed):
             peft.get_peft_model(model, config).eval()
     assert_alike(*models)
     assert not torch.allclose(logits_of(models[0]), before, atol=1e-3)
+
+
+@pytest.mark.parametrize("change", ["edit", "replace", "remove"])
+def test_a_predictor_is_not_used_once_the_bias_that_it_learnt_has_changed(change, packed):
+    models = load(packed("opt"), "cpu", "predicted", ram="2MiB"), plain_model(packed("opt"), "cpu")
+    logits_of(models[0])
+    for layer in (each for model in models for each in model.model.decoder.layers):
+        if change == "edit":
+            layer.fc1.bias.data.add_(0.5)
+        else:
+            layer.fc1.bias = torch.nn.Parameter(torch.ones(512)) if change == "replace" else None
+    assert_alike(*models)
+
+
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook"])
+def test_hooks_on_every_module_are_obeyed(kind, packed):
+    def double_the_relu(module, args, *outputs):
+        return 2 * (*outputs, *args)[0] if isinstance(module, torch.nn.ReLU) else None
+
+    model, plain = load(packed("opt"), "cpu", "exact"), plain_model(packed("opt"), "cpu")
+    before = logits_of(model)
+    with getattr(every_module, f"register_module_{kind}")(double_the_relu):
+        assert_alike(model, plain)
+        assert not torch.allclose(logits_of(model), before, atol=1e-3)
+
+
+def test_forward_mode_derivatives_are_the_models(packed):
+    assert_same_tangents(load(packed("opt"), "cpu", "exact"), plain_model(packed("opt"), "cpu"))
 
 
 def test_a_matrix_called_by_itself_and_gradients_are_the_models(packed):

@@ -132,7 +132,12 @@ def _neuron_table(pack: Pack, layer: PackedLayer, predicts: bool, weights: _Weig
     )
     share = layer.predicted_fraction if predicts else layer.active_fraction
     in_use = math.ceil(share * layer.neurons)
-    return RecordTable(layer.name, layer.neurons, in_use, weights.indices(replaced), neurons)
+    # A predictor has learnt the first matrix's bias. The other biases are read as they are.
+    bias: Any = weights.model.get_submodule(layer.first).bias
+    assumed = weights.indices([bias] if predicts and bias is not None else [])
+    return RecordTable(
+        layer.name, layer.neurons, in_use, weights.indices(replaced), neurons, assumed
+    )
 
 
 def _predictor_specs(layer: PackedLayer) -> list[ParameterSpec]:

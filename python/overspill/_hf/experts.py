@@ -86,7 +86,7 @@ class RoutedExperts:
         layer = self._layer()
         stacks = [getattr(layer, name) for name in self._names]
         return (
-            not torch.is_grad_enabled()
+            not private.takes_derivatives()
             and _runs_stock_code(layer)
             and all(now is loaded() for now, loaded in zip(stacks, self._stacks, strict=True))
             and all(map(find_record, stacks))

@@ -19,7 +19,10 @@ from .._native import Access
 from .._override import override
 from .._pack import PackedLayer
 from .._runtime import Runtime
-from .products import is_one_vector, multiply_vector
+from .products import are_few_vectors, multiply_vectors
+
+# The kernel reads the matrix for each. With more, widening it once for PyTorch is the faster.
+_MOST_TOKENS_FOR_VECTOR_PRODUCTS = 8
 
 
 class Predictor:
@@ -41,8 +44,9 @@ class Predictor:
 
     def _multiply(self, inputs: torch.Tensor, part: int) -> torch.Tensor:
         matrix = self._fetch(part)
-        if is_one_vector(inputs, matrix.shape[1]):
-            return multiply_vector(self._runtime.engine, inputs, matrix)
+        most = 1 if matrix.dtype == inputs.dtype else _MOST_TOKENS_FOR_VECTOR_PRODUCTS
+        if are_few_vectors(inputs, matrix.shape[1], most):
+            return multiply_vectors(self._runtime.engine, inputs, matrix)
         return functional.linear(inputs, matrix.to(inputs.dtype))
 
     def _fetch(self, part: int) -> torch.Tensor:
@@ -108,7 +112,7 @@ class SparseLayer:
         parent = self._parent()
         self._call.is_sparse = (
             parent is not None
-            and not (parent.training or torch.is_grad_enabled())
+            and not (parent.training or private.takes_derivatives())
             and self._is_as_packed(parent)
         )
         try:
@@ -162,7 +166,8 @@ class SparseLayer:
 
 def _identity_of(modules: list[nn.Module]) -> list[Any]:
     forwards = [vars(module).get("forward", type(module).forward) for module in modules]
-    return [*modules, *forwards, *(m.weight for m in modules if isinstance(m, nn.Linear))]
+    weights = [each for m in modules if isinstance(m, nn.Linear) for each in (m.weight, m.bias)]
+    return [*modules, *forwards, *(each for each in weights if each is not None)]
 
 
 def _float_copy(values: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""One token's products on the CPU, by the engine's kernel.
+"""A few tokens' products on the CPU, by the engine's kernel.
 
 On some processors PyTorch multiplies an fp32 matrix by one vector on a single core, at half of
 memory's rate. The sums here have another order, so this is for models whose results already
@@ -19,30 +19,31 @@ from .._override import override
 from .._runtime import find_record
 
 
-def is_one_vector(inputs: torch.Tensor, columns: int) -> bool:
+def are_few_vectors(inputs: torch.Tensor, columns: int, most: int) -> bool:
     return (
         type(inputs) is torch.Tensor
         and inputs.is_cpu
         and inputs.layout == torch.strided
         and inputs.dtype in DTYPES
         and inputs.shape[-1:] == (columns,)
-        and inputs.numel() == columns
-        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+        and 0 < inputs.numel() <= most * columns
+        and not (private.takes_derivatives() or torch.is_autocast_enabled("cpu"))
     )
 
 
-def multiply_vector(engine: Engine, vector: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    """`linear`, for what `is_one_vector` accepts and a contiguous matrix of any dtype."""
+def multiply_vectors(engine: Engine, vectors: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """`linear`, for what `are_few_vectors` accepts and a contiguous matrix of any dtype."""
     rows, columns = matrix.shape
-    vector = vector.contiguous()
-    outputs = vector.new_empty((*vector.shape[:-1], rows))
-    engine.multiply_vector(
+    vectors = vectors.contiguous()
+    outputs = vectors.new_empty((*vectors.shape[:-1], rows))
+    engine.multiply_vectors(
         DTYPES[matrix.dtype],
         matrix.data_ptr(),
         rows,
         columns,
-        DTYPES[vector.dtype],
-        vector.data_ptr(),
+        DTYPES[vectors.dtype],
+        vectors.numel() // columns,
+        vectors.data_ptr(),
         outputs.data_ptr(),
     )
     return outputs
@@ -70,7 +71,7 @@ class _Linear:
         if not (
             like.dim() == 2
             and like.is_contiguous()
-            and is_one_vector(input, like.shape[1])
+            and are_few_vectors(input, like.shape[1], most=1)
             and input.dtype == like.dtype
             and record.runtime.device.type == "cpu"
         ):
@@ -78,7 +79,7 @@ class _Linear:
         if record.open_blocks == 0:
             record.runtime.settle()
             weight = record.weight.lease(Access.READ)
-        outputs = multiply_vector(record.runtime.engine, input, weight)
+        outputs = multiply_vectors(record.runtime.engine, input, weight)
         del weight  # There may be no room to lease the bias beside it.
         bias = module.bias
         return outputs if bias is None else outputs.add_(bias)
