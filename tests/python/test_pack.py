@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -166,6 +167,29 @@ def test_too_small_a_budget_names_one_that_works(tmp_path):
     assert not (tmp_path / "pack").exists()
     budgets = {"device": "cpu", "ram": "3MiB", "disk": tmp_path}
     assert_holds_the_weights(pack_of(model, tmp_path, budgets), model)
+
+
+def test_a_16_bit_model_is_not_held_to_the_budget_of_32(tmp_path):
+    needs = []
+    for dtype in (torch.bfloat16, torch.float32):
+        model = relu_model("opt", width=256, neurons=4096, layers=1).to(dtype)
+        with pytest.raises(BudgetError, match="predictor needs") as refusal:
+            pack_of(model, tmp_path / str(dtype), {"device": "cpu", "ram": "1MiB"})
+        needs.append(int(re.search(r"at least (\d+)MiB", str(refusal.value))[1]))
+    assert needs[0] < needs[1]
+
+
+def test_activations_that_were_damaged_while_packing_are_not_trained_on(tmp_path):
+    def track(stage, left):
+        if stage == "Training predictors":
+            (path,) = tmp_path.glob("pack/*/inputs-1.bin")
+            path.write_bytes(bytes(path.stat().st_size))
+        yield from left
+
+    model = relu_model("opt")
+    with pytest.raises(FormatError, match=r"inputs-1\.bin fails its checksum"):
+        pack_of(model, tmp_path, track=track)
+    assert_holds_the_weights(pack_of(model, tmp_path), model)
 
 
 def test_an_interrupted_pack_goes_on_and_loses_nothing(tmp_path, monkeypatch):

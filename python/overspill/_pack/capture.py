@@ -24,9 +24,16 @@ class Inputs:
         self._shape = shape
         self._device = device
 
-    def write(self, row: int, values: torch.Tensor) -> None:
+    def write(self, row: int, values: torch.Tensor, earlier_checksum: int) -> int:
+        """Extends the checksum of the rows before `row`."""
+        data = files.bytes_of(values.to(self._shape.dtype)).tobytes()
         with files.writing_from(self.path, row * self._shape.vector_bytes) as file:
-            file.write(files.bytes_of(values.to(self._shape.dtype)).data)
+            file.write(data)
+        return files.checksum(data, earlier_checksum)
+
+    def verify(self, rows: int, checksum: int) -> None:
+        if files.checksum_of_range(self.path, 0, rows * self._shape.vector_bytes) != checksum:
+            raise FormatError(f"{self.path} fails its checksum. Run overspill pack again.")
 
     def batches(self, rows: Sequence[int]) -> Iterator[torch.Tensor]:
         """In fp32, on the device."""

@@ -27,6 +27,7 @@ class Progress(NamedTuple):
     tag: str
     tables: list[int]  # The checksum of each layer whose records are written.
     batches: int  # How many are captured.
+    inputs: list[int]  # The checksum of each layer's inputs from those.
     recall: float
     layers: list[LayerEntry]  # Those whose predictors are trained, for that recall.
 
@@ -76,7 +77,7 @@ class Draft:
         # A run that was killed just after its commit leaves notes on files that are now in use.
         if progress is None or progress.identity != identity or progress.tag == _live_tag(out):
             self.abandon()
-            progress = Progress(identity, secrets.token_hex(4), [], 0, recall, [])
+            progress = Progress(identity, secrets.token_hex(4), [], 0, [], recall, [])
         elif progress.recall != recall:
             progress = progress._replace(recall=recall, layers=[])
         self._work.mkdir(parents=True, exist_ok=True)

@@ -138,20 +138,22 @@ class _Packing:
     def _capture(self, model: Any, slots: list[Slot], inputs: list[Inputs], draft: Draft) -> None:
         batches, layers = self._calibration.batches, [slot.paths for slot in slots]
         row = sum(map(count_tokens, batches[: draft.progress.batches]))
+        sums = list(draft.progress.inputs) or [0] * len(slots)
 
         def keep(layer: int, values: torch.Tensor) -> None:
-            inputs[layer].write(row, values)
+            sums[layer] = inputs[layer].write(row, values, sums[layer])
 
         for index in self._track("Running the text", range(draft.progress.batches, len(batches))):
             capture(model, batches[index], layers, keep, self._device)
             row += count_tokens(batches[index])
-            draft.note(draft.progress._replace(batches=index + 1))
+            draft.note(draft.progress._replace(batches=index + 1, inputs=list(sums)))
 
     def _train(self, slots: list[Slot], neurons: Neurons, inputs: Inputs, draft: Draft) -> None:
         progress, splits = draft.progress, self._calibration.splits
         done = zip(slots, progress.layers, strict=False)
         offset = sum(slot.shape.predictor_bytes(entry.rank) for slot, entry in done)
         paths, shape, *_ = slots[len(progress.layers)]
+        inputs.verify(self._calibration.tokens, progress.inputs[len(progress.layers)])
         trained = predictor.fit(neurons, inputs, splits, progress.recall)
         rank, total = len(trained.a), 0
         with files.writing_from(draft.data.predictors, offset) as file:
@@ -183,7 +185,8 @@ class _Packing:
         options = interop.engine_options(self._device, budgets.gpu, budgets.ram, budgets.disk)
         tier = "gpu" if self._device.type == "cuda" else "ram"
         budget = str(getattr(self._budgets, tier) or "auto")
-        slots = slots_of(skeleton, relu_layers(skeleton), torch.float32)
+        dtype = dtype or skeleton.config.dtype
+        slots = slots_of(skeleton, relu_layers(skeleton), dtype or torch.float32)
         needed = max(predictor.training_bytes(slot.shape) for slot in slots)
         if budget.strip().lower() != "auto" and needed > parse_bytes(budget):
             raise BudgetError(
@@ -191,7 +194,7 @@ class _Packing:
                 f"{format_bytes(parse_bytes(budget))}. Set {tier} to at least "
                 f"{-(-needed // 2**20)}MiB."
             )
-        if dtype := dtype or skeleton.config.dtype:
+        if dtype:
             check_budgets(skeleton.to(dtype), options, None, Decoder(skeleton).describe)
 
 
