@@ -66,7 +66,7 @@ def logits_of(model, rows=2, length=9):
 
 
 def assert_alike(model, plain):
-    for rows in (1, 2, 9):  # On the CPU, each takes other kernels.
+    for rows in (1, 2, 4):  # On the CPU, the number of tokens in a pass chooses the kernels.
         logits = logits_of(model, rows), logits_of(plain, rows)
         torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
 

@@ -21,8 +21,8 @@ from .._pack import PackedLayer
 from .._runtime import Runtime
 from .products import are_few_vectors, multiply_vectors
 
-# The kernel reads the matrix for each. With more, widening it once for PyTorch is the faster.
-_MOST_TOKENS_FOR_VECTOR_PRODUCTS = 8
+# The kernel reads the matrix for each. With many more, widening it once for PyTorch is the faster.
+_MOST_TOKENS_FOR_VECTOR_PRODUCTS = 32
 
 
 class Predictor:
