@@ -76,7 +76,6 @@ RecordCache& Records::cache() {
 bool Records::serves(std::size_t index, const std::vector<Parameter>& parameters) const {
   const RecordTable& found = table(index);
   const auto is_fit = [&](ParameterId id) {
-    if (id >= parameters.size()) throw Error(found.name + " names a weight that does not exist");
     const Parameter& each = parameters[id];
     if (each.awaits_weight || each.is_torn) return false;
     return found.pack ? store_.matches_source(each.weight) : store_.streamed(each.weight);

@@ -191,9 +191,12 @@ SlotLayout::SlotLayout(std::span<const std::size_t> part_bytes, Tier compute_tie
 }
 
 void describe_decoding(const Decoding& decoding, Workload& workload) {
-  const auto mark = [&](ParameterId id, Use use) {
+  const auto check = [&](ParameterId id) {
     if (id >= workload.parameters.size())
       throw Error("there is no parameter " + std::to_string(id));
+  };
+  const auto mark = [&](ParameterId id, Use use) {
+    check(id);
     workload.parameters[id].use = use;
     return workload.parameters[id].weight_bytes;
   };
@@ -205,6 +208,7 @@ void describe_decoding(const Decoding& decoding, Workload& workload) {
   for (const ParameterId id : decoding.prompt_only) mark(id, Use::kPromptOnly);
   for (const ParameterId id : decoding.looked_up) mark(id, Use::kLookedUp);
   for (const RecordTable& table : decoding.tables) {
+    for (const ParameterId id : table.assumed) check(id);
     std::vector<std::size_t> parts;
     for (const ParameterId id : table.weights) {
       const std::size_t whole = mark(id, table.pack ? Use::kPacked : Use::kStacked);

@@ -250,6 +250,13 @@ TEST(DecodingPlacement, KeepsToAnyBudgetAndLosesLittleOfItToTheWindow) {
   }
 }
 
+TEST(Tables, MayAssumeOnlyWeightsThatExist) {
+  Workload workload{{{kMiB}}, {}, Tier::kRam};
+  const Decoding decoding{.tables = {{"layer", 1, 1, {0}, PackedNeurons{"", 0, 0, 1024}, {1}}}};
+  EXPECT_THAT([&] { describe_decoding(decoding, workload); },
+              throws<Error>("there is no parameter 1"));
+}
+
 TEST(SparseChoice, FollowsSparsityAndTheDisk) {
   Workload workload{{{400 * kMiB}, {400 * kMiB}}, {}, Tier::kRam};
   describe_decoding({.tables = {{"layer", 102400, 1, {1}, PackedNeurons{"", 0, 0, 1024}}}},
