@@ -39,13 +39,17 @@ def resolve_device(device: DeviceLike) -> torch.device:
     return chosen if chosen.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
+def dtype_name(dtype: torch.dtype | None) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def resolve_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     """None stands for the checkpoint's."""
     if dtype is None or dtype == "auto":
         return None
     name = str(dtype).lower().removeprefix("torch.")
     for known in DTYPES:
-        full = str(known).removeprefix("torch.")
+        full = dtype_name(known)
         if name in (full, full.replace("bfloat", "bf").replace("float", "fp")):
             return known
     raise Error(f"dtype is '{dtype}'. Use float32, bfloat16 or float16.")

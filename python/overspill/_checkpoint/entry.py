@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._interop import dtype_name
 from .._native import Section
 
 _MOST_DIMENSIONS = 64
 _DTYPES = {
-    str(dtype).removeprefix("torch."): dtype
+    dtype_name(dtype): dtype
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype) and "qint" not in str(dtype) and "quint" not in str(dtype)
 }
@@ -63,7 +64,7 @@ class Entry(NamedTuple):
         return Section(self.offset or 0, self.form.nbytes, self.checksum)
 
     def to_json(self) -> dict[str, Any]:
-        dtype = str(self.form.dtype).removeprefix("torch.")
+        dtype = dtype_name(self.form.dtype)
         where = {"offset": self.offset, "checksum": self.checksum}
         return {"name": self.name} | self.form._asdict() | {"dtype": dtype} | where
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import _torch_private as private
+from .._interop import dtype_name
 from .._native import Call
 
 aten = torch.ops.aten
@@ -32,10 +33,6 @@ class Stage:
     work: dict[tuple[str, float, float, bool], float] = dataclasses.field(
         default_factory=lambda: defaultdict(float)
     )
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 class Counter(private.DispatchMode):

@@ -12,10 +12,11 @@ import transformers
 from torch.nn import functional
 
 from .._adamw import AdamW
-from .._counts.counter import ELEMENTWISE, Counter, dtype_name
+from .._counts.counter import ELEMENTWISE, Counter
 from .._counts.passes import count_pass
 from .._hf.chunked_loss import chunked_loss
 from .._hf.recomputing import recompute_activations
+from .._interop import dtype_name
 from .._offload import offload
 
 _Trial = tuple[Callable[[], Any], float]  # Some work, and its amount.

@@ -128,9 +128,7 @@ class _Packing:
                 del neurons
             if cause := difference(weights, entries):
                 raise FormatError(f"{name} changed while it was being packed: {cause}")
-        own, predictors = (
-            str(each).removeprefix("torch.") for each in (dtype, slots[0].shape.predictor_dtype)
-        )
+        own, predictors = map(interop.dtype_name, (dtype, slots[0].shape.predictor_dtype))
         progress = draft.progress
         contents = Manifest(progress.tag, own, predictors, progress.layers, sums, weights)
         draft.commit(contents, self._source, copies)

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from .. import _native
-from .._counts.counter import dtype_name
 from .._counts.stand_ins import holds_experts
+from .._interop import dtype_name
 from .planner import Planner
 
 TIERS = "gpu", "ram", "disk"

@@ -35,7 +35,9 @@ def following_config(settings: TrainSettings) -> TrainSettings:
         asked = getattr(settings, name)
         if name not in settings.given:
             changes[name] = value
-        elif (_name_of(interop.resolve_dtype(asked)) if name == "dtype" else asked) != value:
+        elif (
+            interop.dtype_name(interop.resolve_dtype(asked)) if name == "dtype" else asked
+        ) != value:
             for key in (key for key in keys if key in config.given):
                 raise _contradiction(name, asked, key, value, config)
     settings = dataclasses.replace(settings, **changes, config=config)
@@ -90,7 +92,7 @@ def _counterparts(
     yield "clip", ["gradient_clipping"], config.clip
     if config.dtype is not None:
         key = "bf16.enabled" if config.dtype == torch.bfloat16 else "fp16.enabled"
-        yield "dtype", [key], _name_of(config.dtype)
+        yield "dtype", [key], interop.dtype_name(config.dtype)
     elif interop.resolve_dtype(settings.dtype) == torch.float16:
         yield "dtype", ["fp16.enabled"], "float32"
     elif "bf16.enabled" in config.given:
@@ -124,7 +126,3 @@ def _contradiction(name: str, asked: Any, key: str, value: Any, config: Settings
         f"--{name.replace('_', '-')} is {asked}, but {key} in {config.name} makes it {value}. "
         'Leave out the flag, or set that key to "auto".'
     )
-
-
-def _name_of(dtype: torch.dtype | None) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..._interop import dtype_name
 from ..._native import FormatError
 from ..._ranks import roles
 from .job import Job
@@ -48,7 +49,7 @@ def of_job(job: Job, settings: TrainSettings) -> dict[str, Any]:
     config = json.loads(job.model.config.get_text_config().to_json_string(use_diff=False))
     evaluation = job.dataset.evaluation
     return {
-        "--dtype": str(job.model.dtype).removeprefix("torch."),
+        "--dtype": dtype_name(job.model.dtype),
         **{
             f"the model's {key}": json.dumps(value, sort_keys=True)
             for key, value in config.items()
