@@ -5,9 +5,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <fstream>
+#include <optional>
 #include <sstream>
 
 #include "base/bytes.h"
@@ -133,10 +135,48 @@ class Faults : public testing::Test {
 
 constexpr int kShort = -1;
 
+// Spoils the call whose turn it is, with an errno value or by making it short. Bytes that could not
+// be read stay unreadable, since a failed prefetch is tried again.
+class OneFault {
+ public:
+  OneFault(int turn, int code) : calls_left_(turn), code_(code) {}
+
+  int operator()(SystemCall& call) {
+    if (spoiled_) return rereads_bad_bytes(call) ? code_ : 0;
+    if (calls_left_-- > 0) return 0;
+    spoiled_ = call;
+    is_probe_ = call.name == "access" || (call.name == "pread" && is_empty(call.descriptor));
+    if (code_ != kShort) return code_;
+    call.bytes = std::min(call.bytes, kPageBytes);
+    return 0;
+  }
+
+  [[nodiscard]] const std::optional<SystemCall>& spoiled() const { return spoiled_; }
+  // A failed probe of what the system supports only selects a fallback.
+  [[nodiscard]] bool is_harmless() const { return code_ == kShort || is_probe_; }
+
+ private:
+  static bool is_empty(int descriptor) {
+    struct stat file {};
+    return fstat(descriptor, &file) == 0 && file.st_size == 0;
+  }
+
+  [[nodiscard]] bool rereads_bad_bytes(const SystemCall& call) const {
+    return spoiled_ && !is_harmless() && spoiled_->name == "pread" && call.name == "pread" &&
+           call.descriptor == spoiled_->descriptor &&
+           call.offset < spoiled_->offset + spoiled_->bytes &&
+           spoiled_->offset < call.offset + call.bytes;
+  }
+
+  int calls_left_;
+  int code_;
+  std::optional<SystemCall> spoiled_;
+  bool is_probe_ = false;
+};
+
 class EveryCall : public Faults, public testing::WithParamInterface<int> {};
 
 TEST_P(EveryCall, FailsInTurnAndNothingSavedIsLost) {
-  int failures = 0;
   int turn = 0;
   for (; !HasFailure(); ++turn) {
     SCOPED_TRACE(turn);
@@ -144,22 +184,18 @@ TEST_P(EveryCall, FailsInTurnAndNothingSavedIsLost) {
     SpilledJob job(folder, turn % 2 == 1);
     job.step();
     job.save();
-    int seen = 0;
+    OneFault fault(turn, GetParam());
     bool saved = false;
     {
-      const Interception spoil([&](SystemCall& call) {
-        if (seen++ != turn) return 0;
-        if (GetParam() != kShort) return GetParam();
-        call.bytes = call.bytes > kPageBytes ? kPageBytes : call.bytes;
-        return 0;
-      });
+      const Interception spoil(std::ref(fault));
       saved = succeeds([&] {
         job.step();
         job.save();
       });
     }
-    if (seen <= turn) break;
-    failures += saved ? 0 : 1;
+    const auto& call = fault.spoiled();
+    if (!call) break;
+    EXPECT_EQ(saved, fault.is_harmless()) << call->name << " at " << call->offset;
 
     EXPECT_GE(expect_a_good_checkpoint(folder), saved ? 2 : 1);
     EXPECT_EQ(std::distance(fs::directory_iterator(folder / "run"), {}), 1);
@@ -167,9 +203,6 @@ TEST_P(EveryCall, FailsInTurnAndNothingSavedIsLost) {
     EXPECT_TRUE(went_on || !saved);
   }
   EXPECT_GT(turn, 40);
-  // Only a failed probe of what the system supports may go unreported.
-  EXPECT_TRUE(GetParam() == kShort ? failures == 0 : failures >= turn - 4)
-      << failures << " of " << turn;
 }
 
 INSTANTIATE_TEST_SUITE_P(Fault, EveryCall, testing::Values(ENOSPC, EIO, kShort));

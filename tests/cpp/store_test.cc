@@ -4,6 +4,8 @@
 
 #include <gtest/gtest.h>
 
+#include <atomic>
+#include <cerrno>
 #include <cstring>
 #include <numeric>
 
@@ -102,7 +104,10 @@ class RandomUse : public testing::TestWithParam<std::tuple<bool, unsigned>> {
   Machine machine_{std::unique_ptr<Gpu>(gpu_), select_cpu_kernels(), 2};
   Allocator allocator_{machine_};
   Scratch scratch_{{folder_ / "scratch"}, Caching::kDirectIfPossible};
-  DiskQueue disk_{std::make_unique<LateDisk>()};
+  std::atomic<bool> disk_fails_ = false;
+  DiskQueue disk_{std::make_unique<LateDisk>([this](IoOperation&) {
+    return disk_fails_ ? std::optional<std::int64_t>(-EIO) : std::nullopt;
+  })};
   std::unique_ptr<BufferPool> staging_;
   std::unique_ptr<Mover> mover_;
   std::unique_ptr<Store> store_;
@@ -127,6 +132,38 @@ TEST_P(RandomUse, NeverLosesAWriteOrShowsAStaleValue) {
 
 INSTANTIATE_TEST_SUITE_P(Seeds, RandomUse,
                          testing::Combine(testing::Bool(), testing::Range(0U, 6U)));
+
+class FailedLoad : public RandomUse {
+ protected:
+  FailedLoad() {
+    store_->vacate({{0, Tier::kDisk}});
+    store_->resize_window(kWindowBytes);
+    disk_fails_ = true;
+  }
+
+  void expect_the_next_demand_to_succeed() {
+    disk_fails_ = false;
+    const std::byte* data = store_->acquire(ids_, false, 0, {}).front();
+    EXPECT_EQ(Bytes(data, data + expected_[0].size()), expected_[0]);
+    store_->release(0, false, 0);
+  }
+
+  std::vector<ExtentId> ids_{0};
+};
+
+TEST_P(FailedLoad, OfAPrefetchIsTriedAgainInSilence) {
+  store_->prefetch(ids_);
+  store_->drain();
+  expect_the_next_demand_to_succeed();
+}
+
+TEST_P(FailedLoad, OfADemandIsThrownAndLosesNothing) {
+  EXPECT_THROW(store_->acquire(ids_, false, 0, {}), StorageError);
+  expect_the_next_demand_to_succeed();
+}
+
+INSTANTIATE_TEST_SUITE_P(WithGpu, FailedLoad,
+                         testing::Combine(testing::Bool(), testing::Values(0U)));
 
 }  // namespace
 }  // namespace overspill::store_test
