@@ -11,6 +11,8 @@
 #include <fstream>
 #include <optional>
 #include <sstream>
+#include <string_view>
+#include <tuple>
 
 #include "base/bytes.h"
 #include "checkpoint/checkpoint_file.h"
@@ -135,15 +137,16 @@ class Faults : public testing::Test {
 
 constexpr int kShort = -1;
 
-// Spoils the call whose turn it is, with an errno value or by making it short. Bytes that could not
-// be read stay unreadable, since a failed prefetch is tried again.
+// Spoils the call to `name` whose turn it is, with an errno value or by making it short. Bytes that
+// could not be read stay unreadable, since a failed prefetch is tried again.
 class OneFault {
  public:
-  OneFault(int turn, int code) : calls_left_(turn), code_(code) {}
+  OneFault(std::string_view name, int turn, int code)
+      : name_(name), calls_left_(turn), code_(code) {}
 
   int operator()(SystemCall& call) {
     if (spoiled_) return rereads_bad_bytes(call) ? code_ : 0;
-    if (calls_left_-- > 0) return 0;
+    if (call.name != name_ || calls_left_-- > 0) return 0;
     spoiled_ = call;
     is_probe_ = call.name == "access" || (call.name == "pread" && is_empty(call.descriptor));
     if (code_ != kShort) return code_;
@@ -151,7 +154,7 @@ class OneFault {
     return 0;
   }
 
-  [[nodiscard]] const std::optional<SystemCall>& spoiled() const { return spoiled_; }
+  [[nodiscard]] bool has_struck() const { return spoiled_.has_value(); }
   // A failed probe of what the system supports only selects a fallback.
   [[nodiscard]] bool is_harmless() const { return code_ == kShort || is_probe_; }
 
@@ -168,44 +171,57 @@ class OneFault {
            spoiled_->offset < call.offset + call.bytes;
   }
 
+  std::string_view name_;
   int calls_left_;
   int code_;
   std::optional<SystemCall> spoiled_;
   bool is_probe_ = false;
 };
 
-class EveryCall : public Faults, public testing::WithParamInterface<int> {};
-
-TEST_P(EveryCall, FailsInTurnAndNothingSavedIsLost) {
-  int turn = 0;
-  for (; !HasFailure(); ++turn) {
-    SCOPED_TRACE(turn);
+class EveryCall : public Faults, public testing::WithParamInterface<std::tuple<int, bool>> {
+ protected:
+  // Returns whether a step and a save make that many calls to `name`.
+  bool spoil(std::string_view name, int turn) {
+    SCOPED_TRACE(testing::Message() << name << ' ' << turn);
+    const auto [code, with_gpu] = GetParam();
     const TemporaryFolder folder;
-    SpilledJob job(folder, turn % 2 == 1);
+    SpilledJob job(folder, with_gpu);
     job.step();
     job.save();
-    OneFault fault(turn, GetParam());
+    OneFault fault(name, turn, code);
     bool saved = false;
     {
-      const Interception spoil(std::ref(fault));
+      const Interception interception(std::ref(fault));
       saved = succeeds([&] {
         job.step();
         job.save();
       });
     }
-    const auto& call = fault.spoiled();
-    if (!call) break;
-    EXPECT_EQ(saved, fault.is_harmless()) << call->name << " at " << call->offset;
+    if (!fault.has_struck()) return false;
 
+    EXPECT_EQ(saved, fault.is_harmless());
     EXPECT_GE(expect_a_good_checkpoint(folder), saved ? 2 : 1);
     EXPECT_EQ(std::distance(fs::directory_iterator(folder / "run"), {}), 1);
     const bool went_on = succeeds([&] { EXPECT_EQ(job.weights_after_three_steps(), expected_); });
     EXPECT_TRUE(went_on || !saved);
+    return true;
   }
-  EXPECT_GT(turn, 40);
+};
+
+// Each kind of call is counted apart, so that the varying number of prefetches shifts no other.
+TEST_P(EveryCall, FailsInTurnAndNothingSavedIsLost) {
+  int calls = 0;
+  for (const char* name : {"access", "fallocate", "fsync", "linkat", "pread", "pwrite", "rename"}) {
+    int turn = 0;
+    while (!HasFailure() && spoil(name, turn)) ++turn;
+    EXPECT_GT(turn, 0) << name;
+    calls += turn;
+  }
+  EXPECT_GT(calls, 40);
 }
 
-INSTANTIATE_TEST_SUITE_P(Fault, EveryCall, testing::Values(ENOSPC, EIO, kShort));
+INSTANTIATE_TEST_SUITE_P(Fault, EveryCall,
+                         testing::Combine(testing::Values(ENOSPC, EIO, kShort), testing::Bool()));
 
 // A disk that keeps only what was synced when its power is cut.
 class VolatileDisk {
