@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from typing import overload
+from typing import Final, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,9 +64,9 @@ class ParameterSpec:
     ) -> None: ...
 
 class Budgets:
-    gpu_bytes: int | None
-    ram_bytes: int | None
-    disk_folders: list[str]
+    gpu_bytes: Final[int | None]
+    ram_bytes: Final[int | None]
+    disk_folders: Final[list[str]]
     def __init__(self, gpu: int | None, ram: int | None, disk: Sequence[str], /) -> None: ...
 
 class PackedNeurons:
@@ -145,19 +145,19 @@ class ParameterStep:
     ) -> None: ...
 
 class Report:
-    wall_seconds: float
-    compute_seconds: float
-    rates: dict[str, float]
-    ceilings: dict[str, float]
-    cause: str
-    budget_bytes: dict[str, int]
-    peak_bytes: dict[str, int]
-    placement_bytes: dict[str, dict[str, int]]
-    moved_bytes: dict[str, int]
-    stall_seconds: dict[str, float]
-    features: dict[str, str]
-    bottleneck: str
-    advice: list[str]
+    wall_seconds: Final[float]
+    compute_seconds: Final[float]
+    rates: Final[dict[str, float]]
+    ceilings: Final[dict[str, float]]
+    cause: Final[str]
+    budget_bytes: Final[dict[str, int]]
+    peak_bytes: Final[dict[str, int]]
+    placement_bytes: Final[dict[str, dict[str, int]]]
+    moved_bytes: Final[dict[str, int]]
+    stall_seconds: Final[dict[str, float]]
+    features: Final[dict[str, str]]
+    bottleneck: Final[str]
+    advice: Final[list[str]]
 
 def counter_costs(gpu: int | None, /) -> dict[str, float]: ...
 
@@ -170,9 +170,9 @@ class Values:
     def __init__(self, name: str, address: Address, count: int, /) -> None: ...
 
 class Section:
-    offset: int
-    bytes: int
-    checksum: int
+    offset: Final[int]
+    bytes: Final[int]
+    checksum: Final[int]
     def __init__(self, offset: int, count: int, checksum: int, /) -> None: ...
 
 class CheckpointWriter:
@@ -326,8 +326,8 @@ class Probe:
     def features(self) -> dict[str, str]: ...
 
 class Supply:
-    total_bytes: int
-    available_bytes: int
+    total_bytes: Final[int]
+    available_bytes: Final[int]
     def __init__(self, total_bytes: int, available_bytes: int, /) -> None: ...
 
 class Capacity:
@@ -391,20 +391,20 @@ class Job:
     ) -> None: ...
 
 class Timing:
-    step_seconds: float
-    busy_seconds: dict[str, float]
-    moved_bytes: dict[str, float]
-    bottleneck: str
+    step_seconds: Final[float]
+    busy_seconds: Final[dict[str, float]]
+    moved_bytes: Final[dict[str, float]]
+    bottleneck: Final[str]
 
 class Prediction:
-    obstacles: list[str]
-    budget_bytes: dict[str, int]
-    placement_bytes: dict[str, dict[str, int]]
-    peak_bytes: dict[str, int]
-    cache_bytes: dict[str, int]
-    external_bytes: dict[str, int]
-    activation_bytes: int
-    timing: Timing
+    obstacles: Final[list[str]]
+    budget_bytes: Final[dict[str, int]]
+    placement_bytes: Final[dict[str, dict[str, int]]]
+    peak_bytes: Final[dict[str, int]]
+    cache_bytes: Final[dict[str, int]]
+    external_bytes: Final[dict[str, int]]
+    activation_bytes: Final[int]
+    timing: Final[Timing]
 
 def host_memory() -> Supply: ...
 def usable_cores() -> int: ...
