@@ -192,6 +192,41 @@ def test_activations_that_were_damaged_while_packing_are_not_trained_on(tmp_path
     assert_holds_the_weights(pack_of(model, tmp_path), model)
 
 
+def stop_after_one_predictor(model, folder, **options):
+    def track(stage, left):
+        for step in left:
+            if (stage, step) == ("Training predictors", 1):
+                raise KeyboardInterrupt
+            yield step
+
+    with pytest.raises(KeyboardInterrupt):
+        pack_of(model, folder, track=track, **options)
+
+
+@pytest.mark.parametrize("name", ["*/inputs-1", "records-*", "checksums-*", "predictors-*"])
+def test_packing_starts_afresh_if_its_work_was_deleted(name, tmp_path):
+    model = relu_model("opt")
+    stop_after_one_predictor(model, tmp_path)
+    (path,) = tmp_path.glob(f"pack/{name}.bin")
+    path.unlink()
+    assert_holds_the_weights(pack_of(model, tmp_path), model)
+
+
+@pytest.mark.parametrize("name", ["records", "checksums", "predictors"])
+def test_damage_to_finished_work_does_not_replace_a_good_pack(name, tmp_path):
+    model = relu_model("opt")
+    earlier = contents_of(pack_of(model, tmp_path))
+    (live,) = tmp_path.glob(f"pack/{name}-*.bin")
+    stop_after_one_predictor(model, tmp_path, recall=0.8)
+    (path,) = set(tmp_path.glob(f"pack/{name}-*.bin")) - {live}
+    first, *rest = path.read_bytes()
+    path.write_bytes(bytes([first ^ 1, *rest]))
+    with pytest.raises(FormatError, match=path.name):
+        pack_of(model, tmp_path, recall=0.8)
+    assert contents_of(read_pack(tmp_path / "pack")) == earlier
+    assert contents_of(pack_of(model, tmp_path, recall=0.8)) != earlier
+
+
 def test_an_interrupted_pack_goes_on_and_loses_nothing(tmp_path, monkeypatch):
     model = relu_model("opt")
     whole = contents_of(pack_of(model, tmp_path, recall=0.8))

@@ -47,10 +47,9 @@ def settle_sparsity(
             "dtype out, or pack the model again with that dtype."
         )
     if mode == "predicted":
-        recall = sum(layer.recall for layer in pack.layers) / len(pack.layers)
         warnings.warn(
-            f"Predicted sparsity is lossy: its predictors found {recall:.1%} of the neurons that "
-            "fire, so results can differ from the model's own.",
+            f"Predicted sparsity is lossy: its predictors found {pack.recall:.1%} of the neurons "
+            "that fire, so results can differ from the model's own.",
             stacklevel=3,
         )
     return Sparsity(pack, mode)

@@ -74,12 +74,17 @@ class Draft:
         if self._path.exists():
             with contextlib.suppress(FormatError):
                 progress = manifest.decode(self._path, Progress)
+        if progress is not None and progress.recall != recall:
+            progress = progress._replace(recall=recall, layers=[])
         # A run that was killed just after its commit leaves notes on files that are now in use.
-        if progress is None or progress.identity != identity or progress.tag == _live_tag(out):
+        if (
+            progress is None
+            or progress.identity != identity
+            or progress.tag == _live_tag(out)
+            or not self._has_files_for(progress)
+        ):
             self.abandon()
             progress = Progress(identity, secrets.token_hex(4), [], 0, [], recall, [])
-        elif progress.recall != recall:
-            progress = progress._replace(recall=recall, layers=[])
         self._work.mkdir(parents=True, exist_ok=True)
         self.note(progress)
 
@@ -89,6 +94,13 @@ class Draft:
 
     def inputs_path(self, layer: int) -> Path:
         return self._work / f"inputs-{layer}.bin"
+
+    def _has_files_for(self, progress: Progress) -> bool:
+        data = DataFiles.of(self._out, progress.tag)
+        needed = [*map(self.inputs_path, range(len(progress.layers), len(progress.inputs)))]
+        needed += [data.records, data.checksums] if progress.tables else []
+        needed += [data.predictors] if progress.layers else []
+        return all(path.exists() for path in needed)
 
     def note(self, progress: Progress) -> None:
         sync(self._out)

@@ -67,6 +67,13 @@ class Pack:
     layers: list[PackedLayer]
     weights: Fingerprint
 
+    @property
+    def recall(self) -> float:
+        """The share of all the firing neurons that the predictors find."""
+        firing = [layer.neurons * layer.active_fraction for layer in self.layers]
+        found = sum(count * layer.recall for count, layer in zip(firing, self.layers, strict=True))
+        return found / sum(firing) if any(firing) else 1.0
+
 
 def is_pack(path: str | os.PathLike[str]) -> bool:
     """True also of one that is unfinished or damaged, so that `read_pack` can say so."""
@@ -122,10 +129,10 @@ def read_contents(root: Path) -> tuple[Manifest, list[PackedLayer]]:
     for name, expected in contents.copies.items():
         if files.checksum_of_range(root / name, 0, _size_of(root / name)) != expected:
             raise damaged(root / name, "it has changed since it was copied from the model")
-    return contents, _read_layers(contents, DataFiles.of(root, contents.tag))
+    return contents, read_layers(contents, DataFiles.of(root, contents.tag))
 
 
-def _read_layers(contents: Manifest, data: DataFiles) -> list[PackedLayer]:
+def read_layers(contents: Manifest, data: DataFiles) -> list[PackedLayer]:
     dtypes = getattr(torch, contents.dtype), getattr(torch, contents.predictor_dtype)
     entries = contents.layers
     shapes = [Shape(e.neurons, e.width, 2 if e.paths.up is None else 3, *dtypes) for e in entries]

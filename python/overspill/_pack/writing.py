@@ -24,12 +24,12 @@ from . import files, predictor
 from .capture import Inputs, capture
 from .copies import read_copies
 from .folder import Draft, check_destination
-from .layout import padded
+from .layout import DataFiles, padded
 from .manifest import LayerEntry, Manifest
 from .neurons import Neurons
 from .quality import measure
-from .reading import Pack, read_pack
-from .records import Slot, slots_of, write_records
+from .reading import Pack, read_layers, read_pack
+from .records import Slot, read_records, slots_of, write_records
 from .samples import Calibration, Sample, count_tokens
 from .source import Source, difference, fingerprint
 
@@ -128,9 +128,10 @@ class _Packing:
                 del neurons
             if cause := difference(weights, entries):
                 raise FormatError(f"{name} changed while it was being packed: {cause}")
-        own, predictors = map(interop.dtype_name, (dtype, slots[0].shape.predictor_dtype))
-        progress = draft.progress
-        contents = Manifest(progress.tag, own, predictors, progress.layers, sums, weights)
+            own, predictors = map(interop.dtype_name, (dtype, slots[0].shape.predictor_dtype))
+            progress = draft.progress
+            contents = Manifest(progress.tag, own, predictors, progress.layers, sums, weights)
+            _verify(contents, slots, draft.data)
         draft.commit(contents, self._source, copies)
 
     def _capture(self, model: Any, slots: list[Slot], inputs: list[Inputs], draft: Draft) -> None:
@@ -210,6 +211,14 @@ def _biases(model: Any, slot: Slot) -> torch.Tensor:
         if (bias := model.get_submodule(path).bias) is not None:
             row.copy_(bias.detach())
     return biases
+
+
+def _verify(contents: Manifest, slots: list[Slot], data: DataFiles) -> None:
+    """An earlier run may have written much of it, and the commit removes any earlier pack."""
+    read_layers(contents, data)
+    for slot in slots:
+        for _ in read_records(slot, data):
+            pass
 
 
 @contextlib.contextmanager

@@ -38,7 +38,7 @@ class PackResult:
             "tokens": self.tokens,
             "active_fraction": active,
             "predicted_fraction": predicted,
-            "predictor_recall": found / active if active else 1.0,
+            "predictor_recall": self.pack.recall,
             "false_positive_rate": (predicted - found) / (1 - active) if active < 1 else 0.0,
             "window_fractions": {
                 str(window): self._in_window(index) for index, window in enumerate(WINDOWS)
