@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,6 +30,8 @@ _METADATA = frozenset(
 )
 _READS_MEMORY = frozenset({"numpy", "tolist", "__array__", "__dlpack__", "__format__", "__repr__"})
 _GIVES_ADDRESS = frozenset({"data_ptr", "untyped_storage", "storage", "__cuda_array_interface__"})
+# Threads in one block share its parameters, whose counts and memory must change together.
+_binding = threading.RLock()
 
 
 class OffloadedParameter(nn.Parameter):
@@ -255,23 +258,25 @@ def bind(parameter: nn.Parameter, lease: Lease) -> int:
         values = (
             interop.as_tensor(lease, record.weight.layout) if isinstance(lease, Memory) else lease
         )
-    record.open_blocks += 1
-    if record.open_blocks == 1:
-        parameter.__class__ = OffloadedParameter
-        private.set_data(parameter, values)
+    with _binding:
+        record.open_blocks += 1
+        if record.open_blocks == 1:
+            parameter.__class__ = OffloadedParameter
+            private.set_data(parameter, values)
     return values.data_ptr()
 
 
 def unbind(parameter: nn.Parameter, lease: Lease) -> None:
     record = record_of(parameter)
-    record.open_blocks -= 1
-    if record.open_blocks > 0:
-        return
-    record.notice_writes(parameter)
-    gave_data = bool(record.data_aliases)
-    record.data_aliases.clear()
-    private.set_data(parameter, record.placeholder)
-    parameter.__class__ = GuardedParameter
+    with _binding:
+        record.open_blocks -= 1
+        if record.open_blocks > 0:
+            return
+        record.notice_writes(parameter)
+        gave_data = bool(record.data_aliases)
+        record.data_aliases.clear()
+        private.set_data(parameter, record.placeholder)
+        parameter.__class__ = GuardedParameter
     if isinstance(lease, Memory) and lease.shared():
         # Writes through an escaped `data` would leave no trace, so they are assumed.
         record.runtime.watch(
