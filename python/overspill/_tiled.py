@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from ._stored import StoredTensor, no_memory_message
 from ._weight import Weight, weight_behind
 
 aten = torch.ops.aten
+# A patch of `linear` or `embedding` has already acted by the time a call arrives here.
+_stock_embedding = inspect.unwrap(functional.embedding)
 _Rows = Callable[[slice], torch.Tensor]
 
 
@@ -90,7 +93,7 @@ class _Linear(torch.autograd.Function):
         for tile in holder.place.tiles:
             # A stored bias would be leased beside the tile, for which there may be no room.
             part_bias = None if bias is None else tile.of(bias).clone()
-            part = functional.linear(inputs, holder.lease_tile(tile), part_bias)
+            part = private.stock_linear(inputs, holder.lease_tile(tile), part_bias)
             if outputs is None:
                 outputs = part.new_empty((*part.shape[:-1], len(weight)))
             outputs[..., tile.rows] = part
@@ -166,8 +169,8 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
         # The bias first, since there may be no room to lease both.
         bias = bias.clone() if isinstance(bias, StoredTensor) else bias
         if type(input) is torch.Tensor:
-            return functional.linear(input, weight.fetch(), bias)
-    return (_Linear.apply if _tiled_weight(weight) else functional.linear)(input, weight, bias)
+            return private.stock_linear(input, weight.fetch(), bias)
+    return (_Linear.apply if _tiled_weight(weight) else private.stock_linear)(input, weight, bias)
 
 
 def _embedding(input: torch.Tensor, weight: torch.Tensor, **options: Any) -> Any:
@@ -176,17 +179,14 @@ def _embedding(input: torch.Tensor, weight: torch.Tensor, **options: Any) -> Any
     if table is not None and not renormalizes and reads_rows(table):
         return look_up(table, input)
     if not _tiled_weight(weight) or renormalizes:
-        return functional.embedding(input, weight, **options)
+        return _stock_embedding(input, weight, **options)
     padding = -1 if options.get("padding_idx") is None else options["padding_idx"] % len(weight)
     return _Embedding.apply(input, weight, padding, bool(options.get("scale_grad_by_freq")))
 
 
-_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
-    functional.linear: _linear,
-    functional.embedding: _embedding,
-}
-
-
 def replacement_for(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, or one like it that works on tiles. Any other use copies the whole weight."""
-    return _REPLACEMENTS.get(function, function)
+    # A function written in Python gives whatever now has its name, and a built-in one gives itself.
+    if function is functional.embedding:
+        return _embedding
+    return _linear if function is private.stock_linear else function

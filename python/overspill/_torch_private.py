@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch.utils import _python_dispatch, _pytree
+from torch.nn import functional
+from torch.utils import _device, _python_dispatch, _pytree
 
 _Subclass = TypeVar("_Subclass", bound=torch.Tensor)
 
@@ -17,6 +18,7 @@ SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Te
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+stock_linear = torch._C._nn.linear
 tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
 _DATA: Any = torch._C.TensorBase.data
@@ -38,6 +40,17 @@ def version(tensor: torch.Tensor) -> int:
     """Autograd's count of in-place changes. Inference tensors keep none."""
     with without_torch_function():
         return 0 if tensor.is_inference() else tensor._version
+
+
+def is_inference(tensor: torch.Tensor) -> bool:
+    with without_torch_function():
+        return tensor.is_inference()
+
+
+def make_subclass(cls: type[_Subclass], data: torch.Tensor) -> _Subclass:
+    """Unlike `as_subclass`, it is no view, so it can be given other memory."""
+    made: _Subclass = torch.Tensor._make_subclass(cls, data)
+    return made
 
 
 def make_wrapper(cls: type[_Subclass], like: torch.Tensor, device: torch.device) -> _Subclass:
@@ -160,6 +173,24 @@ def has_hooks(module: torch.nn.Module) -> bool:
 def takes_derivatives() -> bool:
     """In either direction: `no_grad` does not stop forward mode."""
     return torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
+
+
+def operators_are_stock() -> bool:
+    """False under a mode, tracer or patch, which would miss work that the engine does itself."""
+    function_modes = torch.overrides._get_current_function_mode_stack()
+    return (
+        all(isinstance(mode, _device.DeviceContext) for mode in function_modes)
+        and not (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+        and functional.linear is stock_linear
+        and _is_defined_in(torch.nn.modules.linear, torch.nn.Linear.forward)
+        and _is_defined_in(functional, functional.relu)
+        and _is_defined_in(functional, functional.dropout)
+    )
+
+
+def _is_defined_in(module: object, function: object) -> bool:
+    """`functools.wraps` copies a function's names, but not this."""
+    return getattr(function, "__globals__", None) is vars(module)
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
