@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import overspill
 
@@ -118,6 +119,12 @@ def train(model, optimizer=None, loss=language_loss, steps=range(4), accumulate=
 
 def values_of(model):
     return {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
+
+
+class DoubledProducts(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        return 2 * result if operator.__name__.startswith(("mm.", "addmm.")) else result
 
 
 @torch.no_grad()

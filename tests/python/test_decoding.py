@@ -1,6 +1,8 @@
 """Generating from models that do not fit: dense streaming, and experts read as records."""
 
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -9,7 +11,8 @@ import transformers as hf
 from transformers.integrations import moe
 
 import overspill
-from support import assert_same_tangents, assert_same_weights, assert_trains_alike
+from overspill import _torch_private
+from support import DoubledProducts, assert_same_tangents, assert_same_weights, assert_trains_alike
 
 LAYERS, EXPERTS, WIDTH, INNER = 4, 16, 64, 72
 EXPERT_BYTES = 3 * WIDTH * INNER * 4
@@ -207,6 +210,17 @@ def test_forward_mode_derivatives_pass_through_experts(tmp_path):
     assert_same_tangents(*models)
 
 
+@torch.no_grad()
+def test_a_mode_sees_the_products_of_experts(tmp_path):
+    models = [saved(tmp_path, "mixtral", MIXTURES["mixtral"], "cpu")]
+    models.append(overspill.load(tmp_path / "mixtral", **budgets("cpu")))
+    for model in models:
+        model.set_experts_implementation("eager")
+    with DoubledProducts():
+        expected, actual = (each(torch.tensor([[7]])).logits for each in models)
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
+
+
 def test_every_budget_above_one_that_loads_does_too(tmp_path):
     sizes = {"vocab_size": 16000, "intermediate_size": 512, "num_hidden_layers": 1}
     saved(tmp_path, "mixtral", MIXTURES["mixtral"] | sizes | {"num_local_experts": 2}, "cpu")
@@ -229,6 +243,21 @@ def test_generating_and_training_take_turns(adapts, device, tmp_path):
         expected, actual = (generate(each, prompts(device)).logits for each in models)
         torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
         assert_trains_alike(*models, steps=range(1))
+
+
+def test_threads_enter_and_leave_one_block_together(tmp_path, monkeypatch):
+    plain = saved(tmp_path, "llama", COMMON, "cpu")
+    model = overspill.load(tmp_path / "llama", device="cpu", ram="16MiB")
+    tokens, set_data = torch.tensor([[7, 8]]), _torch_private.set_data
+
+    def let_others_run_first(*args):
+        time.sleep(1e-4)
+        set_data(*args)
+
+    monkeypatch.setattr(_torch_private, "set_data", let_others_run_first)
+    with ThreadPoolExecutor(4) as threads:
+        actual = list(threads.map(torch.no_grad()(lambda _: model(tokens).logits), range(16)))
+    torch.testing.assert_close(actual, [plain(tokens).logits.detach()] * 16)
 
 
 def test_threads_share_the_experts(tmp_path):

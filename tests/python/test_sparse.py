@@ -1,22 +1,25 @@
 """Decoding from a pack."""
 
 import contextlib
+import functools
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
 import torch
 import transformers as hf
+from torch.nn import functional
 from torch.nn.modules import module as every_module
-from torch.utils.flop_counter import FlopCounterMode
 
 import overspill
 from cli_support import overspill as command
 from cli_support import result_of
+from overspill._hf.neurons import SparseLayer
 from overspill._pack import read_pack
 from pack_support import KINDS, pack_of, predictor_of, relu_model
-from support import assert_same_tangents, llama, save_with_tokenizer
+from support import DoubledProducts, assert_same_tangents, llama, save_with_tokenizer
 
 SIZES = {"width": 64, "neurons": 512, "layers": 4}
 STORED = Path(__file__).parent / "packs"
@@ -165,6 +168,111 @@ def test_hooks_on_every_module_are_obeyed(kind, packed):
         assert not torch.allclose(logits_of(model), before, atol=1e-3)
 
 
+class Doubled(torch.nn.Linear):
+    def forward(self, inputs):
+        return 2 * super().forward(inputs)
+
+
+class GeluForRelu(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is functional.relu:
+            return functional.gelu(args[0])
+        return function(*args, **kwargs or {})
+
+
+FORMULAS = {
+    "squared": lambda m, x: m.down_proj(30 * m.act_fn(m.gate_proj(x)) ** 2 * m.up_proj(x)),
+    "ungated": lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x))),
+    "no relu": lambda m, x: m.down_proj(m.gate_proj(x) * m.up_proj(x)),
+    "swapped": lambda m, x: m.down_proj(m.act_fn(m.up_proj(x)) * m.gate_proj(x)),
+    "two inputs": lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x)) * m.up_proj(x.mul_(3))),
+    "in place": lambda m, x: m.down_proj((m.act_fn(m.gate_proj(x)) * m.up_proj(x)).mul_(3)),
+    "changed after use": lambda m, x: m.down_proj(
+        (m.act_fn(gate := m.gate_proj(x)) * m.up_proj(x)) + gate.neg_() / 9
+    ),
+    "dropped": lambda m, x: m.down_proj(
+        functional.dropout(m.act_fn(m.gate_proj(x)) * m.up_proj(x), p=1.0)
+    ),
+}
+
+
+@pytest.mark.parametrize("formula", FORMULAS)
+@pytest.mark.parametrize("mode", ["exact", "predicted"])
+def test_a_layer_that_computes_something_else_runs_whole(
+    formula, mode, packed, monkeypatch, device
+):
+    plain = plain_model(packed("llama"), device)
+    before = logits_of(plain)
+    monkeypatch.setattr(type(plain.model.layers[0].mlp), "forward", FORMULAS[formula])
+    assert not torch.allclose(logits_of(plain), before, atol=1e-3)
+    assert_alike(load(packed("llama"), device, mode, gpu="2MiB", ram="2MiB"), plain)
+
+
+@pytest.mark.parametrize(
+    "change", ["kept relu", "class", "Linear", "linear", "relu", "function mode", "dispatch mode"]
+)
+def test_other_code_for_a_layers_parts_is_obeyed(change, packed, monkeypatch):
+    models = load(packed("opt"), "cpu", "predicted", ram="2MiB"), plain_model(packed("opt"), "cpu")
+    before = logits_of(models[1])
+    for layer in (each for model in models for each in model.model.decoder.layers):
+        if change == "kept relu":
+            layer.earlier, layer.activation_fn = layer.activation_fn, torch.nn.GELU()
+        elif change == "class":
+            layer.fc2.__class__ = Doubled
+    if change in ("Linear", "linear", "relu"):
+        owner, name = (torch.nn.Linear, "forward") if change == "Linear" else (functional, change)
+        stock = getattr(owner, name)
+        monkeypatch.setattr(
+            owner, name, functools.wraps(stock)(lambda *args, **kw: 2 * stock(*args, **kw))
+        )
+    modes = {"function mode": GeluForRelu, "dispatch mode": DoubledProducts}
+    with modes.get(change, contextlib.nullcontext)():
+        assert not torch.allclose(logits_of(models[1]), before, atol=1e-3)
+        assert_alike(*models)
+
+
+@pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", ["exact", "predicted"])
+def test_hooks_inside_a_layer_get_its_true_values(mode, grad_mode, packed):
+    def seen_in(model):
+        layer, seen = model.model.decoder.layers[0], []
+
+        def probe(_, args, normed):
+            seen.extend([layer.fc1(normed), layer.fc2(layer.fc1(normed).tanh())])
+
+        layer.final_layer_norm.register_forward_hook(probe)
+        layer.activation_fn.register_forward_hook(lambda _, args, out: seen.extend([*args, out]))
+        with grad_mode():
+            model(torch.arange(3, 12)[None])
+        assert {type(each) for each in seen} == {torch.Tensor}
+        return seen
+
+    model = load(packed("opt"), "cpu", mode, ram="2MiB")
+    torch.testing.assert_close(seen_in(model), seen_in(plain_model(packed("opt"), "cpu")))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("setting", ["inference", "autocast", "default device"])
+def test_the_pack_is_used_in_common_settings(kind, setting, packed, device, monkeypatch):
+    apply = mock.create_autospec(SparseLayer._apply_neurons, side_effect=SparseLayer._apply_neurons)
+    monkeypatch.setattr(SparseLayer, "_apply_neurons", apply)
+    model, plain = load(packed(kind), device, "exact"), plain_model(packed(kind), device)
+    tokens = torch.arange(3, 12, device=device)[None]
+    arguments = {"decoder_input_ids": tokens} if "t5" in kind else {}
+    settings = {
+        "inference": torch.inference_mode(),
+        "autocast": torch.autocast(device, torch.bfloat16),
+        "default device": torch.device(device),
+    }
+    with torch.no_grad(), settings[setting]:
+        actual, expected = (each(tokens, **arguments).logits for each in (model, plain))
+    assert apply.call_count == SIZES["layers"]
+    rounding = 0.03 if setting == "autocast" else 1e-5
+    torch.testing.assert_close(
+        actual, expected, rtol=0, atol=rounding * expected.abs().max().item()
+    )
+
+
 def test_forward_mode_derivatives_are_the_models(packed):
     assert_same_tangents(load(packed("opt"), "cpu", "exact"), plain_model(packed("opt"), "cpu"))
 
@@ -184,9 +292,10 @@ def test_one_tokens_products_are_the_engines_unless_pytorch_would_do_more(ram, p
     ours, theirs = (each.model.decoder.layers[0].self_attn.q_proj for each in (model, plain))
     vector = torch.randn(1, 128)[:, ::2]
     with torch.no_grad():
-        with FlopCounterMode(display=False) as counter:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             outputs = ours(vector)
-        assert counter.get_total_flops() == 0
+            theirs(vector)
+        assert [event.name for event in profile.events()].count("aten::linear") == 1
         torch.testing.assert_close(outputs, theirs(vector))
         with torch.autocast("cpu"):
             torch.testing.assert_close(ours(vector), theirs(vector))

@@ -87,6 +87,7 @@ class RoutedExperts:
         stacks = [getattr(layer, name) for name in self._names]
         return (
             not private.takes_derivatives()
+            and private.operators_are_stock()
             and _runs_stock_code(layer)
             and all(now is loaded() for now, loaded in zip(stacks, self._stacks, strict=True))
             and all(map(find_record, stacks))

@@ -1,7 +1,7 @@
 """Feed-forward layers that read only the neurons which fire, from a pack.
 
-The model's own code still calls the layer's two or three `Linear` modules in turn. The first gives
-the neurons' scores, and the last does the rest of the work, ignoring what was made of them.
+The model's own code still calls the layer's two or three `Linear` modules in turn. The first ones
+postpone their work. The last does all of it if it is handed just what the pack stands for.
 """
 
 import threading
@@ -19,6 +19,7 @@ from .._native import Access
 from .._override import override
 from .._pack import PackedLayer
 from .._runtime import Runtime
+from .postponed import LayerCall, Postponed, Stage
 from .products import are_few_vectors, multiply_vectors
 
 # The kernel reads the matrix for each. With many more, widening it once for PyTorch is the faster.
@@ -55,12 +56,9 @@ class Predictor:
         return interop.as_tensor(memory, self._layouts[part])
 
 
-class _Call(threading.local):
-    """How far this thread is through the layer."""
-
-    is_sparse = False
-    inputs: torch.Tensor
-    scores: torch.Tensor
+class _Current(threading.local):
+    call: LayerCall | None = None  # Set while this thread is in the layer, and may use the pack.
+    first: Callable[..., Any]  # The first matrix's own forward method.
 
 
 class SparseLayer:
@@ -76,7 +74,9 @@ class SparseLayer:
         self._runtime = runtime
         self._table = table
         self._predictor = predictor
-        self._call = _Call()
+        self._neurons = layer.neurons
+        self._last_stage = Stage.FIRING if layer.up is None else Stage.GATED
+        self._current = _Current()
         parent = model.get_submodule(layer.name)
         self._names = [path and path.rpartition(".")[2] for path in (layer.first, layer.up)]
         self._down_name = layer.down.rpartition(".")[2]
@@ -89,57 +89,71 @@ class SparseLayer:
         ):
             if path is not None:
                 override(model.get_submodule(path), "forward", step)
-        self._as_loaded = [weakref.ref(each) for each in _identity_of(self._parts(parent))]
+        self._as_loaded = [weakref.ref(each) for each in _identity_of(self._linears(parent))]
 
-    def _parts(self, parent: nn.Module) -> list[nn.Module]:
-        """The modules that the layer's result depends on."""
-        linears = [getattr(parent, name) for name in (*self._names, self._down_name) if name]
-        between = [child for child in parent.children() if type(child) in (nn.ReLU, nn.Dropout)]
-        return [*linears, *between]
+    def _linears(self, parent: nn.Module) -> list[nn.Module]:
+        return [getattr(parent, name) for name in (*self._names, self._down_name) if name]
 
     def _is_as_packed(self, parent: nn.Module) -> bool:
         """An adapter, a hook or a new weight would be passed over. The engine watches values."""
-        parts = self._parts(parent)
-        now = _identity_of(parts)
+        linears = self._linears(parent)
+        now = _identity_of(linears)
         return (
             len(now) == len(self._as_loaded)
             and all(each is then() for each, then in zip(now, self._as_loaded, strict=True))
-            and not any(part.training or private.has_hooks(part) for part in parts)
+            and all(type(each).forward is nn.Linear.forward for each in linears)
+            and not any(map(private.has_hooks, linears))
         )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _whole(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        parent = self._parent()
-        self._call.is_sparse = (
-            parent is not None
-            and not (parent.training or private.takes_derivatives())
-            and self._is_as_packed(parent)
-        )
+        parent, call, outer = self._parent(), LayerCall(), vars(self._current).copy()
+        is_sparse = parent is not None and not parent.training and self._is_as_packed(parent)
+        self._current.call = call if is_sparse else None
         try:
-            return forward(*args, **kwargs)
+            result = forward(*args, **kwargs)
         finally:
-            vars(self._call).clear()
+            vars(self._current).clear()
+            vars(self._current).update(outer)
+        call.compute_all()  # A hook may have kept some.
+        return result
 
     def _first(self, forward: Callable[..., Any], /, input: torch.Tensor) -> Any:
-        call = self._call
-        # Asked only now, since fetching the layer's block may have moved the weights.
-        call.is_sparse = (
-            call.is_sparse and input.numel() > 0 and self._runtime.engine.reads_records(self._table)
-        )
-        if not call.is_sparse:
-            return forward(input)
-        call.inputs, call.scores = input, (self._predictor or forward)(input)
-        return call.scores
+        if self._current.call is not None:
+            self._current.first = forward
+        return self._postpone(Stage.FIRST, forward, input)
 
     def _up(self, forward: Callable[..., Any], /, input: torch.Tensor) -> Any:
-        return self._call.scores if self._call.is_sparse else forward(input)
+        return self._postpone(Stage.UP, forward, input)
+
+    def _postpone(self, stage: Stage, forward: Callable[..., Any], input: torch.Tensor) -> Any:
+        call = self._current.call
+        if call is None or type(input) is not torch.Tensor or not (input.numel() and _is_plain()):
+            return forward(input)
+        inputs, shape = input.clone(), (*input.shape[:-1], self._neurons)
+        return call.postpone(stage, inputs, shape, _product_dtype(input), lambda: forward(inputs))
 
     def _down(self, forward: Callable[..., Any], /, input: torch.Tensor) -> Any:
-        call, parent = self._call, self._parent()
-        if not call.is_sparse:
+        if not isinstance(input, Postponed):
             return forward(input)
-        inputs = call.inputs.reshape(-1, call.inputs.shape[-1]).float().contiguous()
-        scores = _float_copy(call.scores.reshape(len(inputs), -1))
+        if (
+            input.call is self._current.call
+            and input.stage is self._last_stage
+            and _is_plain()
+            # Asked only now, since fetching the layer's block may have moved the weights.
+            and self._runtime.engine.reads_records(self._table)
+        ):
+            return self._apply_neurons(input.inputs).to(_product_dtype(input))
+        input.call.compute_all()
+        return forward(input)
+
+    def _apply_neurons(self, given: torch.Tensor) -> torch.Tensor:
+        """The whole layer, in fp32."""
+        parent = self._parent()
+        inputs = given.reshape(-1, given.shape[-1]).float().contiguous()
+        scores = _float_copy(
+            (self._predictor or self._current.first)(given).reshape(len(inputs), -1)
+        )
         # A NaN counts as firing, so that it is passed on.
         uses = len(inputs) - (scores <= 0).sum(0, dtype=torch.int32)
         first, up = self._names
@@ -161,7 +175,16 @@ class SparseLayer:
         )
         if down_bias is not None:
             outputs += down_bias
-        return outputs.to(input.dtype).view(call.inputs.shape)
+        return outputs.view(given.shape)
+
+
+def _is_plain() -> bool:
+    return not private.takes_derivatives() and private.operators_are_stock()
+
+
+def _product_dtype(inputs: torch.Tensor) -> torch.dtype:
+    kind = inputs.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else inputs.dtype
 
 
 def _identity_of(modules: list[nn.Module]) -> list[Any]:

@@ -28,6 +28,7 @@ def are_few_vectors(inputs: torch.Tensor, columns: int, most: int) -> bool:
         and inputs.shape[-1:] == (columns,)
         and 0 < inputs.numel() <= most * columns
         and not (private.takes_derivatives() or torch.is_autocast_enabled("cpu"))
+        and private.operators_are_stock()
     )
 
 
