@@ -92,7 +92,7 @@ def config_of(model: str) -> Any:
 
 def write_probe(folder: str, to: Path) -> None:
     from overspill._cli.probe import describe
-    from overspill._machine.measure import probe
+    from overspill._probe.measure import probe
 
     gc.freeze()
     found = probe([folder])
@@ -178,7 +178,7 @@ def measure(run: Run, device: str, folder: str, to: str) -> None:
     import transformers
 
     import overspill
-    from overspill._machine.measure import supply
+    from overspill._probe.measure import supply
 
     transformers.logging.disable_progress_bar()
     gc.freeze()  # A full collection of the libraries would land in one step.
@@ -299,7 +299,7 @@ def main() -> None:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     multiprocessing.set_start_method("forkserver")
     multiprocessing.set_forkserver_preload(
-        ["transformers.models.llama.modeling_llama", "overspill._machine.measure", "peft"]
+        ["transformers.models.llama.modeling_llama", "overspill._probe.measure", "peft"]
     )
     run_set(args)
 

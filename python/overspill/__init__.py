@@ -13,10 +13,10 @@ if _typing.TYPE_CHECKING:
     from ._checkpoint.save import save
     from ._hf.chunked_loss import chunked_loss
     from ._hf.load import load
-    from ._hf.trainer import Trainer
     from ._offload import offload
     from ._ranks.order import gathered
     from ._report import Report, report, trace
+    from ._trainer.trainer import Trainer
 
 __all__ = [
     "AdamW",
@@ -40,7 +40,7 @@ __all__ = [
 _MODULES = {
     "AdamW": "._adamw",
     "Report": "._report",
-    "Trainer": "._hf.trainer",
+    "Trainer": "._trainer.trainer",
     "chunked_loss": "._hf.chunked_loss",
     "gathered": "._ranks.order",
     "load": "._hf.load",

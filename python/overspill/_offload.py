@@ -13,7 +13,6 @@ from . import _native
 from . import _structure as structure
 from . import _torch_private as private
 from ._block import Block, Lookup
-from ._hf.save import save_within_budgets
 from ._origin import Origin
 from ._override import override
 from ._parameter import adopt
@@ -24,6 +23,7 @@ from ._ranks import order as ranks
 from ._ranks.ddp import refuse_ddp
 from ._ranks.sharding import Sharding
 from ._runtime import Runtime, find_record
+from ._save_pretrained import save_within_budgets
 from ._warnings import warn_of_other_optimizers
 from ._weight import Weight
 

@@ -14,9 +14,10 @@ import overspill as library
 from cli_support import overspill, result_of
 from overspill._cli.language_model import LanguageModel
 from overspill._hf.recomputing import recompute_activations
-from overspill._machine import cached_description, description, measure
+from overspill._machine import cached_description, description
 from overspill._machine.description import Machine
 from overspill._plan.planner import Planner, Request
+from overspill._probe import measure
 from support import llama, save_with_tokenizer
 
 ON_A_CPU = "--machine=laptop", "--device=cpu"

@@ -16,7 +16,7 @@ from torch.nn.modules import module as every_module
 import overspill
 from cli_support import overspill as command
 from cli_support import result_of
-from overspill._hf.neurons import SparseLayer
+from overspill._decoding.neurons import SparseLayer
 from overspill._pack import read_pack
 from pack_support import KINDS, pack_of, predictor_of, relu_model
 from support import DoubledProducts, assert_same_tangents, llama, save_with_tokenizer

@@ -10,10 +10,10 @@ import torch
 import transformers
 
 from .. import _interop as interop
-from .._hf import checkpoint
 from .._hf.chat_template import ChatTemplate
 from .._hf.fixed_time import AtFixedTime
 from .._hf.load import load
+from .._model_files import checkpoint
 from .._native import BudgetError, Error, FormatError
 from .._report import trace
 from .console import say

@@ -5,9 +5,9 @@ from typing import Any
 
 from .. import _interop as interop
 from .._machine.cache import Description
-from .._machine.measure import probe
 from .._native import format_bytes
 from .._plan.text import figure
+from .._probe.measure import probe
 from .console import say
 
 _MISSING = {

@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers
 
-from .._hf.checkpoint import first_line
+from .._model_files.checkpoint import first_line
 from .._native import FormatError
 from .console import say
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .. import _native
 from .. import _torch_private as private
-from .._hf.checkpoint import first_line
+from .._model_files.checkpoint import first_line
 from .._native import Call
 from .counter import ELEMENTWISE, Allocation, Counter, Stage
 from .stand_ins import as_on

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from .._model_files.checkpoint import first_line
 from .._native import Error, FormatError
-from .checkpoint import first_line
 
 CONFIG_NAME = "adapter_config.json"
 

@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from .._model_files.checkpoint import first_line
 from .._native import FormatError
-from .checkpoint import first_line
 from .prefix import shared_length
 
 _Messages = Sequence[dict[str, Any]]

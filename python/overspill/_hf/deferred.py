@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from .. import _torch_private as private
+from .._model_files.safetensors import Entry
 from .._native import FormatError
 from .._origin import Range, slice_ranges
-from .safetensors import Entry
 
 aten = torch.ops.aten
 _CPU = torch.device("cpu")

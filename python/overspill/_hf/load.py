@@ -11,16 +11,16 @@ from torch import nn
 
 from .. import _interop as interop
 from .. import _torch_private as private
+from .._decoding.decoder import Decoder
+from .._decoding.sparsity import Mode, settle_sparsity
+from .._model_files import checkpoint
+from .._model_files.safetensors import Entry
 from .._native import Error, FormatError
 from .._offload import attach, check_budgets
 from .._origin import Origin, Range
 from .._pack import Pack, check_source, is_pack, read_pack
 from .._structure import BlockChoice, offloadable_parameters
-from . import checkpoint
-from .decoding import Decoder
 from .deferred import DeferredTensor
-from .safetensors import Entry
-from .sparsity import Mode, settle_sparsity
 
 
 def load(

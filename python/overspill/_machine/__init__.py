@@ -1,4 +1,4 @@
-"""What a machine can do: measuring it, and reading descriptions of it."""
+"""Descriptions of what a machine can do."""
 
 from .cache import cached_description
 

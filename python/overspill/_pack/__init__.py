@@ -1,7 +1,4 @@
-"""Packs: a ReLU model's neurons as records, with predictors of which will fire.
-
-Only the reader is imported here, since loading a model depends on it and writing on loading.
-"""
+"""Packs: a ReLU model's neurons as records, with predictors of which will fire."""
 
 from .reading import Pack, PackedLayer, check_source, is_pack, read_pack
 

@@ -6,9 +6,9 @@ import typing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._hf.feed_forward import FeedForward
 from .._native import FormatError
 from . import files
+from .feed_forward import FeedForward
 from .layout import WINDOWS
 
 VERSION = 2

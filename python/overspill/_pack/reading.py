@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._hf.feed_forward import FeedForward
-from .._hf.safetensors import Entry
+from .._model_files.safetensors import Entry
 from .._native import FormatError
 from .._origin import Range
 from . import files, manifest
+from .feed_forward import FeedForward
 from .layout import (
     MANIFEST_NAME,
     SOURCE_NAME,

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from .._hf.safetensors import Entry
+from .._model_files.safetensors import Entry
 from .._native import FormatError
 from . import files
 from .manifest import Fingerprint, TensorMark, read_json

@@ -13,13 +13,13 @@ from torch import nn
 from .. import _interop as interop
 from .. import _native
 from .._counts.passes import Counts, count_pass
+from .._decoding.decoder import Decoder
+from .._decoding.experts import stack_names
 from .._hf import adapters
-from .._hf.checkpoint import first_line
 from .._hf.chunked_loss import chunked_loss
-from .._hf.decoding import Decoder
-from .._hf.experts import stack_names
 from .._hf.recomputing import recompute_activations
 from .._machine.description import Machine
+from .._model_files.checkpoint import first_line
 from .._native import FormatError
 from .._origin import Origin
 from .._structure import LEAST_TILE_BYTES, PAGE_BYTES, Parts, automatic_blocks, in_pages

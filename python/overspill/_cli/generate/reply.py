@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TextIO
 import torch
 import transformers
 
-from ..._hf.checkpoint import first_line
+from ..._model_files.checkpoint import first_line
 from ..._native import Error
 from ..._report import report
 from ..console import say

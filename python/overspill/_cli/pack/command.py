@@ -12,8 +12,8 @@ from ... import _interop as interop
 from ..._native import Error, format_bytes
 from ..._pack import Pack, PackedLayer, is_pack
 from ..._pack.layout import WINDOWS
-from ..._pack.samples import count_tokens
-from ..._pack.writing import DEFAULT_RECALL, Budgets, packable_skeleton, write_pack
+from ..._packing.samples import count_tokens
+from ..._packing.writing import DEFAULT_RECALL, Budgets, packable_skeleton, write_pack
 from ..console import counting, say
 from ..language_model import naming_the_remedy_for_memory
 from ..train.lock import holding

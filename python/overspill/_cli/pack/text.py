@@ -10,7 +10,7 @@ import transformers
 
 from ..._hf.chat_template import ChatTemplate
 from ..._native import FormatError
-from ..._pack.samples import FEWEST_SAMPLES, Sample, count_tokens
+from ..._packing.samples import FEWEST_SAMPLES, Sample, count_tokens
 from ..console import say
 from ..data.encoding import Encoder, unmarked
 from ..data.examples import Conversation, Document, Example, is_answer

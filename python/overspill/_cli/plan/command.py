@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from ... import _interop as interop
-from ..._machine import description, measure
+from ..._machine import description
 from ..._machine.description import Machine
 from ..._native import Error, StorageError
 from ..._plan import picture
 from ..._plan.plan import Plan, make_plan, smallest_hiding_batch
 from ..._plan.planner import Planner, Request
 from ..._plan.text import describe
+from ..._probe import measure
 from ..console import say
 from ..extras import require
 from ..language_model import LanguageModel

@@ -9,12 +9,12 @@ import torch
 
 from ... import _interop as interop
 from ... import _native
-from ..._machine import measure
 from ..._machine.description import Machine
 from ..._native import BudgetError, StorageError, format_bytes
 from ..._plan.plan import make_plan
 from ..._plan.planner import Planner, Request
 from ..._plan.text import describe, duration
+from ..._probe import measure
 from ..console import say
 from . import folder, space
 from .micro_batch import most_rows

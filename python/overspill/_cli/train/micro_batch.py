@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..._hf.chunked_loss import CHUNK_LOGITS
-from ..._machine import measure
+from ..._probe import measure
 from ..._ranks import roles
 from ..._report import report
 from ..console import say

@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from .layout import DataFiles
+from .._pack.layout import DataFiles
 from .records import Slot, read_records
 
 

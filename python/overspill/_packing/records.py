@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from .. import _native
-from .._hf.feed_forward import FeedForward
-from . import files
-from .layout import DataFiles, Shape
-from .manifest import damaged
+from .._pack import files
+from .._pack.feed_forward import FeedForward
+from .._pack.layout import DataFiles, Shape
+from .._pack.manifest import damaged
 
 
 class Slot(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 
 from .._native import Error, FormatError
 from .._pack import Pack
-from .feed_forward import relu_layers, why_not_sparse
+from .._pack.feed_forward import relu_layers, why_not_sparse
 
 Mode = Literal["off", "exact", "predicted"]
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._native import FormatError, StorageError, format_bytes
+from .._pack import files, manifest
+from .._pack.layout import MANIFEST_NAME, SOURCE_NAME, UNFINISHED_NAME, WEIGHTS_FILE, DataFiles
+from .._pack.manifest import LayerEntry, Manifest
+from .._pack.reading import read_contents
+from .._pack.source import Source
 from .._sync import sync
-from . import files, manifest
-from .layout import MANIFEST_NAME, SOURCE_NAME, UNFINISHED_NAME, WEIGHTS_FILE, DataFiles
-from .manifest import LayerEntry, Manifest
-from .reading import read_contents
-from .source import Source
 
 _DATA_FILE = re.compile(rf"(?:{'|'.join(DataFiles._fields)})-([0-9a-f]{{8}})\.bin")
 

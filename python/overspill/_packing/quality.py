@@ -2,9 +2,9 @@
 
 import torch
 
+from .._pack.layout import WINDOWS
+from .._pack.manifest import Quality
 from .capture import Inputs
-from .layout import WINDOWS
-from .manifest import Quality
 from .neurons import Neurons
 from .predictor import Predictor
 

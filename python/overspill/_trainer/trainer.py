@@ -4,9 +4,9 @@ from typing import Any
 
 from .._adamw import AdamW
 from .._native import Error
+from .checkpoints import CheckpointingTrainer
 from .deepspeed_trainer import ConfigurableTrainer
-from .trainer_checkpoints import CheckpointingTrainer
-from .trainer_ranks import ShardingTrainer
+from .ranks import ShardingTrainer
 
 
 class Trainer(ConfigurableTrainer, CheckpointingTrainer, ShardingTrainer):

@@ -13,8 +13,8 @@ import torch
 
 from .. import _interop as interop
 from .. import _native
-from .cache import VERSION, Description, cached_description, keep
-from .precision import has_fast_bf16
+from .._machine.cache import VERSION, Description, cached_description, keep
+from .._machine.precision import has_fast_bf16
 from .processor import Effort, Processor
 
 _MIB = 2**20

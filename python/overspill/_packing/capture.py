@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from .._hf.feed_forward import FeedForward
 from .._native import FormatError
-from . import files
-from .layout import Shape
+from .._pack import files
+from .._pack.feed_forward import FeedForward
+from .._pack.layout import Shape
 from .samples import Sample
 
 BATCH_ROWS = 256

@@ -14,24 +14,25 @@ import torch
 from transformers.utils import cached_file
 
 from .. import _interop as interop
-from .._hf import checkpoint
-from .._hf.decoding import Decoder
-from .._hf.feed_forward import relu_layers, why_not_sparse
+from .._decoding.decoder import Decoder
 from .._hf.load import load, skeleton_of
+from .._model_files import checkpoint
 from .._native import BudgetError, Error, FormatError, StorageError, format_bytes, parse_bytes
 from .._offload import check_budgets
-from . import files, predictor
+from .._pack import files
+from .._pack.feed_forward import relu_layers, why_not_sparse
+from .._pack.layout import DataFiles, padded
+from .._pack.manifest import LayerEntry, Manifest
+from .._pack.reading import Pack, read_layers, read_pack
+from .._pack.source import Source, difference, fingerprint
+from . import predictor
 from .capture import Inputs, capture
 from .copies import read_copies
 from .folder import Draft, check_destination
-from .layout import DataFiles, padded
-from .manifest import LayerEntry, Manifest
 from .neurons import Neurons
 from .quality import measure
-from .reading import Pack, read_layers, read_pack
 from .records import Slot, read_records, slots_of, write_records
 from .samples import Calibration, Sample, count_tokens
-from .source import Source, difference, fingerprint
 
 DEFAULT_RECALL = 0.97
 # Given a stage's name and the steps that are left of it, yields those as it shows progress.

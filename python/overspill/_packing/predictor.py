@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from .._pack.layout import Shape
 from .capture import BATCH_ROWS, Inputs
-from .layout import Shape
 from .neurons import Neurons
 from .samples import Splits
 

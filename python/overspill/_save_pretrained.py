@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._native import StorageError
-from .._override import override
-from .._pack import is_pack
-from .._weight import Weight, weight_behind
+from ._native import StorageError
+from ._override import override
+from ._pack import is_pack
+from ._weight import Weight, weight_behind
 
 _MOST_SHARD_BYTES = 2 * 10**9
 

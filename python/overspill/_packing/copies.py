@@ -4,7 +4,7 @@ from pathlib import Path
 
 from transformers.utils import cached_file
 
-from .._hf.checkpoint import first_line
+from .._model_files.checkpoint import first_line
 from .._native import FormatError
 
 _NAMES = (
