@@ -256,7 +256,9 @@ def test_an_interrupted_pack_goes_on_and_loses_nothing(tmp_path, monkeypatch):
         except StorageError as error:
             assert "No space left" in str(error)
             assert contents_of(read_pack(tmp_path / "pack")) == earlier
-    assert failures + 1 == len(steps) == len(set(steps)) > 6
+    *made, first_check, second_check = steps
+    assert failures + 1 == len(made) == len(set(made)) > 6
+    assert [first_check, second_check] == [("Checking records", 0), ("Checking records", 1)]
     assert contents_of(pack) == whole
     assert len(list((tmp_path / "pack").iterdir())) == 7  # Nothing is left over.
 
@@ -276,9 +278,13 @@ def test_an_unfinished_pack_is_not_taken_for_a_whole_one(tmp_path, monkeypatch):
     with pytest.raises(FormatError, match="unfinished"):
         read_pack(tmp_path / "pack")
     left = []
-    pack = pack_of(model, tmp_path, track=lambda _, steps: left.extend(steps) or iter(steps))
-    assert_holds_the_weights(pack, model)
-    assert left == []
+
+    def track(stage, steps):
+        left.extend((stage, step) for step in steps)
+        return iter(steps)
+
+    assert_holds_the_weights(pack_of(model, tmp_path, track=track), model)
+    assert left == [("Checking records", 0)]
 
 
 def test_a_model_or_another_pack_is_not_written_over(stored):

@@ -132,7 +132,7 @@ class _Packing:
             own, predictors = map(interop.dtype_name, (dtype, slots[0].shape.predictor_dtype))
             progress = draft.progress
             contents = Manifest(progress.tag, own, predictors, progress.layers, sums, weights)
-            _verify(contents, slots, draft.data)
+            self._verify(contents, slots, draft.data)
         draft.commit(contents, self._source, copies)
 
     def _capture(self, model: Any, slots: list[Slot], inputs: list[Inputs], draft: Draft) -> None:
@@ -173,6 +173,13 @@ class _Packing:
         )
         draft.note(progress._replace(layers=[*progress.layers, entry]))
 
+    def _verify(self, contents: Manifest, slots: list[Slot], data: DataFiles) -> None:
+        """An earlier run may have written much of it, and the commit removes any earlier pack."""
+        read_layers(contents, data)
+        for index in self._track("Checking records", range(len(slots))):
+            for _ in read_records(slots[index], data):
+                pass
+
     def _most_bytes(self, slot: Slot) -> int:
         shape = slot.shape
         stored = shape.records_bytes + shape.table_bytes
@@ -212,14 +219,6 @@ def _biases(model: Any, slot: Slot) -> torch.Tensor:
         if (bias := model.get_submodule(path).bias) is not None:
             row.copy_(bias.detach())
     return biases
-
-
-def _verify(contents: Manifest, slots: list[Slot], data: DataFiles) -> None:
-    """An earlier run may have written much of it, and the commit removes any earlier pack."""
-    read_layers(contents, data)
-    for slot in slots:
-        for _ in read_records(slot, data):
-            pass
 
 
 @contextlib.contextmanager
