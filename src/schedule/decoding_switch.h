@@ -1,18 +1,20 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 
 namespace overspill {
 
 // Says when an engine should be arranged for decoding: from the start, and again after some passes
-// without gradients. Each switch moves weights, so the wait doubles when decoding did not last.
+// without gradients. Each switch moves weights, so the wait doubles, up to a limit, when decoding
+// did not last.
 class DecodingSwitch {
  public:
   [[nodiscard]] bool is_on() const { return is_on_; }
 
   // Something needs gradients, or whole weights.
   void interrupt() {
-    if (is_on_) wait_ = passes_ < kLastingPasses ? 2 * wait_ + 1 : 1;
+    if (is_on_) wait_ = passes_ < kLastingPasses ? std::min(2 * wait_ + 1, kLongestWait) : 1;
     is_on_ = false;
     passes_ = 0;
   }
@@ -26,6 +28,7 @@ class DecodingSwitch {
 
  private:
   static constexpr std::size_t kLastingPasses = 8;
+  static constexpr std::size_t kLongestWait = 31;
 
   bool is_on_ = true;
   std::size_t passes_ = 0;  // Since the last switch or interruption.
