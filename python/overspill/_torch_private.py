@@ -176,21 +176,13 @@ def takes_derivatives() -> bool:
 
 
 def operators_are_stock() -> bool:
-    """False under a mode, tracer or patch, which would miss work that the engine does itself."""
+    """False under a mode, a tracer or a patched `linear`, which would miss the engine's work."""
     function_modes = torch.overrides._get_current_function_mode_stack()
     return (
         all(isinstance(mode, _device.DeviceContext) for mode in function_modes)
         and not (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
         and functional.linear is stock_linear
-        and _is_defined_in(torch.nn.modules.linear, torch.nn.Linear.forward)
-        and _is_defined_in(functional, functional.relu)
-        and _is_defined_in(functional, functional.dropout)
     )
-
-
-def _is_defined_in(module: object, function: object) -> bool:
-    """`functools.wraps` copies a function's names, but not this."""
-    return getattr(function, "__globals__", None) is vars(module)
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:

@@ -221,6 +221,15 @@ def test_a_mode_sees_the_products_of_experts(tmp_path):
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
 
 
+def test_a_patch_of_what_experts_do_not_call_leaves_them_cached(tmp_path, monkeypatch):
+    saved(tmp_path, "mixtral", MIXTURES["mixtral"], "cpu")
+    monkeypatch.setattr(torch.nn.functional, "dropout", lambda values, *_, **__: values)
+    model = overspill.load(tmp_path / "mixtral", **budgets("cpu"))
+    passes, before = record_routing(model), moved(model)
+    generate(model, prompts("cpu"))
+    assert moved(model) - before <= 1.5 * EXPERT_BYTES * sum(map(len, passes))
+
+
 def test_every_budget_above_one_that_loads_does_too(tmp_path):
     sizes = {"vocab_size": 16000, "intermediate_size": 512, "num_hidden_layers": 1}
     saved(tmp_path, "mixtral", MIXTURES["mixtral"] | sizes | {"num_local_experts": 2}, "cpu")

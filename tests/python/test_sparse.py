@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import shutil
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -24,6 +25,8 @@ from support import DoubledProducts, assert_same_tangents, llama, save_with_toke
 SIZES = {"width": 64, "neurons": 512, "layers": 4}
 STORED = Path(__file__).parent / "packs"
 
+runs_whole = pytest.mark.filterwarnings("ignore:.* cannot use the pack")
+
 
 @pytest.fixture(scope="module")
 def packed(tmp_path_factory):
@@ -41,6 +44,14 @@ def packed(tmp_path_factory):
         return made[kind]
 
     return folder_for
+
+
+@pytest.fixture
+def applied(monkeypatch):
+    """Counts the layers' calls that the pack serves."""
+    apply = mock.create_autospec(SparseLayer._apply_neurons, side_effect=SparseLayer._apply_neurons)
+    monkeypatch.setattr(SparseLayer, "_apply_neurons", apply)
+    return apply
 
 
 def plain_model(folder, device):
@@ -120,6 +131,7 @@ def test_records_are_read_once_for_a_long_prompt_and_not_again_while_they_fit(pa
 
 
 @pytest.mark.parametrize("change", ["edit", "replace", "adapt", "hook", "wrap"])
+@runs_whole
 def test_a_changed_layer_is_not_served_from_the_pack(change, packed):
     models = [
         load(packed("llama"), "cpu", "exact", ram="2MiB"),
@@ -145,6 +157,7 @@ def test_a_changed_layer_is_not_served_from_the_pack(change, packed):
 
 
 @pytest.mark.parametrize("change", ["edit", "replace", "remove"])
+@runs_whole
 def test_a_predictor_is_not_used_once_the_bias_that_it_learnt_has_changed(change, packed):
     models = load(packed("opt"), "cpu", "predicted", ram="2MiB"), plain_model(packed("opt"), "cpu")
     logits_of(models[0])
@@ -157,6 +170,7 @@ def test_a_predictor_is_not_used_once_the_bias_that_it_learnt_has_changed(change
 
 
 @pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook"])
+@runs_whole
 def test_hooks_on_every_module_are_obeyed(kind, packed):
     def double_the_relu(module, args, *outputs):
         return 2 * (*outputs, *args)[0] if isinstance(module, torch.nn.ReLU) else None
@@ -198,6 +212,7 @@ FORMULAS = {
 
 @pytest.mark.parametrize("formula", FORMULAS)
 @pytest.mark.parametrize("mode", ["exact", "predicted"])
+@runs_whole
 def test_a_layer_that_computes_something_else_runs_whole(
     formula, mode, packed, monkeypatch, device
 ):
@@ -211,6 +226,7 @@ def test_a_layer_that_computes_something_else_runs_whole(
 @pytest.mark.parametrize(
     "change", ["kept relu", "class", "Linear", "linear", "relu", "function mode", "dispatch mode"]
 )
+@runs_whole
 def test_other_code_for_a_layers_parts_is_obeyed(change, packed, monkeypatch):
     models = load(packed("opt"), "cpu", "predicted", ram="2MiB"), plain_model(packed("opt"), "cpu")
     before = logits_of(models[1])
@@ -233,6 +249,7 @@ def test_other_code_for_a_layers_parts_is_obeyed(change, packed, monkeypatch):
 
 @pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("mode", ["exact", "predicted"])
+@runs_whole
 def test_hooks_inside_a_layer_get_its_true_values(mode, grad_mode, packed):
     def seen_in(model):
         layer, seen = model.model.decoder.layers[0], []
@@ -253,9 +270,7 @@ def test_hooks_inside_a_layer_get_its_true_values(mode, grad_mode, packed):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("setting", ["inference", "autocast", "default device"])
-def test_the_pack_is_used_in_common_settings(kind, setting, packed, device, monkeypatch):
-    apply = mock.create_autospec(SparseLayer._apply_neurons, side_effect=SparseLayer._apply_neurons)
-    monkeypatch.setattr(SparseLayer, "_apply_neurons", apply)
+def test_the_pack_is_used_in_common_settings(kind, setting, packed, device, applied):
     model, plain = load(packed(kind), device, "exact"), plain_model(packed(kind), device)
     tokens = torch.arange(3, 12, device=device)[None]
     arguments = {"decoder_input_ids": tokens} if "t5" in kind else {}
@@ -266,11 +281,121 @@ def test_the_pack_is_used_in_common_settings(kind, setting, packed, device, monk
     }
     with torch.no_grad(), settings[setting]:
         actual, expected = (each(tokens, **arguments).logits for each in (model, plain))
-    assert apply.call_count == SIZES["layers"]
+    assert applied.call_count == SIZES["layers"]
     rounding = 0.03 if setting == "autocast" else 1e-5
     torch.testing.assert_close(
         actual, expected, rtol=0, atol=rounding * expected.abs().max().item()
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16])
+def test_t5_in_16_bits_uses_the_pack(dtype, autocast, applied, tmp_path):
+    torch.manual_seed(0)
+    pack_of(relu_model("t5"), tmp_path, dtype=dtype)
+    model = load(tmp_path, "cpu", "exact", dtype=dtype)
+    plain = hf.T5ForConditionalGeneration.from_pretrained(tmp_path / "model", dtype=dtype)
+    tokens = torch.arange(3, 12)[None]
+    with torch.no_grad(), torch.autocast("cpu", autocast, autocast is not None):
+        actual, expected = (m(tokens, decoder_input_ids=tokens).logits for m in (model, plain))
+    assert applied.call_count == 2
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0.03 * expected.abs().max().item())
+
+
+@torch.no_grad()
+def test_a_nan_in_one_row_stays_there_and_the_pack_is_used(packed, applied):
+    models = load(packed("llama"), "cpu", "exact"), plain_model(packed("llama"), "cpu")
+    inputs = torch.randn(3, 64)
+    inputs[1, 5] = torch.nan
+    torch.testing.assert_close(*(m.model.layers[0].mlp(inputs) for m in models), equal_nan=True)
+    assert applied.call_count == 1
+
+
+def through_data(values):
+    buffer = torch.empty(0)
+    buffer.data = values
+    return buffer
+
+
+UNANNOUNCED_USES = {
+    "tensor": torch.tensor,
+    "as_tensor": lambda values: torch.as_tensor(values, dtype=torch.float64).float(),
+    "asarray": lambda values: torch.asarray(values, copy=True),
+    "new_tensor": torch.ones(1).new_tensor,
+    "Tensor": torch.Tensor,
+    "data": through_data,
+    "vmap": torch.vmap(torch.tanh),
+}
+
+
+@pytest.mark.parametrize("use", UNANNOUNCED_USES.values(), ids=UNANNOUNCED_USES)
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@runs_whole
+@torch.no_grad()
+def test_a_use_that_pytorch_does_not_announce_is_right_or_refused(use, packed, monkeypatch):
+    models = load(packed("llama"), "cpu", "exact"), plain_model(packed("llama"), "cpu")
+    layers, inputs = [each.model.layers[0].mlp for each in models], torch.randn(3, 64)
+    hooks = [each.act_fn.register_forward_hook(lambda _, args, out: use(out)) for each in layers]
+    torch.testing.assert_close(*(each(inputs) for each in layers))
+    for hook in hooks:
+        hook.remove()
+    monkeypatch.setattr(type(layers[0]), "forward", lambda m, x: use(m.gate_proj(x)) + 1)
+    with pytest.raises(RuntimeError, match=r"Call \.clone\(\) on them first"):
+        layers[0](inputs)
+    monkeypatch.setattr(type(layers[0]), "forward", lambda m, x: use(m.gate_proj(x).clone()) + 1)
+    torch.testing.assert_close(*(each(inputs) for each in layers))
+
+
+@pytest.mark.parametrize("first_is_cast", [False, True])
+@runs_whole
+@torch.no_grad()
+def test_a_value_has_the_autocast_of_where_it_was_made(first_is_cast, packed, monkeypatch):
+    def forward(layer, inputs):
+        with torch.autocast("cpu", enabled=first_is_cast):
+            values = layer.gate_proj(inputs)
+        with torch.autocast("cpu", enabled=not first_is_cast):
+            return values + 1
+
+    models = load(packed("llama"), "cpu", "exact"), plain_model(packed("llama"), "cpu")
+    monkeypatch.setattr(type(models[1].model.layers[0].mlp), "forward", forward)
+    inputs = torch.randn(3, 64)
+    torch.testing.assert_close(*(each.model.layers[0].mlp(inputs) for each in models))
+
+
+@pytest.mark.parametrize("cause", ["a hook", "a patch", "something other"])
+@torch.no_grad()
+def test_a_layer_that_cannot_use_the_pack_is_named_once(cause, packed, monkeypatch):
+    model = load(packed("llama"), "cpu", "exact", ram="2MiB")
+    layer = model.model.layers[0].mlp
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        logits_of(model)
+        with torch.enable_grad():
+            model(torch.tensor([[3]]))
+        logits_of(model)
+        assert not [each for each in caught if "the pack" in str(each.message)]
+        if cause == "a hook":
+            layer.act_fn.register_forward_hook(lambda *_: None)
+        elif cause == "a patch":
+            monkeypatch.setattr(functional, "relu", lambda x, inplace: x.clamp(min=0))
+        else:
+            monkeypatch.setattr(type(layer), "forward", FORMULAS["squared"])
+        logits_of(model)
+    [text] = [str(each.message) for each in caught if "the pack" in str(each.message)]
+    assert text.startswith("model.layers.0.mlp cannot use") and cause in text
+
+
+@runs_whole
+@torch.no_grad()
+def test_the_pack_is_soon_used_again_however_long_a_hook_was_there(packed, applied):
+    model, token = load(packed("llama"), "cpu", "exact", ram="2MiB"), torch.tensor([[3]])
+    with model.model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: None):
+        for _ in range(130):
+            model(token)
+    assert applied.call_count == 0
+    for _ in range(32):
+        model(token)
+    assert applied.call_count >= SIZES["layers"]
 
 
 def test_forward_mode_derivatives_are_the_models(packed):

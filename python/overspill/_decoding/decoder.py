@@ -14,7 +14,7 @@ from .._pack import Pack, PackedLayer
 from .._runtime import Runtime
 from .._structure import Parts
 from .experts import RoutedExperts, stack_names
-from .neurons import Predictor, SparseLayer
+from .neurons import Predictor, SparseLayer, WholeLayerWarning
 from .products import take_over_products
 from .sparsity import Sparsity
 
@@ -59,9 +59,10 @@ class Decoder:
             override(module, "forward", RoutedExperts(module, names, runtime, table, turn))
         if self._packed and runtime.device.type == "cpu":
             take_over_products(self._model)
+        warning = WholeLayerWarning()
         for table, (layer, first) in enumerate(self._packed, len(self._routed)):
             predictor = None if first is None else Predictor(runtime, first, layer)
-            SparseLayer(self._model, layer, runtime, table, predictor)
+            SparseLayer(self._model, layer, runtime, table, predictor, warning)
 
     def _expert_tables(self, weights: "_Weights") -> list[RecordTable]:
         tables = []

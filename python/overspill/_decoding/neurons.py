@@ -5,6 +5,7 @@ postpone their work. The last does all of it if it is handed just what the pack 
 """
 
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -19,8 +20,8 @@ from .._native import Access
 from .._override import override
 from .._pack import PackedLayer
 from .._runtime import Runtime
-from .postponed import LayerCall, Postponed, Stage
-from .products import are_few_vectors, multiply_vectors
+from .postponed import LayerCall, Postponed, Stage, autocast_dtype
+from .products import are_few_vectors, is_defined_in, multiply_vectors
 
 # The kernel reads the matrix for each. With many more, widening it once for PyTorch is the faster.
 _MOST_TOKENS_FOR_VECTOR_PRODUCTS = 32
@@ -56,9 +57,26 @@ class Predictor:
         return interop.as_tensor(memory, self._layouts[part])
 
 
+class WholeLayerWarning:
+    """Given once for a model."""
+
+    def __init__(self) -> None:
+        self._is_given = False
+
+    def give(self, layer: str, cause: str) -> None:
+        if not self._is_given:
+            self._is_given = True
+            text = (
+                f"{layer} cannot use the pack, because {cause}. While that lasts, the model's "
+                "feed-forward layers are read whole, which is right but slower."
+            )
+            warnings.warn_explicit(text, UserWarning, "overspill", 0)
+
+
 class _Current(threading.local):
     call: LayerCall | None = None  # Set while this thread is in the layer, and may use the pack.
     first: Callable[..., Any]  # The first matrix's own forward method.
+    followed_formula = False
 
 
 class SparseLayer:
@@ -69,11 +87,14 @@ class SparseLayer:
         runtime: Runtime,
         table: int,
         predictor: Predictor | None,
+        warning: WholeLayerWarning,
     ) -> None:
         """Wraps the forward methods of the layer's modules."""
         self._runtime = runtime
         self._table = table
         self._predictor = predictor
+        self._warning = warning
+        self._name = layer.name
         self._neurons = layer.neurons
         self._last_stage = Stage.FIRING if layer.up is None else Stage.GATED
         self._current = _Current()
@@ -98,20 +119,27 @@ class SparseLayer:
         """An adapter, a hook or a new weight would be passed over. The engine watches values."""
         linears = self._linears(parent)
         now = _identity_of(linears)
+        between = (each for each in parent.children() if isinstance(each, nn.ReLU | nn.Dropout))
         return (
             len(now) == len(self._as_loaded)
             and all(each is then() for each, then in zip(now, self._as_loaded, strict=True))
             and all(type(each).forward is nn.Linear.forward for each in linears)
-            and not any(map(private.has_hooks, linears))
+            and not any(map(private.has_hooks, (*linears, *between)))
         )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _whole(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         parent, call, outer = self._parent(), LayerCall(), vars(self._current).copy()
-        is_sparse = parent is not None and not parent.training and self._is_as_packed(parent)
-        self._current.call = call if is_sparse else None
+        is_evaluating = parent is not None and not parent.training
+        is_as_packed = parent is not None and is_evaluating and self._is_as_packed(parent)
+        self._current.call = call if is_as_packed else None
+        self._current.followed_formula = False
         try:
             result = forward(*args, **kwargs)
+            if is_evaluating and not (
+                self._current.followed_formula or private.takes_derivatives()
+            ):
+                self._warning.give(self._name, _why_whole(is_as_packed))
         finally:
             vars(self._current).clear()
             vars(self._current).update(outer)
@@ -136,14 +164,11 @@ class SparseLayer:
     def _down(self, forward: Callable[..., Any], /, input: torch.Tensor) -> Any:
         if not isinstance(input, Postponed):
             return forward(input)
-        if (
-            input.call is self._current.call
-            and input.stage is self._last_stage
-            and _is_plain()
+        if input.call is self._current.call and input.stage is self._last_stage and _is_plain():
+            self._current.followed_formula = True
             # Asked only now, since fetching the layer's block may have moved the weights.
-            and self._runtime.engine.reads_records(self._table)
-        ):
-            return self._apply_neurons(input.inputs).to(_product_dtype(input))
+            if self._runtime.engine.reads_records(self._table):
+                return self._apply_neurons(input.inputs).to(_product_dtype(input))
         input.call.compute_all()
         return forward(input)
 
@@ -179,12 +204,25 @@ class SparseLayer:
 
 
 def _is_plain() -> bool:
-    return not private.takes_derivatives() and private.operators_are_stock()
+    return (
+        not private.takes_derivatives()
+        and private.operators_are_stock()
+        and is_defined_in(nn.modules.linear, nn.Linear.forward)
+        and is_defined_in(functional, functional.relu)
+        and is_defined_in(functional, functional.dropout)
+    )
+
+
+def _why_whole(is_as_packed: bool) -> str:
+    if not _is_plain():
+        return "it runs under a PyTorch mode, or a patch of linear, relu or dropout"
+    if not is_as_packed:
+        return "it has an adapter, a hook or a replaced part"
+    return "its code does something other than the pack's formula"
 
 
 def _product_dtype(inputs: torch.Tensor) -> torch.dtype:
-    kind = inputs.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else inputs.dtype
+    return autocast_dtype(inputs) or inputs.dtype
 
 
 def _identity_of(modules: list[nn.Module]) -> list[Any]:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import enum
-import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.nn import functional
@@ -16,6 +15,10 @@ from .. import _torch_private as private
 _METADATA = frozenset({"device", "dim", "dtype", "ndim", "numel", "shape", "size"})
 _RELUS = functional.relu, torch.relu, torch.Tensor.relu
 _PRODUCTS = torch.mul, torch.Tensor.mul, torch.Tensor.__mul__
+_NOT_COMPUTED = (
+    "overspill computes the values inside a sparse layer only when they are used, and cannot see "
+    "this use. Call .clone() on them first, or load the model with sparse='off'."
+)
 
 
 class Stage(enum.Enum):
@@ -32,6 +35,7 @@ class Postponed(torch.Tensor):
     stage: Stage
     inputs: torch.Tensor  # The x of its stage.
     compute: Callable[[], torch.Tensor]
+    autocast: torch.dtype | None  # What was in force when it was asked for.
 
     @classmethod
     def __torch_function__(
@@ -66,13 +70,17 @@ class Postponed(torch.Tensor):
             stage = Stage.FIRING
         elif function in _PRODUCTS and self._is_gated_by(other):
             stage = Stage.GATED
-        elif function is torch.Tensor.to and other is torch.float32 and dtype != other:
-            stage, dtype = self.stage, other  # T5 keeps its last matrix in fp32.
+        elif function is torch.Tensor.to and self._is_models_dtype(other):
+            stage, dtype = self.stage, other
         else:
             return None
         return self.call.postpone(
             stage, self.inputs, self.shape, dtype, lambda: function(self, *others, **kwargs)
         )
+
+    def _is_models_dtype(self, other: Any) -> TypeGuard[torch.dtype]:
+        """T5 casts to that of its last matrix, which it may keep in fp32."""
+        return other is not self.dtype and (other is torch.float32 or other is self.inputs.dtype)
 
     def _is_gated_by(self, other: Any) -> bool:
         return (
@@ -80,8 +88,20 @@ class Postponed(torch.Tensor):
             and other.call is self.call
             and other.dtype == self.dtype
             and {self.stage, other.stage} == {Stage.FIRING, Stage.UP}
-            and torch.equal(self.inputs, other.inputs)
+            and _are_same(self.inputs, other.inputs)
         )
+
+
+def _are_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """By value, since a change through `.data` or in inference mode leaves no other trace."""
+    return (one.shape, one.dtype) == (other.shape, other.dtype) and (
+        torch.equal(one, other) or torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
+    )
+
+
+def autocast_dtype(inputs: torch.Tensor) -> torch.dtype | None:
+    kind = inputs.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 class LayerCall:
@@ -98,10 +118,11 @@ class LayerCall:
         dtype: torch.dtype,
         compute: Callable[[], torch.Tensor],
     ) -> Postponed:
-        # Code that reaches past PyTorch's functions finds nothing that looks like a result.
-        blank = inputs.new_full((), math.nan, dtype=dtype).expand(shape)
-        value = private.make_subclass(Postponed, blank)
+        value = private.make_subclass(Postponed, inputs.new_empty((), dtype=dtype).expand(shape))
+        # Some functions, such as `torch.tensor`, do not ask `__torch_function__`.
+        private.forbid_memory_access(value, _NOT_COMPUTED)
         value.call, value.stage, value.inputs, value.compute = self, stage, inputs, compute
+        value.autocast = autocast_dtype(inputs)
         self._values.append(weakref.ref(value))
         return value
 
@@ -109,7 +130,11 @@ class LayerCall:
         """All that are still held, in order, since the caller may go on to change one in place."""
         while self._values:
             if (value := self._values[0]()) is not None:
-                with torch.inference_mode(private.is_inference(value)), torch.no_grad():
+                with (
+                    torch.inference_mode(private.is_inference(value)),
+                    torch.no_grad(),
+                    torch.autocast(value.device.type, value.autocast, value.autocast is not None),
+                ):
                     private.set_data(value, value.compute())
                 vars(value).clear()
                 value.__class__ = torch.Tensor  # type: ignore[assignment]

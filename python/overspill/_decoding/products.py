@@ -19,6 +19,11 @@ from .._override import override
 from .._runtime import find_record
 
 
+def is_defined_in(module: object, function: object) -> bool:
+    """False for a patch: `functools.wraps` copies a function's names, but not its globals."""
+    return getattr(function, "__globals__", None) is vars(module)
+
+
 def are_few_vectors(inputs: torch.Tensor, columns: int, most: int) -> bool:
     return (
         type(inputs) is torch.Tensor
@@ -75,6 +80,7 @@ class _Linear:
             and are_few_vectors(input, like.shape[1], most=1)
             and input.dtype == like.dtype
             and record.runtime.device.type == "cpu"
+            and is_defined_in(nn.modules.linear, nn.Linear.forward)
         ):
             return forward(input)
         if record.open_blocks == 0:
