@@ -82,7 +82,14 @@ PUBLISHED = {
     ),
     "ResNet": (
         hf.ResNetForImageClassification,
-        {"embedding_size": 16, "hidden_sizes": [32, 48], "depths": [4, 4], "layer_type": "basic"},
+        {
+            "embedding_size": 16,
+            "hidden_sizes": [32, 48],
+            "depths": [4, 4],
+            "layer_type": "basic",
+            # Rounding can flip a ReLU, and then even PyTorch's own two AdamW kernels disagree.
+            "hidden_act": "silu",
+        },
         image_loss,
     ),
 }
