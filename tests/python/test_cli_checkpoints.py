@@ -1,5 +1,6 @@
 """`overspill train` is stopped, killed and resumed, and ends as if it never had been."""
 
+import contextlib
 import datetime
 import json
 import os
@@ -66,7 +67,9 @@ def stop_in_step(step, *flags, number=signal.SIGINT):
             signal.raise_signal(number)
         append(self, at, values)
 
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as restore:
+        # The command leaves an ignored SIGHUP alone, and the tests may be under nohup.
+        restore.callback(signal.signal, number, signal.signal(number, lambda *_: None))
         patch.setattr(Metrics, "append", signalling)
         run = train(*flags)
     assert run.exit_code == 128 + number, run.stderr or run.exception
