@@ -76,7 +76,6 @@ class WholeLayerWarning:
 class _Current(threading.local):
     call: LayerCall | None = None  # Set while this thread is in the layer, and may use the pack.
     first: Callable[..., Any]  # The first matrix's own forward method.
-    followed_formula = False
 
 
 class SparseLayer:
@@ -133,16 +132,13 @@ class SparseLayer:
         is_evaluating = parent is not None and not parent.training
         is_as_packed = parent is not None and is_evaluating and self._is_as_packed(parent)
         self._current.call = call if is_as_packed else None
-        self._current.followed_formula = False
         try:
             result = forward(*args, **kwargs)
-            if is_evaluating and not (
-                self._current.followed_formula or private.takes_derivatives()
-            ):
-                self._warning.give(self._name, _why_whole(is_as_packed))
         finally:
             vars(self._current).clear()
             vars(self._current).update(outer)
+        if is_evaluating and not (call.followed_formula or private.takes_derivatives()):
+            self._warning.give(self._name, _why_whole(is_as_packed))
         call.compute_all()  # A hook may have kept some.
         return result
 
@@ -165,7 +161,7 @@ class SparseLayer:
         if not isinstance(input, Postponed):
             return forward(input)
         if input.call is self._current.call and input.stage is self._last_stage and _is_plain():
-            self._current.followed_formula = True
+            input.call.followed_formula = True
             # Asked only now, since fetching the layer's block may have moved the weights.
             if self._runtime.engine.reads_records(self._table):
                 return self._apply_neurons(input.inputs).to(_product_dtype(input))

@@ -108,6 +108,7 @@ class LayerCall:
     """The postponed values of one call of a layer."""
 
     def __init__(self) -> None:
+        self.followed_formula = False  # The last matrix was handed what the pack stands for.
         self._values: list[weakref.ref[Postponed]] = []
 
     def postpone(
