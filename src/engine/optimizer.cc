@@ -76,6 +76,7 @@ void Engine::step(std::span<const ParameterStep> steps, Stream stream) {
       update.weight = Place::of(step.weight);
       update.gradient = Place::of(step.gradient);
     }
+    store.mark_spent(parameter.gradient);
     impl_->tiers.updater().submit(std::move(update));
     parameter.has_moments = parameter.has_master_extra = true;
   }

@@ -28,6 +28,7 @@ struct Extent {
   std::optional<std::uint64_t> scratch_offset;
   bool source_current = false;
   bool defined = false;  // False while nobody cares what it holds.
+  bool spent = false;    // What it holds is loaded on demand, and never ahead.
 
   std::byte* slot = nullptr;
   Place::Kind slot_kind = Place::Kind::kAligned;

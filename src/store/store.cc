@@ -55,7 +55,7 @@ std::vector<std::byte*> Store::acquire(std::span<const ExtentId> ids, bool write
     if (write) {
       ++extent.writers;
       extent.defined = true;
-      extent.source_current = false;
+      extent.source_current = extent.spent = false;
       extent.dirty = extent.slot_current = extent.slot != nullptr;
     }
     addresses.push_back(in_place(extent) ? extent.memory.data() : extent.slot);
@@ -145,6 +145,11 @@ void Store::discard(ExtentId id) {
   extents_[id].defined = false;
 }
 
+void Store::mark_spent(ExtentId id) {
+  const Lock lock(mutex_);
+  extents_[id].spent = true;
+}
+
 bool Store::leased(ExtentId id) const {
   const Lock lock(mutex_);
   return extents_[id].leases > extents_[id].releasing;
@@ -190,6 +195,7 @@ void Store::fetch_wanted() {
     Extent& extent = extents_[id];
     if (in_place(extent) || extent.load_error) continue;
     if (extent.reserved || (extent.slot == nullptr && !find_slot(id))) return;
+    if (extent.spent && extent.wanted_rank >= demanded_) continue;
     if (extent.defined && !extent.slot_current && !extent.loading) start_load(extent);
   }
 }

@@ -47,6 +47,8 @@ class Store {
   void prefetch(std::span<const ExtentId> upcoming);
   // Makes it undefined, so that it is neither loaded nor saved until it is next written.
   void discard(ExtentId id);
+  // Says that it will probably be discarded, so that it is not fetched ahead until next written.
+  void mark_spent(ExtentId id);
   [[nodiscard]] bool leased(ExtentId id) const;
   // Whether a slot is leased, which keeps the window as it is.
   [[nodiscard]] bool window_in_use() const;

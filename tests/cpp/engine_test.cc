@@ -108,6 +108,28 @@ TEST_F(Streaming, AStepReturnsBeforeItsUpdateAndAFetchWaitsOnlyForItsOwn) {
   EXPECT_NEAR(last_of(engine.fetch_block(19, {}).front()), 18.5, 1e-5);
 }
 
+TEST_F(Streaming, AGradientThatAStepHasUsedIsReadOnlyOnDemand) {
+  Engine engine = make(768 * kKiB);
+  std::vector<ParameterId> ids(kWeights);
+  std::iota(ids.begin(), ids.end(), 0);
+  engine.prepare_training(ids, true);
+  const std::vector<float> ones(kElements, 1);
+  std::vector<ParameterStep> steps;
+  for (const ParameterId id : ids) steps.push_back({id, {.step = 0}});
+  for (int count = 0; count < 2; ++count) {
+    for (const ParameterId id : ids) engine.clear_gradient(id);
+    for (const ParameterId id : ids) engine.accumulate_gradient(id, ones.data(), 0);
+    for (ParameterStep& step : steps) ++step.hyperparameters.step;
+    engine.step(steps, 0);
+    engine.synchronize();
+  }
+  // The forecast starts with this gradient, and the window has no other use.
+  const auto before = engine.report().moved_bytes["disk_read"];
+  EXPECT_EQ(last_of(engine.fetch_gradient(0, Access::kRead, 0).values), 1);
+  engine.synchronize();
+  EXPECT_EQ(engine.report().moved_bytes["disk_read"] - before, kBytes);
+}
+
 TEST_F(Streaming, ALeaseSeesUpdatesAndOutlivesItsEngine) {
   Lease kept;
   {

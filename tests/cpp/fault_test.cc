@@ -138,7 +138,8 @@ class Faults : public testing::Test {
 constexpr int kShort = -1;
 
 // Spoils the call to `name` whose turn it is, with an errno value or by making it short. Bytes that
-// could not be read stay unreadable, since a failed prefetch is tried again.
+// could not be read stay unreadable, since a failed prefetch is silent until they are needed. The
+// job needs all that it prefetches.
 class OneFault {
  public:
   OneFault(std::string_view name, int turn, int code)

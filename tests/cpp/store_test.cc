@@ -123,6 +123,8 @@ TEST_P(RandomUse, NeverLosesAWriteOrShowsAStaleValue) {
       check(random_() % kExtents);
     } else if (choice < 7) {
       overwrite(random_() % kExtents);
+    } else if (choice < 10) {
+      store_->mark_spent(random_() % kExtents);
     } else {
       compute(choice % 2 == 0);
     }
