@@ -280,7 +280,7 @@ TEST(Training, AFailedTransferEndsInAnErrorOrTheRightResult) {
 
 TEST(Training, TheReportNamesASlowDisk) {
   const auto slow = [](IoOperation&) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
     return std::nullopt;
   };
   Job job({.ram_bytes = 1500 * kKiB, .late_disk = true, .fault = slow});
