@@ -9,5 +9,9 @@ from ._native import Engine
 def warn_of_lost_time(engine: Engine) -> None:
     """For the start of each pass and the end of each step. The engine decides, and does so once."""
     if engine.is_losing_time() and (text := engine.warning(known_ceilings())):
-        # No line of code is at fault, so none is shown.
-        warnings.warn_explicit(text, UserWarning, "overspill", 0)
+        warn_of_slowness(text)
+
+
+def warn_of_slowness(text: str) -> None:
+    """No line of code is at fault, so none is shown."""
+    warnings.warn_explicit(text, UserWarning, "overspill", 0)

@@ -5,7 +5,6 @@ postpone their work. The last does all of it if it is handed just what the pack 
 """
 
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,12 +15,13 @@ from torch.nn import functional
 
 from .. import _interop as interop
 from .. import _torch_private as private
+from .._lost_time import warn_of_slowness
 from .._native import Access
 from .._override import override
 from .._pack import PackedLayer
 from .._runtime import Runtime
 from .postponed import LayerCall, Postponed, Stage, autocast_dtype
-from .products import are_few_vectors, is_defined_in, multiply_vectors
+from .products import are_few_vectors, is_defined_in, linear_is_stock, multiply_vectors
 
 # The kernel reads the matrix for each. With many more, widening it once for PyTorch is the faster.
 _MOST_TOKENS_FOR_VECTOR_PRODUCTS = 32
@@ -66,11 +66,10 @@ class WholeLayerWarning:
     def give(self, layer: str, cause: str) -> None:
         if not self._is_given:
             self._is_given = True
-            text = (
+            warn_of_slowness(
                 f"{layer} cannot use the pack, because {cause}. While that lasts, the model's "
                 "feed-forward layers are read whole, which is right but slower."
             )
-            warnings.warn_explicit(text, UserWarning, "overspill", 0)
 
 
 class _Current(threading.local):
@@ -203,7 +202,7 @@ def _is_plain() -> bool:
     return (
         not private.takes_derivatives()
         and private.operators_are_stock()
-        and is_defined_in(nn.modules.linear, nn.Linear.forward)
+        and linear_is_stock()
         and is_defined_in(functional, functional.relu)
         and is_defined_in(functional, functional.dropout)
     )

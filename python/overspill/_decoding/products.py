@@ -24,6 +24,10 @@ def is_defined_in(module: object, function: object) -> bool:
     return getattr(function, "__globals__", None) is vars(module)
 
 
+def linear_is_stock() -> bool:
+    return is_defined_in(nn.modules.linear, nn.Linear.forward)
+
+
 def are_few_vectors(inputs: torch.Tensor, columns: int, most: int) -> bool:
     return (
         type(inputs) is torch.Tensor
@@ -80,7 +84,7 @@ class _Linear:
             and are_few_vectors(input, like.shape[1], most=1)
             and input.dtype == like.dtype
             and record.runtime.device.type == "cpu"
-            and is_defined_in(nn.modules.linear, nn.Linear.forward)
+            and linear_is_stock()
         ):
             return forward(input)
         if record.open_blocks == 0:
