@@ -25,7 +25,7 @@ constexpr AdamWStep kAdamW{.lr = 0.01, .eps = 1e-4};
 
 using Weights = std::vector<std::vector<float>>;
 
-Weights initial_weights() {
+Weights random_weights() {
   std::mt19937 random(0);
   std::normal_distribution<float> normal;
   Weights weights;
@@ -33,6 +33,11 @@ Weights initial_weights() {
     std::ranges::generate(weights.emplace_back(kLayerElements[id % kLayerElements.size()]),
                           [&] { return normal(random); });
   }
+  return weights;
+}
+
+const Weights& initial_weights() {
+  static const Weights weights = random_weights();
   return weights;
 }
 
