@@ -115,6 +115,7 @@ TEST_F(Streaming, AGradientThatAStepHasUsedIsReadOnlyOnDemand) {
   engine.prepare_training(ids, true);
   const std::vector<float> ones(kElements, 1);
   std::vector<ParameterStep> steps;
+  steps.reserve(ids.size());
   for (const ParameterId id : ids) steps.push_back({id, {.step = 0}});
   for (int count = 0; count < 2; ++count) {
     for (const ParameterId id : ids) engine.clear_gradient(id);
