@@ -14,6 +14,7 @@ from . import _interop as interop
 from . import _tiled as tiled
 from . import _torch_private as private
 from ._native import Access, BudgetError, Error, Memory
+from ._patches import unpatched
 from ._runtime import Lease, Runtime, find_record, record_of
 from ._stored import StoredTensor, no_memory_message
 from ._weight import Weight
@@ -120,8 +121,8 @@ class GuardedParameter(OffloadedParameter):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs = kwargs or {}
-        if function in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
+        named, function, kwargs = function, unpatched(function), kwargs or {}
+        if named in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
             return _differentiate(function, args, kwargs)
         name = private.function_name(function)
         if name == "grad" and len(args) == 2:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,13 +11,12 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from . import _torch_private as private
+from ._patches import is_defined_in
 from ._rows import look_up, reads_rows
 from ._stored import StoredTensor, no_memory_message
 from ._weight import Weight, weight_behind
 
 aten = torch.ops.aten
-# A patch of `linear` or `embedding` has already acted by the time a call arrives here.
-_stock_embedding = inspect.unwrap(functional.embedding)
 _Rows = Callable[[slice], torch.Tensor]
 
 
@@ -173,20 +172,21 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     return (_Linear.apply if _tiled_weight(weight) else private.stock_linear)(input, weight, bias)
 
 
-def _embedding(input: torch.Tensor, weight: torch.Tensor, **options: Any) -> Any:
+def _embedding(
+    stock: Callable[..., Any], input: torch.Tensor, weight: torch.Tensor, **options: Any
+) -> Any:
     table = weight_behind(weight) if getattr(weight, "is_whole", False) else None
     renormalizes = options.get("max_norm") is not None
     if table is not None and not renormalizes and reads_rows(table):
         return look_up(table, input)
     if not _tiled_weight(weight) or renormalizes:
-        return _stock_embedding(input, weight, **options)
+        return stock(input, weight, **options)
     padding = -1 if options.get("padding_idx") is None else options["padding_idx"] % len(weight)
     return _Embedding.apply(input, weight, padding, bool(options.get("scale_grad_by_freq")))
 
 
 def replacement_for(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, or one like it that works on tiles. Any other use copies the whole weight."""
-    # A function written in Python gives whatever now has its name, and a built-in one gives itself.
-    if function is functional.embedding:
-        return _embedding
+    if is_defined_in(functional, function) and function.__name__ == "embedding":
+        return functools.partial(_embedding, function)
     return _linear if function is private.stock_linear else function

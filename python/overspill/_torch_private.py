@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import sys
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -137,6 +138,19 @@ def function_name(function: Any) -> str:
     if name in ("__get__", "__set__", "__delete__"):
         name = getattr(function.__self__, "fget", function.__self__).__name__
     return name
+
+
+def frame_that_dispatched(caller: FrameType) -> FrameType | None:
+    """From the caller of a `__torch_function__`: the function that it serves, unless native."""
+    while caller.f_globals.get("__name__", "").startswith("torch._dynamo.") and caller.f_back:
+        caller = caller.f_back
+    is_from_python = caller.f_code is torch.overrides.handle_torch_function.__code__
+    return caller.f_back if is_from_python else None
+
+
+def native_method(name: str) -> Callable[..., Any] | None:
+    """A tensor's method, past any patch of `Tensor`."""
+    return getattr(torch._C.TensorBase, name, None)
 
 
 def operator_name(operator: Operator) -> str:

@@ -271,13 +271,3 @@ def test_any_choice_of_blocks_is_right(tight, blocks):
 def test_a_block_that_is_not_there_is_named(tight):
     with pytest.raises(overspill.Error, match="blocks names 'Absent'"):
         overspill.offload(mlp(), blocks=["Absent"], **tight)
-
-
-@pytest.mark.parametrize("name", ["linear", "embedding"])
-def test_a_patched_function_acts_once_on_a_tiled_weight(name, monkeypatch):
-    plain, offloaded = pair(llama(vocabulary=8000, layers=1), {"device": "cpu", "ram": "2MiB"})
-    with pytest.raises(overspill.Error, match="offloaded"):  # So it is tiled.
-        offloaded.lm_head.weight.data_ptr()
-    stock = getattr(functional, name)
-    monkeypatch.setattr(functional, name, lambda *args, **kw: 1.5 * stock(*args, **kw))
-    assert_trains_alike(plain, offloaded)

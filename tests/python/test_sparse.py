@@ -247,6 +247,20 @@ def test_other_code_for_a_layers_parts_is_obeyed(change, packed, monkeypatch):
         assert_alike(*models)
 
 
+@pytest.mark.parametrize(("owner", "name"), [(functional, "silu"), (torch.Tensor, "tanh")])
+@runs_whole
+def test_a_patch_acts_once_on_a_layers_values(owner, name, packed, monkeypatch):
+    models = load(packed("llama"), "cpu", "exact"), plain_model(packed("llama"), "cpu")
+    stock = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kw: 9 * stock(*args, **kw))
+    monkeypatch.setattr(
+        type(models[1].model.layers[0].mlp),
+        "forward",
+        lambda m, x: m.down_proj(getattr(owner, name)(m.gate_proj(x))),
+    )
+    assert_alike(*models)
+
+
 @pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("mode", ["exact", "predicted"])
 @runs_whole

@@ -19,9 +19,10 @@ from .._lost_time import warn_of_slowness
 from .._native import Access
 from .._override import override
 from .._pack import PackedLayer
+from .._patches import is_defined_in
 from .._runtime import Runtime
 from .postponed import LayerCall, Postponed, Stage, autocast_dtype
-from .products import are_few_vectors, is_defined_in, linear_is_stock, multiply_vectors
+from .products import are_few_vectors, linear_is_stock, multiply_vectors
 
 # The kernel reads the matrix for each. With many more, widening it once for PyTorch is the faster.
 _MOST_TOKENS_FOR_VECTOR_PRODUCTS = 32

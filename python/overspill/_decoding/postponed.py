@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 
 from .. import _torch_private as private
+from .._patches import unpatched
 
 _METADATA = frozenset({"device", "dim", "dtype", "ndim", "numel", "shape", "size"})
 _RELUS = functional.relu, torch.relu, torch.Tensor.relu
@@ -45,7 +46,7 @@ class Postponed(torch.Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs = kwargs or {}
+        function, kwargs = unpatched(function), kwargs or {}
         if private.function_name(function) in _METADATA:
             with private.without_torch_function():
                 return function(*args, **kwargs)

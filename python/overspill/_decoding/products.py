@@ -16,12 +16,8 @@ from .. import _torch_private as private
 from .._interop import DTYPES
 from .._native import Access, Engine
 from .._override import override
+from .._patches import is_defined_in
 from .._runtime import find_record
-
-
-def is_defined_in(module: object, function: object) -> bool:
-    """False for a patch: `functools.wraps` copies a function's names, but not its globals."""
-    return getattr(function, "__globals__", None) is vars(module)
 
 
 def linear_is_stock() -> bool:

@@ -20,6 +20,7 @@ from .. import _torch_private as private
 from .._cross_entropy import summed_cross_entropy
 from .._native import Error
 from .._override import override
+from .._patches import unpatched
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Head = Callable[[torch.Tensor], torch.Tensor]
@@ -94,7 +95,7 @@ class _Logits(torch.Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs = kwargs or {}
+        function, kwargs = unpatched(function), kwargs or {}
         name = private.function_name(function)
         if name in _METADATA:
             with private.without_torch_function():
