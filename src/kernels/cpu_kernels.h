@@ -21,10 +21,13 @@ struct CpuKernels {
   // `from` may have any alignment.
   void (*convert)(DType to_dtype, void* to, DType from_dtype, const void* from,
                   std::size_t elements);
-  // Summed in the same order on every target.
-  float (*dot)(DType dtype, const void* weights, const float* inputs, std::size_t elements);
+  // These two also bring as many weights from `upcoming` into the processor's cache, whose own
+  // prefetcher stops at each page. That address need not be valid. A dot product is summed in the
+  // same order on every target.
+  float (*dot)(DType dtype, const void* weights, const float* inputs, std::size_t elements,
+               const void* upcoming);
   void (*add_scaled)(DType dtype, const void* weights, float factor, float* totals,
-                     std::size_t elements);
+                     std::size_t elements, const void* upcoming);
 };
 
 // The targets that this processor can run, fastest first.

@@ -13,6 +13,7 @@ namespace {
 // time.
 constexpr std::size_t kLanes = 32;
 constexpr std::size_t kRunElements = 32 * kLanes;
+constexpr std::size_t kCacheLineBytes = 64;
 
 template <typename Visit>
 auto with_format(DType dtype, const Visit& visit) {
@@ -58,11 +59,22 @@ void convert_loop(void* to, const void* from, std::size_t elements) {
   }
 }
 
+// One for each lane, from `first` on, into the second-level cache.
 template <typename Format>
-float dot_loop(const typename Format::Stored* weights, const float* inputs, std::size_t elements) {
+void prefetch(const void* values, std::size_t first) {
+  constexpr std::size_t kBytes = sizeof(typename Format::Stored);
+  for (std::size_t at = 0; at < kLanes * kBytes; at += kCacheLineBytes) {
+    __builtin_prefetch(static_cast<const char*>(values) + first * kBytes + at, 0, 2);
+  }
+}
+
+template <typename Format>
+float dot_loop(const typename Format::Stored* weights, const float* inputs, std::size_t elements,
+               const void* upcoming) {
   float sums[kLanes] = {};  // NOLINT(modernize-avoid-c-arrays): see the top of the file.
   std::size_t i = 0;
   for (; i + kLanes <= elements; i += kLanes) {
+    prefetch<Format>(upcoming, i);
 #pragma omp simd
     for (std::size_t lane = 0; lane < kLanes; ++lane) {
       sums[lane] += Format::widen(weights[i + lane]) * inputs[i + lane];
@@ -103,15 +115,18 @@ void convert(DType to_dtype, void* to, DType from_dtype, const void* from, std::
   });
 }
 
-float dot(DType dtype, const void* weights, const float* inputs, std::size_t elements) {
+float dot(DType dtype, const void* weights, const float* inputs, std::size_t elements,
+          const void* upcoming) {
   return with_format(dtype, [&]<typename Format>(Format) {
-    return dot_loop<Format>(static_cast<const typename Format::Stored*>(weights), inputs, elements);
+    return dot_loop<Format>(static_cast<const typename Format::Stored*>(weights), inputs, elements,
+                            upcoming);
   });
 }
 
-void add_scaled(DType dtype, const void* weights, float factor, float* totals,
-                std::size_t elements) {
+void add_scaled(DType dtype, const void* weights, float factor, float* totals, std::size_t elements,
+                const void* upcoming) {
   with_format(dtype, [=]<typename Format>(Format) {
+    for (std::size_t i = 0; i < elements; i += kLanes) prefetch<Format>(upcoming, i);
     const auto* stored = static_cast<const typename Format::Stored*>(weights);
 #pragma omp simd
     for (std::size_t i = 0; i < elements; ++i) totals[i] += factor * Format::widen(stored[i]);

@@ -14,6 +14,7 @@ namespace {
 // Less than this is not worth another thread.
 constexpr std::size_t kLeastTaskElements = 64 * kKiB;
 constexpr std::size_t kColumnsPerTask = 256;
+constexpr std::size_t kLookAheadBytes = 4 * kKiB;
 
 // PyTorch's OpenMP threads spin between its operators, and would take turns with ours. So where the
 // process has OpenMP, its threads do the work. `task` must not throw.
@@ -54,7 +55,7 @@ void multiply(const CpuKernels& kernels, ThreadPool& threads, const MatrixProduc
   spread(threads, outputs.size(), columns, [&](std::size_t i) {
     const std::size_t matrix = i / products.rows;
     const std::byte* row = skip(products.matrices[matrix], dtype, i % products.rows * columns);
-    outputs[i] = kernels.dot(dtype, row, &inputs[matrix * columns], columns);
+    outputs[i] = kernels.dot(dtype, row, &inputs[matrix * columns], columns, row + kLookAheadBytes);
   });
   kernels.convert(products.vector_dtype, products.outputs, DType::kFloat32, outputs.data(),
                   outputs.size());
@@ -67,11 +68,14 @@ void apply_neurons(const CpuKernels& kernels, ThreadPool& threads, DType dtype,
   const auto score = [&](std::size_t token, std::size_t i) -> float& {
     return args.scores[token * args.layer_neurons + args.neurons[i]];
   };
+  const auto values = [&](std::size_t i, std::size_t first) {
+    return skip(args.records[std::min<std::size_t>(i, args.count - 1)], dtype, first);
+  };
   spread(threads, args.count, args.tokens * last * width, [&](std::size_t i) {
     for (std::size_t token = 0; token < args.tokens; ++token) {
       score(token, i) = element::factor_of(args, args.neurons[i], score(token, i), [&](int vector) {
-        return kernels.dot(dtype, skip(args.records[i], dtype, vector * width),
-                           args.inputs + token * width, width);
+        return kernels.dot(dtype, values(i, vector * width), args.inputs + token * width, width,
+                           values(i + 1, vector * width));
       });
     }
   });
@@ -79,11 +83,16 @@ void apply_neurons(const CpuKernels& kernels, ThreadPool& threads, DType dtype,
   spread(threads, args.tokens * stretches, args.count * kColumnsPerTask, [&](std::size_t task) {
     const std::size_t token = task / stretches;
     const std::size_t first = task % stretches * kColumnsPerTask;
-    for (std::size_t i = 0; i < args.count; ++i) {
-      if (score(token, i) == 0) continue;
-      kernels.add_scaled(dtype, skip(args.records[i], dtype, last * width + first), score(token, i),
+    const auto firing_from = [&](std::size_t i) {
+      while (i < args.count && score(token, i) == 0) ++i;
+      return i;
+    };
+    for (std::size_t i = firing_from(0), next = 0; i < args.count; i = next) {
+      next = firing_from(i + 1);
+      kernels.add_scaled(dtype, values(i, last * width + first), score(token, i),
                          args.outputs + token * width + first,
-                         std::min(kColumnsPerTask, width - first));
+                         std::min(kColumnsPerTask, width - first),
+                         values(next, last * width + first));
     }
   });
 }
