@@ -167,6 +167,20 @@ def test_a_rank_that_dies_ends_the_others_with_an_error(ranks, launch):
         assert "another rank has died" in (ranks.folder(launch) / f"{rank}.log").read_text()
 
 
+def test_python_does_not_shut_down_under_a_transfer():
+    script = """
+import itertools, types
+from overspill._ranks import world
+
+polls = itertools.count()
+late = types.SimpleNamespace(is_completed=lambda: next(polls) == 3 and not print("complete"))
+transfer = world.Transfer(late, None)
+1 / 0
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (1, "complete\n"), run.stderr
+
+
 @pytest.mark.parametrize("launch", each(TWO, THREE, TWO_ON_A_GPU, NCCL))
 def test_a_checkpoint_is_the_same_file_on_any_number_of_ranks(ranks, launch, tmp_path):
     folder = ranks.folder(launch)

@@ -1,13 +1,15 @@
 """The ranks of a job, and every call on `torch.distributed` that passes data between them."""
 
+import atexit
 import contextlib
 import datetime
 import socket
 import time
 import uuid
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import distributed
@@ -19,19 +21,36 @@ from .._native import Error
 _Value = TypeVar("_Value")
 ROLL_CALL_SECONDS = 30.0
 _LONG_WAIT = datetime.timedelta(seconds=120)
+_EXIT_WAIT_SECONDS = 5.0
 
 
-class Transfer(NamedTuple):
+class Transfer:
     """A collective that is under way."""
 
-    work: Any
-    result: torch.Tensor
+    def __init__(self, work: Any, result: torch.Tensor) -> None:
+        self.work = work
+        self._result = result
+        _unfinished.add(self)
 
     def finish(self) -> torch.Tensor:
         """With NCCL it is the stream that waits, and not the host."""
         with _talking():
             self.work.wait()
-        return self.result
+        _unfinished.discard(self)
+        return self._result
+
+
+_unfinished: weakref.WeakSet[Transfer] = weakref.WeakSet()
+
+
+@atexit.register
+def _let_transfers_end() -> None:
+    """An exception leaves some. One that ends while Python shuts down aborts Gloo's thread."""
+    deadline = time.monotonic() + _EXIT_WAIT_SECONDS
+    for transfer in list(_unfinished):
+        with contextlib.suppress(RuntimeError):
+            while not transfer.work.is_completed() and time.monotonic() < deadline:
+                time.sleep(0.002)
 
 
 class World:
