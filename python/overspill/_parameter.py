@@ -112,6 +112,13 @@ def _release(parameter: nn.Parameter, values: torch.Tensor) -> None:
 class GuardedParameter(OffloadedParameter):
     """Anywhere else: each operation is handed a stored tensor in its place."""
 
+    # These end in the same method of a plain copy, where a patch of `Tensor` can act.
+    def numpy(self, *args: Any, **kwargs: Any) -> Any:
+        return stand_in_for(self).numpy(*args, **kwargs)
+
+    def tolist(self) -> Any:
+        return stand_in_for(self).tolist()
+
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(
@@ -137,6 +144,9 @@ class GuardedParameter(OffloadedParameter):
         if name == "to":
             args, kwargs = private.tree_map_only(torch.device, _one_cpu, (args, kwargs))
         return _call_with_stand_ins(function, args, kwargs)
+
+
+private.hide_from_compiler(GuardedParameter)
 
 
 def _one_cpu(device: torch.device) -> torch.device:

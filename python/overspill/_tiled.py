@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from . import _torch_private as private
-from ._patches import is_defined_in
+from ._patches import is_defined_in, is_stock
 from ._rows import look_up, reads_rows
 from ._stored import StoredTensor, no_memory_message
 from ._weight import Weight, weight_behind
@@ -176,10 +176,14 @@ def _embedding(
     stock: Callable[..., Any], input: torch.Tensor, weight: torch.Tensor, **options: Any
 ) -> Any:
     table = weight_behind(weight) if getattr(weight, "is_whole", False) else None
-    renormalizes = options.get("max_norm") is not None
-    if table is not None and not renormalizes and reads_rows(table):
+    needs_whole_table = (
+        options.get("max_norm") is not None
+        or not is_stock(torch, "embedding")
+        or private.has_dispatch_mode()
+    )
+    if table is not None and not needs_whole_table and reads_rows(table):
         return look_up(table, input)
-    if not _tiled_weight(weight) or renormalizes:
+    if not _tiled_weight(weight) or needs_whole_table:
         return stock(input, weight, **options)
     padding = -1 if options.get("padding_idx") is None else options["padding_idx"] % len(weight)
     return _Embedding.apply(input, weight, padding, bool(options.get("scale_grad_by_freq")))

@@ -22,6 +22,8 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 stock_linear = torch._C._nn.linear
 tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
+# What transformers' experts multiply with, besides `linear`.
+EXPERT_PRODUCTS = (functional, "grouped_mm"), (torch, "_grouped_mm"), (torch, "bmm"), (torch, "mm")
 _DATA: Any = torch._C.TensorBase.data
 
 
@@ -189,12 +191,16 @@ def takes_derivatives() -> bool:
     return torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
 
 
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def operators_are_stock() -> bool:
     """False under a mode, a tracer or a patched `linear`, which would miss the engine's work."""
     function_modes = torch.overrides._get_current_function_mode_stack()
     return (
         all(isinstance(mode, _device.DeviceContext) for mode in function_modes)
-        and not (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+        and not (has_dispatch_mode() or torch._C._is_tracing())
         and functional.linear is stock_linear
     )
 
@@ -227,6 +233,15 @@ def apply_post_expert_norm(experts: Any, rows: torch.Tensor, ids: torch.Tensor) 
 def allow_foreach(cls: type[torch.Tensor]) -> None:
     """Lets stock clipping pass all gradients of this class in one call."""
     torch.utils._foreach_utils._foreach_supported_types.append(cls)
+
+
+def hide_from_compiler(cls: type[torch.Tensor]) -> None:
+    """Makes `torch.compile` end its graph at each use of such a tensor."""
+    config: Any = torch._dynamo.config
+    with contextlib.suppress(AttributeError, KeyError):
+        config.nontraceable_tensor_subclasses.add(cls)
+        # Other threads start from the default.
+        config._config["nontraceable_tensor_subclasses"].default.add(cls)
 
 
 FOREACH_NORM = torch.ops.aten._foreach_norm.Scalar

@@ -221,6 +221,24 @@ def test_a_mode_sees_the_products_of_experts(tmp_path):
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("implementation", "owner", "name"),
+    [("grouped_mm", torch.nn.functional, "grouped_mm"), ("batched_mm", torch, "bmm")],
+)
+@torch.no_grad()
+def test_a_patch_sees_the_products_of_experts(implementation, owner, name, tmp_path, monkeypatch):
+    models = [saved(tmp_path, "mixtral", MIXTURES["mixtral"], "cpu")]
+    models.append(overspill.load(tmp_path / "mixtral", **budgets("cpu")))
+    for model in models:
+        model.set_experts_implementation(implementation)
+    token, stock = torch.tensor([[7]]), getattr(owner, name)
+    before = models[1](token).logits
+    monkeypatch.setattr(owner, name, lambda *args, **kw: 3 * stock(*args, **kw))
+    expected, actual = (each(token).logits for each in models)
+    assert not torch.allclose(expected, before, atol=1e-3)
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
+
+
 def test_a_patch_of_what_experts_do_not_call_leaves_them_cached(tmp_path, monkeypatch):
     saved(tmp_path, "mixtral", MIXTURES["mixtral"], "cpu")
     monkeypatch.setattr(torch.nn.functional, "dropout", lambda values, *_, **__: values)

@@ -136,6 +136,34 @@ def test_compiled(tight, when):
     )
 
 
+class TiedByHand(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.layer = torch.nn.Embedding(50, 8), torch.nn.Linear(8, 8)
+
+    def forward(self, tokens):
+        logits = torch.nn.functional.linear(self.layer(self.table(tokens)), self.table.weight)
+        return logits.square().mean() + self.layer.weight.square().sum()
+
+
+@pytest.mark.parametrize("case", ["outside its module", "tiled", "chunked loss"])
+def test_compiled_with_tensors_that_have_no_memory(tight, case):
+    torch.compiler.reset()
+    by_hand = case == "outside its module"
+    model = TiedByHand() if by_hand else llama(layers=1, vocabulary=8000)
+    room = "2MiB" if case == "tiled" else "32MiB"
+    plain, offloaded = pair(model, tight | {"gpu": room, "ram": room})
+    if case == "chunked loss":
+        overspill.chunked_loss(offloaded)
+    offloaded.compile(backend="aot_eager")
+    tokens, results = torch.arange(12, device=tight["device"]).view(2, 6), []
+    for each in (plain, offloaded):
+        loss = each(tokens) if by_hand else each(tokens, labels=tokens).loss
+        loss.backward()
+        results.append([loss, *(p.grad.clone() for p in each.parameters())])
+    torch.testing.assert_close(*results)
+
+
 def test_forked_loader_workers(tight):
     def run(model):
         optimizer = adamw_for(model)

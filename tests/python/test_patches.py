@@ -1,5 +1,6 @@
 """A patch that wraps one of PyTorch's functions acts once, as it does on plain tensors."""
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -7,14 +8,17 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.loss import loss_utils
 
 import overspill
-from support import assert_trains_alike, language_loss, llama, pair
+from support import language_loss, llama, pair
 
 WRAPPERS = {
     "lambda": lambda act, stock: lambda *args, **kw: act(*args, **kw),
     "wraps": lambda act, stock: functools.wraps(stock)(act),
     "autospec": lambda act, stock: mock.create_autospec(act, side_effect=act),
+    "decorated": lambda act, stock: torch.enable_grad()(act),
 }
 USES = {
     "softmax": (functional, lambda p: functional.softmax(p, dim=1)),
@@ -22,6 +26,7 @@ USES = {
     "einsum": (torch, lambda p: torch.einsum("ij,kj->ik", p, p)),
     "tanh": (torch, lambda p: torch.tanh(p)),
     "norm": (torch.Tensor, lambda p: p.norm(dim=0)),
+    "unflatten": (torch.Tensor, lambda p: p.unflatten(0, (2, 4))),
     "sin": (torch.Tensor, lambda p: p.sin()),
     "mul": (torch.Tensor, lambda p: p.mul(2) + p * 2),
 }
@@ -49,13 +54,53 @@ def test_on_a_weight_outside_its_block(name, wrapper, tight, monkeypatch):
     torch.testing.assert_close(*(model.weight.grad.clone() for model in models))
 
 
-@pytest.mark.parametrize("name", ["linear", "embedding"])
-def test_on_a_tiled_weight(name, monkeypatch):
+def test_on_methods_that_are_made_anew_or_read_memory(tight, monkeypatch):
+    models = pair(nn.Linear(8, 8), tight)
+    sin, tolist, numpy = torch.Tensor.sin, torch.Tensor.tolist, torch.Tensor.numpy
+    scaled = functools.partialmethod(lambda values, by: by * sin(values), 1.5)
+    monkeypatch.setattr(torch.Tensor, "sin", scaled)
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda values: tolist(values)[::-1])
+    monkeypatch.setattr(torch.Tensor, "numpy", lambda values, **_: 2 * numpy(values, force=True))
+    results = [(m.bias.sin(), m.bias.tolist(), m.bias.numpy(force=True)) for m in models]
+    monkeypatch.undo()
+    torch.testing.assert_close(*results)
+
+
+class DoubledLookups(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        return 2 * result if operator is torch.ops.aten.embedding.default else result
+
+
+@pytest.mark.parametrize("change", ["patch", "mode"])
+@torch.no_grad()
+def test_on_a_table_that_is_read_by_rows(change, tmp_path, monkeypatch):
+    plain = llama(vocabulary=8000, layers=1, tied=False)
+    plain.save_pretrained(tmp_path)
+    offloaded, tokens = overspill.load(tmp_path, device="cpu", ram="4MiB"), torch.tensor([[7]])
+    before = offloaded(tokens).logits
+    if change == "patch":
+        scale_results(monkeypatch, torch, "embedding")
+    with DoubledLookups() if change == "mode" else contextlib.nullcontext():
+        expected, actual = (model(tokens).logits for model in (plain, offloaded))
+    assert not torch.allclose(expected, before, atol=1e-3)
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(functional, "linear"), (functional, "embedding"), (torch, "embedding")]
+)
+def test_on_a_tiled_weight(owner, name, monkeypatch):
     plain, offloaded = pair(llama(vocabulary=8000, layers=1), {"device": "cpu", "ram": "2MiB"})
     with pytest.raises(overspill.Error, match="offloaded"):  # So it is tiled.
         offloaded.lm_head.weight.data_ptr()
-    scale_results(monkeypatch, functional, name)
-    assert_trains_alike(plain, offloaded)
+    scale_results(monkeypatch, owner, name)
+    results = []
+    for model in (plain, offloaded):
+        loss = language_loss(model, 0)
+        loss.backward()
+        results.append([loss, *(p.grad.clone() for p in model.parameters())])
+    torch.testing.assert_close(*results)
 
 
 def test_on_asking_for_a_weights_gradient(tight, monkeypatch):
@@ -78,6 +123,18 @@ def test_on_logits_that_the_chunked_loss_has_put_off(name, tight, monkeypatch):
     scale_results(monkeypatch, owner, name)
     losses = language_loss(plain, 0), language_loss(overspill.chunked_loss(offloaded), 0)
     torch.testing.assert_close(*losses)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(functional, "cross_entropy"), (loss_utils, "fixed_cross_entropy")]
+)
+def test_on_a_loss_that_would_be_chunked(owner, name, tight, monkeypatch):
+    plain, offloaded = pair(llama(layers=1), tight)
+    stock = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda x, *args, **kw: stock(x, *args, **kw) + x.std())
+    with pytest.warns(UserWarning, match="chunked_loss has no effect"):
+        loss = language_loss(overspill.chunked_loss(offloaded), 0)
+    torch.testing.assert_close(loss, language_loss(plain, 0))
 
 
 def test_a_function_that_dispatches_for_itself_is_called_as_it_is(tight):

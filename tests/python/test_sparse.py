@@ -194,6 +194,12 @@ class GeluForRelu(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+PATCHES = {
+    "Linear": (torch.nn.Linear, "forward"),
+    "linear": (functional, "linear"),
+    "relu": (functional, "relu"),
+    "torch.relu": (torch, "relu"),
+}
 FORMULAS = {
     "squared": lambda m, x: m.down_proj(30 * m.act_fn(m.gate_proj(x)) ** 2 * m.up_proj(x)),
     "ungated": lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x))),
@@ -224,7 +230,7 @@ def test_a_layer_that_computes_something_else_runs_whole(
 
 
 @pytest.mark.parametrize(
-    "change", ["kept relu", "class", "Linear", "linear", "relu", "function mode", "dispatch mode"]
+    "change", ["kept relu", "class", *PATCHES, "function mode", "dispatch mode"]
 )
 @runs_whole
 def test_other_code_for_a_layers_parts_is_obeyed(change, packed, monkeypatch):
@@ -235,8 +241,8 @@ def test_other_code_for_a_layers_parts_is_obeyed(change, packed, monkeypatch):
             layer.earlier, layer.activation_fn = layer.activation_fn, torch.nn.GELU()
         elif change == "class":
             layer.fc2.__class__ = Doubled
-    if change in ("Linear", "linear", "relu"):
-        owner, name = (torch.nn.Linear, "forward") if change == "Linear" else (functional, change)
+    if change in PATCHES:
+        owner, name = PATCHES[change]
         stock = getattr(owner, name)
         monkeypatch.setattr(
             owner, name, functools.wraps(stock)(lambda *args, **kw: 2 * stock(*args, **kw))

@@ -19,6 +19,7 @@ from transformers.integrations import moe
 from .. import _interop as interop
 from .. import _torch_private as private
 from .._native import Memory
+from .._patches import is_stock
 from .._runtime import Runtime, find_record
 
 _FLAGS = "has_gate", "has_bias", "is_transposed", "is_concatenated"
@@ -88,6 +89,7 @@ class RoutedExperts:
         return (
             not private.takes_derivatives()
             and private.operators_are_stock()
+            and all(itertools.starmap(is_stock, private.EXPERT_PRODUCTS))
             and _runs_stock_code(layer)
             and all(now is loaded() for now, loaded in zip(stacks, self._stacks, strict=True))
             and all(map(find_record, stacks))

@@ -19,7 +19,7 @@ from .._lost_time import warn_of_slowness
 from .._native import Access
 from .._override import override
 from .._pack import PackedLayer
-from .._patches import is_defined_in
+from .._patches import is_defined_in, is_stock
 from .._runtime import Runtime
 from .postponed import LayerCall, Postponed, Stage, autocast_dtype
 from .products import are_few_vectors, linear_is_stock, multiply_vectors
@@ -205,6 +205,7 @@ def _is_plain() -> bool:
         and private.operators_are_stock()
         and linear_is_stock()
         and is_defined_in(functional, functional.relu)
+        and is_stock(torch, "relu")
         and is_defined_in(functional, functional.dropout)
     )
 

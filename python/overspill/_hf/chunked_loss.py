@@ -14,13 +14,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.loss import loss_utils
 
 from .. import _torch_private as private
 from .._cross_entropy import summed_cross_entropy
 from .._native import Error
 from .._override import override
-from .._patches import unpatched
+from .._patches import is_defined_in, is_stock, unpatched
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Head = Callable[[torch.Tensor], torch.Tensor]
@@ -88,6 +88,7 @@ class _Logits(torch.Tensor):
         return self._full
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(
         cls,
         function: Callable[..., Any],
@@ -168,9 +169,10 @@ def _replacing(owner: object, name: str, value: Any) -> Iterator[None]:
         vars(owner).update(earlier)
 
 
-def _deferring(head: nn.Module) -> _Head:
+def _deferring(head: nn.Module) -> Any:
     forward = head.forward
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def defer(hidden: torch.Tensor) -> torch.Tensor:
         # No rows show the logits' width and dtype, and cost nothing.
         with torch.no_grad():
@@ -181,8 +183,19 @@ def _deferring(head: nn.Module) -> _Head:
     return defer
 
 
+def _is_mean_cross_entropy(loss: Callable[..., Any]) -> bool:
+    """A patch may add a term that is no sum over rows."""
+    return (
+        loss is loss_utils.ForCausalLMLoss
+        and is_defined_in(loss_utils, loss)
+        and is_defined_in(loss_utils, loss_utils.fixed_cross_entropy)
+        and is_stock(functional, "cross_entropy")
+    )
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _loss(stock: Callable[..., Any], chunked: list[bool], /, *args: Any, **kwargs: Any) -> Any:
-    if stock is not ForCausalLMLoss:
+    if not _is_mean_cross_entropy(stock):
         return stock(*args, **kwargs)
     call = inspect.signature(stock).bind(*args, **kwargs)
     call.apply_defaults()
