@@ -122,9 +122,11 @@ def values_of(model):
 
 
 class DoubledProducts(TorchDispatchMode):
+    names = "mm.", "addmm."
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
-        return 2 * result if operator.__name__.startswith(("mm.", "addmm.")) else result
+        return 2 * result if operator.__name__.startswith(self.names) else result
 
 
 @torch.no_grad()

@@ -8,11 +8,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.loss import loss_utils
 
 import overspill
-from support import language_loss, llama, pair
+from support import DoubledProducts, assert_trains_alike, language_loss, llama, pair, train
 
 WRAPPERS = {
     "lambda": lambda act, stock: lambda *args, **kw: act(*args, **kw),
@@ -66,10 +65,8 @@ def test_on_methods_that_are_made_anew_or_read_memory(tight, monkeypatch):
     torch.testing.assert_close(*results)
 
 
-class DoubledLookups(TorchDispatchMode):
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **kwargs or {})
-        return 2 * result if operator is torch.ops.aten.embedding.default else result
+class DoubledLookups(DoubledProducts):
+    names = ("embedding.default",)
 
 
 @pytest.mark.parametrize("change", ["patch", "mode"])
@@ -100,7 +97,18 @@ def test_on_a_tiled_weight(owner, name, monkeypatch):
         loss = language_loss(model, 0)
         loss.backward()
         results.append([loss, *(p.grad.clone() for p in model.parameters())])
+        model.zero_grad()
     torch.testing.assert_close(*results)
+
+    def run(model):
+        if model is offloaded:
+            return train(model)
+        # In fp32, PyTorch 2.11's norm of so large a gradient is off by 1e-4.
+        history = train(model.double())
+        model.float()
+        return history
+
+    assert_trains_alike(plain, offloaded, run=run)
 
 
 def test_on_asking_for_a_weights_gradient(tight, monkeypatch):
