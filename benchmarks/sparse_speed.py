@@ -4,7 +4,8 @@
 
 The budget is the weights outside the feed-forward layers plus a third of those inside, predictors
 included. An encoder counts for neither, since it runs once for a prompt. Each row runs in its own
-process, and reads with direct I/O. The model must also fit in memory, for the reference.
+process, and reads with direct I/O. The model must also fit in memory, for the reference. With
+`--device cuda` the budget is on the GPU, except for 64 MiB of RAM that reads pass through.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import random
 import statistics
 import time
 import warnings
@@ -26,7 +28,9 @@ PROMPT = (
     "oldest of the fishermen said that his father had once walked across the bay to buy flour, "
     "and had come home the same evening with a sledge."
 )
+RANDOM_PROMPT_TOKENS = 64
 NAIVE_BYTES = 96 * 2**20
+STAGING_BYTES = 64 * 2**20
 # The mode, and the techniques that it goes without.
 ROWS = {
     "in memory": (None, ""),
@@ -57,31 +61,52 @@ def budget_of(folder):
     return sum(p.nbytes for p in used) - inside + inside // 3, pack.records_path
 
 
+def budgets_on(device, budget):
+    if device == "cpu":
+        return {"ram": budget}
+    return {"gpu": max(budget - STAGING_BYTES, NAIVE_BYTES), "ram": STAGING_BYTES}
+
+
+def prompt_for(model, folder, args):
+    """As arguments of `generate`."""
+    import torch
+    import transformers
+
+    if not args.random_tokens:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        return tokenizer(args.prompt, return_tensors="pt").to(args.device)
+    tokens = random.Random(0).sample(range(model.config.vocab_size), RANDOM_PROMPT_TOKENS)
+    # Random weights would say one token over and over, and the window would never miss.
+    return {"input_ids": torch.tensor([tokens], device=args.device), "no_repeat_ngram_size": 1}
+
+
 def decode(row, folder, budget, args):
     mode, os.environ["OVERSPILL_SPARSE_WITHOUT"] = ROWS[row]
     if mode in ("exact", "predicted"):  # As in `overspill generate`. It would slow the others.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     import torch
-    import transformers
 
     import overspill
 
     warnings.filterwarnings("ignore", "Predicted sparsity")
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if mode is None:
-        model = plain_model(folder)[0]
+        model = plain_model(folder)[0].to(args.device)
     else:
-        ram = NAIVE_BYTES if row == "naive" else budget
-        model = overspill.load(folder, sparse=mode, device="cpu", ram=ram)
+        budgets = budgets_on(args.device, NAIVE_BYTES if row == "naive" else budget)
+        model = overspill.load(folder, sparse=mode, device=args.device, **budgets)
     marks = []
 
     def mark(*_):
+        if args.device != "cpu":
+            torch.cuda.current_stream().synchronize()
         read = overspill.report(model).moved_bytes["disk_read"] if mode else 0
         marks.append((time.perf_counter(), read, drive.kernel_counters()["read"]))
 
     model.register_forward_hook(mark)
     tokens = min(args.tokens, 10) if row == "naive" else args.tokens
     outputs = model.generate(
-        **transformers.AutoTokenizer.from_pretrained(folder)(args.prompt, return_tensors="pt"),
+        **prompt_for(model, folder, args),
         do_sample=False,
         min_new_tokens=tokens,
         max_new_tokens=tokens,
@@ -95,7 +120,7 @@ def decode(row, folder, budget, args):
         "bytes": (marks[-1][1] - marks[0][1]) / len(seconds),
         "kernel_bytes": (marks[-1][2] - marks[0][2]) / len(seconds),
         "token_ids": outputs.sequences[0, -tokens:].tolist(),
-        "logits": torch.cat(outputs.logits).numpy(),
+        "logits": torch.cat(outputs.logits).cpu().numpy(),
         "report": overspill.report(model).to_dict() if mode else None,
     }
 
@@ -123,6 +148,8 @@ def main():
     parser.add_argument("--tokens", type=int, default=48)
     parser.add_argument("--rounds", type=int, default=1, help="each runs every row in turn")
     parser.add_argument("--prompt", default=PROMPT)
+    parser.add_argument("--random-tokens", action="store_true", help="for sparse_random.py's pack")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--out", type=Path, help="a JSON Lines file to add the results to")
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
