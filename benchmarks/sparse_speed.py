@@ -126,8 +126,7 @@ def decode(row, folder, budget, args):
 
 
 def in_process(function, *arguments):
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+    with concurrent.futures.ProcessPoolExecutor(1) as pool:
         return pool.submit(function, *arguments).result()
 
 
@@ -153,6 +152,10 @@ def main():
     parser.add_argument("--out", type=Path, help="a JSON Lines file to add the results to")
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    # On a CPU, each row sets how PyTorch's threads spin, and so imports it afresh.
+    multiprocessing.set_start_method("spawn" if args.device == "cpu" else "forkserver")
+    multiprocessing.set_forkserver_preload(["transformers.models.opt.modeling_opt"])
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # CUDA would not survive a fork.
     budget, records = in_process(budget_of, args.pack)
     reference, means = None, {row: [] for row in args.rows}
     for row in args.rounds * args.rows:
