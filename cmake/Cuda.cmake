@@ -37,11 +37,12 @@ add_custom_command(
           $<TARGET_FILE:embed_ptx> src/kernels/gpu_kernels.cu src ${ptx_source}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   DEPENDS embed_ptx src/kernels/gpu_kernels.cu src/kernels/element.h src/kernels/loss.h
-          src/kernels/neurons.h
+          src/kernels/neurons.h src/kernels/copies.h
   VERBATIM)
 # It does not exist until the build has run, and the batches are linted without one.
 set_source_files_properties(${ptx_source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_sources(overspill PRIVATE
   src/device/cuda/context.cc src/device/cuda/cuda_gpu.cc src/device/cuda/cuda_loss_kernels.cc
-  src/device/cuda/driver.cc src/device/cuda/kernel_module.cc ${ptx_source})
+  src/device/cuda/driver.cc src/device/cuda/kernel_module.cc src/device/cuda/small_copies.cc
+  ${ptx_source})
 target_include_directories(overspill SYSTEM PRIVATE ${cuda_include})

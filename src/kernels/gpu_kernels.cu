@@ -1,5 +1,6 @@
 // Compiled to PTX by NVRTC when the library is built. Blocks must have kThreads threads.
 
+#include "kernels/copies.h"
 #include "kernels/element.h"
 #include "kernels/loss.h"
 #include "kernels/neurons.h"
@@ -175,6 +176,14 @@ __device__ __forceinline__ void add_neurons(const NeuronArgs& args) {
     total += factors[i] == 0 ? 0 : factors[i] * Format::widen(record[position]);
   }
   args.outputs[token * args.width + column] = total;
+}
+
+extern "C" __global__ void copy_words(CopyArgs args) {
+  static_assert(sizeof(uint4) == kCopyWordBytes);
+  const SmallCopy copy = args.copies[blockIdx.x];
+  auto* __restrict__ to = reinterpret_cast<uint4*>(copy.to);
+  const auto* __restrict__ from = reinterpret_cast<const uint4*>(copy.from);
+  for (U32 i = threadIdx.x; i < copy.words; i += kThreads) to[i] = from[i];
 }
 
 #define OVERSPILL_KERNELS(Format)                                                                 \

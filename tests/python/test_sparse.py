@@ -17,6 +17,7 @@ from torch.nn.modules import module as every_module
 import overspill
 from cli_support import overspill as command
 from cli_support import result_of
+from conftest import needs_gpu
 from overspill._decoding.neurons import SparseLayer
 from overspill._pack import read_pack
 from pack_support import KINDS, pack_of, predictor_of, relu_model
@@ -116,6 +117,25 @@ def test_exact_is_the_model_and_predicted_is_the_model_less_its_misses(kind, pac
     mask_like_the_predictors(plain, read_pack(folder / "pack"))
     assert_alike(predicted, plain)
     assert predicted.state_dict().keys() == plain.state_dict().keys()
+
+
+@needs_gpu
+@pytest.mark.parametrize("width", [64, 34])  # The second's vectors are not whole 16-byte words.
+@pytest.mark.parametrize("mode", ["exact", "predicted"])
+def test_records_cross_the_link_intact_whether_or_not_ram_is_pinned(
+    mode, width, tmp_path, monkeypatch
+):
+    plain = relu_model("opt", width, neurons=2048, layers=4)
+    pack = pack_of(plain, tmp_path)
+    plain.cuda()
+    if mode == "predicted":
+        mask_like_the_predictors(plain, pack)
+    budget = sum(weight.nbytes for weight in plain.parameters()) * 2 // 3
+    for pinning in ("on", "off"):
+        monkeypatch.setenv("OVERSPILL_PINNING", pinning)
+        model = load(tmp_path, "cuda", mode, gpu=budget, ram="8MiB")
+        assert_alike(model, plain)
+        assert overspill.report(model).moved_bytes["from_device"] > 0, "none was displaced"
 
 
 def test_records_are_read_once_for_a_long_prompt_and_not_again_while_they_fit(packed, device):

@@ -7,6 +7,7 @@
 #include "base/bytes.h"
 #include "base/system.h"
 #include "device/cuda/kernel_module.h"
+#include "device/cuda/small_copies.h"
 #include "device/gpu.h"
 #include "overspill/error.h"
 
@@ -16,8 +17,6 @@ namespace {
 
 constexpr std::size_t kMostBlocks = 1024;
 constexpr std::size_t kSumsPerAllocation = 64;
-
-CUdeviceptr address_of(const std::byte* data) { return reinterpret_cast<CUdeviceptr>(data); }
 
 // Depends on the size alone, so that sums are added in the same order on every card.
 std::size_t blocks_for(std::size_t elements) {
@@ -60,11 +59,16 @@ class CudaGpu final : public Gpu {
 
   bool pin(std::byte* data, std::size_t bytes) override {
     const CudaContext::Scope scope(context_);
-    return may_pin_ && cuda_.cuMemHostRegister(data, bytes, 0) == CUDA_SUCCESS;
+    const bool is_pinned =
+        may_pin_ &&
+        cuda_.cuMemHostRegister(data, bytes, CU_MEMHOSTREGISTER_DEVICEMAP) == CUDA_SUCCESS;
+    if (is_pinned) small_copies_.note_pinned(data, bytes);
+    return is_pinned;
   }
 
   void unpin(std::byte* data) noexcept override {
     const CudaContext::Scope scope(context_);
+    small_copies_.forget(data);
     cuda_.cuMemHostUnregister(data);
   }
 
@@ -76,6 +80,7 @@ class CudaGpu final : public Gpu {
   void copy_each(Direction direction, std::vector<Copy> copies, Done done) override {
     Queue& queue = direction == Direction::kToGpu ? to_gpu_ : from_gpu_;
     const auto enqueue = [&] {
+      if (small_copies_.try_queue(direction, copies, queue.stream)) return;
       for (const auto& [to, from, bytes] : copies) {
         cuda_.check(cuda_.cuMemcpyAsync(address_of(to), address_of(from), bytes, queue.stream),
                     "copy to or from the GPU");
@@ -166,6 +171,7 @@ class CudaGpu final : public Gpu {
   KernelModule::Family accumulate_ = module_.find("accumulate");
   KernelModule::Family weigh_ = module_.find("weigh");
   KernelModule::Family add_ = module_.find("add");
+  SmallCopies small_copies_{context_, module_};
   std::mutex mutex_;
   std::vector<double*> spare_sums_;
   Queue to_gpu_{context_.create_stream(), {"to-gpu", 1}};

@@ -21,6 +21,7 @@ namespace overspill {
   X(cuMemFreeHost)                  \
   X(cuMemHostRegister)              \
   X(cuMemHostUnregister)            \
+  X(cuMemHostGetDevicePointer)      \
   X(cuMemcpyAsync)                  \
   X(cuStreamCreate)                 \
   X(cuStreamDestroy)                \

@@ -11,6 +11,7 @@ namespace overspill {
 
 // NOLINTNEXTLINE(performance-no-int-to-ptr): the handle crosses the public interface as a number.
 inline CUstream handle_of(Stream stream) { return reinterpret_cast<CUstream>(stream); }
+inline CUdeviceptr address_of(const std::byte* data) { return reinterpret_cast<CUdeviceptr>(data); }
 
 // The kernels of gpu_kernels.cu, loaded into a context that must outlive this.
 class KernelModule {
@@ -20,7 +21,9 @@ class KernelModule {
 
   explicit KernelModule(CudaContext& context);
 
+  [[nodiscard]] CUfunction find_one(const std::string& name) const;
   [[nodiscard]] Family find(const std::string& name) const;
+  void launch(CUfunction kernel, std::size_t blocks, CUstream stream, void** arguments) const;
   void launch(const Family& kernel, DType dtype, std::size_t blocks, CUstream stream,
               void** arguments) const;
 
