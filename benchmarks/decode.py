@@ -40,6 +40,7 @@ import drive
 import memory_cap
 from decode_job import Job, Model
 from decode_summary import GIB, Result
+from forking import fork_after_importing
 
 SYSTEMS = ("plain", "overspill", "accelerate", "llama.cpp")
 
@@ -220,10 +221,7 @@ def main() -> None:
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     args.models.mkdir(parents=True, exist_ok=True)
     if args.gpu:
-        # The libraries are imported without starting CUDA, which would not survive a fork.
-        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-        multiprocessing.set_start_method("forkserver")
-        multiprocessing.set_forkserver_preload(["transformers.models.llama.modeling_llama"])
+        fork_after_importing("transformers.models.llama.modeling_llama")
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         multiprocessing.set_start_method("spawn")

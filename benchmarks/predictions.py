@@ -24,6 +24,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from forking import fork_after_importing
+
 GIB = 2**30
 MODELS = {  # Hidden size, layers, feed-forward size, heads, vocabulary and dtype. All are tied.
     "1B": (2048, 16, 8192, 32, 128_256, "bfloat16"),
@@ -295,11 +297,8 @@ def main() -> None:
         for line in map(json.loads, Path(args.path).read_text().splitlines()):
             print(compare(line | {"plan": predict(line)}), flush=True)
         return
-    # The libraries are imported once, without starting CUDA, which would not survive a fork.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    multiprocessing.set_start_method("forkserver")
-    multiprocessing.set_forkserver_preload(
-        ["transformers.models.llama.modeling_llama", "overspill._probe.measure", "peft"]
+    fork_after_importing(
+        "transformers.models.llama.modeling_llama", "overspill._probe.measure", "peft"
     )
     run_set(args)
 

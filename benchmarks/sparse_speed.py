@@ -21,6 +21,7 @@ import warnings
 from pathlib import Path
 
 import drive
+from forking import fork_after_importing
 
 PROMPT = (
     "translate English to French: The harbour froze early that winter, and the boats stayed where "
@@ -152,10 +153,10 @@ def main():
     parser.add_argument("--out", type=Path, help="a JSON Lines file to add the results to")
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    # On a CPU, each row sets how PyTorch's threads spin, and so imports it afresh.
-    multiprocessing.set_start_method("spawn" if args.device == "cpu" else "forkserver")
-    multiprocessing.set_forkserver_preload(["transformers.models.opt.modeling_opt"])
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # CUDA would not survive a fork.
+    if args.device == "cpu":  # Each row sets how PyTorch's threads spin, and so imports it afresh.
+        multiprocessing.set_start_method("spawn")
+    else:
+        fork_after_importing("transformers.models.opt.modeling_opt")
     budget, records = in_process(budget_of, args.pack)
     reference, means = None, {row: [] for row in args.rows}
     for row in args.rounds * args.rows:

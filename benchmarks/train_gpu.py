@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import drive
+from forking import fork_after_importing
 
 GIB = 2**30
 _OVERRIDES = ("accum", "loss", "steps", "warm_up")
@@ -163,10 +164,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    # The libraries are imported once, without starting CUDA, which would not survive a fork.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    multiprocessing.set_start_method("forkserver")
-    multiprocessing.set_forkserver_preload(["transformers.models.llama.modeling_llama"])
+    fork_after_importing("transformers.models.llama.modeling_llama")
     rates = drive.measure_rates(args.drive) if args.drive else None
     if rates:
         print(f"drive: reads {rates['read'] / 1e9:.2f} GB/s, writes {rates['write'] / 1e9:.2f}")
