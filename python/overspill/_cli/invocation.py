@@ -1,0 +1,47 @@
+"""What every command does around its work: imports, settings and mistakes."""
+
+import atexit
+import contextlib
+import gc
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import typer
+
+from .._native import Error
+
+
+def import_libraries() -> None:
+    """Called late, so that help and mistakes do not wait for PyTorch."""
+    if "torch" in sys.modules:
+        return
+    # Their objects never die, and searching them for garbage would take seconds.
+    gc.disable()
+    try:
+        importlib.import_module("transformers.modeling_utils")
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # Or extension modules would report them as leaks.
+
+
+def settings_among(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in ("as_json", "context")}
+
+
+def typed(context: typer.Context) -> frozenset[str]:
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    return frozenset(name for name, s in sources.items() if s and s.name == "COMMANDLINE")
+
+
+@contextlib.contextmanager
+def reporting_mistakes() -> Iterator[None]:
+    """Also keeps standard output for the result."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except Error as error:
+        print(f"overspill: {error}", file=sys.stderr)
+        raise typer.Exit(2) from None
