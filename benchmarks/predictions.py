@@ -138,7 +138,7 @@ def train(model: Any, run: Run, tokens: Any) -> list[float]:
     import torch
 
     import overspill
-    from overspill._hf.adapters import add_lora
+    from overspill._hf.lora import add_lora
     from overspill._hf.recomputing import recompute_activations
 
     recompute_activations(model)

@@ -11,6 +11,7 @@ from typing import Any
 import typer
 
 from .._native import Error
+from .console import say
 
 
 def import_libraries() -> None:
@@ -43,5 +44,5 @@ def reporting_mistakes() -> Iterator[None]:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     except Error as error:
-        print(f"overspill: {error}", file=sys.stderr)
+        say(f"overspill: {error}")
         raise typer.Exit(2) from None

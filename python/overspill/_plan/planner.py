@@ -15,7 +15,7 @@ from .. import _native
 from .._counts.passes import Counts, count_pass
 from .._decoding.decoder import Decoder
 from .._decoding.experts import stack_names
-from .._hf import adapters
+from .._hf import lora
 from .._hf.chunked_loss import chunked_loss
 from .._hf.recomputing import recompute_activations
 from .._machine.description import Machine
@@ -155,7 +155,7 @@ def _prepared(base: Any, request: Request) -> Any:
     model = base
     if request.lora:
         with torch.device("meta"):
-            model = adapters.add_lora(base, request.lora, request.lora, request.lora_targets)
+            model = lora.add_lora(base, request.lora, request.lora, request.lora_targets)
     if request.gradient_checkpointing:
         recompute_activations(base)
     return chunked_loss(model).train()

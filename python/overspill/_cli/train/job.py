@@ -8,7 +8,7 @@ import torch
 
 from ... import _interop as interop
 from ..._adamw import AdamW
-from ..._hf import adapters
+from ..._hf import adapters, lora
 from ..._hf.chunked_loss import chunked_loss
 from ..._hf.recomputing import recompute_activations
 from ..._machine.precision import has_fast_bf16
@@ -73,8 +73,8 @@ def _with_lora(base: Any, settings: TrainSettings) -> Any:
     assert settings.lora is not None
     alpha = settings.lora_alpha or 2 * settings.lora
     torch.manual_seed(settings.seed)
-    model = adapters.add_lora(base, settings.lora, alpha, settings.adapted_layers)
-    if settings.merge and adapters.adapts_a_tied_weight(model):
+    model = lora.add_lora(base, settings.lora, alpha, settings.adapted_layers)
+    if settings.merge and lora.adapts_a_tied_weight(model):
         raise Error(
             "--lora-targets names a layer whose weight another shares, so --merge would change "
             "both. Leave out that layer, or --merge."
