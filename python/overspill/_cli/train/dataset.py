@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from ..._native import Error, FormatError
 from ..console import counting, say
 from ..data.corpus import Corpus, Lengths
 from ..data.encoding import Encoder, Marked, unmarked
-from ..data.examples import Conversation
+from ..data.examples import Conversation, Example
 from ..data.files import read_examples
 from ..data.records import Tally
 from ..data.rows import Rows, split
@@ -44,12 +45,13 @@ class DataFiles:
         self._source = source
         self._encoder = Encoder(source.tokenizer, source.template)
         self._limits = _limits(settings, source.context)
-        paths = [path for path in (settings.data, settings.evaluation) if isinstance(path, Path)]
-        self._sizes = {path: self._check(path) for path in paths}
+        self._size = self._check(settings.data_files)
+        others = settings.evaluation
+        self._evaluation_size = self._check(others) if isinstance(others, list) else self._size
 
     def prepare(self, model: Any) -> Dataset:
         settings, evaluation = self._settings, self._settings.evaluation
-        corpus = self._tokenize(settings.data)
+        corpus = self._tokenize(settings.data_files, self._size)
         _show(corpus.sample, self._source.tokenizer)
         tokens = torch.from_numpy(unmarked(corpus.sample)).to(model.device, torch.long)
         width = settings.seq or max(self._limits.document, corpus.longest)
@@ -67,12 +69,16 @@ class DataFiles:
             return Rows(of, extents, width, packed, settings.seed)
 
         if not isinstance(evaluation, float):
-            others = None if evaluation is None else rows(self._tokenize(evaluation))
+            others = (
+                None
+                if evaluation is None
+                else rows(self._tokenize(evaluation, self._evaluation_size))
+            )
             return Dataset(rows(corpus), others, corpus.has_answers)
         count = max(1, round(evaluation * len(corpus)))
         if count == len(corpus):
             raise FormatError(
-                f"--eval-data {settings.eval_data} would leave nothing of {settings.data} to train "
+                f"--eval-data {evaluation:g} would leave nothing of --data to train "
                 "on. Give more data, or a smaller fraction."
             )
         say(f"Held out {count:,} of {len(corpus):,} sequences for evaluation.")
@@ -80,7 +86,7 @@ class DataFiles:
 
     def estimate_rows(self) -> tuple[int, int]:
         """How many there will be to train on, and how wide."""
-        settings, size = self._settings, self._sizes[self._settings.data]
+        settings, size = self._settings, self._size
         longest = min(size.longest_conversation, self._limits.conversation)
         width = settings.seq or max(self._limits.document, longest)
         count = max(math.ceil(size.tokens / width), 1 if settings.packing else size.examples)
@@ -88,10 +94,10 @@ class DataFiles:
         width = min(width, max(longest, math.ceil(size.tokens / count), 2))
         return math.ceil(count * (1 - held_out)), width
 
-    def _check(self, path: Path) -> SizeEstimate:
+    def _check(self, paths: list[Path]) -> SizeEstimate:
         """Raises for whatever is wrong with the file."""
         size = SizeEstimate(self._encoder)
-        for example in read_examples(path, self._settings.text_field, Tally()):
+        for example in self._read(paths, Tally()):
             size.examples += 1
             if not isinstance(example, Conversation):
                 for piece in example.pieces:
@@ -101,18 +107,22 @@ class DataFiles:
             else:
                 size.add_conversation(None)
         if not size.tokens:
-            raise FormatError(f"{path} has no text to train on: it is empty, or has no answers")
+            raise FormatError(f"{paths[0]} has no text to train on: it is empty, or has no answers")
         return size
 
-    def _tokenize(self, path: Path) -> Corpus:
+    def _read(self, paths: list[Path], tally: Tally) -> Iterator[Example]:
+        for path in paths:
+            yield from read_examples(path, self._settings.text_field, tally)
+
+    def _tokenize(self, paths: list[Path], size: SizeEstimate) -> Corpus:
         tally, where = Tally(), folder.existing_part(self._settings.out)
-        examples = read_examples(path, self._settings.text_field, tally)
-        with counting(examples, self._sizes[path].examples, "rows tokenized") as counted:
+        examples = self._read(paths, tally)
+        with counting(examples, size.examples, "rows tokenized") as counted:
             corpus = Corpus(counted, self._encoder, self._limits, where, tally)
         for line in tally:
             say(line)
         if len(corpus) == 0:
-            raise FormatError(f"{path} has no text to train on: every row was left out")
+            raise FormatError(f"{paths[0]} has no text to train on: every row was left out")
         self._source.check_token(corpus.largest_token)
         return corpus
 

@@ -10,6 +10,7 @@ import typer
 from typer import Option
 
 from ..console import Forgiving
+from ..data.options import AcceptNewTokens, AnswerField, Data, EvalData, PromptField, TextField
 from ..invocation import import_libraries, reporting_mistakes, settings_among, typed
 from ..options import (
     Accum,
@@ -35,19 +36,12 @@ _LORA = "LoRA"
 def train(
     context: typer.Context,
     model: Model,
-    data: Annotated[
-        Path,
-        Option(metavar="FILE", help="Text or conversations, as text, JSON, CSV, TSV or Parquet."),
-    ],
+    data: Data,
     out: Annotated[Path, Option(metavar="DIR", help="Where to write the model and its metrics.")],
-    text_field: Annotated[
-        str | None,
-        Option(metavar="NAME", help="The field to train on, if it is none of the usual ones."),
-    ] = None,
-    eval_data: Annotated[
-        str | None,
-        Option(metavar="FILE|FRACTION", help="A file to evaluate on, or a share to hold out."),
-    ] = None,
+    text_field: TextField = None,
+    prompt_field: PromptField = None,
+    answer_field: AnswerField = None,
+    eval_data: EvalData = None,
     eval_every: Annotated[
         int | None,
         Option(min=1, help="Steps between evaluations.", show_default="a tenth of the run"),
@@ -71,7 +65,7 @@ def train(
         Option(
             min=2,
             help="Tokens in a row.",
-            show_default="512, or the longest conversation up to 2048",
+            show_default="512, or the longest conversation",
         ),
     ] = None,
     accum: Accum = 1,
@@ -150,6 +144,7 @@ def train(
             rich_help_panel=_CHECKPOINTS,
         ),
     ] = False,
+    accept_new_tokens: AcceptNewTokens = False,
     deepspeed: Annotated[
         Path | None, Option(metavar="FILE", help="Take the settings from a DeepSpeed config.")
     ] = None,

@@ -66,7 +66,7 @@ def check_same(earlier: dict[str, Any], now: dict[str, Any], settings: TrainSett
     tokens = "gives other tokens than it did: the file has changed, or"
     causes = {
         _WEIGHTS: f"the model {settings.model} has other weights than those that it started from",
-        _DATA: f"--data {settings.data} {tokens} --text-field, --eval-data or the tokenizer",
+        _DATA: f"--data {tokens} --text-field, --eval-data or the tokenizer",
         _EVALUATION: f"--eval-data {tokens} the flag",
     }
     for name, value in now.items():

@@ -3,12 +3,12 @@
 import dataclasses
 import enum
 import math
-import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..._native import Error, FormatError
+from ..._native import Error
+from ..data.settings import DataSettings
 from ..settings import ModelSettings
 from . import folder
 
@@ -31,11 +31,7 @@ class MomentsDtype(str, enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class TrainSettings(ModelSettings):
-    data: Path
-    out: Path
-    text_field: str | None
-    eval_data: str | None
+class TrainSettings(ModelSettings, DataSettings):
     eval_every: int | None
     steps: int | None
     epochs: float
@@ -57,7 +53,6 @@ class TrainSettings(ModelSettings):
     moments_dtype: MomentsDtype
     save_every: int | None
     keep: int
-    resume: bool
     deepspeed: Path | None
     given: frozenset[str]  # The settings that were typed, and are not just defaults.
     config: "Settings | None" = None  # What `deepspeed` holds, once it is read.
@@ -74,32 +69,13 @@ class TrainSettings(ModelSettings):
         }.items():
             if given and not self.lora:
                 raise Error(f"{flag} needs --lora RANK")
-        if not os.path.isfile(self.data):
-            raise FormatError(f"--data names {self.data}, which is not a file")
+        self.check_data()
         if self.evaluation is None and self.eval_every:
             raise Error("--eval-every needs --eval-data")
         folder.check(self.out, for_adapter=bool(self.lora) and not self.merge)
         if self.trace is not None and self.trace.parent == self.out:
             self.out.mkdir(parents=True, exist_ok=True)
         super().check()
-
-    @property
-    def evaluation(self) -> Path | float | None:
-        """A file, or the share of the data to hold out."""
-        given = self.eval_data
-        if given is None:
-            return None
-        if os.path.isfile(given):
-            return Path(given)
-        try:
-            share = float(given.removesuffix("%")) / (100 if given.endswith("%") else 1)
-        except ValueError:
-            share = math.nan
-        if not 0 < share < 1:
-            raise FormatError(
-                f"--eval-data is {given}, which is neither a file nor a fraction between 0 and 1"
-            )
-        return share
 
     @property
     def adapted_layers(self) -> list[str]:
