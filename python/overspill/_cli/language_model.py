@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,22 +11,26 @@ import torch
 import transformers
 
 from .. import _interop as interop
+from .._hf import adapters
 from .._hf.chat_template import ChatTemplate
 from .._hf.fixed_time import AtFixedTime
+from .._hf.language_classes import config_for, language_classes
 from .._hf.load import load
 from .._model_files import checkpoint
 from .._native import BudgetError, Error, FormatError
 from .._report import trace
 from .console import say
+from .extras import require
 from .settings import ModelSettings
 from .tokenizer import load_tokenizer
 
 
 class LanguageModel:
+    """If the settings name an adapter, this is its base, with the adapter's tokenizer."""
+
     def __init__(
         self,
         settings: ModelSettings,
-        tokenizer_source: str | None = None,
         now: datetime.datetime | None = None,
         may_have_encoder: bool = False,
     ) -> None:
@@ -33,25 +38,56 @@ class LanguageModel:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self._settings = settings
-        self._tokenizer_source = tokenizer_source or settings.model
-        self.config, _ = checkpoint.read_config(settings.model)
-        self._architectures: list[str] = self.config.architectures or []
-        self.has_encoder: bool = (
-            may_have_encoder
-            and self.config.is_encoder_decoder
-            and type(self.config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-        )
-        if not self.has_encoder and (
-            self.config.is_encoder_decoder
-            or type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            or any(name.endswith("ForMaskedLM") for name in self._architectures)
-        ):
+        self.adapter = adapter = adapters.find_adapter(settings.model)
+        self.name = os.path.expanduser(adapter.base if adapter else settings.model)
+        self._hub = {"revision": adapter.base_revision} if adapter else {}
+        if adapter:
+            require("peft", "lora", f"the adapter {settings.model}")
+        try:
+            self.config, _ = checkpoint.read_config(self.name, **self._hub)
+        except FormatError as error:
+            if adapter is None:
+                raise
+            raise FormatError(
+                f"{error}. It is the base model that {adapter.config_path} names."
+            ) from error
+        self.has_encoder: bool = self.config.is_encoder_decoder
+        self._classes = language_classes(self.config)
+        if not self._classes or (self.has_encoder and not may_have_encoder):
             raise Error(
-                f"{settings.model} is a {self.config.model_type} model, and this command takes "
+                f"{self.name} is a {self.config.model_type} model, and this command takes "
                 "causal language models. Use overspill.load from Python."
             )
         self.text_config = self.config.get_text_config()
-        self.vocabulary: int = self.text_config.vocab_size
+
+    @functools.cached_property
+    def model_class(self) -> Any:
+        """The one that the checkpoint names, unless the adapter was trained on its text layers."""
+        if self.adapter is None:
+            return self._classes[0]
+        return self.adapter.class_among(self._classes, self.config)
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The checkpoint's, if its config says."""
+        stored: torch.dtype | None = self.config.dtype or self.text_config.dtype
+        return stored
+
+    @functools.cached_property
+    def vocabulary(self) -> int:
+        """The number of tokens, which an adapter may have changed."""
+        own: int = self.text_config.vocab_size
+        if self.adapter is None:
+            return own
+        if trained := self.adapter.vocabulary(self.model_class, self.config):
+            return trained
+        if not self.adapter.has_tokenizer or len(self.tokenizer) <= own:
+            return own
+        # Some models' own tokenizers have a few tokens that the model lacks.
+        with contextlib.suppress(FormatError):
+            if len(self.tokenizer) <= len(load_tokenizer(self.name, own, False, **self._hub)):
+                return own
+        return len(self.tokenizer)
 
     @property
     def context(self) -> int | None:
@@ -62,8 +98,10 @@ class LanguageModel:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        settings = self._settings
-        return load_tokenizer(self._tokenizer_source, self.vocabulary, settings.random_weights)
+        size = self.text_config.vocab_size
+        if self.adapter and self.adapter.has_tokenizer:
+            return load_tokenizer(self.adapter.source, size, may_be_absent=False)
+        return load_tokenizer(self.name, size, self._settings.random_weights, **self._hub)
 
     @functools.cached_property
     def template(self) -> ChatTemplate | None:
@@ -75,9 +113,11 @@ class LanguageModel:
     @functools.cached_property
     def _stop_tokens(self) -> list[int]:
         try:
-            stop = transformers.GenerationConfig.from_pretrained(self._settings.model).eos_token_id
+            stop = transformers.GenerationConfig.from_pretrained(
+                self.name, **self._hub
+            ).eos_token_id
         except OSError:
-            stop = getattr(self.text_config, "eos_token_id", None)
+            stop = transformers.GenerationConfig.from_model_config(self.config).eos_token_id
         return [] if stop is None else [stop] if isinstance(stop, int) else list(stop)
 
     def stop_at_end_of_answer(self, model: Any) -> None:
@@ -90,8 +130,7 @@ class LanguageModel:
     def check_token(self, largest: int) -> None:
         if largest >= self.vocabulary:
             raise FormatError(
-                f"the tokenizer of {self._tokenizer_source} has tokens beyond the model's "
-                "vocabulary"
+                f"the tokenizer of {self._settings.model} has tokens beyond the model's vocabulary"
             )
 
     def load(
@@ -101,13 +140,17 @@ class LanguageModel:
         offload_activations: interop.Choice = "auto",
         sparse: Any = None,
     ) -> Any:
+        """The model without its adapter, which `adapt` puts on."""
         settings = self._settings
-        say(f"Loading {settings.model}")
-        named = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in self._architectures)
-        auto_class: Any = None if named else transformers.AutoModelForCausalLM
+        say(f"Loading {self.name}")
+        auto_class = self.model_class
+        if config_for(auto_class, self.config) is not self.config:
+            auto_class = transformers.AutoModelForCausalLM  # It picks out the text layers' config.
+        elif [auto_class.__name__] == self.config.architectures:
+            auto_class = None  # Given a class, `load` would make up a head that the files lack.
         return load(
-            settings.model,
-            auto_class=transformers.AutoModelForSeq2SeqLM if self.has_encoder else auto_class,
+            self.name,
+            auto_class=auto_class,
             dtype=dtype,
             sparse=sparse,
             gpu=settings.gpu,
@@ -116,7 +159,14 @@ class LanguageModel:
             device=device,
             offload_activations=offload_activations,
             random_weights=settings.random_weights,
+            **self._hub,
         )
+
+    def adapt(self, model: Any, trainable: bool = False) -> Any:
+        """What `load` gave, in PEFT's wrapper if the settings name an adapter."""
+        if self.adapter is None:
+            return model
+        return adapters.load_adapter(model, self.adapter, self.vocabulary, trainable)
 
 
 def tracing(model: Any, settings: ModelSettings) -> contextlib.AbstractContextManager[None]:

@@ -28,9 +28,11 @@ class ByteTokenizer:
         pass
 
 
-def load_tokenizer(source: str, vocabulary: int, may_be_absent: bool) -> Any:
+def load_tokenizer(source: str, vocabulary: int, may_be_absent: bool, **hub: Any) -> Any:
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source, trust_remote_code=False, **hub
+        )
         # Given only a config, transformers may make one that knows nothing but special tokens.
         if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
             return tokenizer

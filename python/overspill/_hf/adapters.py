@@ -1,99 +1,163 @@
-"""LoRA adapters, through PEFT. Callers check that it is installed."""
+"""Finding a PEFT adapter, and putting it on its base. Callers check that PEFT is installed."""
 
+import contextlib
+import copy
+import dataclasses
+import functools
 import json
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .._model_files.checkpoint import first_line
+import torch
+import transformers
+from transformers.utils import cached_file
+
 from .._native import Error, FormatError
+from .language_classes import config_for
 
 CONFIG_NAME = "adapter_config.json"
 
 
-def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str]) -> Any:
-    """Without `targets`, adapts every linear layer but the head."""
-    import peft
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    source: str  # A folder, or a name on the hub.
+    config_path: Path
+    base: str
+    base_revision: str | None
 
-    names = [f".{name}" for name, _ in model.named_modules()]
-    for target in targets:
-        # PEFT passes over a misspelt one if any other matches.
-        if not any(name.endswith(f".{target}") for name in names):
-            raise Error(f"the model has no layer named {target}. {_choices(model)}")
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=rank,
-        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # type: ignore[arg-type]
-        target_modules=list(targets) or "all-linear",
-    )
-    # The adapter names its base, and must find it from any working directory.
-    if os.path.isdir(model.name_or_path):
-        model.name_or_path = os.path.abspath(model.name_or_path)
-    choices = _choices(model)
+    @functools.cached_property
+    def has_tokenizer(self) -> bool:
+        return self._fetch("tokenizer_config.json") is not None
+
+    @functools.cached_property
+    def weights_path(self) -> Path:
+        # Finding none, PEFT would take the folder's name for one on the hub.
+        path = self._fetch("adapter_model.safetensors") or self._fetch("adapter_model.bin")
+        if path is None:
+            raise FormatError(f"{self.source} has no adapter_model.safetensors")
+        return Path(path)
+
+    def class_among(self, classes: Sequence[Any], config: Any) -> Any:
+        """The class that it was trained on, which shows only in the names of its tensors."""
+
+        def fit(kind: Any) -> int:
+            modules = dict(self._skeleton(kind, config).named_modules(remove_duplicate=False))
+            return sum(
+                name[:at] in modules
+                for name in self._shapes
+                for at, letter in enumerate(name)
+                if letter == "."
+            )
+
+        return max(classes, key=fit) if len(classes) > 1 else classes[0]
+
+    def vocabulary(self, kind: Any, config: Any) -> int | None:
+        """How many tokens it was trained with, if it holds a table of them."""
+        model = self._skeleton(kind, config)
+        tables = model.get_input_embeddings(), model.get_output_embeddings()
+        for name, module in model.named_modules(remove_duplicate=False):
+            if module in tables:
+                for part, axis in _TOKEN_AXES.items():
+                    if len(shape := self._shapes.get(f"{name}.{part}", ())) == 2:
+                        return shape[axis]
+        return None
+
+    @functools.cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        with _reading(self):
+            tensors = transformers.modeling_utils.load_state_dict(str(self.weights_path), "meta")
+            return {
+                name.removeprefix("base_model.model."): tuple(tensor.shape)
+                for name, tensor in tensors.items()
+            }
+
+    def _skeleton(self, kind: Any, config: Any) -> Any:
+        with _reading(self), torch.device("meta"):
+            return kind(copy.deepcopy(config_for(kind, config)))
+
+    def _fetch(self, name: str) -> str | None:
+        # The hub's cache names a folder after its commit, so all files come from one.
+        commit = self.config_path.parent.name
+        with _reading(self):
+            return cached_file(
+                self.source, name, revision=commit, _raise_exceptions_for_missing_entries=False
+            )
+
+
+# What PEFT may save of an embedding table or a head, and which axis counts the tokens.
+_TOKEN_AXES = {
+    "weight": 0,
+    "base_layer.weight": 0,
+    "token_adapter.base_layer.weight": 0,
+    "lora_embedding_A": 1,
+    "lora_B.weight": 0,
+}
+
+
+def find_adapter(source: str) -> Adapter | None:
+    """None if `source` is anything else, or cannot be reached."""
+    source = os.path.expanduser(source)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")
-            return peft.get_peft_model(model, config)
-    except (ValueError, TypeError) as error:
-        raise Error(
-            f"PEFT cannot adapt these layers: {first_line(error).rstrip('(. ')}. {choices}"
-        ) from error
-
-
-def _choices(model: Any) -> str:
-    kinds = {
-        name.rpartition(".")[2]
-        for name, module in model.named_modules()
-        if type(module).__name__.endswith(("Linear", "Conv1D"))
-    }
-    return f"Give --lora-targets some of: {', '.join(sorted(kinds))}."
-
-
-def adapts_a_tied_weight(adapted: Any) -> bool:
-    """Merging into such a weight would also change the other layer that uses it."""
-    users: dict[int, list[str]] = {}
-    for name, parameter in adapted.named_parameters(remove_duplicate=False):
-        users.setdefault(id(parameter), []).append(name)
-    return any(
-        sum(name.endswith("base_layer.weight") for name in names) > 0 and len(names) > 1
-        for names in users.values()
-    )
-
-
-def base_of(source: str) -> str | None:
-    """The model that an adapter's folder was trained on, or None if it is no such folder."""
-    path = Path(source, CONFIG_NAME)
-    if not os.path.isfile(path):
+        path = cached_file(source, CONFIG_NAME, _raise_exceptions_for_missing_entries=False)
+    except (OSError, ValueError):  # Reading it as a model will say why.
+        return None
+    if path is None:
         return None
     try:
-        base = json.loads(path.read_text(encoding="utf-8-sig"))["base_model_name_or_path"]
+        settings = json.loads(Path(path).read_text(encoding="utf-8-sig"))
+        base = settings["base_model_name_or_path"]
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         base = None
     if not base or not isinstance(base, str):
         raise FormatError(f"{path} is damaged, or does not give base_model_name_or_path")
-    return base
+    if (task := settings.get("task_type")) not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
+        raise Error(f"{source} is an adapter for {task}, which is not the writing of text")
+    return Adapter(source, Path(path), base, settings.get("revision"))
 
 
-def load_adapter(model: Any, folder: str) -> Any:
-    """The adapter stays beside the weights, so those are still read from their own files."""
+def base_of(source: str) -> str | None:
+    adapter = find_adapter(source)
+    return adapter and adapter.base  # type: ignore[return-value]
+
+
+def load_adapter(base: Any, adapter: Adapter, vocabulary: int, trainable: bool = False) -> Any:
+    """PEFT's wrapper of `base`, whose token tables are first resized to `vocabulary` if need be.
+
+    The adapter stays beside the weights, so those are still read from their own files.
+    """
     import peft
 
-    # Finding none, PEFT would take the folder's name for one on the hub.
-    if not any(Path(folder, f"adapter_model.{kind}").is_file() for kind in ("safetensors", "bin")):
-        raise FormatError(f"{folder} has no adapter_model.safetensors")
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*(missing|unexpected) adapter keys")
-            adapted = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+    if vocabulary != base.config.get_text_config().vocab_size:
+        # Averaging the old rows is slow, and wasted if the adapter brings its own.
+        has_table = adapter.vocabulary(type(base), base.config) is not None
+        base.resize_token_embeddings(vocabulary, mean_resizing=not has_table)
+    folder = str(adapter.weights_path.parent)
+    options = {"torch_device": "cpu", "is_trainable": trainable}
+    with _reading(adapter), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(missing|unexpected) adapter keys|fan_in_fan_out")
+        adapted = peft.PeftModel.from_pretrained(base, folder, **options)  # type: ignore[arg-type]
         # That call carries on with part of an adapter, and only this one tells.
-        result = adapted.load_adapter(folder, "default", torch_device="cpu")
+        renaming = getattr(base, "_checkpoint_conversion_mapping", None)
+        result = adapted.load_adapter(folder, "default", key_mapping=renaming, **options)  # type: ignore[arg-type]
+    if not adapted.active_peft_config.is_prompt_learning:
+        # PEFT saves a resized table twice if it is also trained, and reads one copy.
+        surplus = [name for name in result.unexpected_keys if ".modules_to_save." not in name]
+        for name in [*result.missing_keys, *surplus]:
+            raise FormatError(
+                f"the adapter {adapter.source} does not fit its base model: only one has {name}"
+            )
+    return adapted
+
+
+@contextlib.contextmanager
+def _reading(adapter: Adapter) -> Iterator[None]:
+    try:
+        yield
     except Error:
         raise
-    except Exception as error:  # PEFT, safetensors and PyTorch each have their own.
+    except Exception as error:  # PEFT, the hub, safetensors and PyTorch each have their own.
         cause = " ".join(str(error).split())[:300]
-        raise FormatError(f"cannot load the adapter {folder}: {cause}") from error
-    for name in [*result.missing_keys, *result.unexpected_keys]:
-        raise FormatError(f"the adapter {folder} does not fit its base model: only one has {name}")
-    return adapted
+        raise FormatError(f"cannot load the adapter {adapter.source}: {cause}") from error

@@ -1,14 +1,11 @@
 """Loading the model, with its adapter and its draft."""
 
 import dataclasses
-import os
 from typing import Any, NamedTuple
 
 from ... import _interop as interop
-from ..._hf import adapters
-from ..._native import BudgetError, Error, FormatError, parse_bytes
+from ..._native import BudgetError, Error, parse_bytes
 from ..console import saying_warnings
-from ..extras import require
 from ..language_model import LanguageModel
 from ..settings import ModelSettings, is_auto
 from .settings import GenerateSettings
@@ -29,25 +26,13 @@ class Sources:
         self._dtype = interop.resolve_dtype(settings.dtype)
         interop.engine_options(self.device, settings.gpu, settings.ram, settings.disk)
         self._sparse = settings.sparse.value if settings.sparse else None
-        self._adapter = self._draft = None
+        self._draft = None
         own: ModelSettings = settings
         if settings.draft is not None:
             draft = dataclasses.replace(_with_share(settings, _DRAFT_SHARE), model=settings.draft)
             self._draft = LanguageModel(draft, may_have_encoder=True)
             own = _with_share(settings, 1 - _DRAFT_SHARE)
-        if (base := adapters.base_of(settings.model)) is None:
-            self.main = LanguageModel(own, may_have_encoder=True)
-            return
-        require("peft", "lora", f"the adapter {settings.model}")
-        self._adapter = settings.model
-        has_tokenizer = os.path.isfile(os.path.join(settings.model, "tokenizer_config.json"))
-        try:
-            self.main = LanguageModel(
-                dataclasses.replace(own, model=base), settings.model if has_tokenizer else None
-            )
-        except FormatError as error:
-            config = os.path.join(settings.model, adapters.CONFIG_NAME)
-            raise FormatError(f"{error}. It is the base model that {config} names.") from error
+        self.main = LanguageModel(own, may_have_encoder=True)
 
     def load(self) -> Models:
         try:
@@ -61,11 +46,9 @@ class Sources:
                 f"{error} That is one model's share: the draft gets {_DRAFT_SHARE:.0%} of each "
                 "budget, and the main model the rest."
             ) from error
-        if self.main.template is not None or self._adapter is not None:
+        if self.main.template is not None or self.main.adapter is not None:
             self.main.stop_at_end_of_answer(model)
-        if self._adapter is not None:
-            model = adapters.load_adapter(model, self._adapter)
-        return Models(model.eval(), assistance)
+        return Models(self.main.adapt(model).eval(), assistance)
 
     @property
     def context(self) -> int | None:
