@@ -6,6 +6,7 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers
+import typer
 from typer.testing import CliRunner
 
 from overspill._cli.main import app
@@ -15,6 +16,7 @@ CHATML = (
     "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<stop>{{ '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
 )
+COMMANDS = typer.main.get_command(app).commands
 load = transformers.AutoModelForCausalLM.from_pretrained
 
 
@@ -48,7 +50,34 @@ def write_lines(path, rows):
 
 
 def overspill(*arguments, typed=None):
+    """A later flag replaces an earlier one, unless the command adds up its values."""
+    return as_typed(*without_replaced(arguments), typed=typed)
+
+
+def as_typed(*arguments, typed=None):
     return CliRunner().invoke(app, list(arguments), input=typed)
+
+
+def without_replaced(arguments):
+    options = {
+        name: option
+        for option in COMMANDS[arguments[0]].params
+        for name in option.opts + option.secondary_opts
+        if name.startswith("-")
+    }
+    kept, words = {}, iter(enumerate(arguments))
+    for at, word in words:
+        option = options.get(word.partition("=")[0])
+        has_value = option and not option.is_flag and "=" not in word
+        key = option.name if option and not option.multiple else at
+        kept[key] = [word, next(words)[1]] if has_value else [word]
+    return [word for group in kept.values() for word in group]
+
+
+def over(defaults, flags):
+    """`flags`, after those of the `defaults` that they do not name."""
+    named = {flag.partition("=")[0] for flag in flags}
+    return [*(each for each in defaults if each.partition("=")[0] not in named), *flags]
 
 
 def flags_of(budgets):

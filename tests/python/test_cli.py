@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from cli_support import flags_of, overspill, result_of
+from cli_support import flags_of, over, overspill, result_of
 from overspill._cli.train import job, loop
 from support import assert_same_weights, llama, save_with_tokenizer
 
@@ -25,7 +25,7 @@ def train(tmp_path, monkeypatch):
 
     def run(*flags, model="model"):
         defaults = ["--data=data.jsonl", "--out=out", "--seq=32", "--lr=1e-3", "--device=cpu"]
-        return overspill("train", model, *defaults, *flags)
+        return overspill("train", model, *over(defaults, flags))
 
     return run
 

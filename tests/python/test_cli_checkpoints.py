@@ -22,6 +22,7 @@ from cli_support import (
     CHATML,
     chat_tokenizer,
     flags_of,
+    over,
     overspill,
     result_of,
     save_chat_model,
@@ -56,7 +57,7 @@ def files(tmp_path, monkeypatch):
 
 
 def train(*flags):
-    return overspill(*TRAIN, *flags)
+    return overspill(*over(TRAIN, flags))
 
 
 def stop_in_step(step, *flags, number=signal.SIGINT):
@@ -156,7 +157,7 @@ def test_the_loss_scale_is_resumed(monkeypatch):
 
 
 def test_a_real_kill_and_a_closed_terminal_lose_nothing():
-    flags = [*RUN, "--steps=14"]
+    flags = over(RUN, ["--steps=14"])
     result_of(train(*flags, "--out=whole"))
     # It waits within a step, so that the signal arrives there on a machine of any speed.
     script = (

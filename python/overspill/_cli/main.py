@@ -9,6 +9,7 @@ from .invocation import import_libraries, reporting_mistakes
 from .options import AsJson, Disk
 from .pack.flags import pack
 from .plan.flags import plan
+from .repeats import RefusingRepeats
 from .train.flags import train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -30,7 +31,7 @@ def probe(disk: Disk = None, as_json: AsJson = False) -> None:
 
 
 for command in (train, generate, pack, plan, probe):
-    app.command()(command)
+    app.command(cls=RefusingRepeats)(command)
 
 
 def main() -> None:

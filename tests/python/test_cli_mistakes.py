@@ -1,0 +1,26 @@
+"""Bad flags and damaged files get one message and status 2."""
+
+import pytest
+
+from cli_support import as_typed
+
+TRAIN = "train model --data=data.jsonl --out=out"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"{TRAIN} --lr 1e-3 --lr=1e-4", "--lr takes one value, and is given both 1e-3 and 1e-4"),
+        (f"{TRAIN} --out other", "--out takes one value"),
+        (f"{TRAIN} --packing --no-packing", "--packing and --no-packing are both given"),
+        ("generate model --prompt a --prompt b", "--prompt takes one value"),
+        ("plan model --batch 1 --batch 2 --batch 1", "--batch takes one value"),
+        ("pack model --calibrate=a --out a --out b", "--out takes one value"),
+        # These lose nothing, so the next mistake is reached.
+        ("plan ./absent --batch=1 --batch 1 --json --json --disk=a --disk=b", "cannot find"),
+    ],
+)
+def test_a_flag_that_is_given_twice_is_never_dropped(line, message):
+    run = as_typed(*line.split())
+    assert (run.exit_code, run.stdout) == (2, "")
+    assert message in run.stderr
