@@ -37,6 +37,7 @@ add_library(overspill STATIC
   src/base/thread_pool.cc
   src/checkpoint/checkpoint_file.cc
   src/checkpoint/sections.cc
+  src/device/cards.cc
   src/device/machine.cc
   src/engine/activations.cc
   src/engine/budgeter.cc
@@ -52,10 +53,13 @@ add_library(overspill STATIC
   src/engine/reporting.cc
   src/engine/tensor_store.cc
   src/engine/tiers.cc
+  src/engine/training.cc
   src/io/backend.cc
   src/io/disk_queue.cc
   src/io/draft.cc
   src/io/file.cc
+  src/io/folder_draft.cc
+  src/io/folders.cc
   src/io/page_ledger.cc
   src/io/scratch.cc
   src/io/thread_backend.cc

@@ -9,10 +9,11 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   counter_costs.cc
   decoding.cc
   dlpack.cc
+  drafts.cc
   loss_kernels.cc
   module.cc
   planning.cc)
-set_target_properties(_native PROPERTIES UNITY_BUILD ${OVERSPILL_UNITY})
+set_target_properties(_native PROPERTIES UNITY_BUILD ${OVERSPILL_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(_native PRIVATE ../src)
 target_link_libraries(_native PRIVATE overspill)
 install(TARGETS _native LIBRARY DESTINATION overspill)

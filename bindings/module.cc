@@ -5,8 +5,8 @@
 #include "base/bytes.h"
 #include "base/system.h"
 #include "bindings.h"
+#include "device/cards.h"
 #include "dlpack.h"
-#include "io/scratch.h"
 #include "memory/resident_set.h"
 #include "overspill/engine.h"
 #include "overspill/error.h"
@@ -136,6 +136,10 @@ void prepare_training(Engine& engine, const std::vector<ParameterId>& ids, bool 
   engine.prepare_training(ids, optimized, moments);
 }
 
+void check_training(Engine& engine, const std::vector<ParameterId>& ids, DType moments) {
+  engine.check_training(ids, moments);
+}
+
 std::optional<OffloadedActivation> offload_activation(Engine& engine, std::uintptr_t address,
                                                       std::size_t bytes, Stream stream) {
   auto held = engine.offload_activation(pointer_from(address), bytes, stream);
@@ -158,8 +162,7 @@ Memory snapshot(Engine& engine, const std::vector<ParameterId>& ids, Field field
 }
 
 Memory move_out_of_ram(std::uintptr_t address, std::size_t bytes, const std::string& folder) {
-  return {move_to_snapshot(static_cast<std::byte*>(pointer_from(address)), bytes,
-                           folder.empty() ? default_scratch_folder() : folder)};
+  return {move_to_snapshot(pointer_from<std::byte>(address), bytes, folder)};
 }
 
 nb::class_<Engine> bind_engine(nb::module_& module) {
@@ -167,6 +170,7 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
       .def(nb::init<std::vector<ParameterSpec>, const EngineOptions&>(), NoGil())
       .def_static("check", &Engine::check, NoGil())
       .def("prepare_training", prepare_training, nb::arg(), nb::arg(), nb::arg().none(), NoGil())
+      .def("check_training", check_training, NoGil())
       .def("begin_pass", &Engine::begin_pass, NoGil())
       .def("note_out_of_memory", &Engine::note_out_of_memory, NoGil())
       .def("offload_activation", offload_activation, NoGil())
@@ -207,8 +211,10 @@ NB_MODULE(_native, module) {
   overspill::bindings::bind_decoding(module, engine);
   overspill::bindings::bind_checksums(module);
   overspill::bindings::bind_counter_costs(module);
+  overspill::bindings::bind_drafts(module);
   overspill::bindings::bind_loss_kernels(module);
   overspill::bindings::bind_planning(module);
+  module.def("describe_card", [] { return overspill::describe_card(); });
   module.def("format_bytes", overspill::format_bytes);
   module.def("move_to_snapshot", overspill::bindings::move_out_of_ram,
              overspill::bindings::NoGil());

@@ -39,6 +39,8 @@ struct Context {
 
 // Holds an activation that was offloaded. It may be dropped on any thread, and outlive its engine.
 struct Activation;
+// Holds a request for records open. The same goes for it.
+struct RecordRequest;
 
 enum class Offloading : std::uint8_t { kNever, kWhenShort, kAlways };
 
@@ -91,9 +93,12 @@ class Engine {
 
   // Makes room for these parameters' gradients, and for their optimizer state if `optimized`. It
   // happens by itself on first use, but each time costs a new placement, so announce all at once.
-  // Moments are fp32 or bf16, and unless told as they were. Changing that discards the state.
+  // Moments are fp32 or bf16, and unless told as they were. Changing that discards the state,
+  // unless the budgets refuse the change.
   void prepare_training(std::span<const ParameterId> ids, bool optimized,
                         std::optional<DType> moments = std::nullopt);
+  // Throws what that would about the budgets, and changes nothing.
+  void check_training(std::span<const ParameterId> ids, DType moments);
 
   // Announces a forward pass, so that an automatic GPU budget can make room for its activations.
   // Returns true if it is about to measure them, so the caller should free the memory it caches.
@@ -123,20 +128,24 @@ class Engine {
   void read_rows(ParameterId id, std::size_t row_elements, std::span<const std::int64_t> rows,
                  void* to);
 
-  // Whether the calls below can be used on this table now. If not, fetch its weights.
+  // Whether the calls below would serve this table now. If not, fetch its weights.
   [[nodiscard]] bool reads_records(std::size_t table) const;
-  // Starts to read the records that any of `tokens` tokens uses. Ends any earlier request.
-  void request_records(std::size_t table, std::span<const std::int32_t> uses, std::size_t tokens,
-                       Stream stream);
+  // Starts to read the records that any of `tokens` tokens uses, or returns null if the table is
+  // not served. Until the request is dropped, other threads' calls wait, so that nothing moves.
+  std::shared_ptr<RecordRequest> request_records(std::size_t table,
+                                                 std::span<const std::int32_t> uses,
+                                                 std::size_t tokens, Stream stream);
   struct Record {
     std::size_t index = 0;
     // One for each of the table's weights. They hold for the work queued before the next call.
     std::vector<std::shared_ptr<void>> parts;
   };
-  // Blocks until more of them are resident, and returns none after the last.
-  std::vector<Record> next_records();
+  // Blocks until more of them are resident, and returns none after the last. Throws Error if this
+  // thread has meanwhile made another request, or done something that moves weights.
+  std::vector<Record> next_records(const RecordRequest& request);
   // Runs the neurons that are used, from a table with a pack. Results do not depend on the cache.
-  void apply_neurons(std::size_t table, std::span<const std::int32_t> uses, const NeuronPass& pass,
+  // Returns false, with nothing done, if the table is not served.
+  bool apply_neurons(std::size_t table, std::span<const std::int32_t> uses, const NeuronPass& pass,
                      Stream stream);
   // In RAM, multiplies each of a few vectors by a matrix of its own.
   void multiply(const MatrixProducts& products);

@@ -8,6 +8,12 @@
 
 namespace overspill {
 
+struct RecordRequest {
+  std::uint64_t number = 0;
+  std::size_t table = 0;
+  Stream stream = 0;
+};
+
 void Engine::Impl::stop_decoding() {
   const DecodingSwitch before = decoding;
   decoding.interrupt();
@@ -79,21 +85,30 @@ bool Engine::reads_records(std::size_t table) const {
   return impl_->tiers.records().serves(table, impl_->parameters);
 }
 
-void Engine::request_records(std::size_t table, std::span<const std::int32_t> uses,
-                             std::size_t tokens, Stream stream) {
+std::shared_ptr<RecordRequest> Engine::request_records(std::size_t table,
+                                                       std::span<const std::int32_t> uses,
+                                                       std::size_t tokens, Stream stream) {
   const auto turn = impl_->take_turn();
-  impl_->tiers.records().begin(table, impl_->parameters, uses, tokens, stream);
-  impl_->requested_table = table;
-  impl_->requested_stream = stream;
+  Records& records = impl_->tiers.records();
+  if (!records.serves(table, impl_->parameters)) return nullptr;
+  records.begin(table, impl_->parameters, uses, tokens, stream);
+  return {new RecordRequest{impl_->begin_request(), table, stream},
+          [self = impl_](RecordRequest* done) {
+            if (!self->in_forked_child()) self->end_request(done->number);
+            delete done;
+          }};
 }
 
-std::vector<Engine::Record> Engine::next_records() {
+std::vector<Engine::Record> Engine::next_records(const RecordRequest& request) {
   const auto turn = impl_->take_turn();
   RecordCache& cache = impl_->tiers.records().cache();
-  const RecordTable& table = impl_->tiers.records().table(impl_->requested_table);
-  impl_->mark_compute(impl_->requested_stream, "");
+  const RecordTable& table = impl_->tiers.records().table(request.table);
+  if (!impl_->is_latest_request(request.number)) {
+    throw Error("another request was made while the records of " + table.name + " were being read");
+  }
+  impl_->mark_compute(request.stream, "");
   const auto ready = cache.next();
-  impl_->mark_compute(impl_->requested_stream, table.name);
+  impl_->mark_compute(request.stream, table.name);
   impl_->note_activity();
 
   // The slots' memory goes back to an allocator of the engine's.
@@ -108,12 +123,13 @@ std::vector<Engine::Record> Engine::next_records() {
   return records;
 }
 
-void Engine::apply_neurons(std::size_t table, std::span<const std::int32_t> uses,
+bool Engine::apply_neurons(std::size_t table, std::span<const std::int32_t> uses,
                            const NeuronPass& pass, Stream stream) {
   const auto turn = impl_->take_turn();
   Records& records = impl_->tiers.records();
   const RecordTable& layer = records.table(table);
   if (!layer.pack) throw Error(layer.name + " has no pack");
+  if (!records.serves(table, impl_->parameters)) return false;
   NeuronArgs args{pass.inputs,
                   pass.scores,
                   pass.first_bias,
@@ -144,6 +160,7 @@ void Engine::apply_neurons(std::size_t table, std::span<const std::int32_t> uses
     }
   }
   impl_->note_activity();
+  return true;
 }
 
 void Engine::multiply(const MatrixProducts& products) {

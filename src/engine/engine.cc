@@ -87,7 +87,23 @@ std::unique_lock<std::mutex> Engine::Impl::take_turn() {
         "an offloaded model cannot be used in a forked process, such as a DataLoader worker. "
         "Use it in the process that made it.");
   }
-  return std::unique_lock(mutex_);
+  std::unique_lock lock(mutex_);
+  request_ended_.wait(lock, [this] {
+    return requester_ == std::thread::id() || requester_ == std::this_thread::get_id();
+  });
+  return lock;
+}
+
+std::uint64_t Engine::Impl::begin_request() {
+  requester_ = std::this_thread::get_id();
+  return ++requests_;
+}
+
+void Engine::Impl::end_request(std::uint64_t number) {
+  const std::scoped_lock lock(mutex_);
+  if (!is_latest_request(number)) return;
+  requester_ = {};
+  request_ended_.notify_all();
 }
 
 Parameter& Engine::Impl::parameter(ParameterId id) {
@@ -107,10 +123,19 @@ void Engine::Impl::check_address(Address address, const std::string& name) {
   throw Error("the values of " + name + " must be in RAM or on the engine's GPU");
 }
 
+Tiers::Plan Engine::Impl::plan_for(const std::vector<Parameter>& wanted) {
+  const bool trains = std::ranges::any_of(wanted, &Parameter::trainable);
+  return tiers.plan(wanted, decoding.is_on() && !trains);
+}
+
 void Engine::Impl::arrange() {
   window_is_short = pool_has_changed = false;
-  const bool trains = std::ranges::any_of(parameters, &Parameter::trainable);
-  tiers.arrange(parameters, decoding.is_on() && !trains);
+  arrange(plan_for(parameters));
+}
+
+void Engine::Impl::arrange(Tiers::Plan plan) {
+  tiers.arrange(std::move(plan));
+  window_is_short = pool_has_changed = false;
   std::vector<ExtentId> order;
   for (ParameterId id = 0; id < parameters.size(); ++id) {
     const Parameter& each = parameters[id];
@@ -120,44 +145,9 @@ void Engine::Impl::arrange() {
   forecast.seed(order);
 }
 
-void Engine::Impl::prepare_training(std::span<const ParameterId> ids, bool optimized,
-                                    std::optional<DType> moments) {
-  if (moments == DType::kFloat16) throw Error("moments must be fp32 or bf16");
-  const auto keeps_layout = [&](const Parameter& each) {
-    return moments.value_or(each.moments_dtype) == each.moments_dtype;
-  };
-  const auto ready = [&](ParameterId id) {
-    const Parameter& each = parameter(id);
-    return each.trainable && (!optimized || (!each.state.empty() && keeps_layout(each)));
-  };
-  if (std::ranges::count_if(ids, ready) == std::ssize(ids)) return;
-  for (const ParameterId id : ids) {
-    Parameter& each = parameters[id];
-    if (!optimized || keeps_layout(each)) continue;
-    for (const ExtentId chunk : std::exchange(each.state, {})) tiers.store().remove(chunk);
-    each.has_moments = each.has_master_extra = false;
-    each.moments_dtype = moments.value_or(each.moments_dtype);
-  }
-  const std::vector<Parameter> before = parameters;
-  for (const ParameterId id : ids) {
-    Parameter& each = parameters[id];
-    each.trainable = true;
-    const StateLayout layout = tiers.state_layout(each);
-    while (optimized && each.state.size() < layout.chunks()) {
-      each.state.push_back(
-          tiers.store().add(each.name + ".state", layout.bytes(each.state.size()), false));
-    }
-  }
-  try {
-    arrange();
-  } catch (...) {
-    parameters = before;
-    throw;
-  }
-}
-
 std::vector<Lease> Engine::Impl::lease(std::span<const ExtentId> ids, bool write, Context context,
                                        const std::string& name) {
+  if (tiers.is_in_disarray()) arrange();
   Store& store = tiers.store();
   for (const ExtentId id : ids) {
     if (!store.streamed(id)) continue;
@@ -202,12 +192,6 @@ Engine::Engine(std::vector<ParameterSpec> parameters, const EngineOptions& optio
 void Engine::check(const std::vector<ParameterSpec>& parameters, const EngineOptions& options) {
   const Tiers tiers(Hardware::detect(options.gpu), options,
                     describe_parameters(parameters, options));
-}
-
-void Engine::prepare_training(std::span<const ParameterId> ids, bool optimized,
-                              std::optional<DType> moments) {
-  const auto turn = impl_->take_turn();
-  impl_->prepare_training(ids, optimized, moments);
 }
 
 std::vector<Lease> Engine::fetch_block(std::size_t block, Context context) {

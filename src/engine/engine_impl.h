@@ -2,8 +2,10 @@
 
 #include <sys/types.h>
 
+#include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <thread>
 #include <vector>
 
 #include "engine/tiers.h"
@@ -24,16 +26,32 @@ class Engine::Impl : public std::enable_shared_from_this<Impl> {
   std::unique_lock<std::mutex> take_turn();
   [[nodiscard]] bool in_forked_child() const;
 
+  // From the one to the other, only this thread gets a turn. `end_request` takes none, and may be
+  // called on any thread.
+  std::uint64_t begin_request();
+  void end_request(std::uint64_t number);
+  [[nodiscard]] bool is_latest_request(std::uint64_t number) const { return number == requests_; }
+  [[nodiscard]] bool has_open_request() const { return requester_ != std::thread::id(); }
+
   // These throw if there is no such parameter; `owned` also if the engine has no weight for it.
   Parameter& parameter(ParameterId id);
   Parameter& owned(ParameterId id);
   void check_address(Address address, const std::string& name);
   std::vector<Scattered> locate(std::span<const Values> values, bool for_saving);
 
+  // Throws BudgetError.
+  Tiers::Plan plan_for(const std::vector<Parameter>& wanted);
+  // Plans homes anew, and moves everything there. If it throws, the earlier homes hold.
+  void arrange();
+  void arrange(Tiers::Plan plan);
+
+  // ---- Training (training.cc)
+
+  // A copy of `parameters`, with extents that have no home yet for the state that it adds.
+  std::vector<Parameter> as_trained(std::span<const ParameterId> ids, bool optimized,
+                                    std::optional<DType> moments);
   void prepare_training(std::span<const ParameterId> ids, bool optimized,
                         std::optional<DType> moments = std::nullopt);
-  // Plans homes anew, and moves everything there. Throws BudgetError with nothing moved.
-  void arrange();
 
   // ---- Decoding (decoding.cc)
 
@@ -69,8 +87,6 @@ class Engine::Impl : public std::enable_shared_from_this<Impl> {
   std::uint64_t uses = 0;
   std::uint64_t uses_at_last_step = 0;
   DecodingSwitch decoding;
-  std::size_t requested_table = 0;  // Of the records that are being read.
-  Stream requested_stream = 0;
   std::optional<Counters> at_first_activity;
   double last_activity = 0;
   bool has_seen_backward = false;
@@ -83,6 +99,9 @@ class Engine::Impl : public std::enable_shared_from_this<Impl> {
 
  private:
   std::mutex mutex_;
+  std::condition_variable request_ended_;
+  std::thread::id requester_;
+  std::uint64_t requests_ = 0;
   pid_t process_;
   std::shared_ptr<Span> compute_span_ = std::make_shared<Span>();
 };

@@ -140,7 +140,7 @@ std::shared_ptr<void> Engine::snapshot(std::span<const ParameterId> ids, Field f
         parameter.elements * impl_->tiers.state_layout(parameter).slice_of(field, 0).element_bytes;
   }
 
-  SnapshotWriter writer(total, folder.empty() ? impl_->tiers.scratch().folders().front() : folder);
+  SnapshotWriter writer(total, folder.empty() ? impl_->tiers.named_folder() : folder);
   for (const ParameterId id : ids) {
     const Parameter& parameter = impl_->parameters[id];
     const StateLayout layout = impl_->tiers.state_layout(parameter);

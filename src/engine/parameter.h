@@ -40,6 +40,11 @@ struct Parameter {
 
   [[nodiscard]] std::size_t bytes() const { return elements * size_of(dtype); }
 
+  void forget_state() {
+    state.clear();
+    has_moments = has_master_extra = false;
+  }
+
   void check_whole() const {
     if (!is_torn) return;
     throw Error(name +

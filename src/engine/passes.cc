@@ -38,16 +38,15 @@ void Engine::Impl::learn_from_pass() {
 
 void Engine::Impl::adapt(bool pass_is_over) {
   tiers.budgeter().measure_gpu();
-  if (window_is_short || (pass_is_over && pool_has_changed) ||
-      tiers.budgeter().gpu_budget_is_outdated(pass_is_over)) {
-    try {
-      arrange();
-    } catch (const Error&) {
-      // The other tiers have no room for the change, and the present arrangement may still do.
-      // A failure that has lost data is thrown again from here.
-      tiers.store().drain();
-      tiers.restore_window();
-    }
+  const bool is_called_for = window_is_short || (pass_is_over && pool_has_changed) ||
+                             tiers.budgeter().gpu_budget_is_outdated(pass_is_over);
+  if (!tiers.is_in_disarray() && (!is_called_for || has_open_request())) return;
+  try {
+    arrange();
+  } catch (const Error&) {
+    // The change was only an improvement, so the caller goes on if the earlier arrangement holds.
+    if (tiers.is_in_disarray()) throw;
+    tiers.store().drain();  // Throws again a failure that has lost data.
   }
 }
 

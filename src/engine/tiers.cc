@@ -67,7 +67,7 @@ Workload Tiers::workload_of(const std::vector<Parameter>& parameters, bool for_d
   return workload;
 }
 
-void Tiers::arrange(const std::vector<Parameter>& parameters, bool for_decoding) {
+Tiers::Plan Tiers::plan(const std::vector<Parameter>& parameters, bool for_decoding) {
   Workload workload = workload_of(parameters, for_decoding);
   workload.activation_pieces = activations_.pieces().size();
   workload.piece_bytes = activations_.piece_bytes();
@@ -81,43 +81,65 @@ void Tiers::arrange(const std::vector<Parameter>& parameters, bool for_decoding)
   budgeter_.note_attempt();
   check_room(parameters, needed);
 
-  Store::Homes homes;
-  bool spills_from_gpu = false;
-  state_bytes_ = 0;
-  for_each_home(parameters, placement, [&](const Parameter& parameter, ExtentId id, Tier tier) {
-    if (id != parameter.weight || !parameter.awaits_weight) homes.emplace_back(id, tier);
-    if (id != parameter.weight && id != parameter.gradient) state_bytes_ += store_.bytes(id);
-    spills_from_gpu |= tier != Tier::kGpu && !parameter.external;
-  });
-  for (std::size_t i = 0; i < workload.activation_pieces; ++i) {
-    homes.emplace_back(activations_.pieces()[i], placement.activation_pieces[i]);
+  Plan plan{std::move(workload), std::move(placement), {}, gpu_bytes, ram_bytes};
+  for_each_home(parameters, plan.placement,
+                [&](const Parameter& parameter, ExtentId id, Tier tier) {
+                  if (id != parameter.weight || !parameter.awaits_weight)
+                    plan.homes.emplace_back(id, tier);
+                  if (id != parameter.weight && id != parameter.gradient)
+                    plan.state_bytes += store_.bytes(id);
+                  plan.spills_from_gpu |= tier != Tier::kGpu && !parameter.external;
+                });
+  for (std::size_t i = 0; i < plan.workload.activation_pieces; ++i) {
+    plan.homes.emplace_back(activations_.pieces()[i], plan.placement.activation_pieces[i]);
   }
-  budgeter_.note_arrangement(workload, spills_from_gpu);
-  placement_ = std::move(placement);
-  decodes_ = workload.decodes;
-  read_in_parts_.assign(parameters.size(), false);
+  return plan;
+}
+
+void Tiers::arrange(Plan plan) {
+  // Extents have come and gone since the earlier plan was made, so its homes are looked up.
+  plan_.homes = plan.homes;
+  for (auto& [id, tier] : plan_.homes) tier = store_.home(id);
+  const bool can_go_back = !std::exchange(in_disarray_, true);
+  try {
+    carry_out(plan);
+  } catch (...) {
+    if (!can_go_back) throw;
+    if (plan_.state_bytes == 0) updater_.reset();
+    carry_out(plan_);
+    in_disarray_ = false;
+    throw;
+  }
+  in_disarray_ = false;
+  plan_ = std::move(plan);
+  budgeter_.note_arrangement(plan_.workload, plan_.spills_from_gpu);
+}
+
+void Tiers::carry_out(const Plan& plan) {
+  const Workload& workload = plan.workload;
+  const Placement& placement = plan.placement;
+  read_in_parts_.assign(workload.parameters.size(), false);
   left_out_of_blocks_ = read_in_parts_;
   records_.drop_cache();
   window_released_ = true;
-  allocator_.set_limit(Tier::kGpu, gpu_bytes);
-  allocator_.set_limit(Tier::kRam, ram_bytes);
-  store_.vacate(homes);
-  const std::size_t transit = largest_transit_bytes(workload, placement_, Use::kPromptOnly);
-  const bool skews =
-      decodes_ && machine_.gpu() == nullptr &&
-      placement_.window_bytes >= transit + transit / (kLeastSkewedBytes / kPageBytes);
+  allocator_.set_limit(Tier::kGpu, plan.gpu_bytes);
+  allocator_.set_limit(Tier::kRam, plan.ram_bytes);
+  store_.vacate(plan.homes);
+  const std::size_t transit = largest_transit_bytes(workload, placement, Use::kPromptOnly);
+  const bool skews = workload.decodes && machine_.gpu() == nullptr &&
+                     placement.window_bytes >= transit + transit / (kLeastSkewedBytes / kPageBytes);
   store_.skew_slots_from(skews ? kLeastSkewedBytes : SIZE_MAX);
-  if (optimizes && !updater_) {
+  if (plan.state_bytes > 0 && !updater_) {
     updater_ = std::make_unique<Updater>(
         machine_, store_, mover_,
         std::make_unique<BufferPool>(allocator_, staging_.update_buffer_bytes(),
                                      Staging::kUpdateBuffers));
   }
-  restore_window();
-  store_.occupy(homes);
-  records_.make_cache(placement_, workload.record_bytes);
-  for (ParameterId id = 0; id < parameters.size(); ++id) {
-    if (placement_.parameters[id].weight == machine_.compute_tier()) continue;
+  open_window(placement.window_bytes);
+  store_.occupy(plan.homes);
+  records_.make_cache(placement, workload.record_bytes);
+  for (ParameterId id = 0; id < workload.parameters.size(); ++id) {
+    if (placement.parameters[id].weight == machine_.compute_tier()) continue;
     read_in_parts_[id] = workload.parameters[id].use >= Use::kLookedUp;
     left_out_of_blocks_[id] = read_in_parts_[id] || workload.parameters[id].is_fetched_alone;
   }
@@ -144,7 +166,7 @@ void Tiers::check_room(const std::vector<Parameter>& parameters, TierBytes neede
 }
 
 void Tiers::admit(ParameterId id, const Parameter& parameter) {
-  store_.occupy({{parameter.weight, placement_.parameters[id].weight}});
+  store_.occupy({{parameter.weight, plan_.placement.parameters[id].weight}});
 }
 
 SectionStream Tiers::section_stream(Stream stream) {
@@ -161,9 +183,12 @@ void Tiers::release_window() {
 }
 
 void Tiers::restore_window() {
-  if (!window_released_) return;
+  if (window_released_) open_window(window_bytes());
+}
+
+void Tiers::open_window(std::size_t bytes) {
   store_.drain();
-  store_.resize_window(placement_.window_bytes);
+  store_.resize_window(bytes);
   window_released_ = false;
 }
 

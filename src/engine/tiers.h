@@ -22,9 +22,22 @@ class Tiers {
   // Throws BudgetError or StorageError before allocating anything large.
   Tiers(Hardware hardware, EngineOptions options, const std::vector<Parameter>& parameters);
 
-  // Plans homes for what `parameters` now need, and moves everything there. Throws BudgetError,
-  // with nothing moved, if there is not enough memory or disk.
-  void arrange(const std::vector<Parameter>& parameters, bool for_decoding);
+  // Where everything is to live, and within which limits.
+  struct Plan {
+    Workload workload;
+    Placement placement;
+    Store::Homes homes;
+    std::size_t gpu_bytes = 0;
+    std::size_t ram_bytes = 0;
+    std::size_t state_bytes = 0;
+    bool spills_from_gpu = false;
+  };
+  // Moves nothing. Throws BudgetError if there is not enough memory or disk.
+  [[nodiscard]] Plan plan(const std::vector<Parameter>& parameters, bool for_decoding);
+  // Moves everything there. If that throws, it goes back to the earlier plan.
+  void arrange(Plan plan);
+  // True if going back failed too. No data is lost, but nothing can be leased until it is arranged.
+  [[nodiscard]] bool is_in_disarray() const { return in_disarray_; }
   // Gives a weight that awaited its values the home that was planned for it.
   void admit(ParameterId id, const Parameter& parameter);
 
@@ -45,14 +58,18 @@ class Tiers {
   }
   [[nodiscard]] bool may_decode() const { return options_.decoding.has_value(); }
   // Whether the present arrangement is for decoding.
-  [[nodiscard]] bool decodes() const { return decodes_; }
+  [[nodiscard]] bool decodes() const { return plan_.workload.decodes; }
   // Whether that leaves the weight to be read in parts, with no room to fetch it whole.
   [[nodiscard]] bool is_read_in_parts(ParameterId id) const { return read_in_parts_[id]; }
   // Whether it is, or else is better fetched by itself for each use.
   [[nodiscard]] bool is_left_out_of_blocks(ParameterId id) const { return left_out_of_blocks_[id]; }
-  [[nodiscard]] std::size_t state_bytes() const { return state_bytes_; }
-  [[nodiscard]] std::size_t window_bytes() const { return placement_.window_bytes; }
+  [[nodiscard]] std::size_t state_bytes() const { return plan_.state_bytes; }
+  [[nodiscard]] std::size_t window_bytes() const { return plan_.placement.window_bytes; }
   [[nodiscard]] Caching caching() const { return caching_; }
+  // The first scratch folder that the caller named, or "".
+  [[nodiscard]] std::string named_folder() const {
+    return options_.budgets.disk_folders.empty() ? "" : options_.budgets.disk_folders.front();
+  }
   Machine& machine() { return machine_; }
   Allocator& allocator() { return allocator_; }
   DiskQueue& disk() { return disk_; }
@@ -67,6 +84,8 @@ class Tiers {
  private:
   Staging settle_staging(const std::vector<Parameter>& parameters);
   void check_room(const std::vector<Parameter>& parameters, TierBytes needed);
+  void carry_out(const Plan& plan);
+  void open_window(std::size_t bytes);
 
   EngineOptions options_;
   Caching caching_;
@@ -82,11 +101,10 @@ class Tiers {
   ActivationPool activations_;
   Records records_;
   std::unique_ptr<Updater> updater_;
-  Placement placement_;
-  std::size_t state_bytes_ = 0;
+  Plan plan_;
   std::vector<bool> read_in_parts_;
   std::vector<bool> left_out_of_blocks_;
-  bool decodes_ = false;
+  bool in_disarray_ = true;  // At first there is no plan to go back to.
   bool window_released_ = false;
 };
 

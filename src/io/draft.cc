@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -10,8 +9,7 @@
 #include <random>
 #include <string>
 
-#include "base/system.h"
-#include "overspill/error.h"
+#include "io/folders.h"
 
 namespace overspill {
 namespace {
@@ -19,26 +17,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kDraftMark = ".draft-";
-
-[[noreturn]] void throw_unwritable(const fs::path& folder, int code) {
-  throw StorageError("cannot write to " + folder.string() + ": " + describe_errno(code));
-}
-
-void sync_folder(const fs::path& path) {
-  const int descriptor = ::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (descriptor < 0) throw_unwritable(path, errno);
-  const File folder(descriptor, path);
-  // Some network file systems cannot, and commit each change as it is made.
-  if (fsync(descriptor) != 0 && errno != EINVAL) folder.fail("sync", errno);
-}
-
-void make_folders(const fs::path& folder) {
-  std::error_code ignored;
-  if (fs::is_directory(folder, ignored)) return;
-  make_folders(folder.parent_path());
-  if (mkdir(folder.c_str(), 0777) != 0 && errno != EEXIST) throw_unwritable(folder, errno);
-  sync_folder(folder.parent_path());
-}
 
 // A draft that is still being written is locked.
 void remove_abandoned_drafts(const fs::path& path) {
@@ -54,13 +32,6 @@ void remove_abandoned_drafts(const fs::path& path) {
     }
     ::close(descriptor);
   }
-}
-
-fs::path absolute_path(const fs::path& path) {
-  std::error_code error;
-  fs::path found = fs::absolute(path, error);
-  if (error) throw_unwritable(path, error.value());
-  return found;
 }
 
 }  // namespace
@@ -98,7 +69,7 @@ void Draft::publish() {
   has_temporary_name_ = true;
   if (std::rename(temporary_.c_str(), path_.c_str()) != 0) file_->fail("replace", errno);
   has_temporary_name_ = false;
-  sync_folder(path_.parent_path());
+  sync_path(path_.parent_path());
 }
 
 }  // namespace overspill

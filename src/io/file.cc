@@ -1,8 +1,11 @@
 #include "io/file.h"
 
 #include <fcntl.h>
+#include <linux/btrfs.h>
+#include <linux/fs.h>
 #include <linux/magic.h>
 #include <pthread.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <unistd.h>
@@ -65,6 +68,15 @@ int open_unnamed(const std::string& folder) {
   return descriptor;
 }
 
+// On btrfs a rewrite would otherwise need new space, which `reserve` does not cover. The flag is
+// taken only by an empty file, and file systems that do not know it refuse it.
+void rewrite_in_place(int descriptor) {
+  int flags = 0;
+  if (ioctl(descriptor, FS_IOC_GETFLAGS, &flags) != 0) return;
+  flags = (flags | FS_NOCOW_FL) & ~(FS_COMPR_FL | FS_NOCOMP_FL);
+  ioctl(descriptor, FS_IOC_SETFLAGS, &flags);
+}
+
 struct statfs file_system(const File& file) {
   struct statfs status {};
   if (fstatfs(file.descriptor(), &status) != 0) file.fail("inspect", errno);
@@ -93,6 +105,7 @@ std::shared_ptr<File> File::create_unnamed(const std::string& folder, Caching ca
   }
   auto file = std::make_shared<File>(descriptor, "scratch in " + folder);
   file->is_scratch_ = true;
+  rewrite_in_place(descriptor);
   if (caching == Caching::kDirectIfPossible) {
     file->reserve(0, 2 * kPageBytes);
     file->try_direct();
@@ -139,6 +152,18 @@ std::uint64_t File::size_bytes() const { return stamp().front(); }
 std::uint64_t File::free_bytes() const {
   const auto status = file_system(*this);
   return status.f_bavail * status.f_bsize;
+}
+
+std::string File::volume() const {
+  // Each subvolume of btrfs has a device number of its own.
+  btrfs_ioctl_fs_info_args btrfs{};
+  if (static_cast<std::uint32_t>(file_system(*this).f_type) == std::uint32_t{BTRFS_SUPER_MAGIC} &&
+      ioctl(descriptor_, BTRFS_IOC_FS_INFO, &btrfs) == 0) {
+    return {std::begin(btrfs.fsid), std::end(btrfs.fsid)};
+  }
+  struct stat status {};
+  if (fstat(descriptor_, &status) != 0) fail("inspect", errno);
+  return std::to_string(status.st_dev);
 }
 
 bool File::is_in_memory() const {

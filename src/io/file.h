@@ -30,6 +30,8 @@ class File {
   [[nodiscard]] bool direct() const { return direct_; }
   [[nodiscard]] std::uint64_t size_bytes() const;
   [[nodiscard]] std::uint64_t free_bytes() const;
+  // The same for files that draw on the same free space.
+  [[nodiscard]] std::string volume() const;
   [[nodiscard]] bool is_in_memory() const;
 
   // Switches to direct I/O if the file system allows it, and back.

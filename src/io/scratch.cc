@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <set>
 
 #include "base/bytes.h"
 #include "base/system.h"
@@ -112,7 +113,11 @@ std::uint64_t Scratch::capacity_bytes() {
   const std::scoped_lock lock(mutex_);
   open_default();
   std::uint64_t least_free = std::numeric_limits<std::uint64_t>::max();
-  for (const auto& file : files_) least_free = std::min(least_free, file->free_bytes());
+  std::multiset<std::string> volumes;
+  for (const auto& file : files_) volumes.insert(file->volume());
+  for (const auto& file : files_) {
+    least_free = std::min(least_free, file->free_bytes() / volumes.count(file->volume()));
+  }
   return end_ + least_free * files_.size();
 }
 

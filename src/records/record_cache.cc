@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/bytes.h"
+#include "overspill/error.h"
 #include "store/stall_meter.h"
 
 namespace overspill {
@@ -45,6 +46,7 @@ void RecordCache::begin(Request request) {
   give_up();
   const Lock lock(mutex_);
   request_ = std::move(request);
+  has_request_ = true;
   note_uses();
   // Hits are held from the start, as far as that leaves room for the misses before them.
   std::size_t spare = near_.capacity() - std::max<std::size_t>(1, near_.capacity() / 8);
@@ -70,10 +72,12 @@ void RecordCache::note_uses() {
 std::vector<RecordCache::Ready> RecordCache::next() {
   release_given();
   Lock lock(mutex_);
+  if (!has_request_) throw Error("the weights were moved while their records were being read");
   std::optional<StallMeter> meter;
   while (!error_) {
     std::vector<Ready> ready = collect();
-    if (!ready.empty() || finished_ == items_.size()) return ready;
+    has_request_ = !ready.empty() || finished_ < items_.size();
+    if (!ready.empty() || !has_request_) return ready;
     if (!meter) meter.emplace(machine_, request_.stream);
     changed_.wait(lock);
     meter->charge(StallMeter::Reason::kLoad, request_.name);
@@ -138,6 +142,7 @@ void RecordCache::clear() {
   items_.clear();
   started_ = finished_ = ahead_ = 0;
   error_ = nullptr;
+  has_request_ = false;
 }
 
 Shelf::Key RecordCache::key_of(std::size_t record) const {

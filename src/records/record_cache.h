@@ -45,7 +45,7 @@ class RecordCache {
   // Blocks until more records are ready, and returns none after the last. They stay in place for
   // the work that is queued before the next call. After a failed read, the cache is empty.
   std::vector<Ready> next();
-  // Forgets every record, since their homes are about to change.
+  // Forgets every record, since their homes are about to change. `next` then throws Error.
   void clear();
 
   // Keeps the slots' memory alive.
@@ -96,6 +96,7 @@ class RecordCache {
   std::mutex mutex_;
   std::condition_variable changed_;
   Request request_;
+  bool has_request_ = false;
   std::vector<Item> items_;   // By record.
   std::size_t started_ = 0;   // No item before this is waiting.
   std::size_t finished_ = 0;  // Every item before this has been given.

@@ -8,12 +8,29 @@
 #include <utility>
 
 #include "base/bytes.h"
+#include "io/scratch.h"
 #include "memory/page_sweeper.h"
+#include "overspill/error.h"
 
 namespace overspill {
+namespace {
+
+// A save comes after hours of work, too late to ask for another folder as scratch would.
+std::shared_ptr<File> create_on_a_drive() {
+  for (const std::string& folder : {default_scratch_folder(), std::string("/var/tmp")}) {
+    auto file = File::create_unnamed(folder, Caching::kBuffered);
+    if (!file->is_in_memory()) return file;
+  }
+  throw StorageError(
+      "this needs a copy on a drive, but the default scratch folder " + default_scratch_folder() +
+      " is held in RAM (tmpfs). Set disk, or XDG_CACHE_HOME, to a folder on a drive.");
+}
+
+}  // namespace
 
 SnapshotWriter::SnapshotWriter(std::size_t bytes, const std::string& folder) : bytes_(bytes) {
-  if (bytes > 16 * kKiB) file_ = File::create_unnamed(folder, Caching::kBuffered);
+  if (bytes <= 16 * kKiB) return;
+  file_ = folder.empty() ? create_on_a_drive() : File::create_unnamed(folder, Caching::kBuffered);
 }
 
 // Written with system calls, because a full disk under a mapping is a fatal signal.

@@ -14,7 +14,7 @@ namespace overspill {
 // any number of snapshots, as torch.save does, takes almost no RAM.
 class SnapshotWriter {
  public:
-  // These throw StorageError.
+  // With no `folder`, the file goes to a default one that is not in RAM. These throw StorageError.
   SnapshotWriter(std::size_t bytes, const std::string& folder);
   void append(const std::byte* data, std::size_t bytes);
   // After all the bytes have been appended.

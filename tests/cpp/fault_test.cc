@@ -303,6 +303,49 @@ TEST_F(Faults, HomesInRamAreSavedAndRestoredPastTheirCopiesOnTheGpu) {
   EXPECT_EQ(job.weights_after_three_steps(), expected_);
 }
 
+// The weights fill the RAM, until training sends some to a disk on which this call fails.
+class Arranging : public testing::TestWithParam<const char*> {};
+
+TEST_P(Arranging, ThatFailsPartOfTheWayLeavesTheEngineAsItWas) {
+  constexpr std::size_t kLarge = 32 * kKiB;
+  const std::vector<ParameterId> ids{0, 1, 2, 3, 4, 5};
+  const auto sum_of_firsts = [&](Engine& engine) {
+    float sum = 0;
+    for (const ParameterId id : ids) {
+      sum += *static_cast<float*>(engine.fetch_weight(id, Access::kRead, {}).get());
+    }
+    return sum;
+  };
+  int turn = 0;
+  for (; !HasFailure(); ++turn) {
+    SCOPED_TRACE(turn);
+    const TemporaryFolder folder;
+    Engine engine(std::vector<ParameterSpec>(ids.size(), {"weight", kLarge}),
+                  {.budgets = {0, kMiB, {folder / "scratch"}}},
+                  hardware_with(nullptr, std::make_unique<LateDisk>()));
+    for (const ParameterId id : ids) {
+      std::vector<float> values(kLarge, static_cast<float>(id));
+      engine.write(id, Field::kWeight, {values.data()}, 0);
+    }
+    const auto before = engine.report().placement_bytes;
+    {
+      int calls_left = turn;
+      const Interception full([&](SystemCall& call) {
+        return call.name == GetParam() && calls_left-- <= 0 ? ENOSPC : 0;
+      });
+      if (succeeds([&] { engine.prepare_training(ids, true); })) break;
+      EXPECT_EQ(engine.report().placement_bytes, before);
+      EXPECT_EQ(engine.state_bytes(), 0);
+      EXPECT_EQ(sum_of_firsts(engine), 15);
+    }
+    engine.prepare_training(ids, true);
+    EXPECT_EQ(sum_of_firsts(engine), 15);
+  }
+  EXPECT_GT(turn, 1);
+}
+
+INSTANTIATE_TEST_SUITE_P(Fault, Arranging, testing::Values("fallocate", "pwrite"));
+
 TEST_F(Faults, ASaveRemovesWhatAKilledOneLeftAndNotOneInProgress) {
   const TemporaryFolder folder;
   const std::string abandoned = folder.write("run/checkpoint.draft-1", "half");

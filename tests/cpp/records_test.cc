@@ -3,6 +3,7 @@
 #include <cerrno>
 #include <cstring>
 #include <numeric>
+#include <thread>
 
 #include "base/bytes.h"
 #include "base/checksum.h"
@@ -65,8 +66,9 @@ class Records : public testing::TestWithParam<bool> {
   // Checks the values when the queued work runs, and returns how many records came.
   std::size_t use(Engine& engine, std::size_t table, const std::vector<std::int32_t>& uses) {
     std::size_t count = 0;
-    engine.request_records(table, uses, 1, 0);
-    for (auto ready = engine.next_records(); !ready.empty(); ready = engine.next_records()) {
+    const auto request = engine.request_records(table, uses, 1, 0);
+    std::vector<Engine::Record> ready;
+    while (request && !(ready = engine.next_records(*request)).empty()) {
       for (const Engine::Record& record : ready) {
         count += uses[record.index];
         const auto check = [table, index = record.index, part = record.parts[0].get()] {
@@ -120,10 +122,34 @@ TEST_P(Records, AFailedOrAbandonedRequestLeavesNothingWrongBehind) {
   });
   const std::vector<std::int32_t> all(kRecords, 1);
   EXPECT_THROW(use(engine, 0, all), StorageError);
-  engine.request_records(1, all, 1, 0);
-  EXPECT_FALSE(engine.next_records().empty());
+  EXPECT_FALSE(engine.next_records(*engine.request_records(1, all, 1, 0)).empty());
   for (std::size_t table = 0; table < kTables; ++table)
     EXPECT_EQ(use(engine, table, all), kRecords);
+}
+
+TEST_P(Records, AnotherThreadMovesNothingWhileARequestIsOpen) {
+  Engine engine = make(2, 0);
+  const std::jthread saver([&](const std::stop_token& token) {
+    while (!token.stop_requested()) {
+      engine.save({}, nullptr, 0);  // Empties the cache.
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+  });
+  const std::vector<std::int32_t> all(kRecords, 1);
+  for (std::size_t request = 0; request < 12; ++request) {
+    EXPECT_EQ(use(engine, request % kTables, all), kRecords);
+  }
+}
+
+TEST_P(Records, ARequestThatItsOwnThreadCutsShortNeverSeemsFinished) {
+  Engine engine = make(2, 0);
+  const std::vector<std::int32_t> all(kRecords, 1);
+  const auto first = engine.request_records(0, all, 1, 0);
+  engine.save({}, nullptr, 0);
+  EXPECT_THAT([&] { engine.next_records(*first); }, throws<Error>("were moved"));
+  const auto second = engine.request_records(1, all, 1, 0);
+  EXPECT_THAT([&] { engine.next_records(*first); }, throws<Error>("another request"));
+  EXPECT_FALSE(engine.next_records(*second).empty());
 }
 
 TEST_P(Records, NeuronsGiveTheSameBitsThroughAnyCacheAndDamageIsFound) {

@@ -44,6 +44,8 @@ int __real_fsync(int);
 int __real_access(const char*, int);
 int __real_linkat(int, const char*, int, const char*, int);
 int __real_rename(const char*, const char*);
+int __real_symlink(const char*, const char*);
+int __real_unlink(const char*);
 
 ssize_t __wrap_pread(int file, void* data, size_t bytes, off_t offset) {
   return intercept({"pread", file, static_cast<std::uint64_t>(offset), bytes},
@@ -76,6 +78,14 @@ int __wrap_linkat(int from_folder, const char* from, int to_folder, const char* 
 
 int __wrap_rename(const char* from, const char* to) {
   return intercept({"rename"}, [&](const auto&) { return __real_rename(from, to); });
+}
+
+int __wrap_symlink(const char* target, const char* path) {
+  return intercept({"symlink"}, [&](const auto&) { return __real_symlink(target, path); });
+}
+
+int __wrap_unlink(const char* path) {
+  return intercept({"unlink"}, [&](const auto&) { return __real_unlink(path); });
 }
 }
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)

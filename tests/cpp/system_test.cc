@@ -1,8 +1,10 @@
 #include "base/system.h"
 
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 
 #include "base/bytes.h"
+#include "device/cards.h"
 #include "fakes.h"
 
 namespace overspill::system_test {
@@ -52,6 +54,22 @@ TEST(Sizes, AQuotedSizeIsEnoughWhenTypedBack) {
     EXPECT_GE(parse_bytes(format_bytes(bytes)), bytes);
     EXPECT_LE(parse_bytes(format_bytes(bytes)), bytes + bytes / 99 + 1);
   }
+}
+
+TEST(Cards, OneWithNoDriverIsFoundOnTheBus) {
+  if (dlopen("libcuda.so.1", RTLD_NOW) != nullptr) GTEST_SKIP() << "the driver would answer";
+  const TemporaryFolder root;
+  const auto plug_in = [&](const std::string& slot, const char* vendor, const char* kind) {
+    root.write("sys/bus/pci/devices/" + slot + "/vendor", vendor);
+    root.write("sys/bus/pci/devices/" + slot + "/class", kind);
+  };
+  plug_in("sound", "0x10de\n", "0x040300\n");
+  plug_in("radeon", "0x1002\n", "0x030000\n");
+  EXPECT_EQ(describe_card(root / ""), "");
+  root.write("dev/kfd", "");
+  EXPECT_EQ(describe_card(root / ""), "an AMD card");
+  plug_in("tesla", "0x10de\n", "0x030200\n");
+  EXPECT_THAT(describe_card(root / ""), testing::HasSubstr("NVIDIA card with no driver"));
 }
 
 }  // namespace
