@@ -1,7 +1,6 @@
 """Saving tensors for the backward pass: in the engine for a checkpoint's inputs, or as they are."""
 
 import weakref
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -65,9 +64,7 @@ def _is_worth_offloading(tensor: torch.Tensor, device: torch.device) -> bool:
     )
 
 
-def offloading_checkpoint_inputs(
-    engine: Engine, device: torch.device
-) -> AbstractContextManager[Any]:
+def offloading_checkpoint_inputs(engine: Engine, device: torch.device) -> private.SavedTensorHooks:
     # An encoder's output is an input of every decoder layer, and is offloaded once.
     by_identity: weakref.WeakValueDictionary[int, _Offloaded] = weakref.WeakValueDictionary()
 
@@ -87,4 +84,4 @@ def offloading_checkpoint_inputs(
     def unpack(saved: Any) -> torch.Tensor:
         return saved.restore() if type(saved) is _Offloaded else take_kept(saved)
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+    return pack, unpack

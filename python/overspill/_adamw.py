@@ -26,7 +26,7 @@ from ._optimizer_state import (
 from ._ranks import order as ranks
 from ._ranks.replicas import replicas_of
 from ._ranks.weight import together_if_sharded
-from ._runtime import Runtime, find_record
+from ._runtime import Record, Runtime, find_record
 
 
 class _Work(NamedTuple):
@@ -73,7 +73,8 @@ class AdamW(torch.optim.Optimizer):
         for group in self.param_groups:
             _hyperparameters(group, 1, False)
         self._homes: dict[torch.Tensor, StateHome] = {}
-        _make_room([p for p in parameters_of(self) if p.requires_grad], moments_dtype)
+        trainable = [p for p in parameters_of(self) if p.requires_grad]
+        _make_room(trainable, moments_dtype, takes_over=False)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -149,16 +150,15 @@ class AdamW(torch.optim.Optimizer):
             edited = home.was_edited(parameter)
             steps.append(_native.ParameterStep(place.first, settings, position, *addresses, edited))
 
-        engine.step(steps, place.stream)
-
-        for parameter, count in zip(parameters, counts, strict=True):
-            self._note_step(parameter, count)
-            if (record := find_record(parameter)) is not None:
-                record.count_change(parameter)
-            else:
-                self._homes[parameter].place.note_change()
-                torch.autograd.graph.increment_version(parameter)
-                self._homes[parameter].seen_version = private.version(parameter)
+        taken: list[None] = []
+        try:
+            # Ctrl-C is raised as the engine returns, and this records the step even then.
+            taken.extend(map(engine.step, [steps], [place.stream]))
+            self._note_steps(parameters, counts)
+        except BaseException:
+            if taken:
+                self._note_steps(parameters, counts)
+            raise
 
     def _positions(self) -> dict[torch.Tensor, int]:
         """Where each parameter starts among them all. That decides how bf16 moments are rounded."""
@@ -166,11 +166,17 @@ class AdamW(torch.optim.Optimizer):
         starts = itertools.accumulate((parameter.numel() for parameter in parameters), initial=0)
         return dict(zip(parameters, starts, strict=False))
 
-    def _note_step(self, parameter: torch.Tensor, count: int) -> None:
-        state = self.state[parameter]
-        if "exp_avg" not in state:
-            state.update(self._homes[parameter].tensors())
-        state["step"] = _step_count(count)
+    def _note_steps(self, parameters: list[torch.Tensor], counts: list[int]) -> None:
+        """Doing it again, in whole or in part, changes nothing."""
+        for parameter, count in zip(parameters, counts, strict=True):
+            home, state = self._homes[parameter], self.state[parameter]
+            state.update({} if "exp_avg" in state else home.tensors(), step=_step_count(count))
+            if (record := find_record(parameter)) is not None:
+                record.count_change(parameter)
+            else:
+                home.place.note_change()
+                torch.autograd.graph.increment_version(parameter)
+                home.seen_version = private.version(parameter)
 
     def _step_in_pytorch(
         self, parameter: torch.Tensor, group: dict[str, Any], gradient: torch.Tensor
@@ -238,7 +244,7 @@ class AdamW(torch.optim.Optimizer):
                     "a parameter was offloaded, or changed its shape, dtype or device, after its "
                     "first step. Make a new overspill.AdamW."
                 )
-        _make_room(starting, self._moments_dtype)
+        _make_room(starting, self._moments_dtype, takes_over=True)
         for parameter in starting:
             if (record := find_record(parameter)) is not None:
                 if record.state_home is not None:
@@ -308,19 +314,31 @@ def _step_count(count: int) -> torch.Tensor:
     )
 
 
-def _make_room(parameters: Sequence[torch.Tensor], moments_dtype: torch.dtype) -> None:
-    """Places the state of the offloaded ones, so that a job that cannot fit fails at once."""
-    indices: dict[Runtime, list[int]] = defaultdict(list)
+def _make_room(
+    parameters: Sequence[torch.Tensor], moments_dtype: torch.dtype, takes_over: bool
+) -> None:
+    """Places the state of the offloaded ones, so that a job that cannot fit fails at once.
+
+    Another optimizer's moments of another dtype would be lost, so unless this one `takes_over`
+    their room is only checked.
+    """
+    by_runtime: dict[Runtime, list[Record]] = defaultdict(list)
     for record in filter(None, map(find_record, parameters)):
-        place = record.weight.place
-        indices[record.runtime] += place.indices
-        if place.moments_dtype != moments_dtype and record.state_home is not None:
-            record.state_home.superseded = True
-            place.has_master_extra = False
-        place.moments_dtype = moments_dtype
-    for runtime, of_runtime in indices.items():
+        by_runtime[record.runtime].append(record)
+    dtype = interop.DTYPES[moments_dtype]
+    for runtime, records in by_runtime.items():
+        indices = [index for record in records for index in record.weight.place.indices]
+        changing = [r for r in records if r.weight.place.moments_dtype != moments_dtype]
         runtime.begin_use()
-        runtime.engine.prepare_training(of_runtime, True, interop.DTYPES[moments_dtype])
+        if not takes_over and any(record.state_home for record in changing):
+            runtime.engine.check_training(indices, dtype)
+            continue
+        runtime.engine.prepare_training(indices, True, dtype)
+        for record in changing:
+            if record.state_home is not None:
+                record.state_home.superseded = True
+            record.weight.place.has_master_extra = False
+            record.weight.place.moments_dtype = moments_dtype
 
 
 def _hyperparameters(group: dict[str, Any], step: int, continues: bool) -> _native.AdamWStep:

@@ -1,7 +1,6 @@
 """Running a module with its weights resident."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from ._native import Access, BudgetError, Memory
 from ._parameter import OffloadedParameter, bind, stand_in_for, unbind
 from ._rows import reads_rows
 from ._runtime import Lease, Runtime, find_record, record_of
+from ._tracebacks import drop_our_locals, dropping_locals
 
 _Resident = dict[int, nn.Parameter]  # By the address of the leased memory.
 _NOTHING = torch.empty(0, device="cpu")
@@ -31,10 +31,15 @@ class Block:
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         visit = _Visit(self._runtime)
         try:
-            visit.enter(self._index, self._parameters)
-            return visit.own(forward(*args, **kwargs))
-        finally:
-            visit.leave()
+            try:
+                visit.enter(self._index, self._parameters)
+                return visit.own(forward(*args, **kwargs))
+            finally:
+                visit.leave()
+        except BaseException as error:
+            drop_our_locals(error)
+            visit.leave()  # Ctrl-C may have cut the first call short.
+            raise
 
 
 class Lookup(Block):
@@ -53,14 +58,14 @@ class Lookup(Block):
 
 
 class _Visit:
-    """One call of a block. It can be left however far entering it got."""
+    """One call of a block. It can be left however far entering it got, and left again."""
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._resident: _Resident = {}
-        self._leases: list[Lease] = []
-        self._hooks = ExitStack()
+        self._leases: list[tuple[nn.Parameter, Lease]] = []
+        self._enclosing_hooks = private.enclosing_saved_tensor_hooks()
         self._cached_casts = torch.is_autocast_cache_enabled()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -71,12 +76,12 @@ class _Visit:
             # It is fetched when it is used, or it was resized and so left the engine.
             if (isinstance(lease, Memory) and not lease) or find_record(parameter) is None:
                 continue
-            self._leases.append(lease)
-            self._resident[bind(parameter, lease)] = parameter
+            self._leases.append((parameter, lease))
+            self._resident[bind(parameter, lease, self)] = parameter
         # Autocast's cache would keep a copy of every weight.
         torch.set_autocast_cache_enabled(False)
         if torch.is_grad_enabled():
-            self._hooks.enter_context(_saving_by_reference(self._resident))
+            private.push_saved_tensor_hooks(_saving_by_reference(self._resident))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def own(self, result: Any) -> Any:
@@ -91,12 +96,12 @@ class _Visit:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def leave(self) -> None:
-        self._hooks.close()
+        private.restore_saved_tensor_hooks(self._enclosing_hooks)
         torch.set_autocast_cache_enabled(self._cached_casts)
         # A traceback keeps this object, and must not keep the leases with it.
-        leases, self._leases = self._leases, []
-        for parameter, lease in zip(self._resident.values(), leases, strict=False):
-            unbind(parameter, lease)
+        while self._leases:
+            unbind(*self._leases[-1], self)
+            del self._leases[-1]
 
 
 def _aliased_weight(value: Any, resident: _Resident) -> nn.Parameter | None:
@@ -117,7 +122,7 @@ def _version_of(parameter: nn.Parameter) -> tuple[int, int]:
     return private.version(parameter), private.version(record_of(parameter).stored)
 
 
-def _saving_by_reference(resident: _Resident) -> AbstractContextManager[Any]:
+def _saving_by_reference(resident: _Resident) -> private.SavedTensorHooks:
     """Lets autograd fetch weights again for the backward pass, where it would keep them resident.
 
     Only the innermost hooks apply, so these pass other tensors on to checkpointing's.
@@ -134,6 +139,7 @@ def _saving_by_reference(resident: _Resident) -> AbstractContextManager[Any]:
         token = outer_pack(_NOTHING) if enclosing else None
         return _SavedWeight(parameter, _version_of(parameter), geometry, token)
 
+    @dropping_locals
     def unpack(saved: Any) -> torch.Tensor:
         if type(saved) is not _SavedWeight:
             return outer_unpack(saved)
@@ -149,4 +155,4 @@ def _saving_by_reference(resident: _Resident) -> AbstractContextManager[Any]:
             values = record.weight.lasting().to(record.weight.device)
         return values.as_strided(*saved.geometry)
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+    return pack, unpack

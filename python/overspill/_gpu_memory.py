@@ -5,6 +5,8 @@ import functools
 import warnings
 from typing import Any
 
+import torch
+
 from . import _torch_private as private
 
 _times_run_out = 0
@@ -14,9 +16,13 @@ def times_run_out() -> int:
     return _times_run_out
 
 
-def _notice(*_: Any) -> None:
+def note_running_out() -> None:
     global _times_run_out
     _times_run_out += 1
+
+
+def _notice(*_: Any) -> None:
+    note_running_out()
     # Called inside PyTorch's allocator, which should raise its own error and not this one.
     with contextlib.suppress(Warning):
         warnings.warn(
@@ -28,4 +34,6 @@ def _notice(*_: Any) -> None:
 
 @functools.cache
 def watch() -> None:
-    private.on_gpu_out_of_memory(_notice)
+    """Other allocators take no observer, so with them only a forward pass's errors are seen."""
+    if torch.cuda.get_allocator_backend() == "native":
+        private.on_gpu_out_of_memory(_notice)

@@ -20,14 +20,20 @@ aten = torch.ops.aten
 class Gradient(Holder):
     """One gradient, from the backward pass that made it until nothing refers to it."""
 
+    _is_current = False
+
     def __init__(self, weight: Weight) -> None:
         super().__init__(f"the gradient of {weight.name}", weight.like, weight.device)
         self._place = weight.place
-        self._is_current = True
 
     def __del__(self) -> None:
         if self._is_current:
             self._clear()
+
+    def move_in(self) -> None:
+        """Takes the engine's place, which Ctrl-C may have kept the last gradient from clearing."""
+        self._clear()
+        self._is_current = True
 
     def move_out(self) -> None:
         """Gives its tensors a copy, and leaves the engine's place to the next gradient."""

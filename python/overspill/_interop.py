@@ -7,36 +7,20 @@ from typing import Literal
 import torch
 
 from . import _native
+from ._devices import CPU as CPU
+from ._devices import DeviceLike as DeviceLike
+from ._devices import resolve_device as resolve_device
 from ._native import BudgetError, DType, Error
 
 Size = int | float | str
 Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 Choice = bool | Literal["auto"]
-DeviceLike = str | int | torch.device | None
 
-CPU = torch.device("cpu")
 DTYPES = {
     torch.float32: DType.FLOAT32,
     torch.bfloat16: DType.BFLOAT16,
     torch.float16: DType.FLOAT16,
 }
-
-
-def resolve_device(device: DeviceLike) -> torch.device:
-    """The device to compute on, with an index if it is a GPU."""
-    if device is None or device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        chosen = torch.device(device)
-    except RuntimeError:
-        chosen = None
-    if chosen is None or chosen.type not in ("cpu", "cuda"):
-        raise Error(f"overspill cannot compute on '{device}'. Set device to cuda or cpu.")
-    if chosen.type == "cpu":
-        return torch.device("cpu")
-    if (chosen.index or 0) >= torch.cuda.device_count():
-        raise Error(f"device is '{device}', but PyTorch finds no such GPU. Set device to cpu.")
-    return chosen if chosen.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
 def dtype_name(dtype: torch.dtype | None) -> str:

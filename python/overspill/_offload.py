@@ -13,8 +13,9 @@ from . import _native
 from . import _structure as structure
 from . import _torch_private as private
 from ._block import Block, Lookup
+from ._data_parallel import keep_to_one_card
+from ._enclosure import enclose, enclose_model
 from ._origin import Origin
-from ._override import override
 from ._parameter import adopt
 from ._pass import ForwardPass
 from ._pickling import prefer_folder
@@ -107,7 +108,7 @@ def _attach_whole(
             adopt(module.get_parameter(name), runtime, Weight(name, place))
     for index, (block, parameters) in enumerate(parts.blocks.items()):
         kind = Lookup if isinstance(block, nn.Embedding) and len(parameters) == 1 else Block
-        override(block, "forward", kind(runtime, index, parameters))
+        enclose(block, kind(runtime, index, parameters))
     return runtime
 
 
@@ -115,12 +116,13 @@ def _finish(module: nn.Module, runtime: Runtime, options: _native.EngineOptions)
     device = runtime.device
     prefer_folder(options.budgets.disk_folders)
     offloads_activations = options.activations != _native.Offloading.NEVER
-    override(module, "forward", ForwardPass(runtime, offloads_activations))
+    enclose_model(module, ForwardPass(runtime, offloads_activations))
     _move_the_rest(module, device)
     save_within_budgets(module)
     warn_of_other_optimizers()
     refuse_ddp()
     if device.type == "cuda":
+        keep_to_one_card(module)
         gpu_memory.watch()
         torch.cuda.empty_cache()  # Of the weights that were handed over.
 

@@ -13,10 +13,12 @@ from torch import nn
 from . import _interop as interop
 from . import _tiled as tiled
 from . import _torch_private as private
+from ._enclosure import is_computing
 from ._native import Access, BudgetError, Error, Memory
 from ._patches import unpatched
 from ._runtime import Lease, Runtime, find_record, record_of
 from ._stored import StoredTensor, no_memory_message
+from ._tracebacks import dropping_locals
 from ._weight import Weight
 
 # What a parameter answers itself, since its values play no part.
@@ -41,7 +43,7 @@ class OffloadedParameter(nn.Parameter):
     @property
     def data(self) -> torch.Tensor:
         record = record_of(self)
-        if record.open_blocks == 0:
+        if not record.visits:
             return StoredTensor(record.weight)
         # It has a version counter of its own, which is read when the block ends.
         record.data_aliases.append(private.get_data(self))
@@ -81,7 +83,7 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
             return
     resized = values.shape != parameter.shape
     if (values.dtype, values.device) != (parameter.dtype, parameter.device) or (
-        resized and record.open_blocks
+        resized and record.visits
     ):
         raise Error(
             f"{name} is offloaded, so its dtype and device are fixed, as is its shape while it "
@@ -175,6 +177,7 @@ def stand_in_for(parameter: torch.Tensor) -> torch.Tensor:
     return record.stored.detach()
 
 
+@dropping_locals
 def _call_with_stand_ins(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
@@ -182,6 +185,7 @@ def _call_with_stand_ins(
 
     def replace(parameter: torch.Tensor) -> torch.Tensor:
         stand_in = stand_in_for(parameter)
+        vars(stand_in)["is_operand"] = private.function_name(function) != "detach"
         originals[id(stand_in)] = parameter
         return stand_in
 
@@ -212,6 +216,8 @@ def _addressable(parameter: torch.Tensor) -> torch.Tensor:
     """Real memory for code that works on raw addresses, such as a fused optimizer's kernel."""
     record = record_of(parameter)
     weight = record.weight
+    if is_computing():
+        return weight.for_a_kernel()
     if weight.place.is_tiled:
         raise Error(no_memory_message(weight.name))
     access = Access.MAY_WRITE if parameter.requires_grad else Access.READ
@@ -261,35 +267,34 @@ def adopt(parameter: nn.Parameter, runtime: Runtime, weight: Weight) -> None:
         parameter.grad = gradient.to(weight.device)
 
 
-def bind(parameter: nn.Parameter, lease: Lease) -> int:
-    """Puts leased memory under the parameter until a matching `unbind`, and returns its address."""
+def bind(parameter: nn.Parameter, lease: Lease, visit: object) -> int:
+    """Puts leased memory under the parameter until `visit` unbinds it, and returns its address."""
     record = record_of(parameter)
     # An inference tensor would not count writes.
-    with torch.inference_mode(False):
+    with private.outside_inference_mode():
         values = (
             interop.as_tensor(lease, record.weight.layout) if isinstance(lease, Memory) else lease
         )
     with _binding:
-        record.open_blocks += 1
-        if record.open_blocks == 1:
-            parameter.__class__ = OffloadedParameter
+        record.visits.add(visit)
+        if type(parameter) is GuardedParameter:
             private.set_data(parameter, values)
+            parameter.__class__ = OffloadedParameter
     return values.data_ptr()
 
 
-def unbind(parameter: nn.Parameter, lease: Lease) -> None:
+def unbind(parameter: nn.Parameter, lease: Lease, visit: object) -> None:
+    """Does what is left to do, after a `bind` or an `unbind` that was cut short."""
     record = record_of(parameter)
     with _binding:
-        record.open_blocks -= 1
-        if record.open_blocks > 0:
-            return
-        record.notice_writes(parameter)
-        gave_data = bool(record.data_aliases)
-        record.data_aliases.clear()
-        private.set_data(parameter, record.placeholder)
-        parameter.__class__ = GuardedParameter
-    if isinstance(lease, Memory) and lease.shared():
-        # Writes through an escaped `data` would leave no trace, so they are assumed.
-        record.runtime.watch(
-            parameter, lease, record.weight.lease(Access.MAY_WRITE) if gave_data else None
-        )
+        if record.visits == {visit}:
+            parameter.__class__ = GuardedParameter
+            private.set_data(parameter, record.placeholder)
+            record.notice_writes(parameter)
+            gave_data = bool(record.data_aliases)
+            record.data_aliases.clear()
+            if isinstance(lease, Memory) and lease.shared():
+                # Writes through an escaped `data` would leave no trace, so they are assumed.
+                also = record.weight.lease(Access.MAY_WRITE) if gave_data else None
+                record.runtime.watch(parameter, lease, also)
+        record.visits.discard(visit)

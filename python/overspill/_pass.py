@@ -1,6 +1,5 @@
 """Running a whole model's forward pass, with room for its activations."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,9 @@ from ._activations import offloading_checkpoint_inputs
 from ._lost_time import warn_of_lost_time
 from ._runtime import Runtime
 
+_enclosing_hooks = torch.compiler.disable(private.enclosing_saved_tensor_hooks)
+_restore_hooks = torch.compiler.disable(private.restore_saved_tensor_hooks)
+
 
 class ForwardPass:
     """Wraps the forward method of the module that was offloaded."""
@@ -24,14 +26,21 @@ class ForwardPass:
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        hooks = self._begin((args, kwargs))
+        enclosing = _enclosing_hooks()
         try:
-            return forward(*args, **kwargs)
-        finally:
-            self._end(hooks)
+            try:
+                self._begin((args, kwargs))
+                return forward(*args, **kwargs)
+            finally:
+                _restore_hooks(enclosing)
+        except BaseException as error:
+            _restore_hooks(enclosing)  # Ctrl-C may have cut the first call short.
+            if isinstance(error, torch.OutOfMemoryError):
+                gpu_memory.note_running_out()
+            raise
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _begin(self, inputs: Any) -> contextlib.ExitStack:
+    def _begin(self, inputs: Any) -> None:
         engine, device = self._runtime.engine, self._runtime.device
         if not private.in_backward():
             warn_of_lost_time(engine)
@@ -42,19 +51,9 @@ class ForwardPass:
                 engine.note_out_of_memory()
             if engine.begin_pass(_size_of(inputs)):
                 torch.cuda.empty_cache()
-        hooks = contextlib.ExitStack()
         # The caller's own hooks, if any, decide where activations go.
-        if (
-            self._offloads_activations
-            and torch.is_grad_enabled()
-            and private.enclosing_saved_tensor_hooks() is None
-        ):
-            hooks.enter_context(offloading_checkpoint_inputs(engine, device))
-        return hooks
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _end(self, hooks: contextlib.ExitStack) -> None:
-        hooks.close()
+        if self._offloads_activations and torch.is_grad_enabled() and _enclosing_hooks() is None:
+            private.push_saved_tensor_hooks(offloading_checkpoint_inputs(engine, device))
 
 
 def _size_of(inputs: Any) -> _native.Pass:

@@ -1,9 +1,10 @@
 """Lets `torch.load` read optimizer state that is larger than memory.
 
-Saved files name `restore` by its module and name, so neither may ever change.
+Saved files name the functions here by their module and name, so neither may ever change.
 """
 
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
 
@@ -29,4 +30,20 @@ def restore(values: torch.Tensor) -> torch.Tensor:
     return interop.as_host_tensor(memory, values)
 
 
-torch.serialization.add_safe_globals([restore])
+def resume_this_checkpoint_with_overspill_Trainer() -> NoReturn:
+    """Without overspill, the error of `torch.load` shows this name, so it says what to do."""
+    raise _native.Error(
+        "this checkpoint was written by overspill.Trainer, and transformers' Trainer cannot read "
+        "its optimizer state. Resume with overspill.Trainer. To take only its weights, load the "
+        "folder as a model."
+    )
+
+
+class OnlyForOurTrainer:
+    """Loading a file that holds one raises an error."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return resume_this_checkpoint_with_overspill_Trainer, ()
+
+
+torch.serialization.add_safe_globals([restore, resume_this_checkpoint_with_overspill_Trainer])

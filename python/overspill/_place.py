@@ -65,6 +65,14 @@ class Place:
             self._addressed.setdefault(self.first, {})[role] = values
         return self._addressed[self.first][role]
 
+    def keep_for_a_kernel(self, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """As `keep_addressed`, and in a backward pass only until the next function asks."""
+        role = f"kernel {private.running_backward_function()}"
+        for roles in list(self._addressed.values()):
+            for stale in [each for each in roles if each.startswith("kernel") and each != role]:
+                del roles[stale]
+        return self.keep_addressed(role, make)
+
     def note_change(self) -> None:
         self._addressed.pop(self.first, None)
 

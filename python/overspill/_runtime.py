@@ -86,7 +86,7 @@ class Record:
         )
         private.forbid_memory_access(self.placeholder, no_memory_message(weight.name))
         self.gradient_was_assigned = False
-        self.open_blocks = 0
+        self.visits: set[object] = set()  # The calls of blocks that have it bound.
         self.data_aliases: list[torch.Tensor] = []
         self.state_home: StateHome | None = None  # Of the optimizer whose state the engine holds.
         self._seen_version = private.version(parameter)
@@ -142,6 +142,7 @@ class Record:
             current.move_out()
         gradient = self._new_gradient()
         self._gradient = weakref.ref(gradient)
+        gradient.move_in()
         return gradient
 
     def _new_gradient(self) -> Gradient:

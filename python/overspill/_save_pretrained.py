@@ -6,12 +6,13 @@ import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 
+from ._drafts import drafting
 from ._native import StorageError
 from ._override import override
 from ._pack import is_pack
@@ -37,44 +38,43 @@ def _save(
     folder = os.fspath(call.arguments["save_directory"])
     if is_pack(folder):
         raise StorageError(f"cannot save the model to {folder}: it holds a pack. Choose another.")
-    try:
-        os.makedirs(folder, exist_ok=True)
-    except OSError as error:
-        raise StorageError(f"cannot save the model to {folder}: {error.strerror}") from None
     given = call.arguments.pop("state_dict", None)
     state = model.state_dict() if given is None else given
     if shard_bytes := _make_room(state):
         call.arguments.setdefault("max_shard_size", shard_bytes)
+    is_saving = True
 
     # Passed as an argument, the copies would all stay mapped until the call returned. This way
     # the stock code holds the only references, and drops them as it writes each shard.
     def substitute(_: nn.Module, state_dict: dict[str, Any], *__: Any) -> None:
-        state_dict.clear()
-        state_dict.update(_on_host(state, folder))
+        if is_saving:
+            state_dict.clear()
+            state_dict.update(_on_host(state, folder))
 
-    with (
-        model.register_state_dict_post_hook(substitute),
-        _superseding_earlier_save(folder, call.arguments.get("variant")),
-    ):
-        return stock(*call.args, **call.kwargs)
+    try:
+        with (
+            model.register_state_dict_post_hook(substitute),
+            _uploading_afterwards(model, folder, call),
+            drafting(folder, variant=call.arguments.get("variant")) as draft,
+        ):
+            call.arguments["save_directory"] = os.fspath(draft)
+            return stock(*call.args, **call.kwargs)
+    finally:
+        is_saving = False  # Ctrl-C may have kept the hook from being removed.
 
 
 @contextlib.contextmanager
-def _superseding_earlier_save(folder: str, variant: str | None) -> Iterator[None]:
-    """The stock code leaves the other form's file, and a stale single one would be loaded."""
-    suffix = f".{variant}" if variant else ""
-    single = Path(folder, f"model{suffix}.safetensors")
-    index = Path(folder, f"model.safetensors.index{suffix}.json")
-
-    def written_at(path: Path) -> int | None:
-        return path.stat().st_mtime_ns if path.exists() else None
-
-    before = written_at(single), written_at(index)
-    yield
-    if written_at(index) != before[1]:
-        single.unlink(missing_ok=True)
-    elif written_at(single) != before[0]:
-        index.unlink(missing_ok=True)
+def _uploading_afterwards(model: Any, folder: str, call: inspect.BoundArguments) -> Iterator[None]:
+    """With `push_to_hub`, the stock code would upload the draft, and a failure would discard it."""
+    if not call.arguments.get("push_to_hub"):
+        yield
+        return
+    call.arguments.setdefault("kwargs", {}).setdefault("repo_id", os.path.basename(folder))
+    before = model._get_files_timestamps(folder) if os.path.isdir(folder) else {}
+    with mock.patch.object(model, "_upload_modified_files") as upload:
+        yield
+    for (_, repository, _), options in upload.call_args_list:
+        model._upload_modified_files(folder, repository, before, **options)
 
 
 def _make_room(state: dict[str, Any]) -> int | None:

@@ -11,7 +11,9 @@ import torch
 
 from . import _interop as interop
 from . import _torch_private as private
+from ._enclosure import is_computing
 from ._native import Access, BudgetError, Error
+from ._tracebacks import dropping_locals
 
 _FUSED_OPTIMIZERS = ("_fused_adam", "_fused_adagrad", "_fused_sgd")
 # These treat each position in their lists independently.
@@ -45,6 +47,10 @@ class Holder(ABC):
     def addressable(self) -> torch.Tensor:
         """As `lasting`, and kept alive for a caller who holds nothing but its address."""
         return self.lease(Access.READ)
+
+    def for_a_kernel(self) -> torch.Tensor:
+        """As `addressable`, for a kernel of the model's that is about to read it on the device."""
+        return self.addressable()
 
     def shortcut(
         self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
@@ -87,6 +93,8 @@ class StoredTensor(torch.Tensor):
 
     holder: Holder
     is_whole: bool
+    # Whether an operation other than `detach` made it from a parameter. Saving uses no such tensor.
+    is_operand = False
 
     __torch_function__ = private.no_torch_function
 
@@ -111,7 +119,7 @@ class StoredTensor(torch.Tensor):
 
     def point_to(self, holder: Holder) -> None:
         if "holder" in vars(self):
-            del self.holder.tensors[id(self)]
+            self.holder.tensors.pop(id(self), None)
         self.holder = holder
         holder.tensors[id(self)] = self
 
@@ -154,6 +162,7 @@ class StoredTensor(torch.Tensor):
         return self.part_of(self.holder.lease(Access.READ))
 
     @classmethod
+    @dropping_locals
     def __torch_dispatch__(  # type: ignore[override]
         cls,
         operator: private.Operator,
@@ -180,7 +189,10 @@ class StoredTensor(torch.Tensor):
     # The methods below reach for memory without going through an operator.
 
     def data_ptr(self) -> int:
-        return self.part_of(self.holder.addressable()).data_ptr()
+        """A kernel gets memory where the model computes, and code that saves gets the host's."""
+        computes = self.is_operand or is_computing()
+        whole = self.holder.for_a_kernel() if computes else self.holder.addressable()
+        return self.part_of(whole).data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return self.holder.addressable().untyped_storage()
@@ -221,7 +233,10 @@ def _view(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any
     base: StoredTensor = args[0]
     with torch.inference_mode(base.is_inference()):
         views = operator(base.part_of(base.holder.like), *args[1:], **kwargs)
-        return private.tree_map_only(torch.Tensor, lambda v: StoredTensor(base.holder, v), views)
+        results = private.tree_map_only(torch.Tensor, lambda v: StoredTensor(base.holder, v), views)
+    for view in private.tree_leaves(results) if base.is_operand else ():
+        view.is_operand = True
+    return results
 
 
 def _run_on_lists(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -2,10 +2,11 @@
 
 import contextlib
 import datetime
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import torch
 from torch.nn import functional
@@ -19,6 +20,9 @@ SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Te
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+MODULE_CALL = "_call_impl"  # What calling a module looks up on it, to run its hooks and `forward`.
+# Unlike `inference_mode`, it is entered and left natively, so Ctrl-C cannot come halfway.
+outside_inference_mode = functools.partial(torch._C._InferenceMode, False)
 stock_linear = torch._C._nn.linear
 tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
@@ -76,6 +80,16 @@ def enclosing_saved_tensor_hooks() -> SavedTensorHooks | None:
     return hooks
 
 
+def push_saved_tensor_hooks(hooks: SavedTensorHooks) -> None:
+    torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def restore_saved_tensor_hooks(enclosing: SavedTensorHooks | None) -> None:
+    """Pops whatever has been pushed since `enclosing` was innermost, which may be nothing."""
+    while (innermost := enclosing_saved_tensor_hooks()) is not None and innermost != enclosing:
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+
+
 def is_saving_checkpoint_inputs() -> bool:
     """From a saved-tensor hook: whether the code that saves the tensor is `checkpoint` itself."""
     frame: Any = sys._getframe(1)
@@ -87,6 +101,13 @@ def is_saving_checkpoint_inputs() -> bool:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def running_backward_function() -> int | None:
+    """Its number in the graph. None also in the hooks that follow a gradient's accumulation."""
+    node = torch._C._current_autograd_node()
+    is_function = node is not None and not node.name().endswith("AccumulateGrad")
+    return int(node._sequence_nr()) if is_function else None
 
 
 def call_last_in_backward(callback: Callable[[], None]) -> None:
@@ -250,12 +271,12 @@ FOREACH_SCALINGS = torch.ops.aten._foreach_mul_.Tensor, torch.ops.aten._foreach_
 UNSCALE_GRADIENTS = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
 
-def load_shapes(path: str) -> Any:
+def load_shapes(file: str | BinaryIO) -> Any:
     """`torch.load` that reads no values, and notes where in the file they are."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     with FakeTensorMode():
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def offset_in_file(tensor: torch.Tensor) -> int:

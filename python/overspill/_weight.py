@@ -52,6 +52,14 @@ class Weight(Holder):
     def addressable(self) -> torch.Tensor:
         return self.place.keep_addressed("weight", self.lasting)
 
+    def for_a_kernel(self) -> torch.Tensor:
+        def fetch() -> torch.Tensor:
+            values = self.lease(Access.READ)
+            # A lease that is kept would take the room of the weights that come next.
+            return values if self.place.engine.is_resident(self.place.first) else values.clone()
+
+        return self.place.keep_for_a_kernel(fetch)
+
     def is_at_hand(self) -> bool:
         """Whether the host can use it where it lives."""
         place = self.place

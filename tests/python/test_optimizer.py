@@ -2,6 +2,7 @@
 
 import copy
 import io
+import resource
 
 import pytest
 import torch
@@ -211,3 +212,26 @@ def test_bf16_moments_have_the_same_bits_in_any_place_and_after_reloading(tight)
 def test_other_moments_are_refused():
     with pytest.raises(overspill.Error, match="moments_dtype"):
         overspill.AdamW(mlp().parameters(), moments_dtype=torch.float16)
+
+
+def test_a_new_optimizer_that_fails_or_is_never_used_leaves_the_earlier_state(tmp_path):
+    def job(model, **budgets):
+        model = overspill.offload(model, device="cpu", **budgets)
+        optimizer = overspill.AdamW(model.parameters(), moments_dtype=torch.bfloat16)
+        train(model, optimizer, regression_loss, range(2))
+        return model, optimizer
+
+    stock = mlp()
+    spared, model = job(copy.deepcopy(stock)), job(stock, ram="1MiB", disk=tmp_path)
+    overspill.AdamW(model[0].parameters())
+    too_large = overspill.offload(mlp(), device="cpu", ram="1MiB", disk=tmp_path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+    try:
+        with pytest.raises(overspill.StorageError):
+            overspill.AdamW([*model[0].parameters(), *too_large.parameters()])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    for each in (spared, model):
+        train(*each, regression_loss, range(2, 4))
+    assert_identical_weights(model[0], spared[0])

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import threading
 from typing import Any
 
 from torch import nn
@@ -54,9 +53,8 @@ class Decoder:
         parts.options.decoding = Decoding(*rare, tables)
 
     def install(self, runtime: Runtime) -> None:
-        turn = threading.Lock()
         for table, (module, names) in enumerate(self._routed):
-            override(module, "forward", RoutedExperts(module, names, runtime, table, turn))
+            override(module, "forward", RoutedExperts(module, names, runtime, table))
         if self._packed and runtime.device.type == "cpu":
             take_over_products(self._model)
         warning = WholeLayerWarning()

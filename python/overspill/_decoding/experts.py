@@ -6,7 +6,6 @@ and flags that say how they are applied.
 
 import inspect
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +18,7 @@ from transformers.integrations import moe
 from .. import _interop as interop
 from .. import _torch_private as private
 from .._native import Memory
+from .._override import ends_in_its_class
 from .._patches import is_stock
 from .._runtime import Runtime, find_record
 
@@ -66,23 +66,21 @@ class RoutedExperts:
         names: tuple[str, str],
         runtime: Runtime,
         table: int,
-        turn: threading.Lock,
     ) -> None:
         self._layer = weakref.ref(layer)
         self._names = names
         self._stacks = [weakref.ref(getattr(layer, name)) for name in names]
         self._runtime = runtime
         self._table = table
-        self._turn = turn  # The engine serves one request at a time.
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) + len(kwargs) == 3 and self._applies():
-            return self._run(self._layer(), *args, **kwargs)
-        return forward(*args, **kwargs)
+        applies = len(args) + len(kwargs) == 3 and self._applies(forward)
+        result = self._run(self._layer(), *args, **kwargs) if applies else None
+        return forward(*args, **kwargs) if result is None else result
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _applies(self) -> bool:
+    def _applies(self, forward: Callable[..., Any]) -> bool:
         """Not if an adapter, or the user, has put other weights or other code in the layer."""
         layer = self._layer()
         stacks = [getattr(layer, name) for name in self._names]
@@ -91,6 +89,7 @@ class RoutedExperts:
             and private.operators_are_stock()
             and all(itertools.starmap(is_stock, private.EXPERT_PRODUCTS))
             and _runs_stock_code(layer)
+            and ends_in_its_class(forward, layer, "forward")
             and all(now is loaded() for now, loaded in zip(stacks, self._stacks, strict=True))
             and all(map(find_record, stacks))
             and self._runtime.engine.reads_records(self._table)
@@ -103,7 +102,8 @@ class RoutedExperts:
         hidden_states: torch.Tensor,
         top_k_index: torch.Tensor,
         top_k_weights: torch.Tensor,
-    ) -> torch.Tensor:
+    ) -> torch.Tensor | None:
+        """None if another thread has just made the engine stop serving these records."""
         tokens, chosen = top_k_index.shape
         if tokens == 0:
             return torch.zeros_like(hidden_states)
@@ -117,9 +117,11 @@ class RoutedExperts:
         starts = [0, *itertools.accumulate(uses)]
         inputs = hidden_states.to(up.dtype)
         outputs = inputs.new_zeros((len(experts), down.outputs))
-        with self._turn:
-            engine.request_records(self._table, uses, tokens, private.current_stream(inputs.device))
-            while ready := engine.next_records():
+        stream = private.current_stream(inputs.device)
+        with engine.request_records(self._table, uses, tokens, stream) as request:
+            if not request:
+                return None
+            while ready := engine.next_records(request):
                 rows = torch.cat([by_expert[starts[i] : starts[i + 1]] for i, _ in ready])
                 counts = [uses[i] for i, _ in ready]
                 inner = up(inputs[rows // chosen], ready, counts)

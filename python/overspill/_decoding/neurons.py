@@ -17,7 +17,7 @@ from .. import _interop as interop
 from .. import _torch_private as private
 from .._lost_time import warn_of_slowness
 from .._native import Access
-from .._override import override
+from .._override import ends_in_its_class, override
 from .._pack import PackedLayer
 from .._patches import is_defined_in, is_stock
 from .._runtime import Runtime
@@ -123,6 +123,7 @@ class SparseLayer:
             len(now) == len(self._as_loaded)
             and all(each is then() for each, then in zip(now, self._as_loaded, strict=True))
             and all(type(each).forward is nn.Linear.forward for each in linears)
+            and all(ends_in_its_class(each.forward, each, "forward") for each in linears)
             and not any(map(private.has_hooks, (*linears, *between)))
         )
 
@@ -163,13 +164,14 @@ class SparseLayer:
         if input.call is self._current.call and input.stage is self._last_stage and _is_plain():
             input.call.followed_formula = True
             # Asked only now, since fetching the layer's block may have moved the weights.
-            if self._runtime.engine.reads_records(self._table):
-                return self._apply_neurons(input.inputs).to(_product_dtype(input))
+            serves = self._runtime.engine.reads_records(self._table)
+            if serves and (outputs := self._apply_neurons(input.inputs)) is not None:
+                return outputs.to(_product_dtype(input))
         input.call.compute_all()
         return forward(input)
 
-    def _apply_neurons(self, given: torch.Tensor) -> torch.Tensor:
-        """The whole layer, in fp32."""
+    def _apply_neurons(self, given: torch.Tensor) -> torch.Tensor | None:
+        """The whole layer, in fp32. None if the weights have been moved meanwhile."""
         parent = self._parent()
         inputs = given.reshape(-1, given.shape[-1]).float().contiguous()
         scores = _float_copy(
@@ -183,7 +185,7 @@ class SparseLayer:
             for name in (first if self._predictor else None, up, self._down_name)
         )
         outputs = torch.zeros_like(inputs)
-        self._runtime.engine.apply_neurons(
+        applied = self._runtime.engine.apply_neurons(
             self._table,
             uses.cpu().numpy(),
             len(inputs),
@@ -196,7 +198,7 @@ class SparseLayer:
         )
         if down_bias is not None:
             outputs += down_bias
-        return outputs.view(given.shape)
+        return outputs.view(given.shape) if applied else None
 
 
 def _is_plain() -> bool:

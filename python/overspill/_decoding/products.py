@@ -15,7 +15,7 @@ from torch import nn
 from .. import _torch_private as private
 from .._interop import DTYPES
 from .._native import Access, Engine
-from .._override import override
+from .._override import ends_in_its_class, override
 from .._patches import is_defined_in
 from .._runtime import find_record
 
@@ -81,9 +81,10 @@ class _Linear:
             and input.dtype == like.dtype
             and record.runtime.device.type == "cpu"
             and linear_is_stock()
+            and ends_in_its_class(forward, module, "forward")
         ):
             return forward(input)
-        if record.open_blocks == 0:
+        if not record.visits:
             record.runtime.settle()
             weight = record.weight.lease(Access.READ)
         outputs = multiply_vectors(record.runtime.engine, input, weight)

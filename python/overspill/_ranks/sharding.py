@@ -13,6 +13,7 @@ from .. import _interop as interop
 from .. import _native
 from .. import _structure as structure
 from .._block import Block
+from .._enclosure import enclose
 from .._origin import Origin
 from .._override import override
 from .._parameter import adopt
@@ -71,7 +72,7 @@ class Sharding:
                     place.shard.write(_native.Field.WEIGHT, part)
                 adopt(module.get_parameter(place.name), runtime, ShardedWeight(place.name, place))
         for index, (block, parameters) in enumerate(self._blocks.items()):
-            override(block, "forward", Block(runtime, index, parameters))
+            enclose(block, Block(runtime, index, parameters))
         return runtime
 
     def keep_in_order(self, runtime: ShardedRuntime) -> None:
@@ -83,7 +84,7 @@ class Sharding:
         replicas_of(order).add_frozen(module.parameters())
         run = functools.partial(_run, order, runtime, weakref.ref(module))
         for each in {module, *self._blocks}:
-            override(each, "forward", run)
+            enclose(each, run)
         for name, around in {
             "generate": run,
             "state_dict": functools.partial(_state_dict, order),

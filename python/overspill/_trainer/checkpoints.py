@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 from transformers.trainer_utils import rotate_checkpoints
@@ -14,7 +15,9 @@ from transformers.trainer_utils import rotate_checkpoints
 from .._checkpoint import live, manifest, tree
 from .._checkpoint.resume import resume
 from .._checkpoint.save import save
+from .._drafts import drafting
 from .._native import Error
+from .._pickling import OnlyForOurTrainer
 from .._ranks.order import gathered
 from .._ranks.roles import on_first
 from .._ranks.weight import order_of
@@ -62,6 +65,16 @@ class CheckpointingTrainer(transformers.Trainer):
             self.args.save_total_limit = limit
         _conclude(folder, limit, self.state.best_model_checkpoint)
 
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if not self.args.should_save:
+            super()._save(output_dir, state_dict)
+            return
+        folder = Path(output_dir or self.args.output_dir or "")
+        with drafting(folder) as draft:
+            if (folder / "README.md").is_file():  # PEFT adds to the card that it finds.
+                shutil.copy(folder / "README.md", draft)
+            super()._save(str(draft), state_dict)
+
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
         # Only the state that marks it as complete is still to come.
@@ -76,6 +89,7 @@ class CheckpointingTrainer(transformers.Trainer):
         # Given no model, `save` holds only the optimizer's weights, and so copies no frozen ones.
         model = self.model if _frozen_weights_are_as_loaded(self.model) else nn.Module()
         on_first(save)(output_dir, model, self.optimizer, extra)
+        _turn_away_the_stock_trainer(Path(output_dir))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         # Otherwise the weights come with the optimizer's state, within the budgets.
@@ -105,6 +119,13 @@ def _make_way(folder: Path) -> None:
     # Nor may what an unfinished one left pass for part of this.
     for name in (_STATE, live.FILE_NAME, "optimizer.pt", "scheduler.pt"):
         (folder / name).unlink(missing_ok=True)
+
+
+@on_first
+def _turn_away_the_stock_trainer(folder: Path) -> None:
+    """Unless it finds both files, it resumes with fresh moments and a fresh schedule."""
+    for name in ("optimizer.pt", "scheduler.pt"):
+        torch.save(OnlyForOurTrainer(), folder / name)
 
 
 @on_first

@@ -1,9 +1,11 @@
 """transformers' Trainer, with overspill's optimizer."""
 
+import warnings
 from typing import Any
 
 from .._adamw import AdamW
 from .._native import Error
+from .._runtime import find_record
 from .checkpoints import CheckpointingTrainer
 from .deepspeed_trainer import ConfigurableTrainer
 from .ranks import ShardingTrainer
@@ -14,6 +16,21 @@ class Trainer(ConfigurableTrainer, CheckpointingTrainer, ShardingTrainer):
 
     `deepspeed`, a DeepSpeed config or its path, makes it offload and train as that config says.
     """
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._keep_to_one_card()
+        return super().train(*args, **kwargs)
+
+    def _keep_to_one_card(self) -> None:
+        """The stock Trainer would make the batch larger for each card, and use DataParallel."""
+        if self.args.n_gpu > 1 and any(map(find_record, self.model.parameters())):
+            warnings.warn(
+                f"overspill.Trainer uses one of the {self.args.n_gpu} cards that it sees. To use "
+                "them all, start the script with torchrun.",
+                stacklevel=3,
+            )
+            self.args._n_gpu = 1
+            self._train_batch_size = self.args.train_batch_size
 
     @staticmethod
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:

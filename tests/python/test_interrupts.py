@@ -1,0 +1,122 @@
+"""Ctrl-C at any moment leaves a model that can train and save, with the right values."""
+
+import copy
+import io
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import overspill
+from overspill import _torch_private
+from support import adamw_for, assert_same_weights, llama, regression_loss, train, values_of
+
+PACKAGE = str(Path(overspill.__file__).parent)
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
+
+def interruptions(work):
+    """Runs `work` again and again, stopping it at each new place where a signal could be handled.
+
+    Those are the start of a function and the return from one. Each error is kept with its
+    traceback, as a notebook keeps it.
+    """
+    seen, struck = set(), True
+
+    def strike(frame, event, _):
+        nonlocal struck
+        caller = frame if event == "c_return" else frame.f_back
+        if event in ("c_call", "c_exception") or PACKAGE not in caller.f_code.co_filename:
+            return
+        # The first block and a later one are met in different states.
+        place = caller.f_code, caller.f_lasti, event
+        visit = place, place in visited
+        visited.add(place)
+        if visit not in seen:
+            seen.add(visit)
+            struck = True
+            raise KeyboardInterrupt
+
+    while struck:
+        struck, visited = False, set()
+        try:
+            sys.setprofile(strike)
+            work()
+        except KeyboardInterrupt as error:
+            sys.setprofile(None)
+            # PyTorch's own context managers are not always left.
+            torch.set_grad_enabled(True)
+            yield error
+        finally:
+            sys.setprofile(None)
+    assert len(seen) > 100
+
+
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(160, 160) for _ in range(3))
+        self.outside_any_block = nn.Parameter(torch.eye(160))
+
+    def forward(self, x):
+        x = self.layers[1](self.layers[0](x).tanh())
+        return checkpoint(self.layers[2], x, use_reentrant=True) @ self.outside_any_block
+
+
+def test_at_every_point_of_a_step(device, tmp_path):
+    plain = Layers().to(device)
+    budgets = {"gpu": "256KiB", "ram": "512KiB" if device == "cuda" else "768KiB"}
+    model = overspill.offload(copy.deepcopy(plain), device=device, disk=tmp_path, **budgets)
+    optimizer, stock = adamw_for(model), adamw_for(plain)
+
+    def step(model, optimizer):
+        return train(model, optimizer, regression_loss, range(1))
+
+    step(model, optimizer), step(plain, stock)
+    for _kept in interruptions(lambda: step(model, optimizer)):
+        assert _torch_private.enclosing_saved_tensor_hooks() is None
+        assert torch.is_autocast_cache_enabled()
+        optimizer.zero_grad()
+        # The step that was stopped has been taken whole, or not at all.
+        (count,) = {int(state["step"]) for state in optimizer.state.values()}
+        while int(stock.state[plain.outside_any_block]["step"]) < count:
+            step(plain, stock)
+        torch.testing.assert_close(step(model, optimizer), step(plain, stock), rtol=1e-3, atol=0)
+        assert_same_weights(model, plain, atol=1e-5)
+        plain.load_state_dict(model.state_dict())  # Or rounding would add up.
+    torch.save((model.state_dict(), optimizer.state_dict()), io.BytesIO())
+
+
+def test_at_every_point_of_a_token_of_routed_experts(tmp_path):
+    settings = {
+        "vocab_size": 64,
+        "hidden_size": 64,
+        "intermediate_size": 256,
+        "num_local_experts": 8,
+    }
+    settings |= {"num_local_experts": 8}
+    settings |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    plain = transformers.MixtralForCausalLM(transformers.MixtralConfig(**settings)).eval()
+    plain.save_pretrained(tmp_path)
+    model, token = overspill.load(tmp_path, ram="1MiB", device="cpu"), torch.tensor([[3]])
+    run = torch.no_grad()(lambda model: model(token).logits)
+    expected = run(plain)
+    for _kept in interruptions(lambda: run(model)):
+        torch.testing.assert_close(run(model), expected)
+
+
+def test_at_every_point_of_a_save(tmp_path):
+    model = overspill.offload(llama(layers=1, vocabulary=128), ram="600KiB", device="cpu")
+    model.save_pretrained(tmp_path / "out")
+    expected = values_of(model)
+    for _kept in interruptions(lambda: model.save_pretrained(tmp_path / "out")):
+        pass
+    torch.testing.assert_close(values_of(model), expected)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(values_of(loaded), expected)
+    model.model.norm.weight.data.fill_(2)
+    assert model.state_dict()["model.norm.weight"].eq(2).all()

@@ -1,0 +1,161 @@
+"""Kernel libraries replace, wrap and remove `forward`, and hand weights to kernels by address."""
+
+import copy
+import ctypes
+import types
+
+import peft
+import pytest
+import torch
+import transformers
+
+import overspill
+from conftest import needs_gpu
+from support import assert_trains_alike, language_loss, llama, pair, train
+
+
+class _OnTheCard:
+    def __init__(self, address, count):
+        self.__cuda_array_interface__ = {"data": (address, False), "version": 2}
+        self.__cuda_array_interface__ |= {"shape": (count,), "typestr": "<f4"}
+
+
+def read_by_address(weight):
+    """As a kernel does, which fails on memory that is not where the tensor claims to be."""
+    address, count = weight.data_ptr(), weight.numel()
+    if weight.is_cpu:
+        memory = (ctypes.c_float * count).from_address(address)
+        return torch.frombuffer(memory, dtype=torch.float32).clone().view(weight.shape)
+    driver, kind = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    driver.cuPointerGetAttribute(ctypes.byref(kind), 2, ctypes.c_uint64(address))
+    assert kind.value == 2, "this address is not on the card"
+    return torch.as_tensor(_OnTheCard(address, count), device="cuda").clone().view(weight.shape)
+
+
+class RawProduct(torch.autograd.Function):
+    """`x * weight` for a vector, and `x @ weight.T` for a matrix."""
+
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        values = read_by_address(weight.contiguous())
+        return x * values if weight.dim() == 1 else x @ values.T
+
+    @staticmethod
+    def backward(context, gradient):
+        x, weight = context.saved_tensors
+        values = read_by_address(weight)
+        if weight.dim() == 1:
+            return gradient * values, (gradient * x).flatten(0, -2).sum(0)
+        return gradient @ values, gradient.flatten(0, -2).T @ x.flatten(0, -2)
+
+
+def raw_norm(norm, x):
+    # Another epsilon than the model's, so that the results show whether this ran.
+    return RawProduct.apply(x * (x.square().mean(-1, keepdim=True) + 0.01).rsqrt(), norm.weight)
+
+
+def raw_mlp(mlp, x):
+    """It takes its children's weights, and never calls them."""
+    up = RawProduct.apply(x, mlp.up_proj.weight.view(-1, x.shape[-1]))
+    gate = RawProduct.apply(x, mlp.gate_proj.weight)
+    return RawProduct.apply(gate.tanh() * up, mlp.down_proj.weight)
+
+
+def raw_model(model, input_ids, labels, **_):
+    hidden = model.model(input_ids=input_ids).last_hidden_state
+    logits = RawProduct.apply(hidden, model.lm_head.weight)
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+    return transformers.modeling_outputs.CausalLMOutput(loss=loss)
+
+
+KERNELS = {"LlamaRMSNorm": raw_norm, "LlamaMLP": raw_mlp, "LlamaForCausalLM": raw_model}
+
+
+def replace_forwards(model, kernels=KERNELS):
+    for module in model.modules():
+        if kernel := kernels.get(type(module).__name__):
+            module.forward = types.MethodType(kernel, module)
+
+
+def remove_forwards(model):
+    for module in model.modules():
+        vars(module).pop("forward", None)
+
+
+def wrap_forwards(model):
+    for module in model.modules():
+        module.forward = lambda *a, inner=module.forward, **k: inner(*a, **k)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_replacing_wrapping_and_removing_between_steps(tight, checkpointing):
+    changes = [replace_forwards, wrap_forwards, remove_forwards, replace_forwards]
+
+    def loss(model, step):
+        changes[step // 100](model)
+        return language_loss(model, step)
+
+    models = pair(llama(layers=3), tight)
+    for model in models if checkpointing else ():
+        model.gradient_checkpointing_enable()
+    assert_trains_alike(*models, loss=loss)
+
+
+def test_a_replacement_from_before_offloading_is_kept_by_the_model_and_its_copies(tight):
+    replace_forwards(model := llama(layers=2))
+    plain, offloaded = pair(model, tight)
+    assert_trains_alike(plain, offloaded)
+    torch.testing.assert_close(language_loss(copy.deepcopy(offloaded), 0), language_loss(plain, 0))
+
+
+def test_a_replacement_that_is_called_directly(tight):
+    models = pair(llama(layers=3), tight)
+    x = torch.randn(2, 3, 64, device=tight["device"])
+    for model in models:
+        replace_forwards(model)
+    with torch.no_grad():
+        torch.testing.assert_close(*(model.model.layers[2].mlp.forward(x) for model in models))
+
+
+def test_a_replaced_forward_has_its_weights_as_ordinary_tensors(tight):
+    """Native code reaches them with no call that could be intercepted."""
+    model = overspill.offload(llama(layers=2), **tight)
+    norm = model.model.norm
+    norm.forward = lambda x: x * torch.from_dlpack(torch.to_dlpack(norm.weight.data))
+    assert language_loss(model, 0).isfinite()
+
+
+def test_under_peft_a_replaced_model_still_offloads_its_activations(tight):
+    model = overspill.offload(llama(layers=2), **tight, offload_activations=True)
+    model.gradient_checkpointing_enable()
+    adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")).train()
+    remove_forwards(model)
+    tokens = torch.ones(8, 64, dtype=torch.long, device=tight["device"])
+    for _ in range(2):
+        adapted(input_ids=tokens, labels=tokens).loss.backward()
+    assert sum(overspill.report(model).placement_bytes["activations"].values()) > 0
+
+
+def test_a_module_that_compiles_itself():
+    plain, offloaded = pair(llama(layers=1), {"device": "cpu"})
+    offloaded.model.layers[0].compile(backend="eager")
+    assert_trains_alike(plain, offloaded, steps=range(2))
+
+
+@needs_gpu
+@pytest.mark.parametrize("budget", ["auto", "512KiB"])
+def test_hub_kernels_that_each_train_and_eval_put_back(tmp_path, budget):
+    layer = pytest.importorskip("kernels.layer.layer", exc_type=ImportError)
+    llama().save_pretrained(tmp_path)
+    kernel = type("Kernel", (torch.nn.Module,), {"forward": raw_norm})
+
+    def loss(model, step):
+        model.eval().train()
+        for module in model.modules():
+            if type(module).__name__ == "LlamaRMSNorm":
+                layer._replace_forward(module, kernel if step != 100 else type(module))
+        return language_loss(model, step)
+
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).cuda()
+    assert_trains_alike(plain, overspill.load(tmp_path, gpu=budget), train, loss=loss)
