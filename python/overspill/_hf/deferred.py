@@ -14,8 +14,7 @@ from typing import Any
 import torch
 
 from .. import _torch_private as private
-from .._model_files.safetensors import Entry
-from .._native import FormatError
+from .._model_files.entry import Entry
 from .._origin import Range, slice_ranges
 
 aten = torch.ops.aten
@@ -53,14 +52,13 @@ class DeferredTensor(torch.Tensor):
     def of(entry: Entry) -> DeferredTensor:
         like = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
         if entry.strides is not None:
-            span = 1 + sum((n - 1) * s for n, s in zip(entry.shape, entry.strides, strict=True))
-            flat = DeferredTensor.of(entry._replace(shape=(span,), strides=None))
+            flat = DeferredTensor.of(entry._replace(shape=(entry.span,), strides=None))
             return DeferredTensor(
                 like,
                 lambda: flat.evaluate().as_strided(entry.shape, entry.strides or ()).contiguous(),
             )
         ranges = [Range(entry.path, entry.offset_bytes, like.numel(), entry.dtype)]
-        return DeferredTensor(like, lambda: _read(entry), ranges)
+        return DeferredTensor(like, lambda: _read(entry), None if entry.member else ranges)
 
     def evaluate(self) -> torch.Tensor:
         return self._compute() if self._changed is None else self._changed
@@ -72,6 +70,18 @@ class DeferredTensor(torch.Tensor):
 
     def _root(self) -> DeferredTensor:
         return self if self._viewed is None else self._viewed._root()
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        """PyTorch's own would not tell this tensor of its new values."""
+        values = values.evaluate() if isinstance(values, DeferredTensor) else values.detach()
+        shell = DeferredTensor(values, values.detach)
+        vars(torch.Tensor.__base__)["data"].__set__(self, shell)
+        self._viewed, self._changed = None, values
 
     def tolist(self) -> Any:
         return self.evaluate().tolist()
@@ -110,11 +120,11 @@ class DeferredTensor(torch.Tensor):
 
 
 def _read(entry: Entry) -> torch.Tensor:
-    raw = torch.empty(math.prod(entry.shape) * entry.dtype.itemsize, dtype=torch.uint8, device=_CPU)
-    with open(entry.path, "rb") as file:
-        file.seek(entry.offset_bytes)
-        if file.readinto(raw.numpy().data) != raw.numel():
-            raise FormatError(f"{entry.path} was cut short while it was being read")
+    raw = torch.empty(entry.span * entry.dtype.itemsize, dtype=torch.uint8, device=_CPU)
+    memory, start = raw.numpy().data, 0
+    for chunk in entry.chunks():
+        memory[start : start + len(chunk)] = chunk
+        start += len(chunk)
     return (
         raw.view(entry.dtype).view(entry.shape)
         if raw.numel()

@@ -3,11 +3,12 @@
 import json
 import math
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from .._native import FormatError, StorageError
+from .entry import Entry
 
 _LONGEST_HEADER_BYTES = 100_000_000  # The format's own limit.
 _DTYPES = {
@@ -22,17 +23,12 @@ _DTYPES = {
     "I32": torch.int32,
     "I16": torch.int16,
     "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-
-
-class Entry(NamedTuple):
-    path: str
-    offset_bytes: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    strides: tuple[int, ...] | None = None  # None if it is contiguous.
 
 
 def read_header(path: str) -> dict[str, Entry]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._model_files.safetensors import Entry
+from .._model_files.entry import Entry
 from .._native import FormatError
 from .._origin import Range
 from . import files, manifest

@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from .._model_files.safetensors import Entry
+from .._model_files.entry import Entry
 from .._native import FormatError
 from . import files
 from .manifest import Fingerprint, TensorMark, read_json
@@ -76,11 +75,10 @@ def _form(entry: Entry) -> str:
 
 
 def _mark(entry: Entry) -> TensorMark:
-    elements = math.prod(entry.shape)
-    if elements and entry.strides is not None:
-        elements = 1 + sum((n - 1) * s for n, s in zip(entry.shape, entry.strides, strict=True))
-    count = elements * entry.dtype.itemsize
-    return TensorMark(_form(entry), files.checksum_of_range(entry.path, entry.offset_bytes, count))
+    total = 0
+    for chunk in entry.chunks():
+        total = files.checksum(chunk, total)
+    return TensorMark(_form(entry), total)
 
 
 def _stamp(entries: Mapping[str, Entry]) -> str:

@@ -15,8 +15,10 @@ from transformers.utils import cached_file
 
 from .. import _interop as interop
 from .._decoding.decoder import Decoder
-from .._hf.load import load, skeleton_of
+from .._hf.load import load
+from .._hf.pretrained import skeleton_of
 from .._model_files import checkpoint
+from .._model_files.adapter import find_adapter
 from .._native import BudgetError, Error, FormatError, StorageError, format_bytes, parse_bytes
 from .._offload import check_budgets
 from .._pack import files
@@ -71,8 +73,9 @@ def write_pack(
 
 def packable_skeleton(model: str) -> Any:
     """The model on the meta device. Raises if it has nothing to pack."""
-    config, _ = checkpoint.read_config(model)
-    skeleton = skeleton_of(config, None, model, {"trust_remote_code": False})
+    if find_adapter(model) is not None:
+        raise Error(f"cannot pack {model}, which has an adapter. Merge it in with overspill merge.")
+    skeleton = skeleton_of(model)
     if not relu_layers(skeleton):
         advice = " overspill generate streams it densely." * skeleton.can_generate()
         raise Error(f"cannot pack {model}. {why_not_sparse(skeleton)}{advice}")

@@ -1,0 +1,165 @@
+"""Running transformers' own `from_pretrained`, with tensors that have not been read.
+
+It chooses the class, the files, the dtype and every setting. We stand in at two of its steps: where
+it finds the files of weights, and where it opens them.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers import modeling_utils
+
+from .._model_files import checkpoint
+from .._model_files.errors import explaining_failure
+from .._model_files.intercept import intercepting
+from .._native import FormatError
+from .completeness import check_complete, check_shapes
+from .request import Request, request_for
+from .tensors import Tensors
+
+_Step = Callable[..., Any]  # Given transformers' own function, and then its arguments.
+_UNKNOWN_DTYPE = torch.float64  # Cannot be offloaded, so no budget is ever checked for it.
+
+
+class Loaded(NamedTuple):
+    """A model whose weights are deferred, and the last steps of `from_pretrained`."""
+
+    model: Any
+    info: Any
+    steps: dict[str, tuple[tuple[Any, ...], dict[str, Any]]]  # Arguments, by the method's name.
+
+    def finish(self, request: Request) -> dict[str, Any]:
+        """Call it once the model is offloaded. Returns what `output_loading_info` asks for.
+
+        Kernels are chosen for the model's device, and some adapters rewrite the weights under them.
+        """
+        info = self.info
+        with explaining_failure(request.source):
+            for name, (args, kwargs) in self.steps.items():
+                if name == "set_use_kernels":
+                    self.model.set_use_kernels(*args, **kwargs)
+                elif request.applies_adapter:
+                    info = self.model.load_adapter(*args, **kwargs)
+                    _check_adapter(request.source, info)
+        return dict(info.to_dict())
+
+
+class _Built(BaseException):
+    """Not an Exception, which a model's own `from_pretrained` might catch."""
+
+
+def skeleton_of(source: str, auto_class: Any = None) -> Any:
+    return build_skeleton(request_for(source, auto_class, {}))
+
+
+def build_skeleton(request: Request) -> Any:
+    """The model on the meta device. Its config has no dtype if only the weights can tell it."""
+
+    def stop(_: Any, model: Any, *args: Any) -> Any:
+        raise _Built(model)
+
+    try:
+        _run(request, lambda *_, **__: ([], {"dtype": _UNKNOWN_DTYPE}), stop)
+    except _Built as built:
+        skeleton = built.args[0]
+    else:
+        raise FormatError(
+            f"{request.source} loads its weights in a way of its own. Load it with transformers, "
+            "and pass the model to overspill.offload."
+        )
+    with explaining_failure(request.source):
+        skeleton.tie_weights()
+    if skeleton.config.dtype == _UNKNOWN_DTYPE:
+        skeleton.config.dtype = None
+    return skeleton
+
+
+def load_deferred(request: Request, tensors: Tensors, is_checked: bool) -> Loaded:
+    """`is_checked` refuses a checkpoint that lacks weights, which transformers would make up."""
+    found: list[Loaded] = []
+
+    def fill(original: Any, model: Any, _: Any, paths: list[str], settings: Any) -> Any:
+        info, offload_index = original(model, tensors.open(paths), paths, settings)
+        if is_checked:
+            check_shapes(request, info, settings.ignore_mismatched_sizes)
+            # Nearly all of a model must not be made up in memory, only to be refused.
+            if len(info.missing_keys) > len(model.state_dict()) // 2 + len(
+                model.all_tied_weights_keys
+            ):
+                check_complete(request, model, info)
+        found.append(Loaded(model, info, _postpone(model, "set_use_kernels", "load_adapter")))
+        return info, offload_index
+
+    result = _run(request, tensors.find, fill)
+    model, info, steps = found[0]
+    del model.set_use_kernels, model.load_adapter
+    if is_checked:
+        check_complete(request, model, info)
+    return Loaded(result, info, steps)
+
+
+def _run(request: Request, find: _Step, fill: _Step) -> Any:
+    """Stands in for the model's own steps, and not for those of any other model that it loads."""
+    own: list[list[str]] = []
+
+    def find_own(original: Any, **kwargs: Any) -> Any:
+        if own:
+            return original(**kwargs)
+        paths, metadata = find(original, kwargs.pop("pretrained_model_name_or_path"), **kwargs)
+        own.append(paths)
+        return paths, metadata
+
+    def fill_own(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(argument is paths for argument in args for paths in own):
+            return original(*args, **kwargs)
+        if args[3].is_quantized:
+            raise checkpoint.quantized(request.base)
+        return fill(original, *args, **kwargs)
+
+    with (
+        explaining_failure(request.source),
+        intercepting(modeling_utils, "_get_resolved_checkpoint_files", find_own),
+        intercepting(transformers.PreTrainedModel, "_load_pretrained_model", fill_own),
+        _refusing_shards_of_ranks(),
+    ):
+        return request.loader.from_pretrained(request.source, **request.arguments)
+
+
+@contextlib.contextmanager
+def _refusing_shards_of_ranks() -> Iterator[None]:
+    """transformers reads these whole, by steps of their own. 5.17 does not know them."""
+
+    def refuse(original: Any, *args: Any) -> None:
+        if (folder := original(*args)) is not None:
+            raise FormatError(
+                f"{folder} is a distributed checkpoint, with a part of each tensor in each file. "
+                "Save the model without distributed_checkpoint."
+            )
+
+    name = "get_distributed_checkpoint_dir"
+    with contextlib.ExitStack() as stack:
+        if hasattr(modeling_utils, name):
+            stack.enter_context(intercepting(modeling_utils, name, refuse))
+        yield
+
+
+def _postpone(model: Any, *names: str) -> dict[str, Any]:
+    """Notes the calls of these methods instead of making them, until they are deleted."""
+    steps: dict[str, Any] = {}
+    for name in names:
+        vars(model)[name] = lambda *args, _name=name, **kwargs: steps.update(
+            {_name: (args, kwargs)}
+        )
+    return steps
+
+
+def _check_adapter(source: str, info: Any) -> None:
+    """transformers only warns, and leaves such layers as if there were no adapter."""
+    if info.missing_keys and info.unexpected_keys:
+        raise FormatError(
+            f"the adapter {source} does not fit this model: it has {min(info.unexpected_keys)}, "
+            f"and lacks {min(info.missing_keys)}. Pass the auto_class that it was trained with."
+        )

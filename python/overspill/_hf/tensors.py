@@ -1,0 +1,70 @@
+"""The deferred tensors that `from_pretrained` is given: a checkpoint's, or random ones."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from .._model_files import weights
+from .._model_files.entry import Entry
+from .._pack import Pack, check_source
+from .deferred import DeferredTensor
+
+Found = tuple[list[str], dict[str, Any] | None]  # The files' paths, and any index's metadata.
+
+
+class Tensors(Protocol):
+    def find(self, resolver: Callable[..., Any], source: str, **arguments: Any) -> Found: ...
+
+    def open(self, paths: list[str]) -> dict[str, DeferredTensor]: ...
+
+
+class SavedTensors:
+    """A pack has no copy of them, and names the model that does."""
+
+    def __init__(self, pack: Pack | None, revision: str | None) -> None:
+        self._pack = pack
+        self._revision = revision
+        self._entries: dict[str, Entry] = {}
+        self._files = 0
+
+    def find(self, resolver: Callable[..., Any], source: str, **arguments: Any) -> Found:
+        if (pack := self._pack) is not None:
+            source = pack.source
+            revision = self._revision or pack.revision
+            arguments["download_kwargs"] = arguments["download_kwargs"] | {"revision": revision}
+        paths, metadata = weights.resolve(resolver, source, **arguments)
+        # Now, since transformers may open one for its dtype, and would not say what is wrong.
+        self._entries, self._files = weights.read_entries(paths), len(paths)
+        if pack is not None:
+            check_source(pack, self._entries)
+        return paths, metadata
+
+    def open(self, paths: list[str]) -> dict[str, DeferredTensor]:
+        """Some configs add files to those that were found."""
+        entries = self._entries | weights.read_entries(paths[self._files :])
+        return {name: DeferredTensor.of(entry) for name, entry in entries.items()}
+
+
+class RandomTensors:
+    def __init__(self, skeleton: Any) -> None:
+        self._skeleton = skeleton
+        self._seed = int(torch.randint(2**31, ()))
+
+    def find(self, resolver: Callable[..., Any], source: str, **arguments: Any) -> Found:
+        return [], {"dtype": torch.float32}
+
+    def open(self, paths: list[str]) -> dict[str, DeferredTensor]:
+        return {
+            name: DeferredTensor(parameter.detach().float(), self._maker(name, parameter.shape))
+            for name, parameter in self._skeleton.named_parameters()
+        }
+
+    def _maker(self, name: str, shape: torch.Size) -> Callable[[], torch.Tensor]:
+        if len(shape) < 2:
+            return lambda: torch.full(shape, 0.0 if name.endswith("bias") else 1.0)
+        seed = self._seed + zlib.crc32(name.encode())
+        return lambda: torch.empty(shape).normal_(
+            std=0.02, generator=torch.Generator().manual_seed(seed)
+        )

@@ -1,0 +1,54 @@
+"""Taking all of a repository's files from one commit."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from transformers.utils import hub
+
+from .intercept import intercepting
+
+_ARGUMENTS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+)
+
+
+def hub_arguments(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `from_pretrained`'s arguments that say where files come from."""
+    return {name: kwargs[name] for name in _ARGUMENTS if kwargs.get(name) is not None}
+
+
+def one_commit() -> contextlib.AbstractContextManager[None]:
+    """Within it, a branch stays at the commit that its first file came from.
+
+    transformers holds a commit for one call at most, and not at all in 5.17.
+    """
+    commits: dict[tuple[str, str], str] = {}
+
+    def fetch(
+        original: Callable[..., Any], path_or_repo_id: Any, filenames: list[str], **kwargs: Any
+    ) -> Any:
+        branch = str(path_or_repo_id), str(kwargs.get("revision") or "main")
+        if branch in commits:
+            kwargs["revision"] = commits[branch]
+        paths = original(path_or_repo_id, filenames, **kwargs)
+        if paths and (commit := commit_of(path_or_repo_id, paths[0])):
+            commits.setdefault(branch, commit)
+        return paths
+
+    return intercepting(hub, "cached_files", fetch)
+
+
+def commit_of(source: str, path: str) -> str | None:
+    """The commit that a file of `source` was downloaded from. A folder has none."""
+    if os.path.isdir(source):
+        return None
+    # From the repository's own folder on, since the cache may itself be under "snapshots".
+    return hub.extract_commit_hash(path.rpartition("/models--")[2], None)

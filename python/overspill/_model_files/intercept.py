@@ -1,0 +1,31 @@
+"""Standing in for one of transformers' functions, for a while and in one thread."""
+
+import contextlib
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_turn = threading.RLock()
+
+
+@contextlib.contextmanager
+def intercepting(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Calls `around(original, *args, **kwargs)` for a module's function or a static method.
+
+    Other threads get the original. Those that intercept too wait for their turn.
+    """
+    with _turn:
+        stored, original = inspect.getattr_static(owner, name), getattr(owner, name)
+        thread = threading.get_ident()
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread:
+                return around(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        setattr(owner, name, staticmethod(function) if isinstance(owner, type) else function)
+        try:
+            yield
+        finally:
+            setattr(owner, name, stored)
