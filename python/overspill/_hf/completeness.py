@@ -6,10 +6,10 @@ from .._native import FormatError
 from .request import Request
 
 
-def check_complete(request: Request, model: Any, info: Any) -> None:
+def check_complete(request: Request, model: Any, missing: set[str]) -> None:
     body = f"{model.base_model_prefix}." if model.base_model is not model else ""
     names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-    for name in sorted(names & info.missing_keys):
+    for name in sorted(names & missing):
         if not request.allows_new_head or (name.startswith(body) and ".pooler." not in f".{name}"):
             raise FormatError(
                 f"{request.base} has no tensor for {name}. Download it again, or if this is a new "

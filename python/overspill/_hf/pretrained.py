@@ -18,6 +18,7 @@ from .._model_files.intercept import intercepting
 from .._native import FormatError
 from .completeness import check_complete, check_shapes
 from .request import Request, request_for
+from .saved_adapter import apply_adapter
 from .tensors import Tensors
 
 _Step = Callable[..., Any]  # Given transformers' own function, and then its arguments.
@@ -42,8 +43,7 @@ class Loaded(NamedTuple):
                 if name == "set_use_kernels":
                     self.model.set_use_kernels(*args, **kwargs)
                 elif request.applies_adapter:
-                    info = self.model.load_adapter(*args, **kwargs)
-                    _check_adapter(request.source, info)
+                    info = apply_adapter(self.model, *args, **kwargs)
         return dict(info.to_dict())
 
 
@@ -85,11 +85,10 @@ def load_deferred(request: Request, tensors: Tensors, is_checked: bool) -> Loade
         info, offload_index = original(model, tensors.open(paths), paths, settings)
         if is_checked:
             check_shapes(request, info, settings.ignore_mismatched_sizes)
-            # Nearly all of a model must not be made up in memory, only to be refused.
-            if len(info.missing_keys) > len(model.state_dict()) // 2 + len(
-                model.all_tied_weights_keys
-            ):
-                check_complete(request, model, info)
+            # Most of a model must not be made up in memory, only to be refused.
+            untied = info.missing_keys - model.all_tied_weights_keys.keys()
+            if len(untied) > len(model.state_dict()) / 2:
+                check_complete(request, model, untied)
         found.append(Loaded(model, info, _postpone(model, "set_use_kernels", "load_adapter")))
         return info, offload_index
 
@@ -97,7 +96,7 @@ def load_deferred(request: Request, tensors: Tensors, is_checked: bool) -> Loade
     model, info, steps = found[0]
     del model.set_use_kernels, model.load_adapter
     if is_checked:
-        check_complete(request, model, info)
+        check_complete(request, model, info.missing_keys)
     return Loaded(result, info, steps)
 
 
@@ -154,12 +153,3 @@ def _postpone(model: Any, *names: str) -> dict[str, Any]:
             {_name: (args, kwargs)}
         )
     return steps
-
-
-def _check_adapter(source: str, info: Any) -> None:
-    """transformers only warns, and leaves such layers as if there were no adapter."""
-    if info.missing_keys and info.unexpected_keys:
-        raise FormatError(
-            f"the adapter {source} does not fit this model: it has {min(info.unexpected_keys)}, "
-            f"and lacks {min(info.missing_keys)}. Pass the auto_class that it was trained with."
-        )

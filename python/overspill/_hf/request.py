@@ -11,6 +11,7 @@ from torch import nn
 from .. import _interop as interop
 from .._model_files import checkpoint
 from .._model_files.adapter import Adapter, find_adapter
+from .._model_files.errors import explaining_failure
 from .._model_files.hub import hub_arguments
 from .._native import Error, FormatError
 from .._pack import Pack, is_pack, read_pack
@@ -111,7 +112,8 @@ def _with_config(base: str, auto_class: Any, kwargs: dict[str, Any]) -> tuple[An
         kwargs = unused | for_files
     if getattr(config, "quantization_config", None):
         raise checkpoint.quantized(base)
-    loader = auto_class or _named_class(config, kwargs["trust_remote_code"])
+    with explaining_failure(base):
+        loader = auto_class or _named_class(config, kwargs["trust_remote_code"])
     if issubclass(loader, nn.Module):
         kwargs.pop("code_revision", None)  # Only the auto classes fetch code.
     return loader, kwargs | {"config": config}

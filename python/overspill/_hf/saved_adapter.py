@@ -1,0 +1,27 @@
+"""Applying the adapter that `from_pretrained` found, all of it."""
+
+from typing import Any
+
+from .._model_files.hub import hub_arguments
+from .._native import FormatError
+
+
+def apply_adapter(model: Any, source: str, **arguments: Any) -> Any:
+    """Takes the arguments of transformers' `load_adapter`, and returns its record of keys."""
+    info = model.load_adapter(source, **arguments)
+    if not (info.missing_keys and info.unexpected_keys):
+        return info
+    # transformers finds no place for some tensors, such as DoRA's magnitudes, and only warns.
+    import peft
+
+    hub = hub_arguments(arguments["adapter_kwargs"])
+    saved = peft.load_peft_weights(source, device="cpu", **hub)
+    saved = {name.removeprefix("base_model.model."): value for name, value in saved.items()}
+    result = peft.set_peft_model_state_dict(model, saved, arguments["adapter_name"])
+    for name in result.unexpected_keys:
+        raise FormatError(
+            f"the adapter {source} does not fit {type(model).__name__}, which has no place for "
+            f"{name}. Pass the auto_class that it was trained with."
+        )
+    info.missing_keys, info.unexpected_keys = info.missing_keys & set(result.missing_keys), set()
+    return info
