@@ -65,7 +65,6 @@ def test_a_push_during_a_download_changes_nothing(hub, tmp_path, during):
     commit = hub.push(NAME, first)
     hub.after_download = lambda name: during in name and hub.push(NAME, second)
     model = overspill.load(NAME, device="cpu", trust_remote_code=True)
-    print("REQ", hub.requests)
     assert hub.revisions[NAME]["main"][0] != commit
     assert_is_version(model, first)
 
@@ -88,6 +87,17 @@ def test_a_private_model_in_another_cache_and_then_offline(hub, tmp_path):
     hub.downloads.clear()
     overspill.load(NAME, token="made-up", force_download=True, **arguments)
     assert set(hub.downloads) == set(downloads)
+
+
+def test_a_cached_model_asks_the_hub_no_more_than_from_pretrained_does(hub, tmp_path):
+    hub.push(NAME, saved(tmp_path / "model", max_shard_size="150KB"))
+    assert_loads_alike(NAME)
+    counts = []
+    for load in (overspill.load, CAUSAL.from_pretrained):
+        hub.requests.clear()
+        load(NAME)
+        counts.append(len(hub.requests))
+    assert 0 < counts[0] <= counts[1]
 
 
 def test_an_archive_is_not_sent_for_conversion(hub, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from .. import _interop as interop
 from .._model_files import checkpoint
 from .._model_files.adapter import Adapter, find_adapter
 from .._model_files.errors import explaining_failure
-from .._model_files.hub import hub_arguments
+from .._model_files.hub import hub_arguments, settle_revision
 from .._native import Error, FormatError
 from .._pack import Pack, is_pack, read_pack
 
@@ -53,12 +53,17 @@ def request_for(source: str, auto_class: Any, kwargs: dict[str, Any]) -> Request
     kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))
     dtype = _dtype(kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None))
     given = kwargs.pop("adapter_kwargs", None)
+    asked = hub_arguments(kwargs)
+    checkpoint.check_place(source)
+    kwargs["revision"] = settle_revision(source, asked)
     # The auto classes would look for an adapter with none of these, even if told to stay offline.
     of_adapter = hub_arguments(kwargs) | (given or {})
     adapter = _usable(find_adapter(source, **hub_arguments(of_adapter)), source, given is False)
     base = adapter.base if adapter else source
     if adapter is not None:
         of_adapter["revision"] = adapter.revision
+        if base != source:
+            kwargs["revision"] = settle_revision(base, asked)
         if auto_class is None and adapter.task in _HEADS:
             auto_class = getattr(transformers, _HEADS[adapter.task])
     try:

@@ -37,13 +37,25 @@ def one_commit() -> contextlib.AbstractContextManager[None]:
     ) -> Any:
         branch = str(path_or_repo_id), str(kwargs.get("revision") or "main")
         if branch in commits:
-            kwargs["revision"] = commits[branch]
+            # The second makes 5.17 trust its cache, as later versions do for any commit.
+            kwargs |= {"revision": commits[branch], "_commit_hash": commits[branch]}
         paths = original(path_or_repo_id, filenames, **kwargs)
         if paths and (commit := commit_of(path_or_repo_id, paths[0])):
             commits.setdefault(branch, commit)
         return paths
 
     return intercepting(hub, "cached_files", fetch)
+
+
+def settle_revision(source: str, arguments: Mapping[str, Any]) -> Any:
+    """Asks the hub once, so that later steps need not. That is slow if it cannot be reached."""
+    given = hub_arguments(arguments)
+    if hasattr(hub, "resolve_revision"):
+        names = "cache_dir", "local_files_only", "revision", "token"
+        return hub.resolve_revision(source, **{n: given[n] for n in names if n in given})
+    with contextlib.suppress(Exception):  # Those steps say what is wrong.
+        hub.cached_file(source, "config.json", **given)
+    return given.get("revision")
 
 
 def commit_of(source: str, path: str) -> str | None:
