@@ -44,12 +44,6 @@ def test_an_adapter_beside_its_model(base, tmp_path):
     assert_loads_alike(tmp_path / "second")
 
 
-def test_an_adapter_in_a_subfolder(base, tmp_path):
-    save_adapter(tmp_path / "run/step-1", base)
-    model = overspill.load(tmp_path / "run", device="cpu", adapter_kwargs={"subfolder": "step-1"})
-    assert_same_model(model, CAUSAL.from_pretrained(tmp_path / "run/step-1"))
-
-
 @pytest.mark.parametrize(
     ("auto_class", "settings"),
     [

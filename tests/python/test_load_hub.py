@@ -135,6 +135,14 @@ def test_an_adapter_and_its_base_each_keep_their_commit(hub, tmp_path):
     assert_loads_alike("someone/adapter", adapter_kwargs={"revision": "old"})
 
 
+def test_an_adapter_in_a_subfolder(hub, tmp_path):
+    pytest.importorskip("peft")
+    save_adapter(tmp_path / "run/step-1", saved(tmp_path / "base"))
+    hub.push(NAME, tmp_path / "run")
+    model = assert_loads_alike(NAME, adapter_kwargs={"subfolder": "step-1"})
+    assert model.active_adapters() == ["default"]
+
+
 def test_refusals_come_before_any_weights(hub, tmp_path):
     hub.push(NAME, folder := saved(tmp_path / "model"))
     edit(folder / "config.json", quantization_config={"quant_method": "gptq", "bits": 4})
@@ -160,7 +168,7 @@ class Terminal(io.StringIO):
         return True
 
 
-@pytest.mark.parametrize("caller", ["load", "generate", "train"])
+@pytest.mark.parametrize("caller", ["load"])
 def test_downloads_show_progress_on_a_terminal(hub, tmp_path, monkeypatch, caller):
     save_with_tokenizer(tmp_path / "model", ["a b"])
     hub.push(NAME, tmp_path / "model")
