@@ -5,6 +5,7 @@ A check that raises fails its own test. What it returns is saved for tests that 
 
 import contextlib
 import copy
+import datetime
 import importlib
 import io
 import json
@@ -20,6 +21,7 @@ import transformers
 from torch import distributed, nn
 
 import overspill
+from cli_support import over
 from overspill._cli.main import app
 from overspill._ranks import order, world
 from support import adamw_for, assert_same_weights, llama, mlp, seeded, values_of
@@ -387,7 +389,7 @@ def train_command(*flags):
     shared = ["--data=../data.jsonl", "--batch=4", "--accum=2", "--seq=16", "--steps=4", "--json"]
     shared += ["--lr=1e-3", "--eval-data=0.2", f"--device={DEVICE}", "--ram=8MiB", "--gpu=8MiB"]
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        status = app(["train", "../model", *shared, *flags], standalone_mode=False)
+        status = app(["train", "../model", *over(shared, flags)], standalone_mode=False)
     assert not status, err.getvalue()
     return out.getvalue(), err.getvalue()
 
@@ -487,25 +489,39 @@ def death():
     squared(sharded, points(0)).backward()
 
 
+def failure():
+    """As `death`, but by an exception, after which the rank must get out of Python."""
+    _, sharded = pair(mlp(width=7, layers=4))
+    if rank() == size() - 1:
+        sharded[2][0].weight.register_hook(lambda _: 1 / 0)
+    squared(sharded, points(0)).backward()
+
+
+def joining():
+    overspill.deepspeed.init_distributed(timeout=datetime.timedelta(seconds=40))
+    assert distributed.get_backend() == os.environ["TEST_BACKEND"]
+
+
 def main(names):
     torch.set_num_threads(1)
     backend = os.environ["TEST_BACKEND"]
     if os.environ["WORLD_SIZE"] == "1":
         order.FEWEST_RANKS = 1
-    if names[0] != "command":  # Which makes the group itself.
+    if names[0] not in ("command", "joining"):  # Which make the group themselves.
         distributed.init_process_group(backend)
     for name in names:
         torch.manual_seed(0)
         result = f"{name}.{os.environ['RANK']}.pt"
-        if name == "death":
-            death()
+        if name in ("death", "failure"):
+            globals()[name]()
         try:
             torch.save({"value": globals()[name]()}, result)
         except BaseException:
             # The ranks may be out of step now, so all stop.
             torch.save({"error": traceback.format_exc()}, result)
             raise
-    distributed.destroy_process_group()
+    if names[0] != "joining":
+        distributed.destroy_process_group()
 
 
 def become_one_of(ranks):

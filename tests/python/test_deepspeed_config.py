@@ -259,3 +259,27 @@ def test_the_loss_scale_waits_falls_and_grows(consecutive, expected):
     with pytest.raises(overspill.Error, match="min_loss_scale"):
         for _ in range(6):
             scale.update(overflowed=True)
+
+
+def test_keys_that_deepspeed_ignores_are_listed_as_unused():
+    ignored = {
+        "comms_config": {"timeout": 1800},
+        "cuda_visible_devices": "0,1",
+        "gradient_checkpointing": True,
+        "eval_batch_size": 4,
+        "weight_decay": 0.1,
+        "offload_optimizer": {"device": "cpu"},
+    }
+    read = read_config(BATCH | ignored | nested("aio.threads", 2))
+    assert read.unused == (*ignored, "aio.threads")
+    assert dataclasses.replace(read, unused=(), given=frozenset(BATCH)) == read_config(BATCH)
+    for slip in ("BF16", "optimiser", "gradient_accumulation_step", "data_types.bufer_dtype"):
+        with pytest.raises(overspill.FormatError, match="Did you mean"):
+            read_config(BATCH | nested(slip, 1))
+
+
+def test_summing_over_ranks_is_refused():
+    config = BATCH | {"gradient_allreduce_op": "sum"}
+    assert read_config(config).unused == ("gradient_allreduce_op",)
+    with pytest.raises(overspill.FormatError, match="gradient_allreduce_op is 'sum'"):
+        read_config(config, ranks=2)

@@ -320,3 +320,65 @@ def test_buffer_dtype_lets_batch_norm_train_in_16_bits(tight):
     engine = start(model, tight, **BF16, data_types={"buffer_dtype": "bf16"}, amp=unused)
     torch.testing.assert_close(run_engine(engine), run_plain(plain), rtol=2e-2, atol=0)
     assert [b.dtype for b in model.buffers()] == [b.dtype for b in plain.buffers()]
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_no_sync_adds_to_the_next_update(tight, stage):
+    model = small()
+    plain = copy.deepcopy(model).to(tight["device"])
+    engine = start(model, tight, gradient_accumulation_steps=1, zero_optimization={"stage": stage})
+    for step in range(3):
+        with engine.no_sync():
+            engine.backward(loss_of(engine, 2 * step) / 2)
+            with pytest.raises(overspill.Error, match="inside no_sync"):
+                engine.step()
+        engine.backward(loss_of(engine, 2 * step + 1) / 2)
+        engine.step()
+    run_plain(plain, RATES[:3])
+    assert_same_weights(model, plain)
+
+
+def test_the_batch_size_can_be_changed(tight):
+    model = small()
+    plain = copy.deepcopy(model).to(tight["device"])
+    engine = start(model, tight, gradient_accumulation_steps=8)
+    engine.set_train_micro_batch_size(4)
+    with pytest.raises(overspill.Error, match="multiple of 4"):
+        engine.set_train_batch_size(6)
+    engine.set_train_batch_size(8)
+    assert engine.get_batch_info() == (8, 4, 2)
+    torch.testing.assert_close(
+        run_engine(engine, range(3)), run_plain(plain, RATES[:3]), rtol=1e-4, atol=0
+    )
+
+
+def test_what_scripts_ask_of_the_engine(tight):
+    model, args = llama(layers=1), argparse.Namespace(local_rank=-1)
+    model.model.norm.weight.requires_grad_(False)
+    expected, config = values_of(model), config_for(tight)
+    engine, *_ = deepspeed.initialize(args, model, config=config)
+    assert engine.config is config and engine.module.config.hidden_size == 64
+    assert (args.local_rank, engine.dp_world_size, engine.steps_per_print()) == (0, 1, None)
+    assert (engine.optimizer_name(), engine.scheduler_name()) == ("adam", "WarmupDecayLR")
+    assert (engine.optimizer_params(), engine.get_mom()) == (ADAM, [(0.9, 0.999)])
+    assert engine.zero_optimization_partition_weights()
+    rows = engine.deepspeed_io(range(5), 2, route="eval", collate_fn=list)
+    assert list(rows) == [[0, 1], [2, 3], [4]]
+    engine.destroy()
+    state = engine._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters=True)
+    del expected["model.norm.weight"]
+    torch.testing.assert_close({k: v.to("cpu", copy=True) for k, v in state.items()}, expected)
+
+
+def test_comm_and_the_accelerator_in_one_process():
+    deepspeed.comm.init_distributed()
+    own, everyone = torch.arange(2.0), torch.zeros(2)
+    deepspeed.dist.all_gather_into_tensor(output_tensor=everyone, tensor=own, log_name="mine")
+    assert everyone.equal(own) and deepspeed.comm.get_all_ranks_from_group() == [0]
+    accelerator = deepspeed.get_accelerator()
+    accelerator.set_device(deepspeed.comm.get_local_rank())
+    accelerator.synchronize()
+    accelerator.empty_cache()
+    expected = "cuda:0" if torch.cuda.is_available() else "cpu"
+    assert accelerator.current_device_name() == accelerator.device_name(0) == expected
+    assert accelerator.max_memory_allocated() >= accelerator.memory_allocated()

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,16 +38,22 @@ class Launch(NamedTuple):
     device: str
     backend: str
     checks: list[str]
+    seconds: int = 400
 
     @property
     def name(self):
-        return f"ranks-{self.size}-{self.backend}-{self.device}"
+        return f"ranks-{self.size}-{self.backend}-{self.device}" + "-failing" * (
+            "failure" in self.checks
+        )
 
 
 TWO = Launch(2, "cpu", "gloo", [*SEVERAL, *COMPARED, "command_with_lora", "trainers", "death"])
 THREE = Launch(3, "cpu", "gloo", [*COMPARED, *(c for c in SEVERAL if c not in SLOW), "death"])
 TWO_ON_A_GPU = Launch(2, "cuda", "gloo", [*SEVERAL, "command", "death"])
 NCCL = Launch(1, "cuda", "nccl", ALONE_TOO)
+BRIEF = ["tied_language_model", "idle_experts", "checkpoints", "deepspeed_engine"]
+TWO_WITH_NCCL = Launch(2, "cuda", "nccl", ["joining", *BRIEF], seconds=65)
+FAILING_WITH_NCCL = Launch(2, "cuda", "nccl", ["joining", "uneven_sizes", "failure"], seconds=60)
 
 
 def each(*launches):
@@ -88,6 +95,9 @@ class Ranks:
         self.statuses(launch)
         return self.root / launch.name
 
+    def logs(self, launch):
+        return [(self.folder(launch) / f"{rank}.log").read_text() for rank in range(launch.size)]
+
     def results(self, launch, check):
         folder, values = self.folder(launch), []
         for rank in range(launch.size):
@@ -108,6 +118,7 @@ def _run(launch, folder):
         "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
         "WORLD_SIZE": str(launch.size),
         "LOCAL_WORLD_SIZE": str(launch.size),
         "OMP_NUM_THREADS": "1",
@@ -123,10 +134,16 @@ def _run(launch, folder):
         processes = []
         for group in groups:
             command = [sys.executable, jobs.__file__, ",".join(map(str, group)), *launch.checks]
-            process = subprocess.Popen(command, cwd=folder, env=shared, start_new_session=True)
+            # NCCL lets ranks share a card if it takes them for different machines.
+            own = shared | {"NCCL_HOSTID": f"machine-{group[0]}"}
+            process = subprocess.Popen(command, cwd=folder, env=own, start_new_session=True)
             stack.callback(_end_if_running, process)
             processes.append(process)
-        statuses = [process.wait(timeout=400) for process in processes]
+        deadline = time.monotonic() + launch.seconds
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            for process in processes:
+                process.wait(timeout=max(0, deadline - time.monotonic()))
+        statuses = [process.poll() for process in processes]  # None for one that hangs.
     return statuses if launch.device == "cuda" else json.loads((folder / "statuses").read_text())
 
 
@@ -153,7 +170,7 @@ def file_in(folder):
     return Path(folder, "checkpoint.overspill").read_bytes()
 
 
-@pytest.mark.parametrize("launch", each(TWO, THREE, TWO_ON_A_GPU, NCCL))
+@pytest.mark.parametrize("launch", each(TWO, THREE, TWO_ON_A_GPU, NCCL, TWO_WITH_NCCL))
 def test_every_check_passes_on_every_rank(ranks, launch):
     for check in launch.checks:
         if check != "death":
@@ -167,21 +184,34 @@ def test_a_rank_that_dies_ends_the_others_with_an_error(ranks, launch):
         assert "another rank has died" in (ranks.folder(launch) / f"{rank}.log").read_text()
 
 
+@needs_gpu
+def test_two_nccl_ranks_end_cleanly(ranks):
+    assert ranks.statuses(TWO_WITH_NCCL) == [0, 0], ranks.logs(TWO_WITH_NCCL)
+
+
+@needs_gpu
+def test_an_nccl_rank_that_fails_ends_both(ranks):
+    ranks.results(FAILING_WITH_NCCL, "uneven_sizes")
+    survivor, failed = logs = ranks.logs(FAILING_WITH_NCCL)
+    assert ranks.statuses(FAILING_WITH_NCCL) == [1, 1], logs
+    assert "another rank has died" in survivor and "ZeroDivisionError" in failed
+
+
 def test_python_does_not_shut_down_under_a_transfer():
     script = """
 import itertools, types
-from overspill._ranks import world
+from overspill._ranks.transfer import Transfer
 
 polls = itertools.count()
 late = types.SimpleNamespace(is_completed=lambda: next(polls) == 3 and not print("complete"))
-transfer = world.Transfer(late, None)
+transfer = Transfer(late, None, None)
 1 / 0
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (run.returncode, run.stdout) == (1, "complete\n"), run.stderr
 
 
-@pytest.mark.parametrize("launch", each(TWO, THREE, TWO_ON_A_GPU, NCCL))
+@pytest.mark.parametrize("launch", each(TWO, THREE, TWO_ON_A_GPU, NCCL, TWO_WITH_NCCL))
 def test_a_checkpoint_is_the_same_file_on_any_number_of_ranks(ranks, launch, tmp_path):
     folder = ranks.folder(launch)
     assert file_in(folder / "again") == file_in(ranks.root / "alone")

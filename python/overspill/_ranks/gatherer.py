@@ -12,7 +12,7 @@ from .._native import Access, Engine, Field
 from .._place import Place
 from .order import Job, Order
 from .share import Share
-from .world import Transfer
+from .transfer import Transfer
 
 
 class _Kind(enum.IntEnum):

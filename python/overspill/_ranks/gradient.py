@@ -16,8 +16,8 @@ from .._native import Access, Error
 from .._runtime import record_of
 from .._stored import Holder, StoredTensor
 from .order import Job, Order
+from .transfer import Transfer
 from .weight import ShardedPlace, ShardedWeight
-from .world import Transfer
 
 
 class Reducer:
@@ -42,8 +42,9 @@ class Reducer:
 
     def norm(self, index: int) -> float:
         if self._number in self._order.unfinished:
-            self._order.meet("the norm of a gradient that has just changed")
-            self._order.unfinished.pop(self._number)()
+            with self._order.unbroken:
+                self._order.meet("the norm of a gradient that has just changed")
+                self._order.unfinished.pop(self._number)()
         return self.norms[index]
 
     def serve(self, job: Job, is_own: bool, given: torch.Tensor | None) -> None:
@@ -126,9 +127,10 @@ class ShardedGradient(Gradient):
         return place.gatherer.gradient(place.first)
 
     def commit(self, whole: torch.Tensor) -> None:
-        part = self._place.own_part(whole, self.like)
-        self._clear()
-        self._reducer.add_own(self._place, interop.conform(part, part, self.device))
+        with self._place.order.unbroken:
+            part = self._place.own_part(whole, self.like)
+            self._clear()
+            self._reducer.add_own(self._place, interop.conform(part, part, self.device))
 
     def norm(self) -> float:
         return self._reducer.norm(self._place.first)

@@ -11,15 +11,18 @@ import itertools
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import distributed
 
 from .. import _native
 from .. import _torch_private as private
 from .._native import Error
+from .interrupts import Interrupts
+from .rounds import InterruptedElsewhere, Rounds
 from .world import ROLL_CALL_SECONDS, World
 
+_Value = TypeVar("_Value")
 FEWEST_RANKS = 2  # Tests lower it, to take the sharded path through NCCL on one GPU.
 _GATHER = "have every rank enter `with overspill.gathered():`"
 _SLOW = (
@@ -54,7 +57,11 @@ class _Meeting(enum.IntEnum):
 
 class Order:
     def __init__(self) -> None:
-        self.world = World()
+        self.world = world = World()
+        self._exchange = Rounds(world.new_group("gloo"), world.timeout, len(Job._fields))
+        # Around a round and the collectives that follow it, which an interrupt must not part.
+        self.unbroken = Interrupts(self._announce_interrupt)
+        self.unbroken.watch()
         self._services: weakref.WeakValueDictionary[int, Service] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         # Collectives to run when the ranks next end something together, by service.
@@ -94,50 +101,64 @@ class Order:
 
     def ask(self, job: Job, given: Any = None) -> Any:
         """Serves other ranks' jobs until it is this one's turn, and returns its result."""
-        while True:
-            chosen = _first_of(self._post(job))
-            result = self._serve(chosen, chosen == job, given if chosen == job else None)
-            if chosen == job:
-                return result
+        with self.unbroken:
+            while True:
+                chosen = _first_of(self._post(job))
+                result = self._serve(chosen, chosen == job, given if chosen == job else None)
+                if chosen == job:
+                    return result
 
     def meet(self, occasion: str) -> None:
         """Serves other ranks until all are here. Raises on all if they are at different places."""
-        self._wait(_Meeting.STRICT, occasion)
+        self.unbroken.watch()
+        with self.unbroken:
+            self._wait(_Meeting.STRICT, occasion)
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Around a call of the model. At its end this rank stays until no other needs it."""
+    def run(self, call: Callable[[], _Value]) -> _Value:
+        """Makes a call of the model. At its end this rank stays until no other needs it."""
         self.note_backward()
-        is_outermost = not self.is_serving
-        self._calls += 1
-        try:
-            yield
-        finally:
-            self._calls -= 1
+        calls, is_outermost = self._calls, not self.is_serving
         if is_outermost:
-            self._wait(_Meeting.LOOSE, "the end of a forward pass")
+            self.unbroken.watch()
+        try:
+            self._calls = calls + 1
+            result = call()
+        finally:
+            self._calls = calls
+        if is_outermost:
+            with self.unbroken:
+                self._wait(_Meeting.LOOSE, "the end of a forward pass")
+        return result
 
     @contextlib.contextmanager
-    def together(self, what: str) -> Iterator[None]:
-        """Around something that every rank does. An error on one is raised on all."""
+    def together(self, what: str, then: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Around something that every rank does. An error on one is raised on all.
+
+        It may take one rank any time. `then` runs on all once it has ended well.
+        """
         self.meet(f"the start of {what}")
-        self._depth += 1
+        depth = self._depth
         try:
-            yield
+            self._depth = depth + 1
+            with contextlib.nullcontext() if depth else self._exchange.showing_life():
+                yield
         except Exception as error:
             if not self._is_broken and self._round_of_shared_error != self._rounds:
-                self._wait(_Meeting.FAILED, what, error)
+                with self.unbroken:
+                    self._wait(_Meeting.FAILED, what, error)
             raise
         finally:
-            self._depth -= 1
-        self.meet(f"the end of {what}")
-        self._finish()
+            self._depth = depth
+        with self.unbroken:
+            self.meet(f"the end of {what}")
+            self._finish()
+            then()
 
     def reading(self, what: str) -> contextlib.AbstractContextManager[None]:
         """As `together`, for what scripts often do on one rank, with the rest in a barrier."""
         if self.is_serving:
             return contextlib.nullcontext()
-        if not self.world.call_roll(f"{self._rounds}/{what}"):
+        if not self.world.call_roll(f"{self._rounds}/{self._exchange.interrupts}/{what}"):
             raise Error(
                 f"{what} needs the shards of all {self.world.size} ranks, but not all of them "
                 f"called it within {ROLL_CALL_SECONDS:g} s. Call it on every rank. Or {_GATHER}, "
@@ -157,14 +178,25 @@ class Order:
         def end() -> None:
             # Unless they failed at one point, some ranks hold gradients that others have dropped.
             failed = "".join(f", after one failed in round {n}" for n in self._take_failures())
-            self.meet(f"the end of a backward pass{failed}")
-            self._finish()
-            for action in self.after_backward:
-                action()
+            with self.unbroken:
+                self.meet(f"the end of a backward pass{failed}")
+                self._finish()
+                for action in self.after_backward:
+                    action()
 
         # Only autograd holds it, so a pass that fails leaves nothing behind.
         self._backward_ending = weakref.ref(end)
         private.call_last_in_backward(end)
+
+    def _announce_interrupt(self) -> None:
+        self._forget_passes()
+        if not self._is_broken and self is current():
+            self._exchange.announce_interrupt()
+
+    def _forget_passes(self) -> None:
+        """An interrupt stops all ranks after the same round, so they hold the same gradients."""
+        self._take_failures()
+        self._backward_ending = lambda: None
 
     def _take_failures(self) -> list[int]:
         failures, self._rounds_of_failed_passes = self._rounds_of_failed_passes, []
@@ -212,11 +244,16 @@ class Order:
                 "this rank failed in the middle of a collective, so it cannot rejoin the others. "
                 "Start the job again from its last checkpoint."
             )
+        try:
+            with self._breaking_on_error():
+                posted = self._exchange.exchange(job, _SLOW if job.service >= 0 else None)
+        except InterruptedElsewhere:
+            self.unbroken.forestall()
+            self._forget_passes()
+            raise KeyboardInterrupt("another rank was interrupted") from None
         self._rounds += 1
         if self._round_of_open_pass is not None and private.in_backward():
             self._round_of_open_pass = self._rounds
-        with self._breaking_on_error():
-            posted = self.world.exchange(job, _SLOW if job.service >= 0 else None)
         return [Job(*numbers) for numbers in posted]
 
     def _serve(self, job: Job, is_own: bool, given: Any) -> Any:
@@ -229,6 +266,8 @@ class Order:
     def _breaking_on_error(self) -> Iterator[None]:
         try:
             yield
+        except InterruptedElsewhere:
+            raise
         except BaseException:
             self._is_broken = True
             raise
@@ -282,7 +321,10 @@ def gathered() -> Iterator[None]:
     if order is None or order.is_serving:
         yield
         return
-    with order.together("overspill.gathered"):
+
+    def conclude() -> None:
+        for action in order.after_gathering:
+            action()
+
+    with order.together("overspill.gathered", conclude):
         yield
-    for action in order.after_gathering:
-        action()

@@ -32,8 +32,11 @@ class Replicas:
         new = [
             p for p in parameters if not find_record(p) and p.requires_grad and p not in self._known
         ]
-        if not new:
-            return
+        if new:
+            with self._order.unbroken:
+                self._enrol(new)
+
+    def _enrol(self, new: list[torch.Tensor]) -> None:
         elements = sum(parameter.numel() for parameter in new)
         self._order.meet(f"the first use of {len(new)} whole parameters, of {elements} elements")
         if not self._parameters:

@@ -38,8 +38,9 @@ def on_first(function: Callable[_Arguments, _Value]) -> Callable[_Arguments, _Va
         order = current()
         if order is None or order.is_serving:
             return function(*args, **kwargs) if rank() == 0 else cast(_Value, None)
-        with order.together(function.__name__):
-            result = shared(*args, **kwargs)
-        return collect(result)[0]
+        results: list[_Value] = []
+        with order.together(function.__name__, lambda: results.extend(collect(own))):
+            own = shared(*args, **kwargs)
+        return results[0]
 
     return shared

@@ -46,8 +46,9 @@ class Sharding:
             origins[name].spec_of_run(name, share.begin, share.end)
             for name, share in self._shares.items()
         ]
-        order.meet("the sharding of a model")
-        room = min(world.collect(_native.room_for_a_block(options)))
+        with order.unbroken:
+            order.meet("the sharding of a model")
+            room = min(world.collect(_native.room_for_a_block(options)))
         indices = {module.get_parameter(name): index for index, name in enumerate(self._shares)}
         found = structure.blocks_of(module, room, choice)
         members = {block: [p for p in block.parameters() if p in indices] for block in found}
@@ -78,9 +79,11 @@ class Sharding:
     def keep_in_order(self, runtime: ShardedRuntime) -> None:
         """Call it last, once all else is on its device and the methods are wrapped."""
         order, module = self._order, self._module
-        for tensor in (*module.parameters(), *module.buffers()):
-            if find_record(tensor) is None:
-                copy_from_first_rank(order, tensor)
+        with order.unbroken:
+            order.meet("the copying of rank 0's buffers")
+            for tensor in (*module.parameters(), *module.buffers()):
+                if find_record(tensor) is None:
+                    copy_from_first_rank(order, tensor)
         replicas_of(order).add_frozen(module.parameters())
         run = functools.partial(_run, order, runtime, weakref.ref(module))
         for each in {module, *self._blocks}:
@@ -99,7 +102,9 @@ class Sharding:
             values = interop.conform(origin.values(), origin.like, device)
         else:
             values = torch.empty_like(origin.like, device=device)
-        self._order.world.broadcast(values)
+        with self._order.unbroken:
+            self._order.meet("the copying of rank 0's weights")
+            self._order.world.broadcast(values)
         return values
 
     def _checksum(self) -> int:
@@ -123,10 +128,13 @@ def _run(
 ) -> Any:
     if torch.is_grad_enabled() and not order.is_running and (module := model()) is not None:
         replicas_of(order).enrol(module.parameters())
-    with order.running():
+
+    def checked() -> Any:
         result = call(*args, **kwargs)
         runtime.refuse_writes_in_blocks()
-    return result
+        return result
+
+    return order.run(checked)
 
 
 def _state_dict(order: Order, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """A parameter of which this rank's engine holds one shard."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+import contextlib
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -70,7 +70,8 @@ class ShardedPlace(Place):
         return interop.as_host_tensor(memory, self.like_field(field))
 
     def write(self, field: Field, values: torch.Tensor) -> None:
-        self.shard.write(field, self.own_part(values, self.like_field(field)))
+        with self.order.unbroken:
+            self.shard.write(field, self.own_part(values, self.like_field(field)))
 
     def own_part(self, values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         """Of values that are about to be written. No rank writes while another is still reading."""
@@ -93,8 +94,9 @@ class ShardedWeight(Weight):
         return self.place.gatherer.weight(self.place.first)
 
     def commit(self, whole: torch.Tensor) -> None:
-        part = self.place.own_part(whole, self.like)
-        StoredTensor(Weight(self.name, self.place.shard)).copy_(part)
+        with self.place.order.unbroken:
+            part = self.place.own_part(whole, self.like)
+            StoredTensor(Weight(self.name, self.place.shard)).copy_(part)
 
     def is_at_hand(self) -> bool:
         return False
@@ -108,6 +110,11 @@ def order_of(tensors: Iterable[torch.Tensor]) -> Order | None:
     return next((w.place.order for w in weights if isinstance(w, ShardedWeight)), None)
 
 
-def together_if_sharded(tensors: Iterable[torch.Tensor], what: str) -> AbstractContextManager[None]:
-    order = order_of(tensors)
-    return nullcontext() if order is None else order.together(what)
+@contextlib.contextmanager
+def together_if_sharded(tensors: Iterable[torch.Tensor], what: str) -> Iterator[None]:
+    """Around a change to the shards, which is made on all ranks or on none."""
+    if (order := order_of(tensors)) is None:
+        yield
+        return
+    with order.unbroken, order.together(what):
+        yield

@@ -35,7 +35,8 @@ _SCHEDULE_KEYS = {
 def read_config(source: Source, auto: Auto | None = None, ranks: int = 1) -> Settings:
     """Raises `FormatError`, naming the key, for whatever is wrong or cannot be honoured."""
     auto = auto or Auto()
-    entries = Entries(*read_source(source))
+    name, contents = read_source(source)
+    entries = Entries(name, contents)
     # Before the keys, so that Lamb is refused as such and not for a parameter of its own.
     adam, schedule = _adam(entries, auto), _schedule(entries, auto)
     entries.check_keys()
@@ -43,6 +44,8 @@ def read_config(source: Source, auto: Auto | None = None, ranks: int = 1) -> Set
     counts_micro_batches = entries.flag("managed_gradient_accumulation", True)
     dtype = _dtype(entries, auto)
     _check_data_types(entries, dtype, accumulation > 1 or not counts_micro_batches)
+    if ranks > 1:
+        entries.choice("gradient_allreduce_op", "mean", ["mean"], ". Remove the key")
     return Settings(
         name=entries.name,
         micro_batch=micro_batch,
@@ -60,7 +63,8 @@ def read_config(source: Source, auto: Auto | None = None, ranks: int = 1) -> Set
         drop_last=entries.flag("dataloader_drop_last"),
         offload_arguments=types.MappingProxyType(_offload_arguments(entries)),
         given=frozenset(key for key in entries if not entries.is_auto(key)),
-        unused=tuple(key for key in entries if key in keys.TUNING),
+        unused=tuple(key for key in entries if key in keys.TUNING or key not in keys.LEAVES),
+        contents=contents if isinstance(contents, dict) else dict(contents),
     )
 
 

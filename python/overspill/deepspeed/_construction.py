@@ -73,6 +73,10 @@ def GatheredParameters(
     return gathered() if enabled else contextlib.nullcontext()
 
 
+def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
+    """There is nothing to register: a weight is fetched wherever it is used."""
+
+
 def convert(parameter: nn.Parameter, dtype: torch.dtype) -> None:
     """Changes its dtype in place. One that `Init` sent to a scratch file stays out of RAM."""
     values = parameter.detach().to(dtype, copy=True)

@@ -1,8 +1,9 @@
 """What `initialize` returns: DeepSpeed's engine, as calls on an offloaded model."""
 
+import contextlib
 import math
-import os
 import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,12 @@ from .._adamw import parameters_of
 from .._checkpoint.resume import resume
 from .._checkpoint.save import save
 from .._native import Error, FormatError
-from .._ranks import roles
+from .._ranks.devices import local_rank
 from .._ranks.order import gathered
 from . import _checkpoints as checkpoints
 from ._accumulator import Accumulator, direct_backward_error, zero_missing_gradients
+from ._configured import Configured
+from ._loader import make_loader
 from ._loss_scale import LossScale
 from ._model import cast_inputs
 from ._settings import Settings
@@ -24,7 +27,7 @@ from ._settings import Settings
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
 
-class DeepSpeedEngine(nn.Module):
+class DeepSpeedEngine(Configured):
     """Made by `initialize`. Attributes that it lacks, such as `generate`, are the model's."""
 
     def __init__(
@@ -33,26 +36,23 @@ class DeepSpeedEngine(nn.Module):
         device: torch.device,
         optimizer: Any,
         lr_scheduler: Any,
-        training_dataloader: Any,
+        collate_fn: Callable[..., Any] | None,
         settings: Settings,
     ) -> None:
-        super().__init__()
+        super().__init__(settings)
         self.module = module
         self.device = device
-        self.global_rank, self.world_size = roles.rank(), roles.count()
-        self.local_rank = device.index or 0
-        if self.world_size > 1:
-            self.local_rank = int(os.environ.get("LOCAL_RANK", self.local_rank))
-        self.optimizer = optimizer
+        self.local_rank = local_rank() if self.world_size > 1 else device.index or 0
+        self.optimizer = self.basic_optimizer = optimizer
         self.lr_scheduler = lr_scheduler
-        self.training_dataloader = training_dataloader
+        self.collate_fn = collate_fn
+        self.training_dataloader: Any = None
         self.global_steps = self.global_samples = self.skipped_steps = self.micro_steps = 0
-        self._settings = settings
         self._accumulator = Accumulator(module, hides=settings.stage >= 2)
         self._loss_scale = LossScale(settings.scaling)
         self._boundary: bool | None = None
         self._gradient_norm: float | None = None
-        self._step_applied = False
+        self._step_applied = self._in_no_sync = False
         if optimizer is not None:
             optimizer.register_step_pre_hook(self._accumulator.refuse_direct_step)
             self._show_on_optimizer(overflowed=False)
@@ -80,9 +80,20 @@ class DeepSpeedEngine(nn.Module):
         self._accumulator.add(share * self._loss_scale.value, retain_graph)
         return share
 
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes inside add to the next update. Their mean is the same, taken at once."""
+        outer, self._in_no_sync = self._in_no_sync, True
+        try:
+            yield
+        finally:
+            self._in_no_sync = outer
+
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Call it after every micro-batch. At a boundary it clips, updates, zeroes, schedules."""
         self._require_optimizer()
+        if self._in_no_sync:
+            raise Error("engine.step() was called inside no_sync. Call it after the block.")
         self._step_applied = False
         if self.is_gradient_accumulation_boundary() or not self._settings.counts_micro_batches:
             self._update(lr_kwargs or {})
@@ -159,26 +170,60 @@ class DeepSpeedEngine(nn.Module):
     def get_lr(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
 
-    def train_batch_size(self) -> int:
-        return self._settings.micro_batch * self._settings.accumulation * self.world_size
+    def get_mom(self) -> list[Any]:
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [group.get("betas", group.get("momentum", 0.0)) for group in groups]
 
-    def train_micro_batch_size_per_gpu(self) -> int:
-        return self._settings.micro_batch
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Any = None,
+        collate_fn: Callable[..., Any] | None = None,
+        num_local_io_workers: int | None = None,
+    ) -> Any:
+        """A loader of this rank's rows. Its batches are not pinned."""
+        return make_loader(
+            dataset,
+            batch_size or self._settings.micro_batch,
+            collate_fn or self.collate_fn,
+            self._settings.drop_last,
+            shuffles=route not in ("eval", "predict"),
+            sampler=data_sampler,
+            workers=num_local_io_workers or 0,
+        )
 
-    def gradient_accumulation_steps(self) -> int:
-        return self._settings.accumulation
+    def empty_partition_cache(self) -> None:
+        """Frees what PyTorch has cached. The budgets decide which weights stay on the GPU."""
+        torch.cuda.empty_cache()
 
-    def gradient_clipping(self) -> float:
-        return self._settings.clip
+    def destroy(self) -> None:
+        """Lets go of the gradients and the optimizer. The model can still be run."""
+        self._accumulator.finish()
+        self.zero_grad()
+        self.optimizer = self.basic_optimizer = self.lr_scheduler = None
 
-    def zero_optimization_stage(self) -> int:
-        return self._settings.stage
+    def module_state_dict(
+        self,
+        destination: Any = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        exclude_frozen_parameters: bool = False,
+    ) -> dict[str, Any]:
+        state = self.module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+        for name, parameter in self.module.named_parameters(remove_duplicate=False):
+            if exclude_frozen_parameters and not parameter.requires_grad:
+                state.pop(prefix + name, None)
+        return state
 
-    def fp16_enabled(self) -> bool:
-        return self._settings.dtype == torch.float16
-
-    def bfloat16_enabled(self) -> bool:
-        return self._settings.dtype == torch.bfloat16
+    def _zero3_consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        """Private in DeepSpeed, but scripts call it. Only rank 0 gets the weights."""
+        state = self.module_state_dict(exclude_frozen_parameters=exclude_frozen_parameters)
+        return state if self.global_rank == 0 else None
 
     def save_checkpoint(
         self,
@@ -247,3 +292,5 @@ class DeepSpeedEngine(nn.Module):
         path = Path(save_dir, save_filename)
         checkpoints.save_weights(self.module, path, exclude_frozen_parameters)
         return True
+
+    save_fp16_model = save_16bit_model

@@ -38,11 +38,11 @@ class Entries:
         return FormatError(f"in {self.name}, {key} is {value}, but {problem}.")
 
     def check_keys(self) -> None:
-        """Raises for a key that DeepSpeed lacks, or a feature that overspill does."""
+        """Raises for a key that DeepSpeed refuses, a slip, or a feature that overspill lacks."""
         for key, value in self._values.items():
             if key in keys.BLOCKS:
                 raise self.error(key, "it must be a block of settings, in braces")
-            if key not in keys.LEAVES:
+            if key not in keys.LEAVES and not keys.is_harmless(key):
                 near = keys.nearest_key(key)
                 remedy = f"Did you mean {near}?" if near else "Remove it."
                 raise FormatError(f"{self.name} has an unknown key, {key}. {remedy}")

@@ -1,25 +1,20 @@
 """The calls with which a DeepSpeed script starts."""
 
 import argparse
-import os
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import nn
-from torch.utils import data
 
 from .._native import Error
-from .._ranks import roles
-from .._ranks.order import rank_count
-from .._ranks.start import join_ranks, launched_count
+from .._ranks.start import Wishes, launched_count
 from ._config import read_config
+from ._distributed import ensure_group
 from ._engine import DeepSpeedEngine
 from ._model import prepare_model
 from ._optimizer import OptimizerChoice, make_optimizer
 from ._schedule import Scheduler
-from ._settings import Settings
 from ._source import Source
 
 
@@ -49,7 +44,8 @@ def initialize(
         raise Error("overspill computes a model on one device, so it takes no mpu or mesh_param")
     source = _one_config(args, config_params if config is None else config)
     settings = read_config(source, ranks=launched_count())
-    init_distributed(dist_init_required=dist_init_required)
+    asked_device = settings.offload_arguments.get("device")
+    ensure_group(Wishes(port=distributed_port), dist_init_required, asked_device)
     if settings.notice:
         warnings.warn(settings.notice, stacklevel=2)
     device = prepare_model(model, settings)
@@ -59,19 +55,12 @@ def initialize(
         lr_scheduler = lr_scheduler(optimizer)
     elif lr_scheduler is None and optimizer is not None and settings.schedule is not None:
         lr_scheduler = Scheduler(optimizer, settings.schedule)
-    loader = None if training_data is None else _loader(training_data, collate_fn, settings)
-    engine = DeepSpeedEngine(model, device, optimizer, lr_scheduler, loader, settings)
-    return engine, optimizer, loader, lr_scheduler
-
-
-def init_distributed(*_: Any, dist_init_required: bool | None = None, **__: Any) -> None:
-    """Joins torchrun's processes. Without them, makes a group of this one for the script's use."""
-    distributed = torch.distributed
-    if launched_count() > 1:
-        join_ranks(None)
-    elif distributed.is_available() and not rank_count() and dist_init_required is not False:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # There is nobody else to listen for.
-        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    engine = DeepSpeedEngine(model, device, optimizer, lr_scheduler, collate_fn, settings)
+    if training_data is not None:
+        engine.training_dataloader = engine.deepspeed_io(training_data)
+    if hasattr(args, "local_rank"):
+        args.local_rank = engine.local_rank
+    return engine, optimizer, engine.training_dataloader, lr_scheduler
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -88,19 +77,3 @@ def _one_config(args: Any, config: Source | None) -> Source:
     if (source := config if named is None else named) is None:
         raise Error("initialize needs a config: pass config, or args with deepspeed_config")
     return source
-
-
-def _loader(dataset: Any, collate: Callable[..., Any] | None, settings: Settings) -> Any:
-    """In DeepSpeed's order, which is the same every epoch unless the script calls `set_epoch`."""
-    sampler: data.DistributedSampler[Any] | None = None
-    if not isinstance(dataset, data.IterableDataset):
-        sampler = data.DistributedSampler(dataset, num_replicas=roles.count(), rank=roles.rank())
-    loader = data.DataLoader(
-        dataset,
-        settings.micro_batch,
-        sampler=sampler,
-        collate_fn=collate,
-        drop_last=settings.drop_last,
-    )
-    vars(loader)["data_sampler"] = sampler
-    return loader

@@ -59,7 +59,7 @@ TUNING = frozenset(
         seq_parallel_communication_data_type fp32_allreduce disable_allgather allgather_size
         sparse_gradients graph_harvesting use_data_before_expert_parallelism tensorboard wandb comet
         csv_monitor comms_logger flops_profiler autotuning compile checkpoint nebula datastates
-        hybrid_engine pipeline""".split(),  # noqa: SIM905
+        hybrid_engine pipeline data_parallel_size""".split(),  # noqa: SIM905
         *_under(
             ZERO,
             """overlap_comm contiguous_gradients reduce_scatter reduce_bucket_size
@@ -70,7 +70,7 @@ TUNING = frozenset(
             load_from_fp32_weights use_multi_rank_bucket_allreduce pipeline_loading_checkpoint
             override_module_apply log_trace_cache_warnings enable_sanity_checks
             save_muon_momentum_buffer_in_memory cpu_offload cpu_offload_param cpu_offload_params
-            cpu_offload_use_pin_memory""",
+            cpu_offload_use_pin_memory grad_hooks max_elements_per_comm""",
         ),
         *_under(ZERO, _STAGE_3_TUNING),
         *(f"{ZERO}.stage3_{name}" for name in _STAGE_3_TUNING.split()),
@@ -90,11 +90,13 @@ TUNING = frozenset(
             """partition_activations contiguous_memory_optimization number_checkpoints
             synchronize_checkpoint_boundary profile""",
         ),
-        *_under("bf16", "immediate_grad_update check_grad_overflow"),
+        *_under("bf16", "immediate_grad_update check_grad_overflow check_overflow"),
+        "fp16.opt_level",
         # Older files repeat these under bf16, which has no loss scale.
         *_under(
             "bf16",
-            "auto_cast loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale",
+            """auto_cast loss_scale initial_scale_power loss_scale_window hysteresis
+            consecutive_hysteresis min_loss_scale""",
         ),
         "torch_autocast.lower_precision_safe_modules",
         "optimizer.legacy_fusion",
@@ -141,11 +143,25 @@ FIXED = {
     "optimizer.params.fp32_optimizer_states": (True, _FP32_STATE),
     "scheduler.params.last_batch_iteration": (-1, "load_checkpoint restores a schedule's place"),
     "sequence_parallel_size": (1, _ONE_DEVICE),
-    "data_parallel_size": (1, _ONE_DEVICE),
 }
 
 LEAVES = HONOURED | TUNING | REFUSED.keys() | FIXED.keys()
 BLOCKS = frozenset(key[:at] for key in LEAVES for at, letter in enumerate(key) if letter == ".")
+# DeepSpeed passes over unknown keys in these, so scripts and platforms keep their own there.
+_OPEN_BLOCKS = "", "aio", "activation_checkpointing", "data_types", "torch_autocast"
+_MOST_LETTERS_IN_A_SLIP = 2
+
+
+def is_harmless(key: str) -> bool:
+    """Whether DeepSpeed ignores this unknown key, and it is no slip for one that has an effect."""
+    if key.rpartition(".")[0] not in _OPEN_BLOCKS:
+        return False
+    return not any(
+        sum(step[0] in "+-" for step in difflib.ndiff(key.lower(), known))
+        <= _MOST_LETTERS_IN_A_SLIP
+        for known in (LEAVES | BLOCKS) - TUNING
+        if abs(len(known) - len(key)) <= _MOST_LETTERS_IN_A_SLIP
+    )
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

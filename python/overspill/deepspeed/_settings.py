@@ -69,6 +69,7 @@ class Settings:
     offload_arguments: Mapping[str, Any]  # For `overspill.offload` or `overspill.load`.
     given: frozenset[str]  # The dotted keys that have a value of their own, and not "auto".
     unused: tuple[str, ...]
+    contents: dict[str, Any] = dataclasses.field(compare=False)  # As they were given.
 
     @property
     def notice(self) -> str:

@@ -1,5 +1,5 @@
 """The names of `deepspeed.zero`."""
 
-from ._construction import GatheredParameters, Init
+from ._construction import GatheredParameters, Init, register_external_parameter
 
-__all__ = ["GatheredParameters", "Init"]
+__all__ = ["GatheredParameters", "Init", "register_external_parameter"]
