@@ -255,6 +255,20 @@ def writes_to_whole_parameters():
     assert_trains_alike(plain, sharded, data=points, loss=squared)
 
 
+def writes_of_one_rank():
+    plain, sharded = pair(odd_sizes())
+    other, writer = odd_sizes(), size() - 1
+    sharded(points(0))
+    with overspill.deepspeed.zero.GatheredParameters(sharded.parameters(), modifier_rank=writer):
+        for model in (plain, sharded) if rank() == writer else (plain,):
+            model.load_state_dict(other.state_dict())
+            model[2].weight.data[1:3].mul_(2)
+        nn.init.constant_(sharded[0].bias, rank())
+        nn.init.constant_(plain[0].bias, writer)
+    assert_same_weights(sharded, plain, atol=0, rtol=0)
+    assert_trains_alike(plain, sharded, data=points, loss=squared)
+
+
 def failed_backward_passes():
     def backward(model, fails_after=None):
         hidden = own(points(0))

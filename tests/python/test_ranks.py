@@ -28,7 +28,7 @@ ALONE_TOO = """tied_language_model gradient_checkpointing uneven_sizes idle_expe
     gathering_ahead absent_shards writes refusals overflow_on_one_rank generating_and_saving
     checkpoints""".split()  # noqa: SIM905
 SEVERAL = [*ALONE_TOO, "first_ranks_weights", "parting_ways", "deepspeed_engine"]
-SEVERAL += ["writes_to_whole_parameters", "failed_backward_passes"]
+SEVERAL += ["writes_to_whole_parameters", "writes_of_one_rank", "failed_backward_passes"]
 SLOW = {"deepspeed_engine", "writes", "gradient_checkpointing", "adapters", "generating_and_saving"}
 COMPARED = ["command", "traffic", "automatic_budget"]
 

@@ -10,6 +10,8 @@ from .. import _interop as interop
 from .. import _torch_private as private
 from .._native import Access, Engine, Field
 from .._place import Place
+from .._stored import StoredTensor
+from .._weight import Weight
 from .order import Job, Order
 from .share import Share
 from .transfer import Transfer
@@ -20,6 +22,7 @@ class _Kind(enum.IntEnum):
 
     UNIT = -1
     GRADIENT = -2
+    WRITE = -3  # Its position is the rank that writes.
 
 
 class _Use(NamedTuple):
@@ -83,8 +86,15 @@ class Gatherer:
         whole: torch.Tensor = self.order.ask(Job(self._number, _Kind.GRADIENT, index))
         return whole
 
+    def write(self, index: int, whole: torch.Tensor) -> None:
+        """Gives every rank its shard of this one's new values for a weight."""
+        self.order.ask(Job(self._number, _Kind.WRITE, index, 0, self.order.world.rank), whole)
+
     def serve(self, job: Job, is_own: bool, given: Any) -> torch.Tensor | None:
         self._latest = {}
+        if job.kind == _Kind.WRITE:
+            self._take_write(job.index_in_service, job.position, given)
+            return None
         if job.kind != _Kind.UNIT:
             index = job.index_in_service
             transfer = self._start(index, self._own_values(index, job.kind))
@@ -103,6 +113,14 @@ class Gatherer:
         self._drop_ahead()
         self._followers[self._recent] = None
         self._recent, self._latest = (), {}
+
+    def _take_write(self, index: int, source: int, whole: torch.Tensor | None) -> None:
+        self._drop_ahead()
+        share, place = self._shards[index]
+        if whole is None:
+            whole = share.whole_in(share.allocate(share.like.dtype, place.device))
+        self.order.world.broadcast(whole, source)
+        StoredTensor(Weight("a shard", place)).copy_(share.of(whole))
 
     def _ask_for(self, unit: int) -> None:
         # Odd, so that in the backward pass it comes just before its own gradients.

@@ -68,6 +68,8 @@ class Order:
         self.unfinished: dict[int, Callable[[], None]] = {}
         self.after_backward: list[Callable[[], None]] = []
         self.after_gathering: list[Callable[[], None]] = []
+        # If set, the one rank whose writes to weights count. It need not wait for the others.
+        self.writer: int | None = None
         self._rounds = 0
         self._round_of_shared_error = -1
         self._is_broken = False
@@ -328,3 +330,19 @@ def gathered() -> Iterator[None]:
 
     with order.together("overspill.gathered", conclude):
         yield
+
+
+@contextlib.contextmanager
+def written_by(rank: int) -> Iterator[None]:
+    """As `gathered`, but all ranks take this one's writes to weights, and drop their own."""
+    if (order := current()) is None:
+        yield
+        return
+    if not 0 <= rank < order.world.size:
+        raise Error(f"there is no rank {rank} among {order.world.size}")
+    outer, order.writer = order.writer, rank
+    try:
+        with gathered():
+            yield
+    finally:
+        order.writer = outer

@@ -21,7 +21,7 @@ class Replicas:
         self._parameters: list[weakref.ref[torch.Tensor]] = []
         self._with_gradients: set[int] = set()
         self._frozen: list[weakref.ref[torch.Tensor]] = []
-        order.after_gathering.append(self._follow_first_rank)
+        order.after_gathering.append(self._make_alike)
 
     def add_frozen(self, parameters: Iterable[torch.Tensor]) -> None:
         """A model's whole parameters, which are kept alike even if they are never trained."""
@@ -42,19 +42,19 @@ class Replicas:
         if not self._parameters:
             self._order.after_backward.append(self._average)
         for parameter in new:
-            copy_from_first_rank(self._order, parameter)
+            copy_from_rank(self._order, parameter)
             self._known[parameter] = True
             note = functools.partial(self._note_gradient, len(self._parameters))
             parameter.register_post_accumulate_grad_hook(note)
             self._parameters.append(weakref.ref(parameter))
 
-    def _follow_first_rank(self) -> None:
+    def _make_alike(self) -> None:
         """The script may have written to them, on one rank or with a seed for each."""
         parameters = [each() for each in (*self._frozen, *self._parameters)]
         own = {n: p for n, p in enumerate(parameters) if p is not None and not find_record(p)}
         # Ranks collect their garbage at different times.
         for number in sorted(set.intersection(*self._order.world.collect(set(own)))):
-            copy_from_first_rank(self._order, own[number])
+            copy_from_rank(self._order, own[number], self._order.writer or 0)
 
     def _note_gradient(self, number: int, parameter: torch.Tensor) -> None:
         if find_record(parameter) is None and self._order is current():
@@ -103,11 +103,11 @@ def replicas_of(order: Order) -> Replicas:
 
 
 @torch.no_grad()
-def copy_from_first_rank(order: Order, tensor: torch.Tensor) -> None:
+def copy_from_rank(order: Order, tensor: torch.Tensor, source: int = 0) -> None:
     if tensor.numel() == 0 or tensor.layout != torch.strided or tensor.is_meta:
         return
     values = tensor.detach().clone(memory_format=torch.contiguous_format)
-    order.world.broadcast(values)
+    order.world.broadcast(values, source)
     # Equal values are left alone: the tensor may be expanded, or saved for a backward pass.
     if not torch.equal(values, tensor):
         tensor.copy_(values)

@@ -21,7 +21,7 @@ from .._runtime import find_record
 from .._weight import weight_behind
 from .gatherer import reserve_bytes
 from .order import Order
-from .replicas import copy_from_first_rank, replicas_of
+from .replicas import copy_from_rank, replicas_of
 from .runtime import ShardedRuntime
 from .share import Share
 from .weight import ShardedWeight
@@ -83,7 +83,7 @@ class Sharding:
             order.meet("the copying of rank 0's buffers")
             for tensor in (*module.parameters(), *module.buffers()):
                 if find_record(tensor) is None:
-                    copy_from_first_rank(order, tensor)
+                    copy_from_rank(order, tensor)
         replicas_of(order).add_frozen(module.parameters())
         run = functools.partial(_run, order, runtime, weakref.ref(module))
         for each in {module, *self._blocks}:

@@ -70,8 +70,15 @@ class ShardedPlace(Place):
         return interop.as_host_tensor(memory, self.like_field(field))
 
     def write(self, field: Field, values: torch.Tensor) -> None:
+        if field == Field.WEIGHT and self.order.writer is not None:
+            self.write_for_all(values)
+            return
         with self.order.unbroken:
             self.shard.write(field, self.own_part(values, self.like_field(field)))
+
+    def write_for_all(self, weight: torch.Tensor) -> None:
+        if self.order.writer == self.share.rank:
+            self.gatherer.write(self.first, interop.conform(weight, self.like, self.device))
 
     def own_part(self, values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         """Of values that are about to be written. No rank writes while another is still reading."""
@@ -94,6 +101,9 @@ class ShardedWeight(Weight):
         return self.place.gatherer.weight(self.place.first)
 
     def commit(self, whole: torch.Tensor) -> None:
+        if self.place.order.writer is not None:
+            self.place.write_for_all(whole)
+            return
         with self.place.order.unbroken:
             part = self.place.own_part(whole, self.like)
             StoredTensor(Weight(self.name, self.place.shard)).copy_(part)

@@ -70,11 +70,11 @@ class World:
             distributed.all_reduce(totals, group=self._control())
         return totals.tolist()
 
-    def broadcast(self, tensor: torch.Tensor) -> None:
-        """Gives a dense tensor rank 0's values."""
+    def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
+        """Gives a dense tensor the values that it has on one rank."""
         with talking():
             run = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-            distributed.broadcast(run, 0, self._group_for(run))
+            distributed.broadcast(run, source, self._group_for(run))
 
     def start_gather(self, pieces: torch.Tensor) -> Transfer:
         """Fills in the other ranks' equal pieces of a flat tensor."""

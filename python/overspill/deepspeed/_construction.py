@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from .. import _interop as interop
 from .. import _native
-from .._ranks.order import gathered
+from .._ranks.order import gathered, written_by
 from .._ranks.start import launched_count
 from ._config import read_config
 from ._settings import Auto
@@ -69,8 +69,10 @@ def Init(
 def GatheredParameters(
     params: Any, modifier_rank: int | None = None, fwd_module: Any = None, enabled: bool = True
 ) -> contextlib.AbstractContextManager[None]:
-    """`overspill.gathered`, so with several ranks, every one must make the same writes."""
-    return gathered() if enabled else contextlib.nullcontext()
+    """`overspill.gathered`, for all weights. With `modifier_rank`, only that rank's writes count."""
+    if not enabled:
+        return contextlib.nullcontext()
+    return gathered() if modifier_rank is None else written_by(modifier_rank)
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
