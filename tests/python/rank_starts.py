@@ -190,7 +190,7 @@ def interrupts(rank, port):
     jobs.train(sharded, jobs.whole, optimizer, **settings)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # As a notebook does for each cell.
     sharded(jobs.points(0))
-    for trial in range(int(os.environ.get("INTERRUPTS", 16))):
+    for trial in range(16):
         kill = os.kill if rank == 1 or trial % 4 else lambda *_: None
         timer = threading.Timer(moments.uniform(0.005, 0.06), kill, (os.getpid(), signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):

@@ -69,7 +69,7 @@ def Init(
 def GatheredParameters(
     params: Any, modifier_rank: int | None = None, fwd_module: Any = None, enabled: bool = True
 ) -> contextlib.AbstractContextManager[None]:
-    """`overspill.gathered`, for all weights. With `modifier_rank`, only that rank's writes count."""
+    """`overspill.gathered`. With `modifier_rank`, only that rank's writes count."""
     if not enabled:
         return contextlib.nullcontext()
     return gathered() if modifier_rank is None else written_by(modifier_rank)
