@@ -1,55 +1,37 @@
 """`overspill generate`, against the stock `generate` of a model in memory."""
 
 import json
+import os
 import signal
 from pathlib import Path
 
-import peft
 import pytest
+import tokenizers
 import torch
 import transformers as hf
 
-from cli_support import chat_tokenizer, flags_of, load, overspill, result_of, save_chat_model, turns
-from overspill._cli.generate import cache, reply
-
-TOKENIZER = chat_tokenizer()
-STOP = TOKENIZER.convert_tokens_to_ids("<stop>")
-
-
-def lively(kind=hf.LlamaConfig, **settings):
-    """Large weights make each token depend on the whole prompt."""
-    sizes = {"hidden_size": 64, "intermediate_size": 136, "num_attention_heads": 4}
-    defaults = {"vocab_size": len(TOKENIZER), "num_hidden_layers": 2, "num_key_value_heads": 4}
-    config = kind(**sizes | defaults | settings, initializer_range=0.2, eos_token_id=0)
-    return hf.AutoModelForCausalLM.from_config(config)
+from cli_support import flags_of, load, result_of, save_chat_model, turns
+from generate_support import (
+    STOP,
+    TOKENIZER,
+    change,
+    chat,
+    decode,
+    generate,
+    lively,
+    plain_chat,
+    plain_reply,
+)
+from overspill._cli.generate.progress import Progress
+from overspill._cli.generate.screen import Screen
+from overspill._hf.kept_cache import KeptCache
+from overspill._hf.reasoning import Parts
 
 
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_chat_model(model=lively())
-
-
-def generate(*flags, model="model", typed=None):
-    return overspill("generate", model, "--device=cpu", "--max-new-tokens=8", *flags, typed=typed)
-
-
-def plain_reply(model, messages, **settings):
-    if isinstance(messages, str):
-        prompt = TOKENIZER(messages, return_tensors="pt").input_ids
-    else:
-        prompt = TOKENIZER.apply_chat_template(
-            messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
-        ).input_ids
-        settings["eos_token_id"] = [0, STOP]
-    settings = {"max_new_tokens": 8, "do_sample": False} | settings
-    prompt = prompt.to(model.device)
-    tokens = model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), **settings)
-    return tokens[0, prompt.shape[1] :].tolist()
-
-
-def decode(tokens):
-    return TOKENIZER.decode(tokens, skip_special_tokens=True)
 
 
 def test_greedy_tokens_are_plain_transformers_under_a_spill(tight):
@@ -74,14 +56,70 @@ def test_without_a_template_it_streams_the_continuation():
     assert "the prompt is empty" in generate("--prompt=").stderr
 
 
-def test_sampling_follows_the_seed():
-    result = result_of(
-        generate("--prompt=a", "--temperature=0.9", "--top-p=0.8", "--seed=5", "--json")
-    )
+def save_foreign_draft():
+    words = tokenizers.ByteLevelBPETokenizer()
+    words.train_from_iterator(["other letters"] * 2, special_tokens=["<end>"], show_progress=False)
+    backend = tokenizers.Tokenizer.from_str(words.to_str())
+    hf.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained("foreign")
+    lively(num_hidden_layers=1, vocab_size=backend.get_vocab_size()).save_pretrained("foreign")
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        (["--temperature=0.9", "--top-p=0.8"], {"temperature": 0.9, "top_p": 0.8}),
+        (["--top-p=0.9"], {"top_p": 0.9}),
+        (["--temperature=2"], {"temperature": 2.0}),
+        (["--temperature=1", "--draft=draft"], {"temperature": 1.0}),
+        (["--temperature=1", "--draft=foreign"], {"temperature": 1.0}),
+    ],
+    ids=str,
+)
+def test_sampling_follows_the_seed_and_the_models_own_settings(flags, settings):
+    own = {"do_sample": True, "temperature": 0.4, "top_k": 9, "repetition_penalty": 1.3}
+    change("model/generation_config.json", **own)
+    save_chat_model("draft", lively(num_hidden_layers=1))
+    save_foreign_draft()
+    if "--draft=draft" in flags:
+        settings = settings | {"assistant_model": load("draft")}
+    if "--draft=foreign" in flags:
+        foreign = hf.AutoTokenizer.from_pretrained("foreign")
+        foreign.get_vocab = dict(sorted(foreign.get_vocab().items())).copy
+        words = {"tokenizer": TOKENIZER, "assistant_tokenizer": foreign}
+        settings = settings | words | {"assistant_model": load("foreign")}
     model = load("model")
     torch.manual_seed(5)
-    expected = plain_reply(model, turns("a"), do_sample=True, temperature=0.9, top_p=0.8)
-    assert result["token_ids"] == expected != plain_reply(model, turns("a"))
+    expected = plain_chat(model, do_sample=True, **settings)
+    assert chat(*flags, "--seed=5") == expected != plain_chat(model)
+
+
+@pytest.mark.parametrize("flags", [[], ["--draft=model"]], ids=str)
+def test_a_reply_ends_at_a_stop_string(flags, device):
+    whole = plain_reply(load("model"), turns("a"), max_new_tokens=24)
+    stop = next(text for at in range(3, 20) if (text := decode(whole[at : at + 2])).isascii())
+    # The draft then guesses past the string.
+    change("model/generation_config.json", stop_strings=[stop], assistant_confidence_threshold=0)
+    expected = plain_reply(load("model"), turns("a"), max_new_tokens=24, tokenizer=TOKENIZER)
+    run = generate("--prompt=a", "--max-new-tokens=24", "--json", f"--device={device}", *flags)
+    assert result_of(run)["token_ids"] == expected != whole
+    assert "stopped by" not in run.stderr
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"num_beams": 3, "num_return_sequences": 2},
+        {"penalty_alpha": 0.6, "top_k": 4},
+        {"cache_implementation": "static", "max_length": 5},
+        {"prompt_lookup_num_tokens": 3},
+        {"prefill_chunk_size": 4},
+    ],
+    ids=str,
+)
+def test_settings_for_other_ways_of_decoding_change_no_token(own):
+    expected = plain_chat(load("model"))
+    change("model/generation_config.json", **own)
+    assert chat() == expected
 
 
 def test_a_reply_ends_at_the_templates_end_token():
@@ -92,40 +130,66 @@ def test_a_reply_ends_at_the_templates_end_token():
     assert result_of(generate("--prompt=a", "--json"))["token_ids"][2:] == [STOP]
 
 
+def stretched(kind, **rope):
+    """Its frequencies change between the second prompt and the third."""
+    rope |= {"rope_type": kind, "rope_theta": 1e4}
+    return lively(rope_parameters=rope, max_position_embeddings=48 if kind == "dynamic" else 256)
+
+
+FACTORS = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+FACTORS["original_max_position_embeddings"] = 48
+HYBRID = {"layer_types": ["conv", "full_attention"]}
+
+
 @pytest.mark.parametrize(
     ("make", "flags", "reuses"),
     [
-        (lively, [], True),
+        (lively, [], [True, True]),
         (lambda: lively(hf.MistralConfig, sliding_window=6), [], None),
-        (lambda: lively(hf.MambaConfig, state_size=4), [], False),
-        (lively, ["--draft=draft"], False),
+        (lambda: lively(hf.MambaConfig, state_size=4), [], [False, False]),
+        (lambda: lively(hf.Lfm2Config, **HYBRID), [], [False, False]),
+        (lambda: stretched("dynamic", factor=8.0), [], [True, False]),
+        (
+            lambda: stretched("longrope", **FACTORS),
+            [],
+            [True, False],
+        ),
+        (lively, ["--draft=draft"], [False, False]),
     ],
-    ids=["full attention", "sliding", "recurrent", "draft"],
+    ids=["full attention", "sliding", "recurrent", "hybrid", "dynamic", "long", "draft"],
 )
 def test_a_chat_keeps_its_history_and_cache(make, flags, reuses, device, monkeypatch):
     save_chat_model(model=make())
     save_chat_model("draft", lively(num_hidden_layers=1))
-    taken, take = [], cache.KeptCache.take
-    monkeypatch.setattr(cache.KeptCache, "take", lambda *a: taken.append(take(*a)) or taken[-1])
-    result = result_of(generate(*flags, f"--device={device}", "--json", typed="a\n\nWhere?\nyes\n"))
-    model, said, expected = load("model"), [], []
-    for message in ("a", "Where?", "yes"):
-        tokens = plain_reply(model, turns(*said, message))
-        said += [message, decode(tokens)]
-        expected += tokens
-    assert result["token_ids"] == expected
-    assert reuses is None or list(map(bool, taken)) == [False, reuses, reuses]
+    taken, take = [], KeptCache.take
+    monkeypatch.setattr(KeptCache, "take", lambda *a: taken.append(take(*a)) or taken[-1])
+    assert chat(*flags, f"--device={device}") == plain_chat(load("model"))
+    assert reuses is None or list(map(bool, taken)) == [False, *reuses]
+
+
+def test_a_multimodal_model_with_no_causal_class_chats():
+    vision = hf.PixtralVisionConfig(
+        hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
+    )
+    text = lively(hf.MistralConfig).config
+    config = hf.Mistral3Config(text_config=text, vision_config=vision, image_token_index=0)
+    model = hf.Mistral3ForConditionalGeneration(config)
+    save_chat_model(model=model)
+    template = Path("model/chat_template.jinja")
+    Path("model/chat_template.json").write_text(json.dumps({"chat_template": template.read_text()}))
+    template.unlink()
+    assert chat() == plain_chat(model)
 
 
 def test_ctrl_c_ends_the_reply_and_not_the_chat(monkeypatch):
-    put, calls, handler = reply._Streamer.put, [], signal.getsignal(signal.SIGINT)
+    put, calls, handler = Progress.put, [], signal.getsignal(signal.SIGINT)
 
     def pressing(streamer, value):
         calls.append(put(streamer, value))
         if len(calls) == 3:
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(reply._Streamer, "put", pressing)
+    monkeypatch.setattr(Progress, "put", pressing)
     tokens, model = result_of(generate("--json", typed="a\nyes\n"))["token_ids"], load("model")
     first = plain_reply(model, turns("a"))[: len(tokens) - 8]
     assert len(first) in (2, 3)
@@ -150,56 +214,52 @@ def test_the_context_is_never_exceeded():
     assert result_of(run)["token_ids"][8:] == plain_reply(load("model"), turns("yes"))
 
 
-def save_adapter():
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False
-    )
-    adapted = peft.get_peft_model(load("model"), config).eval()
-    adapted.save_pretrained("adapter")
-    return adapted
+def test_a_draft_shares_the_budget_and_may_have_another_tokenizer():
+    save_foreign_draft()
+    result = result_of(generate("--prompt=a", "--draft=foreign", "--ram=8MiB", "--json"))
+    assert result["token_ids"] == plain_reply(load("model"), turns("a"))
+    assert result["report"]["budget_bytes"]["ram"] == 6 * 2**20
 
 
-def test_an_adapter_is_a_model(tight):
-    expected = plain_reply(save_adapter(), turns("a"))
-    result = result_of(generate(*flags_of(tight), "--prompt=a", "--json", model="adapter"))
-    assert result["token_ids"] == expected != plain_reply(load("model"), turns("a"))
-    assert result["report"]["moved_bytes"]["disk_written"] == 0
+@pytest.mark.parametrize("names", [("model", "wider"), ("wider", "model")], ids=str)
+def test_a_draft_may_pad_its_tables_differently(names, device):
+    save_chat_model("wider", lively(num_hidden_layers=1, vocab_size=2 * len(TOKENIZER)))
+    model, draft = names
+    change(f"{model}/generation_config.json", do_sample=True, top_k=1)
+    flags = [f"--draft={draft}", f"--device={device}"]
+    expected = plain_chat(load(model))
+    assert chat(*flags, model=model) == chat(*flags, "--temperature=1", model=model) == expected
+
+
+def test_a_terminal_is_shown_escape_codes_as_text(capsys):
+    ours, theirs = os.openpty()
+    with open(ours, "rb", buffering=0) as seen, open(theirs, "w") as terminal:
+        Screen(terminal).show(Parts("\x1b]0;a\x07", "\x1b[2J"))
+        assert seen.read(99) == rb"\x1b[2J"
+    assert capsys.readouterr().err == "Reasoning: \\x1b]0;a\\x07\n\n"
 
 
 @pytest.mark.parametrize(
-    ("damage", "message"),
+    ("name", "damage", "message"),
     [
-        (
-            lambda: Path("model").rename("moved"),
-            "base model that adapter/adapter_config.json names",
-        ),
-        (lambda: Path("adapter/adapter_config.json").write_text("{"), "is damaged"),
-        (
-            lambda: Path("adapter/adapter_model.safetensors").write_text("x"),
-            "cannot load the adapter",
-        ),
-        (lambda: Path("adapter/adapter_model.safetensors").unlink(), "has no adapter_model"),
-        (lambda: save_chat_model(model=lively(num_hidden_layers=1)), "does not fit its base"),
+        ("generation", "{", "cannot read generation_config.json"),
+        ("generation", "[]", "cannot read generation_config.json"),
+        ("generation", {"top_k": "x", "do_sample": True}, "top_k"),
+        ("generation", {"eos_token_id": ["x"]}, "eos_token_id"),
+        ("generation", {"stop_strings": [3]}, "stop_strings"),
+        ("generation", {"bad_words_ids": [[10**6]]}, "cannot generate this way"),
+        ("generation", {"sequence_bias": 3}, "cannot generate this way"),
+        ("tokenizer", {"model_max_length": "x"}, "cannot load the tokenizer"),
+        ("tokenizer", {"response_template": {"fields": 3}}, "response_template is damaged"),
     ],
-    ids=["no base", "config", "weights", "no weights", "another base"],
+    ids=str,
 )
-def test_a_broken_adapter_is_refused(damage, message):
-    save_adapter()
-    config = json.loads(Path("adapter/adapter_config.json").read_text())
-    Path("adapter/adapter_config.json").write_text(
-        json.dumps(config | {"base_model_name_or_path": "./model"})
-    )
-    damage()
-    run = generate("--prompt=a", model="adapter")
+def test_damaged_settings_are_refused(name, damage, message):
+    path = Path(f"model/{name}_config.json")
+    path.write_text(damage) if isinstance(damage, str) else change(path, **damage)
+    run = generate("--prompt=a")
     assert run.exit_code == 2
     assert message in run.stderr
-
-
-def test_a_draft_shares_the_budget_and_may_have_another_vocabulary():
-    save_chat_model("draft", lively(num_hidden_layers=1, vocab_size=len(TOKENIZER) + 8))
-    result = result_of(generate("--prompt=a", "--draft=draft", "--ram=8MiB", "--json"))
-    assert result["token_ids"] == plain_reply(load("model"), turns("a"))
-    assert result["report"]["budget_bytes"]["ram"] == 6 * 2**20
 
 
 def test_random_weights_need_only_a_config():
@@ -214,6 +274,7 @@ def test_random_weights_need_only_a_config():
     [
         ("--ram=1KiB", "smallest budget that works"),
         ("--temperature=inf", "--temperature cannot be inf"),
+        ("--temperature=1e-44", "cannot sample"),
         ("--top-p=0", "--top-p cannot be 0"),
         ("--draft=./absent", "cannot find the model ./absent"),
         ("--trace=absent/trace.json", "--trace"),

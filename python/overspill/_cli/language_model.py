@@ -14,6 +14,7 @@ from .. import _interop as interop
 from .._hf import adapters
 from .._hf.chat_template import ChatTemplate
 from .._hf.fixed_time import AtFixedTime
+from .._hf.generation_settings import as_list, read_generation_settings
 from .._hf.language_classes import config_for, language_classes
 from .._hf.load import load
 from .._model_files import checkpoint
@@ -36,7 +37,10 @@ class LanguageModel:
     ) -> None:
         self._now = now
         transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+        # Its own bars, and not the hub's, which show downloads.
+        transformers.logging.set_tqdm_hook(
+            lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})
+        )
         self._settings = settings
         self.adapter = adapter = adapters.find_adapter(settings.model)
         self.name = os.path.expanduser(adapter.base if adapter else settings.model)
@@ -59,6 +63,8 @@ class LanguageModel:
                 "causal language models. Use overspill.load from Python."
             )
         self.text_config = self.config.get_text_config()
+        generation = read_generation_settings(self.name, self.config, **self._hub)
+        self._stop_tokens: list[int] = as_list(generation.eos_token_id)
 
     @functools.cached_property
     def model_class(self) -> Any:
@@ -109,16 +115,6 @@ class LanguageModel:
             return None
         tokenizer = AtFixedTime(self.tokenizer, self._now) if self._now else self.tokenizer
         return ChatTemplate(tokenizer, [*self._stop_tokens, self.tokenizer.eos_token_id])
-
-    @functools.cached_property
-    def _stop_tokens(self) -> list[int]:
-        try:
-            stop = transformers.GenerationConfig.from_pretrained(
-                self.name, **self._hub
-            ).eos_token_id
-        except OSError:
-            stop = transformers.GenerationConfig.from_model_config(self.config).eos_token_id
-        return [] if stop is None else [stop] if isinstance(stop, int) else list(stop)
 
     def stop_at_end_of_answer(self, model: Any) -> None:
         """A base model's settings may not list the token that its answers are trained to end in."""

@@ -1,9 +1,11 @@
 """Loading a model's tokenizer, or standing in for one that it lacks."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.utils import cached_file
 
 from .._model_files.checkpoint import first_line
 from .._native import FormatError
@@ -17,12 +19,16 @@ class ByteTokenizer:
 
     def __init__(self, vocabulary: int) -> None:
         self._vocabulary = vocabulary
+        self.added_tokens_decoder: dict[int, Any] = {}
 
     def encode(self, text: str, **_: Any) -> list[int]:
         return [byte % self._vocabulary for byte in text.encode()]
 
     def decode(self, tokens: list[int], **_: Any) -> str:
         return bytes(token % 256 for token in tokens).decode(errors="replace")
+
+    def get_vocab(self) -> dict[str, int]:
+        return {}
 
     def save_pretrained(self, folder: Path) -> None:
         pass
@@ -33,6 +39,8 @@ def load_tokenizer(source: str, vocabulary: int, may_be_absent: bool, **hub: Any
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             source, trust_remote_code=False, **hub
         )
+        tokenizer.encode("a")  # Some of its settings are not looked at until then.
+        tokenizer.chat_template = tokenizer.chat_template or _processors_template(source, hub)
         # Given only a config, transformers may make one that knows nothing but special tokens.
         if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
             return tokenizer
@@ -43,3 +51,11 @@ def load_tokenizer(source: str, vocabulary: int, may_be_absent: bool, **hub: Any
         raise FormatError(f"cannot load the tokenizer of {source}: {cause}")
     say("The model has no tokenizer, so each byte is a token.")
     return ByteTokenizer(vocabulary)
+
+
+def _processors_template(source: str, hub: dict[str, Any]) -> Any:
+    """Older multimodal models keep their chat template in a file that only a processor reads."""
+    path = cached_file(
+        source, "chat_template.json", _raise_exceptions_for_missing_entries=False, **hub
+    )
+    return path and json.loads(Path(path).read_bytes())["chat_template"]

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -27,6 +28,7 @@ class Adapter:
     config_path: Path
     base: str
     base_revision: str | None
+    virtual_tokens: int  # That it puts before every prompt.
 
     @functools.cached_property
     def has_tokenizer(self) -> bool:
@@ -115,7 +117,9 @@ def find_adapter(source: str) -> Adapter | None:
         raise FormatError(f"{path} is damaged, or does not give base_model_name_or_path")
     if (task := settings.get("task_type")) not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
         raise Error(f"{source} is an adapter for {task}, which is not the writing of text")
-    return Adapter(source, Path(path), base, settings.get("revision"))
+    virtual_tokens = settings.get("num_virtual_tokens")
+    virtual_tokens = virtual_tokens if isinstance(virtual_tokens, int) else 0
+    return Adapter(source, Path(path), base, settings.get("revision"), virtual_tokens)
 
 
 def base_of(source: str) -> str | None:
@@ -144,7 +148,8 @@ def load_adapter(base: Any, adapter: Adapter, vocabulary: int, trainable: bool =
         result = adapted.load_adapter(folder, "default", key_mapping=renaming, **options)  # type: ignore[arg-type]
     if not adapted.active_peft_config.is_prompt_learning:
         # PEFT saves a resized table twice if it is also trained, and reads one copy.
-        surplus = [name for name in result.unexpected_keys if ".modules_to_save." not in name]
+        copies = re.compile(r"\.(modules_to_save|token_adapter)\.")
+        surplus = [name for name in result.unexpected_keys if not copies.search(name)]
         for name in [*result.missing_keys, *surplus]:
             raise FormatError(
                 f"the adapter {adapter.source} does not fit its base model: only one has {name}"

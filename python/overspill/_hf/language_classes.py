@@ -28,7 +28,8 @@ def language_classes(config: Any) -> list[Any]:
         if (kind := getattr(transformers, name, None))
         and (kind in multimodal or (causal and name.endswith(("ForCausalLM", "LMHeadModel"))))
     ]
-    return list(dict.fromkeys([*named, *causal])) or multimodal
+    whole = named or (multimodal if not (names and causal) else [])
+    return list(dict.fromkeys([*whole, *causal]))
 
 
 def config_for(kind: Any, config: Any) -> Any:

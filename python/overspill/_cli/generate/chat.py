@@ -6,10 +6,11 @@ import sys
 from collections.abc import Iterator
 from typing import TextIO
 
+from ..._hf.replies import Reply
 from ..._native import Error
 from ..console import say
 from .history import History
-from .reply import Reply, Writer
+from .writer import Writer
 
 
 def chat(history: History, writer: Writer, reply_tokens: int, screen: TextIO) -> list[Reply]:
@@ -24,7 +25,7 @@ def chat(history: History, writer: Writer, reply_tokens: int, screen: TextIO) ->
             say(f"overspill: {error}")
             continue
         replies.append(writer.reply(prompt))
-        history.add(message, replies[-1].text)
+        history.add(message, replies[-1].message)
     return replies
 
 

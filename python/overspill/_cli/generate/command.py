@@ -6,6 +6,7 @@ from typing import Any, TextIO
 
 import torch
 
+from ..._hf.replies import Reply
 from ..._native import format_bytes
 from ..._report import Report, report
 from ..console import say
@@ -13,8 +14,10 @@ from ..language_model import naming_the_remedy_for_memory, tracing
 from .chat import chat
 from .history import History
 from .models import Sources
-from .reply import Pace, Reply, Writer
+from .progress import Pace
+from .screen import Screen
 from .settings import GenerateSettings
+from .writer import Writer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +29,8 @@ class GenerateResult:
     def to_dict(self) -> dict[str, Any]:
         pace = self.pace
         return {
-            "text": "\n".join(reply.text for reply in self.replies),
+            "text": "\n".join(reply.parts.answer for reply in self.replies),
+            "reasoning": "\n".join(filter(None, (reply.parts.reasoning for reply in self.replies))),
             "token_ids": [token for reply in self.replies for token in reply.token_ids],
             "tokens_per_second": pace.tokens / pace.seconds if pace.tokens else 0.0,
             "bytes_read_per_token": pace.bytes_read // max(pace.tokens, 1),
@@ -63,7 +67,7 @@ def run_generation(settings: GenerateSettings, screen: TextIO | None) -> Generat
     torch.backends.cuda.enable_cudnn_sdp(False)
     torch.manual_seed(0)  # For random weights.
     models = sources.load()
-    writer = Writer(models, sources.main.tokenizer, sources.context, settings, screen)
+    writer = Writer(sources, models, settings, None if screen is None else Screen(screen))
     if settings.seed is None:
         torch.seed()
     else:

@@ -1,10 +1,13 @@
 """What has been said, and the prompt that it makes for the next reply."""
 
+from typing import Any
+
 from ..._native import Error
 from ..console import say
 from ..data.values import is_text
 from ..language_model import LanguageModel
 
+_Turn = tuple[str, dict[str, Any]]  # What the user said, and the message that answered it.
 _ROOM_FOR_A_REPLY = 4  # Old turns make way until a reply has this fraction of the context.
 
 
@@ -15,9 +18,9 @@ class History:
         self._source = source
         self._context = context
         self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._turns: list[tuple[str, str]] = []
+        self._turns: list[_Turn] = []
 
-    def add(self, message: str, reply: str) -> None:
+    def add(self, message: str, reply: dict[str, Any]) -> None:
         """A model with an encoder was trained to take one input at a time."""
         if not self._source.has_encoder:
             self._turns.append((message, reply))
@@ -45,15 +48,15 @@ class History:
             )
         return tokens
 
-    def _tokens(self, turns: list[tuple[str, str]], message: str) -> list[int]:
+    def _tokens(self, turns: list[_Turn], message: str) -> list[int]:
         template = self._source.template
         if template is None:
-            text = "".join(f"{said}{reply}\n" for said, reply in turns) + message
+            text = "".join(f"{said}{reply['content']}\n" for said, reply in turns) + message
         else:
-            messages = list(self._opening)
+            messages: list[dict[str, Any]] = list(self._opening)
             for said, reply in turns:
                 messages.append({"role": "user", "content": said})
-                messages.append({"role": "assistant", "content": reply})
+                messages.append(reply)
             text = template.render([*messages, {"role": "user", "content": message}], prompt=True)
         if not is_text(text):
             raise Error("the prompt is not UTF-8 text")

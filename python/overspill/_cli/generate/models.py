@@ -1,11 +1,16 @@
 """Loading the model, with its adapter and its draft."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 from ... import _interop as interop
+from ..._hf.drafts import draft_arguments
+from ..._hf.kept_cache import adapts_each_token_alone
+from ..._hf.replies import ReplyFormat
+from ..._hf.rope import stretched_context
 from ..._native import BudgetError, Error, parse_bytes
-from ..console import saying_warnings
+from ..console import say, saying_warnings
 from ..language_model import LanguageModel
 from ..settings import ModelSettings, is_auto
 from .settings import GenerateSettings
@@ -33,12 +38,18 @@ class Sources:
             self._draft = LanguageModel(draft, may_have_encoder=True)
             own = _with_share(settings, 1 - _DRAFT_SHARE)
         self.main = LanguageModel(own, may_have_encoder=True)
+        self.reply_format = ReplyFormat(self.main.tokenizer, self.main.template)
+        if self._draft is not None and self._draft.has_encoder != self.main.has_encoder:
+            raise Error("the draft must have an encoder if the model does, and not otherwise")
 
     def load(self) -> Models:
         try:
             with saying_warnings():
-                model = self.main.load(self._dtype, self.device, sparse=self._sparse)
-            assistance = self._assistance()
+                base = self.main.load(self._dtype, self.device, sparse=self._sparse)
+                if self.main.template is not None or self.main.adapter is not None:
+                    self.main.stop_at_end_of_answer(base)
+                model = self.main.adapt(base).eval()
+                return Models(model, self._assistance(model))
         except BudgetError as error:
             if self._draft is None:
                 raise
@@ -46,25 +57,28 @@ class Sources:
                 f"{error} That is one model's share: the draft gets {_DRAFT_SHARE:.0%} of each "
                 "budget, and the main model the rest."
             ) from error
-        if self.main.template is not None or self.main.adapter is not None:
-            self.main.stop_at_end_of_answer(model)
-        return Models(self.main.adapt(model).eval(), assistance)
 
-    @property
+    @functools.cached_property
     def context(self) -> int | None:
-        limits = [each.context for each in (self.main, self._draft) if each and each.context]
-        return min(limits, default=None)
+        limits = [_context(each) for each in (self.main, self._draft) if each]
+        return min((limit for limit in limits if limit is not None), default=None)
 
-    def _assistance(self) -> dict[str, Any]:
+    def _assistance(self, model: Any) -> dict[str, Any]:
         if self._draft is None:
             return {}
-        if self._draft.has_encoder != self.main.has_encoder:
-            raise Error("the draft must have an encoder if the model does, and not otherwise")
-        arguments = {"assistant_model": self._draft.load(self._dtype, self.device)}
-        if self._draft.vocabulary != self.main.vocabulary:
-            arguments["tokenizer"] = self.main.tokenizer
-            arguments["assistant_tokenizer"] = self._draft.tokenizer
-        return arguments
+        if adapts_each_token_alone(model):
+            draft = self._draft.adapt(self._draft.load(self._dtype, self.device)).eval()
+            if adapts_each_token_alone(draft):
+                return draft_arguments(model, self.main.tokenizer, draft, self._draft.tokenizer)
+        say("The draft is not used: this kind of adapter cannot check several tokens in a pass.")
+        return {}
+
+
+def _context(source: LanguageModel) -> int | None:
+    if source.context is None:
+        return None
+    taken = source.adapter.virtual_tokens if source.adapter else 0
+    return max(source.context, stretched_context(source.text_config)) - taken
 
 
 def _with_share(settings: ModelSettings, share: float) -> ModelSettings:

@@ -30,10 +30,10 @@ class GenerateSettings(ModelSettings):
         if self.top_p == 0:
             raise Error("--top-p cannot be 0. For the likeliest token each time, leave it out.")
 
-    @property
-    def sampling(self) -> dict[str, Any]:
+    def sampling(self, own_temperature: float | None) -> dict[str, Any]:
         """Arguments for `generate`, which override what the model's own settings ask for."""
         if self.temperature == 0 or (self.temperature is None and self.top_p is None):
             return {"do_sample": False}
         limit = {} if self.top_p is None else {"top_p": self.top_p}
-        return {"do_sample": True, "temperature": self.temperature or 1.0} | limit
+        temperature = float(self.temperature or own_temperature or 1)
+        return {"do_sample": True, "temperature": temperature} | limit

@@ -1,0 +1,62 @@
+"""Calling `overspill generate`, and plain transformers to compare it with."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers as hf
+
+from cli_support import chat_tokenizer, overspill, result_of, turns
+
+TOKENIZER = chat_tokenizer()
+STOP = TOKENIZER.convert_tokens_to_ids("<stop>")
+LINES = "a", "Where?", "yes"
+
+
+def lively(kind=hf.LlamaConfig, **settings):
+    """Large weights make each token depend on the whole prompt."""
+    sizes = {"hidden_size": 64, "intermediate_size": 136, "num_attention_heads": 4}
+    defaults = {"vocab_size": len(TOKENIZER), "num_hidden_layers": 2, "num_key_value_heads": 4}
+    config = kind(**sizes | defaults | settings, initializer_range=0.2, eos_token_id=0)
+    return hf.AutoModelForCausalLM.from_config(config)
+
+
+def generate(*flags, model="model", typed=None):
+    return overspill("generate", model, "--device=cpu", "--max-new-tokens=8", *flags, typed=typed)
+
+
+def plain_reply(model, messages, **settings):
+    if isinstance(messages, str):
+        prompt = TOKENIZER(messages, return_tensors="pt").input_ids
+    else:
+        prompt = TOKENIZER.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
+        ).input_ids
+        settings["eos_token_id"] = [0, STOP]
+    settings = {"max_new_tokens": 8, "do_sample": False} | settings
+    prompt = prompt.to(model.device)
+    tokens = model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), **settings)
+    return tokens[0, prompt.shape[1] :].tolist()
+
+
+def decode(tokens):
+    return TOKENIZER.decode(tokens, skip_special_tokens=True)
+
+
+def plain_chat(model, **settings):
+    """The tokens of all replies, each from the whole history."""
+    said, expected = [], []
+    for message in LINES:
+        tokens = plain_reply(model.eval(), turns(*said, message), **settings)
+        said += [message, decode(tokens)]
+        expected += tokens
+    return expected
+
+
+def chat(*flags, model="model"):
+    typed = "\n\n".join(LINES)
+    return result_of(generate(*flags, "--json", model=model, typed=typed))["token_ids"]
+
+
+def change(path, **settings):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | settings))
