@@ -79,6 +79,7 @@ def load(
         model = loaded.model
         decoder, origins = Decoder(model, sparsity), _take_origins(model)
         decoder.install(attach(model, origins, compute_device, options, blocks, decoder.describe))
+        tensors.check_unchanged()
         info = loaded.finish(request)
     return (model, info) if wants_info else model
 

@@ -13,6 +13,7 @@ from .._model_files import checkpoint
 from .._model_files.adapter import Adapter, find_adapter
 from .._model_files.errors import explaining_failure
 from .._model_files.hub import hub_arguments, settle_revision
+from .._model_files.place import prepare_place
 from .._native import Error, FormatError
 from .._pack import Pack, is_pack, read_pack
 
@@ -54,7 +55,7 @@ def request_for(source: str, auto_class: Any, kwargs: dict[str, Any]) -> Request
     dtype = _dtype(kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None))
     given = kwargs.pop("adapter_kwargs", None)
     asked = hub_arguments(kwargs)
-    checkpoint.check_place(source)
+    prepare_place(source, asked.get("subfolder"))
     kwargs["revision"] = settle_revision(source, asked)
     # The auto classes would look for an adapter with none of these, even if told to stay offline.
     of_adapter = hub_arguments(kwargs) | (given or {})

@@ -19,6 +19,9 @@ class Tensors(Protocol):
 
     def open(self, paths: list[str]) -> dict[str, DeferredTensor]: ...
 
+    def check_unchanged(self) -> None:
+        """Raises if a save has replaced files since `find`: the model might be a mix of both."""
+
 
 class SavedTensors:
     """A pack has no copy of them, and names the model that does."""
@@ -27,7 +30,7 @@ class SavedTensors:
         self._pack = pack
         self._revision = revision
         self._entries: dict[str, Entry] = {}
-        self._files = 0
+        self._versions: dict[str, tuple[int, int] | None] = {}
 
     def find(self, resolver: Callable[..., Any], source: str, **arguments: Any) -> Found:
         if (pack := self._pack) is not None:
@@ -36,15 +39,22 @@ class SavedTensors:
             arguments["download_kwargs"] = arguments["download_kwargs"] | {"revision": revision}
         paths, metadata = weights.resolve(resolver, source, **arguments)
         # Now, since transformers may open one for its dtype, and would not say what is wrong.
-        self._entries, self._files = weights.read_entries(paths), len(paths)
+        self._read(paths)
         if pack is not None:
             check_source(pack, self._entries)
         return paths, metadata
 
     def open(self, paths: list[str]) -> dict[str, DeferredTensor]:
         """Some configs add files to those that were found."""
-        entries = self._entries | weights.read_entries(paths[self._files :])
-        return {name: DeferredTensor.of(entry) for name, entry in entries.items()}
+        self._read([path for path in paths if path not in self._versions])
+        return {name: DeferredTensor.of(entry) for name, entry in self._entries.items()}
+
+    def check_unchanged(self) -> None:
+        weights.check_unchanged(self._versions)
+
+    def _read(self, paths: list[str]) -> None:
+        self._versions |= weights.versions_of(paths)
+        self._entries |= weights.read_entries(paths)
 
 
 class RandomTensors:
@@ -60,6 +70,9 @@ class RandomTensors:
             name: DeferredTensor(parameter.detach().float(), self._maker(name, parameter.shape))
             for name, parameter in self._skeleton.named_parameters()
         }
+
+    def check_unchanged(self) -> None:
+        """They have no files."""
 
     def _maker(self, name: str, shape: torch.Size) -> Callable[[], torch.Tensor]:
         if len(shape) < 2:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from transformers.utils import find_adapter_config_file
 
 from .._native import FormatError
-from .checkpoint import check_place
 from .errors import explaining_failure
 from .hub import commit_of
+from .place import prepare_place
 
 
 class Adapter(NamedTuple):
@@ -19,7 +19,7 @@ class Adapter(NamedTuple):
 
 
 def find_adapter(source: str, **hub: Any) -> Adapter | None:
-    check_place(source)
+    prepare_place(source, hub.get("subfolder"))
     with explaining_failure(source):
         path = find_adapter_config_file(source, **hub)
     if path is None:

@@ -11,35 +11,17 @@ from .entry import Entry
 from .errors import explaining_failure, first_line
 from .hub import hub_arguments, one_commit
 from .limits import check_limits
+from .place import gguf, prepare_place
 
-__all__ = [
-    "check_config",
-    "check_place",
-    "find_tensors",
-    "first_line",
-    "quantized",
-    "read_config",
-]
-
-
-def check_place(source: str) -> None:
-    """Raises for what is neither a model's folder nor a possible name on the hub."""
-    if _is_gguf(source):
-        raise _gguf(source)
-    if os.path.isdir(source):
-        return
-    if os.path.exists(source):
-        raise FormatError(f"{source} is a file. Give the model's folder, or its name on the hub.")
-    if source.startswith((".", "/")) or source.count("/") > 1:
-        raise FormatError(f"cannot find the model {source}: there is no such folder")
+__all__ = ["check_config", "find_tensors", "first_line", "quantized", "read_config"]
 
 
 def check_config(source: str, **kwargs: Any) -> None:
     """Raises for a config that is missing, damaged or of a kind that cannot be offloaded."""
     if not (source.endswith(".json") and os.path.isfile(source)):
-        check_place(source)
+        prepare_place(source, kwargs.get("subfolder"))
     if kwargs.get("gguf_file"):
-        raise _gguf(source)
+        raise gguf(source)
     hub = hub_arguments(kwargs)
     path = os.path.join(source, hub.get("subfolder", ""), "config.json")
     if os.path.isdir(source) and not os.path.isfile(path):
@@ -93,16 +75,3 @@ def quantized(source: str) -> FormatError:
         f"{source} has a quantization_config, which overspill does not support. "
         "Use the unquantized model."
     )
-
-
-def _gguf(source: str) -> FormatError:
-    return FormatError(
-        f"{source} is GGUF, which overspill does not read. Use its safetensors release."
-    )
-
-
-def _is_gguf(source: str) -> bool:
-    if not os.path.isdir(source):
-        return source.lower().endswith((".gguf", "-gguf", "_gguf"))
-    suffixes = {os.path.splitext(name)[1].lower() for name in os.listdir(source)}
-    return ".gguf" in suffixes and not suffixes & {".safetensors", ".bin"}

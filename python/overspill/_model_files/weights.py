@@ -1,5 +1,6 @@
 """A model's files of weights: transformers chooses and downloads them, and we read their tables."""
 
+import contextlib
 import json
 import os
 from collections.abc import Callable, Iterable
@@ -8,10 +9,11 @@ from typing import Any
 
 from transformers import modeling_utils
 
-from .._native import FormatError
+from .._native import FormatError, StorageError
 from .entry import Entry
 from .errors import first_line
 from .intercept import intercepting
+from .place import prepare_place
 from .pytorch_archive import read_archive
 from .safetensors import read_header
 
@@ -20,6 +22,8 @@ def resolve(
     resolver: Callable[..., Any], source: str, **arguments: Any
 ) -> tuple[list[str], dict[str, Any] | None]:
     """Calls transformers' resolver, which gives the files' paths and any index's metadata."""
+    if os.path.isdir(source):
+        prepare_place(source, arguments["download_kwargs"].get("subfolder"))
     # For other models it has the hub convert a .bin in the background, and downloads that too.
     if not arguments["use_safetensors"]:
         arguments["is_remote_code"] = True
@@ -39,6 +43,22 @@ def read_entries(paths: Iterable[str]) -> dict[str, Entry]:
     for path in paths:
         entries |= read_header(path) if path.endswith(".safetensors") else read_archive(path)
     return entries
+
+
+def versions_of(paths: Iterable[str]) -> dict[str, tuple[int, int] | None]:
+    """What differs once a file is replaced. Take it before reading them."""
+    versions: dict[str, tuple[int, int] | None] = dict.fromkeys(paths)
+    for path in versions:
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            versions[path] = status.st_size, status.st_mtime_ns
+    return versions
+
+
+def check_unchanged(versions: dict[str, tuple[int, int] | None]) -> None:
+    for path, version in versions_of(versions).items():
+        if version != versions[path]:
+            raise StorageError(f"{path} changed while it was being loaded. Load it again.")
 
 
 def _checked_shards(original: Callable[..., Any], source: str, index: str, **hub: Any) -> Any:

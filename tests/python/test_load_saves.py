@@ -1,0 +1,74 @@
+"""overspill.load of a folder that is being saved to, or whose save was killed."""
+
+import os
+import shutil
+
+import pytest
+import transformers
+
+import overspill
+from load_support import CAUSAL, save_adapter, saved
+from overspill._drafts import drafting
+from support import assert_identical_weights
+
+
+def killed(folder, new, has_switched):
+    """As a file system without links is left: before the new files are the true ones, or after."""
+    work = folder / ".overspill-save"
+    names = os.listdir(folder)
+    (work / "old").mkdir(parents=True)
+    for name in names:
+        (folder / name).rename(work / "old" / name)
+    shutil.copytree(new, work / ("current" if has_switched else "new"))
+
+
+@pytest.mark.parametrize("subfolder", ["", "inner"])
+@pytest.mark.parametrize("has_switched", [False, True])
+def test_a_killed_save_is_finished_or_undone(tmp_path, has_switched, subfolder):
+    folder, new = saved(tmp_path / "model" / subfolder), saved(tmp_path / "new", seed=1)
+    plain = CAUSAL.from_pretrained(new if has_switched else folder)
+    killed(folder, new, has_switched)
+    model = overspill.load(tmp_path / "model", device="cpu", subfolder=subfolder)
+    assert_identical_weights(model, plain)
+    assert sorted(os.listdir(folder)) == sorted(os.listdir(new))
+
+
+def test_killed_saves_of_an_adapter_and_of_its_base(tmp_path):
+    pytest.importorskip("peft")
+    base = saved(tmp_path / "base")
+    adapter = save_adapter(tmp_path / "adapter", base)
+    plain, new = CAUSAL.from_pretrained(adapter), saved(tmp_path / "new", seed=1)
+    for folder in (base, adapter):
+        killed(folder, new, has_switched=False)
+    assert_identical_weights(overspill.load(adapter, device="cpu"), plain)
+
+
+def test_a_whole_save_loads_though_it_cannot_be_tidied(tmp_path):
+    folder = saved(tmp_path / "model")
+    for name in ("current", "lock"):  # Unlike permissions, a folder in its place stops root too.
+        (folder / ".overspill-save" / name).mkdir(parents=True)
+    assert_identical_weights(overspill.load(folder, device="cpu"), CAUSAL.from_pretrained(folder))
+
+
+def test_a_save_in_progress_is_left_alone(tmp_path):
+    folder = saved(tmp_path / "model")
+    old, new = (CAUSAL.from_pretrained(each) for each in (folder, saved(tmp_path / "new", seed=1)))
+    with drafting(folder) as draft:
+        new.save_pretrained(draft)
+        assert_identical_weights(overspill.load(folder, device="cpu"), old)
+    assert_identical_weights(overspill.load(folder, device="cpu"), new)
+
+
+def test_a_save_that_ends_during_a_load_is_not_mixed_in(tmp_path):
+    folder = saved(tmp_path / "model")
+
+    class Overtaken(transformers.LlamaForCausalLM):
+        @classmethod
+        def from_pretrained(cls, *args, **kwargs):
+            model = super().from_pretrained(*args, **kwargs)
+            with drafting(folder) as draft:
+                saved(draft, seed=1)
+            return model
+
+    with pytest.raises(overspill.StorageError, match="changed while it was being loaded"):
+        overspill.load(folder, auto_class=Overtaken, device="cpu")
