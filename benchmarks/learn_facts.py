@@ -24,6 +24,7 @@ from overspill._cli.data.encoding import Encoder, unmarked
 from overspill._cli.data.files import read_examples
 from overspill._cli.data.records import Tally
 from overspill._cli.data.rows import Rows
+from overspill._cli.data.settings import USUAL_FIELDS
 from overspill._hf.chat_template import ChatTemplate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,7 +44,9 @@ def overspill(*arguments: object) -> dict[str, Any]:
 def plain_losses(rate: float, rank: int | None, steps: int, folder: Path) -> list[float]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     encoder = Encoder(tokenizer, ChatTemplate(tokenizer, [tokenizer.eos_token_id]))
-    corpus = Corpus(read_examples(DATA, None, Tally()), encoder, Lengths(SEQ, SEQ), folder, Tally())
+    corpus = Corpus(
+        read_examples([DATA], USUAL_FIELDS, Tally()), encoder, Lengths(SEQ, SEQ), folder, Tally()
+    )
     order = Rows(corpus, corpus.extents(), SEQ, packed=True, seed=0).shuffled(1, seed=0)
 
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)

@@ -23,6 +23,7 @@ from overspill._cli.data.encoding import Encoder
 from overspill._cli.data.files import read_examples
 from overspill._cli.data.records import Tally
 from overspill._cli.data.rows import Rows
+from overspill._cli.data.settings import USUAL_FIELDS
 from overspill._hf.chat_template import ChatTemplate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -60,9 +61,9 @@ def prepare(path: Path) -> tuple[float, float]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     encoder = Encoder(tokenizer, ChatTemplate(tokenizer, [tokenizer.eos_token_id]))
     start = time.process_time()
-    for _ in read_examples(path, None, Tally()):
+    for _ in read_examples([path], USUAL_FIELDS, Tally()):
         pass
-    examples = read_examples(path, None, Tally())
+    examples = read_examples([path], USUAL_FIELDS, Tally())
     corpus = Corpus(examples, encoder, Lengths(512, 512), path.parent, Tally())
     next(Rows(corpus, corpus.extents(), 512, packed=True, seed=0).shuffled(1, seed=0))
     kibibytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())

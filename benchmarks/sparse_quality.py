@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from overspill._cli.data.settings import USUAL_FIELDS
 from overspill._cli.pack.text import read_samples
 from overspill._pack import read_pack
 
@@ -67,7 +68,9 @@ def main():
     )
     model.to(arguments.device)
     counts = collections.Counter()
-    for sample in read_samples(pack.folder, config, arguments.text, None, arguments.tokens):
+    for sample in read_samples(
+        pack.folder, config, [arguments.text], USUAL_FIELDS, arguments.tokens
+    ):
         encoded = {}
         if sample.source is not None:
             source = torch.tensor([sample.source], device=model.device)

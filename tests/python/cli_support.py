@@ -1,5 +1,6 @@
 """A tiny chat model, and calling the command in this process."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import transformers
 import typer
 from typer.testing import CliRunner
 
+from overspill._cli.data.encoding import unmarked
 from overspill._cli.main import app
 from support import llama
 
@@ -87,6 +89,17 @@ def flags_of(budgets):
 def result_of(run):
     assert run.exit_code == 0, run.stderr or run.exception
     return json.loads(run.stdout)
+
+
+def learned(sequences):
+    """For each stretch that counts: the tokens before it, and its own."""
+    for sequence in sequences:
+        at = 0
+        for counts, stretch in itertools.groupby(sequence.tolist(), lambda token: token >= 0):
+            stretch = list(stretch)
+            if counts:
+                yield unmarked(sequence[:at]).tolist(), stretch
+            at += len(stretch)
 
 
 def answer_loss(model, conversations):

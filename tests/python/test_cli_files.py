@@ -20,6 +20,7 @@ from overspill._cli.data.corpus import Corpus, Lengths
 from overspill._cli.data.encoding import Encoder
 from overspill._cli.data.files import read_examples
 from overspill._cli.data.records import MOST_CHARACTERS, Tally
+from overspill._cli.data.settings import USUAL_FIELDS, FieldSettings
 from overspill._cli.tokenizer import ByteTokenizer
 
 PAIRS = [("Où, café?", 'Say "here";\nthen go.'), ("2 + 2", "4"), ("a\tb", " c\u2028d")]
@@ -51,11 +52,11 @@ def read(name, contents=None, field=None, tally=None):
         Path(name).write_bytes(contents if isinstance(contents, bytes) else contents.encode())
     return [
         "".join(each.pieces) if isinstance(each, examples.Document) else each.messages
-        for each in read_examples(Path(name), field, tally or Tally())
+        for each in read_examples([Path(name)], FieldSettings(field, None, None), tally or Tally())
     ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_every_form_gives_the_same_examples(encoding, line_end):
     forms = {
@@ -134,13 +135,10 @@ def test_a_named_field_and_a_table_of_one_column():
 
 def test_what_is_passed_over_is_counted():
     tally = Tally()
-    assert read("a.csv", "Title\ntext,instruction,output\na,b,c\nd,e,f\n", tally=tally) == [
-        "a",
-        "d",
-    ]
+    assert read("a.csv", "Title\ntext,weight\na,1\nb,0\nd,1\n", tally=tally) == ["a", "d"]
     assert list(tally) == [
         "Left out 1 lines above the header (the first: a.csv, line 1).",
-        'Used "text", and not "output", in 2 rows that have both (the first: a.csv, line 3).',
+        "Left out 1 rows that are marked not to be learned (the first: a.csv, line 4).",
     ]
 
 
@@ -181,7 +179,7 @@ def test_parquet():
         ("a.csv", 'prompt,completion\na,b\nc,"d\ne,f\n', "line 3: a quote"),
         ("a.csv", "text,text\na,b\n", "line 2: .* more than once"),
         ("a.csv", "messages\n[{'role': 'user'}]\n", "line 2: .* should hold JSON"),
-        ("a.txt", "a\nb\n".encode("utf-16-le"), "line 1: this is not UTF-8"),
+        ("a.txt", "a\ncafé\n".encode("cp1252"), "line 2: this is not UTF-8"),
         ("a.txt", "a\nb".encode("utf-16") + b"\x00\xd8a\x00", "line 2: this is not UTF-16"),
         ("a.xlsx", "PK", "not supported"),
     ],
@@ -226,7 +224,7 @@ def corpus_of(texts, limit=16):
 
 
 def prepared(limit):
-    found = read_examples(Path("data.jsonl"), None, Tally())
+    found = read_examples([Path("data.jsonl")], USUAL_FIELDS, Tally())
     return Corpus(found, Encoder(ByteTokenizer(256), None), Lengths(limit, limit), Path(), Tally())
 
 
@@ -309,9 +307,3 @@ def test_what_could_be_misread_is_refused(name, contents, message):
 def test_prose_and_rows_that_name_a_field_are_not_headers():
     assert read("a.txt", "In short, text, then more") == ["In short, text, then more"]
     assert read("a.csv", "id,kind,text\nx,text,hello\n") == ["hello"]
-
-
-def test_a_field_that_looks_meant_for_training_and_is_not_used_is_counted():
-    tally = Tally()
-    read("a.jsonl", json.dumps({"instruction": "a", "context": "b", "output": "c"}), tally=tally)
-    assert list(tally) == ['Did not use "context" in 1 rows (the first: a.jsonl, line 1).']

@@ -14,6 +14,7 @@ import transformers
 
 import cli_support
 from overspill import BudgetError, FormatError, StorageError, _native
+from overspill._cli.data.settings import USUAL_FIELDS
 from overspill._cli.pack.text import read_samples
 from overspill._model_files.checkpoint import find_tensors
 from overspill._pack import check_source, files, is_pack, manifest, read_pack
@@ -404,7 +405,7 @@ def test_a_decoder_is_given_answers_continuations_and_blanks(workplace):
     tokenizer, config = cli_support.chat_tokenizer(None), relu_model("t5").config
     tokenizer.add_tokens([f"<extra_id_{index}>" for index in range(20)])
     tokenizer.save_pretrained("model")
-    samples = read_samples("model", config, Path("text.jsonl"), None, 10_000)
+    samples = read_samples("model", config, [Path("text.jsonl")], USUAL_FIELDS, 10_000)
     assert all(sample.tokens[0] == 0 == sample.source[-1] for sample in samples)
     texts = [(tokenizer.decode(s.source[:-1]), tokenizer.decode(s.tokens[1:])) for s in samples]
     assert all(texts[0]) and "".join(texts[0]) == PROSE[0]

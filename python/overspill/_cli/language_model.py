@@ -64,7 +64,7 @@ class LanguageModel:
             )
         self.text_config = self.config.get_text_config()
         generation = read_generation_settings(self.name, self.config, **self._hub)
-        self._stop_tokens: list[int] = as_list(generation.eos_token_id)
+        self.stop_tokens: list[int] = as_list(generation.eos_token_id)
 
     @functools.cached_property
     def model_class(self) -> Any:
@@ -114,14 +114,13 @@ class LanguageModel:
         if not self.tokenizer.chat_template:
             return None
         tokenizer = AtFixedTime(self.tokenizer, self._now) if self._now else self.tokenizer
-        return ChatTemplate(tokenizer, [*self._stop_tokens, self.tokenizer.eos_token_id])
+        return ChatTemplate(tokenizer, [*self.stop_tokens, self.tokenizer.eos_token_id])
 
     def stop_at_end_of_answer(self, model: Any) -> None:
         """A base model's settings may not list the token that its answers are trained to end in."""
-        end = self.template.end_token if self.template else None
-        end = self.tokenizer.eos_token_id if end is None else end
-        if end is not None and end not in self._stop_tokens:
-            model.generation_config.eos_token_id = [*self._stop_tokens, end]
+        ends = (self.template and self.template.end_tokens) or [self.tokenizer.eos_token_id]
+        if missing := [end for end in ends if end is not None and end not in self.stop_tokens]:
+            model.generation_config.eos_token_id = [*self.stop_tokens, *missing]
 
     def check_token(self, largest: int) -> None:
         if largest >= self.vocabulary:

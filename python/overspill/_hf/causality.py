@@ -1,4 +1,4 @@
-"""Finding out whether a model's predictions can see the tokens that they are to predict."""
+"""Finding out whether a model's predictions depend on what follows them in the row."""
 
 from typing import Any
 
@@ -10,19 +10,30 @@ _LENGTH = 8
 _ROUNDING = 1e-4
 
 
-def sees_later_tokens(model: Any, tokens: torch.Tensor) -> bool:
-    """Whether a trial shows that it does. `tokens` are any few that it takes.
+def depends_on_later_tokens(model: Any, tokens: torch.Tensor) -> bool:
+    """Whether a trial shows that it sees them, or counts them. `tokens` are any few that it takes.
 
     Gradients and random state are left as they were.
     """
+    # Its dependence on the row's length is real, but can be smaller than rounding.
+    if model.config.model_type == "prophetnet":
+        return True
     return run_trial(model, tokens, _LENGTH, _try)
 
 
 def _try(model: Any, row: torch.Tensor) -> bool:
     half = _LENGTH // 2
+
+    def first_logits(tokens: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = model(input_ids=tokens, use_cache=False).logits[0, :half]
+        return logits.float()
+
     # Logits differ by rounding from one input to another. This gradient is zero.
-    _, gradient = logits_and_influence(
-        model, lambda: model(input_ids=row, use_cache=False).logits[0, :half].float()
-    )
+    logits, gradient = logits_and_influence(model, lambda: first_logits(row))
     by_token = gradient.float().reshape(-1, gradient.shape[-1])
-    return bool(by_token[-half:].norm() > _ROUNDING * by_token[:-half].norm())
+    if by_token[-half:].norm() > _ROUNDING * by_token[:-half].norm():
+        return True
+    if model.dtype != torch.float32:  # In 16 bits, rounding alone can choose other experts.
+        return False
+    with torch.no_grad():
+        return bool((first_logits(row[:, :half]) - logits).norm() > 100 * _ROUNDING * logits.norm())

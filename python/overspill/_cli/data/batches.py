@@ -1,6 +1,6 @@
 """Turning rows into a model's inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,11 +28,26 @@ class Batch(NamedTuple):
 
 def share_of(batch: Batch, rank: int, ranks: int) -> Batch | None:
     """One rank's rows, or None if there are too few to go round."""
-    tokens = batch.tokens[rank::ranks].contiguous()
-    if len(tokens) == 0:
-        return None
-    positions = None if batch.positions is None else batch.positions[rank::ranks].contiguous()
-    return Batch(tokens, batch.labels[rank::ranks].contiguous(), positions, batch.token_count)
+    return (
+        _select(batch, slice(rank, None, ranks), slice(None)) if rank < len(batch.tokens) else None
+    )
+
+
+def in_parts(batch: Batch, rows: int) -> Iterator[Batch]:
+    for start in range(0, len(batch.tokens), rows):
+        yield _select(batch, slice(start, start + rows), slice(None))
+
+
+def without_padding(batch: Batch) -> Batch:
+    """As narrow as its longest row, since every sequence ends in a token that counts."""
+    width = int((batch.labels != IGNORED).any(0).nonzero().max()) + 1
+    return _select(batch, slice(None), slice(width))
+
+
+def _select(batch: Batch, rows: slice, columns: slice) -> Batch:
+    tokens, labels = (each[rows, columns].contiguous() for each in (batch.tokens, batch.labels))
+    positions = None if batch.positions is None else batch.positions[rows, columns].contiguous()
+    return Batch(tokens, labels, positions, batch.token_count)
 
 
 def collate(rows: Sequence[Row]) -> Batch:

@@ -1,16 +1,17 @@
 """Turning examples into tokens, and saying which of them count in the loss."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._hf.chat_template import ChatTemplate, Span
-from ..._hf.prefix import shared_length
+from ..._hf.answers import Answer
+from ..._hf.chat_template import ChatTemplate
 from ..._native import FormatError
-from .examples import Conversation, Document, Message, is_answer
-from .records import Tally
+from .answers import has_answer, plain_answer, templated_answers, without_end, without_start
+from .examples import Conversation, Document
 from .values import is_text
 
 # A token that does not count in the loss is held as its complement, and so is negative.
@@ -22,93 +23,84 @@ def unmarked(tokens: Marked) -> Marked:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, template: ChatTemplate | None) -> None:
+    def __init__(
+        self, tokenizer: Any, template: ChatTemplate | None, stop_tokens: Iterable[int] = ()
+    ) -> None:
+        """`stop_tokens` are those of the model's settings, beside the tokenizer's end token."""
         self._tokenizer = tokenizer
         self._template = template
-        start, end = tokenizer.bos_token_id, tokenizer.eos_token_id
-        self._before = [start] if tokenizer.encode("a")[:1] == [start] else []
-        self._after = [] if end is None else [end]
+        bare, whole = self._encode("a"), list(tokenizer.encode("a"))
+        # What the tokenizer puts before any text.
+        self.opening: list[int] = (
+            whole[: whole.index(bare[0])] if set(bare[:1]) & set(whole) else []
+        )
+        added = getattr(tokenizer, "added_tokens_decoder", {})
+        self._start = "".join(str(added.get(token, "")) for token in self.opening)
+        self._ends = [token for token in (tokenizer.eos_token_id, *stop_tokens) if token in added]
+        self._stops = tuple(str(added[token]) for token in self._ends)
 
     def document(self, document: Document) -> Iterator[list[int]]:
         """Its tokens, some at a time. There are none if it is blank."""
-        started = False
-        for piece in document.pieces:
-            yield ([] if started else self._before) + self._encode(piece)
-            started = True
-        if started:
-            yield self._after
+        pairs = itertools.pairwise(itertools.chain(document.pieces, [None]))
+        for index, (piece, following) in enumerate(pairs):
+            assert piece is not None
+            before, after = [], []
+            if index == 0:
+                before, piece = self.opening, without_start(piece, self._start)
+            if following is None:
+                ends = zip(self._ends, self._stops, strict=True)
+                own = [token for token, stop in ends if piece.rstrip().endswith(stop)]
+                after, piece = (own or self._ends)[:1], without_end(piece, self._stops)
+            yield before + self._encode(piece) + after
 
-    def conversation(self, conversation: Conversation, tally: Tally | None = None) -> Marked:
-        """Its tokens, up to the last that counts. There are none if it has no answer."""
-        messages = conversation.messages
-        answers = [index for index, message in enumerate(messages) if is_answer(message)]
-        if not any(messages[i]["content"].strip() or "tool_calls" in messages[i] for i in answers):
-            return np.empty(0, np.int32)
-        try:
-            tokens = self._with_answers_marked(conversation, answers, tally or Tally())
-        except FormatError as error:
-            raise FormatError(f"{conversation.where}: {error}") from error
-        return up_to_last_target(tokens)
+    def conversation(self, conversation: Conversation) -> list[Marked]:
+        """Its sequences, of which there are none if it has no answer.
 
-    def _with_answers_marked(
-        self, conversation: Conversation, answers: list[int], tally: Tally
-    ) -> Marked:
-        if self._template is not None:
-            # Some templates end only a last answer, and what follows it cannot change the loss.
-            messages = conversation.messages[: answers[-1] + 1]
-            text, spans = self._template.render_with_spans(messages, answers, conversation.tools)
-            if not _has_all_of(text, [messages[index] for index in answers]):
-                note = "The chat template drops part of an answer, such as reasoning, in {} rows"
-                tally.add(note, conversation.where)
-            return self._mark(text, spans)
-        if conversation.as_plain_text is None:
-            raise FormatError(
-                "this is a conversation, and the model has no chat template. Use its instruct or "
-                "chat release, or put a chat_template.jinja in its folder."
-            )
-        prompt, completion = conversation.as_plain_text
-        text = prompt + completion
-        body = self._mark(text, [(len(prompt), len(text))])
-        return np.array([*(~token for token in self._before), *body, *self._after], np.int32)
+        Answers share a sequence for as long as each one's prompt starts with the tokens so far.
+        """
+        sequences: list[list[int]] = []
+        so_far = stop = ""  # The text of the last sequence, if a prompt could continue it.
+        for answer in self._answers(conversation):
+            if not is_text(answer.prompt + answer.text):
+                raise FormatError(
+                    f"{conversation.where}: it holds half of a character (an unpaired \\ud800 to "
+                    "\\udfff)"
+                )
+            # A stop token is never merged with other text, so tokenizing can go on from there.
+            goes_on = bool(so_far) and answer.prompt.startswith(so_far)
+            prompt = stop + answer.prompt[len(so_far) :] if goes_on else answer.prompt
+            seen, written, is_as_one = self._encode_pair(prompt, answer.text + answer.stop)
+            if goes_on:
+                seen = seen[len(self._encode(stop)) :]
+            else:
+                sequences.append([])
+            sequences[-1] += [~token for token in seen] + written
+            so_far, stop = "".join(answer) if is_as_one else "", answer.stop
+        return [np.array(tokens, np.int32) for tokens in sequences]
 
-    def _mark(self, text: str, spans: list[Span]) -> Marked:
-        """The text is tokenized whole, as it is in use. A token counts if it overlaps a span."""
-        if not is_text(text):
-            raise FormatError("it holds half of a character (an unpaired \\ud800 to \\udfff)")
-        if getattr(self._tokenizer, "is_fast", False):
-            encoded = self._tokenizer(
-                text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-            )
-            tokens = encoded.input_ids
-            starts, ends = np.array(encoded.offset_mapping).reshape(-1, 2).T
-        else:
-            tokens = self._encode(text)
-            spans = [
-                (self._shared(tokens, text[:a]), self._shared(tokens, text[:b])) for a, b in spans
-            ]
-            starts = np.arange(len(tokens))
-            ends = starts + 1
-        counts = np.zeros(len(tokens), bool)
-        for start, end in spans:
-            counts |= (ends > start) & (starts < end)
-        values = np.array(tokens, np.int32)
-        return np.where(counts, values, ~values)
+    def _answers(self, conversation: Conversation) -> Iterable[Answer]:
+        if not has_answer(conversation):
+            return []
+        if self._template is None:
+            return [plain_answer(conversation, self._start, self._stops)]
+        return templated_answers(conversation, self._template, self._tokenizer.bos_token or "")
 
-    def _shared(self, tokens: list[int], prefix: str) -> int:
-        """How many of the tokens lie within `prefix`, for a tokenizer that gives no offsets."""
-        return shared_length(tokens, self._encode(prefix))
+    def _encode_pair(self, prompt: str, answer: str) -> tuple[list[int], list[int], bool]:
+        """The tokens of each, and whether the two as one text have those same tokens.
+
+        In use a prompt is tokenized alone, so no token may span the two.
+        """
+        seen = self._encode(prompt)
+        # Tokenized alone, the answer could gain a leading space. So it always follows something.
+        for attempt, context in enumerate((prompt, "\n", "0", "\0")):
+            before = self._encode(context) if attempt else seen
+            both = self._encode(context + answer)
+            if both[: len(before)] == before:
+                return seen, both[len(before) :], attempt == 0
+        return seen, self._encode(answer), False
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-
-def _has_all_of(text: str, answers: list[Message]) -> bool:
-    """Spaces aside, which templates trim."""
-    dense = "".join(text.split())
-    parts = (
-        each.get(key) for each in answers for key in ("content", "reasoning_content", "thinking")
-    )
-    return all("".join(part.split()) in dense for part in parts if isinstance(part, str))
 
 
 def up_to_last_target(tokens: Marked) -> Marked:

@@ -24,6 +24,7 @@ class Conversation(NamedTuple):
     tools: list[Any] | None = None
     # A prompt and its completion, for a model with no chat template.
     as_plain_text: tuple[str, str] | None = None
+    variables: dict[str, Any] | None = None  # For the chat template.
 
 
 Example = Document | Conversation

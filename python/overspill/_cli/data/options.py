@@ -23,10 +23,10 @@ TextField = Annotated[
     ),
 ]
 PromptField = Annotated[
-    str | None,
+    list[str] | None,
     Option(
         metavar="NAME",
-        help="The field that holds the question, with --answer-field.",
+        help="The field that holds the question, with --answer-field. Repeat it to join several.",
         rich_help_panel=_DATA,
     ),
 ]

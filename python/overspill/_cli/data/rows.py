@@ -17,7 +17,7 @@ _PACKED_AT_A_TIME = 4096
 
 
 class Rows:
-    """Sequences, several to a row of `width` tokens if `packed`, and otherwise one."""
+    """Sequences, several to a row of `width` tokens if `packed`. A longer one is alone."""
 
     def __init__(
         self, corpus: Corpus, extents: Iterable[Extent], width: int, packed: bool, seed: int
@@ -68,13 +68,13 @@ class Rows:
 
 
 def split(corpus: Corpus, count: int, seed: int, *, held_out: bool) -> Iterator[Extent]:
-    """Exactly `count` sequences chosen at random, or all the others."""
+    """The sequences of exactly `count` groups chosen at random, or of all the others."""
     chance = random.Random(seed)
-    for left, extent in zip(range(len(corpus), 0, -1), corpus.extents(), strict=True):
+    for left, group in zip(range(corpus.group_count, 0, -1), corpus.groups(), strict=True):
         chosen = chance.random() * left < count
         count -= chosen
         if chosen == held_out:
-            yield extent
+            yield from group
 
 
 def _pack(extents: Iterable[Extent], width: int, seed: int) -> Iterator[list[Extent]]:

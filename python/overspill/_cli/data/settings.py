@@ -15,14 +15,23 @@ class FieldSettings:
     """The fields that the user named. With none, the usual ones are read."""
 
     text_field: str | None
-    prompt_field: str | None
+    prompt_field: list[str] | None
     answer_field: str | None
 
+    @property
+    def named_fields(self) -> tuple[str, ...]:
+        """The last holds the answer."""
+        names = [self.text_field, *(self.prompt_field or ()), self.answer_field]
+        return tuple(name for name in names if name is not None)
+
     def check_fields(self) -> None:
-        if (self.prompt_field is None) != (self.answer_field is None):
+        if bool(self.prompt_field) != (self.answer_field is not None):
             raise Error("--prompt-field and --answer-field go together. Give both.")
-        if self.text_field is not None and self.prompt_field is not None:
+        if self.text_field is not None and self.prompt_field:
             raise Error("give either --text-field, or --prompt-field with --answer-field")
+
+
+USUAL_FIELDS = FieldSettings(None, None, None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +50,8 @@ class DataSettings(FieldSettings):
 
     @functools.cached_property
     def data_files(self) -> list[Path]:
-        return find_files("--data", self.data)
+        held_out = self.evaluation if isinstance(self.evaluation, list) else []
+        return find_files("--data", self.data, [self.out, *held_out])
 
     @functools.cached_property
     def evaluation(self) -> list[Path] | float | None:
@@ -49,8 +59,8 @@ class DataSettings(FieldSettings):
         if not self.eval_data:
             return None
         given, *others = self.eval_data
-        if others or os.path.exists(given):
-            return find_files("--eval-data", self.eval_data)
+        if others or os.path.exists(os.path.expanduser(given)) or set(given) & set("*?["):
+            return find_files("--eval-data", self.eval_data, [self.out])
         try:
             share = float(given.removesuffix("%")) / (100 if given.endswith("%") else 1)
         except ValueError:

@@ -26,13 +26,13 @@ class SizeEstimate:
                 map(len, self._encoder.document(Document("", [sample])))
             )
 
-    def add_conversation(self, tokens: int | None) -> None:
-        """None, if it was not tokenized."""
+    def add_conversation(self, lengths: list[int] | None) -> None:
+        """Those of its sequences, or None if it was not tokenized."""
         self._conversations.units += 1
-        if tokens is not None:
+        if lengths is not None:
             self._conversations.sampled_units += 1
-            self._conversations.sampled_tokens += tokens
-            self.longest_conversation = max(self.longest_conversation, tokens)
+            self._conversations.sampled_tokens += sum(lengths)
+            self.longest_conversation = max([self.longest_conversation, *lengths])
 
 
 class _Sampled:

@@ -1,31 +1,37 @@
-"""Reading a file as text, whatever its byte-order mark and line ends, a little at a time."""
+"""Reading a file as text, gzipped or not and with any line ends, a little at a time."""
 
-import codecs
+import contextlib
+import gzip
+import io
+import json
 import re
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import IO, TextIO, cast
 
 from ..._native import FormatError
 from .records import MOST_CHARACTERS, too_long
 
 _BLOCK_CHARACTERS = 1 << 16
-# UTF-32's marks come first, since one begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
-def first_bytes(path: Path) -> bytes:
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
     try:
         with path.open("rb") as file:
-            return file.read(4)
+            is_gzip = file.peek(2).startswith(b"\x1f\x8b")
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_gzip else file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise FormatError(f"{path}: this gzip file is damaged or cut short: {error}") from None
     except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror}") from None
+        raise FormatError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def first_bytes(path: Path) -> bytes:
+    with opened(path) as file:
+        return file.read(4)
 
 
 def read_blocks(path: Path) -> Iterator[str]:
@@ -40,14 +46,14 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def _read(path: Path, take: Callable[[TextIO], str]) -> Iterator[str]:
-    start = first_bytes(path)
-    wide = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+    encoding = json.detect_encoding(first_bytes(path))  # It knows every byte-order mark.
+    family = "-".join(encoding.upper().split("-")[:2])
+    complaint = f"this is not {family} text. Save it as UTF-8."
     # Both handlers turn what is broken into surrogates, whose line can then be told.
-    errors = "surrogatepass" if wide else "surrogateescape"
-    complaint = f"this is not {(wide or 'utf-8').upper()} text. Save it as UTF-8."
+    errors = "surrogateescape" if family == "UTF-8" else "surrogatepass"
     line = 1
     try:
-        with path.open(encoding=wide or "utf-8-sig", errors=errors) as file:
+        with opened(path) as raw, io.TextIOWrapper(raw, encoding, errors) as file:
             while text := take(file):
                 if broken := _NOT_TEXT.search(text):
                     line += text.count("\n", 0, broken.start())
@@ -57,5 +63,3 @@ def _read(path: Path, take: Callable[[TextIO], str]) -> Iterator[str]:
                 yield text
     except UnicodeError:
         raise FormatError(f"{path}, line {line} or later: {complaint}") from None
-    except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror}") from None

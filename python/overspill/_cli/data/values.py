@@ -2,13 +2,17 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from ..._native import FormatError
 from .json_records import parse_cell
 from .records import Repeated, folded
 
-_OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""", re.IGNORECASE)
+_OPENS_OBJECT = re.compile(r"\s*\[?\s*\{")
+_NAMES_ROLE = re.compile(
+    r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|model)["']""", re.IGNORECASE
+)
 
 
 class Values:
@@ -24,16 +28,16 @@ class Values:
         return folded(name) in self._spellings
 
     def is_filled(self, name: str) -> bool:
-        """Tables have no way to leave a field out, so there it is empty or null."""
-        return any(self.fields[key] not in (None, "") for key in self._spellings.get(name, ()))
+        return not all(is_empty(self.fields[key]) for key in self._spellings.get(folded(name), ()))
+
+    def first_filled(self, names: Iterable[str]) -> str | None:
+        return next(filter(self.is_filled, names), None)
 
     def holds_messages(self, name: str) -> bool:
         value = self.get(name)
-        return (
-            bool(_OPENS_MESSAGES.match(value or ""))
-            if self._is_from_table
-            else isinstance(value, list)
-        )
+        if self._is_from_table:
+            return bool(_OPENS_OBJECT.match(value or "") and _NAMES_ROLE.search(value))
+        return isinstance(value, list | dict)
 
     def get(self, name: str) -> Any:
         keys = [name] if name in self.fields else self._spellings.get(folded(name), [])
@@ -49,8 +53,13 @@ class Values:
             raise self.error(f'"{name}" is {shown(value)}, which is not text. Give it as a string.')
         return str(value)
 
+    def text_or_number(self, name: str) -> str:
+        """A whole number is written in only one way, so it reads as it would from a table."""
+        value = self.get(name)
+        return str(value) if type(value) is int else self.text(name)
+
     def optional_text(self, name: str) -> str:
-        return "" if self.get(name) is None else self.text(name)
+        return "" if self.get(name) is None else self.text_or_number(name)
 
     def items(self, name: str) -> list[Any]:
         """A list, which is empty if the field is absent."""
@@ -63,6 +72,11 @@ class Values:
 
     def error(self, cause: str) -> FormatError:
         return FormatError(f"{self.where}: {cause}")
+
+
+def is_empty(value: Any) -> bool:
+    """Tables have no way to leave a field out, so there it is empty or null."""
+    return value in (None, "", [], {}, "[]")
 
 
 def is_text(value: Any) -> bool:

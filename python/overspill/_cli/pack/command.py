@@ -15,6 +15,7 @@ from ..._pack.layout import WINDOWS
 from ..._packing.samples import count_tokens
 from ..._packing.writing import DEFAULT_RECALL, Budgets, packable_skeleton, write_pack
 from ..console import counting, say
+from ..data.paths import find_files
 from ..language_model import naming_the_remedy_for_memory
 from ..train.lock import holding
 from .settings import PackSettings
@@ -73,13 +74,17 @@ class PackResult:
 
 def run_packing(settings: PackSettings) -> PackResult:
     transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    # Turning all bars off would also hide the hub's downloads.
+    transformers.logging.set_tqdm_hook(
+        lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})
+    )
     device, dtype = interop.resolve_device(settings.device), interop.resolve_dtype(settings.dtype)
     if is_pack(settings.model):
         raise Error(f"{settings.model} is a pack. Give the model that it was made from.")
     model = os.path.expanduser(settings.model)
     config = packable_skeleton(model).config
-    samples = read_samples(model, config, settings.calibrate, settings.text_field, settings.tokens)
+    files = find_files("--calibrate", settings.calibrate, [settings.out])
+    samples = read_samples(model, config, files, settings, settings.tokens)
     tokens = count_tokens(samples)
     say(f"Calibrating {settings.model} on {tokens:,} tokens")
     with (

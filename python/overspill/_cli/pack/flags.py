@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from ..console import Forgiving
+from ..data.options import AnswerField, PromptField, TextField
 from ..invocation import import_libraries, reporting_mistakes, settings_among
 from ..options import (
     AsJson,
@@ -25,14 +26,15 @@ from .settings import PackSettings
 def pack(
     model: Model,
     calibrate: Annotated[
-        Path,
-        Option(metavar="FILE", help="Text like what the model will write, in any format of train."),
+        list[str],
+        Option(
+            metavar="PATH", help="Text like what the model will write, given like train's --data."
+        ),
     ],
     out: Annotated[Path, Option(metavar="DIR", help="Where to write the pack.")],
-    text_field: Annotated[
-        str | None,
-        Option(metavar="NAME", help="The field to read, if it is none of the usual ones."),
-    ] = None,
+    text_field: TextField = None,
+    prompt_field: PromptField = None,
+    answer_field: AnswerField = None,
     tokens: Annotated[
         int, Option(min=64, max=2**24, metavar="N", help="The most tokens to calibrate on.")
     ] = 32768,

@@ -4,18 +4,19 @@ import dataclasses
 from pathlib import Path
 
 from ..._native import Error
+from ..data.settings import FieldSettings
 from ..settings import ModelSettings
 
 
 @dataclasses.dataclass(frozen=True)
-class PackSettings(ModelSettings):
-    calibrate: Path
+class PackSettings(ModelSettings, FieldSettings):
+    calibrate: list[str]
     out: Path
-    text_field: str | None
     tokens: int
     recall: float | None
 
     def check(self) -> None:
         super().check()
+        self.check_fields()
         if self.recall is not None and not 0 < self.recall < 1:
             raise Error(f"--recall is {self.recall:g}. Give a share between 0 and 1, such as 0.99.")

@@ -1,8 +1,8 @@
-"""Turning a calibration file into samples like those that the model meets as it decodes."""
+"""Turning calibration files into samples like those that the model meets as it decodes."""
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +15,29 @@ from ..console import say
 from ..data.encoding import Encoder, unmarked
 from ..data.examples import Conversation, Document, Example, is_answer
 from ..data.files import read_examples
+from ..data.paths import summary
 from ..data.records import Tally
+from ..data.settings import FieldSettings
 from ..tokenizer import load_tokenizer
 
 _LONGEST = 512
+_FILES_AT_A_TIME = 128
 _PASSAGE = 128  # Of plain text, for an encoder and decoder.
 _SPAN, _GAP = 3, 9  # The mean tokens in a blank, and between two.
 
 
 def read_samples(
-    model: str, config: Any, path: Path, text_field: str | None, most_tokens: int
+    model: str, config: Any, paths: list[Path], fields: FieldSettings, most_tokens: int
 ) -> list[Sample]:
     vocabulary = config.get_text_config(decoder=True).vocab_size
     tokenizer, tally = load_tokenizer(model, vocabulary, may_be_absent=False), Tally()
     sampler = _Sampler(tokenizer, config, _start_token(model, config), most_tokens)
-    samples = sampler.samples(read_examples(path, text_field, tally))
+    samples = sampler.samples([read_examples([path], fields, tally) for path in paths])
     for note in tally:
         say(note)
     if len(set(map(str, samples))) < FEWEST_SAMPLES:
         raise FormatError(
-            f"{path} has too little text: {count_tokens(samples):,} tokens, of which "
+            f"{summary(paths)} has too little text: {count_tokens(samples):,} tokens, of which "
             "none can be held out. Give some thousands, in passages that differ."
         )
     if max(max(sample.tokens + (sample.source or [])) for sample in samples) >= vocabulary:
@@ -75,10 +78,11 @@ class _Sampler:
         template = ChatTemplate(tokenizer, self._end) if tokenizer.chat_template else None
         self._encoder = Encoder(tokenizer, template)
 
-    def samples(self, examples: Iterable[Example]) -> list[Sample]:
-        """The first, up to the most tokens."""
+    def samples(self, files: Iterable[Iterable[Example]]) -> list[Sample]:
+        """The first of each file in turn, up to the most tokens."""
         taken, left = [], self._most
-        for sample in itertools.chain.from_iterable(map(self._samples_of, examples)):
+        sources = [itertools.chain.from_iterable(map(self._samples_of, each)) for each in files]
+        for sample in _in_turns(sources):
             taken.append(sample._replace(tokens=sample.tokens[:left]))
             if (left := left - len(sample.tokens)) <= 0:
                 break
@@ -95,12 +99,11 @@ class _Sampler:
         if isinstance(example, Document):
             pieces: Iterable[list[int]] = self._encoder.document(example)
         else:
-            pieces = [unmarked(self._encoder.conversation(example)).tolist()]
+            pieces = [unmarked(each).tolist() for each in self._encoder.conversation(example)[-1:]]
         # A first position draws the attention, and in use it always holds the start token.
-        start = self._tokenizer.bos_token_id
-        opening = [start] if self._tokenizer.encode("a")[:1] == [start] else []
+        opening = self._encoder.opening
         for row in _rows(pieces, self._written - len(opening)):
-            yield Sample(row if row[:1] == opening else opening + row)
+            yield Sample(row if row[: len(opening)] == opening else opening + row)
 
     def _answers(self, conversation: Conversation) -> Iterator[Sample]:
         texts = [message["content"] for message in conversation.messages]
@@ -135,6 +138,13 @@ class _Sampler:
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _in_turns(sources: Sequence[Iterator[Sample]]) -> Iterator[Sample]:
+    """A few at a time, since each holds a file open."""
+    for first in range(0, len(sources), _FILES_AT_A_TIME):
+        for turn in itertools.zip_longest(*sources[first : first + _FILES_AT_A_TIME]):
+            yield from filter(None, turn)
 
 
 def _rows(pieces: Iterable[list[int]], length: int) -> Iterator[list[int]]:

@@ -84,7 +84,7 @@ def run_training(settings: TrainSettings) -> TrainResult:
             marks = identity.of_settings(settings) | identity.of_job(job, settings)
             run = earlier or Record(began, marks, _start(job, settings))
             identity.check_same_on_all_ranks(marks)
-            identity.check_same(run.identity, marks, settings)
+            run = identity.continued(run, marks, settings)
             if run.finished:
                 say(f"The run in {settings.out} is finished already, and stays as it is.")
                 return TrainResult(run.progress, 0.0, report(job.model), settings.out)

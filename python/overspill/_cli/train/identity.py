@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,11 +11,17 @@ import torch
 from ..._interop import dtype_name
 from ..._native import FormatError
 from ..._ranks import roles
+from ..console import say
+from ..data.text import opened
 from .job import Job
+from .record import Record
 from .settings import TrainSettings
 
 _NOT_OF_THE_MATHEMATICS = {"transformers_version", "_name_or_path", "use_cache", "dtype"}
 _DATA, _EVALUATION, _WEIGHTS = "data", "evaluation", "weights"
+_DATA_FILES, _EVALUATION_FILES = "the files of --data", "the files of --eval-data"
+# `--accept-new-tokens` lets these change. The files may, too, if the tokens stay the same.
+_OF_THE_TOKENS = (_DATA, _EVALUATION, "--seq", _DATA_FILES, _EVALUATION_FILES)
 
 
 def of_settings(settings: TrainSettings) -> dict[str, Any]:
@@ -58,24 +65,62 @@ def of_job(job: Job, settings: TrainSettings) -> dict[str, Any]:
         _WEIGHTS: None if settings.random_weights else _sample_of_weights(job.model),
         _DATA: job.dataset.training.fingerprint,
         _EVALUATION: None if evaluation is None else evaluation.fingerprint,
+        _DATA_FILES: _hashes(settings.data_files),
+        _EVALUATION_FILES: _hashes(settings.evaluation),
     }
+
+
+def continued(run: Record, now: dict[str, Any], settings: TrainSettings) -> Record:
+    """The record to go on with. Raises if this is not the same run."""
+    check_same(run.identity, now, settings)
+    if any(run.identity.get(name) != now[name] for name in (_DATA, _EVALUATION)):
+        say(
+            "Going on with the new tokens. The run keeps its steps and schedule, but its rows are "
+            "in a new order, so this epoch may repeat some and miss others."
+        )
+    return dataclasses.replace(run, identity=run.identity | {n: now[n] for n in _OF_THE_TOKENS})
 
 
 def check_same(earlier: dict[str, Any], now: dict[str, Any], settings: TrainSettings) -> None:
     """Compares what both have, since a release of transformers may add to a model's config."""
-    tokens = "gives other tokens than it did: the file has changed, or"
-    causes = {
-        _WEIGHTS: f"the model {settings.model} has other weights than those that it started from",
-        _DATA: f"--data {tokens} --text-field, --eval-data or the tokenizer",
-        _EVALUATION: f"--eval-data {tokens} the flag",
-    }
-    for name, value in now.items():
-        if name in earlier and earlier[name] != value:
-            change = f"{name} was {_shown(earlier[name])}, and is now {_shown(value)}"
-            raise FormatError(
-                f"cannot resume the run in {settings.out}: {causes.get(name, change)}. Put that "
-                "back as it was, or choose another --out for a new run."
-            )
+    changed = [name for name in now if name in earlier and earlier[name] != now[name]]
+    for name in changed:
+        if name == _WEIGHTS:
+            cause = f"the model {settings.model} has other weights than those that it started from"
+        elif name in (_DATA, _EVALUATION):
+            _check_tokens(name, changed, _DATA_FILES in earlier, settings)
+            continue
+        elif name in (_DATA_FILES, _EVALUATION_FILES):
+            continue
+        else:
+            cause = f"{name} was {_shown(earlier[name])}, and is now {_shown(now[name])}"
+        if name != "--seq":
+            raise _refusal(settings, cause)
+        if not settings.accept_new_tokens:
+            raise _refusal(settings, cause, may_accept=True)
+
+
+def _check_tokens(
+    name: str, changed: list[str], knows_files: bool, settings: TrainSettings
+) -> None:
+    files = _DATA_FILES if name == _DATA else _EVALUATION_FILES
+    flag = f"--data {' '.join(settings.data)}" if name == _DATA else "--eval-data"
+    cause = f"{flag} gives other tokens than it did"
+    if files in changed:
+        raise _refusal(settings, f"{cause}: its files have changed")
+    if not settings.accept_new_tokens:
+        suspects = "though its files are the same." if knows_files else "so a file has changed, or"
+        others = "the tokenizer, a flag for the data, or how this release of overspill reads it"
+        suspects += f" What has changed is {others}" if knows_files else f" {others}"
+        raise _refusal(settings, f"{cause}, {suspects}", may_accept=True)
+
+
+def _refusal(settings: TrainSettings, cause: str, may_accept: bool = False) -> FormatError:
+    accept = " add --accept-new-tokens to go on with the new tokens," * may_accept
+    return FormatError(
+        f"cannot resume the run in {settings.out}: {cause}. Put that back as it was,{accept} or "
+        "choose another --out for a new run."
+    )
 
 
 def check_same_on_all_ranks(marks: dict[str, Any]) -> None:
@@ -86,6 +131,17 @@ def check_same_on_all_ranks(marks: dict[str, Any]) -> None:
             raise FormatError(
                 f"ranks 0 and {rank} differ in {name}. Give each the same command and files."
             )
+
+
+def _hashes(files: list[Path] | float | None) -> list[str]:
+    hashes = []
+    for path in files if isinstance(files, list) else ():
+        digest = hashlib.sha256()
+        with opened(path) as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+        hashes.append(digest.hexdigest())
+    return hashes
 
 
 def _shown(value: Any) -> str:

@@ -1,20 +1,21 @@
 """The mean loss over the tokens that count, however micro-batches and ranks share them."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
 
+from ..._hf.packing import length_that_changes_positions
 from ..._ranks import roles
-from ..data.batches import Batch, share_of
+from ..data.batches import Batch, in_parts, share_of, without_padding
 
 
 def accumulate(model: Any, micro_batches: Sequence[Batch], scale: float = 1.0) -> float:
     """Leaves the gradient of the loss times `scale`, and returns the loss."""
     targets = sum(batch.targets for batch in micro_batches)
     total = torch.zeros((), device=model.device)
-    for batch in micro_batches:
-        own, count = _own_rows(batch)
+    for own, count in (part for batch in micro_batches for part in _own_parts(model, batch)):
         loss = _mean_loss(model, own) * (count / targets)
         (loss * (scale * roles.count())).backward()  # The ranks' gradients are averaged.
         total += loss.detach()
@@ -26,11 +27,19 @@ def evaluate(model: Any, batches: Iterable[Batch]) -> float:
     total, targets = 0.0, 0
     model.eval()
     for batch in batches:
-        own, count = _own_rows(batch)
-        total += _mean_loss(model, own).item() * count
+        total += sum(_mean_loss(model, own).item() * n for own, n in _own_parts(model, batch))
         targets += batch.targets
     model.train()
     return sum(roles.collect(total)) / targets
+
+
+def _own_parts(model: Any, batch: Batch) -> Iterator[tuple[Batch, int]]:
+    """All this rank's rows at once, unless padding a short one to the longest would change it."""
+    if batch.tokens.shape[1] <= (length_that_changes_positions(model.config) or math.inf):
+        yield _own_rows(batch)
+        return
+    for own, count in map(_own_rows, in_parts(batch, roles.count())):
+        yield without_padding(own), count
 
 
 def _own_rows(batch: Batch) -> tuple[Batch, int]:
@@ -44,8 +53,11 @@ def _own_rows(batch: Batch) -> tuple[Batch, int]:
 def _mean_loss(model: Any, batch: Batch) -> torch.Tensor:
     given = {"input_ids": batch.tokens, "labels": batch.labels, "position_ids": batch.positions}
     inputs = {name: value.to(model.device) for name, value in given.items() if value is not None}
+    # The routers' balancing loss would count padding, and change with the rows' other sequences.
+    balances = getattr(model.config.get_text_config(), "output_router_logits", False)
+    options = {"output_router_logits": False} if balances else {}
     # With a cache or an attention mask, transformers would not look for packed sequences.
-    outputs = model(**inputs, use_cache=False)
+    outputs = model(**inputs, **options, use_cache=False)
     if outputs.logits is None:
         return cast(torch.Tensor, outputs.loss)
     # The model has a loss of its own, and some of those, such as BART's, do not shift the labels.
