@@ -153,7 +153,7 @@ def test_the_last_complete_checkpoint_is_resumed(tight, tmp_path, lora):
     whole.train()
     names = {path.name for path in (out / "checkpoint-2").iterdir()}
     assert names > {"checkpoint.overspill", "rng_state.pth", "trainer_state.json"}
-    assert not names & {"optimizer.pt", "scheduler.pt"}
+    assert (out / "checkpoint-2" / "optimizer.pt").stat().st_size < 4096
     if lora:
         size = (out / "checkpoint-2" / "checkpoint.overspill").stat().st_size
         assert size < (tmp_path / "model" / "model.safetensors").stat().st_size / 2
@@ -206,3 +206,50 @@ def test_a_checkpoint_survives_a_failure_to_replace_it(device, tmp_path, monkeyp
     (out / "checkpoint-2" / "checkpoint.overspill").unlink()
     with pytest.warns(UserWarning, match="no optimizer state"):
         saving_trainer(out, {"device": device}).train(str(out / "checkpoint-2"))
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_the_stock_trainer_refuses_state_that_it_cannot_read(tmp_path, offloaded):
+    saving_trainer(tmp_path / "ours", {"device": "cpu"}, max_steps=1).train()
+    stock = saving_trainer(tmp_path / "theirs", {"device": "cpu"}, kind=transformers.Trainer)
+    if not offloaded:
+        stock = transformers.Trainer(llama(layers=2), stock.args, train_dataset=ROWS)
+    with pytest.raises(overspill.Error, match=r"overspill\.Trainer"):
+        stock.train(str(tmp_path / "ours" / "checkpoint-1"))
+
+
+def renamed_when_saved(name):
+    sizes = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    if name == "mixtral":  # Its experts are split.
+        return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes))
+    tower = transformers.CLIPVisionConfig(image_size=8, patch_size=4, **sizes)
+    config = transformers.LlavaConfig(
+        vision_config=tower, text_config=transformers.LlamaConfig(**sizes)
+    )
+    return transformers.LlavaForConditionalGeneration(config)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "llava"])
+@pytest.mark.parametrize("way", ["load", "offload"])
+def test_weights_that_a_checkpoint_renames_are_loaded_again(device, tmp_path, name, way):
+    model = renamed_when_saved(name)
+    model.save_pretrained(tmp_path / "model")
+    budgets = {"device": device, "gpu": "512KiB", "ram": "1MiB"}
+    model = getattr(overspill, way)(tmp_path / "model" if way == "load" else model, **budgets)
+    changes = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1, "max_steps": 2}
+    changes |= {"load_best_model_at_end": True, "metric_for_best_model": "earliness"}
+    trainer = overspill.Trainer(
+        model,
+        arguments(tmp_path, device, save_only_model=True, **changes),
+        train_dataset=ROWS,
+        eval_dataset=ROWS[:2],
+        compute_metrics=lambda _: {"earliness": -trainer.state.global_step},
+        preprocess_logits_for_metrics=lambda _, labels: labels,
+    )
+    trainer.train()
+    first, last = (type(model).from_pretrained(tmp_path / f"checkpoint-{i}") for i in (1, 2))
+    assert_identical_weights(model, first)
+    last.save_pretrained(tmp_path / "in shards", max_shard_size="20KB")
+    trainer._load_from_checkpoint(str(tmp_path / "in shards"))
+    assert_identical_weights(model, last)

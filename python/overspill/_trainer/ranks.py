@@ -1,14 +1,8 @@
 """transformers' Trainer on a model that is sharded over torchrun's ranks."""
 
-import contextlib
-import functools
-import json
-import types
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-import safetensors.torch
 import transformers
 from torch import nn
 
@@ -27,41 +21,6 @@ class ShardingTrainer(transformers.Trainer):
         """The stock code reads the weights on rank 0 alone."""
         with gathered():
             super().save_model(*args, **kwargs)
-
-    def _load_best_model(self) -> None:
-        with _loading_files_in_order():
-            super()._load_best_model()
-
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with _loading_files_in_order():
-            super()._load_from_checkpoint(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _loading_files_in_order() -> Iterator[None]:
-    """The stock code takes them in the order of a set, which differs between processes."""
-    names = vars(transformers.trainer)
-    stock = names["load_sharded_checkpoint"]
-    names["load_sharded_checkpoint"] = functools.partial(_load_files, stock)
-    try:
-        yield
-    finally:
-        names["load_sharded_checkpoint"] = stock
-
-
-def _load_files(stock: Callable[..., Any], model: nn.Module, folder: str, **kwargs: Any) -> Any:
-    index = Path(folder, transformers.utils.SAFE_WEIGHTS_INDEX_NAME)
-    if order_of(model.parameters()) is None or not index.is_file():
-        return stock(model, folder, **kwargs)
-    files = json.loads(index.read_bytes())["weight_map"]
-    with gathered():
-        for name in sorted(set(files.values())):
-            model.load_state_dict(safetensors.torch.load_file(Path(folder, name)), strict=False)
-        keys = model.state_dict().keys()
-    return types.SimpleNamespace(
-        missing_keys=[key for key in keys if key not in files],
-        unexpected_keys=[key for key in files if key not in keys],
-    )
 
 
 def _prepare_model(stock: Callable[..., Any], /, model: nn.Module, **kwargs: Any) -> Any:

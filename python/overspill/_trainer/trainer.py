@@ -9,9 +9,10 @@ from .._runtime import find_record
 from .checkpoints import CheckpointingTrainer
 from .deepspeed_trainer import ConfigurableTrainer
 from .ranks import ShardingTrainer
+from .weights import ReloadingTrainer
 
 
-class Trainer(ConfigurableTrainer, CheckpointingTrainer, ShardingTrainer):
+class Trainer(ConfigurableTrainer, CheckpointingTrainer, ReloadingTrainer, ShardingTrainer):
     """The stock Trainer, whose optimizer is `overspill.AdamW` with the settings in `args`.
 
     `deepspeed`, a DeepSpeed config or its path, makes it offload and train as that config says.

@@ -1,0 +1,31 @@
+"""Trainer's loading of a checkpoint's weights, one at a time and under the model's own names."""
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from .._hf.saved_state import saved_state, weight_files
+from .._ranks.order import gathered
+
+
+class ReloadingTrainer(transformers.Trainer):
+    def _load_best_model(self) -> None:
+        if not self._reload(self.model, self.state.best_model_checkpoint or ""):
+            super()._load_best_model()
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if not self._reload(self.model if model is None else model, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _reload(self, model: Any, folder: str) -> bool:
+        """False for an adapter or a plain module, which are saved under their own names."""
+        model = self.accelerator.unwrap_model(model, keep_torch_compile=False)
+        files = weight_files(Path(folder))
+        if not files or not isinstance(model, transformers.PreTrainedModel):
+            return False
+        with gathered():
+            result = model.load_state_dict(saved_state(model, files), strict=False)
+        untied = [key for key in result.missing_keys if key not in model.all_tied_weights_keys]
+        self._issue_warnings_after_load(result._replace(missing_keys=untied))
+        return True
