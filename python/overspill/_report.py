@@ -108,13 +108,14 @@ def trace(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[None]:
     engine, device = _engine_of(model)
     encode = timeline.encoder_for(path)
 
-    def write(contents: bytes) -> None:
+    def write(contents: bytes, mode: str = "wb") -> None:
         try:
-            Path(path).write_bytes(contents)
+            with Path(path).open(mode) as file:
+                file.write(contents)
         except OSError as error:
             raise StorageError(f"cannot write the trace to {path}: {error.strerror}") from None
 
-    write(b"")  # So that a bad path fails before the work.
+    write(b"", "ab")  # So that a bad path fails before the work.
     engine.start_trace()
     try:
         yield

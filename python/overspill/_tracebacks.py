@@ -24,10 +24,11 @@ def dropping_locals(function: Callable[_Arguments, _Result]) -> Callable[_Argume
 
 
 def drop_our_locals(error: BaseException) -> None:
-    """Clears this package's frames that `error` has left. The user's stay, for a debugger."""
+    """Clears the frames that `error` has left, but for the model's own, which a debugger needs."""
     step = error.__traceback__
     while step is not None:
-        if step.tb_frame.f_globals.get("__package__", "").startswith(__package__):
+        module = str(step.tb_frame.f_globals.get("__name__"))
+        if module.startswith(("overspill.", "torch.")) and not module.startswith("torch.nn."):
             with contextlib.suppress(RuntimeError):  # It is still running.
                 step.tb_frame.clear()
         step = step.tb_next
