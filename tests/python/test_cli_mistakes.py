@@ -1,8 +1,12 @@
 """Bad flags and damaged files get one message and status 2."""
 
+import subprocess
+import sys
+
 import pytest
 
 from cli_support import as_typed
+from overspill._cli.console import printable
 
 TRAIN = "train model --data=data.jsonl --out=out"
 
@@ -24,3 +28,22 @@ def test_a_flag_that_is_given_twice_is_never_dropped(line, message):
     run = as_typed(*line.split())
     assert (run.exit_code, run.stdout) == (2, "")
     assert message in run.stderr
+
+
+def test_control_characters_are_spelled_out_and_all_else_is_kept():
+    kept = "café\u00a0👩\u200d💻 שלום\n\t"
+    assert printable(kept) == kept
+    assert printable("\x1b[2J\r\x07\x9b\u202e\udc80") == r"\x1b[2J\r\x07\x9b\u202e\udc80"
+
+
+def test_what_libraries_print_is_text_too():
+    script = (
+        "import logging, warnings\n"
+        "from overspill._cli.console import keep_libraries_printable\n"
+        "keep_libraries_printable()\n"
+        "logging.error('a %s', chr(27)), warnings.warn('b ' + chr(27))\n"
+        "raise ValueError('c ' + chr(27))"
+    )
+    shown = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert all(rf"{letter} \x1b" in shown for letter in "abc")
+    assert "\x1b" not in shown

@@ -2,9 +2,11 @@
 
 import contextlib
 import datetime
+import logging
 import os
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO, TypeVar
@@ -25,6 +27,21 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
+
+
+def keep_libraries_printable() -> None:
+    """For the whole process. Their warnings, logs and tracebacks quote files too."""
+    format_warning, make_record = warnings.formatwarning, logging.getLogRecordFactory()
+
+    def record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        made = make_record(*args, **kwargs)
+        with contextlib.suppress(TypeError, ValueError):  # Logging reports a bad format itself.
+            made.msg, made.args = printable(made.getMessage()), ()
+        return made
+
+    logging.setLogRecordFactory(record)
+    warnings.formatwarning = lambda *args, **kwargs: printable(format_warning(*args, **kwargs))
+    sys.excepthook = lambda *error: say("".join(traceback.format_exception(*error)).rstrip())
 
 
 @contextlib.contextmanager

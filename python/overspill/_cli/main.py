@@ -4,6 +4,7 @@ import json
 
 import typer
 
+from .console import keep_libraries_printable, printable
 from .generate.flags import generate
 from .invocation import import_libraries, reporting_mistakes
 from .options import AsJson, Disk
@@ -27,7 +28,7 @@ def probe(disk: Disk = None, as_json: AsJson = False) -> None:
         from .probe import describe, run_probe
 
         found = run_probe(disk)
-    print(json.dumps(found) if as_json else describe(found))
+    print(json.dumps(found) if as_json else printable(describe(found)))
 
 
 for command in (train, generate, pack, plan, probe):
@@ -35,4 +36,5 @@ for command in (train, generate, pack, plan, probe):
 
 
 def main() -> None:
+    keep_libraries_printable()
     app(prog_name="overspill")
