@@ -1,41 +1,111 @@
 """Adding a new LoRA adapter, through PEFT. Callers check that it is installed."""
 
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import nn
+
 from .._model_files.checkpoint import first_line
 from .._native import Error
+from .token_rows import compute_by_rows, tables_to_train
+from .towers import towers
+
+# A state-space layer hands these weights to its kernel, and does not call their layers.
+_BYPASSED_IN_MAMBA = "out_proj", "dt_proj"
 
 
-def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str]) -> Any:
-    """Without `targets`, adapts every linear layer but the head."""
+def add_lora(
+    model: Any,
+    rank: int,
+    alpha: float,
+    targets: Sequence[str],
+    tokens: Sequence[int] = (),
+    selective: bool = True,
+) -> Any:
+    """Without `targets`, adapts every linear layer that can take it, but not the head.
+
+    The rows of `tokens` in the embeddings and the head are trained in full. Unless `selective`,
+    layers that training would never change get an adapter too.
+    """
     import peft
 
-    names = [f".{name}" for name, _ in model.named_modules()]
+    modules = {f".{name}": module for name, module in model.named_modules()}
+    unfit, choices = _unfit_layers(model), _choices(model)
     for target in targets:
         # PEFT passes over a misspelt one if any other matches.
-        if not any(name.endswith(f".{target}") for name in names):
-            raise Error(f"the model has no layer named {target}. {_choices(model)}")
+        if not (found := [name[1:] for name in modules if name.endswith(f".{target}")]):
+            raise Error(f"the model has no layer named {target}. {choices}")
+        if unfit.issuperset(found):
+            raise Error(f"{target} is not a plain linear layer, and LoRA needs one. {choices}")
+    skipped = {_in_any_layer(name) for name in unfit}
+    if selective and not targets:
+        skipped |= {_in_any_layer(name) for name in _bypassed_layers(model)}
+        skipped |= {rf"{re.escape(name)}(\..*)?" for name in towers(model)}
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # type: ignore[arg-type]
         target_modules=list(targets) or "all-linear",
+        exclude_modules="|".join(sorted(skipped)) or None,
+        trainable_token_indices=tables_to_train(model, tokens, targets),
     )
     # The adapter names its base, and must find it from any working directory.
     if os.path.isdir(model.name_or_path):
         model.name_or_path = os.path.abspath(model.name_or_path)
-    choices = _choices(model)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")
-            return peft.get_peft_model(model, config)
+        return wrap(model, config)
     except (ValueError, TypeError) as error:
         raise Error(
             f"PEFT cannot adapt these layers: {first_line(error).rstrip('(. ')}. {choices}"
         ) from error
+
+
+def wrap(model: Any, config: Any) -> Any:
+    """With a fresh adapter of PEFT's `config`."""
+    import peft
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out|You have passed exclude_modules")
+        return compute_by_rows(peft.get_peft_model(model, config))
+
+
+def _in_any_layer(name: str) -> str:
+    return re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(name))
+
+
+def _unfit_layers(model: nn.Module) -> set[str]:
+    """Those that only inherit from Linear, such as routers that also return their choices."""
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+    samples = {type(m): m for m in layers.values() if type(m).forward is not nn.Linear.forward}
+    unfit = {kind for kind, sample in samples.items() if not _acts_as_linear(sample)}
+    return {name for name, layer in layers.items() if type(layer) in unfit}
+
+
+@torch.no_grad()
+def _acts_as_linear(layer: nn.Linear) -> bool:
+    weight = layer.weight
+    dtype = weight.dtype if weight.is_floating_point() else torch.float32
+    try:
+        result = layer(torch.zeros(1, 3, layer.in_features, dtype=dtype, device=weight.device))
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        if isinstance(error, Error | torch.OutOfMemoryError):
+            raise
+        return False
+    return isinstance(result, torch.Tensor) and result.shape == (1, 3, layer.out_features)
+
+
+def _bypassed_layers(model: nn.Module) -> set[str]:
+    return {
+        f"{name}.{part}"
+        for name, module in model.named_modules()
+        if hasattr(module, "A_log") and hasattr(module, "D")
+        for part in _BYPASSED_IN_MAMBA
+        if hasattr(module, part)
+    }
 
 
 def _choices(model: Any) -> str:
@@ -45,14 +115,3 @@ def _choices(model: Any) -> str:
         if type(module).__name__.endswith(("Linear", "Conv1D"))
     }
     return f"Give --lora-targets some of: {', '.join(sorted(kinds))}."
-
-
-def adapts_a_tied_weight(adapted: Any) -> bool:
-    """Merging into such a weight would also change the other layer that uses it."""
-    users: dict[int, list[str]] = {}
-    for name, parameter in adapted.named_parameters(remove_duplicate=False):
-        users.setdefault(id(parameter), []).append(name)
-    return any(
-        sum(name.endswith("base_layer.weight") for name in names) > 0 and len(names) > 1
-        for names in users.values()
-    )

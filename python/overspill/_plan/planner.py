@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import transformers
 from torch import nn
 
 from .. import _interop as interop
@@ -17,7 +16,9 @@ from .._decoding.decoder import Decoder
 from .._decoding.experts import stack_names
 from .._hf import lora
 from .._hf.chunked_loss import chunked_loss
+from .._hf.language_classes import config_for, language_classes
 from .._hf.recomputing import recompute_activations
+from .._hf.towers import freeze_towers
 from .._machine.description import Machine
 from .._model_files.checkpoint import first_line
 from .._native import FormatError
@@ -42,6 +43,8 @@ class Request:
     gradient_checkpointing: bool = True
     offload_activations: interop.Choice = "auto"
     random_weights: bool = False
+    model_class: Any = None  # By default, the one that the commands load.
+    adapter: Any = None  # PEFT's config, of an adapter that is trained further.
 
 
 class Planner:
@@ -123,7 +126,8 @@ class Planner:
                 specs.append(
                     _native.ParameterSpec(name, p.numel(), interop.DTYPES[p.dtype], [], True)
                 )
-        stored = interop.DTYPES.get(request.config.dtype, interop.DTYPES[request.dtype])
+        declared = request.config.dtype or request.config.get_text_config().dtype
+        stored = interop.DTYPES.get(declared, interop.DTYPES[request.dtype])
         # A random weight is made in fp32, and then converted.
         making = (4 * p.numel() + p.nbytes * (p.dtype != torch.float32) for p in self._weights)
         return _native.Job(
@@ -139,11 +143,11 @@ class Planner:
 
 
 def _skeleton(request: Request) -> Any:
+    kind = request.model_class or language_classes(request.config)[0]
+    config = copy.deepcopy(config_for(kind, request.config))
     try:
         with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(
-                copy.deepcopy(request.config), dtype=request.dtype, trust_remote_code=False
-            )
+            return kind._from_config(config, dtype=request.dtype)
     except Exception as error:  # A bad setting in the config can raise anything.
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise FormatError(f"cannot load {request.config.name_or_path}: {cause}") from error
@@ -153,8 +157,15 @@ def _prepared(base: Any, request: Request) -> Any:
     if not request.trains:
         return base.eval().requires_grad_(False)
     model = base
-    if request.lora:
-        with torch.device("meta"):
+    freeze_towers(base)
+    with torch.device("meta"):
+        if request.adapter is not None:
+            # What depends on the base's values cannot be set up without them.
+            adapter = copy.deepcopy(request.adapter)
+            adapter.inference_mode, adapter.init_lora_weights = False, True
+            adapter.trainable_token_indices = None
+            model = lora.wrap(base, adapter)
+        elif request.lora:
             model = lora.add_lora(base, request.lora, request.lora, request.lora_targets)
     if request.gradient_checkpointing:
         recompute_activations(base)
