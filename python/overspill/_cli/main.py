@@ -7,6 +7,7 @@ import typer
 from .console import keep_libraries_printable, printable
 from .generate.flags import generate
 from .invocation import import_libraries, reporting_mistakes
+from .merge.flags import merge
 from .options import AsJson, Disk
 from .pack.flags import pack
 from .plan.flags import plan
@@ -31,7 +32,7 @@ def probe(disk: Disk = None, as_json: AsJson = False) -> None:
     print(json.dumps(found) if as_json else printable(describe(found)))
 
 
-for command in (train, generate, pack, plan, probe):
+for command in (train, merge, generate, pack, plan, probe):
     app.command(cls=RefusingRepeats)(command)
 
 

@@ -5,11 +5,9 @@ import shutil
 from pathlib import Path
 
 from ..._native import StorageError, format_bytes
-from ..settings import check_writable
 
 
-def check(out: Path, for_adapter: bool) -> None:
-    check_writable("--out", out, existing_part(out))
+def check_kind(out: Path, for_adapter: bool) -> None:
     # Given both in one folder, transformers would load the one on top of the other.
     other, kind = (
         ("config.json", "a full model") if for_adapter else ("adapter_config.json", "an adapter")
@@ -19,6 +17,10 @@ def check(out: Path, for_adapter: bool) -> None:
             f"{out} already holds {kind}, which would be mixed up with this run's result. "
             "Choose another --out."
         )
+
+
+def holds_weights(out: Path) -> bool:
+    return any(any(out.glob(name)) for name in ("model*.safetensors", "pytorch_model*.bin"))
 
 
 def check_room(out: Path, weight_bytes: int) -> None:

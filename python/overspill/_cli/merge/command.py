@@ -1,0 +1,52 @@
+"""`overspill merge`."""
+
+from pathlib import Path
+from typing import Any
+
+from ... import _interop as interop
+from ..._hf.merging import merge
+from ..._native import Error, FormatError, StorageError
+from ..console import say
+from ..language_model import LanguageModel
+from ..saving.originals import Originals
+from ..saving.writing import clear_killed_save, saving, write_model
+from ..settings import ModelSettings
+from ..train import folder, lock
+
+
+def run_merge(settings: ModelSettings, out: Path) -> str:
+    """Returns the base model's name."""
+    source = LanguageModel(settings, may_have_encoder=True)
+    if source.adapter is None:
+        raise Error(
+            f"{settings.model} is a full model, not an adapter, so there is nothing to merge"
+        )
+    with lock.holding(out, "merge"):
+        clear_killed_save(out)
+        folder.check_kind(out, for_adapter=False)
+        if folder.holds_weights(out):
+            raise StorageError(
+                f"{out} already holds a model, which this would overwrite. Choose another --out."
+            )
+        tokenizer = _tokenizer(source)
+        base = source.load(None, interop.CPU)
+        folder.check_room(out, sum(parameter.nbytes for parameter in base.parameters()))
+        originals = Originals(source)
+        if tokenizer is not None:
+            source.stop_at_end_of_answer(base)
+        adapted = source.adapt(base)
+        say(f"Merging {settings.model}")
+        merged = merge(adapted)
+        say(f"Saving the merged model to {out}")
+        with saving(out, tokenizer, originals) as draft:
+            write_model(merged, originals, draft)
+    return source.name
+
+
+def _tokenizer(source: LanguageModel) -> Any:
+    """None if there is none to copy, since merging itself needs none."""
+    try:
+        return source.tokenizer
+    except FormatError as error:
+        say(f"The merged model will have no tokenizer: {error}")
+        return None
