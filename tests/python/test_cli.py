@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,10 @@ import torch
 import transformers
 
 from cli_support import flags_of, over, overspill, result_of
+from conftest import needs_gpu
 from overspill._cli.train import job, loop
+from overspill._cli.train.precision import choose_dtype
+from overspill._machine import precision
 from support import assert_same_weights, llama, save_with_tokenizer
 
 SENTENCES = [f"Fact {i}: the café on street {i * 7} opens at {i % 12}." for i in range(30)]
@@ -70,8 +74,10 @@ def test_the_installed_command_shows_progress_and_the_report(train, tmp_path):
         [*command, "--seq=64", "--epochs=2"], capture_output=True, text=True, check=True
     )
     assert all(word in run.stderr for word in ("loss", "tokens/s", "left"))
-    assert run.stdout.startswith("overspill report")
-    assert "a/b" in run.stdout
+    lines = run.stdout.splitlines()
+    assert lines[0].startswith("Finished") and lines[0].endswith("The model is in a/b.")
+    assert lines[-1].startswith("To try it: overspill generate a/b")
+    assert "overspill report" not in run.stdout
     assert (tmp_path / "a/b/tokenizer.json").is_file()
 
 
@@ -83,6 +89,39 @@ def test_bf16_is_used_only_where_it_is_fast(train, monkeypatch, fast_bf16):
     assert ("computes in fp32" in run.stderr) != fast_bf16
     saved = transformers.AutoModelForCausalLM.from_pretrained("out")
     assert saved.dtype == (torch.bfloat16 if fast_bf16 else torch.float32)
+
+
+@needs_gpu
+@pytest.mark.parametrize("flags", [[], ["--lora=2", "--merge"]], ids=["full", "lora"])
+def test_a_gpu_without_bf16_trains_in_fp16_with_loss_scaling(train, monkeypatch, flags):
+    save_with_tokenizer("model", SENTENCES, torch.bfloat16)
+    flags = [*flags, "--json", "--steps=4", "--batch=4", "--device=cuda"]
+    expected = result_of(train(*flags, "--dtype=float32", "--out=fp32"))["losses"]
+    scales, accumulate = [], loop.accumulate
+    monkeypatch.setattr(
+        loop, "accumulate", lambda *args: scales.append(args[2]) or accumulate(*args)
+    )
+    # Only this module is told that it is a Tesla T4, so that PyTorch's kernels stay the card's.
+    turing = types.SimpleNamespace(get_device_capability=lambda _: (7, 5))
+    monkeypatch.setattr(precision, "torch", types.SimpleNamespace(cuda=turing))
+    run = train(*flags)
+    assert result_of(run)["losses"] == pytest.approx(expected, rel=5e-3)
+    assert "computes in fp16" in run.stderr
+    assert scales == [1024] * 4
+    assert transformers.AutoModelForCausalLM.from_pretrained("out").dtype == torch.float16
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+def test_16_bits_stay_16_bits_on_any_gpu(stored):
+    assert choose_dtype(None, stored, fast_bf16=False, on_gpu=True)[0] == torch.float16
+    assert choose_dtype(None, stored, fast_bf16=True, on_gpu=True)[0] == torch.bfloat16
+
+
+def test_the_counters_are_behind_a_flag(train):
+    run = train("--steps=1", "--verbose")
+    assert "process peak" in run.stderr
+    assert "overspill report" in run.stdout
+    assert run.stdout.splitlines()[-1].startswith("To try it")
 
 
 def test_fp16_is_scaled_and_follows_fp32(train, device, monkeypatch):
@@ -144,6 +183,12 @@ def test_random_weights_need_only_a_config(train):
         ("--dtype=int4", "Use float32"),
         ("--device=tpu", "cuda or cpu"),
         ("--lr=inf", "--lr cannot be inf"),
+        ("--lr=1e30", "--lr cannot be 1e+30"),
+        ("--weight-decay=1e30", "would erase the weights"),
+        ("--epochs=1e308", "--epochs cannot be"),
+        ("--warmup=1e308", "Invalid value"),
+        pytest.param(f"--steps={10**400}", "Invalid value", id="countless steps"),
+        ("--report-to=wandb", "Invalid value"),
         ("--batch=0", "Invalid value"),
         ("--eval-data=absent.txt", "neither a file nor a fraction"),
         ("--eval-data=1.5", "neither a file nor a fraction"),
@@ -158,6 +203,28 @@ def test_a_mistake_gets_a_message_before_any_work(train, tmp_path, flag, message
     assert message in run.stderr
     assert "Training" not in run.stderr
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--steps=1"], ["--steps=4", "--clip=0"], ["--steps=1", "--lora=2", "--lora-alpha=1e30"]],
+    ids=["in its last step", "early", "to infinity"],
+)
+def test_a_run_that_diverges_is_not_saved(train, flags):
+    run = train("--lr=1", "--batch=4", *flags)
+    assert (run.exit_code, run.stdout) == (2, "")
+    assert "training diverged" in run.stderr
+    assert not list(Path("out").rglob("*.safetensors"))
+
+
+def test_a_model_that_fails_in_its_first_pass_is_refused(train, monkeypatch):
+    def fail(*_, **__):
+        raise IndexError("no \x1b[2J picture")
+
+    monkeypatch.setattr(transformers.models.llama.modeling_llama.LlamaMLP, "forward", fail)
+    run = train("--steps=1")
+    assert run.exit_code == 2
+    assert "before its first step is done, with IndexError: no \\x1b[2J picture" in run.stderr
 
 
 def test_a_missing_model_is_named(train):

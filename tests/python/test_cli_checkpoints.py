@@ -5,6 +5,7 @@ import datetime
 import json
 import os
 import pty
+import resource
 import shutil
 import signal
 import subprocess
@@ -30,7 +31,8 @@ from cli_support import (
     write_lines,
 )
 from overspill import StorageError
-from overspill._cli.train import checkpoints, command, loop
+from overspill._cli.saving.originals import Originals
+from overspill._cli.train import checkpoints, command, holding, loop
 from overspill._cli.train.metrics import Metrics
 from overspill._cli.train.stopping import deferring_signals
 from overspill._hf.fixed_time import AtFixedTime
@@ -334,17 +336,99 @@ def test_a_folder_that_holds_a_run_or_a_model_is_never_overwritten():
     assert contents() | contents("model") == before
 
 
-def test_a_failure_to_write_the_model_resumes_with_no_step_left(monkeypatch):
-    result_of(train(*RUN, "--out=whole"))
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("flags", "fault"),
+    [([], Killed), (["--lora=2", "--merge"], Killed), (["--dtype=bfloat16"], KeyError)],
+    ids=["killed", "killed after merging", "a fault in the library"],
+)
+def test_an_end_in_the_final_save_costs_no_step(monkeypatch, flags, fault):
+    flags = [*RUN, *flags]
+    result_of(train(*flags, "--out=whole"))
 
     def fail(*_):
-        raise StorageError("the disk is full")
+        raise fault
 
-    with monkeypatch.context() as patch:
-        patch.setattr(command, "save", fail)
-        assert_refused(train(*RUN, "--save-every=5"), "the disk is full")
-    result_of(train(*RUN, "--resume"))
+    with monkeypatch.context() as patch, contextlib.suppress(Killed):
+        patch.setattr(Originals, "add_unused_tensors", fail)  # The weights' file exists by then.
+        assert_refused(train(*flags), "Its weights are safe in out/checkpoints")
+    assert not list(Path("out").glob("*.safetensors"))
+    resumed = train(*flags, "--resume")
+    assert result_of(resumed)["finished"]
+    assert "/5  loss" not in resumed.stderr
     assert_same_outcome()
+    assert not Path("out/checkpoints").exists()
+
+
+@contextlib.contextmanager
+def files_of_at_most(size):
+    """As a full drive does, this fails the writes of every library."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@contextlib.contextmanager
+def a_file_in_its_place():
+    shutil.rmtree("out")
+    Path("out").touch()
+    yield
+    Path("out").unlink()
+
+
+@pytest.mark.parametrize(
+    ("step", "flags", "obstacle"),
+    [
+        (5, [], lambda: files_of_at_most(2**16)),
+        (5, ["--lora=2", "--merge"], lambda: files_of_at_most(2**16)),
+        (5, ["--lora=2"], a_file_in_its_place),
+        (2, [], lambda: files_of_at_most(2**16)),
+        (2, [], a_file_in_its_place),
+    ],
+    ids=["full", "full for merging", "gone", "full at Ctrl-C", "gone at Ctrl-C"],
+)
+def test_weights_are_held_until_they_can_be_written(monkeypatch, step, flags, obstacle):
+    flags, append, waits = [*RUN, *flags], Metrics.append, []
+    result_of(train(*flags, "--out=whole"))
+
+    def obstructing(self, at, values):
+        if at == step:
+            trouble.enter_context(obstacle())
+            signal.raise_signal(signal.SIGINT)  # The first gives nothing up.
+        append(self, at, values)
+
+    def wait(_):
+        waits.append(None)
+        if len(waits) == 4:
+            trouble.close()
+
+    with contextlib.ExitStack() as trouble, monkeypatch.context() as patch:
+        patch.setattr(Metrics, "append", obstructing)
+        patch.setattr(holding, "time", types.SimpleNamespace(sleep=wait))
+        run = train(*flags)
+    assert run.exit_code == (0 if step == 5 else 130), run.stderr or run.exception
+    assert "It needs up to" in run.stderr
+    assert "/5  loss" not in train(*flags, "--resume").stderr.partition("step 3/5")[0]
+    ours, theirs = (next(Path(folder).glob("*.safetensors")) for folder in ("out", "whole"))
+    assert ours.read_bytes() == theirs.read_bytes()
+
+
+def test_tensorboard_shows_each_step_once_across_a_resume():
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    flags = [*RUN, "--report-to=tensorboard", "--eval-data=0.15", "--save-every=2", "--keep=2"]
+    stop_in_step(3, *flags)
+    shutil.rmtree("out/checkpoints/step-3")
+    result = result_of(train(*flags, "--resume"))
+    board = events.EventAccumulator("out/tensorboard").Reload()
+    assert [point.step for point in board.Scalars("train/learning_rate")] == [1, 2, 3, 4, 5]
+    for tag, key in ("train/loss", "losses"), ("eval/loss", "eval_losses"):
+        assert [point.value for point in board.Scalars(tag)] == pytest.approx(result[key])
 
 
 @pytest.mark.parametrize(("moments", "times"), [("float32", 3), ("bfloat16", 2)])

@@ -186,11 +186,11 @@ def test_an_adapter_has_a_row_of_its_own():
     assert planned["adapter_bytes"]["ram"] >= 8 * planned["trained_parameters"]
 
 
-def test_it_warns_of_wear_and_says_when_nothing_hides_the_disk():
+def test_it_says_what_is_written_and_when_nothing_hides_the_disk():
     save_wide_config()
     shown = overspill("plan", "wide", "--machine=laptop", "--gpu=1GiB", "--ram=1GiB").stdout
-    assert "wears out in" in shown
-    assert "none that fits" in shown
+    assert "Each step writes" in shown
+    assert "No batch that fits" in shown
     assert plan("--machine=node", model="wide")["warnings"] == []
 
 
@@ -224,6 +224,20 @@ def test_a_bad_description_is_named(old, new, cause):
     assert cause in run.stderr
 
 
+def test_the_verdict_is_first_the_next_command_last_and_the_counters_behind_a_flag():
+    save_wide_config()
+    flags = ["plan", "wide", "--machine=laptop", "--batch=2", "--task=lora"]
+    lines = overspill(*flags).stdout.splitlines()
+    assert lines[0].startswith("It fits on laptop, and takes about ")
+    assert lines[-1].endswith("train wide --data FILE --out DIR --batch 2 --seq 512 --lora 16")
+    assert not any("FLOP" in line or "process peak" in line for line in lines)
+    assert "process peak" in overspill(*flags, "--verbose").stdout
+
+    lines = overspill(*flags, "--gpu=1KiB").stdout.splitlines()
+    assert lines[0] == "It does not fit on laptop."
+    assert overspill(*lines[-1].partition(": overspill ")[2].split()).stdout.startswith("It fits")
+
+
 def test_a_probe_is_kept_and_serves_as_a_machine(monkeypatch):
     monkeypatch.setattr(measure, "THOROUGH", measure.BRIEF)
     assert cached_description() is None
@@ -244,8 +258,21 @@ def test_train_plans_and_counts_scratch_before_it_loads(monkeypatch):
     monkeypatch.delattr(LanguageModel, "load")
     run = train("--ram=1MiB", "--steps=3", "--save-every=1")
     assert run.exit_code == 2
-    for text in "overspill plan: it fits", "for 3 steps", "of scratch, and", "--disk":
+    for text in "It fits on this machine", "for 3 steps", "of scratch, and", "--disk":
         assert text in run.stderr
+
+
+@pytest.mark.parametrize(("steps", "warns"), [(3, False), (10**9, True)])
+def test_it_warns_of_wear_only_if_the_runs_own_total_matters(monkeypatch, steps, warns):
+    monkeypatch.delattr(LanguageModel, "load")
+    shown = train("--ram=1MiB", f"--steps={steps}").stderr
+    assert "This run writes" in shown
+    assert ("of what a consumer SSD is rated for" in shown) == warns
+
+
+def test_scratch_folders_on_one_drive_share_its_room():
+    one, two = (library._native.free_scratch_bytes(folders) for folders in (["a"], ["a", "b"]))
+    assert two == pytest.approx(one, rel=0.2)  # Other programs use the drive too.
 
 
 def test_train_is_refused_before_it_loads_if_scratch_alone_is_short(monkeypatch):

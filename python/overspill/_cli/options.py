@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .train.settings import MomentsDtype
+from .settings import MomentsDtype
 
 _MEMORY = "Memory"
 Model = Annotated[
@@ -48,6 +48,9 @@ Trace = Annotated[
     ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
+Verbose = Annotated[
+    bool, Option("--verbose", help="Also print the counters: what is where, and what takes time.")
+]
 Accum = Annotated[int, Option(min=1, max=2**20, metavar="N", help="Micro-batches in a step.")]
 GradientCheckpointing = Annotated[bool, Option(help="Recompute activations, to save memory.")]
 Moments = Annotated[

@@ -8,10 +8,12 @@ from typer.core import TyperCommand
 from .._native import Error
 from .invocation import reporting_mistakes
 
+_WORDS = "overspill.words"
+
 
 class RefusingRepeats(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        given = list(args)
+        given = ctx.meta[_WORDS] = list(args)
         rest = super().parse_args(ctx, args)
         parser = self.make_parser(self.context_class(self, resilient_parsing=True))
         for flag, count in collections.Counter(parser.parse_args(list(given))[2]).items():
@@ -23,6 +25,11 @@ class RefusingRepeats(TyperCommand):
                 with reporting_mistakes():
                     raise Error(_message(flag, values))
         return rest
+
+
+def words_typed(context: Any) -> list[str]:
+    """Those after the command's name."""
+    return list(context.meta[_WORDS])
 
 
 def _message(flag: Any, values: list[Any]) -> str:

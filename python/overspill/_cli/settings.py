@@ -1,11 +1,17 @@
 """The settings that every command which runs a model has."""
 
 import dataclasses
+import enum
 import math
 import tempfile
 from pathlib import Path
 
 from .._native import Error, StorageError
+
+
+class MomentsDtype(str, enum.Enum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
 
 
 @dataclasses.dataclass(frozen=True)

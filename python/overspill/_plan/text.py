@@ -1,83 +1,117 @@
-"""A plan, for people."""
+"""A plan, in words for a newcomer."""
 
-from collections.abc import Mapping
+import shutil
+import textwrap
+from collections.abc import Iterable
 
 from .._native import format_bytes
-from .plan import TIERS, Plan
+from .plan import RATED_TERABYTES, Plan
 
 _UNITS = ("days", 86400), ("hours", 3600), ("minutes", 60)
-_TAKING_TURNS = (
-    "not all of that overlaps: the update has only a forward pass, and fetching needs room"
-)
+_LARGE_NUMBERS = ("trillion", 10**12), ("billion", 10**9), ("million", 10**6)
+_TASKS = {"train": "training all of", "lora": "training a LoRA adapter on", "generate": "running"}
+_LIMITS = {
+    "link": "moving data to and from the GPU",
+    "host_update": "the optimizer's update on the CPU",
+    "disk_read": "reading from the disk",
+    "disk_write": "writing to the disk",
+}
+_TYPICAL_STEPS = 1000  # For the wear of a run whose length is not known.
+_NOTABLE_WEAR = 0.01
+_WIDEST = 100
 
 
 def duration(seconds: float) -> str:
     for name, unit in _UNITS:
         if seconds >= 2 * unit:
             return f"{figure(seconds / unit)} {name}"
-    return f"{figure(seconds)} s"
+    return f"{figure(seconds)} seconds"
 
 
 def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
 
 
-def _waits_though_it_is_busiest(plan: Plan) -> bool:
-    busy = plan.busy_seconds
-    others = busy["link"], busy["host_update"], busy["disk_read"] + busy["disk_write"]
-    return plan.bottleneck != "compute" and busy["compute"] >= max(others)
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
 
 
-def describe(plan: Plan, remarks: Mapping[str, str]) -> str:
-    """`remarks` are further lines, by their labels."""
-    tiers = TIERS if plan.device == "cuda" else TIERS[1:]
+def paragraphs(texts: Iterable[str]) -> str:
+    """Each starts a line. In a terminal, they are broken between words."""
+    width = min(shutil.get_terminal_size((0, 0)).columns, _WIDEST)
+    if not width:
+        return "\n".join(texts)
+    whole_words = {"break_long_words": False, "break_on_hyphens": False}
+    return "\n".join(textwrap.fill(text, width, **whole_words) for text in texts)  # type: ignore[arg-type]
 
-    def row(label: str, sizes: Mapping[str, int]) -> str:
-        cells = (format_bytes(sizes[tier]) if sizes.get(tier) else "-" for tier in tiers)
-        return f"  {label:<12}" + "".join(f"{cell:>12}" for cell in cells)
 
-    def budgets(sizes: Mapping[str, int]) -> str:
-        return " ".join(f"--{tier} {format_bytes(sizes[tier])}" for tier in tiers[:-1])
+def describe(plan: Plan, steps: int | None = None, advice: Iterable[str] = ()) -> str:
+    """The verdict first. `steps` is the length of the run, if that is known."""
+    if not plan.fits:
+        causes = (f"{cause[:1].upper()}{cause[1:].rstrip('.')}." for cause in plan.obstacles)
+        return paragraphs([f"It does not fit on {plan.machine}.", *causes, _job(plan)])
+    if plan.task == "generate":
+        speed = f"writes about {figure(plan.tokens_per_second)} tokens a second"
+    elif steps is None:
+        speed = f"takes about {duration(plan.step_seconds)} a step, which is "
+        speed += f"{figure(plan.tokens_per_second)} tokens a second"
+    else:
+        speed = f"takes about {duration(steps * plan.step_seconds)} for {count_of(steps, 'step')}"
+    verdict = f"It fits on {plan.machine}, and {speed}."
+    rest = _job(plan), _memory(plan), _limit(plan), *advice, *_wear(plan, steps), *plan.assumptions
+    return paragraphs([verdict, *rest])
 
-    roles = plan.placement_bytes_by_role | {
-        "expert cache": plan.expert_cache_bytes,
-        "adapter": plan.adapter_bytes,
-    }
-    roles["activations"] = dict(roles["activations"])
-    roles["activations"][tiers[0]] += plan.activation_bytes
-    order = "weights", "gradients", "optimizer", "expert cache", "adapter", "activations"
-    size = f"{plan.batch:,} x {plan.seq:,} tokens" + f" x {plan.accum:,}" * (plan.accum > 1)
-    smallest = budgets(plan.smallest_budget_bytes)
-    if plan.smallest_untiled_budget_bytes != plan.smallest_budget_bytes:
-        smallest += f", or without tiling weights, {budgets(plan.smallest_untiled_budget_bytes)}"
-    busy = (f"{name} {duration(s)}" for name, s in plan.busy_seconds.items() if s)
-    facts = {
-        "speed": f"{duration(plan.step_seconds)} a step, {figure(plan.tokens_per_second)} "
-        f"tokens/s, bottleneck: {plan.bottleneck}",
-        "busy": ", ".join(busy),
-        **{
-            route: f"{figure(flops['job'])} FLOPs a byte moved, and it needs "
-            f"{figure(flops['needed'])} to keep up with this compute"
-            for route, flops in plan.flops_per_byte.items()
-        },
-        **({"waits": _TAKING_TURNS} if _waits_though_it_is_busiest(plan) else {}),
-        **remarks,
-        "smallest": smallest,
-    }
-    if plan.terabytes_written_per_day:
-        facts["SSD writes"] = f"{figure(plan.terabytes_written_per_day)} TB a day"
-    return "\n".join(
-        [
-            f"overspill plan: it {'fits' if plan.fits else 'does not fit'} on {plan.machine}",
-            f"  {plan.task}, {size}, {plan.parameters:,} parameters in {plan.dtype} on "
-            + plan.device,
-            " " * 14 + "".join(f"{tier:>12}" for tier in tiers),
-            *(row(role, roles[role]) for role in order if any(roles[role].values())),
-            row("budget", plan.budget_bytes),
-            row("process peak", plan.peak_bytes),
-            *(f"  {label:<12}{text}" for label, text in facts.items()),
-            *(f"Does not fit: {obstacle}" for obstacle in plan.obstacles),
-            *(f"Warning: {warning}" for warning in plan.warnings),
-            *plan.assumptions,
-        ]
+
+def _job(plan: Plan) -> str:
+    large = (
+        f"{figure(plan.parameters / n)} {name}"
+        for name, n in _LARGE_NUMBERS
+        if plan.parameters >= n
     )
+    size = next(large, f"{plan.parameters:,}")
+    rows = f"{count_of(plan.batch, 'row')} of {count_of(plan.seq, 'token')} at a time"
+    return (
+        f"The job is {_TASKS[plan.task]} {size} parameters in {plan.dtype} on the "
+        f"{_processor(plan)}, with {rows}"
+        + f", {plan.accum:,} times in a step" * (plan.accum > 1)
+        + "."
+    )
+
+
+def _memory(plan: Plan) -> str:
+    peak = {tier: format_bytes(size) for tier, size in plan.peak_bytes.items()}
+    parts = [f"{peak['gpu']} of GPU memory"] * (plan.device == "cuda") + [f"{peak['ram']} of RAM"]
+    disk = f"{peak['disk']} of scratch space" if plan.peak_bytes["disk"] else "no scratch space"
+    return f"It needs {', '.join(parts)} and {disk} on the disk."
+
+
+def _limit(plan: Plan) -> str:
+    if plan.bottleneck == "compute":
+        return f"Memory and the disk keep up, so the {_processor(plan)} sets the speed."
+    share = plan.busy_seconds["compute"] / plan.step_seconds
+    working = f"{share:.0%}" if share >= 0.01 else "under 1%"
+    return (
+        f"The speed is limited by {_LIMITS[plan.bottleneck]}. The model itself runs for {working} "
+        "of the time."
+    )
+
+
+def _wear(plan: Plan, steps: int | None) -> list[str]:
+    if not plan.terabytes_written_per_day:
+        return []
+    each = plan.moved_bytes["disk_written"]
+    total = each * (steps or _TYPICAL_STEPS)
+    text = f"This run writes {format_bytes(total)} to the drive."
+    if steps is None:
+        text = f"Each step writes {format_bytes(each)} to the drive."
+    if (share := total / 1e12 / RATED_TERABYTES) >= _NOTABLE_WEAR:
+        subject = "That is" if steps else f"{_TYPICAL_STEPS:,} steps come to"
+        text += (
+            f" {subject} {share:,.0%} of what a consumer SSD is rated for in its life. To write "
+            "less, raise --ram or --batch, or use --moments-dtype bfloat16 or --lora."
+        )
+    return [text]
+
+
+def _processor(plan: Plan) -> str:
+    return "GPU" if plan.device == "cuda" else "CPU"

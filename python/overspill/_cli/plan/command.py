@@ -11,6 +11,7 @@ from ..._machine import description
 from ..._machine.description import Machine
 from ..._native import Error, StorageError
 from ..._plan import picture
+from ..._plan.counters import tabulate
 from ..._plan.plan import Plan, make_plan, smallest_hiding_batch
 from ..._plan.planner import Planner, Request
 from ..._plan.text import describe
@@ -18,11 +19,12 @@ from ..._probe import measure
 from ..console import say
 from ..extras import require
 from ..language_model import LanguageModel
+from ..train.further import lora_config
 from ..train.precision import choose_dtype
+from .next_command import next_command
 from .settings import PlanSettings, Task
 
 _DEFAULT_SEQ = 512
-_DEFAULT_RANK = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,20 +35,29 @@ class PlanResult:
     def to_dict(self) -> dict[str, Any]:
         return self.plan.to_dict() | {"smallest_hiding_batch": self.hiding_batch}
 
-    def __str__(self) -> str:
-        hiding = "none that fits can hide the transfers"
+    def describe(self, settings: PlanSettings) -> str:
+        """The verdict first, and the next command last."""
+        plan = self.plan
+        words = describe(plan, advice=self._advice())
+        return "\n".join(
+            [words, *[tabulate(plan)] * settings.verbose, next_command(plan, settings)]
+        )
+
+    def _advice(self) -> list[str]:
+        if self.plan.bottleneck == "compute":
+            return []
         if self.hiding_batch is not None:
-            hiding = f"--batch {self.hiding_batch} is the smallest that hides the transfers"
-        elif self.plan.task == "train":
-            hiding += ". A larger --accum spreads the update over more tokens"
-        return describe(self.plan, {"batch": hiding})
+            return [f"With --batch {self.hiding_batch}, it would hardly wait at all."]
+        accumulate = " A larger --accum would help, since it makes the updates fewer."
+        return [
+            "No batch that fits would end the waiting." + accumulate * (self.plan.task == "train")
+        ]
 
 
 def run_plan(settings: PlanSettings) -> PlanResult:
     asked_dtype = interop.resolve_dtype(settings.dtype)
     budgets = interop.engine_options(interop.CPU, settings.gpu, settings.ram, settings.disk).budgets
-    rank = settings.lora or (_DEFAULT_RANK if settings.task is Task.LORA else None)
-    if rank:
+    if settings.rank:
         require("peft", "lora", "planning LoRA")
     figures = settings.plot and require("matplotlib.figure", "plot", "--plot")
     source = LanguageModel(settings)
@@ -55,9 +66,12 @@ def run_plan(settings: PlanSettings) -> PlanResult:
         raise Error(f"--seq is {seq}, but {settings.model} takes at most {source.context} tokens")
     machine = _machine(settings, budgets.disk_folders)
     trains = settings.task is not Task.GENERATE
-    dtype = asked_dtype or source.config.dtype or torch.float32
+    adapter = lora_config(source.adapter) if trains and source.adapter else None
+    dtype = asked_dtype or source.dtype or torch.float32
     if trains:
-        dtype, note = choose_dtype(asked_dtype, source.config.dtype, machine.has_fast_bf16)
+        dtype, note = choose_dtype(
+            asked_dtype, source.dtype, machine.has_fast_bf16, machine.gpu is not None
+        )
         if note:
             say(note)
     request = Request(
@@ -68,10 +82,12 @@ def run_plan(settings: PlanSettings) -> PlanResult:
         gpu=settings.gpu,
         ram=settings.ram,
         accum=settings.accum,
-        lora=rank,
+        lora=adapter.r if adapter else settings.rank,
         moments_dtype=getattr(torch, settings.moments_dtype.value),
         gradient_checkpointing=settings.gradient_checkpointing,
         random_weights=settings.random_weights,
+        model_class=source.model_class,
+        adapter=adapter,
     )
     planner = Planner(request, machine)
     plan = make_plan(planner, settings.batch)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from ..console import printable
 from ..invocation import import_libraries, reporting_mistakes, settings_among
 from ..options import (
     Accum,
@@ -18,8 +19,9 @@ from ..options import (
     Model,
     Moments,
     Ram,
+    Verbose,
 )
-from ..train.settings import MomentsDtype
+from ..settings import MomentsDtype
 from .settings import PlanSettings, Task
 
 
@@ -69,6 +71,7 @@ def plan(
     ram: Ram = "auto",
     disk: Disk = None,
     device: Device = None,
+    verbose: Verbose = False,
     as_json: AsJson = False,
 ) -> None:
     """Say whether a job fits, and how fast it would be. It reads only the model's config."""
@@ -79,4 +82,4 @@ def plan(
         from .command import run_plan
 
         result = run_plan(settings)
-    print(json.dumps(result.to_dict()) if as_json else result)
+    print(json.dumps(result.to_dict()) if as_json else printable(result.describe(settings)))

@@ -5,10 +5,10 @@ import enum
 from pathlib import Path
 
 from ..._native import Error
-from ..settings import ModelSettings, check_writable
-from ..train.settings import MomentsDtype
+from ..settings import ModelSettings, MomentsDtype, check_writable
 
 _MOST_TOKENS = 2**30
+_DEFAULT_RANK = 16
 
 
 class Task(str, enum.Enum):
@@ -28,6 +28,11 @@ class PlanSettings(ModelSettings):
     plot: Path | None
     moments_dtype: MomentsDtype
     gradient_checkpointing: bool
+    verbose: bool
+
+    @property
+    def rank(self) -> int | None:
+        return self.lora or (_DEFAULT_RANK if self.task is Task.LORA else None)
 
     def check(self) -> None:
         if self.task is Task.GENERATE and (self.lora or self.accum > 1):

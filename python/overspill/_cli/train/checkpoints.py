@@ -6,13 +6,13 @@ import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..._checkpoint import manifest, tree
 from ..._checkpoint.live import FILE_NAME
 from ..._checkpoint.resume import resume
 from ..._checkpoint.save import save
-from ..._native import FormatError, StorageError, format_bytes
+from ..._native import Error, FormatError, StorageError, format_bytes
 from ..._ranks import roles
 from ..._sync import sync
 from ..console import say
@@ -47,11 +47,11 @@ class Checkpoints:
                 extra = None
         return Record.from_dict(extra, found[-1])
 
-    def load_newest(self, job: Job) -> None:
+    def load_newest(self, job: Job, progress: Progress) -> None:
         path = self.complete()[-1]
         say(f"Resuming from {path}")
         with self._offering_the_one_before():
-            resume(path, job.model, job.optimizer)
+            resume(path, job.model, job.optimizer if progress.step < progress.steps else None)
 
     @roles.on_first
     def is_due(self, step: int) -> bool:
@@ -62,18 +62,23 @@ class Checkpoints:
     @roles.on_first
     def save(self, job: Job, record: Record) -> None:
         """Older ones are removed only after this one would survive a power loss."""
-        path = self.folder / f"step-{record.progress.step}"
-        try:
-            self._remove_all_but(self.complete())
-            save(path, job.model, job.optimizer, record.to_dict())
-            sync(self.folder)
-            sync(self.folder.parent)
-        except OSError as error:
-            raise StorageError(f"cannot save a checkpoint to {path}: {error.strerror}") from None
-        finally:
-            self._last_save = time.monotonic()
+        path = self._write(job.model, job.optimizer, record)
         self._remove_all_but(self.complete()[-self._settings.keep :])
         say(f"Saved {path}")
+
+    @roles.on_first
+    def save_weights(self, job: Job, record: Record) -> None:
+        """After the last step, when they are all that is needed to write the model."""
+        if self._path(record) not in self.complete():
+            self._write(job.model, None, record)
+
+    @roles.on_first
+    def remove_weights(self, record: Record) -> None:
+        """What `save_weights` wrote, in this process or in one that was killed."""
+        with contextlib.suppress(Error, OSError):
+            if manifest.read(self._path(record)).optimizer is None:
+                self._remove_all_but([p for p in self.complete() if p != self._path(record)])
+                self.folder.rmdir()
 
     @roles.on_first
     def check_room(self, job: Job, progress: Progress) -> None:
@@ -96,6 +101,22 @@ class Checkpoints:
             f"{lack}. Free some space, {'lower --keep, ' * (settings.keep > 1)}choose another "
             "--out, or do without them with --save-every 0."
         )
+
+    def _path(self, record: Record) -> Path:
+        return self.folder / f"step-{record.progress.step}"
+
+    def _write(self, model: Any, optimizer: Any, record: Record) -> Path:
+        path = self._path(record)
+        try:
+            self._remove_all_but(self.complete())
+            save(path, model, optimizer, record.to_dict())
+            sync(self.folder)
+            sync(self.folder.parent)
+        except OSError as error:
+            raise StorageError(f"cannot save a checkpoint to {path}: {error.strerror}") from None
+        finally:
+            self._last_save = time.monotonic()
+        return path
 
     def _all(self) -> list[Path]:
         found = [p for p in self.folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", p.name)]

@@ -1,96 +1,71 @@
 """`overspill train`."""
 
+import contextlib
 import dataclasses
 import datetime
-import math
-import statistics
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from ... import _interop as interop
-from ..._native import StorageError
+from ..._model_files.checkpoint import first_line
+from ..._native import Error, StorageError
+from ..._plan.text import count_of
 from ..._ranks import roles
 from ..._ranks.start import join_ranks
-from ..._report import Report, report
+from ..._report import report
 from ..console import say
 from ..language_model import naming_the_remedy_for_memory, tracing
-from . import earlier_run, identity, launch, lock, record
+from ..saving.writing import clear_killed_save
+from . import divergence, earlier_run, identity, launch, lock, record, space
 from .checkpoints import Checkpoints
+from .closing import TrainResult
 from .deepspeed_config import following_config
-from .job import Job, prepare
+from .further import following_adapter
+from .holding import until_written
+from .job import TAUGHT_TOKENS, Job, prepare
 from .loop import run_steps
-from .metrics import Metrics, json_number
+from .metrics import Metrics
 from .micro_batch import FEWEST_STEPS, choose_batch
 from .picture import draw
 from .progress import Progress
 from .record import Record
 from .save import save
-from .settings import TrainSettings
+from .settings import Tracker, TrainSettings
 from .stopping import deferring_signals
 
 _LESS_MEMORY = "Lower --batch (and raise --accum to keep the step's size), lower --seq"
 
 
-@dataclasses.dataclass(frozen=True)
-class TrainResult:
-    progress: Progress
-    tokens_per_second: float
-    report: Report
-    out: Path
-    stopped_by: int | None = None  # The signal, if the run is not finished.
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "losses": list(map(json_number, self.progress.losses)),
-            "eval_losses": list(map(json_number, self.progress.eval_losses)),
-            "tokens_per_second": self.tokens_per_second,
-            "batch": self.progress.batch,
-            "report": self.report.to_dict(),
-            "out": str(self.out),
-            "finished": self.stopped_by is None,
-        }
-
-    def __str__(self) -> str:
-        # Single batches differ too much to show a trend.
-        losses, evaluated = self.progress.losses, self.progress.eval_losses
-        span = math.ceil(len(losses) / 5)
-        first, last = statistics.fmean(losses[:span]), statistics.fmean(losses[-span:])
-        lines = [
-            str(self.report),
-            f"Mean loss: {first:.3f} in the first fifth of the steps, {last:.3f} in the last. "
-            f"{self.tokens_per_second:,.0f} tokens/s.",
-        ]
-        if evaluated:
-            lines += [f"Evaluation loss: {evaluated[-1]:.3f}. The lowest was {min(evaluated):.3f}."]
-        if self.stopped_by is None:
-            lines += [f"The model is in {self.out}"]
-        return "\n".join(lines)
-
-
 def run_training(settings: TrainSettings) -> TrainResult:
-    settings = following_config(settings)
+    settings = following_config(following_adapter(settings))
+    settings.check_settled()
     find_device = join_ranks if launch.process_count() > 1 else interop.resolve_device
     device = find_device(settings.device)
     if roles.rank() > 0:
         settings = dataclasses.replace(settings, trace=None)
     with lock.holding(settings.out):
+        roles.on_first(clear_killed_save)(settings.out)
         checkpoints = Checkpoints(settings)
         earlier = earlier_run.find(settings, checkpoints)
         if earlier is not None:
             settings = earlier_run.with_its_choices(settings, earlier)
         began = earlier.began if earlier else roles.collect(datetime.datetime.now())[0]
-        with naming_the_remedy_for_memory(device, _LESS_MEMORY):
-            job = prepare(settings, device, began, earlier is None)
+        with (
+            _refusing_what_cannot_run(settings),
+            naming_the_remedy_for_memory(device, _LESS_MEMORY),
+        ):
+            job = prepare(settings, device, began, earlier.identity if earlier else None)
             marks = identity.of_settings(settings) | identity.of_job(job, settings)
-            run = earlier or Record(began, marks, _start(job, settings))
+            run = earlier or Record(
+                began, marks | {TAUGHT_TOKENS: job.taught_tokens}, _start(job, settings)
+            )
             identity.check_same_on_all_ranks(marks)
             run = identity.continued(run, marks, settings)
             if run.finished:
                 say(f"The run in {settings.out} is finished already, and stays as it is.")
-                return TrainResult(run.progress, 0.0, report(job.model), settings.out)
+                return _result(job, settings, run.progress, 0.0)
             checkpoints.check_room(job, run.progress)
             if earlier is not None:
-                checkpoints.load_newest(job)
+                checkpoints.load_newest(job, run.progress)
         return _train(job, settings, run, checkpoints)
 
 
@@ -103,48 +78,75 @@ def _start(job: Job, settings: TrainSettings) -> Progress:
 def _train(job: Job, settings: TrainSettings, run: Record, checkpoints: Checkpoints) -> TrainResult:
     progress, out = run.progress, settings.out
     record.write(out, run)
-    metrics = Metrics(out, after_step=progress.step)
+    metrics = Metrics(out, progress.step, settings.report_to is Tracker.TENSORBOARD)
+
+    def save_checkpoint() -> None:
+        metrics.sync()
+        checkpoints.save(job, run)
+        record.write(out, run)  # The folder may be a new one.
 
     def should_stop() -> bool:
-        is_saved = checkpoints.is_due(progress.step) and _try_to_save(
-            job, run, checkpoints, metrics
-        )
+        is_saved = checkpoints.is_due(progress.step) and _try_to_save(save_checkpoint, progress)
         stop.agree()
         if stop.agreed is None or progress.step == progress.steps:
             return False
         if not is_saved:
-            metrics.sync()
-            checkpoints.save(job, run)
+            size = space.checkpoint_bytes(job.model, settings)
+            until_written("a checkpoint", out, size, save_checkpoint)
         return True
 
     # The model is saved before the trace is written, so that a failure there loses nothing.
     with deferring_signals() as stop, tracing(job.model, settings):
         _describe(job, settings, progress)
-        with naming_the_remedy_for_memory(job.model.device, _LESS_MEMORY):
+        with (
+            _refusing_what_cannot_run(settings, progress),
+            naming_the_remedy_for_memory(job.model.device, _LESS_MEMORY),
+        ):
             tokens_per_second = run_steps(job, settings, progress, metrics, should_stop)
-        result = TrainResult(progress, tokens_per_second, report(job.model), out)
-        if progress.step < progress.steps:
-            say(
-                f"Stopped after step {progress.step:,} of {progress.steps:,}. To go on, run the "
-                "same command with --resume."
-            )
-            return dataclasses.replace(result, stopped_by=stop.agreed)
-        record.write(out, run)  # From here on, a model in the folder is this run's.
-        save(job, settings)
-        record.write(out, dataclasses.replace(run, finished=True))
-    if checkpoints.complete():
-        say(f"The model does not need {checkpoints.folder}, which you can delete.")
-    draw(metrics)
-    return result
-
-
-def _try_to_save(job: Job, run: Record, checkpoints: Checkpoints, metrics: Metrics) -> bool:
-    """Ending the run would lose the very steps that could not be saved."""
+            result = _result(job, settings, progress, tokens_per_second)
+            if progress.step < progress.steps:
+                return dataclasses.replace(result, stopped_by=stop.agreed)
+            divergence.check(job, settings, progress)
+        metrics.sync()
+        save(job, settings, run, checkpoints)
     metrics.sync()
+    draw(metrics)
+    return dataclasses.replace(result, has_checkpoints=bool(checkpoints.complete()))
+
+
+def _result(job: Job, settings: TrainSettings, progress: Progress, speed: float) -> TrainResult:
+    is_adapter = bool(settings.lora) and not settings.merge
+    can_chat = job.dataset.has_answers and bool(job.tokenizer.chat_template)
+    return TrainResult(progress, speed, report(job.model), settings.out, is_adapter, can_chat)
+
+
+@contextlib.contextmanager
+def _refusing_what_cannot_run(
+    settings: TrainSettings, progress: Progress | None = None
+) -> Iterator[None]:
+    """A bad config, or a model that needs more than text, can raise anything in its first pass."""
     try:
-        checkpoints.save(job, run)
+        yield
+    except Error:
+        raise
+    except OSError as error:
+        raise StorageError(str(error)) from error
+    except Exception as error:
+        if progress is not None and progress.step > 0:
+            raise
+        raise Error(
+            f"cannot train {settings.model}: it fails before its first step is done, with "
+            f"{type(error).__name__}: {first_line(error).rstrip('.')}. Its config may be damaged, "
+            "or it may not be a model that learns from text alone."
+        ) from error
+
+
+def _try_to_save(save_checkpoint: Callable[[], None], progress: Progress) -> bool:
+    """Ending the run would lose the very steps that could not be saved."""
+    try:
+        save_checkpoint()
     except StorageError as error:
-        say(f"Step {run.progress.step:,} is not saved, and training goes on: {error}")
+        say(f"Step {progress.step:,} is not saved, and training goes on: {error}")
         return False
     return True
 
@@ -152,12 +154,15 @@ def _try_to_save(job: Job, run: Record, checkpoints: Checkpoints, metrics: Metri
 def _describe(job: Job, settings: TrainSettings, progress: Progress) -> None:
     model, rows = job.model, job.dataset.training
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    where = model.device if roles.count() == 1 else f"{roles.count()} ranks ({model.device.type})"
+    processor = "GPU" if model.device.type == "cuda" else "CPU"
+    where = f"the {processor}" if roles.count() == 1 else f"{roles.count()} ranks ({processor})"
     packed = rows.sequence_count > len(rows)
     say(
-        f"Training {trained:,} parameters in {str(model.dtype).removeprefix('torch.')} on "
-        f"{where}, for {progress.steps:,} steps, with {rows.token_count:,} tokens in "
-        f"{rows.sequence_count:,} sequences" + f", packed into {len(rows):,} rows" * packed
+        f"Training {trained:,} parameters in {interop.dtype_name(model.dtype)} on {where}, for "
+        f"{count_of(progress.steps, 'step')}.\nThe data has {rows.token_count:,} tokens in "
+        + count_of(rows.sequence_count, "sequence")
+        + f", packed into {count_of(len(rows), 'row')}" * packed
+        + "."
     )
     if settings.steps is None and progress.steps < FEWEST_STEPS // 2:
         remedy = "Raise --epochs" + ", or pass --no-packing" * packed

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from ..console import Forgiving
+from ..console import Forgiving, printable, say
 from ..data.options import AcceptNewTokens, AnswerField, Data, EvalData, PromptField, TextField
 from ..invocation import import_libraries, reporting_mistakes, settings_among, typed
 from ..options import (
@@ -25,9 +25,12 @@ from ..options import (
     Ram,
     RandomWeights,
     Trace,
+    Verbose,
 )
+from ..repeats import words_typed
+from ..settings import MomentsDtype
 from . import launch
-from .settings import MomentsDtype, Schedule, TrainSettings
+from .settings import MOST_STEPS, Schedule, Tracker, TrainSettings
 
 _CHECKPOINTS = "Checkpoints"
 _LORA = "LoRA"
@@ -47,7 +50,8 @@ def train(
         Option(min=1, help="Steps between evaluations.", show_default="a tenth of the run"),
     ] = None,
     steps: Annotated[
-        int | None, Option(min=1, help="Optimizer steps, in place of --epochs.")
+        int | None,
+        Option(min=1, max=MOST_STEPS, metavar="N", help="Optimizer steps, in place of --epochs."),
     ] = None,
     epochs: Annotated[float, Option(help="Passes over the data.")] = 1,
     batch: Annotated[
@@ -64,6 +68,8 @@ def train(
         int | None,
         Option(
             min=2,
+            max=2**24,
+            metavar="N",
             help="Tokens in a row.",
             show_default="512, or the longest conversation",
         ),
@@ -77,7 +83,7 @@ def train(
         Option(min=0, help="The peak learning rate.", show_default="2e-5, or 1e-4 with --lora"),
     ] = None,
     warmup: Annotated[
-        float, Option(min=0, help="Steps of warm-up or, below 1, their share.")
+        float, Option(min=0, max=MOST_STEPS, help="Steps of warm-up or, below 1, their share.")
     ] = 0.03,
     schedule: Annotated[
         Schedule, Option(help="How the rate falls after warm-up.")
@@ -148,6 +154,9 @@ def train(
     deepspeed: Annotated[
         Path | None, Option(metavar="FILE", help="Take the settings from a DeepSpeed config.")
     ] = None,
+    report_to: Annotated[
+        Tracker, Option(help="Also write the metrics for this tool, in DIR/tensorboard.")
+    ] = Tracker.NONE,
     dtype: Dtype = None,
     moments_dtype: Moments = MomentsDtype.FLOAT32,
     gradient_checkpointing: GradientCheckpointing = True,
@@ -157,9 +166,10 @@ def train(
     ram: Ram = "auto",
     disk: Disk = None,
     device: Device = None,
+    verbose: Verbose = False,
     as_json: AsJson = False,
 ) -> None:
-    """Fine-tune a causal language model, and write one that plain transformers loads."""
+    """Fine-tune a causal language model or its adapter, for plain transformers to load."""
     arguments = settings_among(locals())
     settings = TrainSettings(**arguments, given=typed(context))
     with (
@@ -169,12 +179,17 @@ def train(
     ):
         settings.check()
         import_libraries()
+        from .closing import describe
         from .command import run_training
 
         result = run_training(settings)
-    shown = json.dumps(result.to_dict()) if as_json else result
     if launch.is_first():
         stream = sys.stdout if result.stopped_by is None else Forgiving(sys.stdout)
-        print(shown, file=stream, flush=True)
+        closing = describe(result, settings, words_typed(context))
+        print(json.dumps(result.to_dict()) if as_json else printable(closing), file=stream)
+        stream.flush()
+        if result.stopped_by is not None and (as_json or not stream.isatty()):
+            with contextlib.redirect_stderr(Forgiving(sys.stderr)):
+                say(closing)
     if result.stopped_by is not None:
         raise typer.Exit(128 + result.stopped_by)

@@ -11,12 +11,15 @@ from ... import _interop as interop
 from ... import _native
 from ..._machine.description import Machine
 from ..._native import BudgetError, StorageError, format_bytes
+from ..._plan.counters import tabulate
 from ..._plan.plan import make_plan
 from ..._plan.planner import Planner, Request
-from ..._plan.text import describe, duration
+from ..._plan.text import describe
 from ..._probe import measure
 from ..console import say
+from ..language_model import LanguageModel
 from . import folder, space
+from .further import lora_config
 from .micro_batch import most_rows
 from .settings import TrainSettings
 
@@ -26,7 +29,7 @@ _UNUSED_DISK = {"read_bytes_per_second": 1, "write_bytes_per_second": 1}
 
 def announce(
     settings: TrainSettings,
-    config: Any,
+    source: LanguageModel,
     dtype: torch.dtype,
     device: torch.device,
     rows: tuple[int, int],
@@ -48,7 +51,7 @@ def announce(
         return
     found = found | {"name": "this machine", "disk": _UNUSED_DISK | found["disk"]}
     machine = Machine(found, device.type == "cuda")
-    planner = Planner(_request(settings, config, dtype, width), machine)
+    planner = Planner(_request(settings, source, dtype, width), machine)
     batch = settings.batch or max(1, min(most_rows(device, count, width, settings).values()))
     while not settings.batch and batch > 1 and planner.predict(batch).obstacles:
         batch //= 2
@@ -56,19 +59,20 @@ def announce(
         planner.machine = Machine(measure.glance_at_disk(found, folders), device.type == "cuda")
 
     plan, steps = make_plan(planner, batch), settings.step_count(count, batch)
-    expected = f"about {duration(steps * plan.step_seconds)} for {steps:,} steps"
-    expected += "" if settings.batch else ", if the batch comes out as estimated"
-    rough = "" if probed else ". `overspill probe` would make that more exact"
-    say(describe(plan, {"duration": expected + rough}))
+    say(describe(plan, steps))
+    if settings.verbose:
+        say(tabulate(plan))
     if starts:
         _check_room(settings, planner.model, steps, folders, plan.peak_bytes["disk"])
         _check_scratch(plan.peak_bytes["disk"], folders)
 
 
-def _request(settings: TrainSettings, config: Any, dtype: torch.dtype, width: int) -> Request:
+def _request(
+    settings: TrainSettings, source: LanguageModel, dtype: torch.dtype, width: int
+) -> Request:
     offloading = settings.config.offload_arguments if settings.config else {}
     return Request(
-        config,
+        source.config,
         dtype,
         trains=True,
         seq=width,
@@ -81,6 +85,8 @@ def _request(settings: TrainSettings, config: Any, dtype: torch.dtype, width: in
         gradient_checkpointing=settings.gradient_checkpointing,
         offload_activations=offloading.get("offload_activations", "auto"),
         random_weights=settings.random_weights,
+        model_class=source.model_class,
+        adapter=source.adapter and lora_config(source.adapter),
     )
 
 

@@ -8,20 +8,29 @@ import torch
 
 from ... import _interop as interop
 from ..._adamw import AdamW
-from ..._hf import adapters, lora
+from ..._hf import lora, merging
 from ..._hf.chunked_loss import chunked_loss
+from ..._hf.language_classes import language_classes
 from ..._hf.recomputing import recompute_activations
+from ..._hf.token_rows import compute_by_rows, untrained_tokens
+from ..._hf.towers import freeze_towers
 from ..._machine.precision import has_fast_bf16
 from ..._native import Error
 from ..._ranks import roles
 from ..console import say
 from ..extras import require
 from ..language_model import LanguageModel
+from ..saving.originals import Originals
 from . import folder, forecast, space
 from .dataset import DataFiles, Dataset
 from .micro_batch import free_bytes
 from .precision import choose_dtype
-from .settings import TrainSettings
+from .settings import Tracker, TrainSettings
+from .tensorboard import require_tensorboard
+
+# In a run's identity. A run without it trains what the first release did: the class that
+# AutoModelForCausalLM gives, with every layer of it.
+TAUGHT_TOKENS = "taught tokens"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,56 +39,85 @@ class Job:
     optimizer: AdamW
     tokenizer: Any
     dataset: Dataset
+    originals: Originals
+    taught_tokens: list[int]  # Those whose rows a new adapter trains in full.
     free_bytes: int  # On the device, before the model was loaded.
 
 
 def prepare(
-    settings: TrainSettings, device: torch.device, began: datetime.datetime, starts: bool
+    settings: TrainSettings,
+    device: torch.device,
+    began: datetime.datetime,
+    earlier: dict[str, Any] | None,
 ) -> Job:
-    """`starts` is false if an earlier run is resumed."""
+    """`earlier` is the identity of the run that is resumed, if one is."""
     asked_dtype = interop.resolve_dtype(settings.dtype)
     if settings.lora:
         require("peft", "lora", "--lora")
-    if adapters.base_of(settings.model) is not None:
-        raise Error(
-            f"{settings.model} is an adapter, and training starts from a full model. Give its "
-            "base, or a model that was written with --merge."
-        )
+    if settings.report_to is Tracker.TENSORBOARD:
+        require_tensorboard()
     source = LanguageModel(settings, now=began)
+    selective = earlier is None or TAUGHT_TOKENS in earlier
+    if not selective:
+        source.model_class = _causal_class(source.config)
     files = DataFiles(settings, source)
 
-    dtype, note = choose_dtype(asked_dtype, source.config.dtype, has_fast_bf16(device))
+    on_gpu = device.type == "cuda"
+    dtype, note = choose_dtype(asked_dtype, source.dtype, has_fast_bf16(device), on_gpu)
     if note:
         say(note)
     if roles.count() == 1:  # The planner knows nothing of ranks.
-        forecast.announce(settings, source.config, dtype, device, files.estimate_rows(), starts)
+        forecast.announce(settings, source, dtype, device, files.estimate_rows(), earlier is None)
     free = free_bytes(device)
     torch.manual_seed(settings.seed)
     offloading = settings.config.offload_arguments if settings.config else {}
-    base = source.load(dtype, device, offloading.get("offload_activations", "auto"))
-    model = _with_lora(base, settings) if settings.lora else base
+    model = base = source.load(dtype, device, offloading.get("offload_activations", "auto"))
+    originals = Originals(source, has_weights=not settings.random_weights)
+    if selective:
+        freeze_towers(base)
+    if settings.lora:
+        model = source.adapt(base.requires_grad_(False), trainable=True)
+    dataset = files.prepare(model)
+
+    tokens: list[int] = []
+    if source.adapter is not None:
+        compute_by_rows(model)
+    elif settings.lora:
+        tokens = (
+            _untrained(base, dataset, source) if earlier is None else earlier.get(TAUGHT_TOKENS, [])
+        )
+        alpha = settings.lora_alpha or 2 * settings.lora
+        torch.manual_seed(settings.seed)
+        model = lora.add_lora(
+            base, settings.lora, alpha, settings.adapted_layers, tokens, selective
+        )
+    if settings.merge and merging.shared_layers(model):
+        raise Error(
+            "the adapter is on a layer whose weight another shares, so --merge would change "
+            "both. Leave out --merge, or give --lora-targets without that layer."
+        )
     optimizer = _optimizer(model, settings)
     folder.check_room(settings.out, space.output_bytes(model, settings))
-
-    dataset = files.prepare(model)
     if dataset.has_answers:
         source.stop_at_end_of_answer(base)
     if settings.gradient_checkpointing:
         recompute_activations(base)
-    return Job(chunked_loss(model).train(), optimizer, source.tokenizer, dataset, free)
+    model = chunked_loss(model).train()
+    return Job(model, optimizer, source.tokenizer, dataset, originals, tokens, free)
 
 
-def _with_lora(base: Any, settings: TrainSettings) -> Any:
-    assert settings.lora is not None
-    alpha = settings.lora_alpha or 2 * settings.lora
-    torch.manual_seed(settings.seed)
-    model = lora.add_lora(base, settings.lora, alpha, settings.adapted_layers)
-    if settings.merge and lora.adapts_a_tied_weight(model):
-        raise Error(
-            "--lora-targets names a layer whose weight another shares, so --merge would change "
-            "both. Leave out that layer, or --merge."
-        )
-    return model
+def _causal_class(config: Any) -> Any:
+    classes = language_classes(config)
+    named = (kind for kind in classes if kind.__name__.endswith(("ForCausalLM", "LMHeadModel")))
+    return next(named, classes[-1])
+
+
+def _untrained(base: Any, dataset: Dataset, source: LanguageModel) -> list[int]:
+    if tokens := roles.collect(untrained_tokens(base, dataset.special_targets))[0]:
+        names = ", ".join(source.tokenizer.decode([token]) for token in tokens[:5])
+        more = f" and {len(tokens) - 5:,} more" * (len(tokens) > 5)
+        say(f"The model never learned {names}{more}, so the adapter learns those tokens too.")
+    return tokens
 
 
 def _optimizer(model: Any, settings: TrainSettings) -> AdamW:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import torch
 
-from ..._native import Error
 from ..._ranks import roles
 from ...deepspeed._accumulator import zero_missing_gradients
 from ...deepspeed._loss_scale import LossScale
 from ...deepspeed._settings import Scaling
 from ..console import say, training_progress
 from ..data.batches import Batch, collate
+from . import divergence
 from .job import Job
 from .loss import accumulate, evaluate
 from .metrics import Metrics
@@ -56,7 +56,7 @@ def run_steps(
             if progress.skips_in_a_row >= min(steps, _MOST_SKIPS_IN_A_ROW) or (
                 step == steps and not math.isfinite(values["loss"])
             ):
-                raise Error("the gradients are not finite. Lower --lr, or try --dtype float32.")
+                raise divergence.error("the gradients are not finite", job, settings)
             if should_stop():
                 break
     return speed.tokens_per_second

@@ -11,6 +11,7 @@ from ..._native import StorageError
 from ..._ranks import roles
 from ..._sync import sync
 from ..console import say
+from .tensorboard import TensorBoard
 
 Line = dict[str, float | None]
 
@@ -20,10 +21,11 @@ def json_number(value: float) -> float | None:
 
 
 class Metrics:
-    def __init__(self, folder: Path, after_step: int) -> None:
+    def __init__(self, folder: Path, after_step: int, with_tensorboard: bool = False) -> None:
         """Keeps the lines up to `after_step`, and drops any that a run wrote beyond it."""
         self.path = folder / "metrics.jsonl"
         self._unwritten = b""
+        self._board: TensorBoard | None = None
         if roles.rank() > 0:
             return
         try:
@@ -31,16 +33,25 @@ class Metrics:
             with self.path.open("ab") as file:
                 kept = (end for end, line in self._read() if line["step"] <= after_step)
                 self._size = file.truncate(max(kept, default=0))
+            if with_tensorboard:
+                self._board = TensorBoard(folder / "tensorboard", self)
         except OSError as error:
-            raise StorageError(f"cannot write to {self.path}: {error.strerror}") from None
+            raise StorageError(
+                f"cannot write to {error.filename or self.path}: {error.strerror}"
+            ) from None
 
     def append(self, step: int, values: dict[str, float]) -> None:
         """A failure is not worth ending the run for. The line is tried again with the next."""
         if roles.rank() > 0:
             return
-        line = {"step": step} | {name: json_number(value) for name, value in values.items()}
+        line: Line = {"step": step} | {name: json_number(value) for name, value in values.items()}
         had_failed = bool(self._unwritten)
         self._unwritten += json.dumps(line).encode() + b"\n"
+        self._write(had_failed)
+        if self._board is not None:
+            self._board.add(line)
+
+    def _write(self, had_failed: bool) -> None:
         try:
             with self.path.open("ab") as file:
                 if had_failed and file.tell() > self._size:
@@ -55,6 +66,8 @@ class Metrics:
 
     def sync(self) -> None:
         """Before a checkpoint, since a resumed run does not write these lines again."""
+        if self._unwritten:
+            self._write(had_failed=True)
         with contextlib.suppress(OSError):
             sync(self.path)
 

@@ -1,61 +1,74 @@
-"""Writing the trained model or adapter."""
+"""Writing the trained model or adapter, so that no failure on the way loses the run."""
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import transformers
-
-from ..._native import StorageError
+from ..._hf.merging import merge
+from ..._model_files.checkpoint import first_line
+from ..._native import Error, StorageError
 from ..._ranks import roles
 from ..._ranks.order import gathered
-from ..._sync import sync_folder
 from ..console import say
+from ..saving.writing import saving, write_adapter, write_model
+from . import record, space
+from .checkpoints import Checkpoints
+from .holding import free_bytes, until_written
 from .job import Job
+from .record import Record
 from .settings import TrainSettings
 
-
-def save(job: Job, settings: TrainSettings) -> None:
-    """Merging uses the adapter up, so that is saved first."""
-    if settings.lora:
-        _save_adapter(job, settings.out / "adapter" if settings.merge else settings.out)
-    if settings.merge:
-        with gathered():
-            merged = job.model.merge_and_unload()
-        _save_model(merged, job.tokenizer, settings.out, "the merged model")
-    elif not settings.lora:
-        _save_model(job.model, job.tokenizer, settings.out, "the model")
+_SMALL_FILES_BYTES = 2**20
 
 
-@roles.on_first
-def _save_adapter(job: Job, folder: Path) -> None:
-    with _saving("the adapter", folder):
-        # Left to decide, PEFT asks the hub whether the vocabulary has changed.
-        job.model.save_pretrained(folder, save_embedding_layers=False)
-        job.tokenizer.save_pretrained(folder)
+def save(job: Job, settings: TrainSettings, run: Record, checkpoints: Checkpoints) -> None:
+    """The weights first go into a checkpoint, from which --resume can repeat all that follows.
 
+    The result enters --out at the same moment as the record that calls the run finished.
+    """
+    out = settings.out
+    trained = space.output_bytes(job.model, dataclasses.replace(settings, merge=False))
+    whole = space.output_bytes(job.model, settings)
 
-@roles.on_first
-def _save_model(model: Any, tokenizer: Any, folder: Path, what: str) -> None:
-    with _saving(what, folder):
-        _save_in_full(model, folder)
-        tokenizer.save_pretrained(folder)
+    def write(what: str, size: int, writer: Callable[..., None], model: Any, to: Path) -> None:
+        @roles.on_first
+        def attempt() -> None:
+            with saving(to, job.tokenizer, job.originals) as draft:
+                writer(model, job.originals, draft)
+                if to == out:
+                    record.write(draft, dataclasses.replace(run, finished=True))
 
+        say(f"Saving {what} to {to}")
+        until_written(what, out, 2 * size + _SMALL_FILES_BYTES, attempt)
 
-def _save_in_full(model: Any, folder: Path) -> None:
-    # transformers loads generation settings that it then refuses to save.
-    generation, model.generation_config = model.generation_config, transformers.GenerationConfig()
-    model.save_pretrained(folder)
-    generation.to_json_file(folder / "generation_config.json")
-
-
-@contextlib.contextmanager
-def _saving(what: str, folder: Path) -> Iterator[None]:
-    say(f"Saving {what} to {folder}")
+    if roles.collect(free_bytes(out) or 0)[0] >= trained + 2 * whole:
+        with contextlib.suppress(StorageError):
+            checkpoints.save_weights(job, run)
     try:
-        yield
-        sync_folder(folder)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise StorageError(f"cannot save {what} to {folder}: {error}") from error
+        if settings.lora:
+            to = out / "adapter" if settings.merge else out
+            write("the adapter", trained, write_adapter, job.model, to)
+        else:
+            write("the model", whole, write_model, job.model, out)
+    except Exception as error:  # Not one that waiting would mend.
+        until_written("a checkpoint", out, trained, lambda: checkpoints.save_weights(job, run))
+        raise Error(
+            f"cannot save the model ({type(error).__name__}: {first_line(error)}). Its weights are "
+            f"safe in {checkpoints.folder}, and the same command with --resume tries again."
+        ) from error
+    if settings.merge:
+        write("the merged model", whole, write_model, _merged(job, out), out)
+    checkpoints.remove_weights(run)
+
+
+def _merged(job: Job, out: Path) -> Any:
+    try:
+        with gathered():
+            return merge(job.model)
+    except Error as error:
+        raise Error(
+            f"cannot merge: {str(error).rstrip('.')}. The adapter is safe in {out / 'adapter'}, "
+            "and overspill merge can merge it later."
+        ) from error

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..._native import Error
 from ..data.settings import DataSettings
-from ..settings import ModelSettings
+from ..settings import ModelSettings, MomentsDtype, check_writable
 from . import folder
 
 if TYPE_CHECKING:  # It imports PyTorch.
@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # It imports PyTorch.
 
 FULL_RATE = 2e-5
 LORA_RATE = 1e-4
+MOST_STEPS = 10**9
 
 
 class Schedule(str, enum.Enum):
@@ -25,9 +26,9 @@ class Schedule(str, enum.Enum):
     CONSTANT = "constant"
 
 
-class MomentsDtype(str, enum.Enum):
-    FLOAT32 = "float32"
-    BFLOAT16 = "bfloat16"
+class Tracker(str, enum.Enum):
+    NONE = "none"
+    TENSORBOARD = "tensorboard"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,14 +55,26 @@ class TrainSettings(ModelSettings, DataSettings):
     save_every: int | None
     keep: int
     deepspeed: Path | None
+    report_to: Tracker
+    verbose: bool
     given: frozenset[str]  # The settings that were typed, and are not just defaults.
     config: "Settings | None" = None  # What `deepspeed` holds, once it is read.
 
     def check(self) -> None:
-        if not self.epochs > 0:
+        if not 0 < self.epochs <= MOST_STEPS:
             raise Error(f"--epochs cannot be {self.epochs}")
         if self.lora_alpha == 0:
             raise Error("--lora-alpha cannot be 0, or the adapter would have no effect")
+        self.check_data()
+        if self.evaluation is None and self.eval_every:
+            raise Error("--eval-every needs --eval-data")
+        check_writable("--out", self.out, folder.existing_part(self.out))
+        if self.trace is not None and self.trace.parent == self.out:
+            self.out.mkdir(parents=True, exist_ok=True)
+        super().check()
+
+    def check_settled(self) -> None:
+        """Once the DeepSpeed config, and an adapter given as MODEL, have had their say."""
         for flag, given in {
             "--lora-alpha": self.lora_alpha,
             "--lora-targets": self.lora_targets,
@@ -69,13 +82,16 @@ class TrainSettings(ModelSettings, DataSettings):
         }.items():
             if given and not self.lora:
                 raise Error(f"{flag} needs --lora RANK")
-        self.check_data()
-        if self.evaluation is None and self.eval_every:
-            raise Error("--eval-every needs --eval-data")
-        folder.check(self.out, for_adapter=bool(self.lora) and not self.merge)
-        if self.trace is not None and self.trace.parent == self.out:
-            self.out.mkdir(parents=True, exist_ok=True)
-        super().check()
+        if self.peak_rate > 1:
+            raise Error(
+                f"--lr cannot be {self.peak_rate:g}: a step moves each weight by about that much. "
+                f"The default is {LORA_RATE if self.lora else FULL_RATE:g}."
+            )
+        if self.peak_rate * self.weight_decay >= 1:
+            raise Error(
+                f"--weight-decay cannot be {self.weight_decay:g}: one step would erase the weights"
+            )
+        folder.check_kind(self.out, for_adapter=bool(self.lora) and not self.merge)
 
     @property
     def adapted_layers(self) -> list[str]:

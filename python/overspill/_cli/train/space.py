@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from .settings import MomentsDtype, TrainSettings
+from ..settings import MomentsDtype
+from .settings import TrainSettings
 
 _SHORT_RUN_STEPS = 100  # Such a run may well end before its first hourly checkpoint.
 _MASTER_EXTRA_BYTES = {torch.bfloat16: 2, torch.float16: 4}
