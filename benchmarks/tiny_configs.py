@@ -29,6 +29,15 @@ SIZES = {
     256: "max_position_embeddings n_positions max_seq_len max_target_positions",
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
+# For multimodal models, whose encoders must end in the width of the text layers.
+_JOINTS = "out_hidden_size text_hidden_size projection_dim output_dim hidden_dim codebook_dim"
+WITH_ENCODERS = SMALL | dict.fromkeys(_JOINTS.split(), 64) | {"depth": 1}
+# Rotary positions with several axes are cut into sections that add up to a head of the usual size.
+WITH_WHOLE_HEADS = (
+    {name: 128 if size == 64 else size for name, size in WITH_ENCODERS.items()}
+    | dict.fromkeys(["num_attention_heads", "num_key_value_heads", "num_heads"], 1)
+    | {"head_dim": 128, "qk_rope_head_dim": 64}
+)
 # Where an architecture's settings must agree in a way that their names do not tell.
 EXCEPTIONS: dict[str, dict[str, Any]] = {
     "dbrx": {
@@ -61,12 +70,12 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def tiny_config(model_type: str) -> Any:
+def tiny_config(model_type: str, sizes: dict[str, int] = SMALL) -> Any:
     kind = transformers.CONFIG_MAPPING[model_type]
-    return kind(**_shrunk(kind()) | EXCEPTIONS.get(model_type, {}))
+    return kind(**_shrunk(kind(), sizes) | EXCEPTIONS.get(model_type, {}))
 
 
-def _shrunk(default: Any) -> dict[str, Any]:
+def _shrunk(default: Any, sizes: dict[str, int]) -> dict[str, Any]:
     """The arguments that make a small config. Settings derived from others are left to follow."""
     names = (
         {field.name for field in dataclasses.fields(default)}
@@ -78,9 +87,9 @@ def _shrunk(default: Any) -> dict[str, Any]:
     for name in names | set(declared):
         value = vars(default).get(name)
         if isinstance(value, transformers.PreTrainedConfig):
-            settings[name] = _shrunk(value) | {"model_type": value.model_type}
-        elif name in SMALL and (type(value) is int or (value is None and name in NEVER_UNSET)):
-            settings[name] = SMALL[name]
+            settings[name] = _shrunk(value, sizes) | {"model_type": value.model_type}
+        elif name in sizes and (type(value) is int or (value is None and name in NEVER_UNSET)):
+            settings[name] = sizes[name]
         elif name.endswith("_token_id") and value is not None:
             settings[name] = value if type(value) is int and value < 3 else 2
         elif name == "is_decoder":

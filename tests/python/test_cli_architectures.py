@@ -1,0 +1,57 @@
+"""The model that comes out of `overspill train` is the model that went in."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from cli_support import load, overspill, result_of, save_chat_model, write_lines
+from overspill._cli.train import command
+from support import llama
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.filterwarnings("ignore:This model has a loss of its own")
+
+
+@pytest.fixture
+def sweep(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(command, "draw", lambda _: None)
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module("train_architectures")
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("gemma3", "full"), ("llava", "lora"), ("llama4_text", "lora"), ("mamba", "lora")],
+)
+def test_a_sample_of_the_sweep(sweep, tmp_path, name, mode):
+    plain = sweep.save_tiny(name, tmp_path)
+    assert sweep.try_one(plain, tmp_path, mode) == (sweep.HOLDS, "")
+    if mode == "lora":
+        adapted = safetensors.torch.load_file("lora/adapter/adapter_model.safetensors")
+        assert all(value.any() for value in adapted.values()), "a layer's adapter was never used"
+
+
+def test_a_router_is_refused_as_a_target(sweep, tmp_path):
+    sweep.save_tiny("llama4_text", tmp_path)
+    run = sweep.train(tmp_path, "out", "--lora=2", "--lora-targets=router")
+    assert run.exit_code == 2
+    assert "router is not a plain linear layer" in run.stderr
+
+
+def test_tensors_that_the_model_does_not_load_are_kept_but_not_a_stale_tied_one(sweep):
+    save_chat_model(model=llama(layers=1))
+    tensors = safetensors.torch.load_file("model/model.safetensors")
+    extra = torch.randn(3, 5).bfloat16()
+    tensors |= {"mtp.fc.weight": extra, "lm_head.weight": tensors["model.embed_tokens.weight"] + 0}
+    safetensors.torch.save_file(tensors, "model/model.safetensors", {"format": "pt"})
+    write_lines("data.jsonl", [{"text": "It is on floor"}])
+    result_of(overspill("train", "model", "--data=data.jsonl", "--out=out", "--lr=1e-2", "--json"))
+
+    assert torch.equal(sweep.tensors_in(Path("out"))["mtp.fc.weight"], extra)
+    trained = load("out")
+    assert trained.lm_head.weight is trained.model.embed_tokens.weight
+    assert not torch.equal(trained.lm_head.weight, tensors["lm_head.weight"])
