@@ -1,4 +1,7 @@
-"""The engine's save_checkpoint and load_checkpoint."""
+"""The engine's saves, and load_checkpoint."""
+
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +17,9 @@ from deepspeed_support import (
     run_engine,
     start,
 )
+from overspill._checkpoint import live
 from support import assert_identical_weights, mlp
+from test_saves import copies_at_each_file_operation
 
 pytestmark = pytest.mark.usefixtures("own_process_group")
 
@@ -84,3 +89,63 @@ def test_folders_without_a_checkpoint_of_ours(tight, tmp_path):
     (tmp_path / "global_step5" / "mp_rank_00_model_states.pt").touch()
     with pytest.raises(overspill.FormatError, match=r"saved by DeepSpeed.*zero_to_fp32"):
         engine.load_checkpoint(tmp_path)
+
+
+def save_as(value, engine, folder, tag):
+    """Marks the weights and the client state with `value`."""
+    for parameter in engine.parameters():
+        parameter.data.fill_(value)
+    engine.save_checkpoint(folder, tag, {"mark": value})
+    engine.save_16bit_model(folder)
+
+
+def marks_in(folder, engine):
+    """Those in the latest checkpoint, and those in the file of weights."""
+    _, state = engine.load_checkpoint(folder)
+    resumed = {state["mark"], *(int(p.detach().mean()) for p in engine.parameters())}
+    return resumed, {int(w.mean()) for w in torch.load(folder / "pytorch_model.bin").values()}
+
+
+@pytest.mark.parametrize("tag", ["first", "second"])
+def test_a_kill_at_each_file_operation_of_the_engines_saves(tmp_path, tag):
+    engine, out = start(mlp(width=8, layers=2), {"device": "cpu"}), tmp_path / "out"
+    save_as(21, engine, out, "first")
+
+    def with_a_kill_on_each_side(stock):
+        def write(*args):
+            (out / "latest").read_text()
+            result = stock(*args)
+            (out / "latest").read_text()
+            return result
+
+        return write
+
+    with (
+        mock.patch.object(live, "write_sections", with_a_kill_on_each_side(live.write_sections)),
+        mock.patch.object(torch, "save", with_a_kill_on_each_side(torch.save)),
+    ):
+        copies = copies_at_each_file_operation(out, lambda: save_as(22, engine, out, tag))
+    found = [marks_in(folder, engine) for folder in (*copies, out)]
+    stages = [({21}, {21}), ({22}, {21}), ({22}, {22})]
+    assert found == sorted(found, key=stages.index) and all(stage in found for stage in stages)
+    for folder in copies:
+        save_as(23, engine, folder, tag)
+        assert marks_in(folder, engine) == ({23}, {23})
+        assert set(os.listdir(folder)) == {"first", tag, "latest", "pytorch_model.bin"}
+
+
+@pytest.mark.parametrize(
+    ("cause", "raised"), [(KeyboardInterrupt, KeyboardInterrupt), (OSError, overspill.StorageError)]
+)
+def test_weights_that_are_half_written_leave_the_old_ones(tmp_path, cause, raised):
+    engine, out = start(mlp(width=8, layers=2), {"device": "cpu"}), tmp_path / "out"
+    save_as(21, engine, out, "first")
+
+    def write_half(_, file):
+        file.write(b"PK")
+        raise cause
+
+    with mock.patch.object(torch, "save", write_half), pytest.raises(raised):
+        save_as(22, engine, out, "first")
+    assert marks_in(out, engine) == ({22}, {21})
+    assert set(os.listdir(out)) == {"first", "latest", "pytorch_model.bin"}

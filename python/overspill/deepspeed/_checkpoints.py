@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from .._drafts import drafting
 from .._native import FormatError, StorageError
 from .._ranks.roles import on_first
 
@@ -57,15 +58,12 @@ def save_weights(module: nn.Module, path: Path, exclude_frozen: bool) -> None:
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
     """Gives a file to write, which takes the place of `path` only once it is whole."""
-    draft = path.with_name(f".{path.name}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield draft
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
+        with drafting(path.parent) as folder:
+            yield (draft := folder / path.name)
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            # One file needs only a rename, which is atomic even where there are no links.
+            draft.replace(path)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter.
         raise StorageError(f"cannot write {path}: {error}") from error
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
