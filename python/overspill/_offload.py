@@ -22,6 +22,7 @@ from ._pickling import prefer_folder
 from ._place import Place
 from ._ranks import order as ranks
 from ._ranks.ddp import refuse_ddp
+from ._ranks.devices import device_of_rank
 from ._ranks.sharding import Sharding
 from ._runtime import Runtime, find_record
 from ._save_pretrained import save_within_budgets
@@ -50,12 +51,12 @@ def offload(
         gpu: The most GPU memory to hold, in bytes or as text such as "8GiB".
         ram: The most host memory to hold.
         disk: A folder for what fits in neither, or several to stripe across.
-        device: Where the module computes. By default a GPU if there is one.
+        device: Where the module computes. By default a GPU if there is one, and for a rank its own.
         blocks: The submodules whose weights move as a unit, or their classes or names.
         offload_activations: Whether what gradient checkpointing saves goes to RAM, and beyond
             that to disk. By default it does when memory is short.
     """
-    compute_device = interop.resolve_device(device)
+    compute_device = device_of_rank(device)
     options = interop.engine_options(compute_device, gpu, ram, disk, offload_activations)
     parameters = structure.without_aliases(structure.offloadable_parameters(module))
     if parameters:

@@ -14,6 +14,7 @@ from .._model_files.hub import one_commit
 from .._native import Error
 from .._offload import attach, check_budgets
 from .._origin import Origin, Range
+from .._ranks.devices import device_of_rank
 from .._structure import BlockChoice, offloadable_parameters
 from .deferred import DeferredTensor
 from .pretrained import build_skeleton, load_deferred
@@ -52,7 +53,7 @@ def load(
         kwargs: Passed on to `from_pretrained`.
     """
     source = os.path.expanduser(source)
-    compute_device = interop.resolve_device(device)
+    compute_device = device_of_rank(device)
     options = interop.engine_options(compute_device, gpu, ram, disk, offload_activations)
     blocks = blocks if blocks is None or isinstance(blocks, str | type) else list(blocks)
     wants_info = kwargs.pop("output_loading_info", False)

@@ -3,6 +3,7 @@
 import os
 
 import torch
+from torch import distributed
 
 from .. import _interop as interop
 from .._native import Error
@@ -19,7 +20,7 @@ def device_of_rank(device: interop.DeviceLike) -> torch.device:
     """`resolve_device`, for a model that is sharded if there are ranks. Then it is a collective.
 
     Every process starts with the first GPU as its current one. If none on a machine has chosen
-    another, each takes the GPU of its local rank, and makes that current.
+    another, each makes current the GPU that its group is bound to, or else its local rank's.
     """
     chosen = interop.resolve_device(device)
     if (order := join()) is None:
@@ -29,7 +30,8 @@ def device_of_rank(device: interop.DeviceLike) -> torch.device:
         order.meet("the choice of a device")
         indices = world.collect_on_machine(chosen.index)
         if chosen.type == "cuda" and is_left_to_us(device) and not any(indices):
-            chosen = torch.device("cuda", local_rank() % torch.cuda.device_count())
+            bound = getattr(distributed.group.WORLD, "bound_device_id", None)
+            chosen = bound or torch.device("cuda", local_rank() % torch.cuda.device_count())
             torch.cuda.set_device(chosen)
         if world.has_nccl:
             _refuse_shared_gpus(world, chosen)

@@ -76,6 +76,9 @@ def _start_process_group(wishes: Wishes, on_gpu: bool) -> None:
     backend = "gloo" if backend == "nccl" and not on_gpu else backend
     # Scripts and accelerate read torchrun's variables afterwards.
     variables = {"RANK": str(launch.rank), "WORLD_SIZE": str(launch.size)}
+    os.environ.pop("LOCAL_RANK", None)
+    if launch.local_rank is not None:  # PyTorch 2.16 binds an NCCL group to that GPU.
+        variables["LOCAL_RANK"] = str(launch.local_rank)
     url = place = (wishes.init_method or "env://").partition("?")[0]
     if url == "env://":
         host, port = launching.first_ranks_host(launch), _port(wishes, launch)
@@ -90,9 +93,7 @@ def _start_process_group(wishes: Wishes, on_gpu: bool) -> None:
             f"torch.distributed says: {error}"
         ) from error
     leaving.adopt_default_group()
-    if launch.local_rank is not None:
-        os.environ["LOCAL_RANK"] = str(launch.local_rank)
-    elif (order := join()) is not None:
+    if launch.local_rank is None and (order := join()) is not None:
         os.environ["LOCAL_RANK"] = str(order.world.rank_on_machine)
 
 
