@@ -6,8 +6,10 @@ A check that raises fails its own test. What it returns is saved for tests that 
 import contextlib
 import copy
 import datetime
+import faulthandler
 import importlib
 import io
+import itertools
 import json
 import os
 import sys
@@ -147,6 +149,26 @@ def gradient_checkpointing():
         plain, sharded = pair(llama(layers=1, tied=False).train())
         sharded.gradient_checkpointing_enable({"use_reentrant": reentrant})
         assert_trains_alike(plain, overspill.chunked_loss(sharded), parts=1)
+
+
+def replaced_forwards():
+    import test_replaced_forward as kernels
+
+    changes = [kernels.replace_forwards, kernels.wrap_forwards, kernels.remove_forwards]
+    steps = itertools.cycle(changes)
+
+    def loss(model, rows):
+        next(steps)(model)
+        return language_loss(model, rows)
+
+    for is_early in (False, True):
+        model = llama(layers=1).train()
+        if is_early:
+            kernels.replace_forwards(model)
+        plain, sharded = pair(model)
+        if is_early:
+            sharded.gradient_checkpointing_enable()
+        assert_trains_alike(plain, sharded, steps=range(3), loss=loss, parts=1)
 
 
 def uneven_sizes():
@@ -518,6 +540,7 @@ def joining():
 
 def main(names):
     torch.set_num_threads(1)
+    faulthandler.dump_traceback_later(int(os.environ["TEST_SECONDS"]) - 30)  # Of a rank that hangs.
     backend = os.environ["TEST_BACKEND"]
     if os.environ["WORLD_SIZE"] == "1":
         order.FEWEST_RANKS = 1

@@ -5,7 +5,9 @@ Run as a script, it forks them one job after another, and notes in `statuses` ho
 
 import contextlib
 import datetime
+import functools
 import gc
+import itertools
 import json
 import os
 import random
@@ -25,7 +27,6 @@ import overspill
 import rank_jobs as jobs
 from overspill import deepspeed
 from overspill._ranks import leaving
-from overspill._ranks.devices import device_of_rank
 from support import assert_same_weights, mlp
 
 TIMEOUT = datetime.timedelta(seconds=3)
@@ -81,7 +82,14 @@ def only_a_port(rank, port):
 def mpirun(rank, port):
     own = {"RANK": rank, "SIZE": 2, "LOCAL_RANK": rank, "LOCAL_SIZE": 2}
     set_variables(**{f"OMPI_COMM_WORLD_{name}": value for name, value in own.items()})
-    assert_one_job(rank, distributed_port=port)
+    stock = distributed.init_process_group
+
+    def making_the_group(*args):
+        assert os.environ["LOCAL_RANK"] == str(rank), "NCCL would take another GPU"
+        stock(*args)
+
+    with mock.patch.object(distributed, "init_process_group", making_the_group):
+        assert_one_job(rank, distributed_port=port)
     assert os.environ["MASTER_PORT"] == str(port)
 
 
@@ -96,7 +104,10 @@ def srun(rank, port):
 def gpus_in_the_scripts_group(rank, port):
     distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
 
-    def chosen(device, visible=2, current=0):
+    offload = functools.partial(overspill.offload, jobs.odd_sizes())
+    load = functools.partial(overspill.load, ".")
+
+    def chosen(device, visible=2, current=0, call=offload):
         state = {"current": current}
         with (
             mock.patch.multiple(
@@ -107,12 +118,17 @@ def gpus_in_the_scripts_group(rank, port):
                 set_device=lambda device: state.update(current=device.index),
             ),
             mock.patch.object(torch.version, "cuda", "13.0"),
+            mock.patch("overspill._interop.engine_options", side_effect=EOFError) as first_use,
+            pytest.raises(EOFError),
         ):
-            return device_of_rank(device).index, state["current"]
+            call(device=device)
+        return first_use.call_args.args[0].index, state["current"]
 
-    assert chosen(None) == chosen("cuda") == (rank, rank)
+    assert chosen(None) == chosen("cuda") == chosen(None, call=load) == (rank, rank)
     assert chosen(None, current=1 - rank) == (1 - rank, 1 - rank)
     assert chosen(None, visible=1) == chosen("cuda:0") == (0, 0)
+    distributed.group.WORLD.bound_device_id = torch.device("cuda", 1 - rank)
+    assert chosen(None) == (1 - rank, 1 - rank)
 
 
 def start_sharded(rank, port, **arguments):
@@ -181,6 +197,19 @@ def no_such_interface(rank, port):
     overspill.offload(jobs.odd_sizes(), **jobs.budgets())
 
 
+@contextlib.contextmanager
+def ctrl_c(seconds, reaches):
+    """It must end the block, even on a rank that it does not reach."""
+    kill = os.kill if reaches else lambda *_: None
+    timer = threading.Timer(seconds, kill, (os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        timer.start()
+        yield
+    with contextlib.suppress(KeyboardInterrupt):
+        timer.join()
+    distributed.barrier()
+
+
 @job
 def interrupts(rank, port):
     """Ctrl-C reaches both ranks, each at its own moment, or else only rank 1."""
@@ -191,14 +220,8 @@ def interrupts(rank, port):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # As a notebook does for each cell.
     sharded(jobs.points(0))
     for trial in range(16):
-        kill = os.kill if rank == 1 or trial % 4 else lambda *_: None
-        timer = threading.Timer(moments.uniform(0.005, 0.06), kill, (os.getpid(), signal.SIGINT))
-        with pytest.raises(KeyboardInterrupt):
-            timer.start()
+        with ctrl_c(moments.uniform(0.005, 0.06), reaches=rank == 1 or trial % 4):
             jobs.train(sharded, jobs.whole, optimizer, range(10_000), **settings)
-        with contextlib.suppress(KeyboardInterrupt):
-            timer.join()
-        distributed.barrier()
         optimizer.zero_grad()
         overspill.save("interrupted", sharded, optimizer)
         plain.load_state_dict(jobs.values_of(sharded))
@@ -213,6 +236,49 @@ def interrupts(rank, port):
         optimizer.zero_grad()
     overspill.resume("interrupted", sharded, optimizer)
     assert_same_weights(sharded, plain, atol=0, rtol=0)
+
+
+@job
+def interrupts_of_the_engine(rank, port):
+    """Rank 1 is interrupted where the script has let rank 0 run ahead, and then in saves."""
+    _, sharded = start_sharded(rank, port, timeout=10 * TIMEOUT)
+    config = CONFIG | {"train_batch_size": 8, "optimizer": {"type": "AdamW"}}
+    config |= {"scheduler": {"type": "WarmupLR"}, "zero_optimization": {"stage": 3}}
+    engine, *_ = deepspeed.initialize(model=sharded, config=config)
+
+    def train(saves):
+        for step in range(10_000):
+            engine.zero_grad()
+            engine.backward(jobs.squared(engine, jobs.points(step)))
+            engine.step()
+            if saves:
+                engine.save_checkpoint("engine")
+                overspill.save("plain", sharded)
+
+    def assert_alike():
+        engine.zero_grad()
+        hidden = len(engine._accumulator._hidden)
+        for count in engine.micro_steps, engine.global_steps, engine.get_lr()[0], hidden:
+            assert jobs.mean(count) == count
+
+    for owner, name in (engine.lr_scheduler, "step"), (sharded, "zero_grad"), (overspill, "save"):
+        stock, calls = getattr(owner, name), itertools.count(1)
+
+        def interrupted(*args, stock=stock, calls=calls):
+            if next(calls) == 2 and rank == 1:
+                signal.raise_signal(signal.SIGINT)
+            return stock(*args)
+
+        with mock.patch.object(owner, name, interrupted), pytest.raises(KeyboardInterrupt):
+            train(saves=name == "save")
+        assert_alike()
+    moments = random.Random(rank)
+    for trial in range(8):
+        with ctrl_c(moments.uniform(0.005, 0.1), reaches=rank == 1 or trial % 2):
+            train(saves=True)
+        assert_alike()
+        path, _ = engine.load_checkpoint("engine")
+        assert path == f"engine/global_step{engine.global_steps}"
 
 
 def statuses_of(children, frozen):
@@ -231,6 +297,7 @@ def statuses_of(children, frozen):
 def main(names):
     torch.set_num_threads(1)
     torch.optim.AdamW([torch.zeros(1)])  # It imports much.
+    assert overspill.load  # So does this.
     gc.freeze()  # Each process would walk all of it as it ends.
     statuses = {}
     for name in names:

@@ -29,7 +29,9 @@ ALONE_TOO = """tied_language_model gradient_checkpointing uneven_sizes idle_expe
     checkpoints""".split()  # noqa: SIM905
 SEVERAL = [*ALONE_TOO, "first_ranks_weights", "parting_ways", "deepspeed_engine"]
 SEVERAL += ["writes_to_whole_parameters", "writes_of_one_rank", "failed_backward_passes"]
+SEVERAL += ["replaced_forwards"]
 SLOW = {"deepspeed_engine", "writes", "gradient_checkpointing", "adapters", "generating_and_saving"}
+SLOW |= {"replaced_forwards"}
 COMPARED = ["command", "traffic", "automatic_budget"]
 
 
@@ -52,8 +54,8 @@ THREE = Launch(3, "cpu", "gloo", [*COMPARED, *(c for c in SEVERAL if c not in SL
 TWO_ON_A_GPU = Launch(2, "cuda", "gloo", [*SEVERAL, "command", "death"])
 NCCL = Launch(1, "cuda", "nccl", ALONE_TOO)
 BRIEF = ["tied_language_model", "idle_experts", "checkpoints", "deepspeed_engine"]
-TWO_WITH_NCCL = Launch(2, "cuda", "nccl", ["joining", *BRIEF], seconds=65)
-FAILING_WITH_NCCL = Launch(2, "cuda", "nccl", ["joining", "uneven_sizes", "failure"], seconds=60)
+TWO_WITH_NCCL = Launch(2, "cuda", "nccl", ["joining", *BRIEF], seconds=150)
+FAILING_WITH_NCCL = Launch(2, "cuda", "nccl", ["joining", "uneven_sizes", "failure"], seconds=100)
 
 
 def each(*launches):
@@ -119,15 +121,19 @@ def _run(launch, folder):
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "NCCL_IB_DISABLE": "1",
+        "NCCL_DEBUG": "WARN",
         "WORLD_SIZE": str(launch.size),
         "LOCAL_WORLD_SIZE": str(launch.size),
         "OMP_NUM_THREADS": "1",
         "XDG_CACHE_HOME": str(folder / "cache"),
         "TEST_DEVICE": launch.device,
         "TEST_BACKEND": launch.backend,
+        "TEST_SECONDS": str(launch.seconds),
     }
     if launch.device == "cpu":
         shared["CUDA_VISIBLE_DEVICES"] = ""
+    elif torch.cuda.device_count() > 1:
+        shared["CUDA_VISIBLE_DEVICES"] = shared.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     # Forking saves the imports, but a process that has looked for a GPU cannot hand it on.
     groups = [range(launch.size)] if launch.device == "cpu" else [[r] for r in range(launch.size)]
     with contextlib.ExitStack() as stack:

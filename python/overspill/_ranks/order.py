@@ -160,7 +160,10 @@ class Order:
         """As `together`, for what scripts often do on one rank, with the rest in a barrier."""
         if self.is_serving:
             return contextlib.nullcontext()
-        if not self.world.call_roll(f"{self._rounds}/{self._exchange.interrupts}/{what}"):
+        interrupts = self._exchange.interrupts
+        occasion, next_interrupt = f"{self._rounds}/{interrupts}/{what}", str(interrupts + 1)
+        # If another rank has been interrupted, the meeting that follows will say so.
+        if not self.world.call_roll(occasion, unless=next_interrupt):
             raise Error(
                 f"{what} needs the shards of all {self.world.size} ranks, but not all of them "
                 f"called it within {ROLL_CALL_SECONDS:g} s. Call it on every rank. Or {_GATHER}, "
@@ -194,6 +197,7 @@ class Order:
         self._forget_passes()
         if not self._is_broken and self is current():
             self._exchange.announce_interrupt()
+            self.world.call_off(str(self._exchange.interrupts))
 
     def _forget_passes(self) -> None:
         """An interrupt stops all ranks after the same round, so they hold the same gradients."""

@@ -128,3 +128,14 @@ def together_if_sharded(tensors: Iterable[torch.Tensor], what: str) -> Iterator[
         return
     with order.unbroken, order.together(what):
         yield
+
+
+@contextlib.contextmanager
+def unbroken_if_sharded(tensors: Iterable[torch.Tensor], what: str) -> Iterator[None]:
+    """Around something that Ctrl-C lets every rank finish, or none begin."""
+    if (order := order_of(tensors)) is None:
+        yield
+        return
+    with order.unbroken:
+        order.meet(what)
+        yield

@@ -1,5 +1,6 @@
 """The ranks of a job, and the calls on `torch.distributed` that pass data between them."""
 
+import contextlib
 import socket
 import time
 import uuid
@@ -22,7 +23,7 @@ ROLL_CALL_SECONDS = 30.0
 class World:
     """It has groups of its own, so that the script's collectives cannot come between ours.
 
-    Making it is a collective, as is every method.
+    Making it is a collective, as is every method but `call_off`.
     """
 
     def __init__(self) -> None:
@@ -97,13 +98,18 @@ class World:
             work = distributed.all_reduce(tensor, group=group, async_op=True)
             return Transfer(work, tensor, group)
 
-    def call_roll(self, occasion: str) -> bool:
-        """Whether every rank comes here soon. Unlike a collective, it can be given up."""
-        store, key = private.process_group_store(), f"overspill/{self._name}/{occasion}"
+    def call_roll(self, occasion: str, unless: str) -> bool:
+        """Whether every rank comes here soon, or one passes `unless` to `call_off`.
+
+        Unlike a collective, it can be given up.
+        """
+        store, key = private.process_group_store(), self._key(occasion)
         deadline = time.monotonic() + ROLL_CALL_SECONDS
         with talking():
             present = store.add(key, 1)
             while present < self.size and time.monotonic() < deadline:
+                if store.check([self._key(unless)]):
+                    return True
                 time.sleep(0.002)
                 present = store.add(key, 0)
             if present == self.size:
@@ -112,6 +118,13 @@ class World:
                 return False
             store.add(key, 1)  # The last rank came just now, and has gone on.
             return True
+
+    def call_off(self, reason: str) -> None:
+        with contextlib.suppress(RuntimeError):  # The store may have gone with its rank.
+            private.process_group_store().set(self._key(reason), "")
+
+    def _key(self, name: str) -> str:
+        return f"overspill/{self._name}/{name}"
 
     def _group_for(self, tensor: torch.Tensor) -> Any:
         return self._gpu_tensors() if tensor.is_cuda else self._tensors()

@@ -42,11 +42,14 @@ class Accumulator:
             raise Error("after engine.backward, call engine.step() and not optimizer.step()")
 
     def _restore(self) -> None:
-        hidden, self._hidden = self._hidden, {}
-        for parameter, gradient in hidden.items():
-            if parameter.grad is not None:
+        """Ctrl-C may have cut the hiding short, or an earlier call."""
+        for parameter, gradient in self._hidden.items():
+            if parameter.grad is None:
+                parameter.grad = gradient
+            elif parameter.grad is not gradient:
+                self._hidden = {}
                 raise direct_backward_error()
-            parameter.grad = gradient
+        self._hidden = {}
 
 
 def zero_missing_gradients(parameters: Iterable[torch.Tensor]) -> None:

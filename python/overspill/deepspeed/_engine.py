@@ -16,6 +16,7 @@ from .._checkpoint.save import save
 from .._native import Error, FormatError
 from .._ranks.devices import local_rank
 from .._ranks.order import gathered
+from .._ranks.weight import unbroken_if_sharded
 from . import _checkpoints as checkpoints
 from ._accumulator import Accumulator, direct_backward_error, zero_missing_gradients
 from ._configured import Configured
@@ -77,7 +78,8 @@ class DeepSpeedEngine(Configured):
         """Adds the gradient of the loss over the steps of accumulation, and returns that share."""
         self._require_optimizer()
         share = loss / self._settings.accumulation if scale_wrt_gas else loss
-        self._accumulator.add(share * self._loss_scale.value, retain_graph)
+        with self._unbroken("engine.backward"):
+            self._accumulator.add(share * self._loss_scale.value, retain_graph)
         return share
 
     @contextlib.contextmanager
@@ -94,10 +96,15 @@ class DeepSpeedEngine(Configured):
         self._require_optimizer()
         if self._in_no_sync:
             raise Error("engine.step() was called inside no_sync. Call it after the block.")
-        self._step_applied = False
-        if self.is_gradient_accumulation_boundary() or not self._settings.counts_micro_batches:
-            self._update(lr_kwargs or {})
-        self.micro_steps += 1
+        with self._unbroken("engine.step"):
+            self._step_applied = False
+            if self.is_gradient_accumulation_boundary() or not self._settings.counts_micro_batches:
+                self._update(lr_kwargs or {})
+            self.micro_steps += 1
+
+    def _unbroken(self, what: str) -> contextlib.AbstractContextManager[None]:
+        """Or Ctrl-C could leave the ranks with different counts, rates and hidden gradients."""
+        return unbroken_if_sharded(self.module.parameters(), what)
 
     def _update(self, lr_kwargs: dict[str, Any]) -> None:
         settings = self._settings
@@ -264,23 +271,30 @@ class DeepSpeedEngine(Configured):
             warnings.warn(f"{load_dir} has no file 'latest', so nothing is loaded.", stacklevel=2)
             return None, None
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
+        with self._unbroken("engine.load_checkpoint"):
+            return str(path), self._load(
+                path, optimizer, load_lr_scheduler_states, load_module_only
+            )
+
+    def _load(self, path: Path, optimizer: Any, with_schedule: bool, module_only: bool) -> Any:
+        """Returns the client state."""
         # A part-finished accumulation belongs to the weights that are being replaced.
         self._accumulator.finish()
         self.zero_grad()
         self.micro_steps -= self.micro_steps % self._settings.accumulation
         extra = resume(path, self.module, optimizer) or {}
-        if load_module_only:
-            return str(path), extra.get("client_state", {})
+        if module_only:
+            return extra.get("client_state", {})
         if "counters" not in extra:
             raise FormatError(f"{path} is not from save_checkpoint. Pass load_module_only=True.")
         for name in _COUNTERS:
             setattr(self, name, extra["counters"][name])
-        if load_lr_scheduler_states and self.lr_scheduler and extra["lr_scheduler"] is not None:
+        if with_schedule and self.lr_scheduler and extra["lr_scheduler"] is not None:
             self.lr_scheduler.load_state_dict(extra["lr_scheduler"])
         if self.optimizer is not None:
             self._loss_scale.load_state_dict(extra["loss_scale"])
             self._show_on_optimizer(overflowed=False)
-        return str(path), extra["client_state"]
+        return extra["client_state"]
 
     def save_16bit_model(
         self,
