@@ -289,6 +289,12 @@ def test_settings_that_no_model_can_be_built_from_are_refused(folder, name, chan
         overspill.load(folder)
 
 
+def test_an_unknown_value_is_named(folder):
+    edit(folder / "config.json", hidden_act="SILU")
+    with pytest.raises(overspill.FormatError, match=r"'SILU' .* not a known value"):
+        overspill.load(folder)
+
+
 def test_an_argument_can_mend_a_config(folder):
     edit(folder / "config.json", attention_dropout=2.0)
     assert_loads_alike(folder, attention_dropout=0.0)

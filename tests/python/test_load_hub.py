@@ -168,7 +168,7 @@ class Terminal(io.StringIO):
         return True
 
 
-@pytest.mark.parametrize("caller", ["load"])
+@pytest.mark.parametrize("caller", ["load", "generate", "train"])
 def test_downloads_show_progress_on_a_terminal(hub, tmp_path, monkeypatch, caller):
     save_with_tokenizer(tmp_path / "model", ["a b"])
     hub.push(NAME, tmp_path / "model")

@@ -32,4 +32,6 @@ def explaining_failure(source: str) -> Iterator[None]:
         where = "" if os.path.isdir(source) else " from the hub (no folder has that name)"
         kind = "" if isinstance(error, OSError) else f"{type(error).__name__}: "
         cause = " ".join(str(error).split())[:500]
+        if isinstance(error, KeyError):  # Its text is the key alone.
+            kind, cause = "", f"{cause} is missing from its files, or is not a known value"
         raise FormatError(f"cannot load the model {source}{where}: {kind}{cause}") from error
