@@ -82,7 +82,7 @@ class StateHome:
     def tensors(self) -> dict[str, torch.Tensor]:
         """Live views of the state, which hold no memory."""
         self.place.has_master_extra = EXTRA in self._keys()
-        with private.outside_inference_mode():
+        with private.inference_mode(False):
             return {key: StoredTensor(StateField(self, key)) for key in self._keys()}
 
     def holds(self, state: Mapping[str, torch.Tensor]) -> bool:

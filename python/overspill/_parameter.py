@@ -271,7 +271,7 @@ def bind(parameter: nn.Parameter, lease: Lease, visit: object) -> int:
     """Puts leased memory under the parameter until `visit` unbinds it, and returns its address."""
     record = record_of(parameter)
     # An inference tensor would not count writes.
-    with private.outside_inference_mode():
+    with private.inference_mode(False):
         values = (
             interop.as_tensor(lease, record.weight.layout) if isinstance(lease, Memory) else lease
         )

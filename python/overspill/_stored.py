@@ -231,7 +231,7 @@ def _view(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any
     if result is not NotImplemented:
         return result
     base: StoredTensor = args[0]
-    with torch.inference_mode(base.is_inference()):
+    with private.inference_mode(base.is_inference()):
         views = operator(base.part_of(base.holder.like), *args[1:], **kwargs)
         results = private.tree_map_only(torch.Tensor, lambda v: StoredTensor(base.holder, v), views)
     for view in private.tree_leaves(results) if base.is_operand else ():

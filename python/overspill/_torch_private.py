@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -21,8 +20,8 @@ SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Te
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 MODULE_CALL = "_call_impl"  # What calling a module looks up on it, to run its hooks and `forward`.
-# Unlike `inference_mode`, it is entered and left natively, so Ctrl-C cannot come halfway.
-outside_inference_mode = functools.partial(torch._C._InferenceMode, False)
+# Unlike the public one, it is entered and left natively, so Ctrl-C cannot come halfway.
+inference_mode = torch._C._InferenceMode
 stock_linear = torch._C._nn.linear
 tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves

@@ -25,7 +25,7 @@ set_target_properties(engine_tests PROPERTIES UNITY_BUILD ${OVERSPILL_UNITY} UNI
 target_compile_options(engine_tests PRIVATE
   -Wall -Wextra -ffp-contract=off $<$<CONFIG:Release>:-O1>)
 target_link_libraries(engine_tests PRIVATE overspill GTest::gmock GTest::gtest_main)
-foreach(call access fallocate fsync linkat pread pwrite rename symlink unlink)
+foreach(call access fallocate fsync ioctl linkat pread pwrite rename symlink unlink)
   target_link_options(engine_tests PRIVATE LINKER:--wrap=${call})
 endforeach()
 

@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
+#include <linux/fs.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <numeric>
@@ -8,6 +10,7 @@
 #include "fakes.h"
 #include "io/scratch.h"
 #include "overspill/error.h"
+#include "system_calls.h"
 
 namespace overspill::disk_test {
 namespace {
@@ -144,6 +147,27 @@ TEST_F(Disk, ReleasedSpaceIsMergedAndUsedAgain) {
   for (const std::size_t i : {0, 2, 1}) scratch.release(offsets[i], kPageBytes);
   EXPECT_EQ(scratch.allocate(3 * kPageBytes), 0);
   EXPECT_EQ(scratch.peak_bytes(), 3 * kPageBytes);
+}
+
+TEST_F(Disk, ScratchIsRewrittenInPlace) {
+  std::vector<SystemCall> calls;
+  const Interception watching([&](SystemCall& call) {
+    calls.push_back(call);
+    return 0;
+  });
+  Scratch({folder_ / "scratch"}, Caching::kDirectIfPossible).allocate(kMiB);
+  // btrfs ignores the flag once the file has any space.
+  const auto flagging = std::ranges::find(calls, "set_flags", &SystemCall::name);
+  ASSERT_LT(flagging, std::ranges::find(calls, "fallocate", &SystemCall::name));
+  EXPECT_NE(flagging->file_flags & FS_NOCOW_FL, 0);
+}
+
+TEST_F(Disk, TwoFoldersOnOneDriveHaveItsRoomOnce) {
+  const auto capacity = [](const std::vector<std::string>& folders) {
+    return static_cast<double>(Scratch(folders, Caching::kBuffered).capacity_bytes());
+  };
+  // Other programs may use the drive meanwhile.
+  EXPECT_NEAR(capacity({folder_ / "a", folder_ / "b"}) / capacity({folder_ / "a"}), 1, 0.25);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "system_calls.h"
 
+#include <linux/fs.h>
 #include <sys/types.h>
 
 #include <cerrno>
@@ -41,6 +42,7 @@ ssize_t __real_pread(int, void*, size_t, off_t);
 ssize_t __real_pwrite(int, const void*, size_t, off_t);
 int __real_fallocate(int, int, off_t, off_t);
 int __real_fsync(int);
+int __real_ioctl(int, unsigned long, void*);
 int __real_access(const char*, int);
 int __real_linkat(int, const char*, int, const char*, int);
 int __real_rename(const char*, const char*);
@@ -64,6 +66,15 @@ int __wrap_fallocate(int file, int mode, off_t offset, off_t bytes) {
 
 int __wrap_fsync(int file) {
   return intercept({"fsync", file}, [&](const auto&) { return __real_fsync(file); });
+}
+
+// Plays a file system that has flags, whichever is there.
+int __wrap_ioctl(int file, unsigned long request, void* data) {
+  if (request == FS_IOC_GETFLAGS) return 0;
+  if (request != FS_IOC_SETFLAGS) return __real_ioctl(file, request, data);
+  return intercept(
+      {.name = "set_flags", .descriptor = file, .file_flags = *static_cast<int*>(data)},
+      [&](const auto&) { return __real_ioctl(file, request, data); });
 }
 
 int __wrap_access(const char* path, int mode) {

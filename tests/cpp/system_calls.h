@@ -14,6 +14,7 @@ struct SystemCall {
   int descriptor = -1;
   std::uint64_t offset = 0;
   std::size_t bytes = 0;  // A hook may lower it.
+  int file_flags = 0;     // For "set_flags".
 };
 
 // While it lives, `hook` sees each call before it is made, one at a time, and returns an errno

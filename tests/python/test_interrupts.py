@@ -27,17 +27,20 @@ def interruptions(work):
     """
     seen, struck = set(), True
 
-    def strike(frame, event, _):
-        nonlocal struck
+    def is_new(frame, event, _):
         caller = frame if event == "c_return" else frame.f_back
         if event in ("c_call", "c_exception") or PACKAGE not in caller.f_code.co_filename:
-            return
+            return False
         # The first block and a later one are met in different states.
         place = caller.f_code, caller.f_lasti, event
-        visit = place, place in visited
+        visit, count = (place, place in visited), len(seen)
         visited.add(place)
-        if visit not in seen:
-            seen.add(visit)
+        seen.add(visit)
+        return len(seen) > count
+
+    def strike(*moment):
+        nonlocal struck
+        if is_new(*moment):
             struck = True
             raise KeyboardInterrupt
 
@@ -48,12 +51,21 @@ def interruptions(work):
             work()
         except KeyboardInterrupt as error:
             sys.setprofile(None)
+            drop_the_last_frame(error)
             # PyTorch's own context managers are not always left.
             torch.set_grad_enabled(True)
             yield error
         finally:
             sys.setprofile(None)
     assert len(seen) > 100
+
+
+def drop_the_last_frame(error):
+    """A real signal has none, and this one keeps the locals of a function that has returned."""
+    step = error.__traceback__
+    while step.tb_next.tb_next is not None:
+        step = step.tb_next
+    step.tb_next = None
 
 
 class Layers(nn.Module):
@@ -74,7 +86,8 @@ def test_at_every_point_of_a_step(device, tmp_path):
     optimizer, stock = adamw_for(model), adamw_for(plain)
 
     def step(model, optimizer):
-        return train(model, optimizer, regression_loss, range(1))
+        count = int(optimizer.state[model.outside_any_block].get("step", 0))
+        return train(model, optimizer, regression_loss, [count])
 
     step(model, optimizer), step(plain, stock)
     for _kept in interruptions(lambda: step(model, optimizer)):
@@ -92,15 +105,10 @@ def test_at_every_point_of_a_step(device, tmp_path):
 
 
 def test_at_every_point_of_a_token_of_routed_experts(tmp_path):
-    settings = {
-        "vocab_size": 64,
-        "hidden_size": 64,
-        "intermediate_size": 256,
-        "num_local_experts": 8,
-    }
-    settings |= {"num_local_experts": 8}
+    settings = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 256}
     settings |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
-    plain = transformers.MixtralForCausalLM(transformers.MixtralConfig(**settings)).eval()
+    config = transformers.MixtralConfig(num_local_experts=8, **settings)
+    plain = transformers.MixtralForCausalLM(config).eval()
     plain.save_pretrained(tmp_path)
     model, token = overspill.load(tmp_path, ram="1MiB", device="cpu"), torch.tensor([[3]])
     run = torch.no_grad()(lambda model: model(token).logits)

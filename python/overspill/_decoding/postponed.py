@@ -133,7 +133,7 @@ class LayerCall:
         while self._values:
             if (value := self._values[0]()) is not None:
                 with (
-                    torch.inference_mode(private.is_inference(value)),
+                    private.inference_mode(private.is_inference(value)),
                     torch.no_grad(),
                     torch.autocast(value.device.type, value.autocast, value.autocast is not None),
                 ):
