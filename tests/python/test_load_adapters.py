@@ -6,6 +6,8 @@ import transformers
 
 import overspill
 from load_support import CAUSAL, assert_loads_alike, assert_same_model, edit, save_adapter, saved
+from overspill._cli.language_model import LanguageModel
+from overspill._cli.settings import ModelSettings
 from support import assert_trains_alike
 
 peft = pytest.importorskip("peft")
@@ -61,6 +63,7 @@ def test_no_part_of_an_adapter_is_dropped(tight, base, tmp_path, auto_class, set
     plain = peft.PeftModel.from_pretrained(plain, adapter)
     tokens = torch.arange(8, device=model.device)[None]
     torch.testing.assert_close(model(tokens).logits, plain(tokens).logits)
+    assert type(overspill.load(adapter, adapter_kwargs=False)) is transformers.LlamaForCausalLM
 
 
 def test_an_adapter_trains_further_and_is_saved(tight, base, tmp_path):
@@ -95,3 +98,15 @@ def test_an_adapter_without_peft(base, tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.utils, "is_peft_available", lambda: False)
     with pytest.raises(overspill.Error, match="pip install peft"):
         overspill.load(adapter)
+
+
+def test_the_commands_apply_only_the_adapter_that_they_are_given(base, tmp_path):
+    """They put it on themselves, so one that lies beside its base must be left out."""
+    adapter = save_adapter(tmp_path / "adapter", base)
+    plain = CAUSAL.from_pretrained(adapter)
+    save_adapter(base, base, peft.LoraConfig(r=2, target_modules=["k_proj"]), seed=1)
+    budgets = {"gpu": "auto", "ram": "auto", "disk": None, "device": "cpu"}
+    settings = ModelSettings(str(adapter), None, random_weights=False, trace=None, **budgets)
+    named = LanguageModel(settings)
+    model, tokens = named.adapt(named.load(None, torch.device("cpu"))), torch.arange(8)[None]
+    torch.testing.assert_close(model(tokens).logits, plain(tokens).logits)

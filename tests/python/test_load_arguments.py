@@ -258,6 +258,8 @@ def test_a_damaged_compressed_archive_is_refused(folder):
         ({"num_hidden_layers": -1}, "num_hidden_layers as -1"),
         ({"num_hidden_layers": 10**9}, "from 0 to 10,000"),
         ({"hidden_size": "x"}, "hidden_size"),
+        ({"architectures": 3}, "list of names"),
+        ({"architectures": [3]}, "list of names"),
         ({"model_type": None}, "model_type"),
         ({"text_config": {"num_hidden_layers": -1}}, "num_hidden_layers as -1"),
         ("[]", "cannot load the model"),
@@ -278,7 +280,6 @@ def test_a_damaged_config_is_named(folder, change, message):
     ("name", "change"),
     [
         ("config.json", {"hidden_act": "none such"}),
-        ("config.json", {"architectures": 3}),
         ("config.json", {"num_key_value_heads": 0}),
         ("generation_config.json", {"max_new_tokens": "x"}),
     ],

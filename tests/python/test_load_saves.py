@@ -9,6 +9,7 @@ import transformers
 import overspill
 from load_support import CAUSAL, save_adapter, saved
 from overspill._drafts import drafting
+from overspill._hf.adapters import find_adapter
 from support import assert_identical_weights
 
 
@@ -41,6 +42,8 @@ def test_killed_saves_of_an_adapter_and_of_its_base(tmp_path):
     for folder in (base, adapter):
         killed(folder, new, has_switched=False)
     assert_identical_weights(overspill.load(adapter, device="cpu"), plain)
+    killed(adapter, new, has_switched=False)
+    assert find_adapter(str(adapter)).base == str(base)  # As the commands look for one.
 
 
 def test_a_whole_save_loads_though_it_cannot_be_tidied(tmp_path):

@@ -154,6 +154,7 @@ class LanguageModel:
             device=device,
             offload_activations=offload_activations,
             random_weights=settings.random_weights,
+            adapter_kwargs=False,
             **self._hub,
         )
 

@@ -65,7 +65,7 @@ def request_for(source: str, auto_class: Any, kwargs: dict[str, Any]) -> Request
         of_adapter["revision"] = adapter.revision
         if base != source:
             kwargs["revision"] = settle_revision(base, asked)
-        if auto_class is None and adapter.task in _HEADS:
+        if auto_class is None and given is not False and adapter.task in _HEADS:
             auto_class = getattr(transformers, _HEADS[adapter.task])
     try:
         pack = read_pack(base) if is_pack(base) else None

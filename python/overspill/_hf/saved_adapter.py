@@ -17,7 +17,7 @@ def apply_adapter(model: Any, source: str, **arguments: Any) -> Any:
     hub = hub_arguments(arguments["adapter_kwargs"])
     saved = peft.load_peft_weights(source, device="cpu", **hub)
     saved = {name.removeprefix("base_model.model."): value for name, value in saved.items()}
-    result = peft.set_peft_model_state_dict(model, saved, arguments["adapter_name"])
+    result: Any = peft.set_peft_model_state_dict(model, saved, arguments["adapter_name"])
     for name in result.unexpected_keys:
         raise FormatError(
             f"the adapter {source} does not fit {type(model).__name__}, which has no place for "

@@ -16,6 +16,9 @@ _LARGEST = {
 
 def check_limits(source: str, settings: Mapping[str, Any]) -> None:
     """`settings` is the content of a config.json."""
+    classes = settings.get("architectures") or []
+    if not isinstance(classes, list | tuple) or not all(isinstance(name, str) for name in classes):
+        raise FormatError(f"architectures in the config.json of {source} must be a list of names")
     if "auto_map" in settings:  # Its own code may give these names other meanings.
         return
     for name, value in settings.items():
