@@ -113,6 +113,7 @@ def answer_loss(model, conversations):
             tokens += opening + body + tokenizer.encode("\n")
             counted = body if message["role"] == "assistant" else [-100] * len(body)
             labels += [-100] * len(opening) + counted + [-100]
+        del tokens[-1], labels[-1]  # Nothing follows the last stop token.
         logits = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, :-1]
         total += torch.nn.functional.cross_entropy(
             logits, torch.tensor(labels[1:]), reduction="sum"

@@ -1,5 +1,6 @@
 """`overspill train` on conversations: packing, evaluation, metrics, LoRA and the micro-batch."""
 
+import gzip
 import json
 import math
 import sys
@@ -199,6 +200,53 @@ def test_without_seq_a_long_conversation_is_kept_whole():
     run = overspill("train", "model", "--data=data.jsonl", "--out=out", "--device=cpu", "--json")
     expected = answer_loss(load("model"), chats).item()
     assert result_of(run)["losses"] == pytest.approx([expected], rel=1e-5)
+
+
+def test_only_the_models_context_limits_a_conversation():
+    chats = [turns("?", "7" * 2100), *CHATS[:2]]
+    write_lines("data.jsonl", [{"messages": messages} for messages in chats])
+    command = ["train", "model", "--data=data.jsonl", "--out=out", "--device=cpu", "--json"]
+    save_chat_model(model=tiny(hf.LlamaConfig, max_position_embeddings=1024))
+    run = overspill(*command)
+    assert (run.exit_code, "line 1: this conversation has" in run.stderr) == (2, True)
+    save_chat_model(model=tiny(hf.LlamaConfig, max_position_embeddings=4096))
+    losses = result_of(overspill(*command, *WHOLE_FILE))["losses"]
+    assert losses == pytest.approx([answer_loss(load("model"), chats).item()], rel=1e-5)
+
+
+def tiny(kind, **changes):
+    sizes = {"intermediate_size": 32, "num_key_value_heads": 2, "initializer_range": 0.3}
+    return hf.AutoModelForCausalLM.from_config(kind(**SMALL, **sizes, **changes))
+
+
+def with_long_rope():
+    """Its positions are encoded otherwise in a batch of more than 32 tokens."""
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
+    lengths = {"max_position_embeddings": 128, "original_max_position_embeddings": 32}
+    return tiny(hf.Phi3Config, rope_parameters=rope, pad_token_id=0, **lengths)
+
+
+def with_balancing():
+    return tiny(hf.MixtralConfig, output_router_logits=True, router_aux_loss_coef=1.0)
+
+
+@pytest.mark.parametrize("packing", ["--packing", "--no-packing"])
+@pytest.mark.parametrize("make", [with_long_rope, with_balancing])
+def test_the_loss_does_not_depend_on_the_rest_of_the_batch(make, packing):
+    save_chat_model(model=make())
+    expected = answer_loss(load("model"), CHATS).item()
+    losses = result_of(train(*WHOLE_FILE, "--steps=1", packing))["losses"]
+    assert losses == pytest.approx([expected], rel=1e-5)
+
+
+def test_several_files_of_questions_and_answers():
+    Path("more").mkdir()
+    Path("more/a.csv.gz").write_bytes(gzip.compress(b"Q,A\nWhere?,On floor 2\n"))
+    write_lines("b.jsonl", [{"q": "door", "a": "yes"}])
+    flags = ["--data=more", "--data=b.js*", "--prompt-field=q", "--answer-field=a", *WHOLE_FILE]
+    run = overspill("train", "model", *flags, "--out=out", "--device=cpu", "--json")
+    expected = answer_loss(load("model"), [turns("Where?", "On floor 2"), turns("door", "yes")])
+    assert result_of(run)["losses"] == pytest.approx([expected.item()], rel=1e-5)
 
 
 def test_lora_matches_plain_peft_and_merges_within_the_budgets(tight, monkeypatch, tmp_path):

@@ -197,3 +197,17 @@ def test_a_model_will_stop_after_a_call_as_after_an_answer():
     TOKENIZER.chat_template = CALLS.replace("<stop>", "{{ '<end>' if m.tool_calls else '<stop>' }}")
     assert covered(TOKENIZER, CALLING) == ["f({})<end>", "b<stop>"]
     assert TOKENIZER.decode(ChatTemplate(TOKENIZER, []).end_tokens) == "<stop><end>"
+
+
+def test_tools_may_be_left_out_only_by_a_template_that_writes_calls():
+    def encode(template):
+        TOKENIZER.chat_template = template
+        encoder = Encoder(TOKENIZER, ChatTemplate(TOKENIZER, []))
+        return encoder.conversation(offered), encoder.leaves_out_tools(offered)
+
+    offered = Conversation("f", turns("a", "b"), [{"type": "function", "function": {"name": "g"}}])
+    assert encode(CALLS)[1]
+    (listed,), is_left_out = encode("{{ tools | tojson }}" + CALLS)
+    assert ('"g"' in TOKENIZER.decode(unmarked(listed)), is_left_out) == (True, False)
+    with pytest.raises(FormatError, match='leaves out "tools"'):
+        encode(CHATML)

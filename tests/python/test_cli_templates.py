@@ -98,7 +98,8 @@ def prompts_in_use(tokenizer, history, tools, variables):
     as_text = json.dumps(history).replace('{"port": "Eld"}', json.dumps('{"port": "Eld"}'))
     in_parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in history]
     aliased = json.dumps(history).replace("reasoning_content", "thinking")
-    for messages in (history, json.loads(as_text), in_parts, json.loads(aliased)):
+    nulled = as_text.replace('"content": ""', '"content": null')
+    for messages in (history, in_parts, *map(json.loads, [as_text, nulled, aliased])):
         try:
             yield tokenizer.apply_chat_template(
                 messages, tools, add_generation_prompt=True, return_dict=False, **variables or {}
@@ -149,7 +150,7 @@ def test_each_answer_follows_its_prompt_and_ends_at_one_stop_token(path):
 @pytest.mark.parametrize(
     ("name", "kinds"),
     [
-        ("deepseekv3", ["system", "inline", "reasoning"]),
+        ("deepseekv3", list(CONVERSATIONS)),
         ("glm4moe", list(CONVERSATIONS)),
         ("gptoss", list(CONVERSATIONS)),
         ("llama3_1", ["system", "last call", "call", "inline"]),

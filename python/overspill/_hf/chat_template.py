@@ -10,7 +10,7 @@ import transformers
 from .._model_files.checkpoint import first_line
 from .._native import FormatError
 from .endings import Endings
-from .message_form import MessageForm, Messages
+from .message_form import MARKER, TRIAL_TOOLS, MessageForm, Messages, trial_calls
 
 
 class ChatTemplate:
@@ -46,6 +46,16 @@ class ChatTemplate:
     @property
     def end_token(self) -> int | None:
         return next(iter(self.end_tokens), None)
+
+    @functools.cached_property
+    def calls_unlisted_tools(self) -> bool:
+        """Whether it writes calls, but never the tools on offer, as DeepSeek-V3's does."""
+        exchange = [*self._form.question, trial_calls(1)]
+        try:
+            text = self.render(exchange, TRIAL_TOOLS)
+            return MARKER in text and text == self.render(exchange)
+        except FormatError:
+            return False
 
     @functools.cached_property
     def _form(self) -> MessageForm:

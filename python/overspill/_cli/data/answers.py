@@ -44,7 +44,7 @@ def templated_answers(
         for earlier in range(checked, index):
             with _at(f"{where}, message {earlier + 1}"):
                 omissions.check_in_prompt(history, earlier, answer.prompt, finder)
-        if tools and history and not checked:
+        if tools and history and not checked and not template.calls_unlisted_tools:
             with _at(where):
                 omissions.check_tools(answer.prompt, _without_tools(conversation, template, index))
         checked = index + 1

@@ -65,6 +65,8 @@ class Corpus:
                 self._add_document(example)
             else:
                 self._add_conversation(example)
+        self._tokens.flush()
+        self._lengths.flush()
 
     def __len__(self) -> int:
         return len(self._lengths)
@@ -131,6 +133,8 @@ class Corpus:
             if len(kept) > 1:
                 note = "Made several sequences of {} conversations, to give each answer its prompt"
                 tally.add(note, where)
+            if self._encoder.leaves_out_tools(conversation):
+                tally.add("The prompts of {} rows lack their tools, as they will in use", where)
             if not self.has_answers:
                 self.sample, self.has_answers = kept, True
             self._add(kept)

@@ -35,10 +35,15 @@ class DiskArray:
             self._file.write(array.tobytes())
         self._length += array.size
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        size = self._dtype.itemsize
+    def flush(self) -> None:
+        """After this, reading needs no room on the drive."""
         with self._reporting_failure():
             self._file.flush()
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        size = self._dtype.itemsize
+        self.flush()
+        with self._reporting_failure():
             data = os.pread(self._file.fileno(), (stop - start) * size, start * size)
         return np.frombuffer(data, self._dtype)
 

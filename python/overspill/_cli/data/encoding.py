@@ -78,6 +78,9 @@ class Encoder:
             so_far, stop = "".join(answer) if is_as_one else "", answer.stop
         return [np.array(tokens, np.int32) for tokens in sequences]
 
+    def leaves_out_tools(self, conversation: Conversation) -> bool:
+        return bool(conversation.tools and self._template and self._template.calls_unlisted_tools)
+
     def _answers(self, conversation: Conversation) -> Iterable[Answer]:
         if not has_answer(conversation):
             return []

@@ -41,8 +41,10 @@ class Fields:
         if not self._named:
             marks.check_no_preference(Values(dict.fromkeys(names, True), where))
         present = ", ".join(json.dumps(n, ensure_ascii=False) for n in names)[:200]
-        absent = next(n for n in self._kinds[0] if folded(n) not in map(folded, names))
-        usual = "".join(f", or give {' and '.join(kind)}" for kind in self._kinds[1:])
+        given = set(map(folded, names))
+        nearest = max(self._kinds, key=lambda kind: len(given.intersection(map(folded, kind))))
+        absent = next(name for name in nearest if folded(name) not in given)
+        usual = "".join(f", or give {' and '.join(k)}" for k in self._kinds if k != nearest)
         return FormatError(
             f'{where}: there is no "{absent}" field, only {present or "an empty object"}. Name the '
             "one to train on with --text-field, or a question and its answer with --prompt-field "
@@ -94,6 +96,8 @@ class Fields:
             return conversations.of_messages(row, read_messages(row, kind[0]), kind)
         if kind == ("instruction", "output") and not self._named:
             return conversations.of_instruction(row)
+        if self._named and row.is_filled(kind[-1]) and not row.first_filled(kind[:-1]):
+            raise row.error(f'it has an answer, but "{kind[0]}" is empty. Fill that, or remove it.')
         return conversations.of_question(row, kind[:-1], kind[-1])
 
 

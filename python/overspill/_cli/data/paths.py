@@ -57,6 +57,11 @@ def _within(path: Path, flag: str, taken: set[Path]) -> Iterator[Path]:
         raise FormatError(f"cannot read {error.filename} ({flag}): {error.strerror}")
 
     if not path.is_dir():
+        if path.exists() and not path.is_file():
+            raise FormatError(
+                f"{flag} names {path}, which is a pipe or device. Data is read more than once, so "
+                "save it to a file."
+            )
         if not _ABOUT_THE_DATA.fullmatch(path.name) and path.resolve() not in taken:
             yield path
         return

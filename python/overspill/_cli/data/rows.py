@@ -38,6 +38,8 @@ class Rows:
             self.token_count += tokens
             self.sequence_count += len(row)
             self.widest = max(self.widest, tokens)
+        self._bounds.flush()
+        self._row_starts.flush()
         # Rows with the same fingerprint have the same tokens, masks and layout.
         self.fingerprint = digest.hexdigest()
 

@@ -37,8 +37,9 @@ def _call(given: Any, message: Values) -> dict[str, Any]:
     if not isinstance(_parsed(arguments, message, "arguments"), dict):
         raise message.error(f"the arguments {shown(arguments)} are not a JSON object")
     others = {key: value for key, value in call.items() if value is not None}
-    function["arguments"] = _with_whole_numbers(arguments)
-    return others | {"type": others.get("type", "function"), "function": function}
+    # Some templates print the keys in their order, and a model must write the name first.
+    function = {"name": None} | function | {"arguments": _with_whole_numbers(arguments)}
+    return {"type": "function"} | others | {"function": function}
 
 
 def _wrapped(given: Any) -> Any:

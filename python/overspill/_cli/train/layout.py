@@ -16,6 +16,8 @@ from .settings import TrainSettings
 
 def may_pack(model: Any, corpus: Corpus, width: int, settings: TrainSettings) -> bool:
     """Raises if even padding would change the loss."""
+    if getattr(model.config.get_text_config(), "output_router_logits", False):
+        say("The routers' balancing loss is left out, since padding and packing would change it.")
     tokens = torch.from_numpy(unmarked(corpus.sample[0])).to(model.device, torch.long)
     lengths = (stop - start for start, stop in corpus.extents())
     # The trial costs passes over the weights, which are wasted if no two sequences fit a row.
