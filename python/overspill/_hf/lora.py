@@ -73,6 +73,27 @@ def wrap(model: Any, config: Any) -> Any:
         return compute_by_rows(peft.get_peft_model(model, config))
 
 
+def check_loadable(adapted: Any) -> None:
+    """PEFT renames an adapter's tensors as it would the model's, and for some models loses them."""
+    import peft
+
+    own = {name: p.detach() for name, p in adapted.named_parameters() if p.requires_grad}
+    saved = peft.get_peft_model_state_dict(adapted, dict(own), save_embedding_layers=False)
+    result = peft.set_peft_model_state_dict(adapted, saved)
+    if lost := own.keys() & result.missing_keys:
+        layers = {_layer_of(name) for name in lost}
+        others = ",".join(sorted({_layer_of(name) for name in own if ".lora_" in name} - layers))
+        raise Error(
+            f"PEFT could not load this adapter again, because it does not find the tensors of "
+            f"{', '.join(sorted(layers))} in this model. "
+            + (f"Give --lora-targets {others}." if others else "Leave those out of --lora-targets.")
+        )
+
+
+def _layer_of(tensor: str) -> str:
+    return tensor.partition(".lora_")[0].rpartition(".")[2]
+
+
 def _in_any_layer(name: str) -> str:
     return re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(name))
 

@@ -91,6 +91,8 @@ def prepare(
         model = lora.add_lora(
             base, settings.lora, alpha, settings.adapted_layers, tokens, selective
         )
+        if earlier is None:
+            lora.check_loadable(model)
     if settings.merge and merging.shared_layers(model):
         raise Error(
             "the adapter is on a layer whose weight another shares, so --merge would change "
