@@ -228,14 +228,14 @@ def test_the_verdict_is_first_the_next_command_last_and_the_counters_behind_a_fl
     save_wide_config()
     flags = ["plan", "wide", "--machine=laptop", "--batch=2", "--task=lora"]
     lines = overspill(*flags).stdout.splitlines()
-    assert lines[0].startswith("It fits on laptop, and takes about ")
+    assert lines[0].startswith("The job fits on laptop, and takes about ")
     assert lines[-1].endswith("train wide --data FILE --out DIR --batch 2 --seq 512 --lora 16")
     assert not any("FLOP" in line or "process peak" in line for line in lines)
     assert "process peak" in overspill(*flags, "--verbose").stdout
 
     lines = overspill(*flags, "--gpu=1KiB").stdout.splitlines()
-    assert lines[0] == "It does not fit on laptop."
-    assert overspill(*lines[-1].partition(": overspill ")[2].split()).stdout.startswith("It fits")
+    assert lines[0] == "The job does not fit on laptop."
+    assert overspill(*lines[-1].partition(": overspill ")[2].split()).stdout.startswith("The job fits")
 
 
 def test_a_probe_is_kept_and_serves_as_a_machine(monkeypatch):
@@ -258,7 +258,7 @@ def test_train_plans_and_counts_scratch_before_it_loads(monkeypatch):
     monkeypatch.delattr(LanguageModel, "load")
     run = train("--ram=1MiB", "--steps=3", "--save-every=1")
     assert run.exit_code == 2
-    for text in "It fits on this machine", "for 3 steps", "of scratch, and", "--disk":
+    for text in "The job fits on this machine", "for 3 steps", "of scratch, and", "--disk":
         assert text in run.stderr
 
 

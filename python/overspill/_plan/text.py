@@ -9,7 +9,7 @@ from .plan import RATED_TERABYTES, Plan
 
 _UNITS = ("days", 86400), ("hours", 3600), ("minutes", 60)
 _LARGE_NUMBERS = ("trillion", 10**12), ("billion", 10**9), ("million", 10**6)
-_TASKS = {"train": "training all of", "lora": "training a LoRA adapter on", "generate": "running"}
+_TASKS = {"train": "trains", "lora": "trains a LoRA adapter for", "generate": "runs"}
 _LIMITS = {
     "link": "moving data to and from the GPU",
     "host_update": "the optimizer's update on the CPU",
@@ -49,7 +49,7 @@ def describe(plan: Plan, steps: int | None = None, advice: Iterable[str] = ()) -
     """The verdict first. `steps` is the length of the run, if that is known."""
     if not plan.fits:
         causes = (f"{cause[:1].upper()}{cause[1:].rstrip('.')}." for cause in plan.obstacles)
-        return paragraphs([f"It does not fit on {plan.machine}.", *causes, _job(plan)])
+        return paragraphs([f"The job does not fit on {plan.machine}.", *causes, _job(plan)])
     if plan.task == "generate":
         speed = f"writes about {figure(plan.tokens_per_second)} tokens a second"
     elif steps is None:
@@ -57,7 +57,7 @@ def describe(plan: Plan, steps: int | None = None, advice: Iterable[str] = ()) -
         speed += f"{figure(plan.tokens_per_second)} tokens a second"
     else:
         speed = f"takes about {duration(steps * plan.step_seconds)} for {count_of(steps, 'step')}"
-    verdict = f"It fits on {plan.machine}, and {speed}."
+    verdict = f"The job fits on {plan.machine}, and {speed}."
     rest = _job(plan), _memory(plan), _limit(plan), *advice, *_wear(plan, steps), *plan.assumptions
     return paragraphs([verdict, *rest])
 
@@ -71,7 +71,7 @@ def _job(plan: Plan) -> str:
     size = next(large, f"{plan.parameters:,}")
     rows = f"{count_of(plan.batch, 'row')} of {count_of(plan.seq, 'token')} at a time"
     return (
-        f"The job is {_TASKS[plan.task]} {size} parameters in {plan.dtype} on the "
+        f"It {_TASKS[plan.task]} a model of {size} parameters, in {plan.dtype} on the "
         f"{_processor(plan)}, with {rows}"
         + f", {plan.accum:,} times in a step" * (plan.accum > 1)
         + "."

@@ -83,7 +83,7 @@ def _change(first: float, last: float, count: int) -> str:
 def _speed(result: TrainResult) -> list[str]:
     if not result.tokens_per_second:
         return []
-    speed = f"It trained on {result.tokens_per_second:,.0f} tokens a second"
+    speed = f"Training ran at {result.tokens_per_second:,.0f} tokens a second"
     if result.report.bottleneck == "compute":
         return [f"{speed}, and hardly ever waited for memory or the disk."]
     share = sum(result.report.stall_seconds.values()) / result.report.wall_seconds

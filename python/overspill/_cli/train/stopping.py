@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..._ranks import roles
 from . import launch
 
-_NOTICE = b"\nStopping once the work so far is saved. Another Ctrl-C gives it up, and stops now.\n"
+_NOTICE = b"\nStopping once the work so far is saved. Another Ctrl-C stops without saving.\n"
 _SHOW_CURSOR = b"\x1b[?25h"  # The bar hides it, and stopping at once would leave it so.
 
 
