@@ -1,5 +1,6 @@
 """Adapters: teaching them new tokens, training them further, and merging them."""
 
+import json
 from pathlib import Path
 
 import peft
@@ -142,6 +143,23 @@ def test_merging_rounds_once(base, settings):
     assert merged.dtype == torch.bfloat16
     torch.testing.assert_close(merged.state_dict(), exact.bfloat16().state_dict(), atol=0, rtol=0)
     assert Path("merged/tokenizer.json").is_file()
+
+
+@pytest.mark.parametrize(
+    "change", [{"lora_alpha": float("nan")}, {"target_modules": [1]}, {"target_modules": ["none"]}]
+)
+def test_a_damaged_adapter_gets_one_message_from_every_command(change):
+    save_adapter(llama(layers=1), target_modules=["v_proj"])
+    config = Path("adapter/adapter_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    for run in (
+        train(model="adapter"),
+        overspill("merge", "adapter", "--out=out"),
+        overspill("plan", "adapter", "--machine=laptop"),
+    ):
+        assert (run.exit_code, run.stdout) == (2, ""), run.exception
+        assert "adapter" in run.stderr.partition("overspill: ")[2]
+    assert not Path("out").exists()
 
 
 def test_merging_needs_no_tokenizer():

@@ -3,6 +3,7 @@
 import importlib
 from pathlib import Path
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -40,6 +41,19 @@ def test_a_router_is_refused_as_a_target(sweep, tmp_path):
     run = sweep.train(tmp_path, "out", "--lora=2", "--lora-targets=router")
     assert run.exit_code == 2
     assert "router is not a plain linear layer" in run.stderr
+
+
+def test_an_adapter_that_peft_would_load_in_part_is_refused(sweep, tmp_path, monkeypatch):
+    restore = peft.set_peft_model_state_dict
+
+    def renaming(model, tensors):
+        return restore(model, {n.replace(".mlp.", ".mlp.mlp."): t for n, t in tensors.items()})
+
+    monkeypatch.setattr(peft, "set_peft_model_state_dict", renaming)
+    sweep.save_tiny("llama", tmp_path)
+    run = sweep.train(tmp_path, "out", "--lora=2")
+    assert run.exit_code == 2
+    assert "Give --lora-targets k_proj,o_proj,q_proj,v_proj." in run.stderr
 
 
 def test_tensors_that_the_model_does_not_load_are_kept_but_not_a_stale_tied_one(sweep):

@@ -419,6 +419,22 @@ def test_weights_are_held_until_they_can_be_written(monkeypatch, step, flags, ob
     assert ours.read_bytes() == theirs.read_bytes()
 
 
+def test_training_and_evaluating_go_on_while_the_drive_is_full(monkeypatch):
+    append = Metrics.append
+
+    def filling(self, at, values):
+        if at == 1:
+            full.enter_context(files_of_at_most(0))
+        append(self, at, values)
+
+    monkeypatch.setattr(Metrics, "append", filling)
+    monkeypatch.setattr(holding, "time", types.SimpleNamespace(sleep=lambda _: full.close()))
+    with contextlib.ExitStack() as full:
+        run = train(*RUN, "--eval-data=data.jsonl", "--eval-every=2", "--save-every=3")
+    assert len(result_of(run)["eval_losses"]) == 3
+    assert len(Path("out/metrics.jsonl").read_text().splitlines()) == 5
+
+
 def test_tensorboard_shows_each_step_once_across_a_resume():
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     flags = [*RUN, "--report-to=tensorboard", "--eval-data=0.15", "--save-every=2", "--keep=2"]

@@ -235,7 +235,9 @@ def test_the_verdict_is_first_the_next_command_last_and_the_counters_behind_a_fl
 
     lines = overspill(*flags, "--gpu=1KiB").stdout.splitlines()
     assert lines[0] == "The job does not fit on laptop."
-    assert overspill(*lines[-1].partition(": overspill ")[2].split()).stdout.startswith("The job fits")
+    assert overspill(*lines[-1].partition(": overspill ")[2].split()).stdout.startswith(
+        "The job fits"
+    )
 
 
 def test_a_probe_is_kept_and_serves_as_a_machine(monkeypatch):

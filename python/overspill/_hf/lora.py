@@ -135,4 +135,5 @@ def _choices(model: Any) -> str:
         for name, module in model.named_modules()
         if type(module).__name__.endswith(("Linear", "Conv1D"))
     }
-    return f"Give --lora-targets some of: {', '.join(sorted(kinds))}."
+    names = sorted(kind for kind in kinds if not kind.isdecimal())  # A number names any layer.
+    return f"Give --lora-targets some of: {', '.join(names)}."

@@ -79,7 +79,10 @@ def _add_in_fp32(layer: Any) -> None:
     setattr(module, name, nn.Parameter(weight.detach().to(torch.float32, copy=True), False))
     try:
         layer.merge()
-        weight.data.copy_(getattr(module, name).detach().to(weight.dtype))
+        merged = getattr(module, name).detach().to(weight.dtype)
+        if not merged.isfinite().all() and weight.detach().isfinite().all():
+            raise Error("the adapter makes weights that are not finite: it is damaged, or diverged")
+        weight.data.copy_(merged)
     finally:
         setattr(module, name, weight)
 

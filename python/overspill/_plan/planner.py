@@ -164,7 +164,10 @@ def _prepared(base: Any, request: Request) -> Any:
             adapter = copy.deepcopy(request.adapter)
             adapter.inference_mode, adapter.init_lora_weights = False, True
             adapter.trainable_token_indices = None
-            model = lora.wrap(base, adapter)
+            try:
+                model = lora.wrap(base, adapter)
+            except Exception as error:  # Each bad setting has its own.
+                raise FormatError(f"cannot load the adapter: {first_line(error)}") from error
         elif request.lora:
             model = lora.add_lora(base, request.lora, request.lora, request.lora_targets)
     if request.gradient_checkpointing:

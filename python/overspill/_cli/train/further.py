@@ -1,6 +1,7 @@
 """Training an adapter further, when it is given as MODEL."""
 
 import dataclasses
+import math
 from typing import Any
 
 from ..._hf.adapters import Adapter, find_adapter
@@ -40,9 +41,21 @@ def lora_config(adapter: Adapter) -> Any:
             f"{adapter.source} is not a LoRA adapter, which is the kind that this command trains. "
             "Use PEFT and overspill.load from Python."
         )
-    if not (isinstance(config.r, int) and config.r > 0):
-        raise FormatError(f"{adapter.config_path} is damaged: r is {config.r!r}")
+    alpha = config.lora_alpha
+    for name, is_sound in {
+        "r": isinstance(config.r, int) and config.r > 0,
+        "lora_alpha": isinstance(alpha, int | float) and math.isfinite(alpha),
+        "target_modules": _are_names(config.target_modules or ""),
+    }.items():
+        if not is_sound:
+            raise FormatError(
+                f"{adapter.config_path} is damaged: {name} is {getattr(config, name)!r:.60}"
+            )
     return config
+
+
+def _are_names(layers: Any) -> bool:
+    return isinstance(layers, str | set) and all(isinstance(name, str) for name in layers)
 
 
 def _listed(layers: Any) -> str:
