@@ -225,6 +225,10 @@ def test_a_model_that_fails_in_its_first_pass_is_refused(train, monkeypatch):
     run = train("--steps=1")
     assert run.exit_code == 2
     assert "before its first step is done, with IndexError: no \\x1b[2J picture" in run.stderr
+    assert "Its config may be damaged" in run.stderr
+
+    monkeypatch.setattr(job, "choose_dtype", fail)
+    assert "in overspill's own code (overspill._cli.train.job, line" in train("--steps=1").stderr
 
 
 def test_a_missing_model_is_named(train):

@@ -282,7 +282,9 @@ def test_lora_targets_and_alpha():
     config = peft.PeftConfig.from_pretrained("out")
     assert (config.r, config.lora_alpha, set(config.target_modules)) == (2, 3, {"q_proj", "v_proj"})
     assert "already holds an adapter" in train("--steps=1").stderr
-    assert "is an adapter" in overspill("train", "out", "--data=data.jsonl", "--out=new").stderr
+    result_of(overspill("train", "out", "--data=data.jsonl", "--out=new", "--steps=1", "--json"))
+    further = peft.PeftConfig.from_pretrained("new")
+    assert (further.r, further.lora_alpha, further.target_modules) == (2, 3, config.target_modules)
 
 
 @pytest.mark.filterwarnings(

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import types
 from pathlib import Path
 
@@ -266,7 +267,8 @@ def test_train_plans_and_counts_scratch_before_it_loads(monkeypatch):
 
 @pytest.mark.parametrize(("steps", "warns"), [(3, False), (10**9, True)])
 def test_it_warns_of_wear_only_if_the_runs_own_total_matters(monkeypatch, steps, warns):
-    monkeypatch.delattr(LanguageModel, "load")
+    monkeypatch.setenv("COLUMNS", "30")  # Lines are broken only in a terminal.
+    monkeypatch.setattr(LanguageModel, "load", lambda *_: sys.exit())
     shown = train("--ram=1MiB", f"--steps={steps}").stderr
     assert "This run writes" in shown
     assert ("of what a consumer SSD is rated for" in shown) == warns

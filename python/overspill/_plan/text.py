@@ -1,6 +1,7 @@
 """A plan, in words for a newcomer."""
 
 import shutil
+import sys
 import textwrap
 from collections.abc import Iterable
 
@@ -39,7 +40,7 @@ def count_of(count: int, noun: str) -> str:
 def paragraphs(texts: Iterable[str]) -> str:
     """Each starts a line. In a terminal, they are broken between words."""
     width = min(shutil.get_terminal_size((0, 0)).columns, _WIDEST)
-    if not width:
+    if not (width and sys.stdout.isatty()):
         return "\n".join(texts)
     whole_words = {"break_long_words": False, "break_on_hyphens": False}
     return "\n".join(textwrap.fill(text, width, **whole_words) for text in texts)  # type: ignore[arg-type]

@@ -1,13 +1,11 @@
 """`overspill train`."""
 
-import contextlib
 import dataclasses
 import datetime
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from ... import _interop as interop
-from ..._model_files.checkpoint import first_line
-from ..._native import Error, StorageError
+from ..._native import StorageError
 from ..._plan.text import count_of
 from ..._ranks import roles
 from ..._ranks.start import join_ranks
@@ -19,6 +17,7 @@ from . import divergence, earlier_run, identity, launch, lock, record, space
 from .checkpoints import Checkpoints
 from .closing import TrainResult
 from .deepspeed_config import following_config
+from .first_failure import refusing_what_cannot_run
 from .further import following_adapter
 from .holding import until_written
 from .job import TAUGHT_TOKENS, Job, prepare
@@ -50,7 +49,7 @@ def run_training(settings: TrainSettings) -> TrainResult:
             settings = earlier_run.with_its_choices(settings, earlier)
         began = earlier.began if earlier else roles.collect(datetime.datetime.now())[0]
         with (
-            _refusing_what_cannot_run(settings),
+            refusing_what_cannot_run(settings),
             naming_the_remedy_for_memory(device, _LESS_MEMORY),
         ):
             job = prepare(settings, device, began, earlier.identity if earlier else None)
@@ -99,7 +98,7 @@ def _train(job: Job, settings: TrainSettings, run: Record, checkpoints: Checkpoi
     with deferring_signals() as stop, tracing(job.model, settings):
         _describe(job, settings, progress)
         with (
-            _refusing_what_cannot_run(settings, progress),
+            refusing_what_cannot_run(settings, progress),
             naming_the_remedy_for_memory(job.model.device, _LESS_MEMORY),
         ):
             tokens_per_second = run_steps(job, settings, progress, metrics, should_stop)
@@ -118,27 +117,6 @@ def _result(job: Job, settings: TrainSettings, progress: Progress, speed: float)
     is_adapter = bool(settings.lora) and not settings.merge
     can_chat = job.dataset.has_answers and bool(job.tokenizer.chat_template)
     return TrainResult(progress, speed, report(job.model), settings.out, is_adapter, can_chat)
-
-
-@contextlib.contextmanager
-def _refusing_what_cannot_run(
-    settings: TrainSettings, progress: Progress | None = None
-) -> Iterator[None]:
-    """A bad config, or a model that needs more than text, can raise anything in its first pass."""
-    try:
-        yield
-    except Error:
-        raise
-    except OSError as error:
-        raise StorageError(str(error)) from error
-    except Exception as error:
-        if progress is not None and progress.step > 0:
-            raise
-        raise Error(
-            f"cannot train {settings.model}: it fails before its first step is done, with "
-            f"{type(error).__name__}: {first_line(error).rstrip('.')}. Its config may be damaged, "
-            "or it may not be a model that learns from text alone."
-        ) from error
 
 
 def _try_to_save(save_checkpoint: Callable[[], None], progress: Progress) -> bool:
