@@ -19,7 +19,8 @@ def check_unchanged(what: str, unchanged: bool) -> None:
 
 
 def keep(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-    return tensor.detach(), private.version(tensor)
+    kept = tensor.detach()  # For an offloaded parameter, this has a count of its own.
+    return kept, private.version(kept)
 
 
 def take_kept(saved: tuple[torch.Tensor, int]) -> torch.Tensor:

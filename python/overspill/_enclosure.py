@@ -81,7 +81,7 @@ class _Enclosure:
 
 def _enclosure_of(module: nn.Module) -> _Enclosure | None:
     reference = _enclosures.get(module)
-    return reference and reference()
+    return reference() if reference else None
 
 
 _models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -93,5 +93,5 @@ def _watch_wrappers() -> None:
 
 
 def _enclose_wrapper(parent: nn.Module, _: str, child: nn.Module | None) -> None:
-    if child in _models and (enclosure := _enclosure_of(child)) is not None:
+    if child is not None and child in _models and (enclosure := _enclosure_of(child)) is not None:
         override(parent, private.MODULE_CALL, enclosure.if_displaced)

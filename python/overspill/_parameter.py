@@ -277,10 +277,14 @@ def bind(parameter: nn.Parameter, lease: Lease, visit: object) -> int:
         )
     with _binding:
         record.visits.add(visit)
-        if type(parameter) is GuardedParameter:
+        if _is_guarded(parameter):
             private.set_data(parameter, values)
             parameter.__class__ = OffloadedParameter
     return values.data_ptr()
+
+
+def _is_guarded(parameter: nn.Parameter) -> bool:
+    return type(parameter) is GuardedParameter
 
 
 def unbind(parameter: nn.Parameter, lease: Lease, visit: object) -> None:

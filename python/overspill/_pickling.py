@@ -4,6 +4,7 @@ Saved files name the functions here by their module and name, so neither may eve
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -44,6 +45,11 @@ class OnlyForOurTrainer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return resume_this_checkpoint_with_overspill_Trainer, ()
+
+    @staticmethod
+    def is_in(path: Path) -> bool:
+        with path.open("rb") as file:
+            return resume_this_checkpoint_with_overspill_Trainer.__name__.encode() in file.read(512)
 
 
 torch.serialization.add_safe_globals([restore, resume_this_checkpoint_with_overspill_Trainer])

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -21,6 +22,18 @@ def private_cache(tmp_path, monkeypatch):
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_kernels_from_the_hub(monkeypatch):
+    """transformers still replaces `forward` for them, but finds that there are none to fetch."""
+
+    def load(_):
+        raise FileNotFoundError
+
+    if importlib.util.find_spec("kernels"):
+        for kind in ("LayerRepository", "FuncRepository"):
+            monkeypatch.setattr(f"kernels.{kind}.load", load)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Budgets are read as people write them, hold at all times, and fail early."""
 
-import multiprocessing
 import re
 import subprocess
 import sys
@@ -114,23 +113,25 @@ def test_layers_just_over_a_power_of_two_take_no_more_than_their_size(device):
     )
 
 
+OTHER_JOB = """
+import sys, overspill, support
+model = overspill.offload(support.mlp(), device="cpu", ram="1MiB", disk=sys.argv[1])
+for _ in range(10000):
+    support.train(model, loss=support.regression_loss, steps=range(1))
+    print("a step", flush=True)
+"""
+
+
 def test_two_jobs_share_a_folder_and_a_killed_one_leaves_nothing(tmp_path):
     budgets = {"device": "cpu", "ram": "1MiB", "disk": tmp_path}
-    context = multiprocessing.get_context("fork")
-    running = context.Event()
-
-    def other_job():
-        model = overspill.offload(llama(), **budgets)
-        for _ in range(1000):
-            train(model, steps=range(1))
-            running.set()
-
-    process = context.Process(target=other_job, daemon=True)
-    process.start()
-    assert running.wait(60)
-    assert_trains_alike(*pair(llama(), budgets))
-    process.kill()
-    process.join()
+    command = [sys.executable, "-c", OTHER_JOB, tmp_path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parent) as other:
+        try:
+            assert other.stdout.readline()
+            assert_trains_alike(*pair(llama(), budgets))
+            assert other.poll() is None
+        finally:
+            other.kill()
     assert list(tmp_path.iterdir()) == []
 
 

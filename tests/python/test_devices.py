@@ -65,7 +65,7 @@ def test_the_driver_names_a_real_card():
 
 @needs_gpu
 def test_data_parallel_runs_each_share_in_turn(tmp_path):
-    model = nn.Sequential(mlp(), nn.BatchNorm1d(160), nn.Linear(160, 160))
+    model = nn.Sequential(nn.BatchNorm1d(160), mlp())
     plain, offloaded = pair(model, {"device": "cuda", "gpu": "512KiB", "disk": tmp_path})
     wrapped = nn.DataParallel(offloaded, device_ids=[0, 0])
 

@@ -16,7 +16,12 @@ from overspill import _torch_private
 from support import adamw_for, assert_same_weights, llama, regression_loss, train, values_of
 
 PACKAGE = str(Path(overspill.__file__).parent)
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
+
+@pytest.fixture(autouse=True)
+def forgetting_errors_in_finalizers(monkeypatch):
+    """Python prints and drops them, where pytest would keep them and all their frames."""
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
 
 
 def interruptions(work):

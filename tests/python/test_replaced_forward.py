@@ -143,19 +143,67 @@ def test_a_module_that_compiles_itself():
     assert_trains_alike(plain, offloaded, steps=range(2))
 
 
+def test_a_weight_that_is_saved_outside_its_block_after_an_edit(tight):
+    replace_forwards(model := llama(layers=1))
+    models = pair(model, tight | {"offload_activations": True})
+    with torch.no_grad():
+        for model in models:
+            model.lm_head.weight.mul_(2)
+    assert_trains_alike(*models, steps=range(2))
+
+
+@pytest.fixture
+def hub_of_kernels(tmp_path, monkeypatch):
+    """Has transformers choose kernels for a GPU, and get them from the function that it returns."""
+    kernels = pytest.importorskip("kernels")
+    llama().save_pretrained(tmp_path)
+    if not transformers.AutoModel.from_pretrained(tmp_path).use_kernels:
+        pytest.skip("this transformers uses no kernels by default")
+    monkeypatch.setattr("kernels._internals.layer.layer._CACHED_LAYER", {})
+
+    def serve(load):
+        for kind in (kernels.LayerRepository, kernels.FuncRepository):
+            monkeypatch.setattr(kind, "load", load)
+
+    return serve
+
+
 @needs_gpu
 @pytest.mark.parametrize("budget", ["auto", "512KiB"])
-def test_hub_kernels_that_each_train_and_eval_put_back(tmp_path, budget):
-    layer = pytest.importorskip("kernels.layer.layer", exc_type=ImportError)
-    llama().save_pretrained(tmp_path)
-    kernel = type("Kernel", (torch.nn.Module,), {"forward": raw_norm})
+def test_hub_kernels_that_each_train_and_eval_put_back(tmp_path, hub_of_kernels, budget):
+    calls = []
+
+    class Norm(torch.nn.Module):
+        def forward(self, hidden_states):
+            calls.append(None)
+            return raw_norm(self, hidden_states)
+
+    @hub_of_kernels
+    def _(repository):
+        if "RMSNorm" not in getattr(repository, "layer_name", ""):
+            raise FileNotFoundError
+        return Norm
 
     def loss(model, step):
-        model.eval().train()
-        for module in model.modules():
-            if type(module).__name__ == "LlamaRMSNorm":
-                layer._replace_forward(module, kernel if step != 100 else type(module))
-        return language_loss(model, step)
+        return language_loss(model.train(step != 100), step)
 
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).cuda()
-    assert_trains_alike(plain, overspill.load(tmp_path, gpu=budget), train, loss=loss)
+    model = overspill.load(tmp_path, gpu=budget)
+    torch.testing.assert_close(language_loss(model, 0), language_loss(plain, 0))
+    assert not calls
+    assert_trains_alike(plain, model, train, loss=loss)
+    assert calls
+
+
+@needs_gpu
+def test_with_no_network_only_kernels_that_were_asked_for_are_needed(tmp_path, hub_of_kernels):
+    @hub_of_kernels
+    def _(repository):
+        raise ValueError("not verified") from ConnectionError("no network")
+
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=False).cuda()
+    with pytest.warns(UserWarning, match="no network"):
+        model = overspill.load(tmp_path).train()
+    assert_trains_alike(plain, model.eval().train())
+    with pytest.raises(ValueError, match="not verified"):
+        overspill.load(tmp_path, use_kernels=True)

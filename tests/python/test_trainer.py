@@ -234,6 +234,7 @@ def renamed_when_saved(name):
 @pytest.mark.parametrize("way", ["load", "offload"])
 def test_weights_that_a_checkpoint_renames_are_loaded_again(device, tmp_path, name, way):
     model = renamed_when_saved(name)
+    model.config.get_text_config().use_cache = False
     model.save_pretrained(tmp_path / "model")
     budgets = {"device": device, "gpu": "512KiB", "ram": "1MiB"}
     model = getattr(overspill, way)(tmp_path / "model" if way == "load" else model, **budgets)

@@ -16,6 +16,7 @@ from .._model_files import checkpoint
 from .._model_files.errors import explaining_failure
 from .._model_files.intercept import intercepting
 from .._native import FormatError
+from . import hub_kernels
 from .completeness import check_complete, check_shapes
 from .request import Request, request_for
 from .saved_adapter import apply_adapter
@@ -35,15 +36,18 @@ class Loaded(NamedTuple):
     def finish(self, request: Request) -> dict[str, Any]:
         """Call it once the model is offloaded. Returns what `output_loading_info` asks for.
 
-        Kernels are chosen for the model's device, and some adapters rewrite the weights under them.
+        Kernels that were asked for are chosen for the model's device, and some adapters rewrite the
+        weights under them.
         """
         info = self.info
-        with explaining_failure(request.source):
-            for name, (args, kwargs) in self.steps.items():
-                if name == "set_use_kernels":
-                    self.model.set_use_kernels(*args, **kwargs)
-                elif request.applies_adapter:
+        for name, (args, kwargs) in self.steps.items():
+            if name == "set_use_kernels":
+                self.model.set_use_kernels(*args, **kwargs)
+            elif request.applies_adapter:
+                with explaining_failure(request.source):
                     info = apply_adapter(self.model, *args, **kwargs)
+        if not hub_kernels.are_chosen(request.arguments):
+            hub_kernels.make_optional(self.model)
         return dict(info.to_dict())
 
 
@@ -80,6 +84,10 @@ def build_skeleton(request: Request) -> Any:
 def load_deferred(request: Request, tensors: Tensors, is_checked: bool) -> Loaded:
     """`is_checked` refuses a checkpoint that lacks weights, which transformers would make up."""
     found: list[Loaded] = []
+    # By default kernels are as after `from_pretrained(...).cuda()`: none until the mode is set.
+    # Those for inference, which is the mode of a loaded model, may have no backward pass.
+    last_steps = ["load_adapter"]
+    last_steps += ["set_use_kernels"] if hub_kernels.are_chosen(request.arguments) else []
 
     def fill(original: Any, model: Any, _: Any, paths: list[str], settings: Any) -> Any:
         info, offload_index = original(model, tensors.open(paths), paths, settings)
@@ -89,12 +97,13 @@ def load_deferred(request: Request, tensors: Tensors, is_checked: bool) -> Loade
             untied = info.missing_keys - model.all_tied_weights_keys.keys()
             if len(untied) > len(model.state_dict()) / 2:
                 check_complete(request, model, untied)
-        found.append(Loaded(model, info, _postpone(model, "set_use_kernels", "load_adapter")))
+        found.append(Loaded(model, info, _postpone(model, *last_steps)))
         return info, offload_index
 
     result = _run(request, tensors.find, fill)
     model, info, steps = found[0]
-    del model.set_use_kernels, model.load_adapter
+    for name in last_steps:
+        delattr(model, name)
     if is_checked:
         check_complete(request, model, info.missing_keys)
     return Loaded(result, info, steps)

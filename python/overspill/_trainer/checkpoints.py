@@ -97,17 +97,17 @@ class CheckpointingTrainer(transformers.Trainer):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not Path(checkpoint, live.FILE_NAME).is_file():
-            if checkpoint is not None and not any(Path(checkpoint).glob("optimizer*")):
-                warnings.warn(
-                    f"{checkpoint} has no optimizer state, so it and the schedule start again.",
-                    stacklevel=2,
-                )
+        if checkpoint is not None and Path(checkpoint, live.FILE_NAME).is_file():
+            model = self.model if _holds_the_model(checkpoint) else nn.Module()
+            extra = resume(checkpoint, model, self.optimizer)
+            self.lr_scheduler.load_state_dict(extra["lr_scheduler"])
+        elif checkpoint is None or _has_stock_state(Path(checkpoint)):
             super()._load_optimizer_and_scheduler(checkpoint)
-            return
-        model = self.model if _holds_the_model(checkpoint) else nn.Module()
-        extra = resume(checkpoint, model, self.optimizer)
-        self.lr_scheduler.load_state_dict(extra["lr_scheduler"])
+        else:
+            warnings.warn(
+                f"{checkpoint} has no optimizer state, so it and the schedule start again.",
+                stacklevel=2,
+            )
 
 
 @on_first
@@ -126,6 +126,12 @@ def _turn_away_the_stock_trainer(folder: Path) -> None:
     """Unless it finds both files, it resumes with fresh moments and a fresh schedule."""
     for name in ("optimizer.pt", "scheduler.pt"):
         torch.save(OnlyForOurTrainer(), folder / name)
+
+
+def _has_stock_state(folder: Path) -> bool:
+    return any(
+        path.is_dir() or not OnlyForOurTrainer.is_in(path) for path in folder.glob("optimizer*")
+    )
 
 
 @on_first

@@ -219,7 +219,9 @@ class DeepSpeedEngine(Configured):
         keep_vars: bool = False,
         exclude_frozen_parameters: bool = False,
     ) -> dict[str, Any]:
-        state = self.module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+        state: dict[str, Any] = self.module.state_dict(
+            destination=destination, prefix=prefix, keep_vars=keep_vars
+        )
         for name, parameter in self.module.named_parameters(remove_duplicate=False):
             if exclude_frozen_parameters and not parameter.requires_grad:
                 state.pop(prefix + name, None)
