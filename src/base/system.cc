@@ -59,11 +59,15 @@ void apply_limit(HostMemory& memory, std::optional<std::size_t> limit, std::size
   memory.available_bytes = std::min(memory.available_bytes, saturating_sub(*limit, in_use));
 }
 
-// Page cache is charged to a cgroup, but is given back on demand.
-std::size_t unreclaimable(const fs::path& usage, const std::string& stat_prefix) {
-  const fs::path stat = usage.parent_path() / "memory.stat";
-  return saturating_sub(first_number(usage).value_or(0),
-                        number_after(stat, stat_prefix + "inactive_file"));
+// Page cache is charged to a cgroup, but is given back on demand. Active pages that a program has
+// mapped, such as its code, would only be read again at once.
+std::size_t unreclaimable(const fs::path& usage, const std::string& prefix, const char* mapped) {
+  const auto bytes = [&](const char* key) {
+    return number_after(usage.parent_path() / "memory.stat", prefix + key);
+  };
+  return saturating_sub(
+      first_number(usage).value_or(0),
+      bytes("inactive_file") + saturating_sub(bytes("active_file"), bytes(mapped)));
 }
 
 }  // namespace
@@ -73,13 +77,13 @@ HostMemory host_memory(const fs::path& root) {
   HostMemory memory{number_after(meminfo, "MemTotal:") * kKiB,
                     number_after(meminfo, "MemAvailable:") * kKiB};
   for (const auto& folder : cgroup_folders(root, "")) {
-    const std::size_t in_use = unreclaimable(folder / "memory.current", "");
+    const std::size_t in_use = unreclaimable(folder / "memory.current", "", "file_mapped");
     apply_limit(memory, first_number(folder / "memory.max"), in_use);
     apply_limit(memory, first_number(folder / "memory.high"), in_use);
   }
   for (const auto& folder : cgroup_folders(root, "memory")) {
     apply_limit(memory, first_number(folder / "memory.limit_in_bytes"),
-                unreclaimable(folder / "memory.usage_in_bytes", "total_"));
+                unreclaimable(folder / "memory.usage_in_bytes", "total_", "mapped_file"));
   }
   return memory;
 }

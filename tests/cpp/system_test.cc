@@ -39,6 +39,20 @@ TEST_F(Memory, IsTheTightestAncestorsLessWhatCannotBeReclaimed) {
   EXPECT_EQ(found(), std::pair(3000UL, 2000UL));
 }
 
+TEST_F(Memory, CountsActivePageCacheAsFreeUnlessItIsMapped) {
+  root_.write("proc/self/cgroup", "0::/\n");
+  root_.write("sys/fs/cgroup/memory.max", "6400\n");
+  root_.write("sys/fs/cgroup/memory.current", "6200\n");
+  root_.write("sys/fs/cgroup/memory.stat", "file_mapped 50\ninactive_file 400\nactive_file 5600\n");
+  EXPECT_EQ(found(), std::pair(6400UL, 6150UL));
+
+  root_.write("proc/self/cgroup", "4:memory:/\n");
+  root_.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "4000\n");
+  root_.write("sys/fs/cgroup/memory/memory.usage_in_bytes", "3000\n");
+  root_.write("sys/fs/cgroup/memory/memory.stat", "total_mapped_file 70\ntotal_active_file 2000\n");
+  EXPECT_EQ(found(), std::pair(4000UL, 2930UL));
+}
+
 TEST_F(Memory, ReadsVersionOneInsideAContainer) {
   root_.write("proc/self/cgroup", "4:memory:/docker/unseen\n0::/\n");
   root_.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "4000\n");
