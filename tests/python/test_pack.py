@@ -381,7 +381,8 @@ def workplace(tmp_path, monkeypatch):
 
 
 def pack_command(*flags):
-    return cli_support.overspill("pack", "model", "--calibrate=text.jsonl", "--out=out", *flags)
+    flags = cli_support.over(["--calibrate=text.jsonl", "--out=out"], flags)
+    return cli_support.overspill("pack", "model", *flags)
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])

@@ -84,11 +84,11 @@ def _check_nothing_is_left(row: Values, messages: list[Message], taken: set[str]
                 f'"{name}" is no part of its prompt, and the answer may depend on it. Remove or '
                 "rename that field, or add it to the question: --prompt-field can be repeated."
             )
-    name = row.first_filled(name for name in _ANSWERS if name not in taken)
-    if name and messages and messages[-1]["role"] != "assistant":
+    reply = row.first_filled(name for name in _ANSWERS if name not in taken)
+    if reply and messages and messages[-1]["role"] != "assistant":
         raise row.error(
-            f'its messages end without an answer, and "{name}" may be that. If so, name the two '
-            "fields with --prompt-field and --answer-field. Otherwise remove it."
+            f'its messages end without an answer, and "{reply}" may be that. If so, name the '
+            "two fields with --prompt-field and --answer-field. Otherwise remove it."
         )
 
 
