@@ -21,6 +21,17 @@ def lively(kind=hf.LlamaConfig, **settings):
     return hf.AutoModelForCausalLM.from_config(config)
 
 
+def stretched(kind, **rope):
+    """Its frequencies change between the second prompt and the third."""
+    rope |= {"rope_type": kind, "rope_theta": 1e4}
+    return lively(rope_parameters=rope, max_position_embeddings=48 if kind == "dynamic" else 256)
+
+
+FACTORS = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+FACTORS["original_max_position_embeddings"] = 48
+HYBRID = {"layer_types": ["conv", "full_attention"]}
+
+
 def generate(*flags, model="model", typed=None):
     return overspill("generate", model, "--device=cpu", "--max-new-tokens=8", *flags, typed=typed)
 

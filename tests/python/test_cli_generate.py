@@ -6,12 +6,13 @@ import signal
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
 import transformers as hf
 
 from cli_support import flags_of, load, result_of, save_chat_model, turns
 from generate_support import (
+    FACTORS,
+    HYBRID,
     STOP,
     TOKENIZER,
     change,
@@ -21,6 +22,7 @@ from generate_support import (
     lively,
     plain_chat,
     plain_reply,
+    stretched,
 )
 from overspill._cli.generate.progress import Progress
 from overspill._cli.generate.screen import Screen
@@ -56,14 +58,6 @@ def test_without_a_template_it_streams_the_continuation():
     assert "the prompt is empty" in generate("--prompt=").stderr
 
 
-def save_foreign_draft():
-    words = tokenizers.ByteLevelBPETokenizer()
-    words.train_from_iterator(["other letters"] * 2, special_tokens=["<end>"], show_progress=False)
-    backend = tokenizers.Tokenizer.from_str(words.to_str())
-    hf.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained("foreign")
-    lively(num_hidden_layers=1, vocab_size=backend.get_vocab_size()).save_pretrained("foreign")
-
-
 @pytest.mark.parametrize(
     ("flags", "settings"),
     [
@@ -71,7 +65,6 @@ def save_foreign_draft():
         (["--top-p=0.9"], {"top_p": 0.9}),
         (["--temperature=2"], {"temperature": 2.0}),
         (["--temperature=1", "--draft=draft"], {"temperature": 1.0}),
-        (["--temperature=1", "--draft=foreign"], {"temperature": 1.0}),
     ],
     ids=str,
 )
@@ -79,14 +72,8 @@ def test_sampling_follows_the_seed_and_the_models_own_settings(flags, settings):
     own = {"do_sample": True, "temperature": 0.4, "top_k": 9, "repetition_penalty": 1.3}
     change("model/generation_config.json", **own)
     save_chat_model("draft", lively(num_hidden_layers=1))
-    save_foreign_draft()
     if "--draft=draft" in flags:
         settings = settings | {"assistant_model": load("draft")}
-    if "--draft=foreign" in flags:
-        foreign = hf.AutoTokenizer.from_pretrained("foreign")
-        foreign.get_vocab = dict(sorted(foreign.get_vocab().items())).copy
-        words = {"tokenizer": TOKENIZER, "assistant_tokenizer": foreign}
-        settings = settings | words | {"assistant_model": load("foreign")}
     model = load("model")
     torch.manual_seed(5)
     expected = plain_chat(model, do_sample=True, **settings)
@@ -128,17 +115,6 @@ def test_a_reply_ends_at_the_templates_end_token():
     model.lm_head.weight.data[[STOP, third]] = model.lm_head.weight.data[[third, STOP]]
     model.save_pretrained("model")
     assert result_of(generate("--prompt=a", "--json"))["token_ids"][2:] == [STOP]
-
-
-def stretched(kind, **rope):
-    """Its frequencies change between the second prompt and the third."""
-    rope |= {"rope_type": kind, "rope_theta": 1e4}
-    return lively(rope_parameters=rope, max_position_embeddings=48 if kind == "dynamic" else 256)
-
-
-FACTORS = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
-FACTORS["original_max_position_embeddings"] = 48
-HYBRID = {"layer_types": ["conv", "full_attention"]}
 
 
 @pytest.mark.parametrize(
@@ -214,23 +190,6 @@ def test_the_context_is_never_exceeded():
     assert result_of(run)["token_ids"][8:] == plain_reply(load("model"), turns("yes"))
 
 
-def test_a_draft_shares_the_budget_and_may_have_another_tokenizer():
-    save_foreign_draft()
-    result = result_of(generate("--prompt=a", "--draft=foreign", "--ram=8MiB", "--json"))
-    assert result["token_ids"] == plain_reply(load("model"), turns("a"))
-    assert result["report"]["budget_bytes"]["ram"] == 6 * 2**20
-
-
-@pytest.mark.parametrize("names", [("model", "wider"), ("wider", "model")], ids=str)
-def test_a_draft_may_pad_its_tables_differently(names, device):
-    save_chat_model("wider", lively(num_hidden_layers=1, vocab_size=2 * len(TOKENIZER)))
-    model, draft = names
-    change(f"{model}/generation_config.json", do_sample=True, top_k=1)
-    flags = [f"--draft={draft}", f"--device={device}"]
-    expected = plain_chat(load(model))
-    assert chat(*flags, model=model) == chat(*flags, "--temperature=1", model=model) == expected
-
-
 def test_a_terminal_is_shown_escape_codes_as_text(capsys):
     ours, theirs = os.openpty()
     with open(ours, "rb", buffering=0) as seen, open(theirs, "w") as terminal:
@@ -247,6 +206,7 @@ def test_a_terminal_is_shown_escape_codes_as_text(capsys):
         ("generation", {"top_k": "x", "do_sample": True}, "top_k"),
         ("generation", {"eos_token_id": ["x"]}, "eos_token_id"),
         ("generation", {"stop_strings": [3]}, "stop_strings"),
+        ("generation", {"prefill_chunk_size": -1}, "prefill_chunk_size"),
         ("generation", {"bad_words_ids": [[10**6]]}, "cannot generate this way"),
         ("generation", {"sequence_bias": 3}, "cannot generate this way"),
         ("tokenizer", {"model_max_length": "x"}, "cannot load the tokenizer"),
@@ -257,6 +217,21 @@ def test_a_terminal_is_shown_escape_codes_as_text(capsys):
 def test_damaged_settings_are_refused(name, damage, message):
     path = Path(f"model/{name}_config.json")
     path.write_text(damage) if isinstance(damage, str) else change(path, **damage)
+    run = generate("--prompt=a")
+    assert run.exit_code == 2
+    assert message in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ({"rope_parameters": {"rope_type": "yarn", "factor": "x"}}, "a positive factor"),
+        ({"sliding_window": "x"}, "sliding_window"),
+    ],
+    ids=["factor", "window"],
+)
+def test_a_damaged_config_is_refused(damage, message):
+    change("model/config.json", **damage)
     run = generate("--prompt=a")
     assert run.exit_code == 2
     assert message in run.stderr

@@ -11,13 +11,15 @@ from .._native import FormatError
 
 _FILE = "generation_config.json"
 _WHOLE_NUMBERS = """top_k min_length min_new_tokens no_repeat_ngram_size bos_token_id pad_token_id
-    encoder_no_repeat_ngram_size forced_bos_token_id prefill_chunk_size prompt_lookup_num_tokens"""
+    encoder_no_repeat_ngram_size forced_bos_token_id"""
+_COUNTS = "prefill_chunk_size prompt_lookup_num_tokens assistant_early_exit"
 _NUMBERS = """temperature top_p min_p typical_p epsilon_cutoff eta_cutoff repetition_penalty
     encoder_repetition_penalty guidance_scale max_time"""
 _TOKENS = """eos_token_id forced_eos_token_id decoder_start_token_id suppress_tokens
     begin_suppress_tokens"""
 _KINDS: list[tuple[str, str, Callable[[Any], bool]]] = [
     (_WHOLE_NUMBERS, "a whole number", lambda value: _is_whole(value)),
+    (_COUNTS, "1 or more", lambda value: _is_whole(value) and value > 0),
     (_NUMBERS, "a number", lambda value: isinstance(value, int | float)),
     (_TOKENS, "a token's number, or a list of them", lambda v: all(map(_is_whole, as_list(v)))),
     ("stop_strings", "text", lambda v: all(each and isinstance(each, str) for each in as_list(v))),

@@ -14,6 +14,7 @@ these do, and anything that is not listed computes its prompt again:
 from typing import Any
 
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.generation import GenerateDecoderOnlyOutput
 
 from .prefix import shared_length
 from .rope import frequencies_at
@@ -30,6 +31,16 @@ ARCHITECTURES = frozenset(
 ADAPTERS = frozenset(
     {"ADALORA", "IA3", "LN_TUNING", "LOHA", "LOKR", "LORA", "OFT", "TRAINABLE_TOKENS", "VERA"}
 )
+# Of `generate`, and in what it returns. transformers is renaming it.
+CACHE_ARGUMENT = (
+    "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
+)
+
+
+def holds_keys_and_values(cache: Any) -> bool:
+    """And nothing else, such as a recurrent state."""
+    kinds = DynamicLayer, DynamicSlidingWindowLayer
+    return type(cache) is DynamicCache and all(type(each) in kinds for each in cache.layers)
 
 
 def adapts_each_token_alone(model: Any) -> bool:
@@ -63,18 +74,11 @@ class KeptCache:
     def keep(self, outputs: Any, prompt: list[int]) -> None:
         """`outputs` is the dictionary that `generate` returned for `prompt`."""
         self._arguments = {}
-        name = "cache" if "cache" in outputs else "past_key_values"  # transformers is renaming it.
-        cache = outputs.get(name)
-        if (
-            self._is_allowed
-            and type(cache) is DynamicCache
-            and all(
-                type(each) in (DynamicLayer, DynamicSlidingWindowLayer) for each in cache.layers
-            )
-        ):
+        cache = outputs.get(CACHE_ARGUMENT)
+        if self._is_allowed and holds_keys_and_values(cache):
             self._tokens = outputs.sequences[0, : cache.get_seq_length()].tolist()
             if self._has_frequencies_of(prompt):
-                self._arguments = {name: cache}
+                self._arguments = {CACHE_ARGUMENT: cache}
 
     def take(self, prompt: list[int]) -> dict[str, Any]:
         """Arguments for `generate` that spare it the start of `prompt` that it has seen before.

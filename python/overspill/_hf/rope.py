@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from .._native import FormatError
+
 _FIXED = frozenset({"default", "linear", "llama3", "proportional", "yarn"})
 
 
@@ -25,7 +27,13 @@ def stretched_context(config: Any) -> int:
     for rope in _ropes(config):
         if rope["rope_type"] in ("dynamic", "yarn"):
             trained = rope.get("original_max_position_embeddings") or config.max_position_embeddings
-            lengths.append(int(trained * (rope.get("factor") or 1)))
+            factor = rope.get("factor") or 1
+            if not all(isinstance(n, int | float) and 0 < n < 2**32 for n in (trained, factor)):
+                raise FormatError(
+                    "the RoPE in the model's config.json must have a positive factor and length, "
+                    f"and has {factor!r:.30} and {trained!r:.30}"
+                )
+            lengths.append(int(trained * factor))
     return max(lengths)
 
 

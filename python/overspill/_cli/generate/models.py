@@ -5,8 +5,7 @@ import functools
 from typing import Any, NamedTuple
 
 from ... import _interop as interop
-from ..._hf.drafts import draft_arguments
-from ..._hf.kept_cache import adapts_each_token_alone
+from ..._hf.drafts import draft_arguments, obstacle_to_guessing
 from ..._hf.replies import ReplyFormat
 from ..._hf.rope import stretched_context
 from ..._native import BudgetError, Error, parse_bytes
@@ -20,6 +19,7 @@ _DRAFT_SHARE = 0.25  # Of each budget that is given.
 
 class Models(NamedTuple):
     main: Any
+    draft: Any | None
     assistance: dict[str, Any]  # The arguments that make `generate` use a draft.
 
 
@@ -48,8 +48,7 @@ class Sources:
                 base = self.main.load(self._dtype, self.device, sparse=self._sparse)
                 if self.main.template is not None or self.main.adapter is not None:
                     self.main.stop_at_end_of_answer(base)
-                model = self.main.adapt(base).eval()
-                return Models(model, self._assistance(model))
+                return self._with_draft(self.main.adapt(base).eval())
         except BudgetError as error:
             if self._draft is None:
                 raise
@@ -63,15 +62,22 @@ class Sources:
         limits = [_context(each) for each in (self.main, self._draft) if each]
         return min((limit for limit in limits if limit is not None), default=None)
 
-    def _assistance(self, model: Any) -> dict[str, Any]:
+    def _with_draft(self, model: Any) -> Models:
         if self._draft is None:
-            return {}
-        if adapts_each_token_alone(model):
-            draft = self._draft.adapt(self._draft.load(self._dtype, self.device)).eval()
-            if adapts_each_token_alone(draft):
-                return draft_arguments(model, self.main.tokenizer, draft, self._draft.tokenizer)
-        say("The draft is not used: this kind of adapter cannot check several tokens in a pass.")
-        return {}
+            return Models(model, None, {})
+        if obstacle := obstacle_to_guessing(model):
+            return _without_draft(model, f"the model's {obstacle}")
+        draft = self._draft.adapt(self._draft.load(self._dtype, self.device)).eval()
+        if obstacle := obstacle_to_guessing(draft):
+            return _without_draft(model, f"its {obstacle}")
+        if assistance := draft_arguments(model, self.main.tokenizer, draft, self._draft.tokenizer):
+            return Models(model, draft, assistance)
+        return _without_draft(model, "with an encoder, it needs the model's own tokenizer")
+
+
+def _without_draft(model: Any, reason: str) -> Models:
+    say(f"The draft is not used: {reason}.")
+    return Models(model, None, {})
 
 
 def _context(source: LanguageModel) -> int | None:

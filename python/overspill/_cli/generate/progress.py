@@ -30,9 +30,10 @@ class Pace:
 
 
 class Progress(transformers.StoppingCriteria):
-    """A stopping criterion for `generate`, and its streamer, which is how it learns the prompt.
+    """The streamer of `generate`, and a stopping criterion for it.
 
-    It tries every token for an end. `generate` tries only the last of those that a draft guessed.
+    Only the streamer learns tokens, because a criterion may also be shown guesses that are then
+    rejected. Both try every token for an end, where `generate` tries only the last of a pass.
     """
 
     def __init__(self, model: Any, stop_strings: Any, on_token: Callable[[int], None]) -> None:
@@ -43,7 +44,7 @@ class Progress(transformers.StoppingCriteria):
         self._stop_strings = stop_strings
         self._on_token = on_token
         self._is_interrupted = False
-        self._seen: int | None = None
+        self._prompt: list[int] | None = None
         self._passes = 0
         self.start = self._after_first = self.now()
 
@@ -52,29 +53,40 @@ class Progress(transformers.StoppingCriteria):
         return Pace(len(self.tokens), time.perf_counter(), moved["disk_read"], moved["to_device"])
 
     def put(self, tokens: torch.Tensor) -> None:
-        if self._seen is None:
-            self._seen = tokens.shape[-1]
-
-    def end(self) -> None:
-        pass
-
-    def __call__(self, input_ids: torch.Tensor, *_: Any, **__: Any) -> Any:
-        assert self._seen is not None
-        for token in input_ids[0, self._seen :].tolist():
+        """Is given the prompt, and then the tokens of each pass."""
+        if self._prompt is None:
+            self._prompt = tokens.flatten().tolist()
+            return
+        for token in tokens.flatten().tolist():
             if self.is_finished:
                 break
-            self._seen += 1
             self.tokens.append(token)
-            self.is_finished = token in self._stop_tokens or bool(
-                self._stop_strings and self._stop_strings(input_ids[:, : self._seen], None)
-            )
+            self.is_finished = self._ends(self.tokens)
             self._on_token(token)
         self._passes += 1
         if self._passes == 1:
             self._after_first = self.now()
         else:
             self.start = self._after_first
-        return torch.full((1,), self.is_finished or self._is_interrupted, device=input_ids.device)
+
+    def end(self) -> None:
+        pass
+
+    def __call__(self, input_ids: torch.Tensor, *_: Any, **__: Any) -> Any:
+        assert self._prompt is not None
+        reply = input_ids[0, len(self._prompt) :].tolist()
+        untried = range(len(self.tokens), len(reply))
+        stops = self.is_finished or any(self._ends(reply[: at + 1]) for at in untried)
+        return torch.full((1,), stops or self._is_interrupted, device=input_ids.device)
+
+    def _ends(self, reply: list[int]) -> bool:
+        if reply[-1] in self._stop_tokens:
+            return True
+        if not self._stop_strings:
+            return False
+        assert self._prompt is not None
+        # As in transformers, a string may begin in the prompt.
+        return bool(self._stop_strings(torch.tensor([self._prompt + reply]), None))
 
     @contextlib.contextmanager
     def stopping_at_ctrl_c(self) -> Iterator[None]:

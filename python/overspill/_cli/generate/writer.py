@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import transformers
 
+from ..._hf.drafts import NO_GUESSES, has_steady_frequencies, obstacle_to_guessing
 from ..._hf.kept_cache import KeptCache
 from ..._hf.replies import Reply, ReplyStream
 from ..._model_files.checkpoint import first_line
@@ -38,7 +39,8 @@ class Writer:
     ) -> None:
         self.pace = Pace()
         self._sources = sources
-        self._model, self._assistance = models
+        self._model, draft, self._assistance = models
+        self._can_check_guesses = obstacle_to_guessing(self._model) is None
         self._settings = settings
         self._screen = screen
         own = self._model.generation_config
@@ -46,7 +48,6 @@ class Writer:
         self._stop_strings = own.stop_strings and transformers.StopStringCriteria(
             sources.main.tokenizer, own.stop_strings
         )
-        draft = self._assistance.get("assistant_model")
         for model in [self._model] if draft is None else [self._model, draft]:
             vars(model.generation_config).update(_FIXED)
         self._kept = KeptCache(self._model, draft)
@@ -80,6 +81,13 @@ class Writer:
             say(f"The reply was stopped by {limit} after {most:,} tokens{early}.")
         return reply
 
+    def _guessing(self, start: int, most: int) -> dict[str, Any]:
+        if self._can_check_guesses and has_steady_frequencies(self._model, start, start + most):
+            return self._assistance
+        if self._assistance:
+            say("The draft is not used for this reply, in which the model's RoPE may rescale.")
+        return NO_GUESSES
+
     def _generate(self, prompt: list[int], most: int, progress: Progress) -> Any:
         tokens = torch.tensor([prompt], device=self._model.device)
         try:
@@ -91,7 +99,7 @@ class Writer:
                 streamer=progress,
                 stopping_criteria=transformers.StoppingCriteriaList([progress]),
                 return_dict_in_generate=True,
-                **self._assistance,
+                **self._guessing(len(prompt), most),
                 **self._sampling,
                 **self._kept.take(prompt),
             )
