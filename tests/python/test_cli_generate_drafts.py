@@ -19,7 +19,7 @@ from generate_support import (
     plain_reply,
     stretched,
 )
-from overspill._hf.drafts import RECURRENT_ARCHITECTURES
+from overspill._hf.drafts import RECURRENT_ARCHITECTURES, obstacle_to_guessing
 from overspill._hf.foreign_draft import ForeignDraft
 
 UNTIED = {"tie_word_embeddings": False}
@@ -100,6 +100,12 @@ def test_guesses_change_no_token_where_rope_rescales(make):
     assert result_of(run)["token_ids"] == expected
     assert "not used for this reply" in run.stderr
     assert "not used" not in generate("--prompt=a", "--draft=model").stderr
+
+
+def test_a_cache_of_the_models_own_design_only_rules_out_guesses():
+    model = lively()
+    model.config = hf.BltConfig()
+    assert "kind of cache" in obstacle_to_guessing(model)
 
 
 def test_a_draft_changes_no_token_under_guidance():

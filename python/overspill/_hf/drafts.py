@@ -28,9 +28,9 @@ def obstacle_to_guessing(model: Any) -> str | None:
     if (
         getattr(model, "_is_stateful", False)
         or not model._supports_default_dynamic_cache()
-        or (config.model_type not in RECURRENT_ARCHITECTURES and _is_recurrent(config))
+        or (config.model_type not in RECURRENT_ARCHITECTURES and _may_be_recurrent(config))
     ):
-        return "recurrent state cannot take back a wrong guess"
+        return "kind of cache cannot take back a wrong guess"
     return None
 
 
@@ -60,13 +60,14 @@ def draft_arguments(model: Any, tokenizer: Any, draft: Any, draft_tokenizer: Any
     return {"assistant_model": draft}
 
 
-def _is_recurrent(config: Any) -> bool:
+def _may_be_recurrent(config: Any) -> bool:
     try:
         layers = DynamicCache(config=config).layers
-    except (TypeError, ValueError, KeyError) as error:
+    except (AttributeError, KeyError):
+        return True  # The model makes a cache of its own design.
+    except (TypeError, ValueError) as error:
         raise FormatError(
-            "the model's config.json has a damaged sliding_window or layer_types: "
-            + first_line(error)
+            f"the model's config.json has a damaged sliding_window: {first_line(error)}"
         ) from error
     return any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers)
 
