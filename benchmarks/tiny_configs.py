@@ -33,11 +33,12 @@ SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 _JOINTS = "out_hidden_size text_hidden_size projection_dim output_dim hidden_dim codebook_dim"
 WITH_ENCODERS = SMALL | dict.fromkeys(_JOINTS.split(), 64) | {"depth": 1}
 # Rotary positions with several axes are cut into sections that add up to a head of the usual size.
-WITH_WHOLE_HEADS = (
-    {name: 128 if size == 64 else size for name, size in WITH_ENCODERS.items()}
+WITH_WHOLE_HEADS = [
+    {name: width if size == 64 else size for name, size in WITH_ENCODERS.items()}
     | dict.fromkeys(["num_attention_heads", "num_key_value_heads", "num_heads"], 1)
-    | {"head_dim": 128, "qk_rope_head_dim": 64}
-)
+    | {"head_dim": width, "qk_rope_head_dim": 64}
+    for width in (128, 64)
+]
 # Where an architecture's settings must agree in a way that their names do not tell.
 EXCEPTIONS: dict[str, dict[str, Any]] = {
     "dbrx": {

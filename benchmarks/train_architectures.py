@@ -56,7 +56,7 @@ def tiny_model(name: str) -> Any:
     """Of a shape that plain transformers runs on text, if there is one."""
     if name not in MULTIMODAL:
         return build(name, SMALL)
-    for sizes in (WITH_ENCODERS, WITH_WHOLE_HEADS):
+    for sizes in (WITH_ENCODERS, *WITH_WHOLE_HEADS):
         with contextlib.suppress(Exception), torch.no_grad():
             logits_of(model := build(name, sizes))
             return model
@@ -102,7 +102,9 @@ def load_whole(plain: Any, folder: Path, out: str) -> Any:
 def check_full(plain: Any, folder: Path) -> None:
     """Whatever has a gradient in plain PyTorch has changed, and nothing else."""
     trained = dict(load_whole(plain, folder, "full").named_parameters())
+    plain.train(plain.config.model_type == "reformer")  # It has no gradients otherwise.
     torch.nn.functional.cross_entropy(logits_of(plain)[0, :-1], TOKENS[0, 1:]).backward()
+    plain.eval()
     for name, before in plain.named_parameters():
         is_same = torch.equal(before, trained[name])
         if before.grad is None:

@@ -79,7 +79,7 @@ def check_loadable(adapted: Any) -> None:
 
     own = {name: p.detach() for name, p in adapted.named_parameters() if p.requires_grad}
     saved = peft.get_peft_model_state_dict(adapted, dict(own), save_embedding_layers=False)
-    result = peft.set_peft_model_state_dict(adapted, saved)
+    result: Any = peft.set_peft_model_state_dict(adapted, saved)
     if lost := own.keys() & result.missing_keys:
         layers = {_layer_of(name) for name in lost}
         others = ",".join(sorted({_layer_of(name) for name in own if ".lora_" in name} - layers))
