@@ -414,6 +414,7 @@ def test_weights_are_held_until_they_can_be_written(monkeypatch, step, flags, ob
         run = train(*flags)
     assert run.exit_code == (0 if step == 5 else 130), run.stderr or run.exception
     assert "It needs up to" in run.stderr
+    assert Path("out/checkpoints").exists() == (step < 5)
     assert "/5  loss" not in train(*flags, "--resume").stderr.partition("step 3/5")[0]
     ours, theirs = (next(Path(folder).glob("*.safetensors")) for folder in ("out", "whole"))
     assert ours.read_bytes() == theirs.read_bytes()

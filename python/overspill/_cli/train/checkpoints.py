@@ -78,7 +78,9 @@ class Checkpoints:
         with contextlib.suppress(Error, OSError):
             if manifest.read(self._path(record)).optimizer is None:
                 self._remove_all_but([p for p in self.complete() if p != self._path(record)])
-                self.folder.rmdir()
+        with contextlib.suppress(OSError):  # A save that failed leaves its folders.
+            self._remove_all_but(self.complete())
+            self.folder.rmdir()
 
     @roles.on_first
     def check_room(self, job: Job, progress: Progress) -> None:
