@@ -25,7 +25,7 @@ from ._ranks.ddp import refuse_ddp
 from ._ranks.devices import device_of_rank
 from ._ranks.sharding import Sharding
 from ._runtime import Runtime, find_record
-from ._save_pretrained import save_within_budgets
+from ._save_pretrained import shape_saves
 from ._warnings import warn_of_other_optimizers
 from ._weight import Weight
 
@@ -119,7 +119,7 @@ def _finish(module: nn.Module, runtime: Runtime, options: _native.EngineOptions)
     offloads_activations = options.activations != _native.Offloading.NEVER
     enclose_model(module, ForwardPass(runtime, offloads_activations))
     _move_the_rest(module, device)
-    save_within_budgets(module)
+    shape_saves(module)
     warn_of_other_optimizers()
     refuse_ddp()
     if device.type == "cuda":

@@ -196,6 +196,11 @@ def adapters():
     overspill.save("adapted", sharded)
     assert Path("adapted/checkpoint.overspill").stat().st_size < 100_000
     overspill.resume("adapted", sharded)
+    for name, place in (("outside", contextlib.nullcontext), ("inside", overspill.gathered)):
+        with place():
+            sharded.save_pretrained(name, save_embedding_layers=True)
+        expected = peft.get_peft_model_state_dict(plain, save_embedding_layers=True)
+        torch.testing.assert_close(peft.load_peft_weights(name, str(DEVICE)), expected)
 
 
 def first_ranks_weights():

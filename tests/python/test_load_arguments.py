@@ -299,3 +299,40 @@ def test_an_unknown_value_is_named(folder):
 def test_an_argument_can_mend_a_config(folder):
     edit(folder / "config.json", attention_dropout=2.0)
     assert_loads_alike(folder, attention_dropout=0.0)
+
+
+def tiny_encoder(kind, **settings):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    return kind(num_hidden_layers=1, **sizes | settings)
+
+
+def without_a_pooler():
+    config = tiny_encoder(transformers.BertConfig, vocab_size=9)
+    return transformers.BertModel(config, add_pooling_layer=False), {}
+
+
+def without_a_mask_embedding():
+    config = tiny_encoder(transformers.Wav2Vec2Config, conv_dim=[4] * 7)
+    model = transformers.Wav2Vec2ForCTC(config)
+    del model.wav2vec2.masked_spec_embed
+    return model, {}
+
+
+def given_cross_attention():
+    config = transformers.GPT2Config(vocab_size=9, n_embd=16, n_layer=1, n_head=2)
+    return transformers.GPT2LMHeadModel(config), {"add_cross_attention": True}
+
+
+@pytest.mark.parametrize(
+    "case", [without_a_pooler, without_a_mask_embedding, given_cross_attention]
+)
+def test_weights_that_a_sound_checkpoint_lacks_are_made(tmp_path, case):
+    original, settings = case()
+    original.save_pretrained(tmp_path)
+    settings |= {"output_loading_info": True}
+    plain, expected = type(original).from_pretrained(tmp_path, **settings)
+    model, info = overspill.load(tmp_path, device="cpu", **settings)
+    assert info["missing_keys"] == expected["missing_keys"] != set()
+    state = model.state_dict()
+    assert state.keys() == plain.state_dict().keys()
+    assert all(torch.equal(state[name], value) for name, value in original.state_dict().items())

@@ -5,6 +5,7 @@ import shutil
 import sys
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import transformers
@@ -78,6 +79,56 @@ def test_the_trainers_save_takes_in_what_it_writes_beside_the_model(tmp_path):
     with mock.patch("torch.save", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         save_as(22, model, trainer.save_model)
     assert marks_in(out) == {21}
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def with_lora(model):
+    alpha = model.config.mark
+    return peft.get_peft_model(model, peft.LoraConfig(lora_alpha=alpha, init_lora_weights=False))
+
+
+def offload(model):
+    return overspill.offload(model, device="cpu")
+
+
+class Subclass(transformers.LlamaForCausalLM):
+    def save_pretrained(self, save_directory, **kwargs):
+        super().save_pretrained(save_directory, **kwargs)
+
+
+SAVERS = {
+    "an adapter on it": lambda model: with_lora(offload(model)),
+    "an adapter in it": lambda model: offload(with_lora(model)),
+    "merged": lambda model: offload(with_lora(model)).merge_and_unload(),
+    "a part": lambda model: offload(model).model,
+    "in a wrapper": lambda model: offload(torch.nn.Sequential(model))[0],
+    "compiled": lambda model: offload(torch.compile(model, backend="eager")),
+    "a subclass": lambda model: offload(Subclass(model.config)),
+}
+
+
+@pytest.mark.parametrize("kind", SAVERS)
+def test_a_kill_in_the_save_of_a_part_or_a_wrapper(tmp_path, kind):
+    def saver(mark):
+        model = llama(layers=1)
+        model.config.mark = mark
+        return SAVERS[kind](model)
+
+    first, second, out = saver(21), saver(22), tmp_path / "out"
+    out.mkdir()
+    (out / "README.md").write_text("My own words")
+    first.save_pretrained(save_directory=out)
+    old = files_in(out)
+    with torch.no_grad():
+        for parameter in second.parameters():
+            parameter.add_(1)
+    copies = copies_at_each_file_operation(out, lambda: second.save_pretrained(out))
+    new = files_in(out)
+    assert sum(old[name] != new[name] for name in old) >= 2 and b"My own" in new["README.md"]
+    assert copies and all(files_in(folder) in (old, new) for folder in copies)
 
 
 def test_a_process_that_writes_nothing_and_another_variant_leave_the_save(tmp_path):

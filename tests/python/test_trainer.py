@@ -162,6 +162,8 @@ def test_the_last_complete_checkpoint_is_resumed(tight, tmp_path, lora):
     for name in ("trainer_state.json", "checkpoint.overspill"):
         (out / "checkpoint-4" / name).unlink()
     resumed = saving_trainer(out, tight, lora=lora)
+    with pytest.raises(ValueError, match="not a complete checkpoint"):
+        resumed.train(str(out / "checkpoint-4"))
     resumed.train(resume_from_checkpoint=True)
     assert resumed.state.log_history[0] == whole.state.log_history[0]
     assert logged(resumed) == logged(whole)
@@ -188,7 +190,26 @@ def test_a_checkpoint_with_optimizer_pt_still_resumes(tight, tmp_path):
     assert_identical_weights(resumed.model, whole.model)
 
 
-def test_a_checkpoint_survives_a_failure_to_replace_it(device, tmp_path, monkeypatch):
+def test_the_best_weights_of_an_adapter_that_load_applied(tmp_path):
+    peft = pytest.importorskip("peft")
+    llama(layers=1).save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    peft.get_peft_model(base, peft.LoraConfig(r=2)).save_pretrained(tmp_path / "adapter")
+    model = overspill.load(tmp_path / "adapter", device="cpu")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("lora" in name)
+    settings = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1}
+    settings |= {"load_best_model_at_end": True, "greater_is_better": True}
+    args = arguments(tmp_path / "out", "cpu", **settings)
+    trainer = overspill.Trainer(model, args, train_dataset=ROWS[:4], eval_dataset=ROWS[:4])
+    trainer.train()
+    assert trainer.state.best_global_step == 1
+    best = transformers.AutoModelForCausalLM.from_pretrained(trainer.state.best_model_checkpoint)
+    assert_identical_weights(model, best)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_checkpoint_survives_a_failure_to_replace_it(device, tmp_path, monkeypatch, by_name):
     out = tmp_path / "out"
     first = saving_trainer(out, {"device": device}, save_total_limit=1, max_steps=2)
     first.train()
@@ -200,7 +221,7 @@ def test_a_checkpoint_survives_a_failure_to_replace_it(device, tmp_path, monkeyp
     with pytest.raises(overspill.StorageError):
         first._save_checkpoint(first.model, None)
     resumed = saving_trainer(out, {"device": device}, max_steps=2)
-    resumed.train(resume_from_checkpoint=True)
+    resumed.train(resume_from_checkpoint=str(out / "checkpoint-2") if by_name else True)
     assert_identical_weights(resumed.model, first.model)
 
     (out / "checkpoint-2" / "checkpoint.overspill").unlink()

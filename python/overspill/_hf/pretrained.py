@@ -17,7 +17,7 @@ from .._model_files.errors import explaining_failure
 from .._model_files.intercept import intercepting
 from .._native import FormatError
 from . import hub_kernels
-from .completeness import check_complete, check_shapes
+from .completeness import check_complete, check_mostly_there, check_shapes
 from .request import Request, request_for
 from .saved_adapter import apply_adapter
 from .tensors import Tensors
@@ -93,10 +93,7 @@ def load_deferred(request: Request, tensors: Tensors, is_checked: bool) -> Loade
         info, offload_index = original(model, tensors.open(paths), paths, settings)
         if is_checked:
             check_shapes(request, info, settings.ignore_mismatched_sizes)
-            # Most of a model must not be made up in memory, only to be refused.
-            untied = info.missing_keys - model.all_tied_weights_keys.keys()
-            if len(untied) > len(model.state_dict()) / 2:
-                check_complete(request, model, untied)
+            check_mostly_there(request, model, info.missing_keys)
         found.append(Loaded(model, info, _postpone(model, *last_steps)))
         return info, offload_index
 

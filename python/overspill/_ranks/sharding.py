@@ -94,7 +94,8 @@ class Sharding:
             "load_state_dict": functools.partial(_load_state_dict, order),
             "save_pretrained": functools.partial(_save_pretrained, order),
         }.items():
-            if hasattr(module, name):
+            # Not one that a wrapper, such as the compiler's, only passes on from its model.
+            if name in vars(module) or hasattr(type(module), name):
                 override(module, name, around)
 
     def _first_ranks_values(self, origin: Origin, device: torch.device) -> torch.Tensor:

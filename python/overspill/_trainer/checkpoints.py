@@ -21,6 +21,7 @@ from .._pickling import OnlyForOurTrainer
 from .._ranks.order import gathered
 from .._ranks.roles import on_first
 from .._ranks.weight import order_of
+from .._save_pretrained import copy_card
 from .._sync import sync, sync_folder
 
 _STATE = "trainer_state.json"  # Written last, so it marks a checkpoint as complete.
@@ -41,6 +42,8 @@ class CheckpointingTrainer(transformers.Trainer):
             if not complete:  # Scripts catch the stock Trainer's ValueError.
                 raise ValueError(f"No valid checkpoint found in output directory ({folder})")
             resume_from_checkpoint = str(complete[-1])
+        elif resume_from_checkpoint:
+            _require_complete(Path(resume_from_checkpoint))
         self._is_training = True
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -71,8 +74,7 @@ class CheckpointingTrainer(transformers.Trainer):
             return
         folder = Path(output_dir or self.args.output_dir or "")
         with drafting(folder) as draft:
-            if (folder / "README.md").is_file():  # PEFT adds to the card that it finds.
-                shutil.copy(folder / "README.md", draft)
+            copy_card(folder, draft)
             super()._save(str(draft), state_dict)
 
     def _save_rng_state(self, output_dir: str) -> None:
@@ -165,6 +167,16 @@ def _put_back_replaced(run: Path) -> None:
         else:
             shutil.rmtree(folder, ignore_errors=True)
             earlier.rename(folder)
+
+
+def _require_complete(folder: Path) -> None:
+    """`get_last_checkpoint` names the newest folder, whether or not its save was finished."""
+    _put_back_replaced(folder.parent)
+    if folder.is_dir() and not _is_complete(folder):
+        raise ValueError(
+            f"{folder} is not a complete checkpoint: it has no whole {_STATE}. To resume from the "
+            "last complete one, pass resume_from_checkpoint=True."
+        )
 
 
 def _is_complete(folder: Path) -> bool:

@@ -5,13 +5,19 @@ from typing import Any
 
 import transformers
 
+from .._hf.saved_adapter import set_adapter_weights
 from .._hf.saved_state import saved_state, weight_files
 from .._ranks.order import gathered
 
 
 class ReloadingTrainer(transformers.Trainer):
     def _load_best_model(self) -> None:
-        if not self._reload(self.model, self.state.best_model_checkpoint or ""):
+        folder = self.state.best_model_checkpoint or ""
+        if vars(self.model).get("_hf_peft_config_loaded"):
+            # The stock code reloads only an adapter that PEFT's own class holds.
+            with gathered():
+                set_adapter_weights(self.model, folder, self.model.active_adapters()[0])
+        elif not self._reload(self.model, folder):
             super()._load_best_model()
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
