@@ -7,6 +7,8 @@ from pathlib import Path
 
 from ._native import Drafting
 
+_ADAPTER = [r"adapter_model\.(safetensors|bin)"]
+
 
 def drafting(
     folder: str | os.PathLike[str], supersedes: Collection[str] = (), variant: str | None = None
@@ -14,8 +16,8 @@ def drafting(
     """An empty folder, whose files enter `folder` all at once if the block ends without an error.
 
     At that moment, files whose whole names match a regular expression in `supersedes` vanish. So
-    do a model's earlier weights, if the draft has weights of that `variant`. Other files stay.
-    Another draft of the same folder waits for this one to end.
+    do a model's earlier weights, if the draft has weights of that `variant`, and likewise an
+    adapter's. Other files stay. Another draft of the same folder waits for this one to end.
     """
     suffix = re.escape(f".{variant}" if variant else "")
     weights = [
@@ -24,7 +26,7 @@ def drafting(
     ]
 
     def find_superseded(draft: Path) -> list[str]:
-        renewed = weights if _matching(draft, weights) else []
+        renewed = [each for kind in (weights, _ADAPTER) if _matching(draft, kind) for each in kind]
         return _matching(Path(folder), [*supersedes, *renewed])
 
     return Drafting(folder, find_superseded)

@@ -131,6 +131,13 @@ def test_a_kill_in_the_save_of_a_part_or_a_wrapper(tmp_path, kind):
     assert copies and all(files_in(folder) in (old, new) for folder in copies)
 
 
+def test_an_adapter_in_the_other_format_does_not_outlast_its_config(tmp_path):
+    model = peft.get_peft_model(offload(llama(layers=1)), peft.LoraConfig())
+    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, safe_serialization=False)
+    assert [path.name for path in tmp_path.glob("adapter_model*")] == ["adapter_model.bin"]
+
+
 def test_a_process_that_writes_nothing_and_another_variant_leave_the_save(tmp_path):
     model = overspill.offload(llama(layers=1), device="cpu")
     save_as(21, model, lambda: model.save_pretrained(tmp_path))

@@ -11,6 +11,8 @@ from .._ranks.order import gathered
 
 
 class ReloadingTrainer(transformers.Trainer):
+    model: Any
+
     def _load_best_model(self) -> None:
         folder = self.state.best_model_checkpoint or ""
         if vars(self.model).get("_hf_peft_config_loaded"):
