@@ -72,6 +72,18 @@ class Override:
 
 def override(owner: object, name: str, around: Callable[..., Any]) -> None:
     vars(owner)[name] = Override(owner, name, around)
+    if isinstance(owner, torch.nn.Module) and "__getstate__" not in vars(owner):
+        override(owner, "__getstate__", _state_without_overrides)
+
+
+def _state_without_overrides(stock: Callable[[], Any]) -> Any:
+    """A shallow copy that kept them would run the original in its place."""
+    state = stock()
+    if not isinstance(state, dict):
+        return state
+    ours = {k for k, v in state.items() if isinstance(v, Override) and v._name == k}
+    beneath = {name: each for name in ours if (each := _beneath_overrides(state[name]))}
+    return {name: value for name, value in state.items() if name not in ours} | beneath
 
 
 def arounds_of(owner: object, name: str) -> Iterator[Callable[..., Any]]:

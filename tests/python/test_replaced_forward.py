@@ -109,6 +109,17 @@ def test_a_replacement_from_before_offloading_is_kept_by_the_model_and_its_copie
     torch.testing.assert_close(language_loss(copy.deepcopy(offloaded), 0), language_loss(plain, 0))
 
 
+def test_a_shallow_copy_runs_its_own_parts_and_its_own_forward(tight):
+    head, losses = torch.nn.Linear(64, 384).to(tight["device"]), []
+    for model in pair(llama(layers=1), tight):
+        twin = copy.copy(model)
+        twin._modules = model._modules | {"lm_head": head}
+        losses.append([language_loss(twin, 0), language_loss(model, 0)])
+        twin.forward = types.MethodType(raw_model, twin)
+        losses[-1].append(language_loss(twin, 0))
+    torch.testing.assert_close(*losses)
+
+
 def test_a_replacement_that_is_called_directly(tight):
     models = pair(llama(layers=3), tight)
     x = torch.randn(2, 3, 64, device=tight["device"])
