@@ -67,6 +67,7 @@ def marked(**marks):
         [marked() | {"weight": 0}, {"messages": turns("c", "good")}],
         [{"prompt": turns("a", "bad", "c"), "completion": turns("", "good")[1:]}],
         [{"prompt": turns("c"), "completion": turns("c", "good")}],
+        [marked() | {"label": 1}],
     ],
 )
 def test_only_the_wanted_answers_are_learned(rows):
@@ -89,6 +90,9 @@ def test_only_the_wanted_answers_are_learned(rows):
         (marked() | {"text": "a"}, "--text-field text, or with --text-field messages"),
         ({"instruction": "a", "context": "x", "output": "b"}, '"context" is no part of its prompt'),
         ({"messages": turns("a"), "response": "b"}, "end without an answer"),
+        (marked() | {"image_path": "a.png"}, "only text"),
+        ({"text": "a", "response": "b"}, "--answer-field response"),
+        ({"prompt": "a", "completion": turns("b", "c")}, "a conversation of its own"),
         (marked(weight=1, train=False), "marks disagree"),
         (marked(weight=0.5), "Use 0 or 1"),
         (marked(train_detail=[{"begin_offset": 1}]), "not supported"),
@@ -142,6 +146,85 @@ def test_each_spelling_of_a_call_gives_the_same_conversation(row):
 def test_nested_values_are_the_same_in_every_format():
     given = [{"n": 2, "at": {"port": "Eld"}}, {"n": 2.5, "at": {"day": 1}, "on": [{"a": True}]}]
     rows = [marked(tool_calls=[{"function": {"name": "f", "arguments": a}}]) for a in given]
+    for path in saved_in_every_format(rows):
+        found = [each.messages[1]["tool_calls"][0]["function"]["arguments"] for each in read(path)]
+        assert json.dumps(found) == json.dumps(given), path
+
+
+SYSTEM = {"role": "system", "content": "s"}
+THOUGHT = {"reasoning_content": "r"}
+REASONED = [*turns("a"), turns("a", "b")[1] | THOUGHT]
+SPANS = {"text": ["b", "the b"], "answer_start": [4, 0]}
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"q": "a ", "r": [SYSTEM, *turns("a", "b")]}, [SYSTEM, *turns("a", "b")]),
+        (
+            {"q": "c", "r": turns("a", "b", "c", "d")},
+            [*turns("a"), turns("a", "b")[1] | {"weight": 0}, *turns("c", "d")],
+        ),
+        ({"q": "a", "r": SPANS}, turns("a", "b")),
+        ({"q": "a", "r": {"text": [], "answer_start": []}}, turns("a", "")),
+        ({"q": "a", "r": json.dumps([CALL]), "tools": json.dumps([TOOL])}, CALLED[:2]),
+        ({"q": "a", "r": json.dumps([CALL])}, turns("a", json.dumps([CALL]))),
+        ({"q": "a", "r": "b", "system_message": "s"}, [SYSTEM, *turns("a", "b")]),
+        ({"q": "a", "r": "b"} | THOUGHT, REASONED),
+        ({"q": "a", "r": "b", "reasoning": "r"}, turns("a", "b")),
+        ({"instruction": "a", "output": "b", "reasoning": "r"}, REASONED),
+        ({"instruction": "a", "output": "b", "reasoning": "off"}, turns("a", "b")),
+        ({"messages": [SYSTEM, *turns("a")], "system_prompt": "s\n"}, [SYSTEM, *turns("a")]),
+        ({"conversations": shared(("human", "a"), ("bing", "b"))}, turns("a", "b")),
+        (
+            {"conversations": shared(("function_call", f"<think>r</think>{json.dumps(CALL)}"))},
+            [CALLED[1] | THOUGHT],
+        ),
+        (
+            {
+                "messages": [
+                    CALLED[1] | {"tool_calls": [{"name": "tide", "input": {"port": "Eld"}}]}
+                ]
+            },
+            [CALLED[1]],
+        ),
+        (
+            {"conversations": shared(("tool", "<tool_response>\n1\n</tool_response>\n" * 2))},
+            [{"role": "tool", "content": "1"}] * 2,
+        ),
+    ],
+)
+def test_the_shapes_of_published_sets(row, expected):
+    for path in saved_in_every_format([row]):
+        (example,) = read(path, FieldSettings(None, ["q"], "r") if "q" in row else USUAL_FIELDS)
+        assert example.messages == expected, path
+
+
+BARE = {"type": {"type": "str"}, "port": {"type": "str"}}
+LISTING = SYSTEM | {"content": f"<tools>{json.dumps([TOOL])}</tools>"}
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"messages": CALLED, "metadata": json.dumps({"tools": [TOOL]})}, TOOL),
+        ({"messages": CALLED, "metadata": "{"}, None),
+        ({"messages": [LISTING, *CALLED], "tools": [TOOL]}, None),
+        (
+            {"messages": CALLED, "tools": [TOOL | {"parameters": BARE}]},
+            TOOL | {"parameters": {"type": "object", "properties": BARE}},
+        ),
+    ],
+)
+def test_tools_are_listed_once_and_with_their_parameters(row, expected):
+    for path in saved_in_every_format([row]):
+        assert read(path)[0].tools == (expected and [{"type": "function", "function": expected}])
+
+
+def test_a_required_argument_that_is_null_stays_in_every_format():
+    given = [{"port": None, "day": 1}, {"port": "Eld", "day": 2, "hour": 3}]
+    tools = [TOOL | {"parameters": {"type": "object", "required": ["port", "day"]}}]
+    rows = [marked(tool_calls=[CALL | {"arguments": a}]) | {"tools": tools} for a in given]
     for path in saved_in_every_format(rows):
         found = [each.messages[1]["tool_calls"][0]["function"]["arguments"] for each in read(path)]
         assert json.dumps(found) == json.dumps(given), path

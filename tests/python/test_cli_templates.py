@@ -1,5 +1,6 @@
 """The rule of docs/data.md, over every chat template that TRL installs."""
 
+import contextlib
 import functools
 import importlib.util
 import json
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 import transformers
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from cli_support import learned, turns
 from overspill import FormatError
@@ -106,6 +108,24 @@ def prompts_in_use(tokenizer, history, tools, variables):
             )
         except Exception:
             continue
+    # As servers render it, and transformers did until it began to drop a null content.
+    with contextlib.suppress(Exception):
+        (text,), _ = render_jinja_template(
+            [json.loads(nulled)],
+            tools,
+            chat_template=tokenizer.chat_template,
+            add_generation_prompt=True,
+            **tokenizer.special_tokens_map | (variables or {}),
+        )
+        yield tokenizer.encode(text)
+
+
+def rendered(tokenizer, messages, tools, variables):
+    """Empty if transformers does not take the messages as they are spelled."""
+    try:
+        return tokenizer.apply_chat_template(messages, tools, tokenize=False, **variables or {})
+    except Exception:
+        return ""
 
 
 @functools.cache
@@ -132,7 +152,15 @@ def kinds_taken(path):
             assert all(each in seen for each in given), (kind, seen)
             assert sorted(WORD.findall(text)) == sorted(WORD.findall(str(messages[index]))), text
             assert [token in stops for token in written].index(True) == len(written) - 1, text
-            assert tokenizer.decode(written[-1:]) in family(ENDS, path), (kind, text)
+            ends, stop = family(ENDS, path), tokenizer.decode(written[-1:])
+            whole = rendered(tokenizer, messages[: index + 1], tools, variables)
+            # Some of a family's templates end a call as they do any other answer.
+            is_call = "tool_calls" in messages[index] and not whole.rstrip().endswith(ends[0])
+            assert stop in (ends if ends is ENDS[""] else [ends[-is_call]]), (kind, text)
+            # Where transformers goes on from the prompt, the model must write just that.
+            is_plain = kind in ("plain", "system") and "<think>" not in seen[-9:]
+            if is_plain and whole.startswith(seen) and "Say" in whole:
+                assert whole.startswith(seen + text.removesuffix(stop)), (kind, text)
             assert seen.count("<bos>") <= 1 and "<bos>" not in text
             # A thought that is opened is closed once, before the answer.
             turn = seen[-9:] * seen.rstrip().endswith("<think>") + text
@@ -151,6 +179,9 @@ def test_each_answer_follows_its_prompt_and_ends_at_one_stop_token(path):
     ("name", "kinds"),
     [
         ("deepseekv3", list(CONVERSATIONS)),
+        ("deepseekv3_v3", ["last call", "call"]),
+        ("deepseek_r1_distill", ["last call", "call"]),
+        ("deepseek_r1_distill_v2", ["last call", "call"]),
         ("glm4moe", list(CONVERSATIONS)),
         ("gptoss", list(CONVERSATIONS)),
         ("llama3_1", ["system", "last call", "call", "inline"]),
@@ -159,3 +190,17 @@ def test_each_answer_follows_its_prompt_and_ends_at_one_stop_token(path):
 )
 def test_what_a_template_can_express_is_not_refused(name, kinds):
     assert set(kinds) <= set(kinds_taken(TEMPLATES[0].with_name(f"{name}.jinja")))
+
+
+@pytest.mark.skipif(not TEMPLATES, reason="needs trl")
+@pytest.mark.parametrize("name", ["gemma3", "glm5", "gptoss", "llama3_1", "phi3", "qwen3"])
+@pytest.mark.parametrize("has_tokens", [False, True])
+def test_a_prompt_that_has_been_through_the_template_does_not_go_through_again(name, has_tokens):
+    path = TEMPLATES[0].with_name(f"{name}.jinja")
+    tokenizer, end = byte_tokenizer(path), family(ENDS, path)[0]
+    known = tokenizer.convert_tokens_to_ids([*family(KNOWN_STOPS, path), "<eos>"])
+    prompt = tokenizer.apply_chat_template(turns("a"), add_generation_prompt=True, tokenize=False)
+    pair = (prompt, "b" + end) if has_tokens else (prompt.removeprefix("<bos>"), "b")
+    encoder = Encoder(tokenizer, ChatTemplate(tokenizer, known))
+    (found,) = learned(encoder.conversation(Conversation("", turns(*pair), None, pair)))
+    assert list(map(tokenizer.decode, found)) == [prompt, "b" + end]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,6 +12,10 @@ from .._model_files.checkpoint import first_line
 from .._native import FormatError
 from .endings import Endings
 from .message_form import MARKER, TRIAL_TOOLS, MessageForm, Messages, trial_calls
+from .prefix import shared_length
+
+_TAGS = re.compile(r"(<[^<>\s]*>|\s)*")
+_WITH_NULLS = "{% set messages = messages_with_nulls %}"
 
 
 class ChatTemplate:
@@ -33,6 +38,11 @@ class ChatTemplate:
         for name in _arguments_of_transformers().intersection(variables or ()):
             raise FormatError(f'"{name}" is not a variable of the chat template. Remove it.')
         return self._render(self._form.convert(messages), tools, prompt, **variables or {})
+
+    def is_prompt(self, text: str) -> bool:
+        """Whether the text has already been through this template, and asks for an answer."""
+        _, found, rest = text.rpartition(self._after_question or MARKER)
+        return bool(found) and bool(_TAGS.fullmatch(rest))
 
     @functools.cached_property
     def endings(self) -> Endings:
@@ -58,11 +68,30 @@ class ChatTemplate:
             return False
 
     @functools.cached_property
+    def _after_question(self) -> str:
+        """What comes between a question and its answer, if plain text could not hold that."""
+        *before, question = self._form.question
+        asked = [*before, question | {"content": MARKER}]
+        try:
+            prompt = self.render(asked, prompt=True).rpartition(MARKER)[2]
+            turn = self.render([*asked, {"role": "assistant", "content": "."}])
+        except FormatError:
+            return ""
+        # Whether a thought is opened after it depends on the template's variables.
+        text = prompt[: shared_length(prompt, turn.rpartition(MARKER)[2])]
+        text = text.removesuffix("<").strip()  # Where one opens a tag, and the other closes it.
+        return text if self.endings.any_added.search(text) else ""
+
+    @functools.cached_property
     def _form(self) -> MessageForm:
         return MessageForm(self._render, str(self._tokenizer.chat_template))
 
     def _render(self, messages: Messages, tools: Any, prompt: bool, /, **variables: Any) -> str:
         try:
+            # transformers drops a null content, by which some templates tell a call.
+            if any(message.get("content", "") is None for message in messages):
+                source = _WITH_NULLS + self._tokenizer.get_chat_template(tools=tools)
+                variables |= {"chat_template": source, "messages_with_nulls": messages}
             return str(
                 self._tokenizer.apply_chat_template(
                     messages, tools=tools, tokenize=False, add_generation_prompt=prompt, **variables

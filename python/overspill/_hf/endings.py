@@ -35,6 +35,11 @@ class Endings:
         tokens = dict.fromkeys([self._of_text.token, self._of_call.token])
         return [self._ids[token] for token in tokens if token in self._ids]
 
+    @property
+    def of_answers(self) -> str:
+        """The token that ends an answer with no call."""
+        return self._of_text.token
+
     @functools.cached_property
     def stops(self) -> tuple[str, ...]:
         """Every token at which the trained model will stop."""

@@ -26,7 +26,7 @@ class AtFixedTime:
         self._values = {code: now.strftime(code) for code in _CODES}
 
     def apply_chat_template(self, messages: Any, tools: Any = None, **options: Any) -> Any:
-        template = self._tokenizer.get_chat_template(tools=tools)
+        template = self._tokenizer.get_chat_template(options.get("chat_template"), tools)
         if "strftime_now" in template:
             options |= {"chat_template": _MACRO + template, "fixed_time": self._values}
         return self._tokenizer.apply_chat_template(messages, tools=tools, **options)

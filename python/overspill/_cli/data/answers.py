@@ -28,6 +28,10 @@ def templated_answers(
         except FormatError:
             finder.render(conversation.messages)
             raise
+    if conversation.as_plain_text and stops and template.is_prompt(conversation.as_plain_text[0]):
+        opening = start * finder.render(conversation.messages[:1], prompt=True).startswith(start)
+        yield plain_answer(conversation, opening, (template.endings.of_answers, *stops))
+        return
     messages = [
         each | {"content": without_end(without_start(each["content"], start), stops)}
         for each in conversation.messages
@@ -52,12 +56,13 @@ def templated_answers(
 
 
 def plain_answer(conversation: Conversation, start: str, stops: tuple[str, ...]) -> Answer:
-    """For a model with no template. The first of `stops` ends it."""
+    """For a model with no template, or a prompt that has been through it. `stops[0]` ends it."""
     with _at(conversation.where):
         if conversation.as_plain_text is None:
             raise FormatError(
                 "this is a conversation, and the model has no chat template. Use its instruct or "
-                "chat release, or put a chat_template.jinja in its folder."
+                "chat release, or put a chat_template.jinja in its folder. Without one, a row can "
+                "have only a question and an answer: no system message, tools or reasoning."
             )
         prompt, completion = conversation.as_plain_text
         completion = without_end(completion, stops)

@@ -3,21 +3,24 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..._hf.message_form import REASONING_FIELDS, reasoning_of
 from .examples import Conversation, Message, is_answer
 from .json_records import parse_cell
 from .messages import read_messages
 from .records import folded
-from .tools import read_tools
+from .replies import read_reply
+from .tools import TOOL_FIELDS, tools_for
 from .values import Values, is_text, shown
 
-_SYSTEMS = ("system", "system_prompt")
+_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
 _CONTEXTS = ("instruction", "input", "context", "documents", "history")
 _ANSWERS = ("completion", "output", "response", "answer")
 _VARIABLES = "chat_template_kwargs"
-FIELDS = frozenset([*_SYSTEMS, *_CONTEXTS, *_ANSWERS, _VARIABLES, "tools", "functions"])
+_SWITCHES = {"", "on", "off", "true", "false", "null", "low", "medium", "high"}  # Not reasoning.
+FIELDS = frozenset([*_SYSTEMS, *_CONTEXTS, *_ANSWERS, *REASONING_FIELDS, *TOOL_FIELDS, _VARIABLES])
 
 
-def of_question(row: Values, prompts: Sequence[str], answer: str) -> Conversation:
+def of_question(row: Values, prompts: Sequence[str], answer: str, is_named: bool) -> Conversation:
     """Each side is text, or messages. The texts of several prompts are joined."""
     question: list[Message] = []
     for name in filter(row.holds_messages, prompts):
@@ -26,16 +29,14 @@ def of_question(row: Values, prompts: Sequence[str], answer: str) -> Conversatio
     names = [name for name in prompts if not row.holds_messages(name)]
     read = row.text_or_number if len(prompts) == 1 else row.optional_text
     text = _joined(list(map(read, names)))
-    is_plain = not question and not row.holds_messages(answer)
+    reply = read_reply(row, answer)
+    is_plain = not question and [set(message) for message in reply] == [{"role", "content"}]
     question += [{"role": "user", "content": text}] * bool(names)
-    if row.holds_messages(answer):
-        reply = read_messages(row, answer)
-        if _turns(reply[: len(question)]) == _turns(question):  # TRL's sets may repeat the prompt.
-            reply = reply[len(question) :]
-    else:
-        reply = [{"role": "assistant", "content": row.text_or_number(answer)}]
-    plain = (text, reply[0]["content"]) if is_plain else None
-    return of_messages(row, question + reply, [*prompts, answer], plain)
+    plain = (text, reply[0]["content"]) if is_plain and is_answer(reply[0]) else None
+    used = [*prompts, answer]
+    conversation = of_messages(row, _in_sequence(row, question, reply, answer), used, plain)
+    # A user who names the answer has passed over a field that may be someone else's reasoning.
+    return _with_reasoning(row, conversation, used, REASONING_FIELDS[: 1 if is_named else None])
 
 
 def of_instruction(row: Values) -> Conversation:
@@ -51,7 +52,8 @@ def of_instruction(row: Values) -> Conversation:
             {"role": "assistant", "content": pair[1]},
         ]
     plain = (last[0], "\n" + last[1]) if len(messages) == 2 else None
-    return of_messages(row, messages, ["instruction", "input", "output", "history"], plain)
+    used = ["instruction", "input", "output", "history"]
+    return _with_reasoning(row, of_messages(row, messages, used, plain), used, REASONING_FIELDS)
 
 
 def of_messages(
@@ -66,7 +68,7 @@ def of_messages(
                 raise row.error(f'it has both a "{name}" field and a system message. Remove one.')
             messages, plain = [opening, *messages], None
     _check_nothing_is_left(row, messages, taken)
-    tools = read_tools(row)
+    tools = tools_for(row, messages)
     return Conversation(row.where, messages, tools, None if tools else plain, _variables(row))
 
 
@@ -74,6 +76,48 @@ def with_only_last_answer(conversation: Conversation) -> Conversation:
     messages = conversation.messages
     last = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
     return conversation._replace(messages=[*map(_unlearned, messages[:last]), *messages[last:]])
+
+
+def check_no_answer_beside(row: Values, text: str) -> None:
+    """Beside an answer, a text may be the question."""
+    for name in filter(row.is_filled, _ANSWERS):
+        if not all(each in text for each in _texts(row.get(name))):
+            raise row.error(
+                f'it has "{name}", which is no part of its "text". Choose with --text-field text, '
+                f"or with --prompt-field and --answer-field {name}."
+            )
+
+
+def _in_sequence(
+    row: Values, question: list[Message], reply: list[Message], name: str
+) -> list[Message]:
+    """Preference sets keep the whole conversation in the answer's field, question included."""
+    asked, turns = _turns(question), _turns(reply)
+    for start in range(len(reply) - len(question) + 1):
+        if turns[start : start + len(asked)] == asked:
+            end = start + len(asked)
+            return [*map(_unlearned, reply[:end]), *reply[end:]]
+    if asked and turns and asked[-1][0] == "user" and turns[0][0] in ("system", "user"):
+        raise row.error(
+            f'"{name}" starts a conversation of its own, without the question. To learn that '
+            f"conversation, pass --text-field {name}."
+        )
+    return question + reply
+
+
+def _with_reasoning(
+    row: Values, conversation: Conversation, used: Sequence[str], names: Sequence[str]
+) -> Conversation:
+    """Gives the last answer the reasoning that the row keeps in a field of its own."""
+    messages = conversation.messages
+    given = (row.get(name) for name in names if name not in map(folded, used))
+    text = next((each for each in given if is_text(each) and folded(each) not in _SWITCHES), "")
+    if not text or not messages or messages[-1]["role"] != "assistant":
+        return conversation
+    if reasoning_of(messages[-1]) or text.strip() in messages[-1]["content"]:
+        return conversation
+    last = messages[-1] | {"reasoning_content": text}
+    return conversation._replace(messages=[*messages[:-1], last], as_plain_text=None)
 
 
 def _check_nothing_is_left(row: Values, messages: list[Message], taken: set[str]) -> None:
@@ -113,7 +157,7 @@ def _joined(parts: list[str]) -> str:
 
 
 def _turns(messages: list[Message]) -> list[tuple[str, str]]:
-    return [(message["role"], message["content"]) for message in messages]
+    return [(message["role"], message["content"].strip()) for message in messages]
 
 
 def _unlearned(message: Message) -> Message:

@@ -64,6 +64,7 @@ class Fields:
         ):
             return self._document(row, kind[0])
         marks.check_only_text(row)
+        marks.check_no_link_to_media(row, used)
         conversation = self._conversation(row, kind)
         if marks.has_good_feedback(row, used):
             return conversations.with_only_last_answer(conversation)
@@ -89,6 +90,8 @@ class Fields:
             if folded(str(row.get("label"))) == "false" or row.is_filled("kto_tag"):
                 marks.has_good_feedback(row, ())
         text = row.text(name)
+        if not self._named:
+            conversations.check_no_answer_beside(row, text)
         return Document(row.where, in_pieces([text]) if text.strip() else ())
 
     def _conversation(self, row: Values, kind: tuple[str, ...]) -> Conversation:
@@ -98,7 +101,7 @@ class Fields:
             return conversations.of_instruction(row)
         if self._named and row.is_filled(kind[-1]) and not row.first_filled(kind[:-1]):
             raise row.error(f'it has an answer, but "{kind[0]}" is empty. Fill that, or remove it.')
-        return conversations.of_question(row, kind[:-1], kind[-1])
+        return conversations.of_question(row, kind[:-1], kind[-1], bool(self._named))
 
 
 def _flags_for(kind: tuple[str, ...], row: Values) -> str:

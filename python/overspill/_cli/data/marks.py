@@ -16,9 +16,14 @@ _PREFERENCES = (
     *("preferred_completion", "non_preferred_completion", "completions"),
 )
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_MEDIA_LINKS = tuple(
+    f"{kind}_{link}"
+    for kind in ("image", "img", "video", "audio")
+    for link in ("url", "urls", "path", "paths", "file")
+)
 _TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _PART_MASKS = ("train_detail", "train_details", "training_detail", "mask")
-ROW_MARKS = frozenset([*_WEIGHTS, *_FEEDBACK, *_PREFERENCES, *_MEDIA, *_TOKEN_MASKS])
+ROW_MARKS = frozenset([*_WEIGHTS, *_FEEDBACK, *_PREFERENCES, *_MEDIA, *_MEDIA_LINKS, *_TOKEN_MASKS])
 MESSAGE_MARKS = frozenset([*_MESSAGE_WEIGHTS, *_FEEDBACK, "masked"])
 _DISAPPROVING = {"no", "bad", "rejected", "undesirable"}
 
@@ -34,10 +39,13 @@ def check_no_preference(row: Values) -> None:
 
 def check_only_text(values: Values, remedy: str = "") -> None:
     if name := values.first_filled(_MEDIA):
-        raise values.error(
-            f'it has "{name}", and only text can be trained on. Train on it with TRL, or remove '
-            f"that field if the text does not depend on it{remedy}."
-        )
+        raise _not_text(values, name, remedy)
+
+
+def check_no_link_to_media(row: Values, used: Collection[str]) -> None:
+    """Beside a text such a link says where that came from, but a question may be about it."""
+    if name := row.first_filled(name for name in _MEDIA_LINKS if name not in used):
+        raise _not_text(row, name)
 
 
 def has_good_feedback(row: Values, used: Collection[str]) -> bool:
@@ -50,7 +58,7 @@ def has_good_feedback(row: Values, used: Collection[str]) -> bool:
                 "feedback with TRL's KTOTrainer, or remove the unwanted rows. If the field means "
                 "something else, rename it."
             )
-    return any(_is_true(row.get(name)) for name in names)
+    return any(_number(row.get(name)) == 1 for name in names)
 
 
 def is_row_learned(row: Values, used: Collection[str]) -> bool:
@@ -79,6 +87,13 @@ def is_message_learned(message: Values, is_assistant: bool) -> bool:
     if len(says) > 1:
         raise message.error("its marks disagree on whether to learn it. Keep one of them.")
     return all(says)
+
+
+def _not_text(values: Values, name: str, remedy: str = "") -> Exception:
+    return values.error(
+        f'it has "{name}", and only text can be trained on. Train on it with TRL, or remove '
+        f"that field if the text does not depend on it{remedy}."
+    )
 
 
 def _partial(values: Values, name: str) -> Exception:

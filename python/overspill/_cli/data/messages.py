@@ -1,6 +1,7 @@
 """Bringing chat messages, OpenAI's or ShareGPT's, into the form that chat templates take."""
 
 import json
+import re
 from typing import Any
 
 from ..._hf.message_form import REASONING_FIELDS
@@ -16,7 +17,7 @@ _ROLES = {
     "system": "system",
     "developer": "developer",
     **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model"], "assistant"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "bing", "bard"], "assistant"),
     **dict.fromkeys(["function_call", "tool_call"], _CALL),
     **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
     **dict.fromkeys(["function_response", "tool_response"], "tool"),
@@ -24,6 +25,8 @@ _ROLES = {
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _THOUGHT_PARTS = ("thinking", "reasoning")
 _MEDIA_PARTS = ("image", "image_url", "audio", "input_audio", "video", "file")
+_THOUGHT_FIRST = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
+_TAGGED_RESULT = re.compile(r"\s*<tool_response>(.*?)</tool_response>\s*", re.DOTALL)
 _READ_HERE = {"role", "from", "content", "value", "tool_calls", "function_call", "refusal"}
 
 
@@ -41,6 +44,8 @@ def read_messages(row: Values, name: str) -> list[Message]:
                 f'{shown(item)} is not like {{"role": ..., "content": ...}}'
             )
         given = Values(item, where)
+        if not given.has("from") and not given.has("role"):
+            raise given.error(f'{shown(item)} is not like {{"role": ..., "content": ...}}')
         spelling = folded(given.text("from" if given.is_filled("from") else "role"))
         if spelling not in _ROLES:
             raise given.error(
@@ -57,8 +62,16 @@ def read_messages(row: Values, name: str) -> list[Message]:
             raise given.error(
                 'the role "function" could be a call or its result. Use function_call or tool.'
             )
-        messages.append(message)
+        messages += _untagged(message) if message["role"] == "tool" else [message]
     return messages
+
+
+def _untagged(result: Message) -> list[Message]:
+    """Hermes's sets have results in the tags that a template adds itself, several to a message."""
+    parts = _TAGGED_RESULT.split(result["content"])
+    if len(parts) == 1 or any(parts[::2]):
+        return [result]
+    return [result | {"content": text.strip()} for text in parts[1::2]]
 
 
 def _message(given: Values, role: str) -> Message:
@@ -72,7 +85,10 @@ def _message(given: Values, role: str) -> Message:
     names = [key] * (role == _CALL) + list(filter(given.is_filled, ["tool_calls", "function_call"]))
     if len(names) > 1:
         raise given.error(f'it has calls in both "{names[0]}" and "{names[1]}". Remove one.')
-    if calls := read_calls(given.get(names[0]), given) if names else []:
+    called = given.get(names[0]) if names else []
+    if isinstance(called, str) and (thought := _THOUGHT_FIRST.match(called)):  # LLaMA-Factory's.
+        message["reasoning_content"], called = thought[1].strip(), thought[2]
+    if calls := read_calls(called, given):
         message["tool_calls"] = calls
     content = "" if role == _CALL else _content(given, key, role, message)
     role = "assistant" if role == _CALL else role

@@ -12,8 +12,9 @@ _WRITTEN_BY_THE_MODEL = ("function_calls", "tool_plan")  # Beside content, reaso
 def check_answer(message: Message, answer: Answer) -> None:
     if not holds(answer.text, reasoning_of(message)):
         raise FormatError(
-            "the model's chat template leaves out its reasoning. Move that into the content, as "
-            "<think>...</think>, or remove it."
+            "the model's chat template leaves out its reasoning. If the model can think, turn that "
+            'on in each row, as with "chat_template_kwargs": {"enable_thinking": true}. Otherwise '
+            "move the reasoning into the content, as <think>...</think>, or remove it."
         )
     for name in _WRITTEN_BY_THE_MODEL:
         if not holds(answer.text, str(message.get(name, ""))):

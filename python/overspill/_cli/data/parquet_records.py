@@ -11,10 +11,13 @@ from ..extras import require
 from .fields import Fields
 from .records import Record
 from .text import opened
+from .tools import read_tools, required_arguments
+from .values import Values
 
 _ROWS_AT_A_TIME = 256
 _BUFFER_BYTES = 1 << 20  # Without one, a whole row group is read at once.
 _RENDERED_AS_JSON = {"arguments", "parameters"}
+_NULL = object()  # A null that the row is known to have had.
 
 
 def read_parquet(path: Path, wanted: Fields) -> Iterator[Record]:
@@ -35,14 +38,40 @@ def read_parquet(path: Path, wanted: Fields) -> Iterator[Record]:
                 for fields in batch.to_pylist():
                     number += 1
                     where = f"{path}, row {number}"
-                    yield Record(where, {n: _plain(v, kinds[n], where) for n, v in fields.items()})
+                    yield _record(fields, kinds, where)
     except (arrow.ArrowException, UnicodeError) as error:
         where = f"{path}, after row {number}" if number else str(path)
         raise FormatError(f"{where}: cannot read this as Parquet: {error}") from None
 
 
+def _record(fields: dict[str, Any], kinds: dict[str, Any], where: str) -> Record:
+    def converted() -> Record:
+        return Record(where, {n: _plain(v, kinds[n], where) for n, v in fields.items()})
+
+    record = converted()
+    calls = [call for call in _calls_in(fields) if None in call["arguments"].values()]
+    if not calls:
+        return record
+    # A null argument is the row's own, and not another row's, if the tool requires it.
+    tools = read_tools(Values(record.fields, where)) or []
+    for call in calls:
+        arguments, required = call["arguments"], required_arguments(tools, call.get("name"))
+        arguments |= {n: _NULL for n, value in arguments.items() if value is None and n in required}
+    return converted()
+
+
+def _calls_in(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict) and isinstance(value.get("arguments"), dict):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _calls_in(inner)
+
+
 def _plain(value: Any, kind: Any, where: str, is_json: bool = False) -> Any:
     """`kind` is its Arrow type. `is_json` says that the model will see it spelled out."""
+    if value is _NULL:
+        return None
     if isinstance(value, dict):
         return _struct(value, kind, where, is_json)
     if isinstance(value, list) and hasattr(kind, "item_type"):  # A map.

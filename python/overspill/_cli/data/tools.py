@@ -1,9 +1,24 @@
 """Bringing tools, and calls to them, into the form that chat templates take."""
 
+import json
 from typing import Any
 
+from .examples import Message
 from .json_records import parse_cell
-from .values import Values, shown
+from .values import Values, is_text, shown
+
+TOOL_FIELDS = ("tools", "functions", "metadata")
+
+
+def tools_for(row: Values, messages: list[Message]) -> list[Any] | None:
+    """Those that the chat template is to list."""
+    tools = read_tools(row)
+    if tools is None and any(message.get("tool_calls") for message in messages):
+        return read_tools(Values(_metadata(row), row.where))
+    system = messages[0]["content"] if messages and messages[0]["role"] == "system" else ""
+    # Hermes's sets have already listed them, in the system message.
+    listed = system.partition("<tools>")[2].rpartition("</tools>")[0]
+    return None if listed and all(_name(tool) in listed for tool in tools or ()) else tools
 
 
 def read_tools(row: Values) -> list[Any] | None:
@@ -12,7 +27,13 @@ def read_tools(row: Values) -> list[Any] | None:
         raise row.error('it has both "tools" and "functions". Remove one.')
     name = "functions" if row.is_filled("functions") else "tools"
     tools = [_parsed(tool, row, name) for tool in row.items(name)]
-    return [_with_whole_numbers(_wrapped(tool)) for tool in tools] or None
+    return [_with_whole_numbers(_with_schema(_wrapped(tool))) for tool in tools] or None
+
+
+def required_arguments(tools: list[Any], name: Any) -> list[Any]:
+    schema = next((_function(t).get("parameters") for t in tools if _name(t) == name), None)
+    required = schema.get("required") if isinstance(schema, dict) else None
+    return required if isinstance(required, list) else []
 
 
 def read_calls(value: Any, message: Values) -> list[dict[str, Any]]:
@@ -29,7 +50,7 @@ def _call(given: Any, message: Values) -> dict[str, Any]:
             f'the call {shown(given)} is not like {{"name": ..., "arguments": ...}}'
         )
     function = {key: value for key, value in function.items() if value is not None}
-    for other in ("parameters", "args"):
+    for other in ("parameters", "args", "input"):
         if other in function and "arguments" not in function:
             function["arguments"] = function.pop(other)
     # Text stays as it is, since some templates take that.
@@ -40,6 +61,36 @@ def _call(given: Any, message: Values) -> dict[str, Any]:
     # Some templates print the keys in their order, and a model must write the name first.
     function = {"name": None} | function | {"arguments": _with_whole_numbers(arguments)}
     return {"type": "function"} | others | {"function": function}
+
+
+def _metadata(row: Values) -> dict[str, Any]:
+    """Nemotron's sets keep the tools there."""
+    value = row.get("metadata")
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _function(tool: Any) -> dict[str, Any]:
+    function = tool.get("function") if isinstance(tool, dict) else None
+    return function if isinstance(function, dict) else {}
+
+
+def _name(tool: Any) -> str:
+    return str(_function(tool).get("name"))
+
+
+def _with_schema(tool: Any) -> Any:
+    """xLAM gives the parameters bare, where many templates would find none."""
+    given = _function(tool).get("parameters")
+    if not isinstance(given, dict) or not given:
+        return tool
+    if not all(isinstance(each, dict) and is_text(each.get("type")) for each in given.values()):
+        return tool
+    schema = {"type": "object", "properties": given}
+    return tool | {"function": tool["function"] | {"parameters": schema}}
 
 
 def _wrapped(given: Any) -> Any:
