@@ -11,7 +11,7 @@ from ._activations import check_unchanged, keep, take_kept
 from ._native import Access, BudgetError, Memory
 from ._parameter import OffloadedParameter, bind, stand_in_for, unbind
 from ._rows import reads_rows
-from ._runtime import Lease, Runtime, find_record, record_of
+from ._runtime import Lease, Runtime, find_held, record_of
 from ._tracebacks import drop_our_locals, dropping_locals
 
 _Resident = dict[int, nn.Parameter]  # By the address of the leased memory.
@@ -53,7 +53,7 @@ class Lookup(Block):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _reads_rows(self) -> bool:
-        record = find_record(self._parameters[0])
+        record = find_held(self._parameters[0])
         return record is not None and reads_rows(record.weight)
 
 
@@ -73,8 +73,8 @@ class _Visit:
         self._runtime.begin_use()
         leases = self._runtime.fetch_block(index)
         for parameter, lease in zip(parameters, leases, strict=True):
-            # It is fetched when it is used, or it was resized and so left the engine.
-            if (isinstance(lease, Memory) and not lease) or find_record(parameter) is None:
+            # It is fetched when it is used, or it has memory of its own.
+            if (isinstance(lease, Memory) and not lease) or find_held(parameter) is None:
                 continue
             self._leases.append((parameter, lease))
             self._resident[bind(parameter, lease, self)] = parameter

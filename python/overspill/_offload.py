@@ -12,11 +12,12 @@ from . import _interop as interop
 from . import _native
 from . import _structure as structure
 from . import _torch_private as private
+from ._aliases import sole_owners
 from ._block import Block, Lookup
 from ._data_parallel import keep_to_one_card
 from ._enclosure import enclose, enclose_model
 from ._origin import Origin
-from ._parameter import adopt
+from ._parameter import adopt, share
 from ._pass import ForwardPass
 from ._pickling import prefer_folder
 from ._place import Place
@@ -65,7 +66,12 @@ def offload(
         name: Origin(torch.empty_like(parameter, device="meta"), [], parameter.detach)
         for name, parameter in parameters.items()
     }
-    attach(module, origins, compute_device, options, blocks)
+    # Moving to another device parts a tensor from its aliases in plain PyTorch too.
+    staying = [p for p in parameters.values() if p.device == compute_device]
+    aliased = {parameter: parameter.data for parameter in set(staying) - sole_owners(staying)}
+    runtime = attach(module, origins, compute_device, options, blocks)
+    for parameter, values in aliased.items() if runtime.can_share else ():
+        share(parameter, values)
     return module
 
 

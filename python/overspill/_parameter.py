@@ -13,11 +13,12 @@ from torch import nn
 from . import _interop as interop
 from . import _tiled as tiled
 from . import _torch_private as private
+from ._aliases import sole_owners
 from ._enclosure import is_computing
 from ._native import Access, BudgetError, Error, Memory
 from ._patches import unpatched
 from ._runtime import Lease, Runtime, find_record, record_of
-from ._stored import StoredTensor, no_memory_message
+from ._stored import Copy, StoredTensor, no_memory_message
 from ._tracebacks import dropping_locals
 from ._weight import Weight
 
@@ -67,8 +68,52 @@ class OffloadedParameter(nn.Parameter):
         return nn.Parameter(values, self.requires_grad).__reduce_ex__(protocol)
 
 
+class SharedParameter(OffloadedParameter):
+    """While other tensors refer to its memory: an ordinary tensor, outside the budgets."""
+
+    @property
+    def data(self) -> torch.Tensor:
+        return private.get_data(self)
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        _assign(self, values)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter(self.data, self.requires_grad).__reduce_ex__(protocol)
+
+
+def share(parameter: nn.Parameter, values: torch.Tensor) -> None:
+    """Puts `values` under the parameter, until `take_back` finds that nothing else has them."""
+    record = record_of(parameter)
+    record.runtime.shared[id(parameter)] = parameter
+    private.set_data(parameter, values)
+    record.is_shared, parameter.__class__ = True, SharedParameter
+
+
+def hand_to_engine(parameter: torch.Tensor) -> None:
+    """Brings the engine's copy of a shared parameter up to date."""
+    StoredTensor(record_of(parameter).weight).copy_(private.get_data(parameter))
+
+
+def take_back(runtime: Runtime) -> None:
+    """Offloads the shared parameters that all others have let go of."""
+    if not runtime.shared:
+        return
+    for parameter in sole_owners(runtime.shared.values()):
+        record = record_of(parameter)
+        if record.is_shared:
+            if private.is_saved_for_backward(parameter):
+                continue
+            hand_to_engine(parameter)
+            record.forget_writes(parameter)
+            record.is_shared, parameter.__class__ = False, GuardedParameter
+            private.set_data(parameter, record.placeholder)
+        del runtime.shared[id(parameter)]
+
+
 def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
-    """`parameter.data = values`. The engine takes a copy, where PyTorch would share the memory."""
+    """`parameter.data = values`. During a pass, or if it is sharded, it takes a copy."""
     if values is parameter:
         return
     record, values = record_of(parameter), values.detach()
@@ -79,8 +124,10 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
                 f"{name} and {values.holder.name} are offloaded, so they cannot share memory. Copy "
                 "the values with copy_, or tie them by assigning the parameter itself."
             )
-        if values.is_whole:
+        if values.is_whole and not record.is_shared:
             return
+    elif isinstance(values, StoredTensor) and isinstance(values.holder, Copy):
+        values = values.fetch()
     resized = values.shape != parameter.shape
     if (values.dtype, values.device) != (parameter.dtype, parameter.device) or (
         resized and record.visits
@@ -94,8 +141,14 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
     record.count_change(parameter)
     if resized:
         _release(parameter, values.clone() if isinstance(values, StoredTensor) else values)
-    else:
-        StoredTensor(record.weight).copy_(values)
+        return
+    if record.is_shared and isinstance(values, StoredTensor):
+        values = values.clone()
+    StoredTensor(record.weight).copy_(values)
+    is_lasting = type(values) is torch.Tensor and not (values.is_inference() or is_computing())
+    if record.runtime.can_share and is_lasting and not record.visits:
+        take_back(record.runtime)  # Or a loop over the parameters would bring in the whole model.
+        share(parameter, values)
 
 
 def _release(parameter: nn.Parameter, values: torch.Tensor) -> None:
@@ -106,6 +159,7 @@ def _release(parameter: nn.Parameter, values: torch.Tensor) -> None:
         stacklevel=4,
     )
     parameter.grad = None
+    record_of(parameter).runtime.shared.pop(id(parameter), None)
     del vars(parameter)["_overspill"]
     parameter.__class__ = nn.Parameter
     private.set_data(parameter, values)

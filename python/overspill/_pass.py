@@ -10,6 +10,7 @@ from . import _native
 from . import _torch_private as private
 from ._activations import offloading_checkpoint_inputs
 from ._lost_time import warn_of_lost_time
+from ._parameter import take_back
 from ._runtime import Runtime
 
 _enclosing_hooks = torch.compiler.disable(private.enclosing_saved_tensor_hooks)
@@ -44,6 +45,7 @@ class ForwardPass:
         engine, device = self._runtime.engine, self._runtime.device
         if not private.in_backward():
             warn_of_lost_time(engine)
+            take_back(self._runtime)
             self._runtime.begin_use()
             if self._times_run_out != gpu_memory.times_run_out():
                 self._times_run_out = gpu_memory.times_run_out()

@@ -144,6 +144,21 @@ def on_gpu_out_of_memory(callback: Callable[..., None]) -> None:
     torch._C._cuda_attach_out_of_memory_observer(callback)  # type: ignore[attr-defined]
 
 
+def storage_identity(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
+
+
+def tensors_on_storage(tensor: torch.Tensor) -> int:
+    """How many tensors have its storage, itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def is_saved_for_backward(parameter: torch.Tensor) -> bool:
+    """Python has one reference to it, and the node that accumulates its gradient may have one."""
+    return parameter._use_count() > 1 + parameter.requires_grad  # type: ignore[attr-defined,no-any-return]
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 

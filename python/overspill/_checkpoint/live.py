@@ -14,7 +14,7 @@ from .._native import CheckpointWriter, DType, Engine, Error, Field, ParameterSp
 from .._optimizer_state import StateField
 from .._place import Place
 from .._ranks.weight import ShardedPlace
-from .._runtime import find_record
+from .._runtime import find_held, find_record
 from .._stored import StoredTensor
 from .._weight import Weight
 
@@ -85,7 +85,7 @@ def settle(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def held_in_engine(tensor: torch.Tensor) -> tuple[Place, Field] | None:
-    if (record := find_record(tensor)) is not None:
+    if (record := find_held(tensor)) is not None:
         return record.weight.place, Field.WEIGHT
     holder = tensor.holder if isinstance(tensor, StoredTensor) and tensor.is_whole else None
     if isinstance(holder, StateField):

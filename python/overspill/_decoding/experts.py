@@ -20,7 +20,7 @@ from .. import _torch_private as private
 from .._native import Memory
 from .._override import ends_in_its_class
 from .._patches import is_stock
-from .._runtime import Runtime, find_record
+from .._runtime import Runtime, find_held, find_record
 
 _FLAGS = "has_gate", "has_bias", "is_transposed", "is_concatenated"
 _UNKNOWN_FLAGS = inspect.signature(moe.use_experts_implementation).parameters.keys() - {
@@ -91,7 +91,7 @@ class RoutedExperts:
             and _runs_stock_code(layer)
             and ends_in_its_class(forward, layer, "forward")
             and all(now is loaded() for now, loaded in zip(stacks, self._stacks, strict=True))
-            and all(map(find_record, stacks))
+            and all(map(find_held, stacks))
             and self._runtime.engine.reads_records(self._table)
         )
 

@@ -17,7 +17,7 @@ from .._interop import DTYPES
 from .._native import Access, Engine
 from .._override import ends_in_its_class, override
 from .._patches import is_defined_in
-from .._runtime import find_record
+from .._runtime import find_held
 
 
 def linear_is_stock() -> bool:
@@ -70,7 +70,7 @@ class _Linear:
     def __call__(self, forward: Callable[..., Any], /, input: torch.Tensor) -> Any:
         module: Any = self._module()
         weight: Any = private.own_parameters(module).get("weight")
-        record = None if weight is None else find_record(weight)
+        record = None if weight is None else find_held(weight)
         if record is None or record.weight.place.is_tiled or type(module) is not nn.Linear:
             return forward(input)
         like = record.weight.like
