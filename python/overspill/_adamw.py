@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -95,8 +95,11 @@ class AdamW(torch.optim.Optimizer):
             for parameter in group["params"]
             if (gradient := parameter.grad) is not None
         }
-        with together_if_sharded(parameters_of(self), f"a step with {len(work)} gradients"):
-            self._update(work)
+        listed = Counter(parameters_of(self))
+        with together_if_sharded(listed, f"a step with {len(work)} gradients"):
+            # As in PyTorch, a parameter is updated as many times as it is listed.
+            for turn in range(max(listed.values(), default=0)):
+                self._update({p: each for p, each in work.items() if listed[p] > turn})
         return loss
 
     def _update(self, work: dict[torch.Tensor, _Work]) -> None:
@@ -264,6 +267,7 @@ class AdamW(torch.optim.Optimizer):
                     "a parameter was offloaded, or changed its shape, dtype or device, after its "
                     "first step. Make a new overspill.AdamW."
                 )
+        starting = list(dict.fromkeys(starting))
         _make_room(starting, self._moments_dtype, takes_over=True)
         for parameter in starting:
             if (record := find_record(parameter)) is not None:

@@ -1,21 +1,18 @@
 """Running a module with its weights resident."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from . import _torch_private as private
-from ._activations import check_unchanged, keep, take_kept
-from ._native import Access, BudgetError, Memory
-from ._parameter import OffloadedParameter, bind, stand_in_for, unbind
+from ._native import Memory
+from ._parameter import bind, stand_in_for, unbind
 from ._rows import reads_rows
 from ._runtime import Lease, Runtime, find_held, record_of
-from ._tracebacks import drop_our_locals, dropping_locals
-
-_Resident = dict[int, nn.Parameter]  # By the address of the leased memory.
-_NOTHING = torch.empty(0, device="cpu")
+from ._saved_weights import Resident, aliased_weight, saving_by_reference
+from ._tracebacks import drop_our_locals
 
 
 class Block:
@@ -63,7 +60,7 @@ class _Visit:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._resident: _Resident = {}
+        self._resident: Resident = {}
         self._leases: list[tuple[nn.Parameter, Lease]] = []
         self._enclosing_hooks = private.enclosing_saved_tensor_hooks()
         self._cached_casts = torch.is_autocast_cache_enabled()
@@ -81,14 +78,14 @@ class _Visit:
         # Autocast's cache would keep a copy of every weight.
         torch.set_autocast_cache_enabled(False)
         if torch.is_grad_enabled():
-            private.push_saved_tensor_hooks(_saving_by_reference(self._resident))
+            private.push_saved_tensor_hooks(saving_by_reference(self._resident))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def own(self, result: Any) -> Any:
         """A returned view of a weight, such as positions, would keep all of it resident."""
         if type(result) in (tuple, list):
             return type(result)(map(self.own, result))
-        parameter = _aliased_weight(result, self._resident)
+        parameter = aliased_weight(result, self._resident)
         if parameter is None or parameter is result or parameter.dtype != result.dtype:
             return result
         whole = stand_in_for(parameter) if result.requires_grad else record_of(parameter).stored
@@ -102,57 +99,3 @@ class _Visit:
         while self._leases:
             unbind(*self._leases[-1], self)
             del self._leases[-1]
-
-
-def _aliased_weight(value: Any, resident: _Resident) -> nn.Parameter | None:
-    if type(value) not in (torch.Tensor, OffloadedParameter) or value.layout != torch.strided:
-        return None
-    return resident.get(value.untyped_storage().data_ptr())
-
-
-class _SavedWeight(NamedTuple):
-    parameter: nn.Parameter
-    version: tuple[int, int]
-    geometry: tuple[torch.Size, tuple[int, ...], int]
-    # Unpacked first, so that checkpointing recomputes before this weight takes up room.
-    token: Any
-
-
-def _version_of(parameter: nn.Parameter) -> tuple[int, int]:
-    return private.version(parameter), private.version(record_of(parameter).stored)
-
-
-def _saving_by_reference(resident: _Resident) -> private.SavedTensorHooks:
-    """Lets autograd fetch weights again for the backward pass, where it would keep them resident.
-
-    Only the innermost hooks apply, so these pass other tensors on to checkpointing's.
-    """
-    enclosing = private.enclosing_saved_tensor_hooks()
-    outer_pack, outer_unpack = enclosing or (keep, take_kept)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def pack(tensor: torch.Tensor) -> Any:
-        parameter = _aliased_weight(tensor, resident)
-        if parameter is None or tensor.dtype != parameter.dtype:
-            return outer_pack(tensor)
-        geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
-        token = outer_pack(_NOTHING) if enclosing else None
-        return _SavedWeight(parameter, _version_of(parameter), geometry, token)
-
-    @dropping_locals
-    def unpack(saved: Any) -> torch.Tensor:
-        if type(saved) is not _SavedWeight:
-            return outer_unpack(saved)
-        if enclosing:
-            outer_unpack(saved.token)
-        record = record_of(saved.parameter)
-        record.runtime.settle()
-        check_unchanged(record.weight.name, _version_of(saved.parameter) == saved.version)
-        try:
-            values = record.weight.lease(Access.READ)
-        except BudgetError:
-            # A compiled block or a second-order graph holds many weights at once.
-            values = record.weight.lasting().to(record.weight.device)
-        return values.as_strided(*saved.geometry)
-
-    return pack, unpack

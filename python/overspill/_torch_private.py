@@ -98,6 +98,10 @@ def is_saving_checkpoint_inputs() -> bool:
     return bool(name == "torch.utils.checkpoint")
 
 
+def is_checkpoints_hook(hook: Callable[..., Any]) -> bool:
+    return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -156,7 +160,19 @@ def tensors_on_storage(tensor: torch.Tensor) -> int:
 
 def is_saved_for_backward(parameter: torch.Tensor) -> bool:
     """Python has one reference to it, and the node that accumulates its gradient may have one."""
-    return parameter._use_count() > 1 + parameter.requires_grad  # type: ignore[attr-defined,no-any-return]
+    return parameter._use_count() > 1 + parameter.requires_grad
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which it is a view, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def leaf_that_was_cast(tensor: torch.Tensor) -> torch.Tensor | None:
+    node: Any = tensor.grad_fn
+    if node is None or not node.name().startswith("ToCopyBackward"):
+        return None
+    return getattr(node.next_functions[0][0], "variable", None)
 
 
 def is_view(tensor: torch.Tensor) -> bool:
