@@ -16,6 +16,7 @@ from ._aliases import sole_owners
 from ._block import Block, Lookup
 from ._data_parallel import keep_to_one_card
 from ._enclosure import enclose, enclose_model
+from ._encoders import keep_encoders_path
 from ._origin import Origin
 from ._parameter import adopt, share
 from ._pass import ForwardPass
@@ -84,6 +85,7 @@ def attach(
     describe_decoding: DescribeDecoding | None = None,
 ) -> Runtime:
     """Makes an engine for the parameters that `origins` names, and fills it one at a time."""
+    keep_encoders_path(module)
     if (order := ranks.join()) is None:
         runtime = _attach_whole(module, origins, device, options, choice, describe_decoding)
         _finish(module, runtime, options)

@@ -226,6 +226,11 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def give_own_children(twin: torch.nn.Module, **changes: Any) -> None:
+    """For a shallow copy of a module, which shares the original's table of children."""
+    twin._modules = twin._modules | changes
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether any would run before or after its forward method."""
     shared = torch.nn.modules.module
