@@ -1,5 +1,7 @@
 """Running a whole model's forward pass, with room for its activations."""
 
+import contextlib
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -24,14 +26,17 @@ class ForwardPass:
         self._runtime = runtime
         self._offloads_activations = offloads_activations
         self._times_run_out = gpu_memory.times_run_out()
+        self._turn = threading.RLock()
+        self._last_thread = threading.get_ident()
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         enclosing = _enclosing_hooks()
         try:
             try:
-                self._begin((args, kwargs))
-                return forward(*args, **kwargs)
+                with self._turn_to_take():
+                    self._begin((args, kwargs))
+                    return forward(*args, **kwargs)
             finally:
                 _restore_hooks(enclosing)
         except BaseException as error:
@@ -39,6 +44,13 @@ class ForwardPass:
             if isinstance(error, torch.OutOfMemoryError):
                 gpu_memory.note_running_out()
             raise
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _turn_to_take(self) -> contextlib.AbstractContextManager[Any]:
+        """Weights that have to be fetched have room for one pass at a time."""
+        last, self._last_thread = self._last_thread, threading.get_ident()
+        is_free = last != self._last_thread and self._runtime.is_all_resident()
+        return contextlib.nullcontext() if is_free else self._turn
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _begin(self, inputs: Any) -> None:

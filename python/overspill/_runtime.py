@@ -43,6 +43,13 @@ class Runtime:
             index, stream, private.in_backward(), torch.is_grad_enabled()
         )
 
+    def is_all_resident(self) -> bool:
+        alive = (
+            parameter for reference in self._parameters if (parameter := reference()) is not None
+        )
+        places = (record.weight.place for record in map(find_record, alive) if record)
+        return all(self.engine.is_resident(index) for place in places for index in place.indices)
+
     def expect_gradient(self, weight: Weight) -> None:
         """Makes room for all gradients when the first arrives, so that it takes one placement."""
         if weight.place.first not in self._trainable:

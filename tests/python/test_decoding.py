@@ -12,7 +12,13 @@ from transformers.integrations import moe
 
 import overspill
 from overspill import _torch_private
-from support import DoubledProducts, assert_same_tangents, assert_same_weights, assert_trains_alike
+from support import (
+    DoubledProducts,
+    assert_same_tangents,
+    assert_same_weights,
+    assert_trains_alike,
+    llama,
+)
 
 LAYERS, EXPERTS, WIDTH, INNER = 4, 16, 64, 72
 EXPERT_BYTES = 3 * WIDTH * INNER * 4
@@ -285,6 +291,16 @@ def test_threads_enter_and_leave_one_block_together(tmp_path, monkeypatch):
     with ThreadPoolExecutor(4) as threads:
         actual = list(threads.map(torch.no_grad()(lambda _: model(tokens).logits), range(16)))
     torch.testing.assert_close(actual, [plain(tokens).logits.detach()] * 16)
+
+
+def test_threads_take_turns_where_there_is_room_for_one(tight, tmp_path):
+    plain = llama(layers=12).eval()
+    plain.save_pretrained(tmp_path / "model")
+    model, plain = overspill.load(tmp_path / "model", **tight), plain.to(tight["device"])
+    prompts = torch.randint(3, 99, (8, 1, 6), device=tight["device"])
+    with ThreadPoolExecutor(8) as threads:
+        actual = list(threads.map(lambda prompt: model.generate(prompt, max_new_tokens=4), prompts))
+    torch.testing.assert_close(actual, [plain.generate(p, max_new_tokens=4) for p in prompts])
 
 
 def test_threads_share_the_experts(tmp_path):
