@@ -2,7 +2,9 @@
 
 import contextlib
 import datetime
+import itertools
 import json
+import math
 import os
 import pty
 import resource
@@ -130,6 +132,40 @@ def test_a_signal_saves_and_the_run_resumes_under_other_budgets(tight, number, f
     for key in ("losses", "eval_losses"):
         assert resumed[key] == pytest.approx(whole[key], rel=0 if exact else 1e-2, abs=0)
     assert_same_outcome(exact)
+
+
+@pytest.mark.parametrize("flags", [[], ["--lora=2"]], ids=["full", "lora"])
+def test_a_pass_that_fails_loses_no_step_before_it(tight, monkeypatch, flags):
+    flags = [*RUN, *flags, *flags_of(tight)]
+    result_of(train(*flags, "--out=whole"))
+    accumulate, passes = loop.accumulate, itertools.count(1)
+
+    def run_out(_):
+        raise torch.OutOfMemoryError
+
+    def failing(model, *rest):
+        if next(passes) == 3:  # Halfway through backward, when some gradients are made.
+            layer = next(m for name, m in model.named_modules() if name.endswith("h.0.ln_2"))
+            layer.register_forward_hook(lambda _, __, out: out.register_hook(run_out) and None)
+        return accumulate(model, *rest)
+
+    monkeypatch.setattr(loop, "accumulate", failing)
+    assert_refused(train(*flags), "memory ran out")
+    assert saved_steps() == [2]
+    result_of(train(*flags, "--resume"))
+    assert_same_outcome(tight["device"] == "cpu")
+
+
+def test_an_overflow_in_the_last_step_alone_is_not_divergence(monkeypatch):
+    accumulate, scales = loop.accumulate, iter([1, 1, 1, 1, math.inf])
+
+    def overflowing(model, batches, _):
+        return (scale := next(scales)) * accumulate(model, batches, scale)
+
+    monkeypatch.setattr(loop, "accumulate", overflowing)
+    assert result_of(train(*RUN))["losses"][-1] is None
+    weights = safetensors.torch.load_file("out/model.safetensors")
+    assert all(weight.isfinite().all() for weight in weights.values())
 
 
 def test_a_run_of_version_1_resumes():

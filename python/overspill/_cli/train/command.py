@@ -27,6 +27,7 @@ from .micro_batch import FEWEST_STEPS, choose_batch
 from .picture import draw
 from .progress import Progress
 from .record import Record
+from .rescue import Rescue
 from .save import save
 from .settings import Tracker, TrainSettings
 from .stopping import deferring_signals
@@ -101,11 +102,12 @@ def _train(job: Job, settings: TrainSettings, run: Record, checkpoints: Checkpoi
             refusing_what_cannot_run(settings, progress),
             naming_the_remedy_for_memory(job.model.device, _LESS_MEMORY),
         ):
-            tokens_per_second = run_steps(job, settings, progress, metrics, should_stop)
+            rescue = Rescue(job, progress, save_checkpoint)
+            tokens_per_second = run_steps(job, settings, progress, metrics, should_stop, rescue)
             result = _result(job, settings, progress, tokens_per_second)
             if progress.step < progress.steps:
                 return dataclasses.replace(result, stopped_by=stop.agreed)
-            divergence.check(job, settings, progress)
+            divergence.check(job, settings, progress, rescue)
         metrics.sync()
         save(job, settings, run, checkpoints)
     metrics.sync()

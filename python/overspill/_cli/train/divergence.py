@@ -9,17 +9,19 @@ from ..data.batches import collate
 from .job import Job
 from .loss import evaluate
 from .progress import Progress
+from .rescue import Rescue
 from .settings import TrainSettings
 
 _MOST_RISE = 2.0  # In the loss, which makes the right tokens seven times less likely.
 
 
-def check(job: Job, settings: TrainSettings, progress: Progress) -> None:
+def check(job: Job, settings: TrainSettings, progress: Progress, rescue: Rescue) -> None:
     """Tries the final weights, which no step has seen, on the rows of the first step."""
     batch = progress.batch
     rows = next(job.dataset.training.shuffled(batch * settings.accum, settings.seed))
     micro_batches = (collate(rows[at : at + batch]) for at in range(0, len(rows), batch))
-    now = evaluate(job.model, micro_batches)
+    with rescue.guarding():
+        now = evaluate(job.model, micro_batches)
     guessing = math.log(job.model.config.get_text_config().vocab_size)
     first = progress.losses[0] if math.isfinite(progress.losses[0]) else guessing
     # A few short answers can rise from nearly zero in a sound run, but not to near a guess.

@@ -17,6 +17,7 @@ from .job import Job
 from .loss import accumulate, evaluate
 from .metrics import Metrics
 from .progress import Progress
+from .rescue import Rescue
 from .settings import TrainSettings
 
 _MOST_SKIPS_IN_A_ROW = 25
@@ -30,6 +31,7 @@ def run_steps(
     progress: Progress,
     metrics: Metrics,
     should_stop: Callable[[], bool],
+    rescue: Rescue,
 ) -> float:
     """Goes on from `progress`. Returns the tokens a second, after the first step.
 
@@ -44,18 +46,22 @@ def run_steps(
         while progress.step < steps:
             start, rows = time.perf_counter(), next(groups)
             micro_batches = [collate(rows[at : at + batch]) for at in range(0, len(rows), batch)]
-            values = _step(job, settings, progress, scale, micro_batches)
+            with rescue.guarding():
+                loss = _find_gradients(job, settings, progress, scale, micro_batches)
+            values = _update(job, settings, progress, scale, loss, len(rows))
             speed.add(sum(each.token_count for each in micro_batches), time.perf_counter() - start)
             step = progress.step
             show(step, values["loss"], speed.tokens_per_second, speed.step_seconds * (steps - step))
-            if evaluation is not None and (step % evaluate_every == 0 or step == steps):
-                values["eval_loss"] = evaluate(job.model, map(collate, evaluation.in_order(batch)))
-                progress.eval_losses.append(values["eval_loss"])
-                say(f"Evaluation loss after step {step}: {values['eval_loss']:.3f}")
-            metrics.append(step, values)
-            if progress.skips_in_a_row >= min(steps, _MOST_SKIPS_IN_A_ROW) or (
-                step == steps and not math.isfinite(values["loss"])
-            ):
+            try:
+                if evaluation is not None and (step % evaluate_every == 0 or step == steps):
+                    with rescue.guarding():
+                        loss = evaluate(job.model, map(collate, evaluation.in_order(batch)))
+                    values["eval_loss"] = loss
+                    progress.eval_losses.append(loss)
+                    say(f"Evaluation loss after step {step}: {loss:.3f}")
+            finally:
+                metrics.append(step, values)
+            if progress.skips_in_a_row >= min(steps, _MOST_SKIPS_IN_A_ROW):
                 raise divergence.error("the gradients are not finite", job, settings)
             if should_stop():
                 break
@@ -69,17 +75,22 @@ def _scaling(job: Job, settings: TrainSettings) -> Scaling:
     return config.scaling if config and config.dtype == torch.float16 else _FP16_SCALING
 
 
-def _step(
+def _find_gradients(
     job: Job,
     settings: TrainSettings,
     progress: Progress,
     scale: LossScale,
     micro_batches: list[Batch],
-) -> dict[str, float]:
+) -> float:
     # Dropout depends on nothing but the seed, step and rank. The host's generator keeps 32 bits.
     seed = settings.seed * 1_000_003 + progress.step + roles.rank() * 2_654_435_761
     torch.manual_seed(seed % 2**32)
-    loss = accumulate(job.model, micro_batches, scale.value)
+    return accumulate(job.model, micro_batches, scale.value)
+
+
+def _update(
+    job: Job, settings: TrainSettings, progress: Progress, scale: LossScale, loss: float, rows: int
+) -> dict[str, float]:
     if settings.config is not None:
         zero_missing_gradients(job.model.parameters())
     norm = scale.unscale_and_clip(job.model.parameters(), settings.clip)
@@ -93,7 +104,7 @@ def _step(
     job.optimizer.zero_grad()
     scale.update(overflowed=skipped)
     progress.loss_scale = scale.state_dict()
-    progress.count_step(sum(len(batch.tokens) for batch in micro_batches), loss, skipped)
+    progress.count_step(rows, loss, skipped)
     return {"loss": loss, "learning_rate": rate, "grad_norm": norm}
 
 
