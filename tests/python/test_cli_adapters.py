@@ -85,6 +85,37 @@ def test_an_adapter_learns_an_end_token_that_the_model_never_saw(tight, tied):
     assert merged.config.tie_word_embeddings == tied
 
 
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"trainable_token_indices": [7, 0]}, {"use_dora": True, "modules_to_save": ["norm"]}],
+    ids=["plain", "with rows", "dora"],
+)
+def test_an_adapter_that_is_trained_further_learns_an_end_token_too(tight, tied, settings):
+    base = llama(tied=tied, layers=1)
+    with torch.no_grad():
+        base.lm_head.weight[[STOP, *range(330, 384)]] = 0
+    before = save_adapter(base, target_modules=["v_proj"], **settings)
+    flags = ["--lr=1e-2", "--merge", *flags_of(tight)]
+    losses = result_of(train(*flags, "--steps=3", "--out=longer", model="adapter"))["losses"]
+    assert losses[0] == pytest.approx(answer_loss(before, CHATS).item(), rel=1e-4)
+
+    result_of(train(*flags, "--steps=2", model="adapter"))
+    merged = load("out")
+    assert merged.lm_head.weight[STOP].any()
+    for model in (merged, peft.PeftModel.from_pretrained(load("model"), "out/adapter")):
+        assert answer_loss(model, CHATS).item() == pytest.approx(losses[2], rel=1e-3)
+
+
+def test_the_head_learns_an_end_token_when_only_the_embeddings_are_adapted():
+    base = llama(tied=False, layers=1)
+    with torch.no_grad():
+        base.lm_head.weight[STOP] = 0
+    save_chat_model(model=base)
+    result_of(train("--lora=2", "--lora-targets=embed_tokens", "--merge"))
+    assert load("out").lm_head.weight[STOP].any()
+
+
 def test_only_rows_that_cannot_be_told_apart_count_as_untrained():
     model = llama(tied=False, layers=1)
     with torch.no_grad():
@@ -168,6 +199,23 @@ def test_merging_needs_no_tokenizer():
         path.unlink()
     result_of(overspill("merge", "adapter", "--out=merged", "--json"))
     torch.testing.assert_close(load("merged").state_dict(), adapted.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("tokenizer.json", {"model": 3}, "cannot load the tokenizer"),
+        ("config.json", {"text_config": {"a": 1}}, "nests a config"),
+        ("config.json", {"num_hidden_layers": 0}, "num_hidden_layers as 0"),
+    ],
+)
+def test_a_damaged_base_is_neither_merged_nor_trained(file, change, message):
+    save_adapter(llama(layers=1), target_modules=["v_proj"])
+    path = Path("model", file)
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    for run in (overspill("merge", "adapter", "--out=out"), train()):
+        assert (run.exit_code, run.stdout) == (2, ""), run.exception
+        assert message in run.stderr
 
 
 def test_what_a_killed_merge_left_is_not_taken_for_a_model():

@@ -23,7 +23,7 @@ from .._report import trace
 from .console import say
 from .extras import require
 from .settings import ModelSettings
-from .tokenizer import load_tokenizer
+from .tokenizer import has_tokenizer, load_tokenizer
 
 
 class LanguageModel:
@@ -63,6 +63,7 @@ class LanguageModel:
                 "causal language models. Use overspill.load from Python."
             )
         self.text_config = self.config.get_text_config()
+        _check_shape(self.name, self.text_config)
         generation = read_generation_settings(self.name, self.config, **self._hub)
         self.stop_tokens: list[int] = as_list(generation.eos_token_id)
 
@@ -101,6 +102,12 @@ class LanguageModel:
         names = "max_position_embeddings", "max_seq_len", "max_target_positions"
         limits = (getattr(self.text_config, name, None) for name in names)
         return next((limit for limit in limits if limit and limit > 0), None)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Sound or damaged."""
+        adapter = self.adapter
+        return bool(adapter and adapter.has_tokenizer) or has_tokenizer(self.name, **self._hub)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -163,6 +170,15 @@ class LanguageModel:
         if self.adapter is None:
             return model
         return adapters.load_adapter(model, self.adapter, self.vocabulary, trainable)
+
+
+def _check_shape(name: str, text_config: Any) -> None:
+    """transformers builds a model from these all the same."""
+    if not isinstance(text_config, transformers.PreTrainedConfig):
+        raise FormatError(f"the config.json of {name} nests a config that its model does not have")
+    for key in ("vocab_size", "hidden_size", "num_hidden_layers"):
+        if getattr(text_config, key, None) == 0:
+            raise FormatError(f"the config.json of {name} gives {key} as 0")
 
 
 def tracing(model: Any, settings: ModelSettings) -> contextlib.AbstractContextManager[None]:

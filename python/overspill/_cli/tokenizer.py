@@ -11,6 +11,16 @@ from .._model_files.checkpoint import first_line
 from .._native import FormatError
 from .console import say
 
+_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "tekken.json",
+    "vocab.json",
+    "vocab.txt",
+)
+
 
 class ByteTokenizer:
     """For random weights with only a config."""
@@ -32,6 +42,14 @@ class ByteTokenizer:
 
     def save_pretrained(self, folder: Path) -> None:
         pass
+
+
+def has_tokenizer(source: str, **hub: Any) -> bool:
+    quiet: dict[str, Any] = {
+        "_raise_exceptions_for_missing_entries": False,
+        "_raise_exceptions_for_connection_errors": False,
+    }
+    return any(cached_file(source, name, **quiet, **hub) for name in _FILES)
 
 
 def load_tokenizer(source: str, vocabulary: int, may_be_absent: bool, **hub: Any) -> Any:

@@ -1,5 +1,6 @@
 """Adding a new LoRA adapter, through PEFT. Callers check that it is installed."""
 
+import copy
 import os
 import re
 import warnings
@@ -11,7 +12,7 @@ from torch import nn
 
 from .._model_files.checkpoint import first_line
 from .._native import Error
-from .token_rows import compute_by_rows, tables_to_train
+from .token_rows import compute_by_rows, tables_to_train, trained_rows
 from .towers import towers
 
 # A state-space layer hands these weights to its kernel, and does not call their layers.
@@ -45,6 +46,7 @@ def add_lora(
     if selective and not targets:
         skipped |= {_in_any_layer(name) for name in _bypassed_layers(model)}
         skipped |= {rf"{re.escape(name)}(\..*)?" for name in towers(model)}
+        skipped |= {rf"{re.escape(name)}\.\d+" for name in _lists_taken_for_layers(model)}
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
@@ -68,9 +70,42 @@ def wrap(model: Any, config: Any) -> Any:
     """With a fresh adapter of PEFT's `config`."""
     import peft
 
+    if model.config.model_type == "reformer":  # Its reversible layers hide from autograd otherwise.
+        model.enable_input_require_grads()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out|You have passed exclude_modules")
         return compute_by_rows(peft.get_peft_model(model, config))
+
+
+@torch.no_grad()
+def add_token_rows(adapted: Any, tokens: Sequence[int]) -> Any:
+    """The same adapter in a new wrapper, where it also trains the rows of `tokens`."""
+    config = copy.deepcopy(adapted.active_peft_config)
+    trained = {name: p for name, p in adapted.named_parameters() if p.requires_grad}
+    earlier = trained_rows(adapted)
+    base = adapted.unload()
+    adapted_already = [*_named(config.target_modules), *_named(config.modules_to_save)]
+    tokens = sorted({*tokens, *(token for own, _ in earlier.values() for token in own)})
+    config.trainable_token_indices = {name: own for name, (own, _) in earlier.items()} | (
+        tables_to_train(base, tokens, adapted_already) or {}
+    )
+    # These have changed the base already, and would do so again.
+    once = config.init_lora_weights, config.layer_replication
+    config.init_lora_weights, config.layer_replication = True, None
+    adapted = wrap(base, config)
+    config.init_lora_weights, config.layer_replication = once
+    for name, parameter in adapted.named_parameters():
+        if name in trained and "trainable_tokens" not in name:
+            parameter.copy_(trained[name])
+    for name, (own, rows) in trained_rows(adapted).items():
+        if name in earlier:
+            rows[[own.index(token) for token in earlier[name][0]]] = earlier[name][1].to(rows)
+    return adapted
+
+
+def _named(layers: Any) -> list[str]:
+    """PEFT takes a list of names, or one pattern."""
+    return [] if isinstance(layers, str) else list(layers or ())
 
 
 def check_loadable(adapted: Any) -> None:
@@ -86,7 +121,7 @@ def check_loadable(adapted: Any) -> None:
         raise Error(
             f"PEFT could not load this adapter again, because it does not find the tensors of "
             f"{', '.join(sorted(layers))} in this model. "
-            + (f"Give --lora-targets {others}." if others else "Leave those out of --lora-targets.")
+            + (f"Give --lora-targets {others}." if others else "Try other layers, or no --lora.")
         )
 
 
@@ -127,6 +162,18 @@ def _bypassed_layers(model: nn.Module) -> set[str]:
         for part in _BYPASSED_IN_MAMBA
         if hasattr(module, part)
     }
+
+
+def _lists_taken_for_layers(model: nn.Module) -> set[str]:
+    """PEFT may shorten a linear layer's name to `0`, which the first of any list has too."""
+    numbered = [
+        (name.rpartition(".")[0], isinstance(module, nn.Linear))
+        for name, module in model.named_modules()
+        if name.rpartition(".")[2].isdecimal()
+    ]
+    with_linear = {name for name, is_linear in numbered if is_linear}
+    others = {name for name, _ in numbered} - with_linear if with_linear else set()
+    return {name for name in others if not name.startswith(tuple(towers(model)))}
 
 
 def _choices(model: Any) -> str:

@@ -23,11 +23,13 @@ _NEAR = 1 / 3  # Of a typical row's distance from the mean. Trained rows lie muc
 def untrained_tokens(model: Any, among: Collection[int]) -> list[int]:
     """Those whose row in the head is nearly another row, the mean of all, or zero."""
     head = model.get_output_embeddings()
-    if not among or not isinstance(head, nn.Linear):
+    # PEFT's wrapper for rows is looked through. Its others train the whole head.
+    table = head.token_adapter.base_layer if hasattr(head, "token_adapter") else head
+    if not among or not isinstance(table, nn.Linear):
         return []
     # Calling the head, unlike reading its weight, stays within the budgets.
     inputs = torch.randn(
-        _DIRECTIONS + 1, head.in_features, generator=torch.Generator().manual_seed(0)
+        _DIRECTIONS + 1, table.in_features, generator=torch.Generator().manual_seed(0)
     )
     inputs[0] = 0
     outputs = head(inputs.to(model.device, model.dtype)).float().cpu()
@@ -51,9 +53,20 @@ def tables_to_train(
         isinstance(embeddings, nn.Embedding) and hasattr(embeddings, "embed_scale")
     )
     names = [n for n, m in model.named_modules() if m is head or (m is embeddings and is_plain)]
-    if any(f".{name}".endswith(f".{target}") for name in names for target in adapted):
+    free = [n for n in names if not any(f".{n}".endswith(f".{target}") for target in adapted)]
+    if free != names and head.weight is embeddings.weight:
         return None
-    return {name: list(tokens) for name in names}
+    return {name: list(tokens) for name in free} or None
+
+
+def trained_rows(adapted: Any) -> dict[str, tuple[list[int], torch.Tensor]]:
+    """For each table in PEFT's model that has some: the tokens, and their rows."""
+    (own,) = adapted.active_adapters
+    return {
+        name: (list(layer.token_indices[own]), layer.trainable_tokens_delta[own])
+        for name, module in adapted.get_base_model().named_modules()
+        if (layer := dict(module.named_children()).get("token_adapter")) is not None
+    }
 
 
 def compute_by_rows(adapted: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ... import _interop as interop
 from ..._hf.merging import merge
-from ..._native import Error, FormatError, StorageError
+from ..._native import Error, StorageError
 from ..console import say
 from ..language_model import LanguageModel
 from ..saving.originals import Originals
@@ -45,8 +45,7 @@ def run_merge(settings: ModelSettings, out: Path) -> str:
 
 def _tokenizer(source: LanguageModel) -> Any:
     """None if there is none to copy, since merging itself needs none."""
-    try:
+    if source.has_tokenizer:
         return source.tokenizer
-    except FormatError as error:
-        say(f"The merged model will have no tokenizer: {error}")
-        return None
+    say("Neither the adapter nor its base has a tokenizer, so the merged model will have none.")
+    return None

@@ -40,7 +40,7 @@ class Job:
     tokenizer: Any
     dataset: Dataset
     originals: Originals
-    taught_tokens: list[int]  # Those whose rows a new adapter trains in full.
+    taught_tokens: list[int]  # Those whose rows this run adds to the adapter.
     free_bytes: int  # On the device, before the model was loaded.
 
 
@@ -80,12 +80,13 @@ def prepare(
     dataset = files.prepare(model)
 
     tokens: list[int] = []
-    if source.adapter is not None:
-        compute_by_rows(model)
-    elif settings.lora:
+    if settings.lora:
         tokens = (
             _untrained(base, dataset, source) if earlier is None else earlier.get(TAUGHT_TOKENS, [])
         )
+    if source.adapter is not None:
+        model = lora.add_token_rows(model, tokens) if tokens else compute_by_rows(model)
+    elif settings.lora:
         alpha = settings.lora_alpha or 2 * settings.lora
         torch.manual_seed(settings.seed)
         model = lora.add_lora(
