@@ -1,7 +1,9 @@
 """Shrinks the default config of any transformers architecture, by the names of its settings."""
 
 import dataclasses
+import functools
 import inspect
+import operator
 from typing import Any
 
 import transformers
@@ -69,11 +71,42 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "mamba2": {"num_heads": 8},
     "xmod": {"default_language": "en_XX"},
 }
+_NARROW_CODES = {"vq_config.base_channels": 32, "vq_config.channel_multiplier": [1, 1]}
+_INDEXER = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 64,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 2,
+}
+# The same for multimodal models, by each setting's path.
+NESTED_EXCEPTIONS: dict[str, dict[str, Any]] = {
+    "chameleon": _NARROW_CODES | {"vocabulary_map": {"<image>": 100, "IMGIMGAZ": 101}},
+    "deepseek_ocr2": {"text_config.mlp_layer_types": ["dense", "sparse"] * 2},
+    "emu3": _NARROW_CODES | {"vocabulary_map": {"<image>": 100, "<|extra_200|>": 101}},
+    "gemma3n": {  # It needs timm.
+        "text_config.num_kv_shared_layers": 0,
+        "text_config.intermediate_size": 96,
+        "vision_config.architecture": "test_resnet",
+    },
+    "glm5_next": {"text_config.qk_rope_head_dim": 0},
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
+    "janus": _NARROW_CODES,
+    "molmo2": {"adapter_config.vision_feature_layer": [1, 2]},
+    "molmo3": {"adapter_config.vision_feature_layer": [1, 2]},
+    "qwen3_omni_moe": {"enable_audio_output": False},
+    "qwen4_exp": {f"text_config.{name}": value for name, value in _INDEXER.items()},
+    "qwen4_exp_text": _INDEXER,
+}
 
 
 def tiny_config(model_type: str, sizes: dict[str, int] = SMALL) -> Any:
     kind = transformers.CONFIG_MAPPING[model_type]
-    return kind(**_shrunk(kind(), sizes) | EXCEPTIONS.get(model_type, {}))
+    settings = _shrunk(kind(), sizes) | EXCEPTIONS.get(model_type, {})
+    for path, value in NESTED_EXCEPTIONS.get(model_type, {}).items():
+        *parents, name = path.split(".")
+        functools.reduce(operator.getitem, parents, settings)[name] = value
+    return kind(**settings)
 
 
 def _shrunk(default: Any, sizes: dict[str, int]) -> dict[str, Any]:

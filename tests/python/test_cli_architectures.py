@@ -26,7 +26,10 @@ def sweep(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "mode"),
-    [("gemma3", "full"), ("llava", "lora"), ("llama4_text", "lora"), ("mamba", "lora")],
+    [
+        ("gemma3", "full"),
+        *((name, "lora") for name in ("llava", "llama4_text", "mamba", "reformer")),
+    ],
 )
 def test_a_sample_of_the_sweep(sweep, tmp_path, name, mode):
     plain = sweep.save_tiny(name, tmp_path)
@@ -34,6 +37,20 @@ def test_a_sample_of_the_sweep(sweep, tmp_path, name, mode):
     if mode == "lora":
         adapted = safetensors.torch.load_file("lora/adapter/adapter_model.safetensors")
         assert all(value.any() for value in adapted.values()), "a layer's adapter was never used"
+
+
+def test_a_numbered_layer_in_a_tower_is_not_taken_for_a_text_layer(sweep, tmp_path):
+    plain = sweep.save_tiny("qwen3_omni_moe_thinker", tmp_path)
+    assert sweep.try_one(plain, tmp_path, "lora") == (sweep.HOLDS, "")
+
+
+@pytest.mark.parametrize("name", ["prophetnet", "xlnet"])
+def test_a_model_that_is_not_causal_is_refused_though_rows_could_be_packed(sweep, tmp_path, name):
+    sweep.save_tiny(name, tmp_path)
+    write_lines("data.jsonl", [{"text": "abc"}, {"text": "defgh"}])
+    run = sweep.train(tmp_path, "out")
+    assert run.exit_code == 2
+    assert "is not causal" in run.stderr
 
 
 def test_a_router_is_refused_as_a_target(sweep, tmp_path):

@@ -95,7 +95,7 @@ class Counter(private.DispatchMode):
         if name in ("all", "any", "_is_all_true"):
             vars(result)["_likely"] = name != "any"
         if outputs and name != "_unsafe_view":
-            self._count(name, inputs, outputs)
+            self._count(name, inputs, outputs, args)
         return result
 
     def _sums_gradients(self, operator: Any, inputs: list[torch.Tensor]) -> bool:
@@ -120,7 +120,9 @@ class Counter(private.DispatchMode):
                 self._known[key] = result.shape, result.stride(), result.dtype
         return result
 
-    def _count(self, name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+    def _count(
+        self, name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor], args: Any
+    ) -> None:
         storages = [id(tensor.untyped_storage()) for tensor in inputs]
         for storage in storages:
             if (weight := self._weights.get(storage)) is not None:
@@ -131,7 +133,7 @@ class Counter(private.DispatchMode):
             if id(output.untyped_storage()) not in storages:
                 self._track(output.untyped_storage())
         if name in _PRODUCTS:
-            self._add_product(*inputs[-2:])
+            self._add_product(*[*_tensors(args)][-2:])  # One may have been made on the CPU.
         elif name in _LOOKUPS:
             self.add_traffic(*outputs, *outputs)
         elif name not in _UNWRITTEN:

@@ -147,7 +147,8 @@ def _skeleton(request: Request) -> Any:
     config = copy.deepcopy(config_for(kind, request.config))
     try:
         with torch.device("meta"):
-            return kind._from_config(config, dtype=request.dtype)
+            # Old constructors, such as torch.FloatTensor, ignore the default device.
+            return kind._from_config(config, dtype=request.dtype).to("meta")
     except Exception as error:  # A bad setting in the config can raise anything.
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise FormatError(f"cannot load {request.config.name_or_path}: {cause}") from error

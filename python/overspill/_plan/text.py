@@ -83,7 +83,14 @@ def _memory(plan: Plan) -> str:
     peak = {tier: format_bytes(size) for tier, size in plan.peak_bytes.items()}
     parts = [f"{peak['gpu']} of GPU memory"] * (plan.device == "cuda") + [f"{peak['ram']} of RAM"]
     disk = f"{peak['disk']} of scratch space" if plan.peak_bytes["disk"] else "no scratch space"
-    return f"It needs {', '.join(parts)} and {disk} on the disk."
+    text = f"It needs {', '.join(parts)} and {disk} on the disk."
+    tier = "gpu" if plan.device == "cuda" else "ram"
+    if plan.peak_bytes[tier] > (budget := plan.budget_bytes[tier]):
+        text += (
+            f" That is more than the --{tier} budget of {format_bytes(budget)}, since PyTorch "
+            "itself and the activations come on top."
+        )
+    return text
 
 
 def _limit(plan: Plan) -> str:
