@@ -89,7 +89,6 @@ NESTED_EXCEPTIONS: dict[str, dict[str, Any]] = {
         "text_config.intermediate_size": 96,
         "vision_config.architecture": "test_resnet",
     },
-    "glm5_next": {"text_config.qk_rope_head_dim": 0},
     "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
     "janus": _NARROW_CODES,
     "molmo2": {"adapter_config.vision_feature_layer": [1, 2]},

@@ -53,6 +53,24 @@ def test_a_model_that_is_not_causal_is_refused_though_rows_could_be_packed(sweep
     assert "is not causal" in run.stderr
 
 
+@pytest.mark.parametrize(
+    ("name", "saved"), [("llama4", None), ("qwen3_5", ["lm_head"]), ("mllama", ["norm"])]
+)
+def test_merging_an_adapter_of_the_text_layers_keeps_the_towers(sweep, tmp_path, name, saved):
+    plain = sweep.save_tiny(name, tmp_path)
+    config = peft.LoraConfig(r=2, target_modules=["up_proj"], modules_to_save=saved)
+    adapted = peft.get_peft_model(load("model"), config).eval()
+    with torch.no_grad():
+        for parameter in (p for p in adapted.parameters() if p.requires_grad):
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    adapted.save_pretrained("adapter")
+    result_of(overspill("merge", "adapter", "--out=out", "--ram=2MiB", "--json"))
+    merged = sweep.load_whole(plain, tmp_path, "out")
+    torch.testing.assert_close(sweep.logits_of(merged), sweep.logits_of(adapted))
+    refused = overspill("train", "adapter", "--data=data.jsonl", "--out=other", "--merge")
+    assert "run overspill merge afterwards" in refused.stderr
+
+
 def test_a_router_is_refused_as_a_target(sweep, tmp_path):
     sweep.save_tiny("llama4_text", tmp_path)
     run = sweep.train(tmp_path, "out", "--lora=2", "--lora-targets=router")

@@ -402,6 +402,11 @@ def test_the_command(kind, workplace, tight):
     assert copied.encode(PROSE[0]) == cli_support.chat_tokenizer().encode(PROSE[0])
 
 
+def test_the_closing_report_is_text(workplace):
+    cli_support.save_chat_model(model=relu_model("llama"))
+    assert r"out\x1b[2J" in pack_command("--tokens=1000", "--out=out\x1b[2J").stdout
+
+
 def test_a_decoder_is_given_answers_continuations_and_blanks(workplace):
     tokenizer, config = cli_support.chat_tokenizer(None), relu_model("t5").config
     tokenizer.add_tokens([f"<extra_id_{index}>" for index in range(20)])

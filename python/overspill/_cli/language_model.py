@@ -75,6 +75,17 @@ class LanguageModel:
         return self.adapter.class_among(self._classes, self.config)
 
     @property
+    def whole_class(self) -> Any:
+        """It has every tensor of the checkpoint."""
+        return self._classes[0]
+
+    @property
+    def is_text_part(self) -> bool:
+        """Whether `model_class` leaves out a multimodal checkpoint's encoders."""
+        kind = self.model_class
+        return kind is not self.whole_class and config_for(kind, self.config) is not self.config
+
+    @property
     def dtype(self) -> torch.dtype | None:
         """The checkpoint's, if its config says."""
         stored: torch.dtype | None = self.config.dtype or self.text_config.dtype
@@ -141,11 +152,12 @@ class LanguageModel:
         device: torch.device,
         offload_activations: interop.Choice = "auto",
         sparse: Any = None,
+        kind: Any = None,
     ) -> Any:
         """The model without its adapter, which `adapt` puts on."""
         settings = self._settings
         say(f"Loading {self.name}")
-        auto_class = self.model_class
+        auto_class = kind or self.model_class
         if config_for(auto_class, self.config) is not self.config:
             auto_class = transformers.AutoModelForCausalLM  # It picks out the text layers' config.
         elif [auto_class.__name__] == self.config.architectures:

@@ -1,7 +1,8 @@
-"""Finding the parts of a multimodal model that text never reaches."""
+"""Telling a multimodal model's text layers from the parts that text never reaches."""
 
 from typing import Any
 
+import torch
 from torch import nn
 
 
@@ -25,6 +26,22 @@ def towers(model: Any) -> dict[str, nn.Module]:
         }
 
     return search(model, "")
+
+
+def text_part(model: Any, kind: Any) -> Any:
+    """A model of `kind`, the class for text alone, that shares the layers of the whole `model`."""
+    with torch.device("meta"):
+        part = kind(model.config.get_text_config())
+    part.model = next(module for module in model.modules() if type(module) is type(part.model))
+    part.set_output_embeddings(model.get_output_embeddings())
+    return part
+
+
+def take_back(model: Any, part: Any) -> None:
+    """What has changed in a `text_part` outside the layers that the two share."""
+    model.set_output_embeddings(part.get_output_embeddings())
+    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+        model.config.tie_word_embeddings = False
 
 
 def freeze_towers(model: Any) -> None:

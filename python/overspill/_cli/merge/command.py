@@ -5,6 +5,7 @@ from typing import Any
 
 from ... import _interop as interop
 from ..._hf.merging import merge
+from ..._hf.towers import take_back, text_part
 from ..._native import Error, StorageError
 from ..console import say
 from ..language_model import LanguageModel
@@ -29,18 +30,26 @@ def run_merge(settings: ModelSettings, out: Path) -> str:
                 f"{out} already holds a model, which this would overwrite. Choose another --out."
             )
         tokenizer = _tokenizer(source)
-        base = source.load(None, interop.CPU)
+        base = source.load(
+            None, interop.CPU, kind=source.whole_class if source.is_text_part else None
+        )
         folder.check_room(out, sum(parameter.nbytes for parameter in base.parameters()))
         originals = Originals(source)
         if tokenizer is not None:
             source.stop_at_end_of_answer(base)
-        adapted = source.adapt(base)
         say(f"Merging {settings.model}")
-        merged = merge(adapted)
+        merged = _merged(source, base)
         say(f"Saving the merged model to {out}")
         with saving(out, tokenizer, originals) as draft:
             write_model(merged, originals, draft)
     return source.name
+
+
+def _merged(source: LanguageModel, base: Any) -> Any:
+    if not source.is_text_part:
+        return merge(source.adapt(base))
+    take_back(base, merge(source.adapt(text_part(base, source.model_class))))
+    return base
 
 
 def _tokenizer(source: LanguageModel) -> Any:

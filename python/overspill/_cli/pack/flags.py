@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ..console import Forgiving
+from ..console import Forgiving, printable
 from ..data.options import AnswerField, PromptField, TextField
 from ..invocation import import_libraries, reporting_mistakes, settings_among
 from ..options import (
@@ -57,4 +57,4 @@ def pack(
         from .command import run_packing
 
         result = run_packing(settings)
-    print(json.dumps(result.to_dict()) if as_json else result)
+    print(json.dumps(result.to_dict()) if as_json else printable(str(result)))

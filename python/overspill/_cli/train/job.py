@@ -60,6 +60,11 @@ def prepare(
     selective = earlier is None or TAUGHT_TOKENS in earlier
     if not selective:
         source.model_class = _causal_class(source.config)
+    elif settings.merge and source.is_text_part:
+        raise Error(
+            f"the adapter {settings.model} is for its base's text layers alone, so --merge would "
+            "lose the others. Leave out --merge, and run overspill merge afterwards."
+        )
     files = DataFiles(settings, source)
 
     on_gpu = device.type == "cuda"
