@@ -107,12 +107,14 @@ def test_an_adapter_that_is_trained_further_learns_an_end_token_too(tight, tied,
         assert answer_loss(model, CHATS).item() == pytest.approx(losses[2], rel=1e-3)
 
 
-def test_the_head_learns_an_end_token_when_only_the_embeddings_are_adapted():
+@pytest.mark.parametrize("model", ["model", "adapter"])
+def test_the_head_learns_an_end_token_when_only_the_embeddings_are_adapted(model):
     base = llama(tied=False, layers=1)
     with torch.no_grad():
         base.lm_head.weight[STOP] = 0
-    save_chat_model(model=base)
-    result_of(train("--lora=2", "--lora-targets=embed_tokens", "--merge"))
+    save_adapter(base, target_modules=".*embed_tokens")
+    flags = ["--lora-targets=embed_tokens"] * (model == "model")
+    result_of(train("--lora=2", "--merge", *flags, model=model))
     assert load("out").lm_head.weight[STOP].any()
 
 

@@ -83,8 +83,8 @@ def add_token_rows(adapted: Any, tokens: Sequence[int]) -> Any:
     config = copy.deepcopy(adapted.active_peft_config)
     trained = {name: p for name, p in adapted.named_parameters() if p.requires_grad}
     earlier = trained_rows(adapted)
+    adapted_already = [*adapted.targeted_module_names, *(config.modules_to_save or ())]
     base = adapted.unload()
-    adapted_already = [*_named(config.target_modules), *_named(config.modules_to_save)]
     tokens = sorted({*tokens, *(token for own, _ in earlier.values() for token in own)})
     config.trainable_token_indices = {name: own for name, (own, _) in earlier.items()} | (
         tables_to_train(base, tokens, adapted_already) or {}
@@ -101,11 +101,6 @@ def add_token_rows(adapted: Any, tokens: Sequence[int]) -> Any:
         if name in earlier:
             rows[[own.index(token) for token in earlier[name][0]]] = earlier[name][1].to(rows)
     return adapted
-
-
-def _named(layers: Any) -> list[str]:
-    """PEFT takes a list of names, or one pattern."""
-    return [] if isinstance(layers, str) else list(layers or ())
 
 
 def check_loadable(adapted: Any) -> None:
