@@ -145,6 +145,7 @@ class AdamW(torch.optim.Optimizer):
             settings = _hyperparameters(group, counts[-1], bool(state))
             if (record := find_record(parameter)) is not None:
                 record.runtime.begin_use()
+                record.weight.keep_casts()
                 if record.is_shared:
                     hand_to_engine(parameter)
                     results[parameter] = record.stored

@@ -8,7 +8,7 @@ from torch import nn
 
 from . import _torch_private as private
 from ._native import Memory
-from ._parameter import bind, stand_in_for, unbind
+from ._parameter import bind, stand_in_for, take_back, unbind
 from ._rows import reads_rows
 from ._runtime import Lease, Runtime, find_held, record_of
 from ._saved_weights import Resident, aliased_weight, saving_by_reference
@@ -67,6 +67,8 @@ class _Visit:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter(self, index: int, parameters: Sequence[nn.Parameter]) -> None:
+        if self._runtime.shared and not private.in_backward():
+            take_back(self._runtime, parameters)  # A program may call only parts of its model.
         self._runtime.begin_use()
         leases = self._runtime.fetch_block(index)
         for parameter, lease in zip(parameters, leases, strict=True):

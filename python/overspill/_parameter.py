@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from torch import nn
 from . import _interop as interop
 from . import _tiled as tiled
 from . import _torch_private as private
-from ._aliases import sole_owners
+from ._aliases import own_their_storage
 from ._enclosure import is_computing
 from ._native import Access, BudgetError, Error, Memory
 from ._patches import unpatched
@@ -36,6 +38,7 @@ _READS_MEMORY = frozenset({"numpy", "tolist", "__array__", "__dlpack__", "__form
 _GIVES_ADDRESS = frozenset({"data_ptr", "untyped_storage", "storage", "__cuda_array_interface__"})
 # Threads in one block share its parameters, whose counts and memory must change together.
 _binding = threading.RLock()
+_RECENT = 8  # An assignment looks at this many earlier ones, and leaves the rest to the next pass.
 
 
 class OffloadedParameter(nn.Parameter):
@@ -86,9 +89,18 @@ class SharedParameter(OffloadedParameter):
 def share(parameter: nn.Parameter, values: torch.Tensor) -> None:
     """Puts `values` under the parameter, until `take_back` finds that nothing else has them."""
     record = record_of(parameter)
-    record.runtime.shared[id(parameter)] = parameter
+    _leave_group(parameter)
+    groups, storage = record.runtime.shared, private.storage_identity(values)
+    groups.setdefault(storage, weakref.WeakValueDictionary())[id(parameter)] = parameter
     private.set_data(parameter, values)
     record.is_shared, parameter.__class__ = True, SharedParameter
+
+
+def _leave_group(parameter: torch.Tensor) -> None:
+    record = record_of(parameter)
+    if record.is_shared:
+        storage = private.storage_identity(private.get_data(parameter))
+        record.runtime.shared.get(storage, {}).pop(id(parameter), None)
 
 
 def hand_to_engine(parameter: torch.Tensor) -> None:
@@ -96,20 +108,35 @@ def hand_to_engine(parameter: torch.Tensor) -> None:
     StoredTensor(record_of(parameter).weight).copy_(private.get_data(parameter))
 
 
-def take_back(runtime: Runtime) -> None:
+def take_back(runtime: Runtime, among: Iterable[torch.Tensor] | None = None) -> None:
     """Offloads the shared parameters that all others have let go of."""
-    if not runtime.shared:
-        return
-    for parameter in sole_owners(runtime.shared.values()):
-        record = record_of(parameter)
-        if record.is_shared:
-            if private.is_saved_for_backward(parameter):
-                continue
-            hand_to_engine(parameter)
-            record.forget_writes(parameter)
-            record.is_shared, parameter.__class__ = False, GuardedParameter
-            private.set_data(parameter, record.placeholder)
-        del runtime.shared[id(parameter)]
+    if runtime.shared:
+        shared = (p for p in among or () if isinstance(p, SharedParameter))
+        storages = (private.storage_identity(private.get_data(p)) for p in shared)
+        _take_back_from(runtime, runtime.shared if among is None else storages)
+
+
+def _take_back_from(runtime: Runtime, storages: Iterable[int]) -> None:
+    with _binding:
+        for storage in list(storages):
+            group = runtime.shared.get(storage)
+            if group and own_their_storage(parameters := list(group.values())):
+                while parameters:
+                    _take_back(parameters.pop(), group)
+            if not group:
+                runtime.shared.pop(storage, None)
+
+
+def _take_back(parameter: torch.Tensor, group: MutableMapping[int, torch.Tensor]) -> None:
+    record = record_of(parameter)
+    if record.is_shared:
+        if private.is_saved_for_backward(parameter):
+            return
+        hand_to_engine(parameter)
+        record.forget_writes(parameter)
+        record.is_shared, parameter.__class__ = False, GuardedParameter
+        private.set_data(parameter, record.placeholder)
+    del group[id(parameter)]
 
 
 def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
@@ -137,6 +164,7 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
             "runs. Convert the model before offloading it, or pass dtype and device to load."
         )
     record.detach_aliases()
+    record.weight.keep_casts()
     # A backward pass that saved the old values must not be given the new.
     record.count_change(parameter)
     if resized:
@@ -147,7 +175,8 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
     StoredTensor(record.weight).copy_(values)
     is_lasting = type(values) is torch.Tensor and not (values.is_inference() or is_computing())
     if record.runtime.can_share and is_lasting and not record.visits:
-        take_back(record.runtime)  # Or a loop over the parameters would bring in the whole model.
+        # Or a loop over the parameters would bring in the whole model.
+        _take_back_from(record.runtime, itertools.islice(reversed(record.runtime.shared), _RECENT))
         share(parameter, values)
 
 
@@ -159,7 +188,7 @@ def _release(parameter: nn.Parameter, values: torch.Tensor) -> None:
         stacklevel=4,
     )
     parameter.grad = None
-    record_of(parameter).runtime.shared.pop(id(parameter), None)
+    _leave_group(parameter)
     del vars(parameter)["_overspill"]
     parameter.__class__ = nn.Parameter
     private.set_data(parameter, values)
@@ -349,6 +378,7 @@ def unbind(parameter: nn.Parameter, lease: Lease, visit: object) -> None:
             parameter.__class__ = GuardedParameter
             private.set_data(parameter, record.placeholder)
             record.notice_writes(parameter)
+            record.weight.drop_casts()
             gave_data = bool(record.data_aliases)
             record.data_aliases.clear()
             if isinstance(lease, Memory) and lease.shared():

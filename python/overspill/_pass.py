@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,7 @@ class ForwardPass:
         self._offloads_activations = offloads_activations
         self._times_run_out = gpu_memory.times_run_out()
         self._turn = threading.RLock()
-        self._last_thread = threading.get_ident()
+        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -48,8 +49,8 @@ class ForwardPass:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _turn_to_take(self) -> contextlib.AbstractContextManager[Any]:
         """Weights that have to be fetched have room for one pass at a time."""
-        last, self._last_thread = self._last_thread, threading.get_ident()
-        is_free = last != self._last_thread and self._runtime.is_all_resident()
+        self._threads.add(threading.current_thread())
+        is_free = len(self._threads) > 1 and self._runtime.is_all_resident()
         return contextlib.nullcontext() if is_free else self._turn
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

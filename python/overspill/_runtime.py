@@ -31,7 +31,8 @@ class Runtime:
         self._trainable: set[int] = set()
         self._escaped: list[tuple[weakref.ref[torch.Tensor], Memory, object]] = []
         self.addressed: Addressed = {}
-        self.shared: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        # The parameters that have memory of their own: by their storage, and then by their id.
+        self.shared: dict[int, weakref.WeakValueDictionary[int, torch.Tensor]] = {}
 
     def register(self, parameter: torch.Tensor, weight: Weight) -> Record:
         self._parameters.append(weakref.ref(parameter))

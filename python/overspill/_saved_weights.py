@@ -11,6 +11,7 @@ from ._native import Access, BudgetError
 from ._parameter import OffloadedParameter
 from ._runtime import record_of
 from ._tracebacks import dropping_locals
+from ._weight import Cast
 
 Resident = dict[int, nn.Parameter]  # A block's weights, by the address of the leased memory.
 _NOTHING = torch.empty(0, device="cpu")
@@ -58,10 +59,21 @@ class _SavedWeight(NamedTuple):
     geometry: tuple[torch.Size, tuple[int, ...], int]
     # Unpacked first, so that checkpointing recomputes before this weight takes up room.
     token: Any
+    cast: Cast | None
 
 
 def _version_of(parameter: nn.Parameter) -> tuple[int, int]:
     return private.version(parameter), private.version(record_of(parameter).stored)
+
+
+def _watch_cast(parameter: nn.Parameter, tensor: torch.Tensor) -> Cast | None:
+    """Not if it is sharded, since one rank cannot fetch it alone."""
+    record, version = record_of(parameter), private.version(parameter)
+    if tensor.dtype == parameter.dtype or not record.runtime.can_share:
+        return None
+    cast = Cast(private.base_of(tensor).detach(), lambda: private.version(parameter) == version)
+    record.weight.casts.add(cast)
+    return cast
 
 
 def saving_by_reference(resident: Resident) -> private.SavedTensorHooks:
@@ -81,7 +93,8 @@ def saving_by_reference(resident: Resident) -> private.SavedTensorHooks:
             return outer_pack(tensor)
         geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
         token = outer_pack(_NOTHING) if enclosing else None
-        return _SavedWeight(parameter, _version_of(parameter), tensor.dtype, geometry, token)
+        version, watched = _version_of(parameter), _watch_cast(parameter, tensor)
+        return _SavedWeight(parameter, version, tensor.dtype, geometry, token, watched)
 
     @dropping_locals
     def unpack(saved: Any) -> torch.Tensor:
@@ -89,6 +102,8 @@ def saving_by_reference(resident: Resident) -> private.SavedTensorHooks:
             return outer_unpack(saved)
         if enclosing:
             outer_unpack(saved.token)
+        if saved.cast is not None and saved.cast.values is not None:
+            return saved.cast.values.as_strided(*saved.geometry)
         record = record_of(saved.parameter)
         record.runtime.settle()
         check_unchanged(record.weight.name, _version_of(saved.parameter) == saved.version)

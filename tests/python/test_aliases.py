@@ -193,3 +193,27 @@ def test_any_calls_give_plain_pytorchs_values(tight, seed):
     scripts[1].kept.clear()
     scripts[1].step(None)
     assert not shared_in(scripts[1].model)
+
+
+def test_calling_only_parts_offloads_what_was_let_go(tight):
+    model = mlp().to(tight["device"])
+    plain, kept = copy.deepcopy(model), model.state_dict()
+    overspill.offload(model, **tight)
+    assert shared_in(model) == kept.keys()
+    del kept
+    torch.testing.assert_close(run(nn.Sequential(*model)), run(plain))
+    assert not shared_in(model)
+
+
+@pytest.mark.parametrize("step", [160, 100])
+def test_columns_of_one_matrix_are_offloaded_unless_they_overlap(tight, step):
+    def job(model):
+        fused = torch.linspace(-0.1, 0.1, 160 * 480, device=tight["device"]).view(160, 480)
+        for index in range(3):
+            model[index][0].weight.data = fused[:, index * step :][:, :160]
+        del fused
+        return run(model)
+
+    plain, offloaded = pair(mlp(), tight)
+    assert_trains_alike(plain, offloaded, run=job)
+    assert len(shared_in(offloaded)) == (0 if step == 160 else 3)

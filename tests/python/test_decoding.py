@@ -303,6 +303,24 @@ def test_threads_take_turns_where_there_is_room_for_one(tight, tmp_path):
     torch.testing.assert_close(actual, [plain.generate(p, max_new_tokens=4) for p in prompts])
 
 
+def test_threads_do_not_wait_for_each_other_where_all_is_at_hand():
+    model, inputs = overspill.offload(torch.nn.Linear(4, 4), device="cpu"), torch.ones(4)
+    other, stock, finished = threading.Thread(target=lambda: model(model(inputs))), model.weight, []
+
+    class Waiting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.nn.functional.linear and args[1] is stock:
+                other.start()
+                other.join(20)
+                finished.append(not other.is_alive())
+            return function(*args, **kwargs or {})
+
+    model(inputs)
+    with Waiting():
+        model(inputs)
+    assert finished == [True]
+
+
 def test_threads_share_the_experts(tmp_path):
     plain = saved(tmp_path, "mixtral", MIXTURES["mixtral"], "cpu")
     model = overspill.load(tmp_path / "mixtral", **budgets("cpu"))
