@@ -100,7 +100,8 @@ def _leave_group(parameter: torch.Tensor) -> None:
     record = record_of(parameter)
     if record.is_shared:
         storage = private.storage_identity(private.get_data(parameter))
-        record.runtime.shared.get(storage, {}).pop(id(parameter), None)
+        if group := record.runtime.shared.get(storage):
+            group.pop(id(parameter), None)
 
 
 def hand_to_engine(parameter: torch.Tensor) -> None:
