@@ -361,6 +361,7 @@ def bind(parameter: nn.Parameter, lease: Lease, visit: object) -> int:
         )
     with _binding:
         record.visits.add(visit)
+        record.weight.make_casts(lambda: values)
         if _is_guarded(parameter):
             private.set_data(parameter, values)
             parameter.__class__ = OffloadedParameter

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ from ._lost_time import warn_of_lost_time
 from ._parameter import take_back
 from ._runtime import Runtime
 
+_MOST_SHARED_BYTES = 2**26  # Without a warning.
 _enclosing_hooks = torch.compiler.disable(private.enclosing_saved_tensor_hooks)
 _restore_hooks = torch.compiler.disable(private.restore_saved_tensor_hooks)
 
@@ -27,6 +29,7 @@ class ForwardPass:
         self._runtime = runtime
         self._offloads_activations = offloads_activations
         self._times_run_out = gpu_memory.times_run_out()
+        self._has_run = False
         self._turn = threading.RLock()
         self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
@@ -59,6 +62,7 @@ class ForwardPass:
         if not private.in_backward():
             warn_of_lost_time(engine)
             take_back(self._runtime)
+            self._warn_of_shared_memory()
             self._runtime.begin_use()
             if self._times_run_out != gpu_memory.times_run_out():
                 self._times_run_out = gpu_memory.times_run_out()
@@ -69,6 +73,16 @@ class ForwardPass:
         # The caller's own hooks, if any, decide where activations go.
         if self._offloads_activations and torch.is_grad_enabled() and _enclosing_hooks() is None:
             private.push_saved_tensor_hooks(offloading_checkpoint_inputs(engine, device))
+
+    def _warn_of_shared_memory(self) -> None:
+        groups = () if self._has_run else list(self._runtime.shared.values())
+        self._has_run = True
+        if (size := sum(p.nbytes for group in groups for p in group.values())) > _MOST_SHARED_BYTES:
+            warnings.warn(
+                f"{_native.format_bytes(size)} of weights stay outside the budgets, because other "
+                "tensors refer to their memory. Delete the state dict or the views that have them.",
+                stacklevel=1,
+            )
 
 
 def _size_of(inputs: Any) -> _native.Pass:

@@ -24,11 +24,13 @@ def aliased_weight(value: Any, resident: Resident) -> nn.Parameter | None:
 
 
 def _cast_by_autocast(resident: Resident) -> list[nn.Parameter]:
+    """Not those that are sharded: before a change, one rank could not make their copies alone."""
     return [
         weight
         for weight in resident.values()
         if torch.is_autocast_enabled(kind := weight.device.type)
         and weight.dtype != torch.get_autocast_dtype(kind)
+        and record_of(weight).runtime.can_share
     ]
 
 
@@ -67,9 +69,8 @@ def _version_of(parameter: nn.Parameter) -> tuple[int, int]:
 
 
 def _watch_cast(parameter: nn.Parameter, tensor: torch.Tensor) -> Cast | None:
-    """Not if it is sharded, since one rank cannot fetch it alone."""
     record, version = record_of(parameter), private.version(parameter)
-    if tensor.dtype == parameter.dtype or not record.runtime.can_share:
+    if tensor.dtype == parameter.dtype:
         return None
     cast = Cast(private.base_of(tensor).detach(), lambda: private.version(parameter) == version)
     record.weight.casts.add(cast)

@@ -35,12 +35,16 @@ class Weight(Holder):
         for cast in self.casts or ():
             cast.values = None
 
+    def make_casts(self, fetch: Callable[[], torch.Tensor]) -> None:
+        """Again, because it may change, and a backward pass must get what its forward pass used."""
+        for cast in self.casts or ():
+            if cast.values is None and cast.is_current():
+                cast.values = fetch().to(cast.dtype)
+
     def keep_casts(self) -> None:
-        """It is changing, and a backward pass must still get what the forward pass used."""
+        """It is changing, so they can never be dropped again."""
         if self.casts:
-            for cast in self.casts:
-                if cast.values is None and cast.is_current():
-                    cast.values = self.lease(Access.READ).to(cast.dtype)
+            self.make_casts(lambda: self.lease(Access.READ))
             self.casts.clear()
 
     def lease_tile(self, tile: Tile, access: Access = Access.READ) -> torch.Tensor:

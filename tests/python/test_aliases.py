@@ -100,6 +100,16 @@ def test_a_parameter_made_of_an_offloaded_ones_data_trains(tight, remake):
     assert_same_weights(*models)
 
 
+def test_much_shared_memory_is_warned_of_unless_it_is_let_go_before_the_first_pass(recwarn):
+    for keeps in (False, True):
+        model = nn.Linear(4096, 4097)
+        kept = model.state_dict()
+        overspill.offload(model, device="cpu")
+        kept = kept if keeps else None
+        model(torch.ones(4096)), model(torch.ones(4096))
+        assert sum("outside the budgets" in str(each.message) for each in recwarn) == keeps
+
+
 def test_a_model_from_transformers_shares_nothing(tmp_path):
     llama().save_pretrained(tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)

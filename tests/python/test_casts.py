@@ -53,3 +53,14 @@ def test_a_layer_that_changes_its_own_weight(tight, frozen):
     model = nn.Sequential(*(Shrinking(160, 160) for _ in range(12))).requires_grad_(not frozen)
     results = (gradient_of_inputs(m, tight["device"], lambda *_: None) for m in pair(model, tight))
     torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_a_layer_that_changes_its_weight_only_in_a_later_call(tight):
+    def call_again(model, outputs):
+        for layer, _ in model:
+            layer.forward = lambda x, layer=layer: x @ layer.weight.data.mul_(2)
+        model(outputs.detach())
+
+    models = pair(mlp(), tight)
+    results = (gradient_of_inputs(each, tight["device"], call_again) for each in models)
+    torch.testing.assert_close(*results, atol=0, rtol=0)
