@@ -33,8 +33,8 @@ from torch import nn
 
 import overspill
 from overspill import _native
-from overspill._lost_time import warn_of_lost_time
-from overspill._runtime import record_of
+from overspill._runtime.lost_time import warn_of_lost_time
+from overspill._runtime.runtime import record_of
 
 MIB = 2**20
 COMPUTE_TO_TRANSFER = 1.5

@@ -18,9 +18,9 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import overspill
-from overspill._cli.data.batches import collate
-from overspill._cli.train.loss import evaluate
-from overspill._hf.packing import keeps_sequences_apart
+from overspill._data.batches import collate
+from overspill._jobs.train.loss import evaluate
+from overspill._models.loss.packing import keeps_sequences_apart
 from tiny_configs import tiny_config
 
 LENGTHS = [[23, 5, 36], [2, 40], [11, 11, 3, 19]]

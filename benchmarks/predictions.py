@@ -94,7 +94,7 @@ def config_of(model: str) -> Any:
 
 def write_probe(folder: str, to: Path) -> None:
     from overspill._cli.probe import describe
-    from overspill._probe.measure import probe
+    from overspill._planning.probe.measure import probe
 
     gc.freeze()
     found = probe([folder])
@@ -138,8 +138,8 @@ def train(model: Any, run: Run, tokens: Any) -> list[float]:
     import torch
 
     import overspill
-    from overspill._hf.lora import add_lora
-    from overspill._hf.recomputing import recompute_activations
+    from overspill._models.adapters.lora import add_lora
+    from overspill._models.recomputing import recompute_activations
 
     recompute_activations(model)
     model = add_lora(model, run.lora, run.lora, []) if run.lora else model
@@ -180,7 +180,7 @@ def measure(run: Run, device: str, folder: str, to: str) -> None:
     import transformers
 
     import overspill
-    from overspill._probe.measure import supply
+    from overspill._planning.probe.measure import supply
 
     transformers.logging.disable_progress_bar()
     gc.freeze()  # A full collection of the libraries would land in one step.
@@ -209,9 +209,9 @@ def measure(run: Run, device: str, folder: str, to: str) -> None:
 
 
 def predict(line: dict[str, Any]) -> dict[str, Any]:
-    from overspill._machine.description import Machine
-    from overspill._plan.plan import make_plan
-    from overspill._plan.planner import Planner, Request
+    from overspill._files.machine.description import Machine
+    from overspill._planning.plan import make_plan
+    from overspill._planning.planner import Planner, Request
 
     run, found = Run(**line["run"]), line["machine"]
     found = found | {"ram": found["ram"] | {"available_bytes": line["measured"]["free_ram_bytes"]}}
@@ -298,7 +298,7 @@ def main() -> None:
             print(compare(line | {"plan": predict(line)}), flush=True)
         return
     fork_after_importing(
-        "transformers.models.llama.modeling_llama", "overspill._probe.measure", "peft"
+        "transformers.models.llama.modeling_llama", "overspill._planning.probe.measure", "peft"
     )
     run_set(args)
 

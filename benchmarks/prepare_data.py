@@ -18,13 +18,13 @@ from pathlib import Path
 
 import transformers
 
-from overspill._cli.data.corpus import Corpus, Lengths
-from overspill._cli.data.encoding import Encoder
-from overspill._cli.data.files import read_examples
-from overspill._cli.data.records import Tally
-from overspill._cli.data.rows import Rows
-from overspill._cli.data.settings import USUAL_FIELDS
-from overspill._hf.chat_template import ChatTemplate
+from overspill._data.corpus import Corpus, Lengths
+from overspill._data.encoding import Encoder
+from overspill._data.files import read_examples
+from overspill._data.records import Tally
+from overspill._data.rows import Rows
+from overspill._data.settings import USUAL_FIELDS
+from overspill._models.chat.chat_template import ChatTemplate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMATS = ["jsonl", "json", "csv", "parquet", "txt"]

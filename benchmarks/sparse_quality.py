@@ -15,9 +15,9 @@ from pathlib import Path
 import torch
 import transformers
 
-from overspill._cli.data.settings import USUAL_FIELDS
-from overspill._cli.pack.text import read_samples
-from overspill._pack import read_pack
+from overspill._data.settings import USUAL_FIELDS
+from overspill._files.pack import read_pack
+from overspill._jobs.pack.text import read_samples
 
 
 def values_of(part, device):

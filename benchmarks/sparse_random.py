@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from overspill._packing.samples import Sample
-from overspill._packing.writing import Budgets, write_pack
+from overspill._jobs.pack.samples import Sample
+from overspill._jobs.pack.writing import Budgets, write_pack
 
 RANK = 64
 FIRING = 0.05

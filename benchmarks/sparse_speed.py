@@ -47,7 +47,7 @@ ROWS = {
 def plain_model(folder):
     import transformers
 
-    from overspill._pack import read_pack
+    from overspill._files.pack import read_pack
 
     pack = read_pack(folder)
     kind = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from overspill._timeline import draw
+from overspill._base.timeline import draw
 
 
 def main() -> None:

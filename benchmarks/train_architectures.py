@@ -31,7 +31,7 @@ from transformers.models.auto import modeling_auto
 from typer.testing import CliRunner
 
 from overspill._cli.main import app
-from overspill._cli.train import command, forecast
+from overspill._jobs.train import command, forecast
 from tiny_configs import SMALL, WITH_ENCODERS, WITH_WHOLE_HEADS, tiny_config
 
 SECONDS_FOR_EACH = 240

@@ -8,14 +8,14 @@ from ._native import BudgetError, Error, FormatError, StorageError
 
 if _typing.TYPE_CHECKING:
     from . import deepspeed as deepspeed
-    from ._adamw import AdamW
     from ._checkpoint.resume import resume
     from ._checkpoint.save import save
-    from ._hf.chunked_loss import chunked_loss
-    from ._hf.load import load
-    from ._offload import offload
-    from ._ranks.order import gathered
-    from ._report import Report, report, trace
+    from ._models.loading.load import load
+    from ._models.loss.chunked_loss import chunked_loss
+    from ._models.offload import offload
+    from ._optim.adamw import AdamW
+    from ._runtime.report import Report, report, trace
+    from ._sharding.order import gathered
     from ._trainer.trainer import Trainer
 
 __all__ = [
@@ -38,17 +38,17 @@ __all__ = [
 
 # Imported on first use: torch and transformers take seconds, which `overspill --help` should not.
 _MODULES = {
-    "AdamW": "._adamw",
-    "Report": "._report",
+    "AdamW": "._optim.adamw",
+    "Report": "._runtime.report",
     "Trainer": "._trainer.trainer",
-    "chunked_loss": "._hf.chunked_loss",
-    "gathered": "._ranks.order",
-    "load": "._hf.load",
-    "offload": "._offload",
-    "report": "._report",
+    "chunked_loss": "._models.loss.chunked_loss",
+    "gathered": "._sharding.order",
+    "load": "._models.loading.load",
+    "offload": "._models.offload",
+    "report": "._runtime.report",
     "resume": "._checkpoint.resume",
     "save": "._checkpoint.save",
-    "trace": "._report",
+    "trace": "._runtime.report",
 }
 
 # Lets torch.load read saved optimizer state before anything else here has been used.

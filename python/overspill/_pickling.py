@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from . import _interop as interop
 from . import _native
+from ._torch import interop
 
 _folder = ""
 

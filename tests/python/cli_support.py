@@ -10,8 +10,8 @@ import transformers
 import typer
 from typer.testing import CliRunner
 
-from overspill._cli.data.encoding import unmarked
 from overspill._cli.main import app
+from overspill._data.encoding import unmarked
 from support import llama
 
 CHATML = (

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 import transformers
 
-from overspill._packing.samples import Sample
-from overspill._packing.writing import Budgets, write_pack
+from overspill._jobs.pack.samples import Sample
+from overspill._jobs.pack.writing import Budgets, write_pack
 
 KINDS = ["opt", "llama", "t5", "gated t5"]
 

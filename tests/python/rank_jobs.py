@@ -25,7 +25,7 @@ from torch import distributed, nn
 import overspill
 from cli_support import over
 from overspill._cli.main import app
-from overspill._ranks import order, world
+from overspill._sharding import order, world
 from support import adamw_for, assert_same_weights, llama, mlp, seeded, values_of
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
@@ -570,7 +570,7 @@ def become_one_of(ranks):
     """Given several, it forks a process for each, and notes how they end."""
     children = []
     if len(ranks) > 1:
-        importlib.import_module("overspill._cli.train.command")
+        importlib.import_module("overspill._jobs.train.command")
         llama(layers=1)
         while ranks and (child := os.fork()):
             children.append(child)

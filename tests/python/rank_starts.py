@@ -26,7 +26,7 @@ from torch import distributed
 import overspill
 import rank_jobs as jobs
 from overspill import deepspeed
-from overspill._ranks import leaving
+from overspill._sharding import leaving
 from support import assert_same_weights, mlp
 
 TIMEOUT = datetime.timedelta(seconds=3)
@@ -118,7 +118,9 @@ def gpus_in_the_scripts_group(rank, port):
                 set_device=lambda device: state.update(current=device.index),
             ),
             mock.patch.object(torch.version, "cuda", "13.0"),
-            mock.patch("overspill._interop.engine_options", side_effect=EOFError) as first_use,
+            mock.patch(
+                "overspill._torch.interop.engine_options", side_effect=EOFError
+            ) as first_use,
             pytest.raises(EOFError),
         ):
             call(device=device)

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 import overspill
-from overspill._cross_entropy import summed_cross_entropy
+from overspill._models.loss.cross_entropy import summed_cross_entropy
 from support import assert_trains_alike, llama, pair, seeded
 
 SMALL = {"vocab_size": 384, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -16,7 +16,7 @@ GATED = SMALL | {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 
 
 @pytest.fixture(autouse=True)
 def five_rows_in_a_chunk(monkeypatch):
-    module = importlib.import_module("overspill._hf.chunked_loss")
+    module = importlib.import_module("overspill._models.loss.chunked_loss")
     monkeypatch.setattr(module, "CHUNK_LOGITS", {"cpu": 5 * 384, "cuda": 5 * 384})
 
 

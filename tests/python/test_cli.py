@@ -12,9 +12,9 @@ import transformers
 
 from cli_support import flags_of, over, overspill, result_of
 from conftest import needs_gpu
-from overspill._cli.train import job, loop
-from overspill._cli.train.precision import choose_dtype
-from overspill._machine import precision
+from overspill._jobs.train import job, loop
+from overspill._jobs.train.precision import choose_dtype
+from overspill._torch import precision
 from support import assert_same_weights, llama, save_with_tokenizer
 
 SENTENCES = [f"Fact {i}: the café on street {i * 7} opens at {i % 12}." for i in range(30)]
@@ -228,7 +228,7 @@ def test_a_model_that_fails_in_its_first_pass_is_refused(train, monkeypatch):
     assert "Its config may be damaged" in run.stderr
 
     monkeypatch.setattr(job, "choose_dtype", fail)
-    assert "in overspill's own code (overspill._cli.train.job, line" in train("--steps=1").stderr
+    assert "in overspill's own code (overspill._jobs.train.job, line" in train("--steps=1").stderr
 
 
 def test_a_missing_model_is_named(train):

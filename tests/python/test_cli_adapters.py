@@ -19,8 +19,8 @@ from cli_support import (
     turns,
     write_lines,
 )
-from overspill._cli.train import command
-from overspill._hf.token_rows import untrained_tokens
+from overspill._jobs.train import command
+from overspill._models.adapters.token_rows import untrained_tokens
 from support import llama
 
 CHATS = [turns(f"Where is door {i}?", f"It is on floor {i}.") for i in range(2)]

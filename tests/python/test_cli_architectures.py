@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from cli_support import load, overspill, result_of, save_chat_model, write_lines
-from overspill._cli.train import command
+from overspill._jobs.train import command
 from support import llama
 
 ROOT = Path(__file__).parents[2]

@@ -33,11 +33,11 @@ from cli_support import (
     write_lines,
 )
 from overspill import StorageError
-from overspill._cli.saving.originals import Originals
-from overspill._cli.train import checkpoints, command, holding, loop
-from overspill._cli.train.metrics import Metrics
-from overspill._cli.train.stopping import deferring_signals
-from overspill._hf.fixed_time import AtFixedTime
+from overspill._jobs.saving.originals import Originals
+from overspill._jobs.train import checkpoints, command, holding, loop
+from overspill._jobs.train.metrics import Metrics
+from overspill._jobs.train.stopping import deferring_signals
+from overspill._models.chat.fixed_time import AtFixedTime
 from support import llama
 
 CHATS = [turns(f"Where is door {i}?", "It is on floor" + f" {i}" * (1 + i % 4)) for i in range(7)]
@@ -201,7 +201,7 @@ def test_a_real_kill_and_a_closed_terminal_lose_nothing():
     script = (
         "import os, sys\n"
         "from overspill._cli import main\n"
-        "from overspill._cli.train.metrics import Metrics\n"
+        "from overspill._jobs.train.metrics import Metrics\n"
         "append, step = Metrics.append, int(sys.argv.pop(1))\n"
         "def waiting(self, at, values):\n"
         "    append(self, at, values)\n"
@@ -320,7 +320,7 @@ def test_what_would_change_the_run_is_refused_by_name():
 def test_a_chosen_batch_is_kept_on_a_smaller_machine(monkeypatch):
     flags = ["--steps=3", "--no-packing"]
     batch = json.loads(stop_in_step(1, *flags).stdout)["batch"]
-    monkeypatch.setattr("overspill._cli.train.job.free_bytes", lambda _: 2**20)
+    monkeypatch.setattr("overspill._jobs.train.job.free_bytes", lambda _: 2**20)
     assert result_of(train(*flags, "--out=small"))["batch"] < batch
     assert result_of(train(*flags, "--resume"))["batch"] == batch
 

@@ -22,9 +22,9 @@ from cli_support import (
     turns,
     write_lines,
 )
-from overspill._cli.train import command, micro_batch
-from overspill._cli.train.metrics import Metrics
-from overspill._hf.packing import keeps_sequences_apart
+from overspill._jobs.train import command, micro_batch
+from overspill._jobs.train.metrics import Metrics
+from overspill._models.loss.packing import keeps_sequences_apart
 from support import assert_same_weights, llama
 
 # Answers of very different lengths, so that a mean of means would be wrong.
@@ -339,7 +339,7 @@ def test_choosing_the_batch_leaves_no_trace(tight):
 
 
 def test_the_batch_is_smaller_when_memory_is_short(device, monkeypatch):
-    monkeypatch.setattr("overspill._cli.train.job.free_bytes", lambda _: 2**20)
+    monkeypatch.setattr("overspill._jobs.train.job.free_bytes", lambda _: 2**20)
     run = train("--steps=1", f"--device={device}")
     assert result_of(run)["batch"] == 1
     assert "the largest whose activations fit" in run.stderr

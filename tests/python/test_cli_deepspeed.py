@@ -8,7 +8,7 @@ import torch
 
 from cli_support import answer_loss, load, overspill, result_of, save_chat_model, turns, write_lines
 from deepspeed_support import ADAM, CLIP, RATES, config_for
-from overspill._cli.train import command, loop
+from overspill._jobs.train import command, loop
 from support import assert_same_weights
 
 CHATS = [turns(f"Where is door {i}?", "It is on floor" + f" {i}" * (1 + i % 4)) for i in range(8)]

@@ -15,13 +15,13 @@ from hypothesis import strategies as st
 
 from cli_support import turns, write_lines
 from overspill import FormatError
-from overspill._cli.data import examples, rows, text
-from overspill._cli.data.corpus import Corpus, Lengths
-from overspill._cli.data.encoding import Encoder
-from overspill._cli.data.files import read_examples
-from overspill._cli.data.records import MOST_CHARACTERS, Tally
-from overspill._cli.data.settings import USUAL_FIELDS, FieldSettings
-from overspill._cli.tokenizer import ByteTokenizer
+from overspill._data import examples, rows, text
+from overspill._data.corpus import Corpus, Lengths
+from overspill._data.encoding import Encoder
+from overspill._data.files import read_examples
+from overspill._data.records import MOST_CHARACTERS, Tally
+from overspill._data.settings import USUAL_FIELDS, FieldSettings
+from overspill._jobs.tokenizer import ByteTokenizer
 
 PAIRS = [("Où, café?", 'Say "here";\nthen go.'), ("2 + 2", "4"), ("a\tb", " c\u2028d")]
 RECORDS = [{"prompt": prompt, "completion": answer} for prompt, answer in PAIRS]

@@ -24,10 +24,10 @@ from generate_support import (
     plain_reply,
     stretched,
 )
-from overspill._cli.generate.progress import Progress
-from overspill._cli.generate.screen import Screen
-from overspill._hf.kept_cache import KeptCache
-from overspill._hf.reasoning import Parts
+from overspill._jobs.generate.kept_cache import KeptCache
+from overspill._jobs.generate.progress import Progress
+from overspill._jobs.generate.screen import Screen
+from overspill._models.chat.reasoning import Parts
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import torch
 import transformers as hf
 
 from generate_support import lively
-from overspill._hf.kept_cache import ARCHITECTURES, KeptCache
-from overspill._hf.language_classes import language_classes
+from overspill._jobs.generate.kept_cache import ARCHITECTURES, KeptCache
+from overspill._models.language_classes import language_classes
 
 TINY = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "tiny_configs.py"))
 SETTINGS = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}

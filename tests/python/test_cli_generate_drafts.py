@@ -19,8 +19,8 @@ from generate_support import (
     plain_reply,
     stretched,
 )
-from overspill._hf.drafts import RECURRENT_ARCHITECTURES, obstacle_to_guessing
-from overspill._hf.foreign_draft import ForeignDraft
+from overspill._jobs.generate.drafts import RECURRENT_ARCHITECTURES, obstacle_to_guessing
+from overspill._jobs.generate.foreign_draft import ForeignDraft
 
 UNTIED = {"tie_word_embeddings": False}
 DELTA_NET = {

@@ -12,8 +12,8 @@ import transformers as hf
 
 from cli_support import chat_tokenizer, result_of, turns
 from generate_support import generate, lively
-from overspill._hf.chat_template import ChatTemplate
-from overspill._hf.replies import ReplyFormat, ReplyStream
+from overspill._models.chat.chat_template import ChatTemplate
+from overspill._models.chat.replies import ReplyFormat, ReplyStream
 
 THOUGHT, ANSWER = "Hm, é <b>.\nSo", "It is 蓝.\n\n  Yes"
 THINK = "<think>\n{}\n</think>\n\n{}"

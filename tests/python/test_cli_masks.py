@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from cli_support import CHATML, chat_tokenizer, learned, turns
 from overspill import FormatError
-from overspill._cli.data.encoding import Encoder, unmarked
-from overspill._cli.data.examples import Conversation, Document, is_answer
-from overspill._hf.chat_template import ChatTemplate
+from overspill._data.encoding import Encoder, unmarked
+from overspill._data.examples import Conversation, Document, is_answer
+from overspill._models.chat.chat_template import ChatTemplate
 
 PROMPT = "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from cli_support import as_typed
-from overspill._cli.console import printable
+from overspill._base.console import printable
 
 TRAIN = "train model --data=data.jsonl --out=out"
 
@@ -39,7 +39,7 @@ def test_control_characters_are_spelled_out_and_all_else_is_kept():
 def test_what_libraries_print_is_text_too():
     script = (
         "import logging, warnings\n"
-        "from overspill._cli.console import keep_libraries_printable\n"
+        "from overspill._base.console import keep_libraries_printable\n"
         "keep_libraries_printable()\n"
         "logging.error('a %s', chr(27)), warnings.warn('b ' + chr(27))\n"
         "raise ValueError('c ' + chr(27))"

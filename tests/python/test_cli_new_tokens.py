@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from cli_support import CHATML, overspill, result_of, write_lines
-from overspill._cli.train import command
+from overspill._jobs.train import command
 
 RUNS = Path(__file__).parent / "runs"
 RUN = ["--steps=5", "--batch=3", "--no-packing", "--lr=1e-2", "--warmup=2", "--device=cpu"]

@@ -14,9 +14,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from cli_support import learned, turns
 from overspill import FormatError
-from overspill._cli.data.encoding import Encoder
-from overspill._cli.data.examples import Conversation
-from overspill._hf.chat_template import ChatTemplate
+from overspill._data.encoding import Encoder
+from overspill._data.examples import Conversation
+from overspill._models.chat.chat_template import ChatTemplate
 
 TRL = importlib.util.find_spec("trl")
 TEMPLATES = sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja")) if TRL else []

@@ -11,7 +11,7 @@ import transformers as hf
 from transformers.integrations import moe
 
 import overspill
-from overspill import _torch_private
+from overspill._torch import private
 from support import (
     DoubledProducts,
     assert_same_tangents,
@@ -281,13 +281,13 @@ def test_generating_and_training_take_turns(adapts, device, tmp_path):
 def test_threads_enter_and_leave_one_block_together(tmp_path, monkeypatch):
     plain = saved(tmp_path, "llama", COMMON, "cpu")
     model = overspill.load(tmp_path / "llama", device="cpu", ram="16MiB")
-    tokens, set_data = torch.tensor([[7, 8]]), _torch_private.set_data
+    tokens, set_data = torch.tensor([[7, 8]]), private.set_data
 
     def let_others_run_first(*args):
         time.sleep(1e-4)
         set_data(*args)
 
-    monkeypatch.setattr(_torch_private, "set_data", let_others_run_first)
+    monkeypatch.setattr(private, "set_data", let_others_run_first)
     with ThreadPoolExecutor(4) as threads:
         actual = list(threads.map(torch.no_grad()(lambda _: model(tokens).logits), range(16)))
     torch.testing.assert_close(actual, [plain(tokens).logits.detach()] * 16)

@@ -22,7 +22,7 @@ OLD_DRIVER = "the NVIDIA T4, whose driver runs CUDA up to 12.4"
 
 def machine_with(monkeypatch, card, *, available=False, cuda="13.0", hip=None):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr("overspill._devices.describe_card", lambda: card)
+    monkeypatch.setattr("overspill._torch.devices.describe_card", lambda: card)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: int(available))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Radeon RX 7900")

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import overspill
-from overspill import _torch_private
+from overspill._torch import private
 from support import adamw_for, assert_same_weights, llama, regression_loss, train, values_of
 
 PACKAGE = str(Path(overspill.__file__).parent)
@@ -96,7 +96,7 @@ def test_at_every_point_of_a_step(device, tmp_path):
 
     step(model, optimizer), step(plain, stock)
     for _kept in interruptions(lambda: step(model, optimizer)):
-        assert _torch_private.enclosing_saved_tensor_hooks() is None
+        assert private.enclosing_saved_tensor_hooks() is None
         assert torch.is_autocast_cache_enabled()
         optimizer.zero_grad()
         # The step that was stopped has been taken whole, or not at all.

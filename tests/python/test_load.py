@@ -281,7 +281,7 @@ def test_a_missing_model_is_named(tmp_path):
 
 
 def test_a_header_with_any_byte_changed_is_refused_or_read_within_the_file(tmp_path):
-    from overspill._model_files.safetensors import read_header
+    from overspill._files.model.safetensors import read_header
 
     whole = safetensors.torch.save({"a": torch.ones(2, 3), "b": torch.ones(5, dtype=torch.int8)})
 

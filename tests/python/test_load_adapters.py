@@ -6,8 +6,8 @@ import transformers
 
 import overspill
 from load_support import CAUSAL, assert_loads_alike, assert_same_model, edit, save_adapter, saved
-from overspill._cli.language_model import LanguageModel
-from overspill._cli.settings import ModelSettings
+from overspill._jobs.language_model import LanguageModel
+from overspill._jobs.settings import ModelSettings
 from support import assert_trains_alike
 
 peft = pytest.importorskip("peft")

@@ -12,8 +12,8 @@ import transformers
 import overspill
 from hub_support import keep_code_in
 from load_support import CAUSAL, assert_loads_alike, assert_same_model, edit, saved, with_own_code
-from overspill._model_files.checkpoint import find_tensors, read_config
-from overspill._pack.source import fingerprint
+from overspill._files.model.checkpoint import find_tensors, read_config
+from overspill._files.pack.source import fingerprint
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import transformers
 
 import overspill
 from load_support import CAUSAL, save_adapter, saved
-from overspill._drafts import drafting
-from overspill._hf.adapters import find_adapter
+from overspill._base.drafts import drafting
+from overspill._models.adapters.applying import find_adapter
 from support import assert_identical_weights
 
 

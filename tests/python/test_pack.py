@@ -14,14 +14,14 @@ import transformers
 
 import cli_support
 from overspill import BudgetError, FormatError, StorageError, _native
-from overspill._cli.data.settings import USUAL_FIELDS
-from overspill._cli.pack.text import read_samples
-from overspill._model_files.checkpoint import find_tensors
-from overspill._pack import check_source, files, is_pack, manifest, read_pack
-from overspill._pack.feed_forward import FeedForward, relu_layers, why_not_sparse
-from overspill._pack.layout import MANIFEST_NAME, SOURCE_NAME, WINDOWS, Shape
-from overspill._packing import writing
-from overspill._packing.samples import Calibration
+from overspill._data.settings import USUAL_FIELDS
+from overspill._files.model.checkpoint import find_tensors
+from overspill._files.pack import check_source, files, is_pack, manifest, read_pack
+from overspill._files.pack.feed_forward import FeedForward, relu_layers, why_not_sparse
+from overspill._files.pack.layout import MANIFEST_NAME, SOURCE_NAME, WINDOWS, Shape
+from overspill._jobs.pack import writing
+from overspill._jobs.pack.samples import Calibration
+from overspill._jobs.pack.text import read_samples
 from pack_support import KINDS, pack_of, predictor_of, random_samples, relu_model, values_at
 from support import llama
 

@@ -13,12 +13,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import overspill as library
 from cli_support import overspill, result_of
-from overspill._cli.language_model import LanguageModel
-from overspill._hf.recomputing import recompute_activations
-from overspill._machine import cached_description, description
-from overspill._machine.description import Machine
-from overspill._plan.planner import Planner, Request
-from overspill._probe import measure
+from overspill._files.machine import cached_description, description
+from overspill._files.machine.description import Machine
+from overspill._jobs.language_model import LanguageModel
+from overspill._models.recomputing import recompute_activations
+from overspill._planning.planner import Planner, Request
+from overspill._planning.probe import measure
 from support import llama, save_with_tokenizer
 
 ON_A_CPU = "--machine=laptop", "--device=cpu"

@@ -206,7 +206,7 @@ def test_an_nccl_rank_that_fails_ends_both(ranks):
 def test_python_does_not_shut_down_under_a_transfer():
     script = """
 import itertools, types
-from overspill._ranks.transfer import Transfer
+from overspill._sharding.transfer import Transfer
 
 polls = itertools.count()
 late = types.SimpleNamespace(is_completed=lambda: next(polls) == 3 and not print("complete"))

@@ -13,7 +13,7 @@ import overspill
 import rank_starts
 from deepspeed_support import own_process_group  # noqa: F401
 from overspill import deepspeed
-from overspill._ranks import launch, leaving, transfer
+from overspill._sharding import launch, leaving, transfer
 
 pytestmark = pytest.mark.usefixtures("own_process_group")
 
@@ -108,7 +108,7 @@ def test_a_script_may_keep_them_separate():
     os.environ.update(variables(SRUN + "DEEPSPEED_TIMEOUT=7"))
     deepspeed.init_distributed(auto_mpi_discovery=False)
     assert torch.distributed.get_world_size() == 1
-    assert overspill._torch_private.process_group_timeout().total_seconds() == 7 * 60
+    assert overspill._torch.private.process_group_timeout().total_seconds() == 7 * 60
     with pytest.raises(overspill.Error, match="a process group of 1 exists already"):
         deepspeed.init_distributed(rank=0, world_size=2)
 

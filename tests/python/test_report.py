@@ -7,9 +7,9 @@ import torch
 from matplotlib.image import imread
 
 import overspill
-from overspill._machine import cache
+from overspill._base.timeline import busy_shares
+from overspill._files.machine import cache
 from overspill._native import Engine
-from overspill._timeline import busy_shares
 from support import llama, mlp, train
 
 

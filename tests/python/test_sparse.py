@@ -19,7 +19,7 @@ from cli_support import overspill as command
 from cli_support import result_of
 from conftest import needs_gpu
 from overspill._decoding.neurons import SparseLayer
-from overspill._pack import read_pack
+from overspill._files.pack import read_pack
 from pack_support import KINDS, pack_of, predictor_of, relu_model
 from support import DoubledProducts, assert_same_tangents, llama, save_with_tokenizer
 

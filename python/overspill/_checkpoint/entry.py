@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._interop import dtype_name
 from .._native import Section
+from .._torch.interop import dtype_name
 
 _MOST_DIMENSIONS = 64
 _DTYPES = {

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .. import _interop as interop
-from .. import _torch_private as private
-from .._adamw import AdamW, parameters_of
 from .._native import CheckpointWriter, DType, Engine, Error, Field, ParameterSpec, Section, Values
-from .._optimizer_state import StateField
-from .._place import Place
-from .._ranks.weight import ShardedPlace
-from .._runtime import find_held, find_record
-from .._stored import StoredTensor
-from .._weight import Weight
+from .._optim.adamw import AdamW, parameters_of
+from .._runtime.runtime import find_held, find_record
+from .._sharding.weight import ShardedPlace
+from .._tensors.optimizer_state import StateField
+from .._tensors.place import Place
+from .._tensors.stored import StoredTensor
+from .._tensors.weight import Weight
+from .._torch import interop, private
 
 FILE_NAME = "checkpoint.overspill"
 OUTSIDE = "the optimizer's own parameter "

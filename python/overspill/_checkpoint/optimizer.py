@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._adamw import AdamW, engine_state_layout, has_valid_settings, start_engine_state
+from .._optim.adamw import AdamW, engine_state_layout, has_valid_settings, start_engine_state
 from . import live
 from .manifest import Manifest
 from .matching import check_form, mismatch

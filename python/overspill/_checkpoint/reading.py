@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .._native import Error, FormatError
-from .._runtime import find_record
+from .._runtime.runtime import find_record
 from . import live, tree
 from .entry import Form
 from .manifest import Manifest

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._adamw import parameters_of
-from .._ranks.weight import order_of, together_if_sharded
+from .._optim.adamw import parameters_of
+from .._sharding.weight import order_of, together_if_sharded
 from . import live, manifest
 from .matching import check_same_names, match_weights
 from .optimizer import OptimizerResume

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._adamw import AdamW, parameters_of, state_to_save
 from .._native import CheckpointWriter, Error
-from .._ranks.weight import order_of
+from .._optim.adamw import AdamW, parameters_of, state_to_save
+from .._sharding.weight import order_of
 from . import live, tree
 from .entry import Entry, Form, can_hold
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import typer
 
+from .._base.console import say
 from .._native import Error
-from .console import say
 
 
 def import_libraries() -> None:

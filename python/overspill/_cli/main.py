@@ -4,15 +4,15 @@ import json
 
 import typer
 
-from .console import keep_libraries_printable, printable
-from .generate.flags import generate
+from .._base.console import keep_libraries_printable, printable
+from .generate import generate
 from .invocation import import_libraries, reporting_mistakes
-from .merge.flags import merge
+from .merge import merge
 from .options import AsJson, Disk
-from .pack.flags import pack
-from .plan.flags import plan
+from .pack import pack
+from .plan import plan
 from .repeats import RefusingRepeats
-from .train.flags import train
+from .train import train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 

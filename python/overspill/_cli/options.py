@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .settings import MomentsDtype
+from .._jobs.settings import MomentsDtype
 
 _MEMORY = "Memory"
 Model = Annotated[

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from .. import _interop as interop
-from .._machine.cache import Description
+from .._base.console import say
+from .._files.machine.cache import Description
 from .._native import format_bytes
-from .._plan.text import figure
-from .._probe.measure import probe
-from .console import say
+from .._planning.probe.measure import probe
+from .._planning.text import figure
+from .._torch import interop
 
 _MISSING = {
     (

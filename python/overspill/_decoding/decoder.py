@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from .._interop import DTYPES
+from .._files.pack import Pack, PackedLayer
 from .._native import Decoding, Engine, FileRange, PackedNeurons, ParameterSpec, RecordTable
-from .._override import override
-from .._pack import Pack, PackedLayer
-from .._runtime import Runtime
-from .._structure import Parts
+from .._runtime.runtime import Runtime
+from .._runtime.structure import Parts
+from .._torch.interop import DTYPES
+from .._torch.override import override
 from .experts import RoutedExperts, stack_names
 from .neurons import Predictor, SparseLayer, WholeLayerWarning
 from .products import take_over_products

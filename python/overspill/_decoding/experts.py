@@ -15,12 +15,11 @@ from torch import nn
 from torch.nn import functional
 from transformers.integrations import moe
 
-from .. import _interop as interop
-from .. import _torch_private as private
 from .._native import Memory
-from .._override import ends_in_its_class
-from .._patches import is_stock
-from .._runtime import Runtime, find_held, find_record
+from .._runtime.runtime import Runtime, find_held, find_record
+from .._torch import interop, private
+from .._torch.override import ends_in_its_class
+from .._torch.patches import is_stock
 
 _FLAGS = "has_gate", "has_bias", "is_transposed", "is_concatenated"
 _UNKNOWN_FLAGS = inspect.signature(moe.use_experts_implementation).parameters.keys() - {

@@ -13,14 +13,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from .. import _interop as interop
-from .. import _torch_private as private
-from .._lost_time import warn_of_slowness
+from .._files.pack import PackedLayer
 from .._native import Access
-from .._override import ends_in_its_class, override
-from .._pack import PackedLayer
-from .._patches import is_defined_in, is_stock
-from .._runtime import Runtime
+from .._runtime.lost_time import warn_of_slowness
+from .._runtime.runtime import Runtime
+from .._torch import interop, private
+from .._torch.override import ends_in_its_class, override
+from .._torch.patches import is_defined_in, is_stock
 from .postponed import LayerCall, Postponed, Stage, autocast_dtype
 from .products import are_few_vectors, linear_is_stock, multiply_vectors
 

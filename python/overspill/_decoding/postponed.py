@@ -10,8 +10,8 @@ from typing import Any, TypeGuard
 import torch
 from torch.nn import functional
 
-from .. import _torch_private as private
-from .._patches import unpatched
+from .._torch import private
+from .._torch.patches import unpatched
 
 _METADATA = frozenset({"device", "dim", "dtype", "ndim", "numel", "shape", "size"})
 _RELUS = functional.relu, torch.relu, torch.Tensor.relu

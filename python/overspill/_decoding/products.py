@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch_private as private
-from .._interop import DTYPES
 from .._native import Access, Engine
-from .._override import ends_in_its_class, override
-from .._patches import is_defined_in
-from .._runtime import find_held
+from .._runtime.runtime import find_held
+from .._torch import private
+from .._torch.interop import DTYPES
+from .._torch.override import ends_in_its_class, override
+from .._torch.patches import is_defined_in
 
 
 def linear_is_stock() -> bool:

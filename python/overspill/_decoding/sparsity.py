@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 
+from .._files.pack import Pack
+from .._files.pack.feed_forward import relu_layers, why_not_sparse
 from .._native import Error, FormatError
-from .._pack import Pack
-from .._pack.feed_forward import relu_layers, why_not_sparse
 
 Mode = Literal["off", "exact", "predicted"]
 

@@ -12,17 +12,17 @@ import transformers
 from torch import nn
 from transformers.trainer_utils import rotate_checkpoints
 
+from .._base.drafts import drafting
+from .._base.sync import sync, sync_folder
 from .._checkpoint import live, manifest, tree
 from .._checkpoint.resume import resume
 from .._checkpoint.save import save
-from .._drafts import drafting
+from .._models.save_pretrained import copy_card
 from .._native import Error
 from .._pickling import OnlyForOurTrainer
-from .._ranks.order import gathered
-from .._ranks.roles import on_first
-from .._ranks.weight import order_of
-from .._save_pretrained import copy_card
-from .._sync import sync, sync_folder
+from .._sharding.order import gathered
+from .._sharding.roles import on_first
+from .._sharding.weight import order_of
 
 _STATE = "trainer_state.json"  # Written last, so it marks a checkpoint as complete.
 _REPLACED = "replaced-"

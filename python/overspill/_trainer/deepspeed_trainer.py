@@ -7,8 +7,8 @@ import torch
 import transformers
 from transformers.training_args import ParallelMode
 
-from .._adamw import AdamW
 from .._native import Error
+from .._optim.adamw import AdamW
 from ..deepspeed._accumulator import zero_missing_gradients
 from ..deepspeed._loss_scale import LossScale
 from ..deepspeed._model import cast_inputs, prepare_model

@@ -6,9 +6,9 @@ from typing import Any
 import transformers
 from torch import nn
 
-from .._override import override
-from .._ranks.order import gathered
-from .._ranks.weight import order_of
+from .._sharding.order import gathered
+from .._sharding.weight import order_of
+from .._torch.override import override
 
 
 class ShardingTrainer(transformers.Trainer):

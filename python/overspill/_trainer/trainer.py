@@ -3,9 +3,9 @@
 import warnings
 from typing import Any
 
-from .._adamw import AdamW
 from .._native import Error
-from .._runtime import find_record
+from .._optim.adamw import AdamW
+from .._runtime.runtime import find_record
 from .checkpoints import CheckpointingTrainer
 from .deepspeed_trainer import ConfigurableTrainer
 from .ranks import ShardingTrainer

@@ -5,9 +5,9 @@ from typing import Any
 
 import transformers
 
-from .._hf.saved_adapter import set_adapter_weights
-from .._hf.saved_state import saved_state, weight_files
-from .._ranks.order import gathered
+from .._models.loading.saved_adapter import set_adapter_weights
+from .._models.loading.saved_state import saved_state, weight_files
+from .._sharding.order import gathered
 
 
 class ReloadingTrainer(transformers.Trainer):

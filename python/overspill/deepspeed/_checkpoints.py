@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from .._drafts import drafting
+from .._base.drafts import drafting
 from .._native import FormatError, StorageError
-from .._ranks.roles import on_first
+from .._sharding.roles import on_first
 
 Folder = str | os.PathLike[str]
 

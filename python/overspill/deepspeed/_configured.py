@@ -7,8 +7,8 @@ import torch
 from torch import distributed, nn
 
 from .._native import Error
-from .._ranks import roles
-from .._ranks.order import rank_count
+from .._sharding import roles
+from .._sharding.order import rank_count
 from ._settings import Settings
 
 

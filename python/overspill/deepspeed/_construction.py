@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from .. import _interop as interop
 from .. import _native
-from .._ranks.order import gathered, written_by
-from .._ranks.start import launched_count
+from .._sharding.order import gathered, written_by
+from .._sharding.start import launched_count
+from .._torch import interop
 from ._config import read_config
 from ._settings import Auto
 from ._source import Source

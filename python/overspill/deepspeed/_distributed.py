@@ -5,10 +5,10 @@ import os
 
 from torch import distributed
 
-from .._interop import DeviceLike
 from .._native import Error
-from .._ranks.order import rank_count
-from .._ranks.start import Wishes, join_ranks
+from .._sharding.order import rank_count
+from .._sharding.start import Wishes, join_ranks
+from .._torch.interop import DeviceLike
 
 
 def init_distributed(

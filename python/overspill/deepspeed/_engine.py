@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._adamw import parameters_of
 from .._checkpoint.resume import resume
 from .._checkpoint.save import save
 from .._native import Error, FormatError
-from .._ranks.devices import local_rank
-from .._ranks.order import gathered
-from .._ranks.weight import unbroken_if_sharded
+from .._optim.adamw import parameters_of
+from .._sharding.devices import local_rank
+from .._sharding.order import gathered
+from .._sharding.weight import unbroken_if_sharded
 from . import _checkpoints as checkpoints
 from ._accumulator import Accumulator, direct_backward_error, zero_missing_gradients
 from ._configured import Configured

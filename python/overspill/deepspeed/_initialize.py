@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .._native import Error
-from .._ranks.start import Wishes, launched_count
+from .._sharding.start import Wishes, launched_count
 from ._config import read_config
 from ._distributed import ensure_group
 from ._engine import DeepSpeedEngine

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils import data
 
-from .._ranks import roles
+from .._sharding import roles
 
 
 def make_loader(

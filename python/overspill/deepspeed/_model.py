@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _interop as interop
+from .._models.offload import offload
 from .._native import Error
-from .._offload import offload
-from .._ranks.order import rank_count
-from .._ranks.weight import order_of
-from .._runtime import find_record
+from .._runtime.runtime import find_record
+from .._sharding.order import rank_count
+from .._sharding.weight import order_of
+from .._torch import interop
 from ._construction import convert
 from ._settings import Settings
 

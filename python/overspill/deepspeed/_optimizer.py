@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._adamw import AdamW, parameters_of
 from .._native import Error
+from .._optim.adamw import AdamW, parameters_of
 from ._settings import Settings
 
 OptimizerChoice = Optimizer | Callable[[list[Any]], Optimizer] | None

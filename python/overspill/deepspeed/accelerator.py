@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .. import _interop as interop
+from .._torch import interop
 
 __all__ = ["get_accelerator"]
 

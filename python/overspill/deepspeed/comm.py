@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import distributed
 
-from .._ranks.devices import local_rank
+from .._sharding.devices import local_rank
 from . import _distributed
 
 _FOR_DEEPSPEEDS_LOG = "prof", "log_name", "debug"

@@ -1,0 +1,111 @@
+"""Telling from a row's fields what kind of example it is."""
+
+import json
+from collections.abc import Collection, Iterable
+
+from .._native import FormatError
+from . import conversations, marks
+from .examples import Conversation, Document, Example, in_pieces
+from .messages import read_messages
+from .records import Record, Tally, folded
+from .settings import FieldSettings
+from .values import Values
+
+# The fields that each kind needs. The last holds the answer.
+_KINDS = [
+    ("text",),
+    ("messages",),
+    ("conversations",),
+    ("prompt", "completion"),
+    ("instruction", "output"),
+]
+
+
+class Fields:
+    """The fields to train on: those that the user named, or else any of the usual."""
+
+    def __init__(self, settings: FieldSettings) -> None:
+        self._named = settings.named_fields
+        self._kinds = [self._named] if self._named else _KINDS
+        names = (name for kind in self._kinds for name in kind)
+        self._read = {*map(folded, names), *conversations.FIELDS, *marks.ROW_MARKS}
+
+    def are_among(self, names: Iterable[str]) -> bool:
+        present = set(map(folded, names))
+        return any(present.issuperset(map(folded, kind)) for kind in self._kinds)
+
+    def may_use(self, name: str) -> bool:
+        return folded(name) in self._read
+
+    def missing(self, where: str, names: Collection[str]) -> FormatError:
+        if not self._named:
+            marks.check_no_preference(Values(dict.fromkeys(names, True), where))
+        present = ", ".join(json.dumps(n, ensure_ascii=False) for n in names)[:200]
+        given = set(map(folded, names))
+        nearest = max(self._kinds, key=lambda kind: len(given.intersection(map(folded, kind))))
+        absent = next(name for name in nearest if folded(name) not in given)
+        usual = "".join(f", or give {' and '.join(k)}" for k in self._kinds if k != nearest)
+        return FormatError(
+            f'{where}: there is no "{absent}" field, only {present or "an empty object"}. Name the '
+            "one to train on with --text-field, or a question and its answer with --prompt-field "
+            f"and --answer-field{usual}."
+        )
+
+    def example(self, record: Record, tally: Tally) -> Example | None:
+        """None if the row is marked to be left out."""
+        row = Values(record.fields, record.where, record.is_from_table)
+        kind = self._kind_of(row)
+        used = set(map(folded, kind))
+        if not marks.is_row_learned(row, used):
+            tally.add("Left out {} rows that are marked not to be learned", row.where)
+            return None
+        if len(kind) == 1 and not (
+            used & {"messages", "conversations"} or (self._named and row.holds_messages(kind[0]))
+        ):
+            return self._document(row, kind[0])
+        marks.check_only_text(row)
+        marks.check_no_link_to_media(row, used)
+        conversation = self._conversation(row, kind)
+        if marks.has_good_feedback(row, used):
+            return conversations.with_only_last_answer(conversation)
+        return conversation
+
+    def _kind_of(self, row: Values) -> tuple[str, ...]:
+        present = [kind for kind in self._kinds if all(map(row.has, kind))]
+        if not present:
+            raise self.missing(row.where, row.fields)
+        if not self._named:
+            marks.check_no_preference(row)
+        filled = [kind for kind in present if row.is_filled(kind[-1])] or present[:1]
+        if len(filled) > 1:
+            first, second = (f'"{kind[-1]}"' for kind in filled[:2])
+            flags = ", or with ".join(_flags_for(kind, row) for kind in filled[:2])
+            raise row.error(f"it has both {first} and {second}. Choose one, with {flags}.")
+        return filled[0]
+
+    def _document(self, row: Values, name: str) -> Document:
+        if not self._named:
+            marks.check_only_text(row, ", or pass --text-field text")
+            # Beside a text, any other label is its class.
+            if folded(str(row.get("label"))) == "false" or row.is_filled("kto_tag"):
+                marks.has_good_feedback(row, ())
+        text = row.text(name)
+        if not self._named:
+            conversations.check_no_answer_beside(row, text)
+        return Document(row.where, in_pieces([text]) if text.strip() else ())
+
+    def _conversation(self, row: Values, kind: tuple[str, ...]) -> Conversation:
+        if len(kind) == 1:
+            return conversations.of_messages(row, read_messages(row, kind[0]), kind)
+        if kind == ("instruction", "output") and not self._named:
+            return conversations.of_instruction(row)
+        if self._named and row.is_filled(kind[-1]) and not row.first_filled(kind[:-1]):
+            raise row.error(f'it has an answer, but "{kind[0]}" is empty. Fill that, or remove it.')
+        return conversations.of_question(row, kind[:-1], kind[-1], bool(self._named))
+
+
+def _flags_for(kind: tuple[str, ...], row: Values) -> str:
+    if len(kind) == 1:
+        return f"--text-field {kind[0]}"
+    prompts = [kind[0], *["input"] * (kind[0] == "instruction" and row.has("input"))]
+    return "".join(f"--prompt-field {name} " for name in prompts) + f"--answer-field {kind[1]}"

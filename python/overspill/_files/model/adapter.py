@@ -1,0 +1,37 @@
+"""Finding the PEFT adapter that `from_pretrained` would apply, and the model under it."""
+
+import json
+import os
+from typing import Any, NamedTuple
+
+from transformers.utils import find_adapter_config_file
+
+from ..._native import FormatError
+from .errors import explaining_failure
+from .hub import commit_of
+from .place import prepare_place
+
+
+class Adapter(NamedTuple):
+    base: str  # The adapter's own folder, if that also holds a model.
+    revision: str | None  # The adapter's commit, if it is on the hub.
+    task: str | None
+
+
+def find_adapter(source: str, **hub: Any) -> Adapter | None:
+    prepare_place(source, hub.get("subfolder"))
+    with explaining_failure(source):
+        path = find_adapter_config_file(source, **hub)
+    if path is None:
+        return None
+    try:
+        with open(path, "rb") as file:
+            fields = dict(json.load(file))
+    except (OSError, ValueError, TypeError, RecursionError):
+        raise FormatError(f"{path} is damaged: it is not a JSON object") from None
+    is_beside = os.path.exists(os.path.join(source, "config.json"))
+    base = source if is_beside else fields.get("base_model_name_or_path")
+    if not base or not isinstance(base, str):
+        raise FormatError(f"{path} does not give base_model_name_or_path")
+    task = fields.get("task_type")
+    return Adapter(base, commit_of(source, path), task if isinstance(task, str) else None)

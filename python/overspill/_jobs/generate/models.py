@@ -1,0 +1,94 @@
+"""Loading the model, with its adapter and its draft."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+from ..._base.console import say, saying_warnings
+from ..._models.chat.replies import ReplyFormat
+from ..._native import BudgetError, Error, parse_bytes
+from ..._torch import interop
+from ..language_model import LanguageModel
+from ..settings import ModelSettings, is_auto
+from .drafts import draft_arguments, obstacle_to_guessing
+from .rope import stretched_context
+from .settings import GenerateSettings
+
+_DRAFT_SHARE = 0.25  # Of each budget that is given.
+
+
+class Models(NamedTuple):
+    main: Any
+    draft: Any | None
+    assistance: dict[str, Any]  # The arguments that make `generate` use a draft.
+
+
+class Sources:
+    """Everything short of the weights, so that mistakes are found before those download."""
+
+    def __init__(self, settings: GenerateSettings) -> None:
+        self.device = interop.resolve_device(settings.device)
+        self._dtype = interop.resolve_dtype(settings.dtype)
+        interop.engine_options(self.device, settings.gpu, settings.ram, settings.disk)
+        self._sparse = settings.sparse.value if settings.sparse else None
+        self._draft = None
+        own: ModelSettings = settings
+        if settings.draft is not None:
+            draft = dataclasses.replace(_with_share(settings, _DRAFT_SHARE), model=settings.draft)
+            self._draft = LanguageModel(draft, may_have_encoder=True)
+            own = _with_share(settings, 1 - _DRAFT_SHARE)
+        self.main = LanguageModel(own, may_have_encoder=True)
+        self.reply_format = ReplyFormat(self.main.tokenizer, self.main.template)
+        if self._draft is not None and self._draft.has_encoder != self.main.has_encoder:
+            raise Error("the draft must have an encoder if the model does, and not otherwise")
+
+    def load(self) -> Models:
+        try:
+            with saying_warnings():
+                base = self.main.load(self._dtype, self.device, sparse=self._sparse)
+                if self.main.template is not None or self.main.adapter is not None:
+                    self.main.stop_at_end_of_answer(base)
+                return self._with_draft(self.main.adapt(base).eval())
+        except BudgetError as error:
+            if self._draft is None:
+                raise
+            raise BudgetError(
+                f"{error} That is one model's share: the draft gets {_DRAFT_SHARE:.0%} of each "
+                "budget, and the main model the rest."
+            ) from error
+
+    @functools.cached_property
+    def context(self) -> int | None:
+        limits = [_context(each) for each in (self.main, self._draft) if each]
+        return min((limit for limit in limits if limit is not None), default=None)
+
+    def _with_draft(self, model: Any) -> Models:
+        if self._draft is None:
+            return Models(model, None, {})
+        if obstacle := obstacle_to_guessing(model):
+            return _without_draft(model, f"the model's {obstacle}")
+        draft = self._draft.adapt(self._draft.load(self._dtype, self.device)).eval()
+        if obstacle := obstacle_to_guessing(draft):
+            return _without_draft(model, f"its {obstacle}")
+        if assistance := draft_arguments(model, self.main.tokenizer, draft, self._draft.tokenizer):
+            return Models(model, draft, assistance)
+        return _without_draft(model, "with an encoder, it needs the model's own tokenizer")
+
+
+def _without_draft(model: Any, reason: str) -> Models:
+    say(f"The draft is not used: {reason}.")
+    return Models(model, None, {})
+
+
+def _context(source: LanguageModel) -> int | None:
+    if source.context is None:
+        return None
+    taken = source.adapter.virtual_tokens if source.adapter else 0
+    return max(source.context, stretched_context(source.text_config)) - taken
+
+
+def _with_share(settings: ModelSettings, share: float) -> ModelSettings:
+    def part(budget: str) -> str:
+        return budget if is_auto(budget) else str(int(parse_bytes(budget) * share))
+
+    return dataclasses.replace(settings, gpu=part(settings.gpu), ram=part(settings.ram))

@@ -1,0 +1,211 @@
+"""What is known of a language model before its weights are loaded, and loading them."""
+
+import contextlib
+import datetime
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from .._base.console import say
+from .._base.extras import require
+from .._files.model import checkpoint
+from .._models.adapters import applying as adapters
+from .._models.chat.chat_template import ChatTemplate
+from .._models.chat.fixed_time import AtFixedTime
+from .._models.generation_settings import as_list, read_generation_settings
+from .._models.language_classes import config_for, language_classes
+from .._models.loading.load import load
+from .._native import BudgetError, Error, FormatError
+from .._runtime.report import trace
+from .._torch import interop
+from .settings import ModelSettings
+from .tokenizer import has_tokenizer, load_tokenizer
+
+
+class LanguageModel:
+    """If the settings name an adapter, this is its base, with the adapter's tokenizer."""
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        now: datetime.datetime | None = None,
+        may_have_encoder: bool = False,
+    ) -> None:
+        self._now = now
+        transformers.logging.set_verbosity_error()
+        # Its own bars, and not the hub's, which show downloads.
+        transformers.logging.set_tqdm_hook(
+            lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})
+        )
+        self._settings = settings
+        self.adapter = adapter = adapters.find_adapter(settings.model)
+        self.name = os.path.expanduser(adapter.base if adapter else settings.model)
+        self._hub = {"revision": adapter.base_revision} if adapter else {}
+        if adapter:
+            require("peft", "lora", f"the adapter {settings.model}")
+        try:
+            self.config, _ = checkpoint.read_config(self.name, **self._hub)
+        except FormatError as error:
+            if adapter is None:
+                raise
+            raise FormatError(
+                f"{error}. It is the base model that {adapter.config_path} names."
+            ) from error
+        self.has_encoder: bool = self.config.is_encoder_decoder
+        self._classes = language_classes(self.config)
+        if not self._classes or (self.has_encoder and not may_have_encoder):
+            raise Error(
+                f"{self.name} is a {self.config.model_type} model, and this command takes "
+                "causal language models. Use overspill.load from Python."
+            )
+        self.text_config = self.config.get_text_config()
+        _check_shape(self.name, self.text_config)
+        generation = read_generation_settings(self.name, self.config, **self._hub)
+        self.stop_tokens: list[int] = as_list(generation.eos_token_id)
+
+    @functools.cached_property
+    def model_class(self) -> Any:
+        """The one that the checkpoint names, unless the adapter was trained on its text layers."""
+        if self.adapter is None:
+            return self._classes[0]
+        return self.adapter.class_among(self._classes, self.config)
+
+    @property
+    def whole_class(self) -> Any:
+        """It has every tensor of the checkpoint."""
+        return self._classes[0]
+
+    @property
+    def is_text_part(self) -> bool:
+        """Whether `model_class` leaves out a multimodal checkpoint's encoders."""
+        kind = self.model_class
+        return kind is not self.whole_class and config_for(kind, self.config) is not self.config
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The checkpoint's, if its config says."""
+        stored: torch.dtype | None = self.config.dtype or self.text_config.dtype
+        return stored
+
+    @functools.cached_property
+    def vocabulary(self) -> int:
+        """The number of tokens, which an adapter may have changed."""
+        own: int = self.text_config.vocab_size
+        if self.adapter is None:
+            return own
+        if trained := self.adapter.vocabulary(self.model_class, self.config):
+            return trained
+        if not self.adapter.has_tokenizer or len(self.tokenizer) <= own:
+            return own
+        # Some models' own tokenizers have a few tokens that the model lacks.
+        with contextlib.suppress(FormatError):
+            if len(self.tokenizer) <= len(load_tokenizer(self.name, own, False, **self._hub)):
+                return own
+        return len(self.tokenizer)
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that it takes, if there is a limit."""
+        names = "max_position_embeddings", "max_seq_len", "max_target_positions"
+        limits = (getattr(self.text_config, name, None) for name in names)
+        return next((limit for limit in limits if limit and limit > 0), None)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Sound or damaged."""
+        adapter = self.adapter
+        return bool(adapter and adapter.has_tokenizer) or has_tokenizer(self.name, **self._hub)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        size = self.text_config.vocab_size
+        if self.adapter and self.adapter.has_tokenizer:
+            return load_tokenizer(self.adapter.source, size, may_be_absent=False)
+        return load_tokenizer(self.name, size, self._settings.random_weights, **self._hub)
+
+    @functools.cached_property
+    def template(self) -> ChatTemplate | None:
+        if not self.tokenizer.chat_template:
+            return None
+        tokenizer = AtFixedTime(self.tokenizer, self._now) if self._now else self.tokenizer
+        return ChatTemplate(tokenizer, [*self.stop_tokens, self.tokenizer.eos_token_id])
+
+    def stop_at_end_of_answer(self, model: Any) -> None:
+        """A base model's settings may not list the token that its answers are trained to end in."""
+        ends = (self.template and self.template.end_tokens) or [self.tokenizer.eos_token_id]
+        if missing := [end for end in ends if end is not None and end not in self.stop_tokens]:
+            model.generation_config.eos_token_id = [*self.stop_tokens, *missing]
+
+    def check_token(self, largest: int) -> None:
+        if largest >= self.vocabulary:
+            raise FormatError(
+                f"the tokenizer of {self._settings.model} has tokens beyond the model's vocabulary"
+            )
+
+    def load(
+        self,
+        dtype: torch.dtype | None,
+        device: torch.device,
+        offload_activations: interop.Choice = "auto",
+        sparse: Any = None,
+        kind: Any = None,
+    ) -> Any:
+        """The model without its adapter, which `adapt` puts on."""
+        settings = self._settings
+        say(f"Loading {self.name}")
+        auto_class = kind or self.model_class
+        if config_for(auto_class, self.config) is not self.config:
+            auto_class = transformers.AutoModelForCausalLM  # It picks out the text layers' config.
+        elif [auto_class.__name__] == self.config.architectures:
+            auto_class = None  # Given a class, `load` would make up a head that the files lack.
+        return load(
+            self.name,
+            auto_class=auto_class,
+            dtype=dtype,
+            sparse=sparse,
+            gpu=settings.gpu,
+            ram=settings.ram,
+            disk=settings.disk,
+            device=device,
+            offload_activations=offload_activations,
+            random_weights=settings.random_weights,
+            adapter_kwargs=False,
+            **self._hub,
+        )
+
+    def adapt(self, model: Any, trainable: bool = False) -> Any:
+        """What `load` gave, in PEFT's wrapper if the settings name an adapter."""
+        if self.adapter is None:
+            return model
+        return adapters.load_adapter(model, self.adapter, self.vocabulary, trainable)
+
+
+def _check_shape(name: str, text_config: Any) -> None:
+    """transformers builds a model from these all the same."""
+    if not isinstance(text_config, transformers.PreTrainedConfig):
+        raise FormatError(f"the config.json of {name} nests a config that its model does not have")
+    for key in ("vocab_size", "hidden_size", "num_hidden_layers"):
+        if getattr(text_config, key, None) == 0:
+            raise FormatError(f"the config.json of {name} gives {key} as 0")
+
+
+def tracing(model: Any, settings: ModelSettings) -> contextlib.AbstractContextManager[None]:
+    return trace(model, settings.trace) if settings.trace else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def naming_the_remedy_for_memory(device: torch.device, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+            raise
+        budget = "--gpu" if device.type == "cuda" else "--ram"
+        raise BudgetError(
+            f"memory ran out for activations. {remedy}, or leave them more room by lowering "
+            f"{budget}."
+        ) from error

@@ -1,0 +1,60 @@
+"""`overspill merge`."""
+
+from pathlib import Path
+from typing import Any
+
+from .._base.console import say
+from .._models.adapters.merging import merge
+from .._models.towers import take_back, text_part
+from .._native import Error, StorageError
+from .._torch import interop
+from . import folder, lock
+from .language_model import LanguageModel
+from .saving.originals import Originals
+from .saving.writing import clear_killed_save, saving, write_model
+from .settings import ModelSettings
+
+
+def run_merge(settings: ModelSettings, out: Path) -> str:
+    """Returns the base model's name."""
+    source = LanguageModel(settings, may_have_encoder=True)
+    if source.adapter is None:
+        raise Error(
+            f"{settings.model} is a full model, not an adapter, so there is nothing to merge"
+        )
+    with lock.holding(out, "merge"):
+        clear_killed_save(out)
+        folder.check_kind(out, for_adapter=False)
+        if folder.holds_weights(out):
+            raise StorageError(
+                f"{out} already holds a model, which this would overwrite. Choose another --out."
+            )
+        tokenizer = _tokenizer(source)
+        base = source.load(
+            None, interop.CPU, kind=source.whole_class if source.is_text_part else None
+        )
+        folder.check_room(out, sum(parameter.nbytes for parameter in base.parameters()))
+        originals = Originals(source)
+        if tokenizer is not None:
+            source.stop_at_end_of_answer(base)
+        say(f"Merging {settings.model}")
+        merged = _merged(source, base)
+        say(f"Saving the merged model to {out}")
+        with saving(out, tokenizer, originals) as draft:
+            write_model(merged, originals, draft)
+    return source.name
+
+
+def _merged(source: LanguageModel, base: Any) -> Any:
+    if not source.is_text_part:
+        return merge(source.adapt(base))
+    take_back(base, merge(source.adapt(text_part(base, source.model_class))))
+    return base
+
+
+def _tokenizer(source: LanguageModel) -> Any:
+    """None if there is none to copy, since merging itself needs none."""
+    if source.has_tokenizer:
+        return source.tokenizer
+    say("Neither the adapter nor its base has a tokenizer, so the merged model will have none.")
+    return None

@@ -1,0 +1,234 @@
+"""Making a pack: records, then activations, then predictors, each step noted once it is on disk."""
+
+import contextlib
+import dataclasses
+import gc
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.utils import cached_file
+
+from ..._decoding.decoder import Decoder
+from ..._files.model import checkpoint
+from ..._files.model.adapter import find_adapter
+from ..._files.pack import files
+from ..._files.pack.feed_forward import relu_layers, why_not_sparse
+from ..._files.pack.layout import DataFiles, padded
+from ..._files.pack.manifest import LayerEntry, Manifest
+from ..._files.pack.reading import Pack, read_layers, read_pack
+from ..._files.pack.source import Source, difference, fingerprint
+from ..._models.loading.load import load
+from ..._models.loading.pretrained import skeleton_of
+from ..._models.offload import check_budgets
+from ..._native import BudgetError, Error, FormatError, StorageError, format_bytes, parse_bytes
+from ..._torch import interop
+from . import predictor
+from .capture import Inputs, capture
+from .copies import read_copies
+from .folder import Draft, check_destination
+from .neurons import Neurons
+from .quality import measure
+from .records import Slot, read_records, slots_of, write_records
+from .samples import Calibration, Sample, count_tokens
+
+DEFAULT_RECALL = 0.97
+# Given a stage's name and the steps that are left of it, yields those as it shows progress.
+Track = Callable[[str, range], Iterator[int]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Budgets:
+    gpu: interop.Size | None = "auto"
+    ram: interop.Size | None = "auto"
+    disk: interop.Folders = None
+    device: interop.DeviceLike = None
+
+
+def write_pack(
+    model: str | os.PathLike[str],
+    samples: Sequence[Sample],
+    out: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    recall: float = DEFAULT_RECALL,
+    budgets: Budgets | None = None,
+    track: Track = lambda _, steps: iter(steps),
+) -> Pack:
+    """Goes on from where an interrupted call stopped. The caller keeps other writers out."""
+    name, folder = os.path.expanduser(model), Path(os.path.expanduser(out)).absolute()
+    try:
+        _Packing(name, Calibration(samples), budgets or Budgets(), track).run(folder, dtype, recall)
+    except OSError as error:
+        raise StorageError(
+            f"cannot write the pack in {folder}: {error.strerror}. What is finished is kept for "
+            "the next try."
+        ) from error
+    return read_pack(folder)
+
+
+def packable_skeleton(model: str) -> Any:
+    """The model on the meta device. Raises if it has nothing to pack."""
+    if find_adapter(model) is not None:
+        raise Error(f"cannot pack {model}, which has an adapter. Merge it in with overspill merge.")
+    skeleton = skeleton_of(model)
+    if not relu_layers(skeleton):
+        advice = " overspill generate streams it densely." * skeleton.can_generate()
+        raise Error(f"cannot pack {model}. {why_not_sparse(skeleton)}{advice}")
+    return skeleton
+
+
+class _Packing:
+    def __init__(
+        self, model: str, calibration: Calibration, budgets: Budgets, track: Track
+    ) -> None:
+        self._calibration = calibration
+        self._budgets = budgets
+        self._track = track
+        self._device = interop.resolve_device(budgets.device)
+        self._skeleton = packable_skeleton(model)
+        self._source = _pinned(model)
+
+    def run(self, out: Path, dtype: torch.dtype | None, recall: float) -> None:
+        name, revision = self._source
+        self._check_budgets(dtype)
+        copies = read_copies(name, revision)
+        check_destination(out, copies)
+        entries = checkpoint.find_tensors(name, None, None, revision=revision)
+        weights = fingerprint(entries)
+        model = load(name, revision=revision, dtype=dtype, **vars(self._budgets)).eval()
+        layers = relu_layers(model)
+        dtype = model.get_submodule(layers[0].first).weight.dtype
+        if dtype not in interop.DTYPES:
+            raise Error(f"{name} is in {dtype}. Give a dtype: float32, bfloat16 or float16.")
+        slots = slots_of(model, layers, dtype)
+        biases = [_biases(model, slot) for slot in slots]
+        sums = {name: files.checksum(data) for name, data in copies.items()}
+        identity = json.dumps(
+            [weights.tensors, sums, str(dtype), self._calibration.digest], sort_keys=True
+        )
+        draft = Draft(out, hashlib.sha256(identity.encode()).hexdigest(), recall)
+        with _abandoned_if_unsound(draft):
+            draft.check_room(sum(map(self._most_bytes, slots)))
+            inputs = [
+                Inputs(draft.inputs_path(i), s.shape, self._device) for i, s in enumerate(slots)
+            ]
+            self._capture(model, slots, inputs, draft)
+            for index in self._track(
+                "Writing records", range(len(draft.progress.tables), len(slots))
+            ):
+                table = write_records(model, slots[index], draft.data)
+                draft.note(draft.progress._replace(tables=[*draft.progress.tables, table]))
+            del model  # Training has the budgets to itself.
+            gc.collect()
+            left = range(len(draft.progress.layers), len(slots))
+            for index in self._track("Training predictors", left):
+                neurons = Neurons(slots[index], draft.data, biases[index], self._device)
+                self._train(slots, neurons, inputs[index], draft)
+                del neurons
+            if cause := difference(weights, entries):
+                raise FormatError(f"{name} changed while it was being packed: {cause}")
+            own, predictors = map(interop.dtype_name, (dtype, slots[0].shape.predictor_dtype))
+            progress = draft.progress
+            contents = Manifest(progress.tag, own, predictors, progress.layers, sums, weights)
+            self._verify(contents, slots, draft.data)
+        draft.commit(contents, self._source, copies)
+
+    def _capture(self, model: Any, slots: list[Slot], inputs: list[Inputs], draft: Draft) -> None:
+        batches, layers = self._calibration.batches, [slot.paths for slot in slots]
+        row = sum(map(count_tokens, batches[: draft.progress.batches]))
+        sums = list(draft.progress.inputs) or [0] * len(slots)
+
+        def keep(layer: int, values: torch.Tensor) -> None:
+            sums[layer] = inputs[layer].write(row, values, sums[layer])
+
+        for index in self._track("Running the text", range(draft.progress.batches, len(batches))):
+            capture(model, batches[index], layers, keep, self._device)
+            row += count_tokens(batches[index])
+            draft.note(draft.progress._replace(batches=index + 1, inputs=list(sums)))
+
+    def _train(self, slots: list[Slot], neurons: Neurons, inputs: Inputs, draft: Draft) -> None:
+        progress, splits = draft.progress, self._calibration.splits
+        done = zip(slots, progress.layers, strict=False)
+        offset = sum(slot.shape.predictor_bytes(entry.rank) for slot, entry in done)
+        paths, shape, *_ = slots[len(progress.layers)]
+        inputs.verify(self._calibration.tokens, progress.inputs[len(progress.layers)])
+        trained = predictor.fit(neurons, inputs, splits, progress.recall)
+        rank, total = len(trained.a), 0
+        with files.writing_from(draft.data.predictors, offset) as file:
+            for tensor, (_, dtype) in zip(trained, shape.predictor_parts(rank), strict=True):
+                data = files.bytes_of(tensor.to(dtype)).tobytes()
+                data = data.ljust(padded(len(data)), b"\0")
+                file.write(data)
+                total = files.checksum(data, total)
+        entry = LayerEntry(
+            paths,
+            shape.neurons,
+            shape.width,
+            rank,
+            progress.tables[len(progress.layers)],
+            total,
+            measure(trained, neurons, inputs, splits.test),
+        )
+        draft.note(progress._replace(layers=[*progress.layers, entry]))
+
+    def _verify(self, contents: Manifest, slots: list[Slot], data: DataFiles) -> None:
+        """An earlier run may have written much of it, and the commit removes any earlier pack."""
+        read_layers(contents, data)
+        for index in self._track("Checking records", range(len(slots))):
+            for _ in read_records(slots[index], data):
+                pass
+
+    def _most_bytes(self, slot: Slot) -> int:
+        shape = slot.shape
+        stored = shape.records_bytes + shape.table_bytes
+        stored += shape.predictor_bytes(predictor.largest_rank(shape))
+        return stored + self._calibration.tokens * shape.vector_bytes
+
+    def _check_budgets(self, dtype: torch.dtype | None) -> None:
+        """Before the weights are downloaded and read."""
+        budgets, skeleton = self._budgets, self._skeleton
+        options = interop.engine_options(self._device, budgets.gpu, budgets.ram, budgets.disk)
+        tier = "gpu" if self._device.type == "cuda" else "ram"
+        budget = str(getattr(self._budgets, tier) or "auto")
+        dtype = dtype or skeleton.config.dtype
+        slots = slots_of(skeleton, relu_layers(skeleton), dtype or torch.float32)
+        needed = max(predictor.training_bytes(slot.shape) for slot in slots)
+        if budget.strip().lower() != "auto" and needed > parse_bytes(budget):
+            raise BudgetError(
+                f"training a layer's predictor needs {format_bytes(needed)}, and {tier} is "
+                f"{format_bytes(parse_bytes(budget))}. Set {tier} to at least "
+                f"{-(-needed // 2**20)}MiB."
+            )
+        if dtype:
+            check_budgets(skeleton.to(dtype), options, None, Decoder(skeleton).describe)
+
+
+def _pinned(model: str) -> Source:
+    """A name on the hub is tied to its present commit."""
+    if os.path.isdir(model):
+        return Source(os.path.abspath(model), None)
+    return Source(model, Path(cached_file(model, "config.json") or "").parent.name)
+
+
+def _biases(model: Any, slot: Slot) -> torch.Tensor:
+    """Those of the first and any up matrix, a row for each, with zeros where there are none."""
+    biases = torch.zeros(slot.shape.vectors - 1, slot.shape.neurons)
+    for row, path in zip(biases, filter(None, (slot.paths.first, slot.paths.up)), strict=True):
+        if (bias := model.get_submodule(path).bias) is not None:
+            row.copy_(bias.detach())
+    return biases
+
+
+@contextlib.contextmanager
+def _abandoned_if_unsound(draft: Draft) -> Iterator[None]:
+    """Going on from damaged files would only meet the same fault again."""
+    try:
+        yield
+    except FormatError:
+        draft.abandon()
+        raise

@@ -1,0 +1,134 @@
+"""What a model's own folder holds that transformers does not load, and so would not save."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from transformers.utils import cached_file
+
+from ..._base.console import say
+from ..._files.model import checkpoint
+from ..._files.model.safetensors import Entry, read_header
+from ..._files.pack import is_pack, read_pack
+from ..._models.loading.deferred import DeferredTensor
+from ..._native import FormatError
+from ..language_model import LanguageModel
+
+_PROCESSOR_FILES = (
+    "audio_tokenizer_config.json",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+_INDEX = "model.safetensors.index.json"
+_SHARD_BYTES = 2**28  # Each is held in memory while it is written.
+
+
+class Originals:
+    """Found before training, when the hub can still be reached."""
+
+    def __init__(self, source: LanguageModel, has_weights: bool = True) -> None:
+        name, adapter = source.name, source.adapter
+        revision = adapter.base_revision if adapter else None
+        if is_pack(name):
+            pack = read_pack(name)
+            name, revision = pack.source, pack.revision
+        # An adapter that added tokens, or brought tables of its own, needs them still.
+        self.adapter_has_tables = adapter is not None and (
+            source.vocabulary != source.text_config.vocab_size
+            or adapter.vocabulary(source.model_class, source.config) is not None
+        )
+        self._files = _processor_files(name, revision)
+        if adapter:
+            self._files |= _processor_files(adapter.source, None)
+        self._tensors: dict[str, Entry] = {}
+        if has_weights:
+            self._tensors = checkpoint.find_tensors(name, None, None, revision=revision)
+
+    def copy_processor(self, folder: Path) -> None:
+        for name, contents in self._files.items():
+            (folder / name).write_bytes(contents)
+
+    def add_unused_tensors(self, model: Any, folder: Path) -> None:
+        """To what `model` has saved there. Layers that predict further tokens are such tensors."""
+        shards = sorted(folder.glob("model*.safetensors"))
+        saved = {name for shard in shards for name in read_header(str(shard))}
+        unused = self._unused(model, saved)
+        if lost := [entry.path for entry in unused.values() if not Path(entry.path).is_file()]:
+            say(f"{lost[0]} is gone, so the tensors that the model does not use are left out.")
+        elif unused:
+            _index(folder, shards + _write_shards(unused, folder))
+
+    def _unused(self, model: Any, saved: set[str]) -> dict[str, Entry]:
+        absent = {name: entry for name, entry in self._tensors.items() if name not in saved}
+        if saved <= self._tensors.keys():
+            # Of two names for one weight, one is saved. The other's old values must not return.
+            own = {_ending(name): value.shape for name, value in model.state_dict().items()}
+            tied = {_ending(name) for pair in model.all_tied_weights_keys.items() for name in pair}
+            return {
+                name: entry
+                for name, entry in absent.items()
+                if not (_ending(name) in tied and own.get(_ending(name)) == entry.shape)
+                or _is_ignored(model, name)
+            }
+        # Names have changed, so a tensor that seems absent may be there under another.
+        return {name: entry for name, entry in absent.items() if _is_ignored(model, name)}
+
+
+def _ending(name: str) -> str:
+    return ".".join(name.split(".")[-2:])
+
+
+def _is_ignored(model: Any, name: str) -> bool:
+    patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return any(re.search(pattern, name) for pattern in patterns) and not any(
+        f".{own}".endswith(f".{name}") for own in model.state_dict()
+    )
+
+
+def _processor_files(source: str, revision: str | None) -> dict[str, bytes]:
+    files = {}
+    for name in _PROCESSOR_FILES:
+        try:
+            path = cached_file(
+                source,
+                name,
+                revision=revision,
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
+            )
+            if path is not None:
+                files[name] = Path(path).read_bytes()
+        except OSError as error:
+            cause = checkpoint.first_line(error)
+            raise FormatError(f"cannot get {name} of {source}: {cause}") from error
+    return files
+
+
+def _write_shards(tensors: dict[str, Entry], folder: Path) -> list[Path]:
+    groups: dict[int, dict[str, DeferredTensor]] = {}
+    size = 0
+    for name, entry in tensors.items():
+        tensor = DeferredTensor.of(entry)
+        groups.setdefault(size // _SHARD_BYTES, {})[name] = tensor
+        size += tensor.nbytes
+    paths = [folder / f"unused-{number}" for number in groups]
+    for path, group in zip(paths, groups.values(), strict=True):
+        values = {name: tensor.evaluate() for name, tensor in group.items()}
+        safetensors.torch.save_file(values, path, {"format": "pt"})
+    return paths
+
+
+def _index(folder: Path, shards: list[Path]) -> None:
+    """Numbers the shards as transformers does."""
+    shard_of, size = {}, 0
+    for number, shard in enumerate(shards, 1):
+        path = shard.rename(folder / f"model-{number:05}-of-{len(shards):05}.safetensors")
+        for name, entry in read_header(str(path)).items():
+            shard_of[name] = path.name
+            size += DeferredTensor.of(entry).nbytes
+    index = {"metadata": {"total_size": size}, "weight_map": shard_of}
+    (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")

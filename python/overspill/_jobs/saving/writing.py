@@ -1,0 +1,58 @@
+"""Writing a model or an adapter, with its tokenizer and processor, as one whole."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import transformers
+
+from ..._base.drafts import drafting
+from ..._native import StorageError
+from .originals import Originals
+
+
+@contextlib.contextmanager
+def saving(folder: Path, tokenizer: Any, originals: Originals) -> Iterator[Path]:
+    """A draft of `folder` to write weights in. The drive's failures are raised as StorageError."""
+    try:
+        with drafting(folder) as draft:
+            yield draft
+            if tokenizer is not None:
+                tokenizer.save_pretrained(draft)
+            originals.copy_processor(draft)
+            if os.path.lexists(folder / "README.md"):  # It may be the user's. PEFT's is a blank.
+                (draft / "README.md").unlink(missing_ok=True)
+    except Exception as error:
+        # The tokenizers library reports a full drive with the base class.
+        if not (
+            isinstance(error, OSError | safetensors.SafetensorError) or "os error" in str(error)
+        ):
+            raise
+        cause = getattr(error, "strerror", None) or error
+        raise StorageError(f"cannot write to {folder}: {cause}") from error
+
+
+def clear_killed_save(folder: Path) -> None:
+    """What it left would take up room, and its links would be taken for a model."""
+    if folder.is_dir():
+        with contextlib.suppress(StorageError), drafting(folder):
+            pass
+
+
+def write_model(model: Any, originals: Originals, draft: Path) -> None:
+    # transformers loads generation settings that it then refuses to save.
+    generation, model.generation_config = model.generation_config, transformers.GenerationConfig()
+    try:
+        model.save_pretrained(draft)
+    finally:
+        model.generation_config = generation
+    generation.to_json_file(draft / "generation_config.json")
+    originals.add_unused_tensors(model, draft)
+
+
+def write_adapter(adapted: Any, originals: Originals, draft: Path) -> None:
+    # Left to decide, PEFT asks the hub whether the vocabulary has changed.
+    adapted.save_pretrained(draft, save_embedding_layers=originals.adapter_has_tables)

@@ -1,0 +1,126 @@
+"""The plan of a run, before its weights are downloaded or its data is tokenized."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ... import _native
+from ..._base.console import say
+from ..._files.machine.description import Machine
+from ..._native import BudgetError, StorageError, format_bytes
+from ..._planning.counters import tabulate
+from ..._planning.plan import make_plan
+from ..._planning.planner import Planner, Request
+from ..._planning.probe import measure
+from ..._planning.text import describe
+from ..._torch import interop
+from .. import folder
+from ..language_model import LanguageModel
+from . import space
+from .further import lora_config
+from .micro_batch import most_rows
+from .settings import TrainSettings
+
+# Stands in until it is known that something spills, so that scratch is not touched in vain.
+_UNUSED_DISK = {"read_bytes_per_second": 1, "write_bytes_per_second": 1}
+
+
+def announce(
+    settings: TrainSettings,
+    source: LanguageModel,
+    dtype: torch.dtype,
+    device: torch.device,
+    rows: tuple[int, int],
+    starts: bool,
+) -> None:
+    """Prints the plan. If the run `starts`, raises StorageError unless its files have room.
+
+    `rows` is an estimate of their count and width.
+    """
+    count, width = rows
+    folders = interop.engine_options(
+        device, settings.gpu, settings.ram, settings.disk
+    ).budgets.disk_folders
+    probed = measure.cached_for(device, folders)
+    try:
+        found = probed or measure.with_present_room(measure.glance(device, dtype), folders, device)
+    except (BudgetError, torch.OutOfMemoryError):
+        say("There is too little free memory to measure this machine, and so no plan.")
+        return
+    found = found | {"name": "this machine", "disk": _UNUSED_DISK | found["disk"]}
+    machine = Machine(found, device.type == "cuda")
+    planner = Planner(_request(settings, source, dtype, width), machine)
+    batch = settings.batch or max(1, min(most_rows(device, count, width, settings).values()))
+    while not settings.batch and batch > 1 and planner.predict(batch).obstacles:
+        batch //= 2
+    if not probed and any(role["disk"] for role in planner.predict(batch).placement_bytes.values()):
+        planner.machine = Machine(measure.glance_at_disk(found, folders), device.type == "cuda")
+
+    plan, steps = make_plan(planner, batch), settings.step_count(count, batch)
+    say(describe(plan, steps))
+    if settings.verbose:
+        say(tabulate(plan))
+    if starts:
+        _check_room(settings, planner.model, steps, folders, plan.peak_bytes["disk"])
+        _check_scratch(plan.peak_bytes["disk"], folders)
+
+
+def _request(
+    settings: TrainSettings, source: LanguageModel, dtype: torch.dtype, width: int
+) -> Request:
+    offloading = settings.config.offload_arguments if settings.config else {}
+    return Request(
+        source.config,
+        dtype,
+        trains=True,
+        seq=width,
+        gpu=settings.gpu,
+        ram=settings.ram,
+        accum=settings.accum,
+        lora=settings.lora,
+        lora_targets=settings.adapted_layers,
+        moments_dtype=getattr(torch, settings.moments_dtype.value),
+        gradient_checkpointing=settings.gradient_checkpointing,
+        offload_activations=offloading.get("offload_activations", "auto"),
+        random_weights=settings.random_weights,
+        model_class=source.model_class,
+        adapter=source.adapter and lora_config(source.adapter),
+    )
+
+
+def _check_scratch(needed: int, folders: list[str]) -> None:
+    if needed > (free := _native.free_scratch_bytes(folders)):
+        raise StorageError(
+            f"this run needs {format_bytes(needed)} of scratch space in "
+            f"{', '.join(folders or [_native.default_scratch_folder()])}, but there is room for "
+            f"{format_bytes(free)}. Free some space, add a folder with --disk, or raise --ram."
+        )
+
+
+def _check_room(
+    settings: TrainSettings, model: Any, steps: int, folders: list[str], scratch_bytes: int
+) -> None:
+    out = folder.existing_part(settings.out)
+    folders = folders or [_native.default_scratch_folder()]
+    drives = [os.stat(folder.existing_part(Path(each))).st_dev for each in folders]
+    scratch = scratch_bytes * drives.count(out.stat().st_dev) // len(drives)
+    output = space.output_bytes(model, settings)
+    needed = 2 * output
+    if space.relies_on_checkpoints(settings, steps):
+        needed = space.needed_with_checkpoints(model, settings, steps, kept=0)
+    free = shutil.disk_usage(out).free
+    if scratch + needed > free:
+        raise StorageError(
+            f"this run needs {format_bytes(scratch + needed)} on the drive of {settings.out}, "
+            f"which has {format_bytes(free)} free: "
+            + f"{format_bytes(scratch)} of scratch, and " * (scratch > 0)
+            + f"{format_bytes(needed)} for saving the model"
+            + " and its checkpoints" * (needed > 2 * output)
+            + ". Free some space, "
+            + "put --disk on another drive, " * (scratch > 0)
+            + "do without checkpoints with --save-every 0, " * (needed > 2 * output)
+            + "or choose another --out."
+        )

@@ -1,0 +1,72 @@
+"""What a checkpoint, and `run.json`, say about the run that wrote them."""
+
+import dataclasses
+import datetime
+import json
+from pathlib import Path
+from typing import Any
+
+from ..._base.sync import sync
+from ..._native import FormatError, StorageError
+from ..._sharding import roles
+from .progress import Progress
+
+FILE_NAME = "run.json"
+_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    began: datetime.datetime  # The "now" of chat templates, for as long as the run lasts.
+    identity: dict[str, Any]
+    progress: Progress
+    finished: bool = False  # The model is written too.
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = {"began": self.began.isoformat(), "progress": vars(self.progress)}
+        return {"version": _VERSION} | vars(self) | plain
+
+    @staticmethod
+    def from_dict(fields: Any, source: Path) -> "Record":
+        try:
+            if fields["version"] > _VERSION:
+                raise FormatError(
+                    f"{source} holds a run of version {fields['version']}, and this overspill "
+                    f"reads up to {_VERSION}. Upgrade overspill."
+                )
+            began = datetime.datetime.fromisoformat(fields["began"])
+            progress = Progress(**fields["progress"])
+            return Record(began, dict(fields["identity"]), progress, fields["finished"])
+        except (KeyError, TypeError, ValueError):
+            raise _foreign(source) from None
+
+
+def read(out: Path) -> Record | None:
+    path = out / FILE_NAME
+    try:
+        return Record.from_dict(json.loads(path.read_bytes()), path)
+    except FileNotFoundError:
+        return None
+    except (ValueError, RecursionError):
+        raise _foreign(path) from None
+    except OSError as error:
+        raise StorageError(f"cannot read {path}: {error.strerror}") from None
+
+
+@roles.on_first
+def write(out: Path, record: Record) -> None:
+    """Atomically."""
+    path, draft = out / FILE_NAME, out / f".{FILE_NAME}.partial"
+    try:
+        draft.write_text(json.dumps(record.to_dict()) + "\n", encoding="utf-8")
+        sync(draft)
+        draft.replace(path)
+        sync(out)
+    except OSError as error:
+        raise StorageError(f"cannot write to {path}: {error.strerror}") from None
+
+
+def _foreign(path: Path) -> FormatError:
+    return FormatError(
+        f"{path} is damaged, or not from overspill train. Move it away, or choose another --out."
+    )

@@ -1,0 +1,165 @@
+"""Reading a reply's tokens as reasoning and an answer, while they come and once they all have."""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple, Protocol
+
+from ..._files.model.checkpoint import first_line
+from ..._native import FormatError
+from .chat_template import ChatTemplate
+from .reasoning import FIELDS, Marks, Parts, find_marks
+
+
+class Reply(NamedTuple):
+    token_ids: list[int]
+    parts: Parts
+    message: dict[str, Any]  # For the history, in the form that the chat template takes.
+
+
+class _Splitter(Protocol):
+    def split(self, text: str, is_whole: bool) -> Parts:
+        """Each call's `text` continues the last one's, and so do the parts."""
+
+    def message(self, parts: Parts) -> dict[str, Any]: ...
+
+
+class ReplyFormat:
+    """The tokenizer's `response_template` if it has one, or else what its chat template shows."""
+
+    def __init__(self, tokenizer: Any, template: ChatTemplate | None) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder
+        self._special = {index: str(token) for index, token in added.items() if token.special}
+        if template is not None and (end := template.end_token) is not None:
+            self._special[end] = str(added[end])  # The template writes it again.
+        self._is_parsed = bool(template and tokenizer.response_template)
+        self._marks = None
+        self._spelled: Collection[int] = ()  # Special tokens that the splitter must see.
+        if self._is_parsed:
+            _Parsed(tokenizer, "")  # Refuses a damaged one now.
+            self._spelled = self._special
+        elif template is not None:
+            source = str(tokenizer.chat_template)
+            if marks := find_marks(template, source, {str(token) for token in added.values()}):
+                written = marks.opening + marks.closing + marks.header
+                self._spelled = {index for index, text in self._special.items() if text in written}
+                self._marks = marks
+        self._leftovers = re.compile(
+            "|".join(re.escape(self._special[index]) for index in self._spelled) or "(?!)"
+        )
+
+    def read(self, prompt: list[int], tokens: list[int], is_finished: bool) -> Reply:
+        """`is_finished` is false if the reply was cut short."""
+        splitter, text = self.splitter(prompt), self.decode(self.visible(tokens))
+        parts = splitter.split(text, is_whole=True)
+        marks = self._marks
+        if is_finished and marks and marks.opening not in text and marks.closing not in text:
+            parts = Parts("", parts.answer or parts.reasoning)  # Asked to reason, it just answered.
+        message = splitter.message(parts)
+        message |= {key: self.clean(text) for key, text in message.items() if isinstance(text, str)}
+        return Reply(tokens, Parts(*map(self.clean, parts)), message)
+
+    def splitter(self, prompt: list[int]) -> _Splitter:
+        if self._is_parsed:
+            return _Parsed(self._tokenizer, self._tokenizer.decode(prompt))
+        return _Marked(self._marks, self._tokenizer.decode(prompt) if self._marks else "")
+
+    def visible(self, tokens: Iterable[int]) -> list[int]:
+        return [token for token in tokens if token not in self._special or token in self._spelled]
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=not self._spelled))
+
+    def clean(self, text: str) -> str:
+        return self._leftovers.sub("", text)
+
+
+class ReplyStream:
+    """Gives what each token adds to a reply's parts."""
+
+    def __init__(self, reply_format: ReplyFormat, prompt: list[int]) -> None:
+        self._format = reply_format
+        self._splitter = reply_format.splitter(prompt)
+        self._text = ""
+        self._decoded: list[int] = []  # The last few, on which the next one's spacing depends.
+        self._waiting: list[int] = []
+        self._given = Parts("", "")
+
+    def add(self, token: int) -> Parts:
+        self._waiting += self._format.visible([token])
+        text = self._format.decode(self._decoded + self._waiting)
+        if not self._waiting or text.endswith("\ufffd"):  # A character may take several tokens.
+            return Parts("", "")
+        self._text += text[len(self._format.decode(self._decoded)) :]
+        self._decoded, self._waiting = self._waiting, []
+        parts = self._splitter.split(self._text, is_whole=False)
+        return self.catch_up(Parts(*map(self._format.clean, parts)))
+
+    def catch_up(self, parts: Parts) -> Parts:
+        """What `parts` have beyond what was given so far."""
+        given, self._given = self._given, parts
+        return Parts(*(now[len(before) :] for before, now in zip(given, parts, strict=True)))
+
+
+class _Marked:
+    def __init__(self, marks: Marks | None, prompt: str) -> None:
+        self._marks = marks
+        self._opened = marks.opening if marks and prompt.rstrip().endswith(marks.opening) else ""
+
+    def split(self, text: str, is_whole: bool) -> Parts:
+        if self._marks is None:
+            return Parts("", text)
+        return self._marks.split(self._opened + text, is_whole)
+
+    def message(self, parts: Parts) -> dict[str, Any]:
+        message = {"role": "assistant", "content": parts.answer}
+        if self._marks and self._marks.field and parts.reasoning:
+            message[self._marks.field] = parts.reasoning
+        return message
+
+
+class _Parsed:
+    """By transformers' own parser. Whatever is not reasoning is shown as the answer."""
+
+    def __init__(self, tokenizer: Any, prompt: str) -> None:
+        try:
+            self._parser = tokenizer.get_response_parser(prefix=prompt)
+        except Exception as error:  # It checks only some of a template's types.
+            cause = first_line(error)
+            raise FormatError(f"the tokenizer's response_template is damaged: {cause}") from error
+        self._fed = 0
+        self._has_failed = False
+        self._reasoning = self._answer = self._held = ""
+        self._message: dict[str, Any] | None = None
+
+    def split(self, text: str, is_whole: bool) -> Parts:
+        new, self._fed = text[self._fed :], len(text)
+        # In pieces, so that what comes before a failure is kept.
+        for piece in re.split("(?=<)", new):
+            self._held += piece
+            self._note(self._parser.feed, piece)
+        if is_whole:
+            self._note(self._finalize)
+        return Parts(self._reasoning.strip(), self._answer.strip())
+
+    def message(self, parts: Parts) -> dict[str, Any]:
+        return {"role": "assistant", "content": ""} | (self._message or {"content": parts.answer})
+
+    def _finalize(self) -> Any:
+        self._message, events = self._parser.finalize()
+        return events
+
+    def _note(self, step: Callable[..., Any], *text: str) -> None:
+        """From where a reply does not parse, as in a garbled call to a tool, it is plain text."""
+        try:
+            events = [] if self._has_failed else step(*text)
+        except ValueError:
+            events, self._has_failed = [], True
+        if self._has_failed:
+            events = [{"field": "content", "text": self._held}]
+        for event in events:
+            self._held = ""
+            if event["field"] in FIELDS:
+                self._reasoning += event.get("text", "")
+            else:
+                self._answer += event.get("text", "")

@@ -1,0 +1,178 @@
+"""Tensors that are read or computed only on demand, so that a model of any size can be loaded.
+
+transformers renames, casts and fuses these as it would real ones. Where the result is still a list
+of ranges in the files, the engine reads it in place. Anything else is computed later, one weight at
+a time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..._files.model.entry import Entry
+from ..._files.origin import Range, slice_ranges
+from ..._torch import private
+
+aten = torch.ops.aten
+_CPU = torch.device("cpu")
+_SAME_ORDER = (aten.alias.default, aten.detach.default, aten.view.default, aten.unsqueeze.default)
+_COPIES = (aten.clone.default, aten._to_copy.default)
+_MOST_RANGES = 1 << 14
+
+
+class DeferredTensor(torch.Tensor):
+    _compute: Callable[[], torch.Tensor]
+    _ranges: list[Range] | None
+    _viewed: DeferredTensor | None
+    _changed: torch.Tensor | None  # Its values, once something has written to them.
+
+    __torch_function__ = private.no_torch_function
+
+    @staticmethod
+    def __new__(
+        cls: type[DeferredTensor],
+        like: torch.Tensor,
+        compute: Callable[[], torch.Tensor],
+        ranges: list[Range] | None = None,
+        viewed: DeferredTensor | None = None,
+    ) -> DeferredTensor:
+        tensor = private.make_wrapper(cls, like, _CPU)
+        tensor._compute, tensor._ranges, tensor._viewed = compute, ranges, viewed
+        tensor._changed = None
+        return tensor
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @staticmethod
+    def of(entry: Entry) -> DeferredTensor:
+        like = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
+        if entry.strides is not None:
+            flat = DeferredTensor.of(entry._replace(shape=(entry.span,), strides=None))
+            return DeferredTensor(
+                like,
+                lambda: flat.evaluate().as_strided(entry.shape, entry.strides or ()).contiguous(),
+            )
+        ranges = [Range(entry.path, entry.offset_bytes, like.numel(), entry.dtype)]
+        return DeferredTensor(like, lambda: _read(entry), None if entry.member else ranges)
+
+    def evaluate(self) -> torch.Tensor:
+        return self._compute() if self._changed is None else self._changed
+
+    def ranges(self) -> list[Range] | None:
+        """The ranges that hold its elements in order, if there are such."""
+        root = self._root()
+        return self._ranges if root._changed is None and self.is_contiguous() else None
+
+    def _root(self) -> DeferredTensor:
+        return self if self._viewed is None else self._viewed._root()
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        """PyTorch's own would not tell this tensor of its new values."""
+        values = values.evaluate() if isinstance(values, DeferredTensor) else values.detach()
+        shell = DeferredTensor(values, values.detach)
+        vars(torch.Tensor.__base__)["data"].__set__(self, shell)
+        self._viewed, self._changed = None, values
+
+    def tolist(self) -> Any:
+        return self.evaluate().tolist()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"DeferredTensor(shape={list(self.shape)}, dtype={self.dtype})"
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        operator: private.Operator,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+
+        def run() -> Any:
+            real = private.tree_map_only(DeferredTensor, DeferredTensor.evaluate, (args, kwargs))
+            return operator(*real[0], **real[1])
+
+        if written := private.written_arguments(operator, args, kwargs):
+            for root in (t._root() for t in written if isinstance(t, DeferredTensor)):
+                root._changed = root.evaluate()
+            return None if run() is None else written[0]
+        likes = _infer(operator, args, kwargs)
+        viewed = args[0] if operator.is_view else None
+        if isinstance(likes, torch.Tensor):
+            return DeferredTensor(likes, run, _ranges_of(operator, args, likes), viewed)
+        if isinstance(likes, list):
+            return [
+                DeferredTensor(like, lambda i=i: run()[i], None, viewed)
+                for i, like in enumerate(likes)
+            ]
+        return run()
+
+
+def _read(entry: Entry) -> torch.Tensor:
+    raw = torch.empty(entry.span * entry.dtype.itemsize, dtype=torch.uint8, device=_CPU)
+    memory, start = raw.numpy().data, 0
+    for chunk in entry.chunks():
+        memory[start : start + len(chunk)] = chunk
+        start += len(chunk)
+    return (
+        raw.view(entry.dtype).view(entry.shape)
+        if raw.numel()
+        else torch.empty(entry.shape, dtype=entry.dtype)
+    )
+
+
+def _infer(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The operator's results on the meta device, or None if it has to be run to know them."""
+
+    def on_meta(t: torch.Tensor) -> torch.Tensor:
+        return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
+
+    if torch.Tag.data_dependent_output in operator.tags or (kwargs.get("device") or _CPU) != _CPU:
+        return None
+    args, kwargs = private.tree_map_only(torch.Tensor, on_meta, (args, kwargs))
+    try:
+        return operator(
+            *args, **(kwargs | {"device": torch.device("meta")} if "device" in kwargs else kwargs)
+        )
+    except (RuntimeError, NotImplementedError):
+        return None
+
+
+def _ranges_of(
+    operator: private.Operator, args: Sequence[Any], result: torch.Tensor
+) -> list[Range] | None:
+    if operator in (aten.cat.default, aten.stack.default):
+        dim = args[1] if len(args) > 1 else 0
+        return _interleave(args[0], math.prod(result.shape[: dim % result.dim()]))
+    if operator not in _SAME_ORDER + _COPIES:
+        return None
+    ranges: list[Range] | None = args[0].ranges()
+    # The engine converts once, from the file's dtype, so it cannot repeat an earlier rounding.
+    rounded = ranges and any(part.dtype != args[0].dtype for part in ranges)
+    return None if rounded and result.dtype != args[0].dtype else ranges
+
+
+def _interleave(tensors: Sequence[torch.Tensor], rows: int) -> list[Range] | None:
+    """The ranges of tensors joined along the dimension that has `rows` rows before it."""
+    lists = [t.ranges() if isinstance(t, DeferredTensor) else None for t in tensors]
+    if len({t.dtype for t in tensors}) > 1 or rows * len(lists) > _MOST_RANGES:
+        return None
+    joined: list[Range] = []
+    for row in range(rows):
+        for tensor, ranges in zip(tensors, lists, strict=True):
+            if ranges is None:
+                return None
+            length = tensor.numel() // rows
+            joined += slice_ranges(ranges, row * length, (row + 1) * length)
+    return joined

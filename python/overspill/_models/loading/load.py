@@ -1,0 +1,128 @@
+"""Loading a transformers model without ever holding its weights."""
+
+import os
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._decoding.decoder import Decoder
+from ..._decoding.sparsity import Mode, settle_sparsity
+from ..._files.model.hub import one_commit
+from ..._files.origin import Origin, Range
+from ..._native import Error
+from ..._runtime.structure import BlockChoice, offloadable_parameters
+from ..._sharding.devices import device_of_rank
+from ..._torch import interop, private
+from ..offload import attach, check_budgets
+from .deferred import DeferredTensor
+from .pretrained import build_skeleton, load_deferred
+from .request import request_for
+from .tensors import RandomTensors, SavedTensors, Tensors
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    auto_class: Any = None,
+    dtype: torch.dtype | str | None = None,
+    sparse: Mode | None = None,
+    gpu: interop.Size | None = "auto",
+    ram: interop.Size | None = "auto",
+    disk: interop.Folders = None,
+    device: interop.DeviceLike = None,
+    blocks: BlockChoice | None = None,
+    offload_activations: interop.Choice = "auto",
+    random_weights: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Loads a model from a folder or the hub, offloaded, and returns the stock transformers class.
+
+    It is the model that `from_pretrained` gives, with any adapter. Weights are read in place from
+    their files, and go to scratch only once they change.
+
+    Args:
+        auto_class: The class or auto class to load as. By default, the one that the config names.
+        dtype: By default, the checkpoint's.
+        sparse: For a folder made by `overspill pack`. "exact" reads only the neurons that fire,
+            "predicted" fewer bytes still at some loss, and "off" whole layers. By default, the
+            faster of the two that lose nothing.
+        gpu, ram, disk, device, blocks, offload_activations: As for `offload`.
+        random_weights: Reads only the config, and makes weights up. For trying sizes and speeds.
+        kwargs: Passed on to `from_pretrained`.
+    """
+    source = os.path.expanduser(source)
+    compute_device = device_of_rank(device)
+    options = interop.engine_options(compute_device, gpu, ram, disk, offload_activations)
+    blocks = blocks if blocks is None or isinstance(blocks, str | type) else list(blocks)
+    wants_info = kwargs.pop("output_loading_info", False)
+    with torch.inference_mode(False):
+        with one_commit():
+            request = request_for(source, auto_class, kwargs | {"dtype": dtype})
+            if random_weights and request.pack is not None and sparse in ("exact", "predicted"):
+                raise Error(
+                    f"the pack in {source} holds real weights, so random ones cannot use it"
+                )
+            skeleton = build_skeleton(request)
+            pack = None if random_weights else request.pack
+            sparsity = settle_sparsity(skeleton, request.base, pack, sparse, skeleton.config.dtype)
+            # Before any download. If only the weights tell their dtype, budgets are checked later.
+            if skeleton.config.dtype is not None:
+                check_budgets(skeleton, options, blocks, Decoder(skeleton, sparsity).describe)
+            else:
+                scratch_only = interop.engine_options(compute_device, None, None, disk)
+                check_budgets(nn.Module(), scratch_only, None)
+            tensors: Tensors = SavedTensors(pack, kwargs.get("revision"))
+            if random_weights:
+                tensors = RandomTensors(skeleton)
+            loaded = load_deferred(request, tensors, is_checked=not random_weights)
+        model = loaded.model
+        decoder, origins = Decoder(model, sparsity), _take_origins(model)
+        decoder.install(attach(model, origins, compute_device, options, blocks, decoder.describe))
+        tensors.check_unchanged()
+        info = loaded.finish(request)
+    return (model, info) if wants_info else model
+
+
+def _take_origins(model: nn.Module) -> dict[str, Origin]:
+    """Replaces each deferred tensor: weights with empty shells, and the rest with their values."""
+    deferred: dict[int, DeferredTensor] = {}
+    replacements: dict[torch.Tensor, torch.Tensor] = {}
+
+    def replace(tensor: DeferredTensor, is_parameter: bool) -> torch.Tensor:
+        if not is_parameter:
+            return tensor.evaluate()
+        if tensor.dtype not in interop.DTYPES or tensor.numel() == 0:
+            return nn.Parameter(tensor.evaluate(), tensor.requires_grad)
+        shell = nn.Parameter(
+            torch.empty((), dtype=tensor.dtype).expand(tensor.shape), tensor.requires_grad
+        )
+        vars(shell)["_is_hf_initialized"] = True
+        deferred[id(shell)] = tensor
+        return shell
+
+    for module in model.modules():
+        for table in (private.own_parameters(module), private.own_buffers(module)):
+            for name, tensor in table.items():
+                if isinstance(tensor, DeferredTensor):
+                    if tensor not in replacements:
+                        replacements[tensor] = replace(
+                            tensor, table is private.own_parameters(module)
+                        )
+                    table[name] = replacements[tensor]
+
+    origins = {}
+    for name, parameter in offloadable_parameters(model).items():
+        like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+        tensor = deferred.get(id(parameter))
+        if tensor is None:
+            origins[name] = Origin(like, [], parameter.detach)
+        else:
+            origins[name] = Origin(like, _file_ranges(tensor), tensor.evaluate)
+    return origins
+
+
+def _file_ranges(tensor: DeferredTensor) -> list[Range]:
+    """Its ranges, if the engine can read them."""
+    ranges = tensor.ranges() or []
+    return ranges if all(part.dtype in interop.DTYPES for part in ranges) else []

@@ -1,0 +1,141 @@
+"""Settling which class's `from_pretrained` to call, and with what."""
+
+import os
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import nn
+
+from ..._files.model import checkpoint
+from ..._files.model.adapter import Adapter, find_adapter
+from ..._files.model.errors import explaining_failure
+from ..._files.model.hub import hub_arguments, settle_revision
+from ..._files.model.place import prepare_place
+from ..._files.pack import Pack, is_pack, read_pack
+from ..._native import Error, FormatError
+from ..._torch import interop
+
+_PLACEMENTS = (
+    "device_map",
+    "device_mesh",
+    "distributed_config",
+    "max_memory",
+    "offload_folder",
+    "state_dict",
+    "tp_plan",
+    "tp_size",
+)
+# The classes for adapters that bring a head of their own, by PEFT's names for their tasks.
+_HEADS = {
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+}
+
+
+class Request(NamedTuple):
+    source: str
+    base: str  # Where the config is: `source`, or the model that an adapter there names.
+    pack: Pack | None
+    loader: Any
+    arguments: dict[str, Any]
+    allows_new_head: bool
+    applies_adapter: bool
+
+
+def request_for(source: str, auto_class: Any, kwargs: dict[str, Any]) -> Request:
+    """Reads only configs, and raises for a model that cannot be offloaded."""
+    kwargs = dict(kwargs)
+    for name in _PLACEMENTS:
+        if kwargs.pop(name, None) is not None:
+            raise Error(f"overspill.load takes no {name}: gpu, ram and disk say where weights go")
+    kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))
+    dtype = _dtype(kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None))
+    given = kwargs.pop("adapter_kwargs", None)
+    asked = hub_arguments(kwargs)
+    prepare_place(source, asked.get("subfolder"))
+    kwargs["revision"] = settle_revision(source, asked)
+    # The auto classes would look for an adapter with none of these, even if told to stay offline.
+    of_adapter = hub_arguments(kwargs) | (given or {})
+    adapter = _usable(find_adapter(source, **hub_arguments(of_adapter)), source, given is False)
+    base = adapter.base if adapter else source
+    if adapter is not None:
+        of_adapter["revision"] = adapter.revision
+        if base != source:
+            kwargs["revision"] = settle_revision(base, asked)
+        if auto_class is None and given is not False and adapter.task in _HEADS:
+            auto_class = getattr(transformers, _HEADS[adapter.task])
+    try:
+        pack = read_pack(base) if is_pack(base) else None
+        loader, kwargs = _with_config(base, auto_class, kwargs)
+    except FormatError as error:
+        if base == source:
+            raise
+        raise FormatError(
+            f"{str(error).rstrip('.')}. It is the base model of the adapter {source}."
+        ) from error
+    kwargs["dtype"] = dtype or (pack.dtype if pack else None)
+    kwargs["adapter_kwargs"] = of_adapter
+    return Request(source, base, pack, loader, kwargs, auto_class is not None, given is not False)
+
+
+def _dtype(dtype: Any, older: Any) -> torch.dtype | None:
+    dtype = older if dtype is None else dtype
+    if isinstance(dtype, dict):
+        dtype = dtype.get("", torch.get_default_dtype())
+    if isinstance(dtype, str) and isinstance(vars(torch).get(dtype), torch.dtype):
+        dtype = getattr(torch, dtype)
+    return interop.resolve_dtype(dtype)
+
+
+def _usable(adapter: Adapter | None, source: str, is_left_out: bool) -> Adapter | None:
+    if adapter is None or transformers.utils.is_peft_available():
+        return adapter
+    message = f"{source} has an adapter, which needs PEFT: pip install peft"
+    if adapter.base != source:
+        raise Error(message)
+    if not is_left_out:
+        warnings.warn(f"{message}. The model is loaded without it.", stacklevel=4)
+    return None
+
+
+def _with_config(base: str, auto_class: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The class to load as, and its arguments."""
+    config = kwargs.pop("config", None)
+    is_model_class = auto_class is not None and issubclass(auto_class, nn.Module)
+    if isinstance(config, transformers.PreTrainedConfig):
+        if kwargs.get("gguf_file") or kwargs.get("quantization_config"):
+            checkpoint.check_config(base, **kwargs)
+    elif is_model_class:  # It reads the config as its own class, which AutoConfig may not know.
+        checkpoint.check_config(os.fspath(config or base), **kwargs)
+    else:
+        for_files = hub_arguments(kwargs) | {
+            name: kwargs[name] for name in ("trust_remote_code", "code_revision") if name in kwargs
+        }
+        config, unused = checkpoint.read_config(os.fspath(config or base), **kwargs)
+        kwargs = unused | for_files
+    if getattr(config, "quantization_config", None):
+        raise checkpoint.quantized(base)
+    with explaining_failure(base):
+        loader = auto_class or _named_class(config, kwargs["trust_remote_code"])
+    if issubclass(loader, nn.Module):
+        kwargs.pop("code_revision", None)  # Only the auto classes fetch code.
+    return loader, kwargs | {"config": config}
+
+
+def _named_class(config: Any, is_trusted: bool) -> Any:
+    remote = [name for name in getattr(config, "auto_map", {}) if name.startswith("AutoModel")]
+    # A model with its own code may reuse the name of a class in transformers.
+    names = sorted(remote, key=len, reverse=True) if is_trusted else []
+    names += config.architectures or []
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    names.append("AutoModelForCausalLM" if causal else "AutoModel")
+    found = (getattr(transformers, str(name), None) for name in names)
+    return next(each for each in found if isinstance(each, type) and _loads_models(each))
+
+
+def _loads_models(candidate: type) -> bool:
+    is_auto = candidate.__name__.startswith("AutoModel")
+    return is_auto or issubclass(candidate, transformers.PreTrainedModel)

@@ -1,0 +1,83 @@
+"""The deferred tensors that `from_pretrained` is given: a checkpoint's, or random ones."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from ..._files.model import weights
+from ..._files.model.entry import Entry
+from ..._files.pack import Pack, check_source
+from .deferred import DeferredTensor
+
+Found = tuple[list[str], dict[str, Any] | None]  # The files' paths, and any index's metadata.
+
+
+class Tensors(Protocol):
+    def find(self, resolver: Callable[..., Any], source: str, **arguments: Any) -> Found: ...
+
+    def open(self, paths: list[str]) -> dict[str, DeferredTensor]: ...
+
+    def check_unchanged(self) -> None:
+        """Raises if a save has replaced files since `find`: the model might be a mix of both."""
+
+
+class SavedTensors:
+    """A pack has no copy of them, and names the model that does."""
+
+    def __init__(self, pack: Pack | None, revision: str | None) -> None:
+        self._pack = pack
+        self._revision = revision
+        self._entries: dict[str, Entry] = {}
+        self._versions: dict[str, tuple[int, int] | None] = {}
+
+    def find(self, resolver: Callable[..., Any], source: str, **arguments: Any) -> Found:
+        if (pack := self._pack) is not None:
+            source = pack.source
+            revision = self._revision or pack.revision
+            arguments["download_kwargs"] = arguments["download_kwargs"] | {"revision": revision}
+        paths, metadata = weights.resolve(resolver, source, **arguments)
+        # Now, since transformers may open one for its dtype, and would not say what is wrong.
+        self._read(paths)
+        if pack is not None:
+            check_source(pack, self._entries)
+        return paths, metadata
+
+    def open(self, paths: list[str]) -> dict[str, DeferredTensor]:
+        """Some configs add files to those that were found."""
+        self._read([path for path in paths if path not in self._versions])
+        return {name: DeferredTensor.of(entry) for name, entry in self._entries.items()}
+
+    def check_unchanged(self) -> None:
+        weights.check_unchanged(self._versions)
+
+    def _read(self, paths: list[str]) -> None:
+        self._versions |= weights.versions_of(paths)
+        self._entries |= weights.read_entries(paths)
+
+
+class RandomTensors:
+    def __init__(self, skeleton: Any) -> None:
+        self._skeleton = skeleton
+        self._seed = int(torch.randint(2**31, ()))
+
+    def find(self, resolver: Callable[..., Any], source: str, **arguments: Any) -> Found:
+        return [], {"dtype": torch.float32}
+
+    def open(self, paths: list[str]) -> dict[str, DeferredTensor]:
+        return {
+            name: DeferredTensor(parameter.detach().float(), self._maker(name, parameter.shape))
+            for name, parameter in self._skeleton.named_parameters()
+        }
+
+    def check_unchanged(self) -> None:
+        """They have no files."""
+
+    def _maker(self, name: str, shape: torch.Size) -> Callable[[], torch.Tensor]:
+        if len(shape) < 2:
+            return lambda: torch.full(shape, 0.0 if name.endswith("bias") else 1.0)
+        seed = self._seed + zlib.crc32(name.encode())
+        return lambda: torch.empty(shape).normal_(
+            std=0.02, generator=torch.Generator().manual_seed(seed)
+        )

@@ -1,0 +1,168 @@
+"""The stock `save_pretrained`, made to save whole and to keep within the budgets."""
+
+import contextlib
+import functools
+import inspect
+import os
+import shutil
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from .._base.drafts import drafting
+from .._files.pack import is_pack
+from .._native import StorageError
+from .._runtime.runtime import find_record
+from .._sharding.weight import order_of
+from .._tensors.weight import Weight, weight_behind
+from .._torch.override import arounds_of, override
+
+_MOST_SHARD_BYTES = 2 * 10**9
+_Save = Callable[..., Any]
+
+
+def shape_saves(model: nn.Module) -> None:
+    """Those of the model, of its parts, and of any model that is later put around it."""
+    _watch_wrappers()
+    for module in model.modules():
+        if (save := _save_for(module)) is not None:
+            _shape(module, save)
+
+
+@functools.cache
+def _watch_wrappers() -> None:
+    register_module_module_registration_hook(_shape_wrapper)
+
+
+def _shape_wrapper(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+    save = _save_for(parent)
+    if save is not None and child is not None and any(map(find_record, child.parameters())):
+        _shape(parent, save)
+
+
+def _save_for(module: nn.Module) -> _Save | None:
+    """By its own method: wrappers such as the compiler's only pass on that of their model."""
+    owners = [each for each in (module, *type(module).__mro__) if "save_pretrained" in vars(each)]
+    for owner in owners:
+        method = getattr(owner, "save_pretrained")  # noqa: B009
+        names = inspect.signature(method).parameters.keys() if callable(method) else set()
+        if {"state_dict", "max_shard_size"} <= names:
+            return _save_within_budgets if owner is owners[0] else _save_whole
+        if {"selected_adapters", "is_main_process"} <= names:
+            return _save_whole
+    return None
+
+
+def _shape(module: nn.Module, save: _Save) -> None:
+    arounds = arounds_of(module, "save_pretrained")
+    if not any(getattr(around, "func", None) is _save for around in arounds):
+        override(module, "save_pretrained", functools.partial(_save, save, weakref.ref(module)))
+
+
+def _save(
+    save: _Save, reference: Callable[[], Any], stock: _Save, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Of several ranks one writes, or another would wait for the folder and send no shards."""
+    model = reference()
+    if (order := order_of(model.parameters())) is None:
+        return save(model, stock, *args, **kwargs)
+    with order.reading("save_pretrained"):
+        return save(model, stock, *args, **kwargs) if order.world.rank == 0 else None
+
+
+def _save_whole(model: Any, stock: _Save, /, *args: Any, **kwargs: Any) -> Any:
+    """For PEFT's method and a subclass's, whose other arguments are their own affair."""
+    name = next(iter(inspect.signature(stock).parameters))
+    name = name if name in kwargs else "save_directory"
+    if not args and name not in kwargs:
+        return stock(**kwargs)
+    folder = _folder_at(args[0] if args else kwargs.pop(name))
+    with (
+        _uploading_afterwards(model, folder, kwargs),
+        drafting(folder, variant=kwargs.get("variant")) as draft,
+    ):
+        copy_card(folder, draft)
+        path = os.fspath(draft)
+        return stock(path, *args[1:], **kwargs) if args else stock(**{name: path}, **kwargs)
+
+
+def copy_card(folder: str | Path, draft: Path) -> None:
+    """PEFT adds to the card that it finds."""
+    if (card := Path(folder, "README.md")).is_file():
+        shutil.copyfile(card, draft / card.name)
+
+
+def _save_within_budgets(model: Any, stock: _Save, /, *args: Any, **kwargs: Any) -> Any:
+    options = inspect.signature(stock).bind(*args, **kwargs).arguments
+    options = {name: options[name] for name in list(options)[: len(args)]} | kwargs
+    folder = _folder_at(options.pop("save_directory"))
+    given = options.pop("state_dict", None)
+    state = model.state_dict() if given is None else given
+    if shard_bytes := _make_room(state):
+        options.setdefault("max_shard_size", shard_bytes)
+    is_saving = True
+
+    # Passed as an argument, the copies would all stay mapped until the call returned. This way
+    # the stock code holds the only references, and drops them as it writes each shard.
+    def substitute(_: nn.Module, state_dict: dict[str, Any], *__: Any) -> None:
+        if is_saving:
+            state_dict.clear()
+            state_dict.update(_on_host(state, folder))
+
+    try:
+        with (
+            model.register_state_dict_post_hook(substitute),
+            _uploading_afterwards(model, folder, options),
+            drafting(folder, variant=options.get("variant")) as draft,
+        ):
+            return stock(os.fspath(draft), **options)
+    finally:
+        is_saving = False  # Ctrl-C may have kept the hook from being removed.
+
+
+def _folder_at(path: str | os.PathLike[str]) -> str:
+    if is_pack(folder := os.fspath(path)):
+        raise StorageError(f"cannot save the model to {folder}: it holds a pack. Choose another.")
+    return folder
+
+
+@contextlib.contextmanager
+def _uploading_afterwards(model: Any, folder: str, options: dict[str, Any]) -> Iterator[None]:
+    """With `push_to_hub`, the stock code would upload the draft, and a failure would discard it."""
+    if not options.get("push_to_hub"):
+        yield
+        return
+    options.setdefault("repo_id", os.path.basename(folder))
+    before = model._get_files_timestamps(folder) if os.path.isdir(folder) else {}
+    with mock.patch.object(model, "_upload_modified_files") as upload:
+        yield
+    for (_, repository, _), settings in upload.call_args_list:
+        model._upload_modified_files(folder, repository, before, **settings)
+
+
+def _make_room(state: dict[str, Any]) -> int | None:
+    """A shard takes RAM while it is written. Returns its largest size, if that must be limited."""
+    weights = list(filter(None, map(weight_behind, state.values())))
+    if all(w.is_at_hand() for w in weights):
+        return None
+    engine = weights[0].place.engine
+    engine.trim()
+    return min(engine.report().budget_bytes["ram"] // 16, _MOST_SHARD_BYTES)
+
+
+def _on_host(state: dict[str, Any], folder: str) -> dict[str, Any]:
+    """Plain tensors backed by files. Tied weights share theirs, and are recognised by that."""
+    copies: dict[Weight, torch.Tensor] = {}
+    result = dict(state)
+    for key, value in state.items():
+        if (weight := weight_behind(value)) is not None:
+            if weight not in copies:
+                copies[weight] = weight.lasting(folder)
+            result[key] = value.part_of(copies[weight])
+    return result

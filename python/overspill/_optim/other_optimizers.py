@@ -1,0 +1,31 @@
+"""Advice on what happens in PyTorch's own code, where overspill cannot raise."""
+
+import functools
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._runtime.runtime import find_record
+from .adamw import AdamW, parameters_of
+
+_seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+
+def _warn_once(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if isinstance(optimizer, AdamW) or optimizer in _seen:
+        return
+    _seen.add(optimizer)
+    if any(map(find_record, parameters_of(optimizer))):
+        warnings.warn(
+            f"{type(optimizer).__name__} gives the right result on an offloaded model, but its "
+            "state is outside the budget and its update is not overlapped. Use overspill.AdamW.",
+            stacklevel=3,
+        )
+
+
+@functools.cache
+def warn_of_other_optimizers() -> None:
+    register_optimizer_step_pre_hook(_warn_once)

@@ -1,0 +1,185 @@
+"""Counting what PyTorch does on the meta device: operators, arithmetic, and memory."""
+
+import dataclasses
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ..._native import Call
+from ..._torch import private
+from ..._torch.interop import dtype_name
+
+aten = torch.ops.aten
+
+Allocation = tuple[int, int]  # An identity and its bytes, which are 0 when it is freed.
+ELEMENTWISE = "elementwise"
+_MOST_OPERATORS = 250_000  # Beyond this, the model loops over its tokens in Python.
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
+_UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_LOOKUPS = {"embedding", "gather", "index", "index_select", "nll_loss_forward"}
+
+
+@dataclasses.dataclass
+class Stage:
+    """As in src/plan/cost.h. Work is by kind, size, most size and whether it grows."""
+
+    call: Call
+    subject: int
+    operators: int = 0
+    work: dict[tuple[str, float, float, bool], float] = dataclasses.field(
+        default_factory=lambda: defaultdict(float)
+    )
+
+
+class Counter(private.DispatchMode):
+    """A stage starts wherever an operator needs another of `weights` than the last."""
+
+    def __init__(self, weights: Sequence[torch.Tensor] = (), tokens: int = 0) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.stages = [Stage(Call.NONE, 0)]
+        self.allocations: list[Allocation] = []
+        self.tokens = tokens
+        self._storages = [weight.untyped_storage() for weight in weights]
+        self._weights = {id(storage): index for index, storage in enumerate(self._storages)}
+        self._weight_shapes = {weight.shape for weight in weights}
+        self._live: dict[int, tuple[int, Any]] = {}  # By the storage's id.
+        self._known: dict[Any, Any] = {}
+        self._operators = 0
+
+    def begin(self, call: Call, subject: int) -> None:
+        self.stages.append(Stage(call, subject))
+
+    def restart(self, tokens: int) -> None:
+        """Forgets the work so far, and keeps the memory."""
+        self.stages, self.tokens = [Stage(Call.NONE, 0)], tokens
+
+    def add_attention(self, dtype: torch.dtype, length: int, flops: float) -> None:
+        self.stages[-1].work[f"attention_{dtype_name(dtype)}", math.inf, length, True] += flops
+
+    def add_traffic(self, *tensors: torch.Tensor) -> None:
+        """Each is read or written once."""
+        sizes = [min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors]
+        self.add_bytes(max(1, *sizes), sum(sizes), tensors[-1].shape not in self._weight_shapes)
+
+    def add_bytes(self, size: int, count: int, grows: bool = True) -> None:
+        key = (ELEMENTWISE, size, math.inf, True) if grows else (ELEMENTWISE, math.inf, size, False)
+        self.stages[-1].work[key] += count
+
+    def identity_of(self, tensor: torch.Tensor) -> int | None:
+        """In `allocations`."""
+        return self._live.get(id(tensor.untyped_storage()), (None,))[0]
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self._operators += 1
+        if self._operators > _MOST_OPERATORS:
+            raise RuntimeError("it runs too many operators to follow")
+        self.stages[-1].operators += 1
+        kwargs = kwargs or {}
+        if operator.is_view:
+            return operator(*args, **kwargs)
+        inputs = [t for t in _tensors((*args, *kwargs.values())) if t.is_meta]
+        name = private.operator_name(operator)
+        if name == "_local_scalar_dense" and inputs:
+            return _likely_value(inputs[0])
+        if self._sums_gradients(operator, inputs):
+            result = inputs[0]
+        else:
+            result = self._run(operator, args, kwargs, inputs)
+        outputs = [t for t in _tensors((result,)) if t.is_meta]
+        if name in ("all", "any", "_is_all_true"):
+            vars(result)["_likely"] = name != "any"
+        if outputs and name != "_unsafe_view":
+            self._count(name, inputs, outputs, args)
+        return result
+
+    def _sums_gradients(self, operator: Any, inputs: list[torch.Tensor]) -> bool:
+        """Autograd does that in place, except on the meta device."""
+        return (
+            operator is aten.add.Tensor
+            and len(inputs) == 2
+            and inputs[0].shape == inputs[1].shape in self._weight_shapes
+            and not (torch.is_grad_enabled() or private.is_view(inputs[0]))
+            and private.in_backward()
+        )
+
+    def _run(self, operator: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor]) -> Any:
+        """Many meta kernels are slow Python, and each layer repeats the calls of the last."""
+        key = operator, _signature(args), _signature(tuple(kwargs.items()))
+        if (like := self._known.get(key)) is not None:
+            return torch.empty_strided(like[0], like[1], dtype=like[2], device="meta")
+        result = operator(*args, **kwargs)
+        if type(result) is torch.Tensor and result.is_meta:
+            storage = result.untyped_storage()
+            if all(storage is not t.untyped_storage() for t in inputs):
+                self._known[key] = result.shape, result.stride(), result.dtype
+        return result
+
+    def _count(
+        self, name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor], args: Any
+    ) -> None:
+        storages = [id(tensor.untyped_storage()) for tensor in inputs]
+        for storage in storages:
+            if (weight := self._weights.get(storage)) is not None:
+                in_block = torch.is_grad_enabled() or not private.in_backward()
+                call = Call.BLOCK if in_block else Call.WEIGHT
+                self.begin(Call.ROWS if name == "embedding" else call, weight)
+        for output in outputs:
+            if id(output.untyped_storage()) not in storages:
+                self._track(output.untyped_storage())
+        if name in _PRODUCTS:
+            self._add_product(*[*_tensors(args)][-2:])  # One may have been made on the CPU.
+        elif name in _LOOKUPS:
+            self.add_traffic(*outputs, *outputs)
+        elif name not in _UNWRITTEN:
+            self.add_traffic(*inputs, *outputs)
+
+    def _add_product(self, left: torch.Tensor, right: torch.Tensor) -> None:
+        """Its rate depends on its narrowest side, which may be the one that grows."""
+        sides: list[float] = [*left.shape[-2:], right.shape[-1]]
+        rows = math.inf
+        if self.tokens in sides:
+            sides.remove(rows := self.tokens)
+        key = f"matmul_{dtype_name(left.dtype)}", rows, max(1, min(sides)), True
+        self.stages[-1].work[key] += 2 * left.numel() * right.shape[-1]
+
+    def _track(self, storage: torch.UntypedStorage) -> None:
+        key, identity = id(storage), len(self.allocations)
+        if key in self._live or storage.nbytes() == 0:
+            return
+        live, allocations = self._live, self.allocations
+
+        def freed(_: Any) -> None:
+            del live[key]
+            allocations.append((identity, 0))
+
+        live[key] = identity, weakref.ref(storage, freed)
+        allocations.append((identity, storage.nbytes()))
+
+
+def _tensors(values: Sequence[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _signature(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    if isinstance(value, list | tuple):
+        return tuple(map(_signature, value))
+    return type(value), value
+
+
+def _likely_value(scalar: torch.Tensor) -> Any:
+    """Models look for padding and the like, and are told that there is none."""
+    if scalar.dtype == torch.bool:
+        return vars(scalar).get("_likely", False)
+    return 0.0 if scalar.is_floating_point() else 0

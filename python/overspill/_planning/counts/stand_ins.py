@@ -1,0 +1,135 @@
+"""What the meta device lacks: fused attention and loss, and routing that depends on values."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, cast
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from ..._models.loss import chunked_loss
+from ..._models.loss.cross_entropy import FusedCrossEntropy
+from .counter import Counter
+
+_SCALED_DOT_PRODUCT = functional.scaled_dot_product_attention
+
+
+@contextlib.contextmanager
+def as_on(device_type: str, model: nn.Module, counter: Counter) -> Iterator[None]:
+    """Within it, a meta model works and allocates as it would on that device."""
+    attention = functools.partial(_attention, counter, device_type)
+    logits = chunked_loss.CHUNK_LOGITS
+    patches: list[Any] = [
+        mock.patch.object(functional, "scaled_dot_product_attention", attention),
+        mock.patch.dict(logits, meta=logits[device_type]),
+        *(
+            mock.patch.object(module, "forward", functools.partial(_evenly_routed, module))
+            for module in filter(holds_experts, model.modules())
+        ),
+    ]
+    if device_type == "cuda":
+        loss = functools.partial(_fused_loss, counter)
+        patches.append(mock.patch.object(chunked_loss, "summed_cross_entropy", loss))
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        yield
+
+
+def _attention(
+    counter: Counter,
+    device_type: str,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **more: Any,
+) -> Any:
+    if device_type == "cpu":
+        is_fused = dropout_p == 0
+    else:
+        is_fused = query.dtype != torch.float32 or query.shape[1] == key.shape[1]
+    if not is_fused:
+        return _SCALED_DOT_PRODUCT(query, key, value, attn_mask, dropout_p, is_causal, **more)
+    return _Attention.apply(query, key, value, counter, is_causal)
+
+
+class _Attention(torch.autograd.Function):
+    """Keeps no scores. Its backward pass has five products where the forward has two."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        counter: Counter,
+        is_causal: bool,
+    ) -> torch.Tensor:
+        rows, heads, length, _ = query.shape
+        result = query.new_empty(rows, length, heads, value.shape[-1]).transpose(1, 2)
+        normalizers = query.new_empty(rows, heads, length, dtype=torch.float32)
+        context.save_for_backward(query, key, value, result, normalizers)
+        context.counter = counter
+        context.flops = 2 * (query.numel() + result.numel()) * key.shape[2] / (1 + is_causal)
+        if length == 1:
+            counter.add_traffic(key, value)
+        else:
+            counter.add_attention(query.dtype, length, context.flops)
+        return result
+
+    @staticmethod
+    def backward(context: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        query, key, value, *_kept = context.saved_tensors
+        context.counter.add_attention(query.dtype, query.shape[2], 2.5 * context.flops)
+        return *map(torch.empty_like, (query, key, value)), None, None
+
+
+class _LossKernels:
+    def __init__(self, counter: Counter, logits: torch.Tensor) -> None:
+        self._counter = counter
+        self._size = logits.nbytes
+
+    def normalize(self, *_: Any) -> None:
+        self._counter.add_bytes(self._size, self._size)
+
+    def differentiate(self, *_: Any) -> None:
+        self._counter.add_bytes(self._size, 2 * self._size)
+
+
+def _fused_loss(counter: Counter, logits: torch.Tensor, targets: torch.Tensor, ignored: int) -> Any:
+    return FusedCrossEntropy.apply(logits, targets, ignored, _LossKernels(counter, logits))
+
+
+def holds_experts(module: nn.Module) -> bool:
+    stacks = [p for p in module.parameters(recurse=False) if p.dim() == 3]
+    return len(stacks) >= 2 and all(len(p) == getattr(module, "num_experts", 0) for p in stacks)
+
+
+def experts_used(experts: int, per_token: int, tokens: int) -> float:
+    """The expected number that get any token, if each token chooses at random."""
+    return experts * (1 - (1 - min(per_token / experts, 1)) ** tokens)
+
+
+def _evenly_routed(module: nn.Module, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Each expert that is used gets the same number of rows."""
+    shares = cast(torch.Tensor, (*args, *kwargs.values())[-1])
+    tokens, per_token = shares.shape
+    stacks = [p for p in module.parameters(recurse=False) if p.dim() == 3]
+    used = round(experts_used(len(stacks[0]), per_token, tokens))
+    chosen = torch.empty(tokens * per_token, dtype=torch.long, device="meta")
+    dealt = chosen.new_empty(used, max(1, round(len(chosen) / used)))
+    rows = hidden.reshape(tokens, -1)[dealt]
+    first, *_, last = (stack if used == len(stack) else stack[:used] for stack in stacks)
+    inner = rows @ (first.mT if first.shape[2] == rows.shape[2] else first)
+    if inner.shape[2] == 2 * last[0].numel() // rows.shape[2]:
+        gate, up = inner.chunk(2, -1)
+        inner = functional.silu(gate) * up
+    outer = (inner @ (last.mT if last.shape[2] == inner.shape[2] else last)).flatten(0, 1)[chosen]
+    weighted = outer.view(tokens, per_token, -1) * shares.unsqueeze(-1)
+    return weighted.sum(1).to(hidden.dtype).view(hidden.shape)

@@ -1,0 +1,194 @@
+"""Handing a model's shape to the cost model."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _native
+from .._decoding.decoder import Decoder
+from .._decoding.experts import stack_names
+from .._files.machine.description import Machine
+from .._files.model.checkpoint import first_line
+from .._files.origin import Origin
+from .._models.adapters import lora
+from .._models.language_classes import config_for, language_classes
+from .._models.loss.chunked_loss import chunked_loss
+from .._models.recomputing import recompute_activations
+from .._models.towers import freeze_towers
+from .._native import FormatError
+from .._runtime.structure import LEAST_TILE_BYTES, PAGE_BYTES, Parts, automatic_blocks, in_pages
+from .._torch import interop
+from .counts.passes import Counts, count_pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A job, as `overspill train` or `overspill generate` would run it, apart from its batch."""
+
+    config: Any
+    dtype: torch.dtype
+    trains: bool
+    seq: int
+    gpu: interop.Size = "auto"
+    ram: interop.Size = "auto"
+    accum: int = 1
+    lora: int | None = None
+    lora_targets: Sequence[str] = ()
+    moments_dtype: torch.dtype = torch.float32
+    gradient_checkpointing: bool = True
+    offload_activations: interop.Choice = "auto"
+    random_weights: bool = False
+    model_class: Any = None  # By default, the one that the commands load.
+    adapter: Any = None  # PEFT's config, of an adapter that is trained further.
+
+
+class Planner:
+    """Reads no weights, and allocates none."""
+
+    def __init__(self, request: Request, machine: Machine) -> None:
+        self.request = request
+        self.machine = machine
+        base = _skeleton(request)
+        named = {
+            name: p
+            for name, p in base.named_parameters()
+            if p.dtype in interop.DTYPES and p.numel() > 0
+        }
+        self._weights = list(named.values())
+        self._whole_bytes, self._tiled_bytes = _bytes_at_a_time(base, request.trains)
+        options = self._options(request.gpu, request.ram)
+        parts = self._parts(base, named, options)
+        self.model = _prepared(base, request)
+        self._job = self._make_job(parts, named, options)
+        # A tiled weight's gradient is made a tile at a time.
+        self._tile_bytes = {
+            p.nbytes: parts.tiles[name][0].of(p).nbytes
+            for name, p in named.items()
+            if len(parts.tiles[name]) > 1
+        }
+        self.counts = functools.cache(self._count)
+        self._trace = functools.cache(lambda batch: self.counts(batch).as_trace(self._tile_bytes))
+
+    def predict(self, batch: int, scale: float = 1) -> _native.Prediction:
+        """`scale` gives the time of a multiple of the batch, and spares counting that afresh."""
+        capacity, rates = self.machine.capacity(), self.machine.rates(self.request.trains)
+        return _native.predict(self._job, self._trace(batch), capacity, rates, scale)
+
+    def least_budgets(self, tiled: bool) -> dict[str, int]:
+        at_a_time = self._tiled_bytes if tiled else self._whole_bytes
+        least = _native.least_budgets(self._job, self.machine.capacity(), at_a_time)
+        if self.machine.gpu is None and least["ram"] > 2 * (at_a_time + LEAST_TILE_BYTES):
+            # RAM must take what scratch cannot, and so large a budget has larger blocks.
+            roomy = Planner(dataclasses.replace(self.request, ram=least["ram"]), self.machine)
+            return _native.least_budgets(roomy._job, self.machine.capacity(), at_a_time)
+        return least
+
+    def _count(self, batch: int) -> Counts:
+        device_type = self.machine.device_type
+        return count_pass(self.model, self._weights, device_type, batch, self.request.seq)
+
+    def _options(self, gpu: interop.Size, ram: interop.Size) -> _native.EngineOptions:
+        offloading = self.request.offload_activations
+        options = interop.engine_options(interop.CPU, gpu, ram, None, offloading)
+        if self.machine.gpu is not None:
+            options.gpu, options.gpu_allowance_bytes = 0, self.machine.gpu.available_bytes
+        return options
+
+    def _parts(
+        self, base: nn.Module, named: dict[str, nn.Parameter], options: _native.EngineOptions
+    ) -> Parts:
+        """An automatic RAM budget would look at this machine, and not at the described one."""
+        ram = options.budgets.ram_bytes
+        sized = self._options(
+            self.request.gpu, self.machine.ram.available_bytes // 2 if ram is None else ram
+        )
+        origins = {name: Origin(p, [], p.detach) for name, p in named.items()}
+        parts = Parts(base, origins, sized, None)
+        Decoder(base).describe(parts)
+        options.blocks, options.decoding = sized.blocks, sized.decoding
+        return parts
+
+    def _make_job(
+        self, parts: Parts, named: dict[str, nn.Parameter], options: _native.EngineOptions
+    ) -> _native.Job:
+        request, specs, held = self.request, list(parts.specs), set(self._weights)
+        tensors = [[tile.index_in_engine for tile in parts.tiles[name]] for name in named]
+        pairs = zip(self._weights, tensors, strict=True)
+        trainable = [index for p, indices in pairs if p.requires_grad for index in indices]
+        for name, p in self.model.named_parameters():
+            if p.requires_grad and p not in held:
+                trainable.append(len(specs))
+                specs.append(
+                    _native.ParameterSpec(name, p.numel(), interop.DTYPES[p.dtype], [], True)
+                )
+        declared = request.config.dtype or request.config.get_text_config().dtype
+        stored = interop.DTYPES.get(declared, interop.DTYPES[request.dtype])
+        # A random weight is made in fp32, and then converted.
+        making = (4 * p.numel() + p.nbytes * (p.dtype != torch.float32) for p in self._weights)
+        return _native.Job(
+            specs,
+            tensors,
+            trainable,
+            options,
+            interop.DTYPES[request.moments_dtype],
+            request.accum,
+            None if request.random_weights else stored,
+            max(making) if request.random_weights else 0,
+        )
+
+
+def _skeleton(request: Request) -> Any:
+    kind = request.model_class or language_classes(request.config)[0]
+    config = copy.deepcopy(config_for(kind, request.config))
+    try:
+        with torch.device("meta"):
+            # Old constructors, such as torch.FloatTensor, ignore the default device.
+            return kind._from_config(config, dtype=request.dtype).to("meta")
+    except Exception as error:  # A bad setting in the config can raise anything.
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise FormatError(f"cannot load {request.config.name_or_path}: {cause}") from error
+
+
+def _prepared(base: Any, request: Request) -> Any:
+    if not request.trains:
+        return base.eval().requires_grad_(False)
+    model = base
+    freeze_towers(base)
+    with torch.device("meta"):
+        if request.adapter is not None:
+            # What depends on the base's values cannot be set up without them.
+            adapter = copy.deepcopy(request.adapter)
+            adapter.inference_mode, adapter.init_lora_weights = False, True
+            adapter.trainable_token_indices = None
+            try:
+                model = lora.wrap(base, adapter)
+            except Exception as error:  # Each bad setting has its own.
+                raise FormatError(f"cannot load the adapter: {first_line(error)}") from error
+        elif request.lora:
+            model = lora.add_lora(base, request.lora, request.lora, request.lora_targets)
+    if request.gradient_checkpointing:
+        recompute_activations(base)
+    return chunked_loss(model).train()
+
+
+def _bytes_at_a_time(model: nn.Module, trains: bool) -> tuple[int, int]:
+    """The least that must be resident: with every weight whole, and with the largest in tiles."""
+    sizes = {p: in_pages(p.nbytes) for p in model.parameters()}
+    one_expert = 0
+    for module in () if trains else model.modules():
+        if stacks := [module.get_parameter(name) for name in stack_names(module) or ()]:
+            # Each part may get a further page, for its alignment in the file.
+            parts = (in_pages(stack[0].nbytes) + PAGE_BYTES for stack in stacks)
+            one_expert = max(one_expert, sum(parts))
+            sizes |= dict.fromkeys(stacks, 0)
+    leaves = {leaf: sum(sizes[p] for p in leaf.parameters()) for leaf in automatic_blocks(model, 0)}
+    tileable = [leaf for leaf in leaves if isinstance(leaf, nn.Linear | nn.Embedding)]
+    others = sizes.keys() - {leaf.weight for leaf in tileable}
+    whole = max([*leaves.values(), *sizes.values()])
+    untiled = [*(sizes[p] for p in others), *(leaves[leaf] for leaf in leaves.keys() - tileable)]
+    return whole + one_expert, min(whole, max([LEAST_TILE_BYTES, *untiled])) + one_expert

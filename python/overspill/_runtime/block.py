@@ -1,0 +1,103 @@
+"""Running a module with its weights resident."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._native import Memory
+from .._tensors.rows import reads_rows
+from .._torch import private
+from .._torch.tracebacks import drop_our_locals
+from .parameter import bind, stand_in_for, take_back, unbind
+from .runtime import Lease, Runtime, find_held, record_of
+from .saved_weights import Resident, aliased_weight, saving_by_reference
+
+
+class Block:
+    """Wraps the forward method of a module whose weights move as a unit."""
+
+    def __init__(self, runtime: Runtime, index: int, parameters: Sequence[nn.Parameter]) -> None:
+        self._runtime = runtime
+        self._index = index
+        self._parameters = parameters
+
+    # A compiler skips this frame and the two below it, and sees only the module's own forward.
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        visit = _Visit(self._runtime)
+        try:
+            try:
+                visit.enter(self._index, self._parameters)
+                return visit.own(forward(*args, **kwargs))
+            finally:
+                visit.leave()
+        except BaseException as error:
+            drop_our_locals(error)
+            visit.leave()  # Ctrl-C may have cut the first call short.
+            raise
+
+
+class Lookup(Block):
+    """An embedding layer's block, which leaves the table where it is while the engine decodes."""
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._reads_rows():
+            return forward(*args, **kwargs)
+        return super().__call__(forward, *args, **kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _reads_rows(self) -> bool:
+        record = find_held(self._parameters[0])
+        return record is not None and reads_rows(record.weight)
+
+
+class _Visit:
+    """One call of a block. It can be left however far entering it got, and left again."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._resident: Resident = {}
+        self._leases: list[tuple[nn.Parameter, Lease]] = []
+        self._enclosing_hooks = private.enclosing_saved_tensor_hooks()
+        self._cached_casts = torch.is_autocast_cache_enabled()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def enter(self, index: int, parameters: Sequence[nn.Parameter]) -> None:
+        if self._runtime.shared and not private.in_backward():
+            take_back(self._runtime, parameters)  # A program may call only parts of its model.
+        self._runtime.begin_use()
+        leases = self._runtime.fetch_block(index)
+        for parameter, lease in zip(parameters, leases, strict=True):
+            # It is fetched when it is used, or it has memory of its own.
+            if (isinstance(lease, Memory) and not lease) or find_held(parameter) is None:
+                continue
+            self._leases.append((parameter, lease))
+            self._resident[bind(parameter, lease, self)] = parameter
+        # Autocast's cache would keep a copy of every weight.
+        torch.set_autocast_cache_enabled(False)
+        if torch.is_grad_enabled():
+            private.push_saved_tensor_hooks(saving_by_reference(self._resident))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def own(self, result: Any) -> Any:
+        """A returned view of a weight, such as positions, would keep all of it resident."""
+        if type(result) in (tuple, list):
+            return type(result)(map(self.own, result))
+        parameter = aliased_weight(result, self._resident)
+        if parameter is None or parameter is result or parameter.dtype != result.dtype:
+            return result
+        whole = stand_in_for(parameter) if result.requires_grad else record_of(parameter).stored
+        return whole.as_strided(result.shape, result.stride(), result.storage_offset())
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def leave(self) -> None:
+        private.restore_saved_tensor_hooks(self._enclosing_hooks)
+        torch.set_autocast_cache_enabled(self._cached_casts)
+        # A traceback keeps this object, and must not keep the leases with it.
+        while self._leases:
+            unbind(*self._leases[-1], self)
+            del self._leases[-1]

@@ -1,0 +1,135 @@
+"""What an engine did: the report and the timeline."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._base import timeline
+from .._native import Engine, Error, StorageError, format_bytes
+from .._tensors.optimizer_state import host_state_engines
+from .._torch import private
+from .ceilings import known_ceilings
+from .parameter import SharedParameter
+from .runtime import find_record
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """Where a model's memory and time went. docs/python.md describes the fields."""
+
+    wall_seconds: float
+    budget_bytes: dict[str, int]
+    peak_bytes: dict[str, int]
+    placement_bytes: dict[str, dict[str, int]]
+    moved_bytes: dict[str, int]
+    stall_seconds: dict[str, float]
+    features: dict[str, str]
+    bottleneck: str
+    advice: list[str]
+    compute_seconds: float = 0.0
+    rates: dict[str, float] = dataclasses.field(default_factory=dict)
+    ceilings: dict[str, float] = dataclasses.field(default_factory=dict)
+    cause: str = "none"
+    shared_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        tiers = ("ram", "disk") if self.features["device"] == "cpu" else ("gpu", "ram", "disk")
+
+        def row(label: str, sizes: Mapping[str, int]) -> str:
+            cells = (format_bytes(sizes[tier]) if sizes.get(tier) else "-" for tier in tiers)
+            return f"  {label:<11}" + "".join(f"{cell:>12}" for cell in cells)
+
+        roles = ["weights", "gradients", "optimizer"]
+        roles += ["activations"] * any(self.placement_bytes["activations"].values())
+        moved = [f"{key} {format_bytes(n)}" for key, n in self.moved_bytes.items() if n]
+        stalls = [self._time(key, s) for key, s in self.stall_seconds.items() if s >= 0.005]
+        cause = f" ({self.cause})" * (self.cause != "none")
+        using = [f"{key} {value}" for key, value in self.features.items()]
+        lines = [
+            f"overspill report: {self.wall_seconds:.1f} s, bottleneck: {self.bottleneck}{cause}",
+            " " * 13 + "".join(f"{tier:>12}" for tier in tiers),
+            *(row(role, self.placement_bytes[role]) for role in roles),
+            row("peak", self.peak_bytes),
+            row("budget", self.budget_bytes),
+            f"  moved      {', '.join(moved) or 'nothing'}",
+            f"  time       {self._time('compute', self.compute_seconds)}",
+            f"  stalls     {', '.join(stalls) or 'none'}",
+            *(f"  {'' if i else 'rates':<11}{self._rate(key)}" for i, key in enumerate(self.rates)),
+            f"  using      {', '.join(using)}",
+            *self._sharing(),
+            *self.advice,
+        ]
+        return "\n".join(lines)
+
+    def _sharing(self) -> Iterator[str]:
+        if names := list(self.shared_bytes):
+            more = f" and {len(names) - 1} more" * (len(names) > 1)
+            yield (
+                f"{format_bytes(sum(self.shared_bytes.values()))} of weights ({names[0]}{more}) "
+                "stay outside the budgets, because other tensors refer to their memory. Delete "
+                "any view or state_dict of them that you no longer need."
+            )
+
+    def _time(self, label: str, seconds: float) -> str:
+        share = f" ({seconds / self.wall_seconds:.0%})" if self.wall_seconds else ""
+        return f"{label} {seconds:.2f} s{share}"
+
+    def _rate(self, key: str) -> str:
+        unit = "G parameters/s" if key == "host_update" else "GB/s"
+        rate, ceiling = self.rates[key], self.ceilings.get(key)
+        against = f", {rate / ceiling:.0%} of {ceiling / 1e9:.3g}" if ceiling else ""
+        return f"{key} {rate / 1e9:.3g} {unit}{against}"
+
+
+def _engine_of(model: nn.Module) -> tuple[Engine, torch.device]:
+    for record in filter(None, map(find_record, model.parameters())):
+        return record.runtime.engine, record.runtime.device
+    for parameter in model.parameters():
+        if parameter in host_state_engines:
+            return host_state_engines[parameter], parameter.device
+    raise Error("this model is not offloaded. Pass one from overspill.load or overspill.offload.")
+
+
+def report(model: nn.Module) -> Report:
+    """Where the memory and the time went, and what to change. Waits for any pending update."""
+    engine, _ = _engine_of(model)
+    # The report of a run that failed is still wanted.
+    with contextlib.suppress(Error):
+        engine.synchronize()
+    measured = engine.report(known_ceilings())
+    names = [field.name for field in dataclasses.fields(Report) if field.name != "shared_bytes"]
+    shared = {n: p.nbytes for n, p in model.named_parameters() if isinstance(p, SharedParameter)}
+    return Report(**{name: getattr(measured, name) for name in names}, shared_bytes=shared)
+
+
+@contextlib.contextmanager
+def trace(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[None]:
+    """Records a timeline of the enclosed code to `path`.
+
+    It is a picture if the name ends in .png, and otherwise JSON that Perfetto opens.
+    """
+    engine, device = _engine_of(model)
+    encode = timeline.encoder_for(path)
+
+    def write(contents: bytes, mode: str = "wb") -> None:
+        try:
+            with Path(path).open(mode) as file:
+                file.write(contents)
+        except OSError as error:
+            raise StorageError(f"cannot write the trace to {path}: {error.strerror}") from None
+
+    write(b"", "ab")  # So that a bad path fails before the work.
+    engine.start_trace()
+    try:
+        yield
+    finally:
+        write(encode(engine.stop_trace(private.current_stream(device))))

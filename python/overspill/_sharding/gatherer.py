@@ -1,0 +1,178 @@
+"""Putting a model's shards together: weights ahead of their use, and anything else on demand."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .._native import Access, Engine, Field
+from .._tensors.place import Place
+from .._tensors.stored import StoredTensor
+from .._tensors.weight import Weight
+from .._torch import interop, private
+from .order import Job, Order
+from .share import Share
+from .transfer import Transfer
+
+
+class _Kind(enum.IntEnum):
+    """Other kinds are the values of `Field`."""
+
+    UNIT = -1
+    GRADIENT = -2
+    WRITE = -3  # Its position is the rank that writes.
+
+
+class _Use(NamedTuple):
+    unit: int
+    backward: bool
+
+
+_Wholes = dict[int, torch.Tensor]  # By parameter.
+
+
+def reserve_bytes(shares: Sequence[Share], blocks: Sequence[Sequence[int]]) -> int:
+    """The unit in use and the next, a gradient on its way out, and Gloo's copy of one tensor."""
+    sizes = [share.gathered_bytes for share in shares]
+    largest = max(sizes, default=0)
+    return 2 * max([largest, *(sum(sizes[i] for i in block) for block in blocks)]) + 2 * largest
+
+
+class Gatherer:
+    """A unit is what is gathered at once: a block, or one weight that is used outside its block.
+
+    What it has learned and what it has under way are the same on every rank.
+    """
+
+    def __init__(
+        self,
+        order: Order,
+        engine: Engine,
+        shards: Sequence[tuple[Share, Place]],
+        blocks: Sequence[Sequence[int]],
+    ) -> None:
+        self.order = order
+        self._number = order.add(self)
+        self._engine = engine
+        self._shards = shards
+        self._block_count = len(blocks)
+        self._units = [*blocks, *([index] for index in range(len(shards)))]
+        self._block_of = {index: unit for unit, block in enumerate(blocks) for index in block}
+        self._recent: tuple[_Use, ...] = ()
+        self._followers: dict[tuple[_Use, ...], _Use | None] = {}
+        self._ahead: tuple[int, list[Transfer]] | None = None
+        self._latest: _Wholes = {}  # This rank's alone.
+
+    def block(self, unit: int) -> list[torch.Tensor]:
+        if not all(index in self._latest for index in self._units[unit]):
+            self._ask_for(unit)
+        return [self._latest[index] for index in self._units[unit]]
+
+    def weight(self, index: int) -> torch.Tensor:
+        """For reading only. The backward pass will want the rest of its block too."""
+        if index not in self._latest:
+            alone = self._block_count + index
+            self._ask_for(self._block_of.get(index, alone) if private.in_backward() else alone)
+        return self._latest[index]
+
+    def field(self, index: int, field: Field) -> torch.Tensor:
+        """A new copy, where the model computes."""
+        whole: torch.Tensor = self.order.ask(Job(self._number, field.value, index))
+        return whole
+
+    def gradient(self, index: int) -> torch.Tensor:
+        whole: torch.Tensor = self.order.ask(Job(self._number, _Kind.GRADIENT, index))
+        return whole
+
+    def write(self, index: int, whole: torch.Tensor) -> None:
+        """Gives every rank its shard of this one's new values for a weight."""
+        self.order.ask(Job(self._number, _Kind.WRITE, index, 0, self.order.world.rank), whole)
+
+    def serve(self, job: Job, is_own: bool, given: Any) -> torch.Tensor | None:
+        self._latest = {}
+        if job.kind == _Kind.WRITE:
+            self._take_write(job.index_in_service, job.position, given)
+            return None
+        if job.kind != _Kind.UNIT:
+            index = job.index_in_service
+            transfer = self._start(index, self._own_values(index, job.kind))
+            return self._shards[index][0].whole_in(transfer.finish())
+        use = _Use(job.index_in_service, bool(job.backward))
+        wholes = self._take(use)
+        self._latest = wholes if is_own else {}
+        del wholes
+        self._followers[self._recent] = use
+        self._recent = (*self._recent[-1:], use)
+        if (next_use := self._followers.get(self._recent, self._neighbour(use))) is not None:
+            self._ahead = next_use.unit, self._start_unit(next_use)
+        return None
+
+    def rest(self) -> None:
+        self._drop_ahead()
+        self._followers[self._recent] = None
+        self._recent, self._latest = (), {}
+
+    def _take_write(self, index: int, source: int, whole: torch.Tensor | None) -> None:
+        self._drop_ahead()
+        share, place = self._shards[index]
+        if whole is None:
+            whole = share.whole_in(share.allocate(share.like.dtype, place.device))
+        self.order.world.broadcast(whole, source)
+        StoredTensor(Weight("a shard", place)).copy_(share.of(whole))
+
+    def _ask_for(self, unit: int) -> None:
+        # Odd, so that in the backward pass it comes just before its own gradients.
+        position = 2 * max(self._units[unit]) + 1
+        self.order.ask(Job(self._number, _Kind.UNIT, unit, private.in_backward(), position))
+
+    def _neighbour(self, use: _Use) -> _Use | None:
+        """A guess, until a pass has shown what follows."""
+        unit = use.unit - 1 if use.backward else use.unit + 1
+        is_block = unit >= 0 and max(unit, use.unit) < self._block_count
+        return use._replace(unit=unit) if is_block else None
+
+    def _take(self, use: _Use) -> _Wholes:
+        if self._ahead is not None and self._ahead[0] == use.unit:
+            (_, transfers), self._ahead = self._ahead, None
+        else:
+            self._drop_ahead()
+            transfers = self._start_unit(use)
+        return {
+            index: self._shards[index][0].whole_in(transfer.finish())
+            for index, transfer in zip(self._units[use.unit], transfers, strict=True)
+        }
+
+    def _drop_ahead(self) -> None:
+        ahead, self._ahead = self._ahead, None
+        for transfer in ahead[1] if ahead else ():
+            transfer.finish()
+
+    def _start_unit(self, use: _Use) -> list[Transfer]:
+        indices = self._units[use.unit]
+        stream = self._shards[indices[0]][1].stream
+        if use.unit < self._block_count:
+            leases = self._engine.fetch_block(use.unit, stream, use.backward, True)
+        else:
+            leases = [self._engine.fetch_weight(indices[0], Access.READ, stream, use.backward)]
+        return [
+            self._start(index, interop.as_tensor(lease, self._shards[index][1].layouts[index]))
+            for index, lease in zip(indices, leases, strict=True)
+        ]
+
+    def _own_values(self, index: int, kind: int) -> torch.Tensor:
+        place = self._shards[index][1]
+        if kind == _Kind.GRADIENT:
+            memory, scale = self._engine.fetch_gradient(index, Access.READ, place.stream)
+            return interop.as_tensor(memory, place.layouts[index]) * scale
+        if kind != Field.WEIGHT.value:
+            return place.snapshot(Field(kind))
+        memory = self._engine.fetch_weight(index, Access.READ, place.stream, False)
+        return interop.as_tensor(memory, place.layouts[index])
+
+    def _start(self, index: int, own: torch.Tensor) -> Transfer:
+        """The shard is copied into place, so that its lease need not outlast the transfer."""
+        share, place = self._shards[index]
+        pieces = share.allocate(own.dtype, place.device)
+        pieces[share.begin : share.end] = own
+        return self.order.world.start_gather(pieces)

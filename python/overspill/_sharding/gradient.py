@@ -1,0 +1,183 @@
+"""Gradients that are averaged over the ranks, and of which each keeps its shard."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .._native import Access, Error
+from .._runtime.runtime import record_of
+from .._tensors.gradient import NORMS, SCALINGS, Gradient
+from .._tensors.stored import Holder, StoredTensor
+from .._torch import interop, private
+from .order import Job, Order
+from .transfer import Transfer
+from .weight import ShardedPlace, ShardedWeight
+
+
+class Reducer:
+    """Sends one gradient while the backward pass computes the next."""
+
+    def __init__(self, order: Order, places: Sequence[ShardedPlace]) -> None:
+        self._order = order
+        self._number = order.add(self)
+        self._places = places
+        self.parameters: list[Callable[[], torch.Tensor | None]] = []  # Weak references.
+        self._pending: tuple[ShardedPlace, Transfer] | None = None
+        # Of the whole gradients. They are kept up to date, so that clipping needs no collective.
+        self.norms = [0.0] * len(places)
+
+    def add_mean(self, index: int, values: torch.Tensor) -> None:
+        """A rank that has no gradient for this parameter counts as zeros."""
+        self._order.ask(Job(self._number, 0, index, True, 2 * index), values)
+
+    def add_own(self, place: ShardedPlace, part: torch.Tensor) -> None:
+        place.engine.accumulate_gradient(place.first, part.data_ptr(), place.stream)
+        self._order.unfinished[self._number] = self._measure
+
+    def norm(self, index: int) -> float:
+        if self._number in self._order.unfinished:
+            with self._order.unbroken:
+                self._order.meet("the norm of a gradient that has just changed")
+                self._order.unfinished.pop(self._number)()
+        return self.norms[index]
+
+    def serve(self, job: Job, is_own: bool, given: torch.Tensor | None) -> None:
+        self.rest()
+        place = self._places[job.index_in_service]
+        values = given if is_own else self._make_way(place.first)
+        share = place.share
+        pieces = share.allocate(place.like.dtype, place.device)
+        if values is None:
+            pieces.zero_()
+        else:
+            pieces[place.like.numel() :] = 0
+            # Divided first, since the sum of fp16 gradients could overflow.
+            share.whole_in(pieces).copy_(values.detach().to_dense()).div_(share.ranks)
+        self._pending = place, self._order.world.start_scattered_sum(pieces)
+        self._order.unfinished[self._number] = self._measure
+
+    def rest(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            self.add_own(pending[0], pending[1].finish())
+
+    def discard(self, place: ShardedPlace) -> None:
+        """It does not raise, since destructors call it."""
+        self.norms[place.first] = 0.0
+        if self._pending is not None and self._pending[0] is place:
+            (_, transfer), self._pending = self._pending, None
+            with contextlib.suppress(Error):  # The next collective finds a dead rank too.
+                transfer.finish()
+
+    def _make_way(self, index: int) -> torch.Tensor | None:
+        """Gives the parameter a gradient to add to. Returns any that the user had assigned."""
+        parameter = self.parameters[index]()
+        if parameter is None:
+            raise Error(f"another rank trains {self._places[index].name}, which this one deleted")
+        if is_sharded(assigned := parameter.grad):
+            return None
+        parameter.grad = StoredTensor(record_of(parameter).start_gradient())
+        return assigned
+
+    def _measure(self) -> None:
+        own = [place.engine.gradient_norm(place.first, place.stream) for place in self._places]
+        self.norms = list(map(math.sqrt, self._order.world.sum([norm * norm for norm in own])))
+
+
+class ShardedGradient(Gradient):
+    _place: ShardedPlace
+
+    def __init__(self, weight: ShardedWeight, reducer: Reducer) -> None:
+        super().__init__(weight)
+        self._reducer = reducer
+
+    def move_out(self) -> None:
+        """No copy is made, because only some ranks may still refer to it."""
+        if self._is_current:
+            for tensor in list(self.tensors.values()):
+                tensor.point_to(_Dropped(self.name, self.like, self.device))
+            self._clear()
+            self._is_current = False
+
+    def add(self, values: torch.Tensor) -> None:
+        place = self._place
+        place.order.require_service(self.name)
+        if isinstance(values, StoredTensor):
+            values = values.clone()
+        if not private.in_backward():
+            place.order.meet(f"a write to {self.name}")
+        place.note_change()
+        self._reducer.add_mean(place.first, values)
+
+    def lease(self, access: Access) -> torch.Tensor:
+        place = self._place
+        place.order.require_service(self.name)
+        parameter = self._reducer.parameters[place.first]()
+        if parameter is None or getattr(parameter.grad, "holder", None) is not self:
+            raise _dropped(self.name)
+        if private.in_backward():
+            raise Error(f"{self.name} is sharded, so it cannot be read during the backward pass")
+        self._reducer.rest()
+        return place.gatherer.gradient(place.first)
+
+    def commit(self, whole: torch.Tensor) -> None:
+        with self._place.order.unbroken:
+            part = self._place.own_part(whole, self.like)
+            self._clear()
+            self._reducer.add_own(self._place, interop.conform(part, part, self.device))
+
+    def norm(self) -> float:
+        return self._reducer.norm(self._place.first)
+
+    def shortcut(
+        self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Clipping and unscaling get by without the whole even if it is not finite."""
+        result = super().shortcut(operator, args, kwargs)
+        if result is not NotImplemented:
+            return result
+        takes_list = not isinstance(args[0], torch.Tensor)
+        if operator in NORMS and tuple(args[1:]) in ((), (2,)):
+            norm = torch.tensor(self.norm(), dtype=torch.float64, device=self.device)
+            norm = norm.to(kwargs.get("dtype") or self.like.dtype)
+            return [norm] if takes_list else norm
+        if operator is private.UNSCALE_GRADIENTS:
+            args[1].fill_(1)
+        elif operator in SCALINGS and torch.as_tensor(args[1]).dim() == 0:
+            self._scale(float(args[1]))
+        else:
+            return NotImplemented
+        return None if takes_list else args[0]
+
+    def _clear(self) -> None:
+        self._reducer.discard(self._place)
+        super()._clear()
+
+    def _scale(self, factor: float) -> None:
+        self._reducer.rest()
+        super()._scale(factor)
+        self._reducer.norms[self._place.first] *= abs(factor)
+
+
+def is_sharded(gradient: torch.Tensor | None) -> bool:
+    return isinstance(gradient, StoredTensor) and isinstance(gradient.holder, ShardedGradient)
+
+
+class _Dropped(Holder):
+    def lease(self, access: Access) -> torch.Tensor:
+        raise _dropped(self.name)
+
+    def lasting(self) -> torch.Tensor:
+        raise _dropped(self.name)
+
+
+def _dropped(name: str) -> Error:
+    return Error(
+        f"{name} was sharded, and went when it was taken off its parameter. To keep one, clone it "
+        "inside `with overspill.gathered():`."
+    )

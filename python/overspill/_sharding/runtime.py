@@ -1,0 +1,84 @@
+"""The state that ties a sharded model's parameters to their engine, and to the other ranks."""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+from .._native import Engine, Error
+from .._runtime.runtime import Record, Runtime
+from .._tensors.gradient import Gradient
+from .._tensors.place import Place, Tile
+from .._tensors.weight import Weight
+from .._torch import private
+from .gatherer import Gatherer
+from .gradient import Reducer, ShardedGradient, is_sharded
+from .order import Order
+from .share import Share
+from .weight import ShardedPlace, ShardedWeight
+
+
+class ShardedRuntime(Runtime):
+    can_share = False
+
+    def __init__(
+        self,
+        engine: Engine,
+        device: torch.device,
+        order: Order,
+        shares: dict[str, Share],
+        blocks: Sequence[Sequence[int]],
+        scratch_folder: str,
+    ) -> None:
+        super().__init__(engine, device)
+        shards = [
+            (
+                share,
+                Place(engine, [Tile(index, None)], share.of(share.like), device, self.addressed),
+            )
+            for index, share in enumerate(shares.values())
+        ]
+        self._gatherer = Gatherer(order, engine, shards, blocks)
+        self.places = [
+            ShardedPlace(name, share, shard, self._gatherer, self.addressed, scratch_folder)
+            for name, (share, shard) in zip(shares, shards, strict=True)
+        ]
+        self.reducer = Reducer(order, self.places)
+        self.written_in_block: str | None = None
+
+    def register(self, parameter: torch.Tensor, weight: Weight) -> Record:
+        self._parameters.append(weakref.ref(parameter))
+        self.reducer.parameters.append(self._parameters[-1])
+        return _ShardedRecord(self, weight, parameter)
+
+    def fetch_block(self, index: int) -> Sequence[torch.Tensor]:
+        return self._gatherer.block(index)
+
+    def refuse_writes_in_blocks(self) -> None:
+        name, self.written_in_block = self.written_in_block, None
+        if name is not None:
+            raise Error(
+                f"{name} was changed in its own forward pass, but it is sharded, so that changed "
+                "only this rank's copy. Make the change between steps, on every rank, inside "
+                "`with overspill.gathered():`."
+            )
+
+
+class _ShardedRecord(Record):
+    runtime: ShardedRuntime
+    weight: ShardedWeight
+
+    def notice_writes(self, parameter: torch.Tensor) -> None:
+        version = private.version(parameter)
+        if version != self._seen_version or any(map(private.version, self.data_aliases)):
+            self._seen_version = version
+            self.runtime.written_in_block = self.weight.name
+
+    def takes(self, gradient: torch.Tensor) -> bool:
+        """Left on the parameter, it would be this rank's alone."""
+        if gradient.requires_grad:
+            raise Error(f"{self.weight.name} is sharded, so backward cannot take create_graph=True")
+        return not is_sharded(gradient)
+
+    def _new_gradient(self) -> Gradient:
+        return ShardedGradient(self.weight, self.runtime.reducer)

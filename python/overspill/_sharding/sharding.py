@@ -1,0 +1,159 @@
+"""Handing a module's weights to the engines of all ranks, a shard to each."""
+
+import functools
+import weakref
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _native
+from .._files.origin import Origin
+from .._runtime import structure
+from .._runtime.block import Block
+from .._runtime.parameter import adopt
+from .._runtime.runtime import find_record
+from .._tensors.weight import weight_behind
+from .._torch import interop
+from .._torch.enclosure import enclose
+from .._torch.override import override
+from .gatherer import reserve_bytes
+from .order import Order
+from .replicas import copy_from_rank, replicas_of
+from .runtime import ShardedRuntime
+from .share import Share
+from .weight import ShardedWeight
+
+
+class Sharding:
+    """A module's weights as one rank's engine sees them. Making it completes `options`."""
+
+    def __init__(
+        self,
+        order: Order,
+        module: nn.Module,
+        origins: dict[str, Origin],
+        options: _native.EngineOptions,
+        choice: structure.BlockChoice | None,
+    ) -> None:
+        self._order, self._module, self._origins, self._options = order, module, origins, options
+        world = order.world
+        shares = {name: Share(o.like, world.rank, world.size) for name, o in origins.items()}
+        self._shares = {name: share for name, share in shares.items() if share.reaches_every_rank}
+        self.specs = [
+            origins[name].spec_of_run(name, share.begin, share.end)
+            for name, share in self._shares.items()
+        ]
+        with order.unbroken:
+            order.meet("the sharding of a model")
+            room = min(world.collect(_native.room_for_a_block(options)))
+        indices = {module.get_parameter(name): index for index, name in enumerate(self._shares)}
+        found = structure.blocks_of(module, room, choice)
+        members = {block: [p for p in block.parameters() if p in indices] for block in found}
+        self._blocks = {block: parameters for block, parameters in members.items() if parameters}
+        options.blocks = [[indices[p] for p in each] for each in self._blocks.values()]
+        options.reserved_bytes = reserve_bytes(list(self._shares.values()), options.blocks)
+        order.meet(f"a model whose structure has the checksum {self._checksum():08x}")
+
+    def attach(self, device: torch.device) -> ShardedRuntime:
+        """Weights that are not read from files get rank 0's values."""
+        order, module, options = self._order, self._module, self._options
+        with order.together("making the engines"):
+            engine = _native.Engine(self.specs, options)
+        folder = next(iter(options.budgets.disk_folders), "")
+        runtime = ShardedRuntime(engine, device, order, self._shares, options.blocks, folder)
+        with torch.inference_mode(False):
+            for name in self._origins.keys() - self._shares.keys():
+                module.get_parameter(name).data = self._origins[name].values()
+            for place in runtime.places:
+                if not (origin := self._origins[place.name]).ranges:
+                    part = place.share.of(self._first_ranks_values(origin, device))
+                    place.shard.write(_native.Field.WEIGHT, part)
+                adopt(module.get_parameter(place.name), runtime, ShardedWeight(place.name, place))
+        for index, (block, parameters) in enumerate(self._blocks.items()):
+            enclose(block, Block(runtime, index, parameters))
+        return runtime
+
+    def keep_in_order(self, runtime: ShardedRuntime) -> None:
+        """Call it last, once all else is on its device and the methods are wrapped."""
+        order, module = self._order, self._module
+        with order.unbroken:
+            order.meet("the copying of rank 0's buffers")
+            for tensor in (*module.parameters(), *module.buffers()):
+                if find_record(tensor) is None:
+                    copy_from_rank(order, tensor)
+        replicas_of(order).add_frozen(module.parameters())
+        run = functools.partial(_run, order, runtime, weakref.ref(module))
+        for each in {module, *self._blocks}:
+            enclose(each, run)
+        for name, around in {
+            "generate": run,
+            "state_dict": functools.partial(_state_dict, order),
+            "load_state_dict": functools.partial(_load_state_dict, order),
+            "save_pretrained": functools.partial(_save_pretrained, order),
+        }.items():
+            # Not one that a wrapper, such as the compiler's, only passes on from its model.
+            if name in vars(module) or hasattr(type(module), name):
+                override(module, name, around)
+
+    def _first_ranks_values(self, origin: Origin, device: torch.device) -> torch.Tensor:
+        if self._order.world.rank == 0:
+            values = interop.conform(origin.values(), origin.like, device)
+        else:
+            values = torch.empty_like(origin.like, device=device)
+        with self._order.unbroken:
+            self._order.meet("the copying of rank 0's weights")
+            self._order.world.broadcast(values)
+        return values
+
+    def _checksum(self) -> int:
+        weights = [
+            (name, o.like.shape, o.like.stride(), o.like.dtype, bool(o.ranges))
+            for name, o in self._origins.items()
+        ]
+        buffers = [(name, b.shape, b.dtype) for name, b in self._module.named_buffers()]
+        return zlib.crc32(repr((weights, buffers, self._options.blocks)).encode())
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _run(
+    order: Order,
+    runtime: ShardedRuntime,
+    model: Callable[[], nn.Module | None],
+    call: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if torch.is_grad_enabled() and not order.is_running and (module := model()) is not None:
+        replicas_of(order).enrol(module.parameters())
+
+    def checked() -> Any:
+        result = call(*args, **kwargs)
+        runtime.refuse_writes_in_blocks()
+        return result
+
+    return order.run(checked)
+
+
+def _state_dict(order: Order, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Where the values could not be gathered later, they are gathered now, into scratch files."""
+    state = stock(*args, **kwargs)
+    weights = {key: weight for key, value in state.items() if (weight := weight_behind(value))}
+    if weights and not order.is_serving:
+        with order.reading("state_dict"):
+            copies = {weight: weight.lasting() for weight in dict.fromkeys(weights.values())}
+        state.update({key: state[key].part_of(copies[weight]) for key, weight in weights.items()})
+    return state
+
+
+def _load_state_dict(order: Order, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with order.reading("load_state_dict"):
+        return stock(*args, **kwargs)
+
+
+def _save_pretrained(order: Order, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with order.reading("save_pretrained"):
+        return stock(*args, **kwargs) if order.world.rank == 0 else None

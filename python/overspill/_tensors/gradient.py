@@ -1,0 +1,150 @@
+"""A parameter's gradient, as the engine holds it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._native import Access
+from .._torch import interop, private
+from .place import Tile
+from .stored import Copy, Holder
+from .tiled import RowwiseTensor
+from .weight import Weight
+
+aten = torch.ops.aten
+
+
+class Gradient(Holder):
+    """One gradient, from the backward pass that made it until nothing refers to it."""
+
+    _is_current = False
+
+    def __init__(self, weight: Weight) -> None:
+        super().__init__(f"the gradient of {weight.name}", weight.like, weight.device)
+        self._place = weight.place
+
+    def __del__(self) -> None:
+        if self._is_current:
+            self._clear()
+
+    def move_in(self) -> None:
+        """Takes the engine's place, which Ctrl-C may have kept the last gradient from clearing."""
+        self._clear()
+        self._is_current = True
+
+    def move_out(self) -> None:
+        """Gives its tensors a copy, and leaves the engine's place to the next gradient."""
+        if self._is_current:
+            copy = Copy(self.name, self.lease(Access.READ).clone())
+            for tensor in list(self.tensors.values()):
+                tensor.point_to(copy)
+            self._clear()
+            self._is_current = False
+
+    def add(self, values: torch.Tensor) -> None:
+        place = self._place
+        place.note_change()
+        if place.is_tiled and not isinstance(values, RowwiseTensor):
+            values = values.to_dense()
+        for tile in place.tiles:
+            part = (
+                values.compute(tile.rows) if isinstance(values, RowwiseTensor) else tile.of(values)
+            )
+            part = interop.conform(part, tile.of(self.like), self.device)
+            place.engine.accumulate_gradient(tile.index_in_engine, part.data_ptr(), place.stream)
+
+    def lease(self, access: Access) -> torch.Tensor:
+        if access != Access.READ:
+            self._place.note_change()
+        access = Access.READ if self._place.is_tiled else access
+        return self._place.assemble(lambda tile: self._lease_tile(tile, access))
+
+    def commit(self, whole: torch.Tensor) -> None:
+        if self._place.is_tiled:
+            self._clear()
+            self.add(whole)
+
+    def lasting(self) -> torch.Tensor:
+        return self.lease(Access.READ).to(interop.CPU, copy=True)
+
+    def addressable(self) -> torch.Tensor:
+        return self._place.keep_addressed("gradient", lambda: self.lease(Access.READ).clone())
+
+    def norm(self) -> float:
+        place = self._place
+        return math.hypot(*(place.engine.gradient_norm(i, place.stream) for i in place.indices))
+
+    def shortcut(
+        self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Accumulating, clipping, unscaling and zeroing move no more data than they must."""
+        if operator in NORMS and tuple(args[1:]) in ((), (2,)):
+            norm, dtype = self.norm(), kwargs.get("dtype") or self.like.dtype
+            # The engine's fp32 squares may overflow where the norm itself does not.
+            if norm <= torch.finfo(dtype).max:
+                result = torch.full((), norm, dtype=dtype, device=self.device)
+                return result if isinstance(args[0], torch.Tensor) else [result]
+            return NotImplemented
+        if operator in _ZEROINGS:
+            self._clear()
+        elif operator is aten.add_.Tensor and not kwargs and self._has_its_shape(args[1]):
+            self.add(args[1])
+        elif operator in SCALINGS and math.isfinite(factor := _number(args[1])):
+            self._scale(factor)
+        elif operator is private.UNSCALE_GRADIENTS and math.isfinite(self.norm()):
+            self._scale(float(args[2]))
+        else:
+            return NotImplemented
+        return args[0] if isinstance(args[0], torch.Tensor) else None
+
+    @classmethod
+    def shortcut_all(
+        cls, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Clipping holds up the update, so it gets by with one transfer each way."""
+        gradients: list[Gradient] = [tensor.holder for tensor in args[0]]
+        if operator in SCALINGS and math.isfinite(factor := _number(args[1])):
+            for gradient in gradients:
+                gradient._scale(factor)
+            return None
+        kinds = {(kwargs.get("dtype") or each.like.dtype, each.device) for each in gradients}
+        if operator in NORMS and tuple(args[1:]) in ((), (2,)) and len(kinds) == 1:
+            (dtype, device), norms = kinds.pop(), [gradient.norm() for gradient in gradients]
+            if sum(norms) <= torch.finfo(dtype).max:
+                return list(torch.tensor(norms, dtype=dtype, device=device).unbind())
+        return NotImplemented
+
+    def _lease_tile(self, tile: Tile, access: Access) -> torch.Tensor:
+        place, index = self._place, tile.index_in_engine
+        memory, scale = place.engine.fetch_gradient(index, access, place.stream)
+        values = interop.as_tensor(memory, place.layouts[index])
+        return values if scale == 1 else values * scale
+
+    def _clear(self) -> None:
+        self._place.note_change()
+        for index in self._place.indices:
+            self._place.engine.clear_gradient(index)
+
+    def _scale(self, factor: float) -> None:
+        self._place.note_change()
+        for index in self._place.indices:
+            self._place.engine.scale_gradient(index, factor)
+
+    def _has_its_shape(self, other: Any) -> bool:
+        like = self.like
+        return isinstance(other, torch.Tensor) and (other.shape, other.dtype) == (
+            like.shape,
+            like.dtype,
+        )
+
+
+NORMS = (aten.linalg_vector_norm.default, private.FOREACH_NORM)
+_ZEROINGS = (aten.zero_.default, private.FOREACH_ZERO)
+SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, *private.FOREACH_SCALINGS)
+
+
+def _number(value: Any) -> float:
+    """The value of a scalar, or NaN for anything else."""
+    return math.nan if isinstance(value, torch.Tensor) and value.dim() > 0 else float(value)

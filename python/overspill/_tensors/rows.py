@@ -1,0 +1,37 @@
+"""Looking tokens up in an embedding table that stays where it is."""
+
+import torch
+
+from .weight import Weight
+
+
+def reads_rows(table: Weight) -> bool:
+    place = table.place
+    return (
+        not torch.is_grad_enabled()
+        and table.like.is_contiguous()
+        and any(map(place.engine.reads_rows, place.indices))
+    )
+
+
+def look_up(table: Weight, ids: torch.Tensor) -> torch.Tensor:
+    """Reads each row that `ids` names once."""
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(f"the indices into {table.name} are {ids.dtype}, and must be integers")
+    words, width = table.like.shape
+    wanted, positions = ids.cpu().long().unique(return_inverse=True)
+    if len(wanted) and not 0 <= wanted[0] <= wanted[-1] < words:
+        raise IndexError(f"index out of range in {table.name}")
+    rows = torch.empty((len(wanted), width), dtype=table.like.dtype, device="cpu")
+    numbers = wanted.numpy()
+    for tile in table.place.tiles:
+        span = tile.rows or slice(0, words)
+        first, last = numbers.searchsorted([span.start, span.stop])
+        if first < last:
+            table.place.engine.read_rows(
+                tile.index_in_engine,
+                width,
+                numbers[first:last] - span.start,
+                rows[first].data_ptr(),
+            )
+    return rows.to(table.device)[positions.to(table.device).flatten()].view(*ids.shape, width)

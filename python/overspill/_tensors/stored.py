@@ -1,0 +1,292 @@
+"""Tensors whose values are in the engine, and are fetched for one operation at a time."""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._native import Access, BudgetError, Error
+from .._torch import interop, private
+from .._torch.enclosure import is_computing
+from .._torch.tracebacks import dropping_locals
+
+_FUSED_OPTIMIZERS = ("_fused_adam", "_fused_adagrad", "_fused_sgd")
+# These treat each position in their lists independently.
+_LIST_OPERATORS = ("_foreach_", "_amp_foreach_", *_FUSED_OPTIMIZERS)
+
+
+class Holder(ABC):
+    """The values behind a stored tensor and its views."""
+
+    def __init__(self, name: str, like: torch.Tensor, device: torch.device) -> None:
+        self.name = name
+        self.like = like  # On the meta device, with the whole's geometry and dtype.
+        self.device = device
+        self.tensors: weakref.WeakValueDictionary[int, StoredTensor] = weakref.WeakValueDictionary()
+
+    @abstractmethod
+    def lease(self, access: Access) -> torch.Tensor:
+        """The whole, resident for as long as the result lives."""
+
+    def commit(self, whole: torch.Tensor) -> None:  # noqa: B027
+        """Takes back what was leased for writing, where that was a copy."""
+
+    def reduce(self, values: torch.Tensor, protocol: Any) -> Any:
+        """How lasting `values` are pickled."""
+        return values.__reduce_ex__(protocol)
+
+    @abstractmethod
+    def lasting(self) -> torch.Tensor:
+        """The whole on the host, in a form that can be kept without using up a budget."""
+
+    def addressable(self) -> torch.Tensor:
+        """As `lasting`, and kept alive for a caller who holds nothing but its address."""
+        return self.lease(Access.READ)
+
+    def for_a_kernel(self) -> torch.Tensor:
+        """As `addressable`, for a kernel of the model's that is about to read it on the device."""
+        return self.addressable()
+
+    def shortcut(
+        self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """The result of an operation on the whole that needs no fetch, or NotImplemented."""
+        return NotImplemented
+
+    @classmethod
+    def shortcut_all(
+        cls, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """As `shortcut`, for an operator on a list of wholes whose holders are of this class."""
+        return NotImplemented
+
+
+class Copy(Holder):
+    """Values that have left the engine, for the stored tensors that still refer to them."""
+
+    def __init__(self, name: str, values: torch.Tensor) -> None:
+        super().__init__(name, torch.empty_like(values, device="meta"), values.device)
+        self._values = values
+
+    def lease(self, access: Access) -> torch.Tensor:
+        return self._values
+
+    def lasting(self) -> torch.Tensor:
+        return self._values.cpu()
+
+
+def no_memory_message(name: str) -> str:
+    return f"{name} is offloaded, and this call reaches for its memory directly. Pass it .clone()."
+
+
+class StoredTensor(torch.Tensor):
+    """Stands for `p.data`, `p.grad` or a view of one. It holds no memory, so any number can exist.
+
+    Views are stored tensors again. Any other operation leases its operands, for writing if its
+    schema says so, and returns plain tensors.
+    """
+
+    holder: Holder
+    is_whole: bool
+    # Whether an operation other than `detach` made it from a parameter. Saving uses no such tensor.
+    is_operand = False
+
+    __torch_function__ = private.no_torch_function
+
+    @staticmethod
+    def __new__(
+        cls: type[StoredTensor], holder: Holder, view: torch.Tensor | None = None
+    ) -> StoredTensor:
+        whole = holder.like
+        view = whole if view is None else view
+        tensor = private.make_wrapper(cls, view, holder.device)
+        tensor.point_to(holder)
+        tensor.is_whole = (view.shape, view.stride(), view.dtype) == (
+            whole.shape,
+            whole.stride(),
+            whole.dtype,
+        )
+        private.forbid_memory_access(tensor, no_memory_message(holder.name))
+        return tensor
+
+    def __init__(self, holder: Holder, view: torch.Tensor | None = None) -> None:
+        pass
+
+    def point_to(self, holder: Holder) -> None:
+        if "holder" in vars(self):
+            self.holder.tensors.pop(id(self), None)
+        self.holder = holder
+        holder.tensors[id(self)] = self
+
+    @property
+    def data(self) -> torch.Tensor:
+        return StoredTensor(self.holder, self.part_of(self.holder.like))
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        """As for any tensor, this one alone then stands for `values`."""
+        if not self.is_whole or (values.shape, values.dtype, values.device) != (
+            self.shape,
+            self.dtype,
+            self.device,
+        ):
+            raise Error(
+                f"{self.holder.name} is offloaded, so its data can only be replaced whole, by "
+                "values of the same shape, dtype and device"
+            )
+        if (
+            isinstance(values, StoredTensor)
+            and values.is_whole
+            and values.stride() == self.stride()
+        ):
+            self.point_to(values.holder)
+        else:
+            values = interop.conform(values.detach(), self.holder.like, self.device)
+            self.point_to(
+                Copy(self.holder.name, values.clone() if values.storage_offset() else values)
+            )
+
+    def part_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """This tensor's view of `whole`."""
+        if self.is_whole:
+            return whole
+        empty = torch.empty(0, dtype=self.dtype, device=whole.device)
+        return empty.set_(whole.untyped_storage(), self.storage_offset(), self.shape, self.stride())
+
+    def fetch(self) -> torch.Tensor:
+        return self.part_of(self.holder.lease(Access.READ))
+
+    @classmethod
+    @dropping_locals
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        operator: private.Operator,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        first = args[0] if args else None
+        if isinstance(first, StoredTensor):
+            if operator.is_view:
+                return _view(operator, args, kwargs)
+            if torch.Tag.inplace_view in operator.tags:
+                raise Error(f"{first.holder.name} is offloaded, so it cannot be reshaped in place")
+        if private.operator_name(operator).startswith(_LIST_OPERATORS) and len(args[0]) > 1:
+            return _run_on_lists(operator, args, kwargs)
+        subject = first[0] if isinstance(first, list | tuple) and len(first) == 1 else first
+        if isinstance(subject, StoredTensor) and subject.is_whole:
+            result = subject.holder.shortcut(operator, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        return _run_leased(operator, args, kwargs)
+
+    # The methods below reach for memory without going through an operator.
+
+    def data_ptr(self) -> int:
+        """A kernel gets memory where the model computes, and code that saves gets the host's."""
+        computes = self.is_operand or is_computing()
+        whole = self.holder.for_a_kernel() if computes else self.holder.addressable()
+        return self.part_of(whole).data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.holder.addressable().untyped_storage()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A read-only copy, since the engine could not see a write to it."""
+        array = self.clone().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.fetch().tolist()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        raise Error(no_memory_message(self.holder.name))
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return repr(self.fetch().detach().requires_grad_(self.requires_grad))
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.fetch(), format_spec)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.holder.reduce(self.part_of(self.holder.lasting()), protocol)
+
+
+private.allow_foreach(StoredTensor)
+
+
+def _view(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    # In inference mode, operators that only sometimes make a view, such as `to`, arrive whole.
+    result = operator.decompose(*args, **kwargs)
+    if result is not NotImplemented:
+        return result
+    base: StoredTensor = args[0]
+    with private.inference_mode(base.is_inference()):
+        views = operator(base.part_of(base.holder.like), *args[1:], **kwargs)
+        results = private.tree_map_only(torch.Tensor, lambda v: StoredTensor(base.holder, v), views)
+    for view in private.tree_leaves(results) if base.is_operand else ():
+        view.is_operand = True
+    return results
+
+
+def _run_on_lists(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Takes each position in turn, since all may not fit at once."""
+    kinds = {
+        type(t.holder) if isinstance(t, StoredTensor) and t.is_whole else None for t in args[0]
+    }
+    if len(kinds) == 1 and (kind := kinds.pop()) is not None:
+        result = kind.shortcut_all(operator, args, kwargs)
+        if result is not NotImplemented:
+            return result
+
+    def at(position: int) -> list[Any]:
+        return [[arg[position]] if isinstance(arg, list | tuple) and arg else arg for arg in args]
+
+    results = [operator(*at(position), **kwargs) for position in range(len(args[0]))]
+    return None if results[0] is None else [result[0] for result in results]
+
+
+def _run_leased(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    # Fused optimizers are declared to write their gradients, and do so only to unscale them.
+    keeps_gradients = (
+        private.operator_name(operator).startswith(_FUSED_OPTIMIZERS)
+        and kwargs.get("grad_scale") is None
+    )
+    written = [
+        t
+        for t in private.written_arguments(operator, args, kwargs)
+        if isinstance(t, StoredTensor) and not (keeps_gradients and any(t is g for g in args[1]))
+    ]
+    read = [
+        t
+        for t in private.tree_leaves((args, kwargs))
+        if isinstance(t, StoredTensor) and not any(t is other for other in written)
+    ]
+
+    def fetch_all(copy_reads: bool) -> tuple[dict[int, torch.Tensor], dict[Holder, torch.Tensor]]:
+        plain = {id(t): t.fetch().clone() if copy_reads else t.fetch() for t in read}
+        wholes = {t.holder: t.holder.lease(Access.WRITE) for t in written}
+        return plain | {id(t): t.part_of(wholes[t.holder]) for t in written}, wholes
+
+    try:
+        attempt = fetch_all(copy_reads=False)
+    except BudgetError:
+        attempt = None
+    # Operands that do not fit together are copied out one by one. This is outside the handler,
+    # whose traceback still holds the first attempt's leases.
+    fetched, wholes = attempt or fetch_all(copy_reads=True)
+    args, kwargs = private.tree_map_only(StoredTensor, lambda t: fetched[id(t)], (args, kwargs))
+    result = operator(*args, **kwargs)
+    for holder, whole in wholes.items():
+        holder.commit(whole)
+    originals = {id(fetched[id(t)]): t for t in written}
+    return private.tree_map_only(torch.Tensor, lambda t: originals.get(id(t), t), result)

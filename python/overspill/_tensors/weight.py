@@ -1,0 +1,120 @@
+"""A parameter's values, as the engine holds them."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .._native import Access, Field
+from .._torch import interop, private
+from .place import Place, Tile
+from .stored import Holder, StoredTensor
+
+
+class Cast:
+    """A weight in another dtype that a backward pass needs. It can be made again until a change."""
+
+    def __init__(self, values: torch.Tensor, is_current: Callable[[], bool]) -> None:
+        self.values: torch.Tensor | None = values
+        self.dtype = values.dtype
+        self.is_current = is_current
+
+
+class Weight(Holder):
+    def __init__(self, name: str, place: Place) -> None:
+        super().__init__(name, place.like, place.device)
+        self.place = place
+        self._before_edit: torch.Tensor | None = None
+        self.layout = place.layouts[place.first]
+        self.casts: weakref.WeakSet[Cast] = weakref.WeakSet()
+
+    def drop_casts(self) -> None:
+        """Its block has ended, and did not change it."""
+        for cast in self.casts or ():
+            cast.values = None
+
+    def make_casts(self, fetch: Callable[[], torch.Tensor]) -> None:
+        """Again, because it may change, and a backward pass must get what its forward pass used."""
+        for cast in self.casts or ():
+            if cast.values is None and cast.is_current():
+                cast.values = fetch().to(cast.dtype)
+
+    def keep_casts(self) -> None:
+        """It is changing, so they can never be dropped again."""
+        if self.casts:
+            self.make_casts(lambda: self.lease(Access.READ))
+            self.casts.clear()
+
+    def lease_tile(self, tile: Tile, access: Access = Access.READ) -> torch.Tensor:
+        place, index = self.place, tile.index_in_engine
+        memory = place.engine.fetch_weight(index, access, place.stream, private.in_backward())
+        if not memory:  # It is read in parts, and there is no room for the whole.
+            return tile.of(place.snapshot(Field.WEIGHT)).to(self.device)
+        return interop.as_tensor(memory, place.layouts[index])
+
+    def lease(self, access: Access) -> torch.Tensor:
+        place = self.place
+        if access != Access.READ:
+            self.keep_casts()
+            place.note_change()
+        compares = access == Access.WRITE and place.has_master_extra
+        access = Access.READ if place.is_tiled else Access.MAY_WRITE if compares else access
+        values = place.assemble(lambda tile: self.lease_tile(tile, access))
+        if compares:
+            self._before_edit = values.clone()
+        return values
+
+    def commit(self, whole: torch.Tensor) -> None:
+        """An edit restarts the fp32 masters of only the elements that it changed.
+
+        Otherwise a mask applied after every step would erase all updates too small for 16 bits.
+        """
+        before, self._before_edit = self._before_edit, None
+        extra = None if before is None else self.place.snapshot(Field.MASTER_EXTRA)
+        if self.place.is_tiled:
+            self.place.write(Field.WEIGHT, whole)
+        if before is not None and extra is not None:
+            self.place.write(Field.MASTER_EXTRA, extra.masked_fill_(whole.ne(before).cpu(), 0))
+
+    def addressable(self) -> torch.Tensor:
+        return self.place.keep_addressed("weight", self.lasting)
+
+    def for_a_kernel(self) -> torch.Tensor:
+        def fetch() -> torch.Tensor:
+            values = self.lease(Access.READ)
+            # A lease that is kept would take the room of the weights that come next.
+            return values if self.place.engine.is_resident(self.place.first) else values.clone()
+
+        return self.place.keep_for_a_kernel(fetch)
+
+    def is_at_hand(self) -> bool:
+        """Whether the host can use it where it lives."""
+        place = self.place
+        return (
+            place.device == interop.CPU
+            and not place.is_tiled
+            and place.engine.is_resident(place.first)
+        )
+
+    def lasting(self, folder: str = "") -> torch.Tensor:
+        if self.is_at_hand():
+            return self.lease(Access.READ)
+        return self.place.snapshot(Field.WEIGHT, folder)
+
+    def shortcut(
+        self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Loading new values need not fetch the old ones."""
+        copies = operator is torch.ops.aten.copy_.default and type(args[1]) is torch.Tensor
+        if copies and not self.place.has_master_extra:
+            self.keep_casts()
+            self.place.write(Field.WEIGHT, args[1].expand(self.like.shape))
+            return args[0]
+        return NotImplemented
+
+
+def weight_behind(value: Any) -> Weight | None:
+    """The weight that `value` stands for, in whole or in part, if it does."""
+    holder = value.holder if isinstance(value, StoredTensor) else None
+    return holder if isinstance(holder, Weight) else None

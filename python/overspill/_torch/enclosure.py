@@ -1,0 +1,97 @@
+"""What must surround a module's forward method, whatever is later put in its place."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from . import private
+from .override import arounds_of, override
+
+Around = Callable[..., Any]  # Called with the method, and then the method's arguments.
+
+
+class _Running(threading.local):
+    enclosures: tuple["_Enclosure", ...] = ()
+
+
+_running = _Running()
+_enclosures: weakref.WeakKeyDictionary[nn.Module, weakref.ref["_Enclosure"]]
+_enclosures = weakref.WeakKeyDictionary()
+
+
+def enclose(module: nn.Module, around: Around) -> None:
+    """Calls `around` in place of the module's forward method. A later one goes outside it.
+
+    Kernel libraries replace and remove `forward` at any time, and that cannot be seen. So calling
+    the module checks whether its forward method is still enclosed, and if not encloses the call.
+    """
+    if (enclosure := _enclosure_of(module)) is None:
+        enclosure = _Enclosure(module)
+        _enclosures[module] = weakref.ref(enclosure)
+        override(module, "forward", enclosure)
+        override(module, private.MODULE_CALL, enclosure.if_displaced)
+    enclosure.arounds.append(around)
+
+
+def enclose_model(model: nn.Module, around: Around) -> None:
+    """As `enclose`, and also under wrappers such as PEFT's, which call `forward` directly."""
+    enclose(model, around)
+    _models.add(model)
+    _watch_wrappers()
+
+
+def is_computing() -> bool:
+    """Whether this thread is in an offloaded model's forward pass, or in a backward function."""
+    return bool(_running.enclosures) or private.running_backward_function() is not None
+
+
+class _Enclosure:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
+        self.arounds: list[Around] = []
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def __call__(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer = _running.enclosures
+        if self in outer:  # A replacement has gone on to call the method that it replaced.
+            return call(*args, **kwargs)
+        for around in self.arounds:
+            call = functools.partial(around, call)
+        try:
+            _running.enclosures = (*outer, self)
+            return call(*args, **kwargs)
+        finally:
+            _running.enclosures = outer
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def if_displaced(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self(call, *args, **kwargs) if self._is_displaced() else call(*args, **kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _is_displaced(self) -> bool:
+        module = self._module()
+        return module is not None and self not in arounds_of(module, "forward")
+
+
+def _enclosure_of(module: nn.Module) -> _Enclosure | None:
+    reference = _enclosures.get(module)
+    return reference() if reference else None
+
+
+_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+@functools.cache
+def _watch_wrappers() -> None:
+    register_module_module_registration_hook(_enclose_wrapper)
+
+
+def _enclose_wrapper(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+    if child is not None and child in _models and (enclosure := _enclosure_of(child)) is not None:
+        override(parent, private.MODULE_CALL, enclosure.if_displaced)

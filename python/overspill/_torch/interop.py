@@ -1,0 +1,120 @@
+"""Conversions between PyTorch's terms and the engine's."""
+
+import os
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+
+from .. import _native
+from .._native import BudgetError, DType, Error
+from .devices import CPU as CPU
+from .devices import DeviceLike as DeviceLike
+from .devices import resolve_device as resolve_device
+
+Size = int | float | str
+Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+Choice = bool | Literal["auto"]
+
+DTYPES = {
+    torch.float32: DType.FLOAT32,
+    torch.bfloat16: DType.BFLOAT16,
+    torch.float16: DType.FLOAT16,
+}
+
+
+def dtype_name(dtype: torch.dtype | None) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def resolve_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    """None stands for the checkpoint's."""
+    if dtype is None or dtype == "auto":
+        return None
+    name = str(dtype).lower().removeprefix("torch.")
+    for known in DTYPES:
+        full = dtype_name(known)
+        if name in (full, full.replace("bfloat", "bf").replace("float", "fp")):
+            return known
+    raise Error(f"dtype is '{dtype}'. Use float32, bfloat16 or float16.")
+
+
+def _limit(name: str, size: Size | None) -> int | None:
+    if size is None or (isinstance(size, str) and size.strip().lower() == "auto"):
+        return None
+    try:
+        return _native.parse_bytes(str(size))
+    except BudgetError as error:
+        raise BudgetError(f"{name}: {error}") from None
+
+
+def _offloading(choice: Choice) -> _native.Offloading:
+    if choice == "auto":
+        return _native.Offloading.WHEN_SHORT
+    if not isinstance(choice, bool):
+        raise Error(f'offload_activations is {choice!r}. Use True, False or "auto".')
+    return _native.Offloading.ALWAYS if choice else _native.Offloading.NEVER
+
+
+def engine_options(
+    device: torch.device,
+    gpu: Size | None,
+    ram: Size | None,
+    disk: Folders,
+    offload_activations: Choice = "auto",
+) -> _native.EngineOptions:
+    if disk is None or disk == "auto":
+        disk = []
+    folders = [disk] if isinstance(disk, str | os.PathLike) else disk
+    options = _native.EngineOptions()
+    options.budgets = _native.Budgets(
+        _limit("gpu", gpu),
+        _limit("ram", ram),
+        [os.path.abspath(os.path.expanduser(folder)) for folder in folders],
+    )
+    options.activations = _offloading(offload_activations)
+    if device.type == "cuda":
+        options.gpu = device.index
+        torch.cuda.empty_cache()
+        total = torch.cuda.get_device_properties(device).total_memory
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        options.gpu_allowance_bytes = max(0, allowed - torch.cuda.memory_reserved(device))
+    return options
+
+
+def tier_of(tensor: torch.Tensor) -> _native.Tier:
+    return _native.Tier.GPU if tensor.is_cuda else _native.Tier.RAM
+
+
+def address_of(tensor: torch.Tensor) -> _native.Address:
+    return _native.Address(tensor.data_ptr(), tier_of(tensor))
+
+
+def layout_of(like: torch.Tensor, device: torch.device) -> _native.Layout:
+    gpu = device.index if device.type == "cuda" else None
+    return _native.Layout(DTYPES[like.dtype], like.shape, like.stride(), gpu)
+
+
+def as_tensor(memory: _native.Memory, layout: _native.Layout) -> torch.Tensor:
+    """A tensor that keeps `memory` alive for as long as it or any view of it lives."""
+    return torch.from_dlpack(memory.dlpack(layout))
+
+
+def as_host_tensor(memory: _native.Memory, like: torch.Tensor) -> torch.Tensor:
+    """As `as_tensor`, for a snapshot, which may also hold 16-bit integers."""
+    carrier = like.view(torch.bfloat16) if like.dtype == torch.int16 else like
+    return as_tensor(memory, layout_of(carrier, CPU)).view(like.dtype)
+
+
+def conform(values: torch.Tensor, like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`values` as a plain tensor on `device`, with the dtype and memory order of `like`."""
+    if (
+        type(values) is torch.Tensor
+        and values.layout == torch.strided
+        and (values.shape, values.stride()) == (like.shape, like.stride())
+        and (values.dtype, values.device) == (like.dtype, device)
+        and not values.is_neg()
+    ):
+        return values
+    copy = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+    return copy.copy_(values.detach().to_dense())

@@ -1,0 +1,106 @@
+"""Wrapping a method of one object, whose class stays as it is."""
+
+import inspect
+import operator
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .._native import Error
+
+
+class Override:
+    """Calls `around(original, *args, **kwargs)` in place of a method.
+
+    It makes no reference cycle, so the object is freed as promptly as before. Copies and pickles
+    of the object get the method that it replaced.
+    """
+
+    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        self._name = name
+        # The compiler takes whatever is called `_call_impl` for the stock function.
+        self.__name__ = name.lstrip("_")
+        self.__doc__ = getattr(owner, name).__doc__
+        self._owner = weakref.ref(owner)
+        self.earlier = vars(owner).get(name)
+        self.around = around
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.around(self._original(), *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._original())
+
+    @property
+    def __self__(self) -> object:
+        return self._owner()
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """As a bound method has. accelerate wraps this, and later binds it to the object again."""
+
+        def function(instance: object, /, *args: Any, **kwargs: Any) -> Any:
+            if instance is self._owner():
+                return self(*args, **kwargs)
+            # A copy of the object has been bound in its place.
+            stock = getattr(type(instance), self._name)
+            return getattr(_beneath_overrides(self), "__func__", stock)(instance, *args, **kwargs)
+
+        owner = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        parameters = [owner, *self.__signature__.parameters.values()]
+        vars(function)["__signature__"] = self.__signature__.replace(parameters=parameters)
+        return function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        replaced = _beneath_overrides(self)
+        if replaced is None:
+            return getattr, (self._owner(), self._name)
+        return operator.getitem, ([replaced], 0)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _original(self) -> Any:
+        if (owner := self._owner()) is None:
+            raise Error(
+                f"the model is gone. Keep a reference to it, and not only to its {self._name}."
+            )
+        return self.earlier or getattr(type(owner), self._name).__get__(owner)
+
+
+def override(owner: object, name: str, around: Callable[..., Any]) -> None:
+    vars(owner)[name] = Override(owner, name, around)
+    if isinstance(owner, torch.nn.Module) and "__getstate__" not in vars(owner):
+        override(owner, "__getstate__", _state_without_overrides)
+
+
+def _state_without_overrides(stock: Callable[[], Any]) -> Any:
+    """A shallow copy that kept them would run the original in its place."""
+    state = stock()
+    if not isinstance(state, dict):
+        return state
+    ours = {k for k, v in state.items() if isinstance(v, Override) and v._name == k}
+    beneath = {name: each for name in ours if (each := _beneath_overrides(state[name]))}
+    return {name: value for name, value in state.items() if name not in ours} | beneath
+
+
+def arounds_of(owner: object, name: str) -> Iterator[Callable[..., Any]]:
+    """Those that a call of the method is known to pass through, outermost first."""
+    method = vars(owner).get(name)
+    while isinstance(method, Override):
+        yield method.around
+        method = method.earlier
+
+
+def ends_in_its_class(method: Any, owner: object, name: str) -> bool:
+    """Whether `method` is the class's own, apart from our overrides. If not, it must be called."""
+    method = _beneath_overrides(method)
+    return method is None or getattr(method, "__func__", None) is getattr(type(owner), name)
+
+
+def _beneath_overrides(method: Any) -> Any:
+    while isinstance(method, Override):
+        method = method.earlier
+    return method

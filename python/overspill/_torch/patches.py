@@ -1,0 +1,64 @@
+"""Telling PyTorch's own functions from what users and libraries have put in their place."""
+
+import sys
+from collections.abc import Callable
+from functools import partialmethod
+from types import CellType, FrameType, FunctionType
+from typing import Any
+
+import torch
+
+from . import private
+
+
+def is_defined_in(module: object, function: object) -> bool:
+    """False for a patch: `functools.wraps` copies a function's names, but not its globals."""
+    return getattr(function, "__globals__", None) is vars(module)
+
+
+def is_stock(owner: object, name: str) -> bool:
+    """Whether this name in PyTorch has what PyTorch gave it, if it has anything."""
+    function = getattr(owner, name, None)
+    return function is None or (_is_pytorchs(function) and function.__name__ == name)
+
+
+def unpatched(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function that a `__torch_function__` is standing in for. Call it directly from one.
+
+    PyTorch passes whatever now has that function's name. A patch that wraps it is already running
+    by then, and would act twice if it were called.
+    """
+    if _is_pytorchs(function):
+        return function
+    frame = private.frame_that_dispatched(sys._getframe(2))
+    if frame is None:
+        # A `partialmethod` gives a new function each time, which refers to it.
+        attributes = getattr(function, "__dict__", {}).values()
+        patch = next((each for each in attributes if isinstance(each, partialmethod)), function)
+        names = (name for name, value in vars(torch.Tensor).items() if value is patch)
+        return next(filter(None, map(private.native_method, names)), function)
+    return _function_of(frame) if _package_of(frame.f_globals) == "torch" else function
+
+
+def _is_pytorchs(function: Callable[..., Any]) -> bool:
+    if hasattr(function, "__globals__"):
+        # One of PyTorch's decorators may be around a patch.
+        inner = getattr(function, "__wrapped__", None)
+        return _package_of(function.__globals__) == "torch" and (not inner or _is_pytorchs(inner))
+    return type(function).__module__.partition(".")[0] in ("torch", "builtins")
+
+
+def _package_of(names: dict[str, Any]) -> str:
+    return str(names.get("__name__")).partition(".")[0]
+
+
+def _function_of(frame: FrameType) -> Callable[..., Any]:
+    """The frame's arguments are its defaults, since PyTorch does not pass them all on."""
+    code, values = frame.f_code, frame.f_locals
+    positional = code.co_varnames[: code.co_argcount]
+    keywords = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
+    closure = tuple(CellType(values.get(name)) for name in code.co_freevars)
+    defaults = tuple(map(values.get, positional))
+    function = FunctionType(code, frame.f_globals, None, defaults, closure)
+    function.__kwdefaults__ = {name: values.get(name) for name in keywords}
+    return function
