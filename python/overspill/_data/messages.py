@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from .._models.chat.message_form import REASONING_FIELDS
+from .._models.chat.message_form import INLINE_THOUGHT, REASONING_FIELDS
 from . import marks
 from .examples import Message
 from .json_records import parse_cell
@@ -25,7 +25,6 @@ _ROLES = {
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _THOUGHT_PARTS = ("thinking", "reasoning")
 _MEDIA_PARTS = ("image", "image_url", "audio", "input_audio", "video", "file")
-_THOUGHT_FIRST = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 _TAGGED_RESULT = re.compile(r"\s*<tool_response>(.*?)</tool_response>\s*", re.DOTALL)
 _READ_HERE = {"role", "from", "content", "value", "tool_calls", "function_call", "refusal"}
 
@@ -86,7 +85,7 @@ def _message(given: Values, role: str) -> Message:
     if len(names) > 1:
         raise given.error(f'it has calls in both "{names[0]}" and "{names[1]}". Remove one.')
     called = given.get(names[0]) if names else []
-    if isinstance(called, str) and (thought := _THOUGHT_FIRST.match(called)):  # LLaMA-Factory's.
+    if isinstance(called, str) and (thought := INLINE_THOUGHT.match(called)):  # LLaMA-Factory's.
         message["reasoning_content"], called = thought[1].strip(), thought[2]
     if calls := read_calls(called, given):
         message["tool_calls"] = calls

@@ -26,6 +26,14 @@ from .settings import ModelSettings
 from .tokenizer import has_tokenizer, load_tokenizer
 
 
+def quiet_transformers() -> None:
+    """Turns off its notes and its own bars, but not the hub's, which show downloads."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.set_tqdm_hook(
+        lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})
+    )
+
+
 class LanguageModel:
     """If the settings name an adapter, this is its base, with the adapter's tokenizer."""
 
@@ -36,11 +44,7 @@ class LanguageModel:
         may_have_encoder: bool = False,
     ) -> None:
         self._now = now
-        transformers.logging.set_verbosity_error()
-        # Its own bars, and not the hub's, which show downloads.
-        transformers.logging.set_tqdm_hook(
-            lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})
-        )
+        quiet_transformers()
         self._settings = settings
         self.adapter = adapter = adapters.find_adapter(settings.model)
         self.name = os.path.expanduser(adapter.base if adapter else settings.model)

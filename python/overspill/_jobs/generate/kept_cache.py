@@ -17,7 +17,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..._models.chat.prefix import shared_length
-from .rope import frequencies_at
+from ..._models.rope import frequencies_at
 
 # By `model_type`. The tests compare each with a pass over the whole prompt.
 ARCHITECTURES = frozenset(

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from ..._base.console import say, saying_warnings
 from ..._models.chat.replies import ReplyFormat
+from ..._models.rope import stretched_context
 from ..._native import BudgetError, Error, parse_bytes
 from ..._torch import interop
 from ..language_model import LanguageModel
 from ..settings import ModelSettings, is_auto
 from .drafts import draft_arguments, obstacle_to_guessing
-from .rope import stretched_context
 from .settings import GenerateSettings
 
 _DRAFT_SHARE = 0.25  # Of each budget that is given.

@@ -6,15 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import transformers
-
 from ..._base.console import counting, say
 from ..._data.paths import find_files
 from ..._files.pack import Pack, PackedLayer, is_pack
 from ..._files.pack.layout import WINDOWS
 from ..._native import Error, format_bytes
 from ..._torch import interop
-from ..language_model import naming_the_remedy_for_memory
+from ..language_model import naming_the_remedy_for_memory, quiet_transformers
 from ..lock import holding
 from .samples import count_tokens
 from .settings import PackSettings
@@ -73,11 +71,7 @@ class PackResult:
 
 
 def run_packing(settings: PackSettings) -> PackResult:
-    transformers.logging.set_verbosity_error()
-    # Turning all bars off would also hide the hub's downloads.
-    transformers.logging.set_tqdm_hook(
-        lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})
-    )
+    quiet_transformers()
     device, dtype = interop.resolve_device(settings.device), interop.resolve_dtype(settings.dtype)
     if is_pack(settings.model):
         raise Error(f"{settings.model} is a pack. Give the model that it was made from.")

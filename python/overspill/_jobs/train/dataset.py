@@ -15,7 +15,7 @@ from ..._data.paths import summary
 from ..._data.records import Tally
 from ..._data.rows import Rows, split
 from ..._data.size import SizeEstimate
-from ..._models.loss.packing import length_that_changes_positions
+from ..._models.rope import length_that_changes_positions
 from ..._native import Error, FormatError
 from .. import folder
 from ..language_model import LanguageModel

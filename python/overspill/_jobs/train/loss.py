@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 
 from ..._data.batches import Batch, in_parts, share_of, without_padding
-from ..._models.loss.packing import length_that_changes_positions
+from ..._models.rope import length_that_changes_positions
 from ..._sharding import roles
 
 

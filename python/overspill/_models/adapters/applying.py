@@ -125,11 +125,6 @@ def find_adapter(source: str) -> Adapter | None:
     return Adapter(source, Path(path), base, settings.get("revision"), virtual_tokens)
 
 
-def base_of(source: str) -> str | None:
-    adapter = find_adapter(source)
-    return adapter and adapter.base  # type: ignore[return-value]
-
-
 def load_adapter(base: Any, adapter: Adapter, vocabulary: int, trainable: bool = False) -> Any:
     """PEFT's wrapper of `base`, whose token tables are first resized to `vocabulary` if need be.
 

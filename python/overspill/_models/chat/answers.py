@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 
 from ..._native import FormatError
 from .chat_template import ChatTemplate
-from .message_form import MARKER, REASONING_FIELDS, Message, Messages, reasoning_of
+from .message_form import INLINE_THOUGHT, MARKER, REASONING_FIELDS, Message, Messages, reasoning_of
 
 _THOUGHT = r"[\w:]{0,20}(?:think|thought|reason)\w{0,20}[>\]▷]"
 _OPENS_THOUGHT = re.compile(rf"([<\[◁])({_THOUGHT})(\s*)$", re.IGNORECASE)
 _CLOSES_THOUGHT = re.compile(rf"[<\[◁]/{_THOUGHT}", re.IGNORECASE)
 _THOUGHT_TAGS = re.compile(rf"(?:[<\[◁]/?{_THOUGHT}\s*){{1,2}}$", re.IGNORECASE)
-_INLINE_THOUGHT = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 _TAG_OR_CHARACTER = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]|.", re.DOTALL)
 _BOUNDARY = MARKER.swapcase()  # The answer may hold the marker itself.
 _NEAR_END = 200  # Characters of a prompt that can belong to the opening of its answer.
@@ -46,7 +45,7 @@ class AnswerFinder:
     def find(self, history: Messages, answer: Message) -> Answer:
         prompt = self.render(history, prompt=True) if history else self._opening()
         turn = self._turn(history, prompt, answer)
-        inline = None if reasoning_of(answer) else _INLINE_THOUGHT.match(answer["content"])
+        inline = None if reasoning_of(answer) else INLINE_THOUGHT.match(answer["content"])
         if inline and _closings(turn) > _closings(answer["content"]):
             # The template looks for reasoning only in its field, and has added an empty thought.
             apart = {"reasoning_content": inline[1].strip(), "content": inline[2].lstrip()}

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ Message = dict[str, Any]
 Messages = Sequence[Message]
 MARKER = "zQ7marker7Qz"  # Stands in for a text. No template looks for it, or escapes it.
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+INLINE_THOUGHT = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)  # And what follows it.
 
 _TEXT = {"type": "string", "description": "Any."}
 _PARAMETERS = {"type": "object", "properties": {"key": _TEXT}, "required": ["key"]}

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from ..._native import FormatError
 from .chat_template import ChatTemplate
+from .message_form import REASONING_FIELDS
 
-FIELDS = "reasoning_content", "thinking", "reasoning"  # Where templates look for reasoning.
 # For templates that never write reasoning, and at most remove it.
 _COMMON_MARKS = (
     ("<think>", "</think>"),
@@ -76,7 +76,7 @@ class Marks:
 
 def find_marks(template: ChatTemplate, source: str, added_tokens: Collection[str]) -> Marks | None:
     """`source` is the template's own text. None if the model shows no sign of reasoning."""
-    for field in FIELDS:
+    for field in REASONING_FIELDS:
         if marks := _rendered_marks(template, field):
             return marks
     for pair in _COMMON_MARKS:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol
 from ..._files.model.checkpoint import first_line
 from ..._native import FormatError
 from .chat_template import ChatTemplate
-from .reasoning import FIELDS, Marks, Parts, find_marks
+from .message_form import REASONING_FIELDS
+from .reasoning import Marks, Parts, find_marks
 
 
 class Reply(NamedTuple):
@@ -159,7 +160,7 @@ class _Parsed:
             events = [{"field": "content", "text": self._held}]
         for event in events:
             self._held = ""
-            if event["field"] in FIELDS:
+            if event["field"] in REASONING_FIELDS:
                 self._reasoning += event.get("text", "")
             else:
                 self._answer += event.get("text", "")

@@ -80,7 +80,7 @@ class DeferredTensor(torch.Tensor):
         """PyTorch's own would not tell this tensor of its new values."""
         values = values.evaluate() if isinstance(values, DeferredTensor) else values.detach()
         shell = DeferredTensor(values, values.detach)
-        vars(torch.Tensor.__base__)["data"].__set__(self, shell)
+        private.set_data(self, shell)
         self._viewed, self._changed = None, values
 
     def tolist(self) -> Any:

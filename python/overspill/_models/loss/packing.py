@@ -22,16 +22,6 @@ def keeps_sequences_apart(model: Any, tokens: torch.Tensor, width: int) -> bool:
     return run_trial(model, tokens, _FIRST + _SECOND, _try)
 
 
-def length_that_changes_positions(config: Any) -> int | None:
-    """With LongRoPE, as in Phi-3, one longer row changes how its whole batch encodes positions."""
-    text = config.get_text_config()
-    rope = getattr(text, "rope_parameters", None) or {}
-    for each in (rope, *rope.values()):  # Some have one for each kind of layer.
-        if isinstance(each, dict) and each.get("rope_type") == "longrope":
-            return int(each.get("original_max_position_embeddings", text.max_position_embeddings))
-    return None
-
-
 def _try(model: Any, row: torch.Tensor) -> bool:
     def logits(tokens: torch.Tensor, *lengths: int) -> torch.Tensor:
         inputs = {"input_ids": tokens}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..._native import FormatError
+from .._native import FormatError
 
 _FIXED = frozenset({"default", "linear", "llama3", "proportional", "yarn"})
 
@@ -35,6 +35,15 @@ def stretched_context(config: Any) -> int:
                 )
             lengths.append(int(trained * factor))
     return max(lengths)
+
+
+def length_that_changes_positions(config: Any) -> int | None:
+    """With LongRoPE, as in Phi-3, one longer row changes how its whole batch encodes positions."""
+    text = config.get_text_config()
+    for rope in _ropes(text):
+        if rope["rope_type"] == "longrope":
+            return int(rope.get("original_max_position_embeddings", text.max_position_embeddings))
+    return None
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:
