@@ -12,7 +12,13 @@ from transformers.integrations import moe
 
 import overspill
 from overspill._torch import private
-from support import DoubledProducts, assert_same_tangents, assert_same_weights, assert_trains_alike
+from support import (
+    DoubledProducts,
+    assert_same_tangents,
+    assert_same_weights,
+    assert_trains_alike,
+    llama,
+)
 
 LAYERS, EXPERTS, WIDTH, INNER = 4, 16, 64, 72
 EXPERT_BYTES = 3 * WIDTH * INNER * 4
@@ -285,6 +291,34 @@ def test_threads_enter_and_leave_one_block_together(tmp_path, monkeypatch):
     with ThreadPoolExecutor(4) as threads:
         actual = list(threads.map(torch.no_grad()(lambda _: model(tokens).logits), range(16)))
     torch.testing.assert_close(actual, [plain(tokens).logits.detach()] * 16)
+
+
+def test_threads_take_turns_where_there_is_room_for_one(tight, tmp_path):
+    plain = llama(layers=12).eval()
+    plain.save_pretrained(tmp_path / "model")
+    model, plain = overspill.load(tmp_path / "model", **tight), plain.to(tight["device"])
+    prompts = torch.randint(3, 99, (8, 1, 6), device=tight["device"])
+    with ThreadPoolExecutor(8) as threads:
+        actual = list(threads.map(lambda prompt: model.generate(prompt, max_new_tokens=4), prompts))
+    torch.testing.assert_close(actual, [plain.generate(p, max_new_tokens=4) for p in prompts])
+
+
+def test_threads_do_not_wait_for_each_other_where_all_is_at_hand():
+    model, inputs = overspill.offload(torch.nn.Linear(4, 4), device="cpu"), torch.ones(4)
+    other, stock, finished = threading.Thread(target=lambda: model(model(inputs))), model.weight, []
+
+    class Waiting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.nn.functional.linear and args[1] is stock:
+                other.start()
+                other.join(20)
+                finished.append(not other.is_alive())
+            return function(*args, **kwargs or {})
+
+    model(inputs)
+    with Waiting():
+        model(inputs)
+    assert finished == [True]
 
 
 def test_threads_share_the_experts(tmp_path):

@@ -63,6 +63,24 @@ def test_our_optimizer_is_not_warned_about(tight):
         assert train(overspill.offload(llama(), **tight)).isfinite().all()
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_autocasts_copies_of_the_weights_are_not_kept_for_the_backward_pass(tight, frozen):
+    """The batch is as large as a weight, so that its casts could be mistaken for one."""
+    inputs, found = torch.randn(160, 160, device=tight["device"]), []
+    for model in pair(mlp(), tight):
+        model[1:].requires_grad_(not frozen)
+        saved = []
+        keeping = torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor, saved=saved: saved.append(tensor.numel()) or tensor.detach(), lambda x: x
+        )
+        with keeping, torch.autocast(tight["device"], torch.bfloat16):
+            loss = model(inputs).float().square().sum()
+        loss.backward()
+        found.append((sum(saved), [p.grad.clone() for p in model.parameters() if p.requires_grad]))
+    assert found[0][0] - found[1][0] == 11 * 160 * 160
+    torch.testing.assert_close(found[1][1], found[0][1], atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_autocast_gives_the_same_gradients(tight, checkpointing):
     gradients = []

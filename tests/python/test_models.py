@@ -271,3 +271,17 @@ def test_any_choice_of_blocks_is_right(tight, blocks):
 def test_a_block_that_is_not_there_is_named(tight):
     with pytest.raises(overspill.Error, match="blocks names 'Absent'"):
         overspill.offload(mlp(), blocks=["Absent"], **tight)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize("nested", [True, False])
+def test_pytorchs_encoder_treats_padding_as_it_does_in_memory(tight, mode, nested):
+    layer = nn.TransformerEncoderLayer(64, 4, 256, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 6, nn.LayerNorm(64), enable_nested_tensor=nested)
+    rows = torch.randn(3, 8, 64, device=tight["device"])
+    is_padding = (torch.arange(8) >= torch.tensor([[7], [3], [1]])).to(rows.device)
+    models = pair(encoder.eval(), tight)
+    with mode():
+        outputs = [model(rows, src_key_padding_mask=is_padding) for model in models]
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+    assert outputs[1][1, 3:].eq(0).all() == (nested and mode is not torch.enable_grad)

@@ -235,3 +235,31 @@ def test_a_new_optimizer_that_fails_or_is_never_used_leaves_the_earlier_state(tm
     for each in (spared, model):
         train(*each, regression_loss, range(2, 4))
     assert_identical_weights(model[0], spared[0])
+
+
+def test_a_finite_gradient_whose_square_overflows_is_used(tight):
+    models = pair(mlp(layers=3), tight)
+    before = models[0][0][0].bias.clone()
+    for model in models:
+        optimizer = adamw_for(model, foreach=False)
+        sum((parameter * 2e19).sum() for parameter in model.parameters()).backward()
+        optimizer.step()
+    assert_same_weights(*models)
+    assert not torch.equal(models[0][0][0].bias, before)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_that_is_listed_twice_is_updated_twice(tight, tmp_path):
+    def run(model):
+        def optimizer():
+            return adamw_for(model, [*model.parameters(), model[1][0].weight], foreach=False)
+
+        first, second, third = optimizer(), optimizer(), optimizer()
+        train(model, first, regression_loss, range(2))
+        second.load_state_dict(copy.deepcopy(first.state_dict()))
+        train(model, second, regression_loss, range(2, 3))
+        overspill.save(tmp_path / "saved", model, second)
+        overspill.resume(tmp_path / "saved", model, third)
+        return train(model, third, regression_loss, range(3, 4))
+
+    assert_trains_alike(*pair(mlp(layers=6), tight), run=run)

@@ -9,7 +9,7 @@ from torch import nn
 
 from .._native import CheckpointWriter, DType, Engine, Error, Field, ParameterSpec, Section, Values
 from .._optim.adamw import AdamW, parameters_of
-from .._runtime.runtime import find_record
+from .._runtime.runtime import find_held, find_record
 from .._sharding.weight import ShardedPlace
 from .._tensors.optimizer_state import StateField
 from .._tensors.place import Place
@@ -84,7 +84,7 @@ def settle(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def held_in_engine(tensor: torch.Tensor) -> tuple[Place, Field] | None:
-    if (record := find_record(tensor)) is not None:
+    if (record := find_held(tensor)) is not None:
         return record.weight.place, Field.WEIGHT
     holder = tensor.holder if isinstance(tensor, StoredTensor) and tensor.is_whole else None
     if isinstance(holder, StateField):

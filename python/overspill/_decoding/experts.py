@@ -16,7 +16,7 @@ from torch.nn import functional
 from transformers.integrations import moe
 
 from .._native import Memory
-from .._runtime.runtime import Runtime, find_record
+from .._runtime.runtime import Runtime, find_held, find_record
 from .._torch import interop, private
 from .._torch.override import ends_in_its_class
 from .._torch.patches import is_stock
@@ -90,7 +90,7 @@ class RoutedExperts:
             and _runs_stock_code(layer)
             and ends_in_its_class(forward, layer, "forward")
             and all(now is loaded() for now, loaded in zip(stacks, self._stacks, strict=True))
-            and all(map(find_record, stacks))
+            and all(map(find_held, stacks))
             and self._runtime.engine.reads_records(self._table)
         )
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from .._native import Access, Engine
-from .._runtime.runtime import find_record
+from .._runtime.runtime import find_held
 from .._torch import private
 from .._torch.interop import DTYPES
 from .._torch.override import ends_in_its_class, override
@@ -70,7 +70,7 @@ class _Linear:
     def __call__(self, forward: Callable[..., Any], /, input: torch.Tensor) -> Any:
         module: Any = self._module()
         weight: Any = private.own_parameters(module).get("weight")
-        record = None if weight is None else find_record(weight)
+        record = None if weight is None else find_held(weight)
         if record is None or record.weight.place.is_tiled or type(module) is not nn.Linear:
             return forward(input)
         like = record.weight.like

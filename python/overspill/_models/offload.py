@@ -14,8 +14,9 @@ from .._pickling import prefer_folder
 from .._runtime import structure
 from .._runtime.block import Block, Lookup
 from .._runtime.data_parallel import keep_to_one_card
+from .._runtime.encoders import keep_encoders_path
 from .._runtime.forward_pass import ForwardPass
-from .._runtime.parameter import adopt
+from .._runtime.parameter import adopt, share
 from .._runtime.runtime import Runtime, find_record
 from .._sharding import order as ranks
 from .._sharding.ddp import refuse_ddp
@@ -24,6 +25,7 @@ from .._sharding.sharding import Sharding
 from .._tensors.place import Place
 from .._tensors.weight import Weight
 from .._torch import gpu_memory, interop, private
+from .._torch.aliases import sole_owners
 from .._torch.enclosure import enclose, enclose_model
 from .save_pretrained import shape_saves
 
@@ -63,7 +65,12 @@ def offload(
         name: Origin(torch.empty_like(parameter, device="meta"), [], parameter.detach)
         for name, parameter in parameters.items()
     }
-    attach(module, origins, compute_device, options, blocks)
+    # Moving to another device parts a tensor from its aliases in plain PyTorch too.
+    staying = [p for p in parameters.values() if p.device == compute_device]
+    aliased = {parameter: parameter.data for parameter in set(staying) - sole_owners(staying)}
+    runtime = attach(module, origins, compute_device, options, blocks)
+    for parameter, values in aliased.items() if runtime.can_share else ():
+        share(parameter, values)
     return module
 
 
@@ -76,6 +83,7 @@ def attach(
     describe_decoding: DescribeDecoding | None = None,
 ) -> Runtime:
     """Makes an engine for the parameters that `origins` names, and fills it one at a time."""
+    keep_encoders_path(module)
     if (order := ranks.join()) is None:
         runtime = _attach_whole(module, origins, device, options, choice, describe_decoding)
         _finish(module, runtime, options)

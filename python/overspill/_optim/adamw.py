@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch.optim.adamw import adamw as pytorch_adamw
 from .. import _native
 from .._native import Engine, Error
 from .._runtime.lost_time import warn_of_lost_time
+from .._runtime.parameter import SharedParameter, hand_to_engine
 from .._runtime.runtime import Record, Runtime, find_record
 from .._sharding import order as ranks
 from .._sharding.replicas import replicas_of
@@ -24,6 +25,7 @@ from .._tensors.optimizer_state import (
     host_homes,
     likes_of_state,
 )
+from .._tensors.stored import StoredTensor
 from .._torch import interop, private
 from .finite import all_finite
 
@@ -92,8 +94,11 @@ class AdamW(torch.optim.Optimizer):
             for parameter in group["params"]
             if (gradient := parameter.grad) is not None
         }
-        with together_if_sharded(parameters_of(self), f"a step with {len(work)} gradients"):
-            self._update(work)
+        listed = Counter(parameters_of(self))
+        with together_if_sharded(listed, f"a step with {len(work)} gradients"):
+            # As in PyTorch, a parameter is updated as many times as it is listed.
+            for turn in range(max(listed.values(), default=0)):
+                self._update({p: each for p, each in work.items() if listed[p] > turn})
         return loss
 
     def _update(self, work: dict[torch.Tensor, _Work]) -> None:
@@ -108,13 +113,15 @@ class AdamW(torch.optim.Optimizer):
         self._find_homes(list(work))
         by_engine = defaultdict(list)
         for parameter, each in work.items():
-            if parameter in self._homes:
-                by_engine[self._homes[parameter].current_place().engine].append(parameter)
-            else:
+            if parameter not in self._homes:
                 self._step_in_pytorch(parameter, *each)
-        for engine, parameters in by_engine.items():
+            else:
+                # These may be aliases of each other, and so are updated one after another.
+                apart = id(parameter) if _is_updated_by_copy(parameter) else None
+                by_engine[self._homes[parameter].current_place().engine, apart].append(parameter)
+        for (engine, _), parameters in by_engine.items():
             self._step_engine(engine, parameters, work)
-        for engine in by_engine:
+        for engine in {engine for engine, _ in by_engine}:
             warn_of_lost_time(engine)
 
     def _step_engine(
@@ -123,6 +130,7 @@ class AdamW(torch.optim.Optimizer):
         steps, counts = [], []
         positions = self._positions()
         gradients: list[torch.Tensor] = []  # Kept until the engine has them.
+        results: dict[torch.Tensor, torch.Tensor] = {}  # Of those that are updated by copy.
         for parameter in parameters:
             home = self._homes[parameter]
             place = home.place
@@ -136,6 +144,10 @@ class AdamW(torch.optim.Optimizer):
             settings = _hyperparameters(group, counts[-1], bool(state))
             if (record := find_record(parameter)) is not None:
                 record.runtime.begin_use()
+                record.weight.keep_casts()
+                if record.is_shared:
+                    hand_to_engine(parameter)
+                    results[parameter] = record.stored
                 gradients.append(record.take_gradient(gradient))
                 steps += [
                     _native.ParameterStep(
@@ -145,7 +157,10 @@ class AdamW(torch.optim.Optimizer):
                 ]
                 continue
             gradients.append(interop.conform(gradient, place.like, place.device))
-            addresses = interop.address_of(parameter), interop.address_of(gradients[-1])
+            if isinstance(parameter, StoredTensor):
+                results[parameter] = parameter.clone()
+            values = results.get(parameter, parameter)
+            addresses = interop.address_of(values), interop.address_of(gradients[-1])
             edited = home.was_edited(parameter)
             steps.append(_native.ParameterStep(place.first, settings, position, *addresses, edited))
 
@@ -153,10 +168,10 @@ class AdamW(torch.optim.Optimizer):
         try:
             # Ctrl-C is raised as the engine returns, and this records the step even then.
             taken.extend(map(engine.step, [steps], [place.stream]))
-            self._note_steps(parameters, counts)
+            self._note_steps(parameters, counts, results)
         except BaseException:
             if taken:
-                self._note_steps(parameters, counts)
+                self._note_steps(parameters, counts, results)
             raise
 
     def _positions(self) -> dict[torch.Tensor, int]:
@@ -165,8 +180,15 @@ class AdamW(torch.optim.Optimizer):
         starts = itertools.accumulate((parameter.numel() for parameter in parameters), initial=0)
         return dict(zip(parameters, starts, strict=False))
 
-    def _note_steps(self, parameters: list[torch.Tensor], counts: list[int]) -> None:
+    def _note_steps(
+        self,
+        parameters: list[torch.Tensor],
+        counts: list[int],
+        results: dict[torch.Tensor, torch.Tensor],
+    ) -> None:
         """Doing it again, in whole or in part, changes nothing."""
+        for parameter, values in results.items():
+            parameter.copy_(values)
         for parameter, count in zip(parameters, counts, strict=True):
             home, state = self._homes[parameter], self.state[parameter]
             state.update({} if "exp_avg" in state else home.tensors(), step=_step_count(count))
@@ -218,6 +240,8 @@ class AdamW(torch.optim.Optimizer):
                 self._take_state(parameter, state)
 
     def _take_state(self, parameter: torch.Tensor, state: dict[str, torch.Tensor]) -> None:
+        if isinstance(parameter, SharedParameter):  # Or its masters would seem to be outdated.
+            hand_to_engine(parameter)
         self._homes[parameter].write(state)
         self.state[parameter].update(
             self._homes[parameter].tensors(), step=_step_count(int(state["step"]))
@@ -243,6 +267,7 @@ class AdamW(torch.optim.Optimizer):
                     "a parameter was offloaded, or changed its shape, dtype or device, after its "
                     "first step. Make a new overspill.AdamW."
                 )
+        starting = list(dict.fromkeys(starting))
         _make_room(starting, self._moments_dtype, takes_over=True)
         for parameter in starting:
             if (record := find_record(parameter)) is not None:
@@ -301,6 +326,11 @@ def has_valid_settings(group: dict[str, Any]) -> bool:
     except (Error, KeyError, TypeError, ValueError, OverflowError, RuntimeError):
         return False
     return True
+
+
+def _is_updated_by_copy(parameter: torch.Tensor) -> bool:
+    """It has memory that is not the engine's, or it was made from an offloaded one's `data`."""
+    return isinstance(parameter, SharedParameter | StoredTensor)
 
 
 def _is_for_the_engine(parameter: torch.Tensor) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from .._sharding.gradient import is_sharded
 from .._tensors.gradient import Gradient
 from .._tensors.stored import StoredTensor
 
@@ -15,8 +16,18 @@ def all_finite(gradients: Sequence[torch.Tensor]) -> bool:
     for gradient in gradients:
         holder = gradient.holder if isinstance(gradient, StoredTensor) else None
         if isinstance(holder, Gradient):
-            if not holder.norm() <= torch.finfo(torch.float32).max:
+            if not _is_finite(holder, gradient):
                 return False
         elif (values := gradient.coalesce().values() if gradient.is_sparse else gradient).numel():
             plain.append(values)
     return not plain or bool(torch.nn.utils.get_total_norm(plain, math.inf).isfinite())
+
+
+def _is_finite(holder: Gradient, gradient: torch.Tensor) -> bool:
+    norm = holder.norm()
+    if norm <= torch.finfo(torch.float32).max:
+        return True
+    # The squares of large finite values overflow too. Those of fp16 cannot.
+    if math.isnan(norm) or gradient.dtype == torch.float16 or is_sharded(gradient):
+        return False
+    return bool(gradient.isfinite().all())

@@ -1,21 +1,18 @@
 """Running a module with its weights resident."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from .._native import Access, BudgetError, Memory
+from .._native import Memory
 from .._tensors.rows import reads_rows
 from .._torch import private
-from .._torch.tracebacks import drop_our_locals, dropping_locals
-from .activations import check_unchanged, keep, take_kept
-from .parameter import OffloadedParameter, bind, stand_in_for, unbind
-from .runtime import Lease, Runtime, find_record, record_of
-
-_Resident = dict[int, nn.Parameter]  # By the address of the leased memory.
-_NOTHING = torch.empty(0, device="cpu")
+from .._torch.tracebacks import drop_our_locals
+from .parameter import bind, stand_in_for, take_back, unbind
+from .runtime import Lease, Runtime, find_held, record_of
+from .saved_weights import Resident, aliased_weight, saving_by_reference
 
 
 class Block:
@@ -53,7 +50,7 @@ class Lookup(Block):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _reads_rows(self) -> bool:
-        record = find_record(self._parameters[0])
+        record = find_held(self._parameters[0])
         return record is not None and reads_rows(record.weight)
 
 
@@ -63,32 +60,34 @@ class _Visit:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._resident: _Resident = {}
+        self._resident: Resident = {}
         self._leases: list[tuple[nn.Parameter, Lease]] = []
         self._enclosing_hooks = private.enclosing_saved_tensor_hooks()
         self._cached_casts = torch.is_autocast_cache_enabled()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter(self, index: int, parameters: Sequence[nn.Parameter]) -> None:
+        if self._runtime.shared and not private.in_backward():
+            take_back(self._runtime, parameters)  # A program may call only parts of its model.
         self._runtime.begin_use()
         leases = self._runtime.fetch_block(index)
         for parameter, lease in zip(parameters, leases, strict=True):
-            # It is fetched when it is used, or it was resized and so left the engine.
-            if (isinstance(lease, Memory) and not lease) or find_record(parameter) is None:
+            # It is fetched when it is used, or it has memory of its own.
+            if (isinstance(lease, Memory) and not lease) or find_held(parameter) is None:
                 continue
             self._leases.append((parameter, lease))
             self._resident[bind(parameter, lease, self)] = parameter
         # Autocast's cache would keep a copy of every weight.
         torch.set_autocast_cache_enabled(False)
         if torch.is_grad_enabled():
-            private.push_saved_tensor_hooks(_saving_by_reference(self._resident))
+            private.push_saved_tensor_hooks(saving_by_reference(self._resident))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def own(self, result: Any) -> Any:
         """A returned view of a weight, such as positions, would keep all of it resident."""
         if type(result) in (tuple, list):
             return type(result)(map(self.own, result))
-        parameter = _aliased_weight(result, self._resident)
+        parameter = aliased_weight(result, self._resident)
         if parameter is None or parameter is result or parameter.dtype != result.dtype:
             return result
         whole = stand_in_for(parameter) if result.requires_grad else record_of(parameter).stored
@@ -102,57 +101,3 @@ class _Visit:
         while self._leases:
             unbind(*self._leases[-1], self)
             del self._leases[-1]
-
-
-def _aliased_weight(value: Any, resident: _Resident) -> nn.Parameter | None:
-    if type(value) not in (torch.Tensor, OffloadedParameter) or value.layout != torch.strided:
-        return None
-    return resident.get(value.untyped_storage().data_ptr())
-
-
-class _SavedWeight(NamedTuple):
-    parameter: nn.Parameter
-    version: tuple[int, int]
-    geometry: tuple[torch.Size, tuple[int, ...], int]
-    # Unpacked first, so that checkpointing recomputes before this weight takes up room.
-    token: Any
-
-
-def _version_of(parameter: nn.Parameter) -> tuple[int, int]:
-    return private.version(parameter), private.version(record_of(parameter).stored)
-
-
-def _saving_by_reference(resident: _Resident) -> private.SavedTensorHooks:
-    """Lets autograd fetch weights again for the backward pass, where it would keep them resident.
-
-    Only the innermost hooks apply, so these pass other tensors on to checkpointing's.
-    """
-    enclosing = private.enclosing_saved_tensor_hooks()
-    outer_pack, outer_unpack = enclosing or (keep, take_kept)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def pack(tensor: torch.Tensor) -> Any:
-        parameter = _aliased_weight(tensor, resident)
-        if parameter is None or tensor.dtype != parameter.dtype:
-            return outer_pack(tensor)
-        geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
-        token = outer_pack(_NOTHING) if enclosing else None
-        return _SavedWeight(parameter, _version_of(parameter), geometry, token)
-
-    @dropping_locals
-    def unpack(saved: Any) -> torch.Tensor:
-        if type(saved) is not _SavedWeight:
-            return outer_unpack(saved)
-        if enclosing:
-            outer_unpack(saved.token)
-        record = record_of(saved.parameter)
-        record.runtime.settle()
-        check_unchanged(record.weight.name, _version_of(saved.parameter) == saved.version)
-        try:
-            values = record.weight.lease(Access.READ)
-        except BudgetError:
-            # A compiled block or a second-order graph holds many weights at once.
-            values = record.weight.lasting().to(record.weight.device)
-        return values.as_strided(*saved.geometry)
-
-    return pack, unpack

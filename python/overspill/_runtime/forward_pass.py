@@ -1,5 +1,9 @@
 """Running a whole model's forward pass, with room for its activations."""
 
+import contextlib
+import threading
+import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +13,10 @@ from .. import _native
 from .._torch import gpu_memory, private
 from .activations import offloading_checkpoint_inputs
 from .lost_time import warn_of_lost_time
+from .parameter import take_back
 from .runtime import Runtime
 
+_MOST_SHARED_BYTES = 2**26  # Without a warning.
 _enclosing_hooks = torch.compiler.disable(private.enclosing_saved_tensor_hooks)
 _restore_hooks = torch.compiler.disable(private.restore_saved_tensor_hooks)
 
@@ -22,14 +28,18 @@ class ForwardPass:
         self._runtime = runtime
         self._offloads_activations = offloads_activations
         self._times_run_out = gpu_memory.times_run_out()
+        self._has_run = False
+        self._turn = threading.RLock()
+        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         enclosing = _enclosing_hooks()
         try:
             try:
-                self._begin((args, kwargs))
-                return forward(*args, **kwargs)
+                with self._turn_to_take():
+                    self._begin((args, kwargs))
+                    return forward(*args, **kwargs)
             finally:
                 _restore_hooks(enclosing)
         except BaseException as error:
@@ -39,10 +49,19 @@ class ForwardPass:
             raise
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _turn_to_take(self) -> contextlib.AbstractContextManager[Any]:
+        """Weights that have to be fetched have room for one pass at a time."""
+        self._threads.add(threading.current_thread())
+        is_free = len(self._threads) > 1 and self._runtime.is_all_resident()
+        return contextlib.nullcontext() if is_free else self._turn
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _begin(self, inputs: Any) -> None:
         engine, device = self._runtime.engine, self._runtime.device
         if not private.in_backward():
             warn_of_lost_time(engine)
+            take_back(self._runtime)
+            self._warn_of_shared_memory()
             self._runtime.begin_use()
             if self._times_run_out != gpu_memory.times_run_out():
                 self._times_run_out = gpu_memory.times_run_out()
@@ -53,6 +72,16 @@ class ForwardPass:
         # The caller's own hooks, if any, decide where activations go.
         if self._offloads_activations and torch.is_grad_enabled() and _enclosing_hooks() is None:
             private.push_saved_tensor_hooks(offloading_checkpoint_inputs(engine, device))
+
+    def _warn_of_shared_memory(self) -> None:
+        groups = () if self._has_run else list(self._runtime.shared.values())
+        self._has_run = True
+        if (size := sum(p.nbytes for group in groups for p in group.values())) > _MOST_SHARED_BYTES:
+            warnings.warn(
+                f"{_native.format_bytes(size)} of weights stay outside the budgets, because other "
+                "tensors refer to their memory. Delete the state dict or the views that have them.",
+                stacklevel=1,
+            )
 
 
 def _size_of(inputs: Any) -> _native.Pass:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +14,10 @@ from torch import nn
 
 from .._native import Access, BudgetError, Error, Memory
 from .._tensors import tiled
-from .._tensors.stored import StoredTensor, no_memory_message
+from .._tensors.stored import Copy, StoredTensor, no_memory_message
 from .._tensors.weight import Weight
 from .._torch import interop, private
+from .._torch.aliases import own_their_storage
 from .._torch.enclosure import is_computing
 from .._torch.patches import unpatched
 from .._torch.tracebacks import dropping_locals
@@ -34,6 +37,7 @@ _READS_MEMORY = frozenset({"numpy", "tolist", "__array__", "__dlpack__", "__form
 _GIVES_ADDRESS = frozenset({"data_ptr", "untyped_storage", "storage", "__cuda_array_interface__"})
 # Threads in one block share its parameters, whose counts and memory must change together.
 _binding = threading.RLock()
+_RECENT = 8  # An assignment looks at this many earlier ones, and leaves the rest to the next pass.
 
 
 class OffloadedParameter(nn.Parameter):
@@ -66,8 +70,77 @@ class OffloadedParameter(nn.Parameter):
         return nn.Parameter(values, self.requires_grad).__reduce_ex__(protocol)
 
 
+class SharedParameter(OffloadedParameter):
+    """While other tensors refer to its memory: an ordinary tensor, outside the budgets."""
+
+    @property
+    def data(self) -> torch.Tensor:
+        return private.get_data(self)
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        _assign(self, values)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter(self.data, self.requires_grad).__reduce_ex__(protocol)
+
+
+def share(parameter: nn.Parameter, values: torch.Tensor) -> None:
+    """Puts `values` under the parameter, until `take_back` finds that nothing else has them."""
+    record = record_of(parameter)
+    _leave_group(parameter)
+    groups, storage = record.runtime.shared, private.storage_identity(values)
+    groups.setdefault(storage, weakref.WeakValueDictionary())[id(parameter)] = parameter
+    private.set_data(parameter, values)
+    record.is_shared, parameter.__class__ = True, SharedParameter
+
+
+def _leave_group(parameter: torch.Tensor) -> None:
+    record = record_of(parameter)
+    if record.is_shared:
+        storage = private.storage_identity(private.get_data(parameter))
+        if group := record.runtime.shared.get(storage):
+            group.pop(id(parameter), None)
+
+
+def hand_to_engine(parameter: torch.Tensor) -> None:
+    """Brings the engine's copy of a shared parameter up to date."""
+    StoredTensor(record_of(parameter).weight).copy_(private.get_data(parameter))
+
+
+def take_back(runtime: Runtime, among: Iterable[torch.Tensor] | None = None) -> None:
+    """Offloads the shared parameters that all others have let go of."""
+    if runtime.shared:
+        shared = (p for p in among or () if isinstance(p, SharedParameter))
+        storages = (private.storage_identity(private.get_data(p)) for p in shared)
+        _take_back_from(runtime, runtime.shared if among is None else storages)
+
+
+def _take_back_from(runtime: Runtime, storages: Iterable[int]) -> None:
+    with _binding:
+        for storage in list(storages):
+            group = runtime.shared.get(storage)
+            if group and own_their_storage(parameters := list(group.values())):
+                while parameters:
+                    _take_back(parameters.pop(), group)
+            if not group:
+                runtime.shared.pop(storage, None)
+
+
+def _take_back(parameter: torch.Tensor, group: MutableMapping[int, torch.Tensor]) -> None:
+    record = record_of(parameter)
+    if record.is_shared:
+        if private.is_saved_for_backward(parameter):
+            return
+        hand_to_engine(parameter)
+        record.forget_writes(parameter)
+        record.is_shared, parameter.__class__ = False, GuardedParameter
+        private.set_data(parameter, record.placeholder)
+    del group[id(parameter)]
+
+
 def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
-    """`parameter.data = values`. The engine takes a copy, where PyTorch would share the memory."""
+    """`parameter.data = values`. During a pass, or if it is sharded, it takes a copy."""
     if values is parameter:
         return
     record, values = record_of(parameter), values.detach()
@@ -78,8 +151,10 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
                 f"{name} and {values.holder.name} are offloaded, so they cannot share memory. Copy "
                 "the values with copy_, or tie them by assigning the parameter itself."
             )
-        if values.is_whole:
+        if values.is_whole and not record.is_shared:
             return
+    elif isinstance(values, StoredTensor) and isinstance(values.holder, Copy):
+        values = values.fetch()
     resized = values.shape != parameter.shape
     if (values.dtype, values.device) != (parameter.dtype, parameter.device) or (
         resized and record.visits
@@ -89,12 +164,20 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
             "runs. Convert the model before offloading it, or pass dtype and device to load."
         )
     record.detach_aliases()
+    record.weight.keep_casts()
     # A backward pass that saved the old values must not be given the new.
     record.count_change(parameter)
     if resized:
         _release(parameter, values.clone() if isinstance(values, StoredTensor) else values)
-    else:
-        StoredTensor(record.weight).copy_(values)
+        return
+    if record.is_shared and isinstance(values, StoredTensor):
+        values = values.clone()
+    StoredTensor(record.weight).copy_(values)
+    is_lasting = type(values) is torch.Tensor and not (values.is_inference() or is_computing())
+    if record.runtime.can_share and is_lasting and not record.visits:
+        # Or a loop over the parameters would bring in the whole model.
+        _take_back_from(record.runtime, itertools.islice(reversed(record.runtime.shared), _RECENT))
+        share(parameter, values)
 
 
 def _release(parameter: nn.Parameter, values: torch.Tensor) -> None:
@@ -105,6 +188,7 @@ def _release(parameter: nn.Parameter, values: torch.Tensor) -> None:
         stacklevel=4,
     )
     parameter.grad = None
+    _leave_group(parameter)
     del vars(parameter)["_overspill"]
     parameter.__class__ = nn.Parameter
     private.set_data(parameter, values)
@@ -276,6 +360,7 @@ def bind(parameter: nn.Parameter, lease: Lease, visit: object) -> int:
         )
     with _binding:
         record.visits.add(visit)
+        record.weight.make_casts(lambda: values)
         if _is_guarded(parameter):
             private.set_data(parameter, values)
             parameter.__class__ = OffloadedParameter
@@ -294,6 +379,7 @@ def unbind(parameter: nn.Parameter, lease: Lease, visit: object) -> None:
             parameter.__class__ = GuardedParameter
             private.set_data(parameter, record.placeholder)
             record.notice_writes(parameter)
+            record.weight.drop_casts()
             gave_data = bool(record.data_aliases)
             record.data_aliases.clear()
             if isinstance(lease, Memory) and lease.shared():

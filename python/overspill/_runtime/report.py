@@ -15,6 +15,7 @@ from .._native import Engine, Error, StorageError, format_bytes
 from .._tensors.optimizer_state import host_state_engines
 from .._torch import private
 from .ceilings import known_ceilings
+from .parameter import SharedParameter
 from .runtime import find_record
 
 
@@ -35,6 +36,7 @@ class Report:
     rates: dict[str, float] = dataclasses.field(default_factory=dict)
     ceilings: dict[str, float] = dataclasses.field(default_factory=dict)
     cause: str = "none"
+    shared_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -63,9 +65,19 @@ class Report:
             f"  stalls     {', '.join(stalls) or 'none'}",
             *(f"  {'' if i else 'rates':<11}{self._rate(key)}" for i, key in enumerate(self.rates)),
             f"  using      {', '.join(using)}",
+            *self._sharing(),
             *self.advice,
         ]
         return "\n".join(lines)
+
+    def _sharing(self) -> Iterator[str]:
+        if names := list(self.shared_bytes):
+            more = f" and {len(names) - 1} more" * (len(names) > 1)
+            yield (
+                f"{format_bytes(sum(self.shared_bytes.values()))} of weights ({names[0]}{more}) "
+                "stay outside the budgets, because other tensors refer to their memory. Delete "
+                "any view or state_dict of them that you no longer need."
+            )
 
     def _time(self, label: str, seconds: float) -> str:
         share = f" ({seconds / self.wall_seconds:.0%})" if self.wall_seconds else ""
@@ -94,9 +106,9 @@ def report(model: nn.Module) -> Report:
     with contextlib.suppress(Error):
         engine.synchronize()
     measured = engine.report(known_ceilings())
-    return Report(
-        **{field.name: getattr(measured, field.name) for field in dataclasses.fields(Report)}
-    )
+    names = [field.name for field in dataclasses.fields(Report) if field.name != "shared_bytes"]
+    shared = {n: p.nbytes for n, p in model.named_parameters() if isinstance(p, SharedParameter)}
+    return Report(**{name: getattr(measured, name) for name in names}, shared_bytes=shared)
 
 
 @contextlib.contextmanager

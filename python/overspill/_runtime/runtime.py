@@ -22,6 +22,8 @@ Lease = Memory | torch.Tensor  # A tensor if the weight was gathered from severa
 class Runtime:
     """What the parameters of one offloaded model share. It lives for as long as any of them."""
 
+    can_share = True  # Whether a parameter can be left over memory that is not the engine's.
+
     def __init__(self, engine: Engine, device: torch.device) -> None:
         self.engine = engine
         self.device = device
@@ -29,6 +31,8 @@ class Runtime:
         self._trainable: set[int] = set()
         self._escaped: list[tuple[weakref.ref[torch.Tensor], Memory, object]] = []
         self.addressed: Addressed = {}
+        # The parameters that have memory of their own: by their storage, and then by their id.
+        self.shared: dict[int, weakref.WeakValueDictionary[int, torch.Tensor]] = {}
 
     def register(self, parameter: torch.Tensor, weight: Weight) -> Record:
         self._parameters.append(weakref.ref(parameter))
@@ -39,6 +43,13 @@ class Runtime:
         return self.engine.fetch_block(
             index, stream, private.in_backward(), torch.is_grad_enabled()
         )
+
+    def is_all_resident(self) -> bool:
+        alive = (
+            parameter for reference in self._parameters if (parameter := reference()) is not None
+        )
+        places = (record.weight.place for record in map(find_record, alive) if record)
+        return all(self.engine.is_resident(index) for place in places for index in place.indices)
 
     def expect_gradient(self, weight: Weight) -> None:
         """Makes room for all gradients when the first arrives, so that it takes one placement."""
@@ -86,6 +97,8 @@ class Record:
         )
         private.forbid_memory_access(self.placeholder, no_memory_message(weight.name))
         self.gradient_was_assigned = False
+        # Other tensors refer to its memory, so it keeps that, and the engine's copy may be stale.
+        self.is_shared = False
         self.visits: set[object] = set()  # The calls of blocks that have it bound.
         self.data_aliases: list[torch.Tensor] = []
         self.state_home: StateHome | None = None  # Of the optimizer whose state the engine holds.
@@ -100,6 +113,10 @@ class Record:
         if version != self._seen_version or through_data:
             self.weight.lease(Access.MAY_WRITE)
             self._seen_version = version
+
+    def forget_writes(self, parameter: torch.Tensor) -> None:
+        """The engine has them already."""
+        self._seen_version = private.version(parameter)
 
     def count_change(self, parameter: torch.Tensor) -> None:
         self.weight.place.note_change()
@@ -152,6 +169,12 @@ class Record:
 def find_record(tensor: Any) -> Record | None:
     record: Record | None = vars(tensor).get("_overspill")
     return record
+
+
+def find_held(tensor: Any) -> Record | None:
+    """Its record, if the engine has its values."""
+    record = find_record(tensor)
+    return None if record is None or record.is_shared else record
 
 
 def record_of(parameter: torch.Tensor) -> Record:

@@ -9,6 +9,7 @@ from .. import _native
 from .._files.origin import Origin
 from .._native import Error
 from .._tensors.place import Tile
+from .._torch.aliases import overlapping
 from .._torch.interop import DTYPES
 from .runtime import find_record
 
@@ -43,14 +44,8 @@ def offloadable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 
 def without_aliases(parameters: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:
     """Leaves out distinct parameters that share memory, which offloading would pull apart."""
-    shared: set[str] = set()
-    furthest, furthest_name = 0, ""
-    for name, parameter in sorted(parameters.items(), key=lambda item: item[1].data_ptr()):
-        if parameter.data_ptr() < furthest:
-            shared |= {name, furthest_name}
-        end = parameter.data_ptr() + parameter.nbytes
-        furthest, furthest_name = max((furthest, furthest_name), (end, name))
-    return {name: parameter for name, parameter in parameters.items() if name not in shared}
+    shared = overlapping(parameters.values())
+    return {name: parameter for name, parameter in parameters.items() if parameter not in shared}
 
 
 def automatic_blocks(

@@ -19,6 +19,8 @@ from .weight import ShardedPlace, ShardedWeight
 
 
 class ShardedRuntime(Runtime):
+    can_share = False
+
     def __init__(
         self,
         engine: Engine,

@@ -1,6 +1,7 @@
 """A parameter's values, as the engine holds them."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +12,39 @@ from .place import Place, Tile
 from .stored import Holder, StoredTensor
 
 
+class Cast:
+    """A weight in another dtype that a backward pass needs. It can be made again until a change."""
+
+    def __init__(self, values: torch.Tensor, is_current: Callable[[], bool]) -> None:
+        self.values: torch.Tensor | None = values
+        self.dtype = values.dtype
+        self.is_current = is_current
+
+
 class Weight(Holder):
     def __init__(self, name: str, place: Place) -> None:
         super().__init__(name, place.like, place.device)
         self.place = place
         self._before_edit: torch.Tensor | None = None
         self.layout = place.layouts[place.first]
+        self.casts: weakref.WeakSet[Cast] = weakref.WeakSet()
+
+    def drop_casts(self) -> None:
+        """Its block has ended, and did not change it."""
+        for cast in self.casts or ():
+            cast.values = None
+
+    def make_casts(self, fetch: Callable[[], torch.Tensor]) -> None:
+        """Again, because it may change, and a backward pass must get what its forward pass used."""
+        for cast in self.casts or ():
+            if cast.values is None and cast.is_current():
+                cast.values = fetch().to(cast.dtype)
+
+    def keep_casts(self) -> None:
+        """It is changing, so they can never be dropped again."""
+        if self.casts:
+            self.make_casts(lambda: self.lease(Access.READ))
+            self.casts.clear()
 
     def lease_tile(self, tile: Tile, access: Access = Access.READ) -> torch.Tensor:
         place, index = self.place, tile.index_in_engine
@@ -28,6 +56,7 @@ class Weight(Holder):
     def lease(self, access: Access) -> torch.Tensor:
         place = self.place
         if access != Access.READ:
+            self.keep_casts()
             place.note_change()
         compares = access == Access.WRITE and place.has_master_extra
         access = Access.READ if place.is_tiled else Access.MAY_WRITE if compares else access
@@ -79,6 +108,7 @@ class Weight(Holder):
         """Loading new values need not fetch the old ones."""
         copies = operator is torch.ops.aten.copy_.default and type(args[1]) is torch.Tensor
         if copies and not self.place.has_master_extra:
+            self.keep_casts()
             self.place.write(Field.WEIGHT, args[1].expand(self.like.shape))
             return args[0]
         return NotImplemented

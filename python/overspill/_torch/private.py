@@ -98,6 +98,10 @@ def is_saving_checkpoint_inputs() -> bool:
     return bool(name == "torch.utils.checkpoint")
 
 
+def is_checkpoints_hook(hook: Callable[..., Any]) -> bool:
+    return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -142,6 +146,33 @@ def current_stream(device: torch.device) -> int:
 def on_gpu_out_of_memory(callback: Callable[..., None]) -> None:
     torch.cuda.init()
     torch._C._cuda_attach_out_of_memory_observer(callback)  # type: ignore[attr-defined]
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
+
+
+def tensors_on_storage(tensor: torch.Tensor) -> int:
+    """How many tensors have its storage, itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def is_saved_for_backward(parameter: torch.Tensor) -> bool:
+    """Python has one reference to it, and the node that accumulates its gradient may have one."""
+    return parameter._use_count() > 1 + parameter.requires_grad
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which it is a view, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def leaf_that_was_cast(tensor: torch.Tensor) -> torch.Tensor | None:
+    node: Any = tensor.grad_fn
+    if node is None or not node.name().startswith("ToCopyBackward"):
+        return None
+    return getattr(node.next_functions[0][0], "variable", None)
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -193,6 +224,11 @@ def written_arguments(operator: Operator, args: Sequence[Any], kwargs: dict[str,
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """The module's live table of parameters, which unlike `setattr` runs no checks or hooks."""
     return module._parameters
+
+
+def give_own_children(twin: torch.nn.Module, **changes: Any) -> None:
+    """For a shallow copy of a module, which shares the original's table of children."""
+    twin._modules = twin._modules | changes
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

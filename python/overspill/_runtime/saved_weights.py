@@ -1,0 +1,118 @@
+"""Saving weights for the backward pass by reference, so that autograd keeps none resident."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .._native import Access, BudgetError
+from .._tensors.weight import Cast
+from .._torch import private
+from .._torch.tracebacks import dropping_locals
+from .activations import check_unchanged, keep, take_kept
+from .parameter import OffloadedParameter
+from .runtime import record_of
+
+Resident = dict[int, nn.Parameter]  # A block's weights, by the address of the leased memory.
+_NOTHING = torch.empty(0, device="cpu")
+
+
+def aliased_weight(value: Any, resident: Resident) -> nn.Parameter | None:
+    if type(value) not in (torch.Tensor, OffloadedParameter) or value.layout != torch.strided:
+        return None
+    return resident.get(value.untyped_storage().data_ptr())
+
+
+def _cast_by_autocast(resident: Resident) -> list[nn.Parameter]:
+    """Not those that are sharded: before a change, one rank could not make their copies alone."""
+    return [
+        weight
+        for weight in resident.values()
+        if torch.is_autocast_enabled(kind := weight.device.type)
+        and weight.dtype != torch.get_autocast_dtype(kind)
+        and record_of(weight).runtime.can_share
+    ]
+
+
+def _weight_copied_to(tensor: torch.Tensor, weights: list[nn.Parameter]) -> nn.Parameter | None:
+    """The one of which `tensor` is a copy in another dtype, or a view of such a copy."""
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    whole = private.base_of(tensor)
+    if tensor.dtype != whole.dtype or whole.storage_offset() or private.version(whole):
+        return None
+    form = whole.shape, whole.stride(), whole.device, whole.requires_grad
+    for weight in weights:
+        is_alike = form == (weight.shape, weight.stride(), weight.device, weight.requires_grad)
+        # Only a trainable weight leaves a trace in the graph.
+        if is_alike and (
+            private.leaf_that_was_cast(whole) is weight
+            if weight.requires_grad
+            else torch.equal(whole, weight.to(whole.dtype))
+        ):
+            return weight
+    return None
+
+
+class _SavedWeight(NamedTuple):
+    parameter: nn.Parameter
+    version: tuple[int, int]
+    dtype: torch.dtype
+    geometry: tuple[torch.Size, tuple[int, ...], int]
+    # Unpacked first, so that checkpointing recomputes before this weight takes up room.
+    token: Any
+    cast: Cast | None
+
+
+def _version_of(parameter: nn.Parameter) -> tuple[int, int]:
+    return private.version(parameter), private.version(record_of(parameter).stored)
+
+
+def _watch_cast(parameter: nn.Parameter, tensor: torch.Tensor) -> Cast | None:
+    record, version = record_of(parameter), private.version(parameter)
+    if tensor.dtype == parameter.dtype:
+        return None
+    cast = Cast(private.base_of(tensor).detach(), lambda: private.version(parameter) == version)
+    record.weight.casts.add(cast)
+    return cast
+
+
+def saving_by_reference(resident: Resident) -> private.SavedTensorHooks:
+    """Only the innermost hooks apply, so these pass other tensors on to checkpointing's."""
+    enclosing = private.enclosing_saved_tensor_hooks()
+    outer_pack, outer_unpack = enclosing or (keep, take_kept)
+    # Under checkpointing a cast is dropped anyway, and telling one can mean waiting for the GPU.
+    casts_last = not (private.in_backward() or private.is_checkpoints_hook(outer_pack))
+    cast = _cast_by_autocast(resident) if casts_last else []
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def pack(tensor: torch.Tensor) -> Any:
+        parameter = aliased_weight(tensor, resident)
+        if parameter is None or tensor.dtype != parameter.dtype:
+            parameter = _weight_copied_to(tensor, cast) if cast else None
+        if parameter is None:
+            return outer_pack(tensor)
+        geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+        token = outer_pack(_NOTHING) if enclosing else None
+        version, watched = _version_of(parameter), _watch_cast(parameter, tensor)
+        return _SavedWeight(parameter, version, tensor.dtype, geometry, token, watched)
+
+    @dropping_locals
+    def unpack(saved: Any) -> torch.Tensor:
+        if type(saved) is not _SavedWeight:
+            return outer_unpack(saved)
+        if enclosing:
+            outer_unpack(saved.token)
+        if saved.cast is not None and saved.cast.values is not None:
+            return saved.cast.values.as_strided(*saved.geometry)
+        record = record_of(saved.parameter)
+        record.runtime.settle()
+        check_unchanged(record.weight.name, _version_of(saved.parameter) == saved.version)
+        try:
+            values = record.weight.lease(Access.READ)
+        except BudgetError:
+            # A compiled block or a second-order graph holds many weights at once.
+            values = record.weight.lasting().to(record.weight.device)
+        return values.to(saved.dtype).as_strided(*saved.geometry)
+
+    return pack, unpack
