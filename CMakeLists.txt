@@ -34,11 +34,11 @@ add_library(overspill STATIC
   src/base/checksum.cc
   src/base/done.cc
   src/base/system.cc
-  src/base/thread_pool.cc
+  src/base/workers.cc
   src/checkpoint/checkpoint_file.cc
   src/checkpoint/sections.cc
   src/device/cards.cc
-  src/device/machine.cc
+  src/device/processors.cc
   src/engine/activations.cc
   src/engine/budgeter.cc
   src/engine/checkpoints.cc
@@ -67,27 +67,27 @@ add_library(overspill STATIC
   src/kernels/cpu_dispatch.cc
   src/kernels/products.cc
   src/memory/allocator.cc
-  src/memory/buffer_pool.cc
   src/memory/page_sweeper.cc
   src/memory/resident_set.cc
+  src/memory/staging_buffers.cc
   src/memory/window.cc
   src/optim/updater.cc
-  src/plan/arrangement.cc
-  src/plan/budget.cc
-  src/plan/cost.cc
-  src/plan/cost_memory.cc
-  src/plan/cost_time.cc
-  src/plan/decoding_placement.cc
-  src/plan/gpu_share.cc
-  src/plan/placement.cc
-  src/plan/sparse_choice.cc
-  src/probe/probe.cc
+  src/placement/arrangement.cc
+  src/placement/budget.cc
+  src/placement/decoding_placement.cc
+  src/placement/forecast.cc
+  src/placement/gpu_share.cc
+  src/placement/placement.cc
+  src/placement/sparse_choice.cc
+  src/predict/cost.cc
+  src/predict/cost_memory.cc
+  src/predict/cost_time.cc
+  src/predict/probe.cc
   src/records/pack_reader.cc
   src/records/record_cache.cc
   src/records/shelf.cc
   src/records/stack_reader.cc
-  src/schedule/forecast.cc
-  src/store/activation_pool.cc
+  src/store/activation_pieces.cc
   src/store/mover.cc
   src/store/mover_sources.cc
   src/store/snapshot.cc

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "base/bytes.h"
+#include "engine/engine.h"
 #include "memory/allocator.h"
-#include "overspill/engine.h"
 #include "statistics.h"
 
 namespace overspill {
@@ -26,13 +26,13 @@ class MoveOnly {
   MoveOnly(std::size_t elements, std::size_t gap_elements, const Hardware& hardware)
       : elements_(elements),
         stride_(elements + gap_elements),
-        machine_(nullptr, *hardware.kernels, hardware.threads) {
+        processors_(nullptr, *hardware.kernels, hardware.threads) {
     allocator_.set_limit(Tier::kRam, SIZE_MAX);
     memory_ = allocator_.allocate(Tier::kRam, 14 * stride_, false, "the benchmark");
   }
 
   void run() {
-    machine_.workers().parallel_for(elements_ / kTaskElements, [this](std::size_t task) {
+    processors_.workers().parallel_for(elements_ / kTaskElements, [this](std::size_t task) {
       auto* first = reinterpret_cast<std::uint32_t*>(memory_.data());
       std::uint32_t* second = first + stride_;
       auto* weight = reinterpret_cast<std::uint16_t*>(second + stride_);
@@ -52,9 +52,9 @@ class MoveOnly {
  private:
   std::size_t elements_;
   std::size_t stride_;
-  Machine machine_;
-  Allocator allocator_{machine_};
-  Block memory_;
+  Processors processors_;
+  Allocator allocator_{processors_};
+  Allocation memory_;
 };
 
 class Training {

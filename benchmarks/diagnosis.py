@@ -34,7 +34,7 @@ from torch import nn
 import overspill
 from overspill import _native
 from overspill._runtime.lost_time import warn_of_lost_time
-from overspill._runtime.runtime import record_of
+from overspill._runtime.runtime import tracker_of
 
 MIB = 2**20
 COMPUTE_TO_TRANSFER = 1.5
@@ -207,7 +207,7 @@ def counter_cost(device: str, folder: str) -> dict[str, Any]:
     counts["request"] = spans.total() - spans["compute"] - spans["stall"]
 
     costs = _native.counter_costs(torch.cuda.current_device() if on_gpu else None)
-    engine, start = record_of(next(model.parameters())).runtime.engine, time.perf_counter()
+    engine, start = tracker_of(next(model.parameters())).runtime.handle, time.perf_counter()
     for _ in range(1000):
         warn_of_lost_time(engine)
     costs["poll"] = (time.perf_counter() - start) / 1000

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/bytes.h"
-#include "overspill/engine.h"
+#include "engine/engine.h"
 #include "trace/recorder.h"
 
 namespace overspill {

@@ -10,7 +10,7 @@
 
 #include <cstdint>
 
-#include "overspill/engine.h"
+#include "engine/engine.h"
 
 namespace overspill::bindings {
 

@@ -10,12 +10,12 @@ namespace overspill::bindings {
 namespace {
 
 template <typename Event>
-double seconds_for_each(Machine& machine, const Event& event) {
+double seconds_for_each(Processors& processors, const Event& event) {
   constexpr int kEvents = 10000;
   const double start = now_seconds();
   for (int i = 0; i < kEvents; ++i) event();
   const double seconds = now_seconds() - start;
-  machine.synchronize(0);
+  processors.synchronize(0);
   return seconds / kEvents;
 }
 
@@ -23,16 +23,16 @@ double seconds_for_each(Machine& machine, const Event& event) {
 // it.
 std::map<std::string, double> counter_costs(std::optional<int> gpu) {
   Hardware hardware = Hardware::detect(gpu);
-  Machine machine(std::move(hardware.gpu), *hardware.kernels, 1);
-  StallMeter waiting(machine, 0);
-  const auto lease = [&] { StallMeter(machine, 0).charge(StallMeter::Reason::kLoad, "weight"); };
+  Processors processors(std::move(hardware.gpu), *hardware.kernels, 1);
+  StallMeter waiting(processors, 0);
+  const auto lease = [&] { StallMeter(processors, 0).charge(StallMeter::Reason::kLoad, "weight"); };
   const auto request = [&] {
-    machine.recorder().track(Lane::kDiskRead, "weight", 1,
-                             [](const std::exception_ptr&) {})(nullptr);
+    processors.recorder().track(Lane::kDiskRead, "weight", 1,
+                                [](const std::exception_ptr&) {})(nullptr);
     waiting.charge(StallMeter::Reason::kLoad, "weight");
   };
-  return {{"lease", seconds_for_each(machine, lease)},
-          {"request", seconds_for_each(machine, request)}};
+  return {{"lease", seconds_for_each(processors, lease)},
+          {"request", seconds_for_each(processors, request)}};
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "overspill/types.h"
+#include "base/types.h"
 
 namespace overspill::bindings {
 

@@ -7,10 +7,10 @@
 #include "bindings.h"
 #include "device/cards.h"
 #include "dlpack.h"
+#include "engine/engine.h"
 #include "memory/resident_set.h"
-#include "overspill/engine.h"
 #include "overspill/error.h"
-#include "plan/budget.h"
+#include "placement/budget.h"
 #include "store/snapshot.h"
 
 namespace overspill::bindings {

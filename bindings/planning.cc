@@ -8,8 +8,8 @@
 #include "bindings.h"
 #include "io/scratch.h"
 #include "memory/resident_set.h"
-#include "plan/cost.h"
-#include "probe/probe.h"
+#include "predict/cost.h"
+#include "predict/probe.h"
 
 namespace overspill::bindings {
 namespace {

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "base/bytes.h"
+#include "base/types.h"
 #include "io/draft.h"
-#include "overspill/types.h"
 
 namespace overspill {
 

@@ -102,7 +102,7 @@ class SectionStream::Appender {
   std::size_t turn_ = 0;
 };
 
-SectionStream::SectionStream(Store& store, Mover& mover, DiskQueue& disk, BufferPool& staging)
+SectionStream::SectionStream(Store& store, Mover& mover, DiskQueue& disk, StagingBuffers& staging)
     : store_(store), mover_(mover), disk_(disk), staging_(staging) {
   for (Buffer& buffer : buffers_) {
     staging_.borrow(0, [&buffer, done = buffer.io.add()](std::byte* data) {

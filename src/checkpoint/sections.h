@@ -35,7 +35,7 @@ struct Scattered {
 class SectionStream {
  public:
   // Blocks until it has the buffers.
-  SectionStream(Store& store, Mover& mover, DiskQueue& disk, BufferPool& staging);
+  SectionStream(Store& store, Mover& mover, DiskQueue& disk, StagingBuffers& staging);
   SectionStream(const SectionStream&) = delete;
   SectionStream& operator=(const SectionStream&) = delete;
   ~SectionStream();
@@ -62,7 +62,7 @@ class SectionStream {
   Store& store_;
   Mover& mover_;
   DiskQueue& disk_;
-  BufferPool& staging_;
+  StagingBuffers& staging_;
   std::array<Buffer, 4> buffers_;
 };
 

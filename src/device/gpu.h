@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "base/done.h"
+#include "base/types.h"
 #include "kernels/cpu_kernels.h"
 #include "kernels/neurons.h"
-#include "overspill/types.h"
 
 namespace overspill {
 

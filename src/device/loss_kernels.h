@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <memory>
 
+#include "base/types.h"
 #include "kernels/loss.h"
-#include "overspill/types.h"
 
 namespace overspill {
 

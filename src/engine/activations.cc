@@ -16,7 +16,7 @@ std::shared_ptr<Activation> Engine::offload_activation(const void* values, std::
                                                        Stream stream) {
   const auto turn = impl_->take_turn();
   Tiers& tiers = impl_->tiers;
-  ActivationPool& pool = tiers.activations();
+  ActivationPieces& pool = tiers.activations();
   const std::size_t piece_bytes = pool.piece_bytes();
   if (bytes < piece_bytes / 2 || !tiers.budgeter().offloads_activations()) return nullptr;
   // The window cannot change while a block is in it, so that waits for the next block.
@@ -36,9 +36,9 @@ std::shared_ptr<Activation> Engine::offload_activation(const void* values, std::
     std::size_t at = 0;
     for (const ExtentId& piece : activation->pieces) {
       const Lease slot = impl_->lease({&piece, 1}, true, {stream, false}, "activation").front();
-      tiers.machine().copy_on(stream, static_cast<std::byte*>(slot.get()),
-                              static_cast<const std::byte*>(values) + at,
-                              std::min(piece_bytes, bytes - at));
+      tiers.processors().copy_on(stream, static_cast<std::byte*>(slot.get()),
+                                 static_cast<const std::byte*>(values) + at,
+                                 std::min(piece_bytes, bytes - at));
       at += piece_bytes;
     }
   } catch (const BudgetError&) {
@@ -49,7 +49,7 @@ std::shared_ptr<Activation> Engine::offload_activation(const void* values, std::
 
 void Engine::restore_activation(const Activation& activation, void* values, Stream stream) {
   const auto turn = impl_->take_turn();
-  Machine& machine = impl_->tiers.machine();
+  Processors& processors = impl_->tiers.processors();
   const std::size_t piece_bytes = impl_->tiers.activations().piece_bytes();
   std::size_t at = 0;
   for (const ExtentId& piece : activation.pieces) {
@@ -57,11 +57,11 @@ void Engine::restore_activation(const Activation& activation, void* values, Stre
     const std::size_t bytes = std::min(piece_bytes, activation.bytes - at);
     try {
       const Lease slot = impl_->lease({&piece, 1}, false, {stream, true}, "activation").front();
-      machine.copy_on(stream, to, static_cast<const std::byte*>(slot.get()), bytes);
+      processors.copy_on(stream, to, static_cast<const std::byte*>(slot.get()), bytes);
     } catch (const BudgetError&) {
       // Slower, but it needs no room in the window.
-      machine.synchronize(stream);
-      impl_->tiers.store().read(piece, 0, bytes, Place::of(Address{to, machine.compute_tier()}));
+      processors.synchronize(stream);
+      impl_->tiers.store().read(piece, 0, bytes, Place::of(Address{to, processors.compute_tier()}));
     }
     at += piece_bytes;
   }

@@ -6,11 +6,12 @@
 
 namespace overspill {
 
-Budgeter::Budgeter(const Machine& machine, const Allocator& allocator, const EngineOptions& options)
-    : machine_(machine), allocator_(allocator), options_(options) {
-  if (machine.gpu() == nullptr) return;
+Budgeter::Budgeter(const Processors& processors, const Allocator& allocator,
+                   const EngineOptions& options)
+    : processors_(processors), allocator_(allocator), options_(options) {
+  if (processors.gpu() == nullptr) return;
   gpu_off_limits_bytes_ =
-      saturating_sub(machine.gpu()->memory().free_bytes, options.gpu_allowance_bytes);
+      saturating_sub(processors.gpu()->memory().free_bytes, options.gpu_allowance_bytes);
 }
 
 std::size_t Budgeter::held_bytes(Tier tier, const std::vector<Parameter>& parameters) const {
@@ -22,7 +23,7 @@ std::size_t Budgeter::held_bytes(Tier tier, const std::vector<Parameter>& parame
 }
 
 std::size_t Budgeter::reserved_bytes(Tier tier) const {
-  return tier == machine_.compute_tier() ? options_.reserved_bytes : 0;
+  return tier == processors_.compute_tier() ? options_.reserved_bytes : 0;
 }
 
 Supply Budgeter::supply(Tier tier, const std::vector<Parameter>& parameters) const {
@@ -31,7 +32,7 @@ Supply Budgeter::supply(Tier tier, const std::vector<Parameter>& parameters) con
     const HostMemory memory = host_memory();
     return {memory.total_bytes, memory.available_bytes + ours};
   }
-  const GpuMemory memory = machine_.gpu()->memory();
+  const GpuMemory memory = processors_.gpu()->memory();
   return {memory.total_bytes, memory.free_bytes + ours};
 }
 
@@ -48,7 +49,7 @@ std::size_t Budgeter::budget(Tier tier, const std::vector<Parameter>& parameters
     return settle_budget(tier, options_.budgets.ram_bytes, share_of_ram(parameters), workload,
                          reserved_bytes(tier));
   }
-  if (machine_.gpu() == nullptr) return 0;
+  if (processors_.gpu() == nullptr) return 0;
   if (const auto learned = gpu_share_.budget()) {
     return std::max(*learned, least_compute_bytes(workload));
   }
@@ -64,7 +65,7 @@ void Budgeter::note_arrangement(const Workload& workload, bool spills_from_gpu) 
 }
 
 bool Budgeter::gpu_is_automatic() const {
-  return machine_.gpu() != nullptr && !options_.budgets.gpu_bytes;
+  return processors_.gpu() != nullptr && !options_.budgets.gpu_bytes;
 }
 
 std::size_t Budgeter::gpu_room() const {
@@ -88,14 +89,14 @@ bool Budgeter::offloads_activations() {
   if (options_.activations != Offloading::kWhenShort) {
     return options_.activations == Offloading::kAlways;
   }
-  if (machine_.gpu() == nullptr) {
+  if (processors_.gpu() == nullptr) {
     const HostMemory memory = host_memory();
     return memory.available_bytes < memory.total_bytes / 10;
   }
   // It stays on, because the caller's cache hides how much memory later passes leave free.
   if (!offloads_activations_) {
     const std::size_t ours = allocator_.usage(Tier::kGpu).used_bytes;
-    const std::size_t total = machine_.gpu()->memory().total_bytes - gpu_off_limits_bytes_;
+    const std::size_t total = processors_.gpu()->memory().total_bytes - gpu_off_limits_bytes_;
     offloads_activations_ = (gpu_is_automatic() && spills_from_gpu_) ||
                             saturating_sub(gpu_room(), ours) < saturating_sub(total, ours) / 2;
   }

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "engine/parameter.h"
-#include "plan/budget.h"
-#include "plan/gpu_share.h"
+#include "placement/budget.h"
+#include "placement/gpu_share.h"
 
 namespace overspill {
 
@@ -14,7 +14,7 @@ namespace overspill {
 // Not thread-safe.
 class Budgeter {
  public:
-  Budgeter(const Machine& machine, const Allocator& allocator, const EngineOptions& options);
+  Budgeter(const Processors& processors, const Allocator& allocator, const EngineOptions& options);
 
   [[nodiscard]] Supply supply(Tier tier, const std::vector<Parameter>& parameters) const;
   // The machine's other ranks hold as much as this one, and take as much of what is free.
@@ -45,7 +45,7 @@ class Budgeter {
   [[nodiscard]] std::size_t held_bytes(Tier tier, const std::vector<Parameter>& parameters) const;
   [[nodiscard]] bool gpu_is_automatic() const;
 
-  const Machine& machine_;
+  const Processors& processors_;
   const Allocator& allocator_;
   const EngineOptions& options_;
   // What must stay free on the card for the process to keep within its allowance.

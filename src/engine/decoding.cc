@@ -75,7 +75,7 @@ void Engine::read_rows(ParameterId id, std::size_t row_elements, std::span<const
     offsets.push_back(static_cast<std::size_t>(row) * row_bytes);
   }
   impl_->note_activity();
-  StallMeter meter(impl_->tiers.machine(), 0);
+  StallMeter meter(impl_->tiers.processors(), 0);
   impl_->tiers.store().gather(parameter.weight, offsets, row_bytes, Place::of(Address{to}));
   meter.charge(StallMeter::Reason::kLoad, parameter.name);
 }
@@ -156,7 +156,7 @@ bool Engine::apply_neurons(std::size_t table, std::span<const std::int32_t> uses
         args.neurons[i] = static_cast<element::U32>(ready[first + i].record);
         args.records[i] = ready[first + i].slot;
       }
-      impl_->tiers.machine().apply_neurons(stream, dtype, args);
+      impl_->tiers.processors().apply_neurons(stream, dtype, args);
     }
   }
   impl_->note_activity();
@@ -165,8 +165,8 @@ bool Engine::apply_neurons(std::size_t table, std::span<const std::int32_t> uses
 
 void Engine::multiply(const MatrixProducts& products) {
   const auto turn = impl_->take_turn();
-  Machine& machine = impl_->tiers.machine();
-  overspill::multiply(machine.kernels(), machine.workers(), products);
+  Processors& processors = impl_->tiers.processors();
+  overspill::multiply(processors.kernels(), processors.workers(), products);
 }
 
 }  // namespace overspill

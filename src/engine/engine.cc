@@ -119,7 +119,7 @@ Parameter& Engine::Impl::owned(ParameterId id) {
 }
 
 void Engine::Impl::check_address(Address address, const std::string& name) {
-  if (address.tier == Tier::kRam || address.tier == tiers.machine().compute_tier()) return;
+  if (address.tier == Tier::kRam || address.tier == tiers.processors().compute_tier()) return;
   throw Error("the values of " + name + " must be in RAM or on the engine's GPU");
 }
 
@@ -241,7 +241,7 @@ void Engine::synchronize() {
   const auto turn = impl_->take_turn();
   Store& store = impl_->tiers.store();
   if (!store.is_updating()) return store.drain();
-  StallMeter meter(impl_->tiers.machine(), 0);
+  StallMeter meter(impl_->tiers.processors(), 0);
   store.drain();
   meter.charge(StallMeter::Reason::kUpdate, "the last step");
   impl_->note_activity();

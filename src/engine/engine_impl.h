@@ -8,10 +8,10 @@
 #include <thread>
 #include <vector>
 
+#include "engine/engine.h"
 #include "engine/tiers.h"
-#include "overspill/engine.h"
-#include "schedule/decoding_switch.h"
-#include "schedule/forecast.h"
+#include "placement/decoding_switch.h"
+#include "placement/forecast.h"
 #include "trace/diagnosis.h"
 #include "trace/watch.h"
 

@@ -18,12 +18,13 @@ Lease Engine::Impl::rewrite_gradient(Parameter& parameter, const void* addend, S
   const AccumulateArgs args{total.get(), addend, parameter.elements,
                             static_cast<float>(parameter.gradient_scale),
                             parameter.has_gradient_values};
-  tiers.machine().accumulate(stream, parameter.dtype, args,
-                             [sum, &store = tiers.store()](double value, std::exception_ptr error) {
-                               if (!error) return sum->set_value(value);
-                               store.fail(error);
-                               sum->set_exception(std::move(error));
-                             });
+  tiers.processors().accumulate(
+      stream, parameter.dtype, args,
+      [sum, &store = tiers.store()](double value, std::exception_ptr error) {
+        if (!error) return sum->set_value(value);
+        store.fail(error);
+        sum->set_exception(std::move(error));
+      });
   parameter.has_gradient_values = true;
   parameter.gradient_scale = 1;
   return total;
@@ -36,7 +37,7 @@ void Engine::accumulate_gradient(ParameterId id, const void* addend, Stream stre
 
   // The caller frees each addend, but malloc keeps more of them the larger the model is.
   Tiers& tiers = impl_->tiers;
-  if (tiers.machine().gpu() != nullptr || !tiers.store().streamed(parameter.gradient)) return;
+  if (tiers.processors().gpu() != nullptr || !tiers.store().streamed(parameter.gradient)) return;
   impl_->addend_bytes += parameter.bytes();
   if (impl_->addend_bytes > std::max(tiers.allocator().usage(Tier::kRam).limit_bytes / 32, kMiB)) {
     release_freed_memory();

@@ -53,7 +53,7 @@ void Engine::step(std::span<const ParameterStep> steps, Stream stream) {
     }
   }
   impl_->mark_compute(stream, "");
-  if (exposed) impl_->tiers.machine().synchronize(stream);
+  if (exposed) impl_->tiers.processors().synchronize(stream);
   store.prefetch({});
 
   std::vector<ParameterStep> ordered(steps.begin(), steps.end());
@@ -85,9 +85,9 @@ void Engine::step(std::span<const ParameterStep> steps, Stream stream) {
   impl_->forecast.observe_step();
   store.prefetch(impl_->forecast.next(kForecastLength));
   impl_->note_activity();
-  impl_->tiers.machine().recorder().count_step();
+  impl_->tiers.processors().recorder().count_step();
   if (exposed) {
-    StallMeter meter(impl_->tiers.machine(), stream);
+    StallMeter meter(impl_->tiers.processors(), stream);
     store.drain();
     meter.charge(StallMeter::Reason::kUpdate, "this step");
   }
@@ -104,7 +104,7 @@ void Engine::write(ParameterId id, Field field, Address from, Stream stream) {
   Store& store = impl_->tiers.store();
   Parameter& parameter = impl_->parameter(id);
   impl_->check_address(from, parameter.name);
-  impl_->tiers.machine().synchronize(stream);
+  impl_->tiers.processors().synchronize(stream);
   if (field == Field::kWeight) {
     if (parameter.external) throw Error("the engine has no weight for " + parameter.name);
     if (impl_->tiers.is_read_in_parts(id)) impl_->tiers.records().forget();

@@ -4,7 +4,7 @@
 #include <random>
 
 #include "engine/engine_impl.h"
-#include "plan/sparse_choice.h"
+#include "placement/sparse_choice.h"
 
 namespace overspill {
 namespace {
@@ -13,8 +13,8 @@ constexpr std::size_t kLongReads = 32;
 constexpr std::size_t kShortReads = 1024;
 
 // Reads at random places in the file, all into one buffer, whose contents do not matter.
-double reads_per_second(DiskQueue& disk, const File& file, const Block& buffer, std::size_t bytes,
-                        std::size_t count) {
+double reads_per_second(DiskQueue& disk, const File& file, const Allocation& buffer,
+                        std::size_t bytes, std::size_t count) {
   const std::size_t places = file.size_bytes() / bytes;
   std::minstd_rand random(count);
   const double start = now_seconds();
@@ -48,7 +48,8 @@ bool Engine::pack_is_faster(const std::vector<ParameterSpec>& parameters,
   const auto file = File::open(pack->value().path, tiers.caching());
   const std::size_t long_bytes =
       round_down(std::min({kMiB, free_ram, std::size_t{file->size_bytes()}}), kPageBytes);
-  const Block buffer = tiers.allocator().allocate(Tier::kRam, long_bytes, false, "timing the disk");
+  const Allocation buffer =
+      tiers.allocator().allocate(Tier::kRam, long_bytes, false, "timing the disk");
   const std::size_t short_bytes = std::min(long_bytes, padded(workload.record_bytes));
   return choice.favours_records(
       reads_per_second(tiers.disk(), *file, buffer, long_bytes, kLongReads) *

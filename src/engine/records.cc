@@ -15,40 +15,45 @@ constexpr std::size_t kWindowlessSlots = 256;
 
 }  // namespace
 
-Records::Records(Machine& machine, Allocator& allocator, DiskQueue& disk, BufferPool& staging,
-                 Mover& mover, Store& store, Caching caching, std::span<const RecordTable> tables)
-    : machine_(machine), allocator_(allocator), mover_(mover), store_(store), tables_(tables) {
+Records::Records(Processors& processors, Allocator& allocator, DiskQueue& disk,
+                 StagingBuffers& staging, Mover& mover, Store& store, Caching caching,
+                 std::span<const RecordTable> tables)
+    : processors_(processors),
+      allocator_(allocator),
+      mover_(mover),
+      store_(store),
+      tables_(tables) {
   std::map<std::string, std::shared_ptr<File>> files;
   for (const RecordTable& each : tables) {
     auto& reader = pack_readers_.emplace_back();
     if (!each.pack) continue;
     auto& file = files[each.pack->path];
     if (!file) file = File::open(each.pack->path, caching);
-    reader = std::make_shared<PackReader>(machine, disk, staging, file, each.name, each.records,
+    reader = std::make_shared<PackReader>(processors, disk, staging, file, each.name, each.records,
                                           *each.pack);
   }
 }
 
-Block Records::allocate_up_to(Tier tier, std::size_t bytes) {
+Allocation Records::allocate_up_to(Tier tier, std::size_t bytes) {
   const Allocator::Usage usage = allocator_.usage(tier);
   bytes =
       std::min(bytes, largest_within(tier, saturating_sub(usage.limit_bytes, usage.used_bytes)));
-  return bytes > 0 ? allocator_.allocate(tier, bytes, true, "the cache of records") : Block();
+  return bytes > 0 ? allocator_.allocate(tier, bytes, true, "the cache of records") : Allocation();
 }
 
 void Records::make_cache(const Placement& placement, std::size_t slot_bytes) {
   if (placement.near_cache_bytes == 0) return;
   const std::size_t most_bytes =
       sparse_goes_without("window") ? kWindowlessSlots * slot_bytes : SIZE_MAX;
-  Block near =
-      allocate_up_to(machine_.compute_tier(), std::min(placement.near_cache_bytes, most_bytes));
+  Allocation near =
+      allocate_up_to(processors_.compute_tier(), std::min(placement.near_cache_bytes, most_bytes));
   if (near.bytes() < slot_bytes) {
     throw BudgetError("weights that are still in use leave no room for the records of " +
                       tables_.front().name + ". Drop any views of weights that you keep.");
   }
   std::vector<std::size_t> sizes;
   for (const RecordTable& each : tables_) sizes.push_back(each.records);
-  cache_ = std::make_unique<RecordCache>(machine_, sizes, slot_bytes, std::move(near),
+  cache_ = std::make_unique<RecordCache>(processors_, sizes, slot_bytes, std::move(near),
                                          allocate_up_to(Tier::kRam, placement.far_cache_bytes));
 }
 
@@ -90,7 +95,7 @@ std::shared_ptr<StackReader> Records::read_stacks(const RecordTable& table,
   part_bytes.reserve(table.weights.size());
   for (const ParameterId id : table.weights)
     part_bytes.push_back(parameters[id].bytes() / table.records);
-  const SlotLayout layout(part_bytes, machine_.compute_tier());
+  const SlotLayout layout(part_bytes, processors_.compute_tier());
   std::vector<StackReader::Stack> stacks;
   stacks.reserve(part_bytes.size());
   for (std::size_t i = 0; i < part_bytes.size(); ++i) {
@@ -99,7 +104,7 @@ std::shared_ptr<StackReader> Records::read_stacks(const RecordTable& table,
   }
   const Place::Kind in_ram = layout.is_skewed ? Place::Kind::kSkewed : Place::Kind::kForeign;
   return std::make_shared<StackReader>(mover_,
-                                       machine_.gpu() != nullptr ? Place::Kind::kGpu : in_ram,
+                                       processors_.gpu() != nullptr ? Place::Kind::kGpu : in_ram,
                                        table.name, std::move(stacks));
 }
 

@@ -5,10 +5,10 @@
 #include <vector>
 
 #include "engine/parameter.h"
-#include "overspill/decoding.h"
-#include "plan/decoding_placement.h"
+#include "placement/decoding_placement.h"
 #include "records/record_cache.h"
 #include "records/stack_reader.h"
+#include "records/tables.h"
 #include "store/store.h"
 
 namespace overspill {
@@ -17,7 +17,7 @@ namespace overspill {
 class Records {
  public:
   // `tables` must outlive it.
-  Records(Machine& machine, Allocator& allocator, DiskQueue& disk, BufferPool& staging,
+  Records(Processors& processors, Allocator& allocator, DiskQueue& disk, StagingBuffers& staging,
           Mover& mover, Store& store, Caching caching, std::span<const RecordTable> tables);
 
   void drop_cache() { cache_.reset(); }
@@ -42,11 +42,11 @@ class Records {
   [[nodiscard]] const char* sparse_mode() const;
 
  private:
-  Block allocate_up_to(Tier tier, std::size_t bytes);
+  Allocation allocate_up_to(Tier tier, std::size_t bytes);
   std::shared_ptr<StackReader> read_stacks(const RecordTable& table,
                                            const std::vector<Parameter>& parameters);
 
-  Machine& machine_;
+  Processors& processors_;
   Allocator& allocator_;
   Mover& mover_;
   Store& store_;

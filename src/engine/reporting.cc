@@ -58,7 +58,7 @@ Report::Rates achieved_rates(const Counters& counters) {
 }  // namespace
 
 void Engine::Impl::note_activity() {
-  if (!at_first_activity) at_first_activity = tiers.machine().recorder().counters();
+  if (!at_first_activity) at_first_activity = tiers.processors().recorder().counters();
   last_activity = now_seconds();
   has_seen_backward |= backward_has_run;
 }
@@ -66,7 +66,7 @@ void Engine::Impl::note_activity() {
 Run Engine::Impl::run_with(const Counters& counters, const Report::Rates& ceilings) {
   Run run{.counters = counters,
           .ceilings = ceilings,
-          .has_gpu = tiers.machine().gpu() != nullptr,
+          .has_gpu = tiers.processors().gpu() != nullptr,
           .trains = has_seen_backward || counters.steps > 0,
           .pinning_refused = tiers.allocator().pinning_refused()};
   const Store& store = tiers.store();
@@ -101,7 +101,7 @@ Run Engine::Impl::run_with(const Counters& counters, const Report::Rates& ceilin
   const std::size_t room = (tiers.decodes() ? 2 : 4) * run.block_bytes;
   run.prefetching_bytes = run.has_gpu ? footprint(Tier::kGpu, room) : Staging::budget_leaving(room);
   // Advice is in terms of the user's budget, which includes what is reserved.
-  const std::size_t reserved = tiers.budgeter().reserved_bytes(tiers.machine().compute_tier());
+  const std::size_t reserved = tiers.budgeter().reserved_bytes(tiers.processors().compute_tier());
   Run::Memory& compute = run.has_gpu ? run.gpu : run.ram;
   compute.budget_bytes += reserved;
   compute.whole_bytes += reserved;
@@ -110,21 +110,23 @@ Run Engine::Impl::run_with(const Counters& counters, const Report::Rates& ceilin
 }
 
 void Engine::Impl::mark_compute(Stream stream, const std::string& name) {
-  Recorder& recorder = tiers.machine().recorder();
+  Recorder& recorder = tiers.processors().recorder();
   if (!recorder.recording()) return;
   // Fences call back one at a time, so the span needs no lock.
-  tiers.machine().fence(stream, [&recorder, span = compute_span_, name](const std::exception_ptr&) {
-    const double now = now_seconds();
-    if (!span->name.empty()) recorder.add_compute(span->name, span->start, now);
-    span->name = name;
-    span->start = now;
-  });
+  tiers.processors().fence(stream,
+                           [&recorder, span = compute_span_, name](const std::exception_ptr&) {
+                             const double now = now_seconds();
+                             if (!span->name.empty())
+                               recorder.add_compute(span->name, span->start, now);
+                             span->name = name;
+                             span->start = now;
+                           });
 }
 
 Report Engine::report(const Report::Rates& ceilings) const {
   const auto turn = impl_->take_turn();
   Tiers& tiers = impl_->tiers;
-  const Counters all = tiers.machine().recorder().counters();
+  const Counters all = tiers.processors().recorder().counters();
   // Loading the model is no part of the run.
   const Counters first = impl_->at_first_activity.value_or(all);
   Counters in_use = all.since(first);
@@ -155,11 +157,11 @@ Report Engine::report(const Report::Rates& ceilings) const {
                         {"to_device", all[Lane::kToDevice].bytes},
                         {"from_device", all[Lane::kFromDevice].bytes}};
 
-  const Gpu* gpu = tiers.machine().gpu();
+  const Gpu* gpu = tiers.processors().gpu();
   const char* pinning = tiers.allocator().pinning_refused() ? "refused" : "yes";
   report.features = {
       {"device", gpu != nullptr ? gpu->name() : "cpu"},
-      {"simd", tiers.machine().kernels().name},
+      {"simd", tiers.processors().kernels().name},
       {"io", tiers.disk().backend_name()},
       {"direct_io", impl_->any_source_buffered || tiers.scratch().any_buffered() ? "no" : "yes"},
       {"scratch", tiers.scratch().any_in_memory() ? "in RAM" : "on disk"},
@@ -171,7 +173,7 @@ Report Engine::report(const Report::Rates& ceilings) const {
 
 bool Engine::is_losing_time() {
   const auto turn = impl_->take_turn();
-  return impl_->watch.observe(impl_->tiers.machine().recorder().counters());
+  return impl_->watch.observe(impl_->tiers.processors().recorder().counters());
 }
 
 std::string Engine::warning(const Report::Rates& ceilings) {
@@ -181,7 +183,7 @@ std::string Engine::warning(const Report::Rates& ceilings) {
 
 void Engine::start_trace() {
   const auto turn = impl_->take_turn();
-  impl_->tiers.machine().recorder().start_timeline();
+  impl_->tiers.processors().recorder().start_timeline();
 }
 
 std::string Engine::stop_trace(Stream stream) {
@@ -189,10 +191,10 @@ std::string Engine::stop_trace(Stream stream) {
   impl_->mark_compute(stream, "");
   // The timeline of a failed run is still wanted; the next call that needs data gets the error.
   capture_error([&] {
-    impl_->tiers.machine().synchronize(stream);
+    impl_->tiers.processors().synchronize(stream);
     impl_->tiers.store().drain();
   });
-  return timeline_json(impl_->tiers.machine().recorder().stop_timeline());
+  return timeline_json(impl_->tiers.processors().recorder().stop_timeline());
 }
 
 }  // namespace overspill

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <mutex>
 
-#include "overspill/engine.h"
+#include "engine/engine.h"
 
 namespace overspill {
 namespace {

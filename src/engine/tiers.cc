@@ -31,17 +31,17 @@ void for_each_home(const std::vector<Parameter>& parameters, const Placement& pl
 Tiers::Tiers(Hardware hardware, EngineOptions options, const std::vector<Parameter>& parameters)
     : options_(std::move(options)),
       caching_(hardware.caching),
-      machine_(std::move(hardware.gpu), *hardware.kernels, hardware.threads),
-      allocator_(machine_),
-      budgeter_(machine_, allocator_, options_),
+      processors_(std::move(hardware.gpu), *hardware.kernels, hardware.threads),
+      allocator_(processors_),
+      budgeter_(processors_, allocator_, options_),
       scratch_(options_.budgets.disk_folders, caching_),
       disk_(std::move(hardware.io)),
       staging_(settle_staging(parameters)),
       transfer_buffers_(allocator_, staging_.transfer_buffer_bytes(), Staging::kTransferBuffers),
-      mover_(machine_, disk_, scratch_, transfer_buffers_),
-      store_(machine_, allocator_, scratch_, mover_),
+      mover_(processors_, disk_, scratch_, transfer_buffers_),
+      store_(processors_, allocator_, scratch_, mover_),
       activations_(store_, staging_.activation_piece_bytes()),
-      records_(machine_, allocator_, disk_, transfer_buffers_, mover_, store_, caching_,
+      records_(processors_, allocator_, disk_, transfer_buffers_, mover_, store_, caching_,
                options_.decoding ? options_.decoding->tables : std::span<const RecordTable>()) {}
 
 Staging Tiers::settle_staging(const std::vector<Parameter>& parameters) {
@@ -55,7 +55,7 @@ Staging Tiers::settle_staging(const std::vector<Parameter>& parameters) {
 }
 
 Workload Tiers::workload_of(const std::vector<Parameter>& parameters, bool for_decoding) const {
-  Workload workload{{}, options_.blocks, machine_.compute_tier()};
+  Workload workload{{}, options_.blocks, processors_.compute_tier()};
   for (const Parameter& parameter : parameters) {
     auto& needs = workload.parameters.emplace_back();
     needs.weight_bytes = parameter.external ? 0 : parameter.bytes();
@@ -126,20 +126,20 @@ void Tiers::carry_out(const Plan& plan) {
   allocator_.set_limit(Tier::kRam, plan.ram_bytes);
   store_.vacate(plan.homes);
   const std::size_t transit = largest_transit_bytes(workload, placement, Use::kPromptOnly);
-  const bool skews = workload.decodes && machine_.gpu() == nullptr &&
+  const bool skews = workload.decodes && processors_.gpu() == nullptr &&
                      placement.window_bytes >= transit + transit / (kLeastSkewedBytes / kPageBytes);
   store_.skew_slots_from(skews ? kLeastSkewedBytes : SIZE_MAX);
   if (plan.state_bytes > 0 && !updater_) {
     updater_ = std::make_unique<Updater>(
-        machine_, store_, mover_,
-        std::make_unique<BufferPool>(allocator_, staging_.update_buffer_bytes(),
-                                     Staging::kUpdateBuffers));
+        processors_, store_, mover_,
+        std::make_unique<StagingBuffers>(allocator_, staging_.update_buffer_bytes(),
+                                         Staging::kUpdateBuffers));
   }
   open_window(placement.window_bytes);
   store_.occupy(plan.homes);
   records_.make_cache(placement, workload.record_bytes);
   for (ParameterId id = 0; id < workload.parameters.size(); ++id) {
-    if (placement.parameters[id].weight == machine_.compute_tier()) continue;
+    if (placement.parameters[id].weight == processors_.compute_tier()) continue;
     read_in_parts_[id] = workload.parameters[id].use >= Use::kLookedUp;
     left_out_of_blocks_[id] = read_in_parts_[id] || workload.parameters[id].is_fetched_alone;
   }
@@ -170,7 +170,7 @@ void Tiers::admit(ParameterId id, const Parameter& parameter) {
 }
 
 SectionStream Tiers::section_stream(Stream stream) {
-  machine_.synchronize(stream);
+  processors_.synchronize(stream);
   records_.forget();
   store_.prefetch({});
   store_.drain();

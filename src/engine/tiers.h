@@ -5,13 +5,13 @@
 
 #include "checkpoint/sections.h"
 #include "engine/budgeter.h"
+#include "engine/engine.h"
 #include "engine/parameter.h"
 #include "engine/records.h"
 #include "optim/updater.h"
-#include "overspill/engine.h"
-#include "plan/arrangement.h"
-#include "plan/staging.h"
-#include "store/activation_pool.h"
+#include "placement/arrangement.h"
+#include "placement/staging.h"
+#include "store/activation_pieces.h"
 #include "store/store.h"
 
 namespace overspill {
@@ -70,12 +70,12 @@ class Tiers {
   [[nodiscard]] std::string named_folder() const {
     return options_.budgets.disk_folders.empty() ? "" : options_.budgets.disk_folders.front();
   }
-  Machine& machine() { return machine_; }
+  Processors& processors() { return processors_; }
   Allocator& allocator() { return allocator_; }
   DiskQueue& disk() { return disk_; }
   Scratch& scratch() { return scratch_; }
   Store& store() { return store_; }
-  ActivationPool& activations() { return activations_; }
+  ActivationPieces& activations() { return activations_; }
   Records& records() { return records_; }
   Budgeter& budgeter() { return budgeter_; }
   // Exists once an arrangement has included optimizer state.
@@ -89,16 +89,16 @@ class Tiers {
 
   EngineOptions options_;
   Caching caching_;
-  Machine machine_;
+  Processors processors_;
   Allocator allocator_;
   Budgeter budgeter_;
   Scratch scratch_;
   DiskQueue disk_;
   Staging staging_;
-  BufferPool transfer_buffers_;
+  StagingBuffers transfer_buffers_;
   Mover mover_;
   Store store_;
-  ActivationPool activations_;
+  ActivationPieces activations_;
   Records records_;
   std::unique_ptr<Updater> updater_;
   Plan plan_;

@@ -3,7 +3,7 @@
 #include <cerrno>
 #include <utility>
 
-#include "base/thread_pool.h"
+#include "base/workers.h"
 #include "io/backend.h"
 
 namespace overspill {
@@ -18,7 +18,7 @@ class ThreadBackend final : public IoBackend {
   }
 
  private:
-  ThreadPool threads_{"io", kBulkQueueDepth};
+  Workers threads_{"io", kBulkQueueDepth};
 };
 
 }  // namespace

@@ -16,7 +16,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/thread_pool.h"
+#include "base/workers.h"
 
 namespace overspill {
 namespace {
@@ -115,7 +115,7 @@ class UringBackend final : public IoBackend {
   std::vector<IoOperation> arrivals_;
   bool stopping_ = false;
 
-  std::optional<ThreadPool> thread_;
+  std::optional<Workers> thread_;
 };
 
 }  // namespace

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "base/types.h"
 #include "kernels/element.h"
-#include "overspill/types.h"
 
 namespace overspill {
 

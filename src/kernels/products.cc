@@ -18,8 +18,7 @@ constexpr std::size_t kLookAheadBytes = 4 * kKiB;
 
 // PyTorch's OpenMP threads spin between its operators, and would take turns with ours. So where the
 // process has OpenMP, its threads do the work. `task` must not throw.
-void run_tasks(ThreadPool& threads, std::size_t count,
-               const std::function<void(std::size_t)>& task) {
+void run_tasks(Workers& threads, std::size_t count, const std::function<void(std::size_t)>& task) {
   using Parallel = void (*)(void (*)(void*), void* argument, unsigned threads, unsigned flags);
   static const auto parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
   if (parallel == nullptr || count < 2) return threads.parallel_for(count, task);
@@ -32,7 +31,7 @@ void run_tasks(ThreadPool& threads, std::size_t count,
 
 // Calls `body` for each index below `count`, each of which takes about `elements` of work.
 template <typename Body>
-void spread(ThreadPool& threads, std::size_t count, std::size_t elements, const Body& body) {
+void spread(Workers& threads, std::size_t count, std::size_t elements, const Body& body) {
   const std::size_t step = ceil_div(kLeastTaskElements, std::max<std::size_t>(elements, 1));
   run_tasks(threads, ceil_div(count, step), [&](std::size_t task) {
     for (std::size_t i = task * step; i < std::min(count, (task + 1) * step); ++i) body(i);
@@ -45,7 +44,7 @@ const std::byte* skip(const void* values, DType dtype, std::size_t elements) {
 
 }  // namespace
 
-void multiply(const CpuKernels& kernels, ThreadPool& threads, const MatrixProducts& products) {
+void multiply(const CpuKernels& kernels, Workers& threads, const MatrixProducts& products) {
   const DType dtype = products.dtype;
   const std::size_t columns = products.columns;
   std::vector<float> inputs(products.matrices.size() * columns);
@@ -61,7 +60,7 @@ void multiply(const CpuKernels& kernels, ThreadPool& threads, const MatrixProduc
                   outputs.size());
 }
 
-void apply_neurons(const CpuKernels& kernels, ThreadPool& threads, DType dtype,
+void apply_neurons(const CpuKernels& kernels, Workers& threads, DType dtype,
                    const NeuronArgs& args) {
   const std::size_t width = args.width;
   const std::size_t last = element::last_vector(args);

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <span>
 
-#include "base/thread_pool.h"
+#include "base/workers.h"
 #include "kernels/cpu_kernels.h"
 #include "kernels/neurons.h"
 
@@ -25,9 +25,9 @@ struct MatrixProducts {
   DType vector_dtype = dtype;  // Of the inputs and outputs.
 };
 
-void multiply(const CpuKernels& kernels, ThreadPool& threads, const MatrixProducts& products);
+void multiply(const CpuKernels& kernels, Workers& threads, const MatrixProducts& products);
 
-void apply_neurons(const CpuKernels& kernels, ThreadPool& threads, DType dtype,
+void apply_neurons(const CpuKernels& kernels, Workers& threads, DType dtype,
                    const NeuronArgs& args);
 
 }  // namespace overspill

@@ -16,8 +16,8 @@ const char* tier_name(Tier tier) {
   return kNames[static_cast<std::size_t>(tier)];
 }
 
-void Block::Release::operator()(std::byte* data) const noexcept {
-  Gpu* gpu = owner->machine_.gpu();
+void Allocation::Release::operator()(std::byte* data) const noexcept {
+  Gpu* gpu = owner->processors_.gpu();
   if (tier == Tier::kGpu) {
     gpu->free(data);
   } else {
@@ -69,17 +69,17 @@ std::byte* Allocator::map_host(std::size_t bytes) {
   // Forking during direct I/O into shared pages could corrupt them.
   madvise(data, bytes, MADV_DONTFORK);
   // Touching it now, on all cores, also shows other automatic budgets that it is taken.
-  machine_.workers().parallel_for(ceil_div(bytes, kHugePageBytes), [&](std::size_t i) {
+  processors_.workers().parallel_for(ceil_div(bytes, kHugePageBytes), [&](std::size_t i) {
     const std::size_t end = std::min(bytes, (i + 1) * kHugePageBytes);
     for (std::size_t at = i * kHugePageBytes; at < end; at += kPageBytes) data[at] = std::byte{0};
   });
   return data;
 }
 
-Block Allocator::try_allocate(Tier tier, std::size_t bytes, bool pin) {
+Allocation Allocator::try_allocate(Tier tier, std::size_t bytes, bool pin) {
   bytes = footprint(tier, bytes);
   if (bytes == 0 || !charge(tier, bytes)) return {};
-  Gpu* gpu = machine_.gpu();
+  Gpu* gpu = processors_.gpu();
   std::byte* data = nullptr;
   const auto error =
       capture_error([&] { data = tier == Tier::kGpu ? gpu->allocate(bytes) : map_host(bytes); });
@@ -91,13 +91,13 @@ Block Allocator::try_allocate(Tier tier, std::size_t bytes, bool pin) {
   const bool wants_pin = pin && tier == Tier::kRam && gpu != nullptr;
   const bool pinned = wants_pin && gpu->pin(data, bytes);
   if (wants_pin && !pinned) pinning_refused_ = true;
-  Block block;
-  block.data_ = {data, Block::Release{this, tier, bytes, pinned}};
-  return block;
+  Allocation allocation;
+  allocation.data_ = {data, Allocation::Release{this, tier, bytes, pinned}};
+  return allocation;
 }
 
-Block Allocator::allocate(Tier tier, std::size_t bytes, bool pin, const std::string& purpose) {
-  if (Block block = try_allocate(tier, bytes, pin)) return block;
+Allocation Allocator::allocate(Tier tier, std::size_t bytes, bool pin, const std::string& purpose) {
+  if (Allocation allocation = try_allocate(tier, bytes, pin)) return allocation;
   const Usage now = usage(tier);
   const std::string name = tier_name(tier);
   const bool over_budget = now.used_bytes + footprint(tier, bytes) > now.limit_bytes;

@@ -6,17 +6,17 @@
 #include <memory>
 #include <mutex>
 
-#include "device/machine.h"
-#include "overspill/types.h"
+#include "base/types.h"
+#include "device/processors.h"
 
 namespace overspill {
 
 class Allocator;
 
 // Page-aligned memory in RAM or on the GPU, padded to whole pages and charged to a budget.
-class Block {
+class Allocation {
  public:
-  Block() = default;
+  Allocation() = default;
 
   explicit operator bool() const { return data_ != nullptr; }
   [[nodiscard]] std::byte* data() const { return data_.get(); }
@@ -38,19 +38,19 @@ class Block {
 };
 
 // The source of all the engine's large memory, and the keeper of its two budgets. Thread-safe.
-// It must outlive its blocks.
+// It must outlive its allocations.
 class Allocator {
  public:
-  explicit Allocator(Machine& machine) : machine_(machine) {}
+  explicit Allocator(Processors& processors) : processors_(processors) {}
 
   // Lowering a limit below what is in use only refuses further allocations.
   void set_limit(Tier tier, std::size_t bytes);
 
-  // Returns an empty block if the budget or the system has no room. RAM that will be copied to or
-  // from the GPU should ask to be pinned; if that is refused it is left pageable.
-  Block try_allocate(Tier tier, std::size_t bytes, bool pin);
+  // Returns an empty allocation if the budget or the system has no room. RAM that will be copied to
+  // or from the GPU should ask to be pinned; if that is refused it is left pageable.
+  Allocation try_allocate(Tier tier, std::size_t bytes, bool pin);
   // As above, but throws a BudgetError that names `purpose`.
-  Block allocate(Tier tier, std::size_t bytes, bool pin, const std::string& purpose);
+  Allocation allocate(Tier tier, std::size_t bytes, bool pin, const std::string& purpose);
 
   struct Usage {
     std::size_t limit_bytes = 0;
@@ -61,12 +61,12 @@ class Allocator {
   [[nodiscard]] bool pinning_refused() const { return pinning_refused_; }
 
  private:
-  friend struct Block::Release;
+  friend struct Allocation::Release;
   bool charge(Tier tier, std::size_t bytes);
   void refund(Tier tier, std::size_t bytes);
   std::byte* map_host(std::size_t bytes);
 
-  Machine& machine_;
+  Processors& processors_;
   mutable std::mutex mutex_;
   std::array<Usage, 2> usage_{};  // By Tier.
   std::atomic<bool> pinning_refused_ = false;

@@ -3,7 +3,7 @@
 #include <cstddef>
 
 #include "base/bytes.h"
-#include "overspill/types.h"
+#include "base/types.h"
 
 namespace overspill {
 

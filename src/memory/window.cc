@@ -17,8 +17,8 @@ std::optional<Window::Room> Window::find_room(std::size_t bytes, const EvictionC
   std::uint64_t best_cost = 0;
   // Candidates start at the beginning of the window and at the end of each slot.
   std::size_t start = 0;
-  for (auto first = slots_.begin(); start + bytes <= block_.bytes(); ++first) {
-    Room room{block_.data() + start, {}};
+  for (auto first = slots_.begin(); start + bytes <= allocation_.bytes(); ++first) {
+    Room room{allocation_.data() + start, {}};
     std::optional<std::uint64_t> total = 0;
     for (auto slot = first; total && slot != slots_.end() && slot->first < start + bytes; ++slot) {
       const auto price = cost(slot->second.owner);
@@ -36,11 +36,11 @@ std::optional<Window::Room> Window::find_room(std::size_t bytes, const EvictionC
 }
 
 void Window::take(std::byte* data, std::size_t bytes, Owner owner) {
-  slots_.emplace(data - block_.data(), Slot{padded(bytes), owner});
+  slots_.emplace(data - allocation_.data(), Slot{padded(bytes), owner});
 }
 
 void Window::release(std::byte* data) {
-  slots_.erase(round_down(data - block_.data(), kPageBytes));
+  slots_.erase(round_down(data - allocation_.data(), kPageBytes));
 }
 
 }  // namespace overspill

@@ -11,7 +11,7 @@
 
 namespace overspill {
 
-// One block of compute memory, lent out in slots to the tensors that pass through. Slots are
+// One allocation of compute memory, lent out in slots to the tensors that pass through. Slots are
 // reused because fresh memory is slow to fault in, and freeing GPU memory halts the GPU.
 // Not thread-safe.
 class Window {
@@ -26,9 +26,9 @@ class Window {
   };
 
   Window() = default;
-  explicit Window(Block block) : block_(std::move(block)) {}
+  explicit Window(Allocation allocation) : allocation_(std::move(allocation)) {}
 
-  [[nodiscard]] std::size_t bytes() const { return block_.bytes(); }
+  [[nodiscard]] std::size_t bytes() const { return allocation_.bytes(); }
   [[nodiscard]] std::vector<Owner> owners() const;
 
   // The lowest of the cheapest places for `bytes`.
@@ -43,7 +43,7 @@ class Window {
     Owner owner;
   };
 
-  Block block_;
+  Allocation allocation_;
   std::map<std::size_t, Slot> slots_;  // By offset.
 };
 

@@ -62,8 +62,9 @@ struct Updater::Chunk {
   std::array<Operand, 3> operands;  // State, weight, gradient.
 };
 
-Updater::Updater(Machine& machine, Store& store, Mover& mover, std::unique_ptr<BufferPool> staging)
-    : machine_(machine), store_(store), mover_(mover), staging_(std::move(staging)) {}
+Updater::Updater(Processors& processors, Store& store, Mover& mover,
+                 std::unique_ptr<StagingBuffers> staging)
+    : processors_(processors), store_(store), mover_(mover), staging_(std::move(staging)) {}
 
 void Updater::submit(Update update) {
   for (const auto& operand : {update.weight, update.gradient}) {
@@ -135,7 +136,7 @@ void Updater::run(const std::shared_ptr<Chunk>& chunk, Done done) {
   };
   for (auto& operand : chunk->operands) operand.data = operand.route.from.data;
   if (all(&Place::on_gpu)) {
-    machine_.gpu()->adamw(chunk->dtype, chunk->arguments(), std::move(done));
+    processors_.gpu()->adamw(chunk->dtype, chunk->arguments(), std::move(done));
   } else if (all(&Place::in_ram)) {
     compute_on_host(*chunk, std::move(done));
   } else {
@@ -179,16 +180,16 @@ void Updater::transfer(const std::vector<Transfer>& transfers, Done done) {
 
 void Updater::compute_on_host(const Chunk& chunk, Done done) {
   const AdamWArgs args = chunk.arguments();
-  machine_.recorder().count_update_on_host(args.elements);
+  processors_.recorder().count_update_on_host(args.elements);
   const Done task_done = after_all(ceil_div(args.elements, kTaskElements), std::move(done));
   for (std::size_t begin = 0; begin < args.elements; begin += kTaskElements) {
     const auto task = [this, args, begin, task_done, dtype = chunk.dtype, name = chunk.name] {
-      const Done tracked = machine_.recorder().track(Lane::kUpdate, name, 0, task_done);
-      machine_.kernels().adamw(dtype, args, begin,
-                               std::min<std::size_t>(begin + kTaskElements, args.elements));
+      const Done tracked = processors_.recorder().track(Lane::kUpdate, name, 0, task_done);
+      processors_.kernels().adamw(dtype, args, begin,
+                                  std::min<std::size_t>(begin + kTaskElements, args.elements));
       tracked(nullptr);
     };
-    machine_.workers().submit(task, chunk.rank);
+    processors_.workers().submit(task, chunk.rank);
   }
 }
 

@@ -6,7 +6,7 @@
 #include <variant>
 #include <vector>
 
-#include "memory/buffer_pool.h"
+#include "memory/staging_buffers.h"
 #include "optim/state_layout.h"
 #include "store/store.h"
 
@@ -37,7 +37,8 @@ struct Update {
 class Updater {
  public:
   // Staging buffers hold kUpdateBytesPerElement for each element of a chunk.
-  Updater(Machine& machine, Store& store, Mover& mover, std::unique_ptr<BufferPool> staging);
+  Updater(Processors& processors, Store& store, Mover& mover,
+          std::unique_ptr<StagingBuffers> staging);
 
   // Reserves the update's extents, each until it is done with, and returns.
   void submit(Update update);
@@ -53,13 +54,13 @@ class Updater {
   void transfer(const std::vector<Transfer>& transfers, Done done);
   void compute_on_host(const Chunk& chunk, Done done);
 
-  Machine& machine_;
+  Processors& processors_;
   Store& store_;
   Mover& mover_;
-  std::unique_ptr<BufferPool> staging_;
+  std::unique_ptr<StagingBuffers> staging_;
   std::uint64_t next_rank_ = 1;  // After the transfers that share the workers, which have rank 0.
   Waiter unfinished_;
-  ThreadPool starter_{"update", 1};  // Does the waiting for extents to come to rest.
+  Workers starter_{"update", 1};  // Does the waiting for extents to come to rest.
 };
 
 }  // namespace overspill

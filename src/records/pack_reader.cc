@@ -21,10 +21,10 @@ bool sparse_goes_without(std::string_view technique) {
   return environment("OVERSPILL_SPARSE_WITHOUT").find(technique) != std::string::npos;
 }
 
-PackReader::PackReader(Machine& machine, DiskQueue& disk, BufferPool& staging,
+PackReader::PackReader(Processors& processors, DiskQueue& disk, StagingBuffers& staging,
                        std::shared_ptr<File> file, const std::string& name, std::size_t records,
                        const PackedNeurons& pack)
-    : machine_(machine),
+    : processors_(processors),
       disk_(disk),
       staging_(staging),
       file_(std::move(file)),
@@ -81,7 +81,7 @@ void PackReader::start(const std::shared_ptr<const Load>& load, std::byte* buffe
                        const Done& done) {
   const Done unpack = [this, load, buffer, done](std::exception_ptr error) {
     if (error) return done(std::move(error));
-    machine_.workers().submit([this, load, buffer, done] {
+    processors_.workers().submit([this, load, buffer, done] {
       if (auto damage = capture_error([&] { verify(*load, buffer); })) return done(damage);
       deliver(*load, buffer, done);
     });
@@ -97,7 +97,7 @@ void PackReader::start(const std::shared_ptr<const Load>& load, std::byte* buffe
   }
   const Done request_done = after_all(
       requests.size(),
-      machine_.recorder().track(Lane::kDiskRead, name_, load->bytes, unpack, requests.size()));
+      processors_.recorder().track(Lane::kDiskRead, name_, load->bytes, unpack, requests.size()));
   for (const DiskRequest& request : requests)
     disk_.submit(request, Priority::kDemand, request_done);
 }
@@ -123,8 +123,8 @@ void PackReader::deliver(const Load& load, const std::byte* buffer, Done done) {
   for (std::size_t i = 0; i < load.targets.size(); ++i) {
     copies.push_back({load.targets[i].slot, buffer + load.positions[i], wanted_bytes_});
   }
-  if (machine_.gpu() != nullptr) {
-    return machine_.copy_across(Direction::kToGpu, std::move(copies), name_, std::move(done));
+  if (processors_.gpu() != nullptr) {
+    return processors_.copy_across(Direction::kToGpu, std::move(copies), name_, std::move(done));
   }
   for (const Copy& copy : copies) std::memcpy(copy.to, copy.from, copy.bytes);
   done(nullptr);

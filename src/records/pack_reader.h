@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
-#include "device/machine.h"
+#include "device/processors.h"
 #include "io/disk_queue.h"
-#include "memory/buffer_pool.h"
-#include "overspill/decoding.h"
+#include "memory/staging_buffers.h"
 #include "records/record_reader.h"
+#include "records/tables.h"
 
 namespace overspill {
 
@@ -20,8 +20,9 @@ class PackReader final : public RecordReader {
  public:
   // `table` has a pack, which `file` holds. It must outlive the reader. Throws FormatError if the
   // file is too short, and BudgetError if a record is too large for the staging buffers.
-  PackReader(Machine& machine, DiskQueue& disk, BufferPool& staging, std::shared_ptr<File> file,
-             const std::string& name, std::size_t records, const PackedNeurons& pack);
+  PackReader(Processors& processors, DiskQueue& disk, StagingBuffers& staging,
+             std::shared_ptr<File> file, const std::string& name, std::size_t records,
+             const PackedNeurons& pack);
 
   void read(std::vector<Target> targets, Arrived arrived) override;
 
@@ -43,9 +44,9 @@ class PackReader final : public RecordReader {
   void verify(const Load& load, const std::byte* buffer) const;
   void deliver(const Load& load, const std::byte* buffer, Done done);
 
-  Machine& machine_;
+  Processors& processors_;
   DiskQueue& disk_;
-  BufferPool& staging_;
+  StagingBuffers& staging_;
   std::shared_ptr<File> file_;
   const std::string& name_;
   const PackedNeurons& pack_;

@@ -29,9 +29,9 @@ double log_of_sum(double a, double b) {
 
 }  // namespace
 
-RecordCache::RecordCache(Machine& machine, std::span<const std::size_t> table_sizes,
-                         std::size_t slot_bytes, Block near, Block far)
-    : machine_(machine),
+RecordCache::RecordCache(Processors& processors, std::span<const std::size_t> table_sizes,
+                         std::size_t slot_bytes, Allocation near, Allocation far)
+    : processors_(processors),
       slot_bytes_(slot_bytes),
       heat_(std::reduce(table_sizes.begin(), table_sizes.end()), kCold),
       near_(std::move(near), slot_bytes, heat_),
@@ -78,7 +78,7 @@ std::vector<RecordCache::Ready> RecordCache::next() {
     std::vector<Ready> ready = collect();
     has_request_ = !ready.empty() || finished_ < items_.size();
     if (!ready.empty() || !has_request_) return ready;
-    if (!meter) meter.emplace(machine_, request_.stream);
+    if (!meter) meter.emplace(processors_, request_.stream);
     changed_.wait(lock);
     meter->charge(StallMeter::Reason::kLoad, request_.name);
   }
@@ -112,7 +112,7 @@ void RecordCache::release_given() {
   auto slots = std::exchange(given_, {});
   ++background_work_;
   lock.unlock();
-  machine_.fence(request_.stream, [this, slots = std::move(slots)](std::exception_ptr error) {
+  processors_.fence(request_.stream, [this, slots = std::move(slots)](std::exception_ptr error) {
     const Lock relocked(mutex_);
     for (const Shelf::Slot slot : slots) near_.unpin(slot);
     finish_work(std::move(error));
@@ -171,13 +171,13 @@ void RecordCache::load_more() {
   if (far_.capacity() == 0) return fill(loads);
   // Even with nothing to displace, this waits for earlier records to reach the far shelf.
   ++background_work_;
-  machine_.copy_across(Direction::kFromGpu, loads.displaced, request_.name,
-                       [this, loads](std::exception_ptr error) {
-                         const Lock lock(mutex_);
-                         for (const Shelf::Slot slot : loads.displaced_to) far_.unpin(slot);
-                         fill(loads);
-                         finish_work(std::move(error));
-                       });
+  processors_.copy_across(Direction::kFromGpu, loads.displaced, request_.name,
+                          [this, loads](std::exception_ptr error) {
+                            const Lock lock(mutex_);
+                            for (const Shelf::Slot slot : loads.displaced_to) far_.unpin(slot);
+                            fill(loads);
+                            finish_work(std::move(error));
+                          });
 }
 
 void RecordCache::take_slot(Shelf::Slot slot, Item& item, Loads& loads) {
@@ -211,16 +211,16 @@ void RecordCache::fill(const Loads& loads) {
                           arrive(records, std::move(error));
                         });
   if (loads.from_far.empty()) return;
-  machine_.copy_across(Direction::kToGpu, loads.promoted, request_.name,
-                       [this, records = loads.from_far](std::exception_ptr error) {
-                         const Lock lock(mutex_);
-                         for (const Ready& each : records) {
-                           const Shelf::Slot source = far_.slot_of(key_of(each.record));
-                           far_.assign(source, Shelf::kNone);
-                           far_.unpin(source);
-                         }
-                         arrive(records, std::move(error));
-                       });
+  processors_.copy_across(Direction::kToGpu, loads.promoted, request_.name,
+                          [this, records = loads.from_far](std::exception_ptr error) {
+                            const Lock lock(mutex_);
+                            for (const Ready& each : records) {
+                              const Shelf::Slot source = far_.slot_of(key_of(each.record));
+                              far_.assign(source, Shelf::kNone);
+                              far_.unpin(source);
+                            }
+                            arrive(records, std::move(error));
+                          });
 }
 
 void RecordCache::arrive(std::span<const Ready> records, std::exception_ptr error) {

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "device/machine.h"
+#include "device/processors.h"
 #include "records/record_reader.h"
 #include "records/shelf.h"
 
@@ -34,8 +34,8 @@ class RecordCache {
   using Ready = RecordReader::Target;
 
   // `near` is where the engine computes, and has room for a slot. `far` may be empty.
-  RecordCache(Machine& machine, std::span<const std::size_t> table_sizes, std::size_t slot_bytes,
-              Block near, Block far);
+  RecordCache(Processors& processors, std::span<const std::size_t> table_sizes,
+              std::size_t slot_bytes, Allocation near, Allocation far);
   RecordCache(const RecordCache&) = delete;
   RecordCache& operator=(const RecordCache&) = delete;
   ~RecordCache();
@@ -49,7 +49,7 @@ class RecordCache {
   void clear();
 
   // Keeps the slots' memory alive.
-  [[nodiscard]] std::shared_ptr<void> memory() const { return near_.block(); }
+  [[nodiscard]] std::shared_ptr<void> memory() const { return near_.allocation(); }
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -86,7 +86,7 @@ class RecordCache {
   std::vector<Ready> collect();
   void finish_work(std::exception_ptr error);
 
-  Machine& machine_;
+  Processors& processors_;
   std::size_t slot_bytes_;
   std::vector<Table> tables_;
   std::vector<double> heat_;  // By key.

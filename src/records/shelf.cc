@@ -5,11 +5,11 @@
 
 namespace overspill {
 
-Shelf::Shelf(Block block, std::size_t slot_bytes, std::span<const double> heat)
-    : block_(std::make_shared<Block>(std::move(block))),
+Shelf::Shelf(Allocation allocation, std::size_t slot_bytes, std::span<const double> heat)
+    : allocation_(std::make_shared<Allocation>(std::move(allocation))),
       slot_bytes_(slot_bytes),
       heat_(heat),
-      slots_(std::min(block_->bytes() / slot_bytes, heat.size())),
+      slots_(std::min(allocation_->bytes() / slot_bytes, heat.size())),
       slot_of_(heat.size()) {
   clear();
 }

@@ -13,7 +13,7 @@
 
 namespace overspill {
 
-// Equal slots in one block, which record each holds, and which is the best to reuse. Not
+// Equal slots in one allocation, which record each holds, and which is the best to reuse. Not
 // thread-safe.
 class Shelf {
  public:
@@ -22,11 +22,13 @@ class Shelf {
   static constexpr std::uint32_t kNone = UINT32_MAX;
 
   // `heat` has a value for each key, which may only rise. It must outlive the shelf.
-  Shelf(Block block, std::size_t slot_bytes, std::span<const double> heat);
+  Shelf(Allocation allocation, std::size_t slot_bytes, std::span<const double> heat);
 
   [[nodiscard]] std::size_t capacity() const { return slots_.size(); }
-  [[nodiscard]] const std::shared_ptr<Block>& block() const { return block_; }
-  [[nodiscard]] std::byte* data(Slot slot) const { return block_->data() + slot * slot_bytes_; }
+  [[nodiscard]] const std::shared_ptr<Allocation>& allocation() const { return allocation_; }
+  [[nodiscard]] std::byte* data(Slot slot) const {
+    return allocation_->data() + slot * slot_bytes_;
+  }
   // Both give kNone if there is none.
   [[nodiscard]] Slot slot_of(Key key) const { return slot_of_[key]; }
   [[nodiscard]] Key key_in(Slot slot) const { return slots_[slot].key; }
@@ -52,7 +54,7 @@ class Shelf {
   void list(Slot slot);
   void unlist(Slot slot);
 
-  std::shared_ptr<Block> block_;
+  std::shared_ptr<Allocation> allocation_;
   std::size_t slot_bytes_;
   std::span<const double> heat_;
   std::vector<Entry> slots_;

@@ -24,7 +24,7 @@ struct Extent {
   Source source;
 
   // The home is `memory`, or else on disk: in the source until that is outdated, then in scratch.
-  Block memory;
+  Allocation memory;
   std::optional<std::uint64_t> scratch_offset;
   bool source_current = false;
   bool defined = false;  // False while nobody cares what it holds.

@@ -44,17 +44,17 @@ void Mover::copy_directly(const Transfer& transfer, Done done) {
   }
   const bool to_gpu = transfer.to.on_gpu();
   if (transfer.from.on_gpu() != to_gpu) {
-    done = machine_.recorder().track(to_gpu ? Lane::kToDevice : Lane::kFromDevice, transfer.name,
-                                     transfer.bytes, std::move(done));
+    done = processors_.recorder().track(to_gpu ? Lane::kToDevice : Lane::kFromDevice, transfer.name,
+                                        transfer.bytes, std::move(done));
   }
-  machine_.gpu()->copy(to_gpu ? Direction::kToGpu : Direction::kFromGpu, transfer.to.data,
-                       transfer.from.data, transfer.bytes, std::move(done));
+  processors_.gpu()->copy(to_gpu ? Direction::kToGpu : Direction::kFromGpu, transfer.to.data,
+                          transfer.from.data, transfer.bytes, std::move(done));
 }
 
 void Mover::copy_in_ram(const Transfer& transfer, Done done) {
   const Done piece_done = after_all(ceil_div(transfer.bytes, kMemcpyBytes), std::move(done));
   for (std::size_t at = 0; at < transfer.bytes; at += kMemcpyBytes) {
-    machine_.workers().submit([piece = transfer.part(at, kMemcpyBytes), piece_done] {
+    processors_.workers().submit([piece = transfer.part(at, kMemcpyBytes), piece_done] {
       std::memcpy(piece.to.data, piece.from.data, piece.bytes);
       piece_done(nullptr);
     });
@@ -68,8 +68,8 @@ void Mover::copy_with_scratch(const Transfer& transfer, Done done) {
   whole.bytes = padded(transfer.bytes);
   const Done piece_done =
       after_all(ceil_div(whole.bytes, kChecksumBytes),
-                machine_.recorder().track(is_write ? Lane::kDiskWrite : Lane::kDiskRead, whole.name,
-                                          whole.bytes, std::move(done)));
+                processors_.recorder().track(is_write ? Lane::kDiskWrite : Lane::kDiskRead,
+                                             whole.name, whole.bytes, std::move(done)));
   for (std::size_t at = 0; at < whole.bytes; at += kChecksumBytes) {
     const Transfer piece = whole.part(at, kChecksumBytes);
     is_write ? write_scratch(piece, piece_done) : read_scratch(piece, piece_done);
@@ -77,7 +77,7 @@ void Mover::copy_with_scratch(const Transfer& transfer, Done done) {
 }
 
 void Mover::write_scratch(const Transfer& piece, Done done) {
-  machine_.workers().submit([this, piece, done = std::move(done)] {
+  processors_.workers().submit([this, piece, done = std::move(done)] {
     if (auto error = capture_error([&] {
           scratch_.record(piece.to.offset, {piece.from.data, piece.bytes});
         })) {
@@ -90,7 +90,7 @@ void Mover::write_scratch(const Transfer& piece, Done done) {
 
 void Mover::read_scratch(const Transfer& piece, Done done) {
   const auto verify = [this, piece](Done next) {
-    machine_.workers().submit([this, piece, next = std::move(next)] {
+    processors_.workers().submit([this, piece, next = std::move(next)] {
       next(capture_error([&] {
         scratch_.verify(piece.from.offset, {piece.to.data, piece.bytes}, piece.name);
       }));

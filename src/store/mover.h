@@ -4,10 +4,10 @@
 #include <cstddef>
 #include <string>
 
-#include "device/machine.h"
+#include "device/processors.h"
 #include "io/disk_queue.h"
 #include "io/scratch.h"
-#include "memory/buffer_pool.h"
+#include "memory/staging_buffers.h"
 #include "store/place.h"
 
 namespace overspill {
@@ -31,8 +31,8 @@ struct Transfer {
 class Mover {
  public:
   // Staging buffers must have at least four pages.
-  Mover(Machine& machine, DiskQueue& disk, Scratch& scratch, BufferPool& staging)
-      : machine_(machine), disk_(disk), scratch_(scratch), staging_(staging) {}
+  Mover(Processors& processors, DiskQueue& disk, Scratch& scratch, StagingBuffers& staging)
+      : processors_(processors), disk_(disk), scratch_(scratch), staging_(staging) {}
 
   // `done` is called from another thread. `bytes` is positive. A range that is written to scratch,
   // or read from it into aligned RAM, starts on a page and owns the rest of its last page. A source
@@ -57,10 +57,10 @@ class Mover {
   // Runs `use` on a staging buffer, and gives the buffer back before calling `done`.
   void with_buffer(Priority priority, std::function<void(std::byte*, Done)> use, Done done);
 
-  Machine& machine_;
+  Processors& processors_;
   DiskQueue& disk_;
   Scratch& scratch_;
-  BufferPool& staging_;
+  StagingBuffers& staging_;
 };
 
 }  // namespace overspill

@@ -108,7 +108,7 @@ void Mover::copy_from_source(const Transfer& transfer, Done done) {
   for (const DiskRequest& request : reads.direct) {
     disk_.submit(
         request, transfer.priority,
-        machine_.recorder().track(Lane::kDiskRead, transfer.name, request.bytes, piece_done));
+        processors_.recorder().track(Lane::kDiskRead, transfer.name, request.bytes, piece_done));
   }
 }
 
@@ -125,8 +125,8 @@ void Mover::read_source_piece(const Source::Range& range, DType dtype, const Tra
   if (range.dtype != dtype) {
     out.from = Place::staging(buffer + staging_.buffer_bytes() / 2);
     deliver = [this, out, range, dtype, values = buffer + skew](Done next) {
-      machine_.workers().submit([this, out, range, dtype, values, next = std::move(next)] {
-        machine_.kernels().convert(dtype, out.from.data, range.dtype, values, range.elements);
+      processors_.workers().submit([this, out, range, dtype, values, next = std::move(next)] {
+        processors_.kernels().convert(dtype, out.from.data, range.dtype, values, range.elements);
         copy_directly(out, next);
       });
     };
@@ -134,8 +134,8 @@ void Mover::read_source_piece(const Source::Range& range, DType dtype, const Tra
   disk_.submit({range.file.get(), false, buffer, padded(needed), range.offset_bytes - skew,
                 padded(needed) - needed},
                piece.priority,
-               machine_.recorder().track(Lane::kDiskRead, piece.name, padded(needed),
-                                         then(std::move(deliver), std::move(done))));
+               processors_.recorder().track(Lane::kDiskRead, piece.name, padded(needed),
+                                            then(std::move(deliver), std::move(done))));
 }
 
 }  // namespace overspill

@@ -5,9 +5,9 @@
 #include <memory>
 #include <vector>
 
+#include "base/types.h"
 #include "io/file.h"
 #include "memory/allocator.h"
-#include "overspill/types.h"
 
 namespace overspill {
 
@@ -38,9 +38,9 @@ struct Place {
     kSource,
   };
 
-  static Place of(const Block& block) {
-    const Kind in_ram = block.pinned() ? Kind::kPinned : Kind::kAligned;
-    return {block.tier() == Tier::kGpu ? Kind::kGpu : in_ram, block.data()};
+  static Place of(const Allocation& allocation) {
+    const Kind in_ram = allocation.pinned() ? Kind::kPinned : Kind::kAligned;
+    return {allocation.tier() == Tier::kGpu ? Kind::kGpu : in_ram, allocation.data()};
   }
   static Place of(Address address) {
     return {address.tier == Tier::kGpu ? Kind::kGpu : Kind::kForeign,

@@ -26,11 +26,12 @@ StallCause cause_of(Lane lane) {
 
 }  // namespace
 
-StallMeter::StallMeter(Machine& machine, Stream stream)
-    : recorder_(machine.recorder()),
+StallMeter::StallMeter(Processors& processors, Stream stream)
+    : recorder_(processors.recorder()),
       before_(recorder_.counters()),
       idle_from_(std::make_shared<std::atomic<double>>(std::numeric_limits<double>::infinity())) {
-  machine.fence(stream, [idle = idle_from_](const std::exception_ptr&) { *idle = now_seconds(); });
+  processors.fence(stream,
+                   [idle = idle_from_](const std::exception_ptr&) { *idle = now_seconds(); });
 }
 
 void StallMeter::charge(Reason reason, std::string_view name) {

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string_view>
 
-#include "device/machine.h"
+#include "device/processors.h"
 
 namespace overspill {
 
@@ -15,7 +15,7 @@ class StallMeter {
   enum class Reason : std::uint8_t { kUpdate, kLoad, kUnpredictedLoad, kRoom };
 
   // The wait starts now.
-  StallMeter(Machine& machine, Stream stream);
+  StallMeter(Processors& processors, Stream stream);
 
   // Accounts for the time since the start, or since the last call.
   void charge(Reason reason, std::string_view name);

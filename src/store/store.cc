@@ -9,8 +9,8 @@ namespace overspill {
 
 using Reason = StallMeter::Reason;
 
-Store::Store(Machine& machine, Allocator& allocator, Scratch& scratch, Mover& mover)
-    : machine_(machine), allocator_(allocator), scratch_(scratch), mover_(mover) {}
+Store::Store(Processors& processors, Allocator& allocator, Scratch& scratch, Mover& mover)
+    : processors_(processors), allocator_(allocator), scratch_(scratch), mover_(mover) {}
 
 Store::~Store() {
   Lock lock(mutex_);
@@ -78,7 +78,7 @@ void Store::wait_for_demand(Lock& lock, bool write, Stream stream,
     if (!reason) {
       ++rank;
     } else if (background_work_ > 0) {
-      if (!meter) meter.emplace(machine_, stream);
+      if (!meter) meter.emplace(processors_, stream);
       changed_.wait(lock);
       const bool surprise = reason == Reason::kLoad && std::ranges::count(surprises, id) > 0;
       meter->charge(surprise ? Reason::kUnpredictedLoad : *reason, extent.name);
@@ -112,7 +112,7 @@ void Store::throw_no_room() const {
   throw BudgetError("no room for " + extents_[wanted_.front()].name + ": it needs " +
                     format_bytes(needed) + " of the " + format_bytes(window_.bytes()) +
                     " that tensors pass through, and others in use hold " + format_bytes(held) +
-                    ". Raise " + tier_name(machine_.compute_tier()) +
+                    ". Raise " + tier_name(processors_.compute_tier()) +
                     ", or drop any views of weights that you keep.");
 }
 
@@ -124,7 +124,7 @@ void Store::release(ExtentId id, bool write, Stream stream) {
     ++extent->releasing;
     ++background_work_;
   }
-  machine_.fence(stream, [this, extent, write](std::exception_ptr error) {
+  processors_.fence(stream, [this, extent, write](std::exception_ptr error) {
     const Lock lock(mutex_);
     --extent->releasing;
     --extent->leases;
@@ -218,9 +218,9 @@ bool Store::find_slot(ExtentId id) {
   for (const ExtentId victim : room->victims) drop_slot(extents_[victim]);
   window_.take(room->data, skew + extent.bytes, id);
   extent.slot = room->data + skew;
-  extent.slot_kind = machine_.gpu() != nullptr ? Place::Kind::kGpu
-                     : skews                   ? Place::Kind::kSkewed
-                                               : Place::Kind::kAligned;
+  extent.slot_kind = processors_.gpu() != nullptr ? Place::Kind::kGpu
+                     : skews                      ? Place::Kind::kSkewed
+                                                  : Place::Kind::kAligned;
   return true;
 }
 
@@ -282,7 +282,7 @@ void Store::rethrow_failure() const {
 }
 
 bool Store::in_place(const Extent& extent) const {
-  return extent.home() == machine_.compute_tier();
+  return extent.home() == processors_.compute_tier();
 }
 
 Place Store::readable_home(const Extent& extent) {

@@ -27,7 +27,7 @@ namespace overspill {
 // again. Any other background failure has lost data, and is thrown by every later wait.
 class Store {
  public:
-  Store(Machine& machine, Allocator& allocator, Scratch& scratch, Mover& mover);
+  Store(Processors& processors, Allocator& allocator, Scratch& scratch, Mover& mover);
   Store(const Store&) = delete;
   Store& operator=(const Store&) = delete;
   ~Store();
@@ -109,7 +109,7 @@ class Store {
   [[nodiscard]] std::size_t bytes(ExtentId id) const;
   [[nodiscard]] bool matches_source(ExtentId id) const;
   // Whether compute needs a slot to use it.
-  [[nodiscard]] bool streamed(ExtentId id) const { return home(id) != machine_.compute_tier(); }
+  [[nodiscard]] bool streamed(ExtentId id) const { return home(id) != processors_.compute_tier(); }
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -136,7 +136,7 @@ class Store {
   // This one takes the lock itself. Skips, without error, the moves that find no room.
   void move_homes(const Homes& moves);
 
-  Machine& machine_;
+  Processors& processors_;
   Allocator& allocator_;
   Scratch& scratch_;
   Mover& mover_;

@@ -32,7 +32,7 @@ void Store::remove(ExtentId id) {
   Extent& extent = extents_[id];
   drop_slot(extent);
   release_scratch(extent);
-  extent.memory = Block();
+  extent.memory = Allocation();
   extent.defined = false;
 }
 
@@ -69,7 +69,7 @@ void Store::resize_window(std::size_t bytes) {
     if (!window_.owners().empty()) return;
     window_ = Window();
   }
-  const Tier tier = machine_.compute_tier();
+  const Tier tier = processors_.compute_tier();
   const auto usage = allocator_.usage(tier);
   const std::size_t room = saturating_sub(usage.limit_bytes, usage.used_bytes);
   bytes = std::min(bytes, largest_within(tier, room));
@@ -96,7 +96,7 @@ void Store::move_homes(const Homes& moves) {
   // Nothing else runs meanwhile, so the extents need no reservation.
   prefetch({});
   drain();
-  std::vector<std::pair<Extent*, Block>> moved;
+  std::vector<std::pair<Extent*, Allocation>> moved;
   Waiter copies;
   for (const auto& [id, tier] : moves) {
     Lock lock(mutex_);
@@ -104,19 +104,19 @@ void Store::move_homes(const Homes& moves) {
     if (extent.leases > 0 || extent.in_transit()) continue;
     drop_slot(extent);
     Place to;
-    Block block;
+    Allocation allocation;
     bool copy = extent.defined;
     if (tier == Tier::kDisk) {
       copy = copy && !extent.source_current;
       if (copy) to = scratch_place(extent);
     } else {
       lock.unlock();
-      block = allocator_.try_allocate(tier, extent.bytes, extent.crosses_link);
-      if (!block) continue;
-      to = Place::of(block);
+      allocation = allocator_.try_allocate(tier, extent.bytes, extent.crosses_link);
+      if (!allocation) continue;
+      to = Place::of(allocation);
       lock.lock();
     }
-    moved.emplace_back(&extent, std::move(block));
+    moved.emplace_back(&extent, std::move(allocation));
     if (copy) {
       mover_.copy({readable_home(extent), to, extent.bytes, Priority::kDemand, extent.name},
                   copies.add());
@@ -125,8 +125,8 @@ void Store::move_homes(const Homes& moves) {
   // Homes change only now, so that a failure leaves every extent whole where it was.
   copies.wait();
   const Lock lock(mutex_);
-  for (auto& [extent, block] : moved) {
-    extent->memory = std::move(block);
+  for (auto& [extent, allocation] : moved) {
+    extent->memory = std::move(allocation);
     if (extent->memory) release_scratch(*extent);
   }
 }

@@ -1,4 +1,4 @@
-#include "plan/cost.h"
+#include "predict/cost.h"
 
 #include <gtest/gtest.h>
 
@@ -7,9 +7,9 @@
 #include "base/bytes.h"
 #include "fakes.h"
 #include "overspill/error.h"
-#include "plan/cost_memory.h"
-#include "plan/cost_resource.h"
-#include "probe/probe.h"
+#include "predict/cost_memory.h"
+#include "predict/cost_resource.h"
+#include "predict/probe.h"
 
 namespace overspill::cost::cost_test {
 namespace {

@@ -1,4 +1,4 @@
-#include "overspill/engine.h"
+#include "engine/engine.h"
 
 #include <gtest/gtest.h>
 

@@ -46,7 +46,7 @@ void LateDisk::submit(IoOperation operation) {
 
 LateGpu::~LateGpu() { EXPECT_TRUE(allocations_.empty()) << "GPU memory leaked"; }
 
-void LateGpu::run_late(ThreadPool& queue, std::function<void()> work) {
+void LateGpu::run_late(Workers& queue, std::function<void()> work) {
   queue.submit([this, work = std::move(work)] {
     delays_.pause();
     work();

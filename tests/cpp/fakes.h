@@ -11,7 +11,7 @@
 #include <optional>
 #include <random>
 
-#include "device/machine.h"
+#include "device/processors.h"
 
 namespace overspill {
 
@@ -53,7 +53,7 @@ class LateDisk final : public IoBackend {
  private:
   Fault fault_;
   Delays delays_;
-  ThreadPool threads_{"late-io", 4};
+  Workers threads_{"late-io", 4};
 };
 
 // A GPU made of host memory, on which all work runs late, on a thread for each queue. Code that
@@ -87,7 +87,7 @@ class LateGpu final : public Gpu {
   void adamw(DType dtype, const AdamWArgs& args, Done done) override;
 
  private:
-  void run_late(ThreadPool& queue, std::function<void()> work);
+  void run_late(Workers& queue, std::function<void()> work);
 
   bool allows_pinning_;
   std::chrono::milliseconds copy_time_{0};
@@ -96,10 +96,10 @@ class LateGpu final : public Gpu {
   std::map<std::byte*, std::size_t> allocations_;
   std::size_t callers_bytes_ = 0;
   Delays delays_;
-  ThreadPool to_gpu_{"late-up", 1};
-  ThreadPool from_gpu_{"late-down", 1};
-  ThreadPool update_{"late-adam", 1};
-  ThreadPool compute_{"late-run", 1};
+  Workers to_gpu_{"late-up", 1};
+  Workers from_gpu_{"late-down", 1};
+  Workers update_{"late-adam", 1};
+  Workers compute_{"late-run", 1};
 };
 
 Hardware hardware_with(std::unique_ptr<Gpu> gpu, std::unique_ptr<IoBackend> io,

@@ -16,8 +16,8 @@
 
 #include "base/bytes.h"
 #include "checkpoint/checkpoint_file.h"
+#include "engine/engine.h"
 #include "fakes.h"
-#include "overspill/engine.h"
 #include "overspill/error.h"
 #include "system_calls.h"
 

@@ -1,4 +1,4 @@
-#include "plan/gpu_share.h"
+#include "placement/gpu_share.h"
 
 #include <gtest/gtest.h>
 

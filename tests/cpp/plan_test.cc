@@ -5,8 +5,8 @@
 #include <span>
 
 #include "memory/footprint.h"
-#include "plan/placement.h"
-#include "plan/staging.h"
+#include "placement/placement.h"
+#include "placement/staging.h"
 
 namespace overspill::plan_test {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "base/bytes.h"
 #include "base/system.h"
+#include "engine/engine.h"
 #include "fakes.h"
-#include "overspill/engine.h"
 #include "overspill/error.h"
 
 namespace overspill::ranks_test {

@@ -7,12 +7,12 @@
 
 #include "base/bytes.h"
 #include "base/checksum.h"
+#include "engine/engine.h"
 #include "fakes.h"
 #include "kernels/products.h"
-#include "overspill/engine.h"
 #include "overspill/error.h"
-#include "plan/decoding_placement.h"
-#include "plan/sparse_choice.h"
+#include "placement/decoding_placement.h"
+#include "placement/sparse_choice.h"
 
 namespace overspill::records_test {
 namespace {
@@ -214,7 +214,7 @@ TEST(Products, AreRightAndTheSameOnEveryTarget) {
   std::mt19937 random(0);
   for (float& value : matrix) value = std::normal_distribution<float>()(random);
   const std::array<const void*, 1> matrices{matrix.data()};
-  ThreadPool threads("test", 2);
+  Workers threads("test", 2);
   std::optional<std::array<float, kRows>> first;
   for (const CpuKernels* kernels : supported_cpu_kernels()) {
     std::array<float, kRows> outputs{};
@@ -235,7 +235,7 @@ TEST(Products, TakeAMatrixNarrowerThanTheirVectors) {
   const std::array<const void*, 1> matrices{one_to_four.data()};
   const std::array<float, 2> inputs{1001, 0.5};
   std::array<float, 2> outputs{};
-  ThreadPool threads("test", 1);
+  Workers threads("test", 1);
   multiply(select_cpu_kernels(), threads,
            {DType::kBFloat16, matrices, 2, 2, inputs.data(), outputs.data(), DType::kFloat32});
   EXPECT_THAT(outputs, testing::ElementsAre(1002, 3005));

@@ -7,8 +7,8 @@
 #include <thread>
 
 #include "base/bytes.h"
+#include "engine/engine.h"
 #include "fakes.h"
-#include "overspill/engine.h"
 #include "overspill/tensor_store.h"
 #include "trace/watch.h"
 

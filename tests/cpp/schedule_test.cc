@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
 
-#include "schedule/forecast.h"
+#include "placement/forecast.h"
 
 namespace overspill::schedule_test {
 namespace {

@@ -26,9 +26,9 @@ class RandomUse : public testing::TestWithParam<std::tuple<bool, unsigned>> {
   RandomUse() {
     allocator_.set_limit(Tier::kGpu, 300 * kKiB);
     allocator_.set_limit(Tier::kRam, 400 * kKiB);
-    staging_ = std::make_unique<BufferPool>(allocator_, 4 * kPageBytes, 3);
-    mover_ = std::make_unique<Mover>(machine_, disk_, scratch_, *staging_);
-    store_ = std::make_unique<Store>(machine_, allocator_, scratch_, *mover_);
+    staging_ = std::make_unique<StagingBuffers>(allocator_, 4 * kPageBytes, 3);
+    mover_ = std::make_unique<Mover>(processors_, disk_, scratch_, *staging_);
+    store_ = std::make_unique<Store>(processors_, allocator_, scratch_, *mover_);
     for (std::size_t i = 0; i < kExtents; ++i) {
       const Bytes& values =
           expected_.emplace_back(random_bytes(4 + 4 * (random_() % (kLargestBytes / 4))));
@@ -61,10 +61,10 @@ class RandomUse : public testing::TestWithParam<std::tuple<bool, unsigned>> {
     Store::Homes homes;
     for (ExtentId id = 0; id < kExtents; ++id) {
       const auto tier = static_cast<Tier>(random_() % 3);
-      homes.emplace_back(id, tier == Tier::kGpu ? machine_.compute_tier() : tier);
+      homes.emplace_back(id, tier == Tier::kGpu ? processors_.compute_tier() : tier);
     }
     store_->vacate(homes);
-    const auto usage = allocator_.usage(machine_.compute_tier());
+    const auto usage = allocator_.usage(processors_.compute_tier());
     if (usage.limit_bytes - usage.used_bytes < kWindowBytes) return rehome();
     store_->resize_window(kWindowBytes);
     store_->occupy(homes);
@@ -101,14 +101,14 @@ class RandomUse : public testing::TestWithParam<std::tuple<bool, unsigned>> {
   std::mt19937 random_{std::get<1>(GetParam())};
   TemporaryFolder folder_;
   LateGpu* gpu_ = std::get<0>(GetParam()) ? new LateGpu(random_() % 2 == 0) : nullptr;
-  Machine machine_{std::unique_ptr<Gpu>(gpu_), select_cpu_kernels(), 2};
-  Allocator allocator_{machine_};
+  Processors processors_{std::unique_ptr<Gpu>(gpu_), select_cpu_kernels(), 2};
+  Allocator allocator_{processors_};
   Scratch scratch_{{folder_ / "scratch"}, Caching::kDirectIfPossible};
   std::atomic<bool> disk_fails_ = false;
   DiskQueue disk_{std::make_unique<LateDisk>([this](IoOperation&) {
     return disk_fails_ ? std::optional<std::int64_t>(-EIO) : std::nullopt;
   })};
-  std::unique_ptr<BufferPool> staging_;
+  std::unique_ptr<StagingBuffers> staging_;
   std::unique_ptr<Mover> mover_;
   std::unique_ptr<Store> store_;
   std::vector<Bytes> expected_;

@@ -9,8 +9,8 @@
 #include <numeric>
 
 #include "base/bytes.h"
+#include "engine/engine.h"
 #include "fakes.h"
-#include "overspill/engine.h"
 #include "overspill/error.h"
 
 namespace overspill::training_test {

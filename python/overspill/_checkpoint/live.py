@@ -9,11 +9,11 @@ from torch import nn
 
 from .._native import CheckpointWriter, DType, Engine, Error, Field, ParameterSpec, Section, Values
 from .._optim.adamw import AdamW, parameters_of
-from .._runtime.runtime import find_held, find_record
-from .._sharding.weight import ShardedPlace
+from .._runtime.runtime import find_held, find_tracker
+from .._sharding.weight import ShardedTiling
 from .._tensors.optimizer_state import StateField
-from .._tensors.place import Place
 from .._tensors.stored import StoredTensor
+from .._tensors.tiling import Tiling
 from .._tensors.weight import Weight
 from .._torch import interop, private
 
@@ -22,7 +22,7 @@ OUTSIDE = "the optimizer's own parameter "
 
 
 class Carrier(NamedTuple):
-    engine: Engine
+    handle: Engine
     device: torch.device
 
     @property
@@ -79,23 +79,23 @@ def modules_with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
 
 def settle(tensors: Iterable[torch.Tensor]) -> None:
     """Hands the engines any writes that they have not heard of."""
-    for runtime in {record.runtime for record in map(find_record, tensors) if record}:
+    for runtime in {tracker.runtime for tracker in map(find_tracker, tensors) if tracker}:
         runtime.begin_use()
 
 
-def held_in_engine(tensor: torch.Tensor) -> tuple[Place, Field] | None:
-    if (record := find_held(tensor)) is not None:
-        return record.weight.place, Field.WEIGHT
+def held_in_engine(tensor: torch.Tensor) -> tuple[Tiling, Field] | None:
+    if (tracker := find_held(tensor)) is not None:
+        return tracker.weight.tiling, Field.WEIGHT
     holder = tensor.holder if isinstance(tensor, StoredTensor) and tensor.is_whole else None
     if isinstance(holder, StateField):
-        return holder.home.current_place(), holder.field
-    return (holder.place, Field.WEIGHT) if isinstance(holder, Weight) else None
+        return holder.home.current_tiling(), holder.field
+    return (holder.tiling, Field.WEIGHT) if isinstance(holder, Weight) else None
 
 
 def carrier_for(tensors: Sequence[torch.Tensor]) -> Carrier:
     """An engine to move ordinary tensors: the job's own, or else one made for the purpose."""
-    for place, _ in filter(None, map(held_in_engine, tensors)):
-        return Carrier(place.engine, place.device)
+    for tiling, _ in filter(None, map(held_in_engine, tensors)):
+        return Carrier(tiling.handle, tiling.device)
     device = next((tensor.device for tensor in tensors if tensor.is_cuda), interop.CPU)
     # Staging buffers are sized by the largest parameter.
     largest = max([1, *(tensor.numel() for tensor in tensors)])
@@ -113,26 +113,26 @@ def is_within_reach(tensor: torch.Tensor, carrier: Carrier) -> bool:
     )
 
 
-def by_engine(
+def by_handle(
     tensors: dict[int, tuple[str, torch.Tensor]], carrier: Carrier
 ) -> dict[Carrier, dict[int, Values]]:
     """Sorts named tensors by the engine that can reach them. Those with no elements need none."""
     groups: dict[Carrier, dict[int, Values]] = defaultdict(dict)
     for key, (name, tensor) in tensors.items():
         if (held := held_in_engine(tensor)) is not None:
-            place, field = held
-            groups[Carrier(place.engine, place.device)][key] = _values_at(name, place, field)
+            tiling, field = held
+            groups[Carrier(tiling.handle, tiling.device)][key] = _values_at(name, tiling, field)
         elif tensor.numel() > 0:
             groups[carrier][key] = Values(name, interop.address_of(tensor), tensor.nbytes)
     return groups
 
 
-def _values_at(name: str, place: Place, field: Field) -> Values:
-    values = Values(name, place.indices, field)
-    if isinstance(place, ShardedPlace):
-        like = place.like_field(field)
-        values.bytes_before = place.share.begin * like.itemsize
-        values.bytes_after = like.nbytes - place.share.end * like.itemsize
+def _values_at(name: str, tiling: Tiling, field: Field) -> Values:
+    values = Values(name, tiling.indices, field)
+    if isinstance(tiling, ShardedTiling):
+        like = tiling.like_field(field)
+        values.bytes_before = tiling.share.begin * like.itemsize
+        values.bytes_after = like.nbytes - tiling.share.end * like.itemsize
     return values
 
 
@@ -146,29 +146,29 @@ def write_sections(
         )
         return {key: section for written in each_alone for key, section in written.items()}
     sections: dict[int, Section] = {}
-    for each, values in by_engine(tensors, carrier).items():
+    for each, values in by_handle(tensors, carrier).items():
         sections |= zip(
-            values, each.engine.save(list(values.values()), to, each.stream), strict=True
+            values, each.handle.save(list(values.values()), to, each.stream), strict=True
         )
     return sections
 
 
 def _is_sharded(tensor: torch.Tensor) -> bool:
-    return (held := held_in_engine(tensor)) is not None and isinstance(held[0], ShardedPlace)
+    return (held := held_in_engine(tensor)) is not None and isinstance(held[0], ShardedTiling)
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
     held = held_in_engine(tensor)
-    return held[0].gather(held[1]) if held and isinstance(held[0], ShardedPlace) else tensor
+    return held[0].gather(held[1]) if held and isinstance(held[0], ShardedTiling) else tensor
 
 
 def fingerprints(weights: dict[int, tuple[str, torch.Tensor]], carrier: Carrier) -> dict[int, int]:
     """The checksums of their values. One that is still as it was loaded is read only once."""
-    places = {key: held[0] for key, (_, w) in weights.items() if (held := held_in_engine(w))}
-    as_loaded = {key: place for key, place in places.items() if place.is_as_loaded()}
+    tilings = {key: held[0] for key, (_, w) in weights.items() if (held := held_in_engine(w))}
+    as_loaded = {key: tiling for key, tiling in tilings.items() if tiling.is_as_loaded()}
     found = {k: p.loaded_checksum for k, p in as_loaded.items() if p.loaded_checksum is not None}
     unknown = {key: named for key, named in weights.items() if key not in found}
     found |= {key: each.checksum for key, each in write_sections(unknown, carrier, None).items()}
-    for key, place in as_loaded.items():
-        place.loaded_checksum = found[key]
+    for key, tiling in as_loaded.items():
+        tiling.loaded_checksum = found[key]
     return found

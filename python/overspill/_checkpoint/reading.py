@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .._native import Error, FormatError
-from .._runtime.runtime import find_record
+from .._runtime.runtime import find_tracker
 from . import live, tree
 from .entry import Form
 from .manifest import Manifest
@@ -37,7 +37,7 @@ class Reading:
     def verify(self, indices: Iterable[int]) -> None:
         entries = [e for index in sorted(indices) if (e := self._saved.tensors[index]).form.nbytes]
         names, sections = [e.name for e in entries], [e.section for e in entries]
-        self._carrier.engine.verify(names, sections, self._saved.reader)
+        self._carrier.handle.verify(names, sections, self._saved.reader)
 
     def decode(self, encoded: list[Any]) -> list[Any]:
         """The values, with new tensors on the CPU."""
@@ -58,9 +58,9 @@ class Reading:
         }
         for target in targets.values():
             _note_change(target)
-        for carrier, values in live.by_engine(named, self._carrier).items():
+        for carrier, values in live.by_handle(named, self._carrier).items():
             sections = [self._saved.tensors[index].section for index in values]
-            carrier.engine.restore(
+            carrier.handle.restore(
                 list(values.values()), sections, self._saved.reader, carrier.stream
             )
         for index, target in targets.items():
@@ -92,7 +92,7 @@ class Reading:
 
 
 def _note_change(tensor: torch.Tensor) -> None:
-    if (record := find_record(tensor)) is not None:
+    if (record := find_tracker(tensor)) is not None:
         record.count_change(tensor)
     elif (held := live.held_in_engine(tensor)) is not None:
         held[0].note_change()

@@ -82,7 +82,7 @@ class _Weights:
     def __init__(self, model: nn.Module, parts: Parts) -> None:
         self.model = model
         self._indices = {
-            model.get_parameter(name): [tile.index_in_engine for tile in tiles]
+            model.get_parameter(name): [tile.id for tile in tiles]
             for name, tiles in parts.tiles.items()
         }
         self._owners: dict[nn.Parameter, list[nn.Module]] = {}

@@ -16,7 +16,7 @@ from torch.nn import functional
 from transformers.integrations import moe
 
 from .._native import Memory
-from .._runtime.runtime import Runtime, find_held, find_record
+from .._runtime.runtime import Runtime, find_held, find_tracker
 from .._torch import interop, private
 from .._torch.override import ends_in_its_class
 from .._torch.patches import is_stock
@@ -91,7 +91,7 @@ class RoutedExperts:
             and ends_in_its_class(forward, layer, "forward")
             and all(now is loaded() for now, loaded in zip(stacks, self._stacks, strict=True))
             and all(map(find_held, stacks))
-            and self._runtime.engine.reads_records(self._table)
+            and self._runtime.handle.reads_records(self._table)
         )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -106,7 +106,7 @@ class RoutedExperts:
         tokens, chosen = top_k_index.shape
         if tokens == 0:
             return torch.zeros_like(hidden_states)
-        engine, experts = self._runtime.engine, top_k_index.reshape(-1)
+        handle, experts = self._runtime.handle, top_k_index.reshape(-1)
         up, down = (
             _Projection(self._runtime, layer, name, part) for part, name in enumerate(self._names)
         )
@@ -117,10 +117,10 @@ class RoutedExperts:
         inputs = hidden_states.to(up.dtype)
         outputs = inputs.new_zeros((len(experts), down.outputs))
         stream = private.current_stream(inputs.device)
-        with engine.request_records(self._table, uses, tokens, stream) as request:
+        with handle.request_records(self._table, uses, tokens, stream) as request:
             if not request:
                 return None
-            while ready := engine.next_records(request):
+            while ready := handle.next_records(request):
                 rows = torch.cat([by_expert[starts[i] : starts[i + 1]] for i, _ in ready])
                 counts = [uses[i] for i, _ in ready]
                 inner = up(inputs[rows // chosen], ready, counts)
@@ -136,14 +136,14 @@ class _Projection:
     """One of a layer's stacks."""
 
     def __init__(self, runtime: Runtime, layer: Any, name: str, part: int) -> None:
-        record = find_record(getattr(layer, name))
-        assert record is not None
+        tracker = find_tracker(getattr(layer, name))
+        assert tracker is not None
         self._runtime = runtime
         self._part = part
         self._is_transposed: bool = layer.is_transposed
-        self.experts, *self._shape = record.weight.like.shape
+        self.experts, *self._shape = tracker.weight.like.shape
         self.outputs = self._shape[1 if self._is_transposed else 0]
-        self.dtype = record.weight.like.dtype
+        self.dtype = tracker.weight.like.dtype
         # A copy, since fetching it in the middle of a request could move the cache.
         self._bias = getattr(layer, f"{name}_bias").clone() if layer.has_bias else None
 
@@ -165,7 +165,7 @@ class _Projection:
 
     def _vector_products(self, inputs: torch.Tensor, matrices: list[Memory]) -> torch.Tensor:
         outputs = inputs.new_empty((len(inputs), self.outputs))
-        self._runtime.engine.multiply(
+        self._runtime.handle.multiply(
             interop.DTYPES[self.dtype],
             matrices,
             self.outputs,

@@ -48,12 +48,12 @@ class Predictor:
         matrix = self._fetch(part)
         most = 1 if matrix.dtype == inputs.dtype else _MOST_TOKENS_FOR_VECTOR_PRODUCTS
         if are_few_vectors(inputs, matrix.shape[1], most):
-            return multiply_vectors(self._runtime.engine, inputs, matrix)
+            return multiply_vectors(self._runtime.handle, inputs, matrix)
         return functional.linear(inputs, matrix.to(inputs.dtype))
 
     def _fetch(self, part: int) -> torch.Tensor:
         stream = private.current_stream(self._runtime.device)
-        memory = self._runtime.engine.fetch_weight(self._first + part, Access.READ, stream, False)
+        memory = self._runtime.handle.fetch_weight(self._first + part, Access.READ, stream, False)
         return interop.as_tensor(memory, self._layouts[part])
 
 
@@ -163,7 +163,7 @@ class SparseLayer:
         if input.call is self._current.call and input.stage is self._last_stage and _is_plain():
             input.call.followed_formula = True
             # Asked only now, since fetching the layer's block may have moved the weights.
-            serves = self._runtime.engine.reads_records(self._table)
+            serves = self._runtime.handle.reads_records(self._table)
             if serves and (outputs := self._apply_neurons(input.inputs)) is not None:
                 return outputs.to(_product_dtype(input))
         input.call.compute_all()
@@ -184,7 +184,7 @@ class SparseLayer:
             for name in (first if self._predictor else None, up, self._down_name)
         )
         outputs = torch.zeros_like(inputs)
-        applied = self._runtime.engine.apply_neurons(
+        applied = self._runtime.handle.apply_neurons(
             self._table,
             uses.cpu().numpy(),
             len(inputs),

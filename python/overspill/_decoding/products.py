@@ -37,12 +37,12 @@ def are_few_vectors(inputs: torch.Tensor, columns: int, most: int) -> bool:
     )
 
 
-def multiply_vectors(engine: Engine, vectors: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+def multiply_vectors(handle: Engine, vectors: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     """`linear`, for what `are_few_vectors` accepts and a contiguous matrix of any dtype."""
     rows, columns = matrix.shape
     vectors = vectors.contiguous()
     outputs = vectors.new_empty((*vectors.shape[:-1], rows))
-    engine.multiply_vectors(
+    handle.multiply_vectors(
         DTYPES[matrix.dtype],
         matrix.data_ptr(),
         rows,
@@ -70,24 +70,24 @@ class _Linear:
     def __call__(self, forward: Callable[..., Any], /, input: torch.Tensor) -> Any:
         module: Any = self._module()
         weight: Any = private.own_parameters(module).get("weight")
-        record = None if weight is None else find_held(weight)
-        if record is None or record.weight.place.is_tiled or type(module) is not nn.Linear:
+        tracker = None if weight is None else find_held(weight)
+        if tracker is None or tracker.weight.tiling.is_tiled or type(module) is not nn.Linear:
             return forward(input)
-        like = record.weight.like
+        like = tracker.weight.like
         if not (
             like.dim() == 2
             and like.is_contiguous()
             and are_few_vectors(input, like.shape[1], most=1)
             and input.dtype == like.dtype
-            and record.runtime.device.type == "cpu"
+            and tracker.runtime.device.type == "cpu"
             and linear_is_stock()
             and ends_in_its_class(forward, module, "forward")
         ):
             return forward(input)
-        if not record.visits:
-            record.runtime.settle()
-            weight = record.weight.lease(Access.READ)
-        outputs = multiply_vectors(record.runtime.engine, input, weight)
+        if not tracker.visits:
+            tracker.runtime.settle()
+            weight = tracker.weight.lease(Access.READ)
+        outputs = multiply_vectors(tracker.runtime.handle, input, weight)
         del weight  # There may be no room to lease the bias beside it.
         bias = module.bias
         return outputs if bias is None else outputs.add_(bias)

@@ -17,12 +17,12 @@ from .._runtime.data_parallel import keep_to_one_card
 from .._runtime.encoders import keep_encoders_path
 from .._runtime.forward_pass import ForwardPass
 from .._runtime.parameter import adopt, share
-from .._runtime.runtime import Runtime, find_record
+from .._runtime.runtime import Runtime, find_tracker
 from .._sharding import order as ranks
 from .._sharding.ddp import refuse_ddp
 from .._sharding.devices import device_of_rank
 from .._sharding.sharding import Sharding
-from .._tensors.place import Place
+from .._tensors.tiling import Tiling
 from .._tensors.weight import Weight
 from .._torch import gpu_memory, interop, private
 from .._torch.aliases import sole_owners
@@ -109,10 +109,12 @@ def _attach_whole(
     runtime = Runtime(_native.Engine(parts.specs, options), device)
     with torch.inference_mode(False):
         for name, origin in origins.items():
-            place = Place(runtime.engine, parts.tiles[name], origin.like, device, runtime.addressed)
+            tiling = Tiling(
+                runtime.handle, parts.tiles[name], origin.like, device, runtime.addressed
+            )
             if not origin.ranges:
-                place.write(_native.Field.WEIGHT, origin.values())
-            adopt(module.get_parameter(name), runtime, Weight(name, place))
+                tiling.write(_native.Field.WEIGHT, origin.values())
+            adopt(module.get_parameter(name), runtime, Weight(name, tiling))
     for index, (block, parameters) in enumerate(parts.blocks.items()):
         kind = Lookup if isinstance(block, nn.Embedding) and len(parameters) == 1 else Block
         enclose(block, kind(runtime, index, parameters))
@@ -159,7 +161,7 @@ def check_budgets(
 
 def _move_the_rest(module: nn.Module, device: torch.device) -> None:
     for parameter in module.parameters():
-        if find_record(parameter) is None and parameter.device != device:
+        if find_tracker(parameter) is None and parameter.device != device:
             parameter.data = parameter.data.to(device)
     moved = {buffer: buffer.to(device) for buffer in module.buffers()}
     for submodule in module.modules():

@@ -18,7 +18,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from .._base.drafts import drafting
 from .._files.pack import is_pack
 from .._native import StorageError
-from .._runtime.runtime import find_record
+from .._runtime.runtime import find_tracker
 from .._sharding.weight import order_of
 from .._tensors.weight import Weight, weight_behind
 from .._torch.override import arounds_of, override
@@ -42,7 +42,7 @@ def _watch_wrappers() -> None:
 
 def _shape_wrapper(parent: nn.Module, _: str, child: nn.Module | None) -> None:
     save = _save_for(parent)
-    if save is not None and child is not None and any(map(find_record, child.parameters())):
+    if save is not None and child is not None and any(map(find_tracker, child.parameters())):
         _shape(parent, save)
 
 
@@ -151,9 +151,9 @@ def _make_room(state: dict[str, Any]) -> int | None:
     weights = list(filter(None, map(weight_behind, state.values())))
     if all(w.is_at_hand() for w in weights):
         return None
-    engine = weights[0].place.engine
-    engine.trim()
-    return min(engine.report().budget_bytes["ram"] // 16, _MOST_SHARD_BYTES)
+    handle = weights[0].tiling.handle
+    handle.trim()
+    return min(handle.report().budget_bytes["ram"] // 16, _MOST_SHARD_BYTES)
 
 
 def _on_host(state: dict[str, Any], folder: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from .. import _native
 from .._native import Engine, Error
 from .._runtime.lost_time import warn_of_lost_time
 from .._runtime.parameter import SharedParameter, hand_to_engine
-from .._runtime.runtime import Record, Runtime, find_record
+from .._runtime.runtime import Runtime, Tracker, find_tracker
 from .._sharding import order as ranks
 from .._sharding.replicas import replicas_of
 from .._sharding.weight import together_if_sharded
@@ -111,21 +111,21 @@ class AdamW(torch.optim.Optimizer):
             )
             return
         self._find_homes(list(work))
-        by_engine = defaultdict(list)
+        by_handle = defaultdict(list)
         for parameter, each in work.items():
             if parameter not in self._homes:
                 self._step_in_pytorch(parameter, *each)
             else:
                 # These may be aliases of each other, and so are updated one after another.
                 apart = id(parameter) if _is_updated_by_copy(parameter) else None
-                by_engine[self._homes[parameter].current_place().engine, apart].append(parameter)
-        for (engine, _), parameters in by_engine.items():
-            self._step_engine(engine, parameters, work)
-        for engine in {engine for engine, _ in by_engine}:
-            warn_of_lost_time(engine)
+                by_handle[self._homes[parameter].current_tiling().handle, apart].append(parameter)
+        for (handle, _), parameters in by_handle.items():
+            self._step_engine(handle, parameters, work)
+        for handle in {handle for handle, _ in by_handle}:
+            warn_of_lost_time(handle)
 
     def _step_engine(
-        self, engine: Engine, parameters: list[torch.Tensor], work: dict[torch.Tensor, _Work]
+        self, handle: Engine, parameters: list[torch.Tensor], work: dict[torch.Tensor, _Work]
     ) -> None:
         steps, counts = [], []
         positions = self._positions()
@@ -133,7 +133,7 @@ class AdamW(torch.optim.Optimizer):
         results: dict[torch.Tensor, torch.Tensor] = {}  # Of those that are updated by copy.
         for parameter in parameters:
             home = self._homes[parameter]
-            place = home.place
+            tiling = home.tiling
             state = self.state[parameter]
             if state and not home.holds(state):
                 check_saved_state(state, parameter, "a parameter")
@@ -142,32 +142,32 @@ class AdamW(torch.optim.Optimizer):
             group, gradient = work[parameter]
             position = positions.get(parameter, 0)
             settings = _hyperparameters(group, counts[-1], bool(state))
-            if (record := find_record(parameter)) is not None:
-                record.runtime.begin_use()
-                record.weight.keep_casts()
-                if record.is_shared:
+            if (tracker := find_tracker(parameter)) is not None:
+                tracker.runtime.begin_use()
+                tracker.weight.keep_casts()
+                if tracker.is_shared:
                     hand_to_engine(parameter)
-                    results[parameter] = record.stored
-                gradients.append(record.take_gradient(gradient))
+                    results[parameter] = tracker.stored
+                gradients.append(tracker.take_gradient(gradient))
                 steps += [
-                    _native.ParameterStep(
-                        tile.index_in_engine, settings, position + place.start_of(tile)
-                    )
-                    for tile in place.tiles
+                    _native.ParameterStep(tile.id, settings, position + tiling.start_of(tile))
+                    for tile in tiling.tiles
                 ]
                 continue
-            gradients.append(interop.conform(gradient, place.like, place.device))
+            gradients.append(interop.conform(gradient, tiling.like, tiling.device))
             if isinstance(parameter, StoredTensor):
                 results[parameter] = parameter.clone()
             values = results.get(parameter, parameter)
             addresses = interop.address_of(values), interop.address_of(gradients[-1])
             edited = home.was_edited(parameter)
-            steps.append(_native.ParameterStep(place.first, settings, position, *addresses, edited))
+            steps.append(
+                _native.ParameterStep(tiling.first, settings, position, *addresses, edited)
+            )
 
         taken: list[None] = []
         try:
             # Ctrl-C is raised as the engine returns, and this records the step even then.
-            taken.extend(map(engine.step, [steps], [place.stream]))
+            taken.extend(map(handle.step, [steps], [tiling.stream]))
             self._note_steps(parameters, counts, results)
         except BaseException:
             if taken:
@@ -192,10 +192,10 @@ class AdamW(torch.optim.Optimizer):
         for parameter, count in zip(parameters, counts, strict=True):
             home, state = self._homes[parameter], self.state[parameter]
             state.update({} if "exp_avg" in state else home.tensors(), step=_step_count(count))
-            if (record := find_record(parameter)) is not None:
-                record.count_change(parameter)
+            if (tracker := find_tracker(parameter)) is not None:
+                tracker.count_change(parameter)
             else:
-                home.place.note_change()
+                home.tiling.note_change()
                 torch.autograd.graph.increment_version(parameter)
                 home.seen_version = private.version(parameter)
 
@@ -254,9 +254,11 @@ class AdamW(torch.optim.Optimizer):
         """Gives a home for its state to each parameter that the engine can update."""
         starting = []
         for parameter in parameters:
-            record, home = find_record(parameter), self._homes.get(parameter)
+            tracker, home = find_tracker(parameter), self._homes.get(parameter)
             usable = home is not None and (
-                home.still_fits(parameter) if record is None else home.place is record.weight.place
+                home.still_fits(parameter)
+                if tracker is None
+                else home.tiling is tracker.weight.tiling
             )
             if home is None or not self.state.get(parameter):
                 if home is None or not usable or home.superseded:
@@ -270,14 +272,14 @@ class AdamW(torch.optim.Optimizer):
         starting = list(dict.fromkeys(starting))
         _make_room(starting, self._moments_dtype, takes_over=True)
         for parameter in starting:
-            if (record := find_record(parameter)) is not None:
-                if record.state_home is not None:
-                    record.state_home.superseded = True
-                self._homes[parameter] = record.state_home = StateHome(record.weight.place)
+            if (tracker := find_tracker(parameter)) is not None:
+                if tracker.state_home is not None:
+                    tracker.state_home.superseded = True
+                self._homes[parameter] = tracker.state_home = StateHome(tracker.weight.tiling)
         if wanted := {p for p in starting if p not in self._homes and engine_can_update(p)}:
             # Others that will need a home later share the engine that is made now.
             homeless = (
-                p for p in parameters_of(self) if p not in self._homes and not find_record(p)
+                p for p in parameters_of(self) if p not in self._homes and not find_tracker(p)
             )
             self._homes |= host_homes(
                 [p for p in homeless if p in wanted or (p.requires_grad and engine_can_update(p))],
@@ -303,8 +305,8 @@ def engine_state_layout(optimizer: AdamW, parameter: torch.Tensor) -> dict[str, 
     """Meta tensors like those of the parameter's state, if an engine would hold that."""
     if not _is_for_the_engine(parameter):
         return {}
-    record = find_record(parameter)
-    like = record.weight.like if record else torch.empty_like(parameter, device="meta")
+    tracker = find_tracker(parameter)
+    like = tracker.weight.like if tracker else torch.empty_like(parameter, device="meta")
     return likes_of_state(like, optimizer._moments_dtype)
 
 
@@ -334,7 +336,7 @@ def _is_updated_by_copy(parameter: torch.Tensor) -> bool:
 
 
 def _is_for_the_engine(parameter: torch.Tensor) -> bool:
-    return find_record(parameter) is not None or engine_can_update(parameter)
+    return find_tracker(parameter) is not None or engine_can_update(parameter)
 
 
 def _step_count(count: int) -> torch.Tensor:
@@ -351,23 +353,23 @@ def _make_room(
     Another optimizer's moments of another dtype would be lost, so unless this one `takes_over`
     their room is only checked.
     """
-    by_runtime: dict[Runtime, list[Record]] = defaultdict(list)
-    for record in filter(None, map(find_record, parameters)):
-        by_runtime[record.runtime].append(record)
+    by_runtime: dict[Runtime, list[Tracker]] = defaultdict(list)
+    for tracker in filter(None, map(find_tracker, parameters)):
+        by_runtime[tracker.runtime].append(tracker)
     dtype = interop.DTYPES[moments_dtype]
-    for runtime, records in by_runtime.items():
-        indices = [index for record in records for index in record.weight.place.indices]
-        changing = [r for r in records if r.weight.place.moments_dtype != moments_dtype]
+    for runtime, trackers in by_runtime.items():
+        indices = [index for tracker in trackers for index in tracker.weight.tiling.indices]
+        changing = [r for r in trackers if r.weight.tiling.moments_dtype != moments_dtype]
         runtime.begin_use()
-        if not takes_over and any(record.state_home for record in changing):
-            runtime.engine.check_training(indices, dtype)
+        if not takes_over and any(tracker.state_home for tracker in changing):
+            runtime.handle.check_training(indices, dtype)
             continue
-        runtime.engine.prepare_training(indices, True, dtype)
-        for record in changing:
-            if record.state_home is not None:
-                record.state_home.superseded = True
-            record.weight.place.has_master_extra = False
-            record.weight.place.moments_dtype = moments_dtype
+        runtime.handle.prepare_training(indices, True, dtype)
+        for tracker in changing:
+            if tracker.state_home is not None:
+                tracker.state_home.superseded = True
+            tracker.weight.tiling.has_master_extra = False
+            tracker.weight.tiling.moments_dtype = moments_dtype
 
 
 def _hyperparameters(group: dict[str, Any], step: int, continues: bool) -> _native.AdamWStep:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._runtime.runtime import find_record
+from .._runtime.runtime import find_tracker
 from .adamw import AdamW, parameters_of
 
 _seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
@@ -18,7 +18,7 @@ def _warn_once(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if isinstance(optimizer, AdamW) or optimizer in _seen:
         return
     _seen.add(optimizer)
-    if any(map(find_record, parameters_of(optimizer))):
+    if any(map(find_tracker, parameters_of(optimizer))):
         warnings.warn(
             f"{type(optimizer).__name__} gives the right result on an offloaded model, but its "
             "state is outside the budget and its update is not overlapped. Use overspill.AdamW.",

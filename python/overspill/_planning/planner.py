@@ -117,7 +117,7 @@ class Planner:
         self, parts: Parts, named: dict[str, nn.Parameter], options: _native.EngineOptions
     ) -> _native.Job:
         request, specs, held = self.request, list(parts.specs), set(self._weights)
-        tensors = [[tile.index_in_engine for tile in parts.tiles[name]] for name in named]
+        tensors = [[tile.id for tile in parts.tiles[name]] for name in named]
         pairs = zip(self._weights, tensors, strict=True)
         trainable = [index for p, indices in pairs if p.requires_grad for index in indices]
         for name, p in self.model.named_parameters():

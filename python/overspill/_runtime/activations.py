@@ -30,8 +30,8 @@ def take_kept(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
 
 
 class _Offloaded:
-    def __init__(self, engine: Engine, activation: Activation, tensor: torch.Tensor) -> None:
-        self._engine = engine
+    def __init__(self, handle: Engine, activation: Activation, tensor: torch.Tensor) -> None:
+        self._handle = handle
         self._activation = activation
         self._geometry = tensor.shape, tensor.stride()
         self._original = weakref.ref(tensor)
@@ -48,7 +48,7 @@ class _Offloaded:
         check_unchanged(f"a tensor of shape {list(self._geometry[0])}", unchanged)
         values = torch.empty_strided(*self._geometry, dtype=like.dtype, device=like.device)
         stream = private.current_stream(like.device)
-        self._engine.restore_activation(self._activation, values.data_ptr(), stream)
+        self._handle.restore_activation(self._activation, values.data_ptr(), stream)
         return values
 
 
@@ -65,7 +65,7 @@ def _is_worth_offloading(tensor: torch.Tensor, device: torch.device) -> bool:
     )
 
 
-def offloading_checkpoint_inputs(engine: Engine, device: torch.device) -> private.SavedTensorHooks:
+def offloading_checkpoint_inputs(handle: Engine, device: torch.device) -> private.SavedTensorHooks:
     # An encoder's output is an input of every decoder layer, and is offloaded once.
     by_identity: weakref.WeakValueDictionary[int, _Offloaded] = weakref.WeakValueDictionary()
 
@@ -76,10 +76,10 @@ def offloading_checkpoint_inputs(engine: Engine, device: torch.device) -> privat
         if (earlier := by_identity.get(id(tensor))) is not None and earlier.is_of(tensor):
             return earlier
         stream = private.current_stream(device)
-        activation = engine.offload_activation(tensor.data_ptr(), tensor.nbytes, stream)
+        activation = handle.offload_activation(tensor.data_ptr(), tensor.nbytes, stream)
         if activation is None:
             return keep(tensor)
-        by_identity[id(tensor)] = offloaded = _Offloaded(engine, activation, tensor)
+        by_identity[id(tensor)] = offloaded = _Offloaded(handle, activation, tensor)
         return offloaded
 
     def unpack(saved: Any) -> torch.Tensor:

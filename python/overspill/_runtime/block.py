@@ -11,7 +11,7 @@ from .._tensors.rows import reads_rows
 from .._torch import private
 from .._torch.tracebacks import drop_our_locals
 from .parameter import bind, stand_in_for, take_back, unbind
-from .runtime import Lease, Runtime, find_held, record_of
+from .runtime import Lease, Runtime, find_held, tracker_of
 from .saved_weights import Resident, aliased_weight, saving_by_reference
 
 
@@ -50,8 +50,8 @@ class Lookup(Block):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _reads_rows(self) -> bool:
-        record = find_held(self._parameters[0])
-        return record is not None and reads_rows(record.weight)
+        tracker = find_held(self._parameters[0])
+        return tracker is not None and reads_rows(tracker.weight)
 
 
 class _Visit:
@@ -90,7 +90,7 @@ class _Visit:
         parameter = aliased_weight(result, self._resident)
         if parameter is None or parameter is result or parameter.dtype != result.dtype:
             return result
-        whole = stand_in_for(parameter) if result.requires_grad else record_of(parameter).stored
+        whole = stand_in_for(parameter) if result.requires_grad else tracker_of(parameter).stored
         return whole.as_strided(result.shape, result.stride(), result.storage_offset())
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

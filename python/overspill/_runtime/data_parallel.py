@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from .._torch.override import override
-from .runtime import find_record
+from .runtime import find_tracker
 
 
 def keep_to_one_card(model: nn.Module) -> None:
@@ -32,7 +32,9 @@ def _adapt(wrapper: nn.Module, _: str, child: Any) -> None:
 
 
 def _card_of(model: nn.Module) -> int | None:
-    devices = (record.weight.device for record in map(find_record, model.parameters()) if record)
+    devices = (
+        tracker.weight.device for tracker in map(find_tracker, model.parameters()) if tracker
+    )
     return next((device.index for device in devices if device.type == "cuda"), None)
 
 

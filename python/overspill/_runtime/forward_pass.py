@@ -57,21 +57,21 @@ class ForwardPass:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _begin(self, inputs: Any) -> None:
-        engine, device = self._runtime.engine, self._runtime.device
+        handle, device = self._runtime.handle, self._runtime.device
         if not private.in_backward():
-            warn_of_lost_time(engine)
+            warn_of_lost_time(handle)
             take_back(self._runtime)
             self._warn_of_shared_memory()
             self._runtime.begin_use()
             if self._times_run_out != gpu_memory.times_run_out():
                 self._times_run_out = gpu_memory.times_run_out()
                 torch.cuda.empty_cache()
-                engine.note_out_of_memory()
-            if engine.begin_pass(_size_of(inputs)):
+                handle.note_out_of_memory()
+            if handle.begin_pass(_size_of(inputs)):
                 torch.cuda.empty_cache()
         # The caller's own hooks, if any, decide where activations go.
         if self._offloads_activations and torch.is_grad_enabled() and _enclosing_hooks() is None:
-            private.push_saved_tensor_hooks(offloading_checkpoint_inputs(engine, device))
+            private.push_saved_tensor_hooks(offloading_checkpoint_inputs(handle, device))
 
     def _warn_of_shared_memory(self) -> None:
         groups = () if self._has_run else list(self._runtime.shared.values())

@@ -6,9 +6,9 @@ from .._native import Engine
 from .ceilings import known_ceilings
 
 
-def warn_of_lost_time(engine: Engine) -> None:
+def warn_of_lost_time(handle: Engine) -> None:
     """For the start of each pass and the end of each step. The engine decides, and does so once."""
-    if engine.is_losing_time() and (text := engine.warning(known_ceilings())):
+    if handle.is_losing_time() and (text := handle.warning(known_ceilings())):
         warn_of_slowness(text)
 
 

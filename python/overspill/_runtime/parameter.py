@@ -21,7 +21,7 @@ from .._torch.aliases import own_their_storage
 from .._torch.enclosure import is_computing
 from .._torch.patches import unpatched
 from .._torch.tracebacks import dropping_locals
-from .runtime import Lease, Runtime, find_record, record_of
+from .runtime import Lease, Runtime, find_tracker, tracker_of
 
 # What a parameter answers itself, since its values play no part.
 _METADATA = frozenset(
@@ -45,12 +45,12 @@ class OffloadedParameter(nn.Parameter):
 
     @property
     def data(self) -> torch.Tensor:
-        record = record_of(self)
-        if not record.visits:
-            return StoredTensor(record.weight)
+        tracker = tracker_of(self)
+        if not tracker.visits:
+            return StoredTensor(tracker.weight)
         # It has a version counter of its own, which is read when the block ends.
-        record.data_aliases.append(private.get_data(self))
-        return record.data_aliases[-1]
+        tracker.data_aliases.append(private.get_data(self))
+        return tracker.data_aliases[-1]
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
@@ -58,7 +58,7 @@ class OffloadedParameter(nn.Parameter):
 
     def set_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         if len(args) != 1 or kwargs or not isinstance(args[0], torch.Tensor):
-            raise Error(f"{record_of(self).weight.name} is offloaded, so set_ takes only a tensor")
+            raise Error(f"{tracker_of(self).weight.name} is offloaded, so set_ takes only a tensor")
         _assign(self, args[0])
         return self
 
@@ -66,7 +66,7 @@ class OffloadedParameter(nn.Parameter):
         return nn.Parameter(self.data.clone(), self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        values = record_of(self).weight.lasting()
+        values = tracker_of(self).weight.lasting()
         return nn.Parameter(values, self.requires_grad).__reduce_ex__(protocol)
 
 
@@ -87,25 +87,25 @@ class SharedParameter(OffloadedParameter):
 
 def share(parameter: nn.Parameter, values: torch.Tensor) -> None:
     """Puts `values` under the parameter, until `take_back` finds that nothing else has them."""
-    record = record_of(parameter)
+    tracker = tracker_of(parameter)
     _leave_group(parameter)
-    groups, storage = record.runtime.shared, private.storage_identity(values)
+    groups, storage = tracker.runtime.shared, private.storage_identity(values)
     groups.setdefault(storage, weakref.WeakValueDictionary())[id(parameter)] = parameter
     private.set_data(parameter, values)
-    record.is_shared, parameter.__class__ = True, SharedParameter
+    tracker.is_shared, parameter.__class__ = True, SharedParameter
 
 
 def _leave_group(parameter: torch.Tensor) -> None:
-    record = record_of(parameter)
-    if record.is_shared:
+    tracker = tracker_of(parameter)
+    if tracker.is_shared:
         storage = private.storage_identity(private.get_data(parameter))
-        if group := record.runtime.shared.get(storage):
+        if group := tracker.runtime.shared.get(storage):
             group.pop(id(parameter), None)
 
 
 def hand_to_engine(parameter: torch.Tensor) -> None:
     """Brings the engine's copy of a shared parameter up to date."""
-    StoredTensor(record_of(parameter).weight).copy_(private.get_data(parameter))
+    StoredTensor(tracker_of(parameter).weight).copy_(private.get_data(parameter))
 
 
 def take_back(runtime: Runtime, among: Iterable[torch.Tensor] | None = None) -> None:
@@ -128,14 +128,14 @@ def _take_back_from(runtime: Runtime, storages: Iterable[int]) -> None:
 
 
 def _take_back(parameter: torch.Tensor, group: MutableMapping[int, torch.Tensor]) -> None:
-    record = record_of(parameter)
-    if record.is_shared:
+    tracker = tracker_of(parameter)
+    if tracker.is_shared:
         if private.is_saved_for_backward(parameter):
             return
         hand_to_engine(parameter)
-        record.forget_writes(parameter)
-        record.is_shared, parameter.__class__ = False, GuardedParameter
-        private.set_data(parameter, record.placeholder)
+        tracker.forget_writes(parameter)
+        tracker.is_shared, parameter.__class__ = False, GuardedParameter
+        private.set_data(parameter, tracker.placeholder)
     del group[id(parameter)]
 
 
@@ -143,47 +143,49 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
     """`parameter.data = values`. During a pass, or if it is sharded, it takes a copy."""
     if values is parameter:
         return
-    record, values = record_of(parameter), values.detach()
-    name = record.weight.name
+    tracker, values = tracker_of(parameter), values.detach()
+    name = tracker.weight.name
     if isinstance(values, StoredTensor) and isinstance(values.holder, Weight):
-        if values.holder is not record.weight:
+        if values.holder is not tracker.weight:
             raise Error(
                 f"{name} and {values.holder.name} are offloaded, so they cannot share memory. Copy "
                 "the values with copy_, or tie them by assigning the parameter itself."
             )
-        if values.is_whole and not record.is_shared:
+        if values.is_whole and not tracker.is_shared:
             return
     elif isinstance(values, StoredTensor) and isinstance(values.holder, Copy):
         values = values.fetch()
     resized = values.shape != parameter.shape
     if (values.dtype, values.device) != (parameter.dtype, parameter.device) or (
-        resized and record.visits
+        resized and tracker.visits
     ):
         raise Error(
             f"{name} is offloaded, so its dtype and device are fixed, as is its shape while it "
             "runs. Convert the model before offloading it, or pass dtype and device to load."
         )
-    record.detach_aliases()
-    record.weight.keep_casts()
+    tracker.detach_aliases()
+    tracker.weight.keep_casts()
     # A backward pass that saved the old values must not be given the new.
-    record.count_change(parameter)
+    tracker.count_change(parameter)
     if resized:
         _release(parameter, values.clone() if isinstance(values, StoredTensor) else values)
         return
-    if record.is_shared and isinstance(values, StoredTensor):
+    if tracker.is_shared and isinstance(values, StoredTensor):
         values = values.clone()
-    StoredTensor(record.weight).copy_(values)
+    StoredTensor(tracker.weight).copy_(values)
     is_lasting = type(values) is torch.Tensor and not (values.is_inference() or is_computing())
-    if record.runtime.can_share and is_lasting and not record.visits:
+    if tracker.runtime.can_share and is_lasting and not tracker.visits:
         # Or a loop over the parameters would bring in the whole model.
-        _take_back_from(record.runtime, itertools.islice(reversed(record.runtime.shared), _RECENT))
+        _take_back_from(
+            tracker.runtime, itertools.islice(reversed(tracker.runtime.shared), _RECENT)
+        )
         share(parameter, values)
 
 
 def _release(parameter: nn.Parameter, values: torch.Tensor) -> None:
     """Makes it an ordinary parameter again."""
     warnings.warn(
-        f"{record_of(parameter).weight.name} was resized, so it now stays in memory, outside the "
+        f"{tracker_of(parameter).weight.name} was resized, so it now stays in memory, outside the "
         "budgets. To offload it again, save the model and load that.",
         stacklevel=4,
     )
@@ -218,7 +220,7 @@ class GuardedParameter(OffloadedParameter):
             return _differentiate(function, args, kwargs)
         name = private.function_name(function)
         if name == "grad" and len(args) == 2:
-            record_of(args[0]).gradient_was_assigned = args[1] is not None
+            tracker_of(args[0]).gradient_was_assigned = args[1] is not None
         if name in _METADATA:
             with private.without_torch_function():
                 return function(*args, **kwargs)
@@ -244,7 +246,7 @@ class _Track(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, parameter: torch.Tensor) -> torch.Tensor:
-        return record_of(parameter).stored.detach()
+        return tracker_of(parameter).stored.detach()
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> torch.Tensor:
@@ -252,12 +254,12 @@ class _Track(torch.autograd.Function):
 
 
 def stand_in_for(parameter: torch.Tensor) -> torch.Tensor:
-    record = record_of(parameter)
-    record.runtime.settle()
+    tracker = tracker_of(parameter)
+    tracker.runtime.settle()
     if torch.is_grad_enabled() and parameter.requires_grad:
         tracked: torch.Tensor = _Track.apply(parameter)
         return tracked
-    return record.stored.detach()
+    return tracker.stored.detach()
 
 
 @dropping_locals
@@ -297,17 +299,17 @@ def _refuse_if_trainable(tensor: Any) -> None:
 
 def _addressable(parameter: torch.Tensor) -> torch.Tensor:
     """Real memory for code that works on raw addresses, such as a fused optimizer's kernel."""
-    record = record_of(parameter)
-    weight = record.weight
+    tracker = tracker_of(parameter)
+    weight = tracker.weight
     if is_computing():
         return weight.for_a_kernel()
-    if weight.place.is_tiled:
+    if weight.tiling.is_tiled:
         raise Error(no_memory_message(weight.name))
     access = Access.MAY_WRITE if parameter.requires_grad else Access.READ
     try:
-        return weight.place.keep_addressed("parameter", lambda: weight.lease(access))
+        return weight.tiling.keep_addressed("parameter", lambda: weight.lease(access))
     except BudgetError:
-        record.runtime.begin_use()
+        tracker.runtime.begin_use()
         raise BudgetError(
             f"there is no room for the raw address of {weight.name} beside those already taken. "
             "To read all the weights, use state_dict(); otherwise raise the budget."
@@ -328,23 +330,23 @@ def _differentiate(
 
 
 def _capture_gradient(parameter: torch.Tensor) -> None:
-    record, gradient = find_record(parameter), parameter.grad
-    if record is None or gradient is None or not record.takes(gradient):
+    tracker, gradient = find_tracker(parameter), parameter.grad
+    if tracker is None or gradient is None or not tracker.takes(gradient):
         return
-    parameter.grad = record.take_gradient(gradient)
-    record.gradient_was_assigned = False
+    parameter.grad = tracker.take_gradient(gradient)
+    tracker.gradient_was_assigned = False
 
 
 def adopt(parameter: nn.Parameter, runtime: Runtime, weight: Weight) -> None:
     """Makes `parameter` stand for `weight`, and drops the memory that it had."""
     gradient, parameter.grad = parameter.grad, None
-    record = runtime.register(parameter, weight)
-    private.set_data(parameter, record.placeholder)
+    tracker = runtime.register(parameter, weight)
+    private.set_data(parameter, tracker.placeholder)
     # The hook is there for a frozen parameter too, in case it is unfrozen.
     requires_grad = parameter.requires_grad
     parameter.requires_grad_(True).register_post_accumulate_grad_hook(_capture_gradient)
     parameter.requires_grad_(requires_grad)
-    vars(parameter)["_overspill"] = record
+    vars(parameter)["_overspill"] = tracker
     parameter.__class__ = GuardedParameter
     if gradient is not None:
         parameter.grad = gradient.to(weight.device)
@@ -352,15 +354,15 @@ def adopt(parameter: nn.Parameter, runtime: Runtime, weight: Weight) -> None:
 
 def bind(parameter: nn.Parameter, lease: Lease, visit: object) -> int:
     """Puts leased memory under the parameter until `visit` unbinds it, and returns its address."""
-    record = record_of(parameter)
+    tracker = tracker_of(parameter)
     # An inference tensor would not count writes.
     with private.inference_mode(False):
         values = (
-            interop.as_tensor(lease, record.weight.layout) if isinstance(lease, Memory) else lease
+            interop.as_tensor(lease, tracker.weight.layout) if isinstance(lease, Memory) else lease
         )
     with _binding:
-        record.visits.add(visit)
-        record.weight.make_casts(lambda: values)
+        tracker.visits.add(visit)
+        tracker.weight.make_casts(lambda: values)
         if _is_guarded(parameter):
             private.set_data(parameter, values)
             parameter.__class__ = OffloadedParameter
@@ -373,17 +375,17 @@ def _is_guarded(parameter: nn.Parameter) -> bool:
 
 def unbind(parameter: nn.Parameter, lease: Lease, visit: object) -> None:
     """Does what is left to do, after a `bind` or an `unbind` that was cut short."""
-    record = record_of(parameter)
+    tracker = tracker_of(parameter)
     with _binding:
-        if record.visits == {visit}:
+        if tracker.visits == {visit}:
             parameter.__class__ = GuardedParameter
-            private.set_data(parameter, record.placeholder)
-            record.notice_writes(parameter)
-            record.weight.drop_casts()
-            gave_data = bool(record.data_aliases)
-            record.data_aliases.clear()
+            private.set_data(parameter, tracker.placeholder)
+            tracker.notice_writes(parameter)
+            tracker.weight.drop_casts()
+            gave_data = bool(tracker.data_aliases)
+            tracker.data_aliases.clear()
             if isinstance(lease, Memory) and lease.shared():
                 # Writes through an escaped `data` would leave no trace, so they are assumed.
-                also = record.weight.lease(Access.MAY_WRITE) if gave_data else None
-                record.runtime.watch(parameter, lease, also)
-        record.visits.discard(visit)
+                also = tracker.weight.lease(Access.MAY_WRITE) if gave_data else None
+                tracker.runtime.watch(parameter, lease, also)
+        tracker.visits.discard(visit)

@@ -16,7 +16,7 @@ from .._tensors.optimizer_state import host_state_engines
 from .._torch import private
 from .ceilings import known_ceilings
 from .parameter import SharedParameter
-from .runtime import find_record
+from .runtime import find_tracker
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,8 +91,8 @@ class Report:
 
 
 def _engine_of(model: nn.Module) -> tuple[Engine, torch.device]:
-    for record in filter(None, map(find_record, model.parameters())):
-        return record.runtime.engine, record.runtime.device
+    for tracker in filter(None, map(find_tracker, model.parameters())):
+        return tracker.runtime.handle, tracker.runtime.device
     for parameter in model.parameters():
         if parameter in host_state_engines:
             return host_state_engines[parameter], parameter.device
@@ -101,11 +101,11 @@ def _engine_of(model: nn.Module) -> tuple[Engine, torch.device]:
 
 def report(model: nn.Module) -> Report:
     """Where the memory and the time went, and what to change. Waits for any pending update."""
-    engine, _ = _engine_of(model)
+    handle, _ = _engine_of(model)
     # The report of a run that failed is still wanted.
     with contextlib.suppress(Error):
-        engine.synchronize()
-    measured = engine.report(known_ceilings())
+        handle.synchronize()
+    measured = handle.report(known_ceilings())
     names = [field.name for field in dataclasses.fields(Report) if field.name != "shared_bytes"]
     shared = {n: p.nbytes for n, p in model.named_parameters() if isinstance(p, SharedParameter)}
     return Report(**{name: getattr(measured, name) for name in names}, shared_bytes=shared)
@@ -117,7 +117,7 @@ def trace(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[None]:
 
     It is a picture if the name ends in .png, and otherwise JSON that Perfetto opens.
     """
-    engine, device = _engine_of(model)
+    handle, device = _engine_of(model)
     encode = timeline.encoder_for(path)
 
     def write(contents: bytes, mode: str = "wb") -> None:
@@ -128,8 +128,8 @@ def trace(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[None]:
             raise StorageError(f"cannot write the trace to {path}: {error.strerror}") from None
 
     write(b"", "ab")  # So that a bad path fails before the work.
-    engine.start_trace()
+    handle.start_trace()
     try:
         yield
     finally:
-        write(encode(engine.stop_trace(private.current_stream(device))))
+        write(encode(handle.stop_trace(private.current_stream(device))))

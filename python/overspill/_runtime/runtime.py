@@ -11,8 +11,8 @@ import torch
 from .._native import Access, Engine, Memory
 from .._tensors.gradient import Gradient
 from .._tensors.optimizer_state import StateHome
-from .._tensors.place import Addressed
 from .._tensors.stored import Copy, StoredTensor, no_memory_message
+from .._tensors.tiling import Addressed
 from .._tensors.weight import Weight
 from .._torch import private
 
@@ -24,8 +24,8 @@ class Runtime:
 
     can_share = True  # Whether a parameter can be left over memory that is not the engine's.
 
-    def __init__(self, engine: Engine, device: torch.device) -> None:
-        self.engine = engine
+    def __init__(self, handle: Engine, device: torch.device) -> None:
+        self.handle = handle
         self.device = device
         self._parameters: list[weakref.ref[torch.Tensor]] = []
         self._trainable: set[int] = set()
@@ -34,13 +34,13 @@ class Runtime:
         # The parameters that have memory of their own: by their storage, and then by their id.
         self.shared: dict[int, weakref.WeakValueDictionary[int, torch.Tensor]] = {}
 
-    def register(self, parameter: torch.Tensor, weight: Weight) -> Record:
+    def register(self, parameter: torch.Tensor, weight: Weight) -> Tracker:
         self._parameters.append(weakref.ref(parameter))
-        return Record(self, weight, parameter)
+        return Tracker(self, weight, parameter)
 
     def fetch_block(self, index: int) -> Sequence[Lease]:
         stream = private.current_stream(self.device)
-        return self.engine.fetch_block(
+        return self.handle.fetch_block(
             index, stream, private.in_backward(), torch.is_grad_enabled()
         )
 
@@ -48,21 +48,21 @@ class Runtime:
         alive = (
             parameter for reference in self._parameters if (parameter := reference()) is not None
         )
-        places = (record.weight.place for record in map(find_record, alive) if record)
-        return all(self.engine.is_resident(index) for place in places for index in place.indices)
+        tilings = (tracker.weight.tiling for tracker in map(find_tracker, alive) if tracker)
+        return all(self.handle.is_resident(index) for tiling in tilings for index in tiling.indices)
 
     def expect_gradient(self, weight: Weight) -> None:
         """Makes room for all gradients when the first arrives, so that it takes one placement."""
-        if weight.place.first not in self._trainable:
+        if weight.tiling.first not in self._trainable:
             alive = (reference() for reference in self._parameters)
             weights = [
                 r.weight
                 for p in alive
-                if p is not None and p.requires_grad and (r := find_record(p))
+                if p is not None and p.requires_grad and (r := find_tracker(p))
             ]
-            trainable = {index for each in (weight, *weights) for index in each.place.indices}
+            trainable = {index for each in (weight, *weights) for index in each.tiling.indices}
             self.begin_use()
-            self.engine.prepare_training(sorted(trainable), False, None)
+            self.handle.prepare_training(sorted(trainable), False, None)
             self._trainable |= trainable
 
     def watch(self, parameter: torch.Tensor, lease: Memory, also_keep: object) -> None:
@@ -78,12 +78,12 @@ class Runtime:
         """Tells the engine of writes through escaped views, and lets go of what is unused."""
         if self._escaped:
             for reference, *_ in self._escaped:
-                if (parameter := reference()) is not None and (record := find_record(parameter)):
-                    record.notice_writes(parameter)
+                if (parameter := reference()) is not None and (tracker := find_tracker(parameter)):
+                    tracker.notice_writes(parameter)
             self._escaped = [entry for entry in self._escaped if entry[1].shared()]
 
 
-class Record:
+class Tracker:
     """One offloaded parameter's state. The parameter refers to it, and not the other way round."""
 
     def __init__(self, runtime: Runtime, weight: Weight, parameter: torch.Tensor) -> None:
@@ -119,7 +119,7 @@ class Record:
         self._seen_version = private.version(parameter)
 
     def count_change(self, parameter: torch.Tensor) -> None:
-        self.weight.place.note_change()
+        self.weight.tiling.note_change()
         torch.autograd.graph.increment_version((parameter, self.stored))
         self._seen_version = private.version(parameter)
 
@@ -166,17 +166,17 @@ class Record:
         return Gradient(self.weight)
 
 
-def find_record(tensor: Any) -> Record | None:
-    record: Record | None = vars(tensor).get("_overspill")
-    return record
+def find_tracker(tensor: Any) -> Tracker | None:
+    tracker: Tracker | None = vars(tensor).get("_overspill")
+    return tracker
 
 
-def find_held(tensor: Any) -> Record | None:
-    """Its record, if the engine has its values."""
-    record = find_record(tensor)
-    return None if record is None or record.is_shared else record
+def find_held(tensor: Any) -> Tracker | None:
+    """Its tracker, if the engine has its values."""
+    tracker = find_tracker(tensor)
+    return None if tracker is None or tracker.is_shared else tracker
 
 
-def record_of(parameter: torch.Tensor) -> Record:
-    record: Record = vars(parameter)["_overspill"]
-    return record
+def tracker_of(parameter: torch.Tensor) -> Tracker:
+    tracker: Tracker = vars(parameter)["_overspill"]
+    return tracker

@@ -11,7 +11,7 @@ from .._torch import private
 from .._torch.tracebacks import dropping_locals
 from .activations import check_unchanged, keep, take_kept
 from .parameter import OffloadedParameter
-from .runtime import record_of
+from .runtime import tracker_of
 
 Resident = dict[int, nn.Parameter]  # A block's weights, by the address of the leased memory.
 _NOTHING = torch.empty(0, device="cpu")
@@ -30,7 +30,7 @@ def _cast_by_autocast(resident: Resident) -> list[nn.Parameter]:
         for weight in resident.values()
         if torch.is_autocast_enabled(kind := weight.device.type)
         and weight.dtype != torch.get_autocast_dtype(kind)
-        and record_of(weight).runtime.can_share
+        and tracker_of(weight).runtime.can_share
     ]
 
 
@@ -65,15 +65,15 @@ class _SavedWeight(NamedTuple):
 
 
 def _version_of(parameter: nn.Parameter) -> tuple[int, int]:
-    return private.version(parameter), private.version(record_of(parameter).stored)
+    return private.version(parameter), private.version(tracker_of(parameter).stored)
 
 
 def _watch_cast(parameter: nn.Parameter, tensor: torch.Tensor) -> Cast | None:
-    record, version = record_of(parameter), private.version(parameter)
+    tracker, version = tracker_of(parameter), private.version(parameter)
     if tensor.dtype == parameter.dtype:
         return None
     cast = Cast(private.base_of(tensor).detach(), lambda: private.version(parameter) == version)
-    record.weight.casts.add(cast)
+    tracker.weight.casts.add(cast)
     return cast
 
 
@@ -105,14 +105,14 @@ def saving_by_reference(resident: Resident) -> private.SavedTensorHooks:
             outer_unpack(saved.token)
         if saved.cast is not None and saved.cast.values is not None:
             return saved.cast.values.as_strided(*saved.geometry)
-        record = record_of(saved.parameter)
-        record.runtime.settle()
-        check_unchanged(record.weight.name, _version_of(saved.parameter) == saved.version)
+        tracker = tracker_of(saved.parameter)
+        tracker.runtime.settle()
+        check_unchanged(tracker.weight.name, _version_of(saved.parameter) == saved.version)
         try:
-            values = record.weight.lease(Access.READ)
+            values = tracker.weight.lease(Access.READ)
         except BudgetError:
             # A compiled block or a second-order graph holds many weights at once.
-            values = record.weight.lasting().to(record.weight.device)
+            values = tracker.weight.lasting().to(tracker.weight.device)
         return values.to(saved.dtype).as_strided(*saved.geometry)
 
     return pack, unpack

@@ -8,10 +8,10 @@ from torch import nn
 from .. import _native
 from .._files.origin import Origin
 from .._native import Error
-from .._tensors.place import Tile
+from .._tensors.tiling import Tile
 from .._torch.aliases import overlapping
 from .._torch.interop import DTYPES
-from .runtime import find_record
+from .runtime import find_tracker
 
 BlockChoice = Iterable[nn.Module | type[nn.Module] | str] | type[nn.Module] | str
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -28,7 +28,7 @@ def offloadable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     """The parameters that the engine can keep. The others stay resident, as buffers do."""
     found = {}
     for name, parameter in module.named_parameters():
-        if find_record(parameter) is not None:
+        if find_tracker(parameter) is not None:
             raise Error(f"{name} is already offloaded. Offload a model only once.")
         if parameter.is_meta or isinstance(parameter, nn.UninitializedParameter):
             raise Error(f"{name} has no values yet. Initialise it, or use overspill.load.")

@@ -7,7 +7,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .._native import Error
-from .._runtime.runtime import find_record
+from .._runtime.runtime import find_tracker
 from .order import rank_count
 
 
@@ -19,7 +19,7 @@ def refuse_ddp() -> None:
 def _check(parent: nn.Module, _: str, child: nn.Module | None) -> None:
     if not isinstance(parent, DistributedDataParallel) or child is None or rank_count() < 2:
         return
-    if any(map(find_record, child.parameters())):
+    if any(map(find_tracker, child.parameters())):
         raise Error(
             "an offloaded model cannot be wrapped in DistributedDataParallel, as the stock Trainer "
             "and accelerate do under torchrun. Load it once the process group exists, and it is "

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .._native import Access, Engine, Field
-from .._tensors.place import Place
 from .._tensors.stored import StoredTensor
+from .._tensors.tiling import Tiling
 from .._tensors.weight import Weight
 from .._torch import interop, private
 from .order import Job, Order
@@ -48,13 +48,13 @@ class Gatherer:
     def __init__(
         self,
         order: Order,
-        engine: Engine,
-        shards: Sequence[tuple[Share, Place]],
+        handle: Engine,
+        shards: Sequence[tuple[Share, Tiling]],
         blocks: Sequence[Sequence[int]],
     ) -> None:
         self.order = order
         self._number = order.add(self)
-        self._engine = engine
+        self._handle = handle
         self._shards = shards
         self._block_count = len(blocks)
         self._units = [*blocks, *([index] for index in range(len(shards)))]
@@ -115,11 +115,11 @@ class Gatherer:
 
     def _take_write(self, index: int, source: int, whole: torch.Tensor | None) -> None:
         self._drop_ahead()
-        share, place = self._shards[index]
+        share, tiling = self._shards[index]
         if whole is None:
-            whole = share.whole_in(share.allocate(share.like.dtype, place.device))
+            whole = share.whole_in(share.allocate(share.like.dtype, tiling.device))
         self.order.world.broadcast(whole, source)
-        StoredTensor(Weight("a shard", place)).copy_(share.of(whole))
+        StoredTensor(Weight("a shard", tiling)).copy_(share.of(whole))
 
     def _ask_for(self, unit: int) -> None:
         # Odd, so that in the backward pass it comes just before its own gradients.
@@ -152,27 +152,27 @@ class Gatherer:
         indices = self._units[use.unit]
         stream = self._shards[indices[0]][1].stream
         if use.unit < self._block_count:
-            leases = self._engine.fetch_block(use.unit, stream, use.backward, True)
+            leases = self._handle.fetch_block(use.unit, stream, use.backward, True)
         else:
-            leases = [self._engine.fetch_weight(indices[0], Access.READ, stream, use.backward)]
+            leases = [self._handle.fetch_weight(indices[0], Access.READ, stream, use.backward)]
         return [
             self._start(index, interop.as_tensor(lease, self._shards[index][1].layouts[index]))
             for index, lease in zip(indices, leases, strict=True)
         ]
 
     def _own_values(self, index: int, kind: int) -> torch.Tensor:
-        place = self._shards[index][1]
+        tiling = self._shards[index][1]
         if kind == _Kind.GRADIENT:
-            memory, scale = self._engine.fetch_gradient(index, Access.READ, place.stream)
-            return interop.as_tensor(memory, place.layouts[index]) * scale
+            memory, scale = self._handle.fetch_gradient(index, Access.READ, tiling.stream)
+            return interop.as_tensor(memory, tiling.layouts[index]) * scale
         if kind != Field.WEIGHT.value:
-            return place.snapshot(Field(kind))
-        memory = self._engine.fetch_weight(index, Access.READ, place.stream, False)
-        return interop.as_tensor(memory, place.layouts[index])
+            return tiling.snapshot(Field(kind))
+        memory = self._handle.fetch_weight(index, Access.READ, tiling.stream, False)
+        return interop.as_tensor(memory, tiling.layouts[index])
 
     def _start(self, index: int, own: torch.Tensor) -> Transfer:
         """The shard is copied into place, so that its lease need not outlast the transfer."""
-        share, place = self._shards[index]
-        pieces = share.allocate(own.dtype, place.device)
+        share, tiling = self._shards[index]
+        pieces = share.allocate(own.dtype, tiling.device)
         pieces[share.begin : share.end] = own
         return self.order.world.start_gather(pieces)

@@ -10,33 +10,33 @@ from typing import Any
 import torch
 
 from .._native import Access, Error
-from .._runtime.runtime import record_of
+from .._runtime.runtime import tracker_of
 from .._tensors.gradient import NORMS, SCALINGS, Gradient
 from .._tensors.stored import Holder, StoredTensor
 from .._torch import interop, private
 from .order import Job, Order
 from .transfer import Transfer
-from .weight import ShardedPlace, ShardedWeight
+from .weight import ShardedTiling, ShardedWeight
 
 
 class Reducer:
     """Sends one gradient while the backward pass computes the next."""
 
-    def __init__(self, order: Order, places: Sequence[ShardedPlace]) -> None:
+    def __init__(self, order: Order, tilings: Sequence[ShardedTiling]) -> None:
         self._order = order
         self._number = order.add(self)
-        self._places = places
+        self._tilings = tilings
         self.parameters: list[Callable[[], torch.Tensor | None]] = []  # Weak references.
-        self._pending: tuple[ShardedPlace, Transfer] | None = None
+        self._pending: tuple[ShardedTiling, Transfer] | None = None
         # Of the whole gradients. They are kept up to date, so that clipping needs no collective.
-        self.norms = [0.0] * len(places)
+        self.norms = [0.0] * len(tilings)
 
     def add_mean(self, index: int, values: torch.Tensor) -> None:
         """A rank that has no gradient for this parameter counts as zeros."""
         self._order.ask(Job(self._number, 0, index, True, 2 * index), values)
 
-    def add_own(self, place: ShardedPlace, part: torch.Tensor) -> None:
-        place.engine.accumulate_gradient(place.first, part.data_ptr(), place.stream)
+    def add_own(self, tiling: ShardedTiling, part: torch.Tensor) -> None:
+        tiling.handle.accumulate_gradient(tiling.first, part.data_ptr(), tiling.stream)
         self._order.unfinished[self._number] = self._measure
 
     def norm(self, index: int) -> float:
@@ -48,17 +48,17 @@ class Reducer:
 
     def serve(self, job: Job, is_own: bool, given: torch.Tensor | None) -> None:
         self.rest()
-        place = self._places[job.index_in_service]
-        values = given if is_own else self._make_way(place.first)
-        share = place.share
-        pieces = share.allocate(place.like.dtype, place.device)
+        tiling = self._tilings[job.index_in_service]
+        values = given if is_own else self._make_way(tiling.first)
+        share = tiling.share
+        pieces = share.allocate(tiling.like.dtype, tiling.device)
         if values is None:
             pieces.zero_()
         else:
-            pieces[place.like.numel() :] = 0
+            pieces[tiling.like.numel() :] = 0
             # Divided first, since the sum of fp16 gradients could overflow.
             share.whole_in(pieces).copy_(values.detach().to_dense()).div_(share.ranks)
-        self._pending = place, self._order.world.start_scattered_sum(pieces)
+        self._pending = tiling, self._order.world.start_scattered_sum(pieces)
         self._order.unfinished[self._number] = self._measure
 
     def rest(self) -> None:
@@ -66,10 +66,10 @@ class Reducer:
         if pending is not None:
             self.add_own(pending[0], pending[1].finish())
 
-    def discard(self, place: ShardedPlace) -> None:
+    def discard(self, tiling: ShardedTiling) -> None:
         """It does not raise, since destructors call it."""
-        self.norms[place.first] = 0.0
-        if self._pending is not None and self._pending[0] is place:
+        self.norms[tiling.first] = 0.0
+        if self._pending is not None and self._pending[0] is tiling:
             (_, transfer), self._pending = self._pending, None
             with contextlib.suppress(Error):  # The next collective finds a dead rank too.
                 transfer.finish()
@@ -81,16 +81,16 @@ class Reducer:
             raise Error(f"another rank trains {self._places[index].name}, which this one deleted")
         if is_sharded(assigned := parameter.grad):
             return None
-        parameter.grad = StoredTensor(record_of(parameter).start_gradient())
+        parameter.grad = StoredTensor(tracker_of(parameter).start_gradient())
         return assigned
 
     def _measure(self) -> None:
-        own = [place.engine.gradient_norm(place.first, place.stream) for place in self._places]
+        own = [tiling.handle.gradient_norm(tiling.first, tiling.stream) for tiling in self._tilings]
         self.norms = list(map(math.sqrt, self._order.world.sum([norm * norm for norm in own])))
 
 
 class ShardedGradient(Gradient):
-    _place: ShardedPlace
+    _tiling: ShardedTiling
 
     def __init__(self, weight: ShardedWeight, reducer: Reducer) -> None:
         super().__init__(weight)
@@ -105,34 +105,34 @@ class ShardedGradient(Gradient):
             self._is_current = False
 
     def add(self, values: torch.Tensor) -> None:
-        place = self._place
-        place.order.require_service(self.name)
+        tiling = self._tiling
+        tiling.order.require_service(self.name)
         if isinstance(values, StoredTensor):
             values = values.clone()
         if not private.in_backward():
-            place.order.meet(f"a write to {self.name}")
-        place.note_change()
-        self._reducer.add_mean(place.first, values)
+            tiling.order.meet(f"a write to {self.name}")
+        tiling.note_change()
+        self._reducer.add_mean(tiling.first, values)
 
     def lease(self, access: Access) -> torch.Tensor:
-        place = self._place
-        place.order.require_service(self.name)
-        parameter = self._reducer.parameters[place.first]()
+        tiling = self._tiling
+        tiling.order.require_service(self.name)
+        parameter = self._reducer.parameters[tiling.first]()
         if parameter is None or getattr(parameter.grad, "holder", None) is not self:
             raise _dropped(self.name)
         if private.in_backward():
             raise Error(f"{self.name} is sharded, so it cannot be read during the backward pass")
         self._reducer.rest()
-        return place.gatherer.gradient(place.first)
+        return tiling.gatherer.gradient(tiling.first)
 
     def commit(self, whole: torch.Tensor) -> None:
-        with self._place.order.unbroken:
-            part = self._place.own_part(whole, self.like)
+        with self._tiling.order.unbroken:
+            part = self._tiling.own_part(whole, self.like)
             self._clear()
-            self._reducer.add_own(self._place, interop.conform(part, part, self.device))
+            self._reducer.add_own(self._tiling, interop.conform(part, part, self.device))
 
     def norm(self) -> float:
-        return self._reducer.norm(self._place.first)
+        return self._reducer.norm(self._tiling.first)
 
     def shortcut(
         self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
@@ -155,13 +155,13 @@ class ShardedGradient(Gradient):
         return None if takes_list else args[0]
 
     def _clear(self) -> None:
-        self._reducer.discard(self._place)
+        self._reducer.discard(self._tiling)
         super()._clear()
 
     def _scale(self, factor: float) -> None:
         self._reducer.rest()
         super()._scale(factor)
-        self._reducer.norms[self._place.first] *= abs(factor)
+        self._reducer.norms[self._tiling.first] *= abs(factor)
 
 
 def is_sharded(gradient: torch.Tensor | None) -> bool:

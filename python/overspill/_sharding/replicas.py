@@ -8,7 +8,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._native import Error
-from .._runtime.runtime import find_record
+from .._runtime.runtime import find_tracker
 from .order import Order, current
 
 
@@ -25,12 +25,14 @@ class Replicas:
 
     def add_frozen(self, parameters: Iterable[torch.Tensor]) -> None:
         """A model's whole parameters, which are kept alike even if they are never trained."""
-        self._frozen += [weakref.ref(p) for p in parameters if not find_record(p)]
+        self._frozen += [weakref.ref(p) for p in parameters if not find_tracker(p)]
 
     def enrol(self, parameters: Iterable[torch.Tensor]) -> None:
         """A collective, if any of them is trainable and new."""
         new = [
-            p for p in parameters if not find_record(p) and p.requires_grad and p not in self._known
+            p
+            for p in parameters
+            if not find_tracker(p) and p.requires_grad and p not in self._known
         ]
         if new:
             with self._order.unbroken:
@@ -51,13 +53,13 @@ class Replicas:
     def _make_alike(self) -> None:
         """The script may have written to them, on one rank or with a seed for each."""
         parameters = [each() for each in (*self._frozen, *self._parameters)]
-        own = {n: p for n, p in enumerate(parameters) if p is not None and not find_record(p)}
+        own = {n: p for n, p in enumerate(parameters) if p is not None and not find_tracker(p)}
         # Ranks collect their garbage at different times.
         for number in sorted(set.intersection(*self._order.world.collect(set(own)))):
             copy_from_rank(self._order, own[number], self._order.writer or 0)
 
     def _note_gradient(self, number: int, parameter: torch.Tensor) -> None:
-        if find_record(parameter) is None and self._order is current():
+        if find_tracker(parameter) is None and self._order is current():
             self._with_gradients.add(number)
             self._order.note_backward()
 

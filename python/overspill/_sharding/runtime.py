@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import torch
 
 from .._native import Engine, Error
-from .._runtime.runtime import Record, Runtime
+from .._runtime.runtime import Runtime, Tracker
 from .._tensors.gradient import Gradient
-from .._tensors.place import Place, Tile
+from .._tensors.tiling import Tile, Tiling
 from .._tensors.weight import Weight
 from .._torch import private
 from .gatherer import Gatherer
 from .gradient import Reducer, ShardedGradient, is_sharded
 from .order import Order
 from .share import Share
-from .weight import ShardedPlace, ShardedWeight
+from .weight import ShardedTiling, ShardedWeight
 
 
 class ShardedRuntime(Runtime):
@@ -23,30 +23,30 @@ class ShardedRuntime(Runtime):
 
     def __init__(
         self,
-        engine: Engine,
+        handle: Engine,
         device: torch.device,
         order: Order,
         shares: dict[str, Share],
         blocks: Sequence[Sequence[int]],
         scratch_folder: str,
     ) -> None:
-        super().__init__(engine, device)
+        super().__init__(handle, device)
         shards = [
             (
                 share,
-                Place(engine, [Tile(index, None)], share.of(share.like), device, self.addressed),
+                Tiling(handle, [Tile(index, None)], share.of(share.like), device, self.addressed),
             )
             for index, share in enumerate(shares.values())
         ]
-        self._gatherer = Gatherer(order, engine, shards, blocks)
-        self.places = [
-            ShardedPlace(name, share, shard, self._gatherer, self.addressed, scratch_folder)
+        self._gatherer = Gatherer(order, handle, shards, blocks)
+        self.tilings = [
+            ShardedTiling(name, share, shard, self._gatherer, self.addressed, scratch_folder)
             for name, (share, shard) in zip(shares, shards, strict=True)
         ]
-        self.reducer = Reducer(order, self.places)
+        self.reducer = Reducer(order, self.tilings)
         self.written_in_block: str | None = None
 
-    def register(self, parameter: torch.Tensor, weight: Weight) -> Record:
+    def register(self, parameter: torch.Tensor, weight: Weight) -> Tracker:
         self._parameters.append(weakref.ref(parameter))
         self.reducer.parameters.append(self._parameters[-1])
         return _ShardedRecord(self, weight, parameter)
@@ -64,7 +64,7 @@ class ShardedRuntime(Runtime):
             )
 
 
-class _ShardedRecord(Record):
+class _ShardedRecord(Tracker):
     runtime: ShardedRuntime
     weight: ShardedWeight
 

@@ -14,7 +14,7 @@ from .._files.origin import Origin
 from .._runtime import structure
 from .._runtime.block import Block
 from .._runtime.parameter import adopt
-from .._runtime.runtime import find_record
+from .._runtime.runtime import find_tracker
 from .._tensors.weight import weight_behind
 from .._torch import interop
 from .._torch.enclosure import enclose
@@ -61,17 +61,19 @@ class Sharding:
         """Weights that are not read from files get rank 0's values."""
         order, module, options = self._order, self._module, self._options
         with order.together("making the engines"):
-            engine = _native.Engine(self.specs, options)
+            handle = _native.Engine(self.specs, options)
         folder = next(iter(options.budgets.disk_folders), "")
-        runtime = ShardedRuntime(engine, device, order, self._shares, options.blocks, folder)
+        runtime = ShardedRuntime(handle, device, order, self._shares, options.blocks, folder)
         with torch.inference_mode(False):
             for name in self._origins.keys() - self._shares.keys():
                 module.get_parameter(name).data = self._origins[name].values()
-            for place in runtime.places:
-                if not (origin := self._origins[place.name]).ranges:
-                    part = place.share.of(self._first_ranks_values(origin, device))
-                    place.shard.write(_native.Field.WEIGHT, part)
-                adopt(module.get_parameter(place.name), runtime, ShardedWeight(place.name, place))
+            for tiling in runtime.tilings:
+                if not (origin := self._origins[tiling.name]).ranges:
+                    part = tiling.share.of(self._first_ranks_values(origin, device))
+                    tiling.shard.write(_native.Field.WEIGHT, part)
+                adopt(
+                    module.get_parameter(tiling.name), runtime, ShardedWeight(tiling.name, tiling)
+                )
         for index, (block, parameters) in enumerate(self._blocks.items()):
             enclose(block, Block(runtime, index, parameters))
         return runtime
@@ -82,7 +84,7 @@ class Sharding:
         with order.unbroken:
             order.meet("the copying of rank 0's buffers")
             for tensor in (*module.parameters(), *module.buffers()):
-                if find_record(tensor) is None:
+                if find_tracker(tensor) is None:
                     copy_from_rank(order, tensor)
         replicas_of(order).add_frozen(module.parameters())
         run = functools.partial(_run, order, runtime, weakref.ref(module))

@@ -7,9 +7,9 @@ import torch
 
 from .. import _native
 from .._native import Access, Error, Field
-from .._runtime.runtime import find_record
-from .._tensors.place import Addressed, Place, Tile
+from .._runtime.runtime import find_tracker
 from .._tensors.stored import StoredTensor, no_memory_message
+from .._tensors.tiling import Addressed, Tile, Tiling
 from .._tensors.weight import Weight
 from .._torch import interop
 from .gatherer import Gatherer
@@ -17,20 +17,20 @@ from .order import Order, current
 from .share import Share
 
 
-class ShardedPlace(Place):
+class ShardedTiling(Tiling):
     """It takes and gives whole tensors. `shard` is the place of the flat part that is here."""
 
     def __init__(
         self,
         name: str,
         share: Share,
-        shard: Place,
+        shard: Tiling,
         gatherer: Gatherer,
         addressed: Addressed,
         scratch_folder: str,
     ) -> None:
         self.shard = shard
-        super().__init__(shard.engine, shard.tiles, share.like, shard.device, addressed)
+        super().__init__(shard.handle, shard.tiles, share.like, shard.device, addressed)
         self.layouts = shard.layouts
         self.name = name
         self.share = share
@@ -90,23 +90,23 @@ class ShardedPlace(Place):
 
 
 class ShardedWeight(Weight):
-    place: ShardedPlace
+    tiling: ShardedTiling
 
     def lease(self, access: Access) -> torch.Tensor:
         if access == Access.MAY_WRITE:  # Nothing would bring such a write back to the shards.
             raise Error(no_memory_message(self.name))
         if access == Access.WRITE:
-            return self.place.gather(Field.WEIGHT)
-        self.place.order.require_service(self.name)
-        return self.place.gatherer.weight(self.place.first)
+            return self.tiling.gather(Field.WEIGHT)
+        self.tiling.order.require_service(self.name)
+        return self.tiling.gatherer.weight(self.tiling.first)
 
     def commit(self, whole: torch.Tensor) -> None:
-        if self.place.order.writer is not None:
-            self.place.write_for_all(whole)
+        if self.tiling.order.writer is not None:
+            self.tiling.write_for_all(whole)
             return
-        with self.place.order.unbroken:
-            part = self.place.own_part(whole, self.like)
-            StoredTensor(Weight(self.name, self.place.shard)).copy_(part)
+        with self.tiling.order.unbroken:
+            part = self.tiling.own_part(whole, self.like)
+            StoredTensor(Weight(self.name, self.tiling.shard)).copy_(part)
 
     def is_at_hand(self) -> bool:
         return False
@@ -116,8 +116,8 @@ def order_of(tensors: Iterable[torch.Tensor]) -> Order | None:
     """None unless one of them is a sharded parameter."""
     if current() is None:
         return None
-    weights = (record.weight for record in map(find_record, tensors) if record)
-    return next((w.place.order for w in weights if isinstance(w, ShardedWeight)), None)
+    weights = (tracker.weight for tracker in map(find_tracker, tensors) if tracker)
+    return next((w.tiling.order for w in weights if isinstance(w, ShardedWeight)), None)
 
 
 @contextlib.contextmanager

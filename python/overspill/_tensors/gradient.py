@@ -8,9 +8,9 @@ import torch
 
 from .._native import Access
 from .._torch import interop, private
-from .place import Tile
 from .stored import Copy, Holder
 from .tiled import RowwiseTensor
+from .tiling import Tile
 from .weight import Weight
 
 aten = torch.ops.aten
@@ -23,7 +23,7 @@ class Gradient(Holder):
 
     def __init__(self, weight: Weight) -> None:
         super().__init__(f"the gradient of {weight.name}", weight.like, weight.device)
-        self._place = weight.place
+        self._tiling = weight.tiling
 
     def __del__(self) -> None:
         if self._is_current:
@@ -44,25 +44,25 @@ class Gradient(Holder):
             self._is_current = False
 
     def add(self, values: torch.Tensor) -> None:
-        place = self._place
-        place.note_change()
-        if place.is_tiled and not isinstance(values, RowwiseTensor):
+        tiling = self._tiling
+        tiling.note_change()
+        if tiling.is_tiled and not isinstance(values, RowwiseTensor):
             values = values.to_dense()
-        for tile in place.tiles:
+        for tile in tiling.tiles:
             part = (
                 values.compute(tile.rows) if isinstance(values, RowwiseTensor) else tile.of(values)
             )
             part = interop.conform(part, tile.of(self.like), self.device)
-            place.engine.accumulate_gradient(tile.index_in_engine, part.data_ptr(), place.stream)
+            tiling.handle.accumulate_gradient(tile.id, part.data_ptr(), tiling.stream)
 
     def lease(self, access: Access) -> torch.Tensor:
         if access != Access.READ:
-            self._place.note_change()
-        access = Access.READ if self._place.is_tiled else access
-        return self._place.assemble(lambda tile: self._lease_tile(tile, access))
+            self._tiling.note_change()
+        access = Access.READ if self._tiling.is_tiled else access
+        return self._tiling.assemble(lambda tile: self._lease_tile(tile, access))
 
     def commit(self, whole: torch.Tensor) -> None:
-        if self._place.is_tiled:
+        if self._tiling.is_tiled:
             self._clear()
             self.add(whole)
 
@@ -70,11 +70,11 @@ class Gradient(Holder):
         return self.lease(Access.READ).to(interop.CPU, copy=True)
 
     def addressable(self) -> torch.Tensor:
-        return self._place.keep_addressed("gradient", lambda: self.lease(Access.READ).clone())
+        return self._tiling.keep_addressed("gradient", lambda: self.lease(Access.READ).clone())
 
     def norm(self) -> float:
-        place = self._place
-        return math.hypot(*(place.engine.gradient_norm(i, place.stream) for i in place.indices))
+        tiling = self._tiling
+        return math.hypot(*(tiling.handle.gradient_norm(i, tiling.stream) for i in tiling.indices))
 
     def shortcut(
         self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
@@ -117,20 +117,20 @@ class Gradient(Holder):
         return NotImplemented
 
     def _lease_tile(self, tile: Tile, access: Access) -> torch.Tensor:
-        place, index = self._place, tile.index_in_engine
-        memory, scale = place.engine.fetch_gradient(index, access, place.stream)
-        values = interop.as_tensor(memory, place.layouts[index])
+        tiling, index = self._tiling, tile.id
+        memory, scale = tiling.handle.fetch_gradient(index, access, tiling.stream)
+        values = interop.as_tensor(memory, tiling.layouts[index])
         return values if scale == 1 else values * scale
 
     def _clear(self) -> None:
-        self._place.note_change()
-        for index in self._place.indices:
-            self._place.engine.clear_gradient(index)
+        self._tiling.note_change()
+        for index in self._tiling.indices:
+            self._tiling.handle.clear_gradient(index)
 
     def _scale(self, factor: float) -> None:
-        self._place.note_change()
-        for index in self._place.indices:
-            self._place.engine.scale_gradient(index, factor)
+        self._tiling.note_change()
+        for index in self._tiling.indices:
+            self._tiling.handle.scale_gradient(index, factor)
 
     def _has_its_shape(self, other: Any) -> bool:
         like = self.like

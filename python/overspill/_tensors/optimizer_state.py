@@ -12,8 +12,8 @@ from .. import _native
 from .._native import Access, Engine, Error, Field, FormatError
 from .._pickling import restore
 from .._torch import interop, private
-from .place import Place, Tile, like_field
 from .stored import Holder, StoredTensor
+from .tiling import Tile, Tiling, like_field
 
 # Larger state is saved to be streamed, since it may be resumed under any budget.
 _PLAIN_PICKLE_BYTES = 2**24
@@ -28,24 +28,24 @@ class StateField(Holder):
     """A moment, or the bits that complete the fp32 master. Operations work on a copy."""
 
     def __init__(self, home: "StateHome", key: str) -> None:
-        super().__init__(key, home.place.like_field(_FIELDS[key]), home.place.device)
+        super().__init__(key, home.tiling.like_field(_FIELDS[key]), home.tiling.device)
         self.home = home
         self.field = _FIELDS[key]
 
     def addressable(self) -> torch.Tensor:
-        return self.home.current_place().keep_addressed(self.name, self.lasting)
+        return self.home.current_tiling().keep_addressed(self.name, self.lasting)
 
     def lasting(self) -> torch.Tensor:
-        return self.home.current_place().snapshot(self.field)
+        return self.home.current_tiling().snapshot(self.field)
 
     def lease(self, access: Access) -> torch.Tensor:
         return self.lasting().to(self.device)
 
     def commit(self, whole: torch.Tensor) -> None:
-        self.home.current_place().write(self.field, whole)
+        self.home.current_tiling().write(self.field, whole)
 
     def reduce(self, values: torch.Tensor, protocol: Any) -> Any:
-        if self.home.place.engine.state_bytes() <= _PLAIN_PICKLE_BYTES:
+        if self.home.tiling.handle.state_bytes() <= _PLAIN_PICKLE_BYTES:
             return super().reduce(values, protocol)
         return restore, (values,)
 
@@ -53,18 +53,18 @@ class StateField(Holder):
 class StateHome:
     """One optimizer's claim on one parameter's state."""
 
-    def __init__(self, place: Place) -> None:
-        self.place = place
+    def __init__(self, tiling: Tiling) -> None:
+        self.tiling = tiling
         self.superseded = False
         self.seen_version = -1  # Of a parameter that was never offloaded, after its last update.
 
-    def current_place(self) -> Place:
+    def current_tiling(self) -> Tiling:
         if self.superseded:
             raise Error(
                 "this optimizer's state is gone: another overspill.AdamW has taken over its "
                 "parameters. Keep to one optimizer for each parameter."
             )
-        return self.place
+        return self.tiling
 
     def was_edited(self, parameter: torch.Tensor) -> bool:
         """Whether a parameter that was never offloaded has changed since its last update."""
@@ -72,15 +72,15 @@ class StateHome:
 
     def still_fits(self, parameter: torch.Tensor) -> bool:
         """Whether a parameter that was never offloaded is laid out as it was."""
-        like = self.place.like
-        return parameter.device == self.place.device and (
+        like = self.tiling.like
+        return parameter.device == self.tiling.device and (
             (parameter.shape, parameter.stride(), parameter.dtype)
             == (like.shape, like.stride(), like.dtype)
         )
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Live views of the state, which hold no memory."""
-        self.place.has_master_extra = EXTRA in self._keys()
+        self.tiling.has_master_extra = EXTRA in self._keys()
         with private.inference_mode(False):
             return {key: StoredTensor(StateField(self, key)) for key in self._keys()}
 
@@ -90,20 +90,23 @@ class StateHome:
 
     def write(self, state: Mapping[str, torch.Tensor]) -> None:
         for key in self._keys():
-            like = self.place.like_field(_FIELDS[key])
+            like = self.tiling.like_field(_FIELDS[key])
             values = state.get(key)
             if values is None or (key == EXTRA and values.dtype != like.dtype):
                 values = torch.zeros((), dtype=like.dtype).expand(like.shape)
             if not self._already_holds(key, values):
-                self.place.write(_FIELDS[key], values)
+                self.tiling.write(_FIELDS[key], values)
         self.seen_version = -1
 
     def _already_holds(self, key: str, values: torch.Tensor | None) -> bool:
         field = values.holder if isinstance(values, StoredTensor) and values.is_whole else None
-        return isinstance(field, StateField) and (field.home.place, field.name) == (self.place, key)
+        return isinstance(field, StateField) and (field.home.tiling, field.name) == (
+            self.tiling,
+            key,
+        )
 
     def _keys(self) -> list[str]:
-        return _keys_for(self.place.like.dtype)
+        return _keys_for(self.tiling.like.dtype)
 
 
 def _keys_for(dtype: torch.dtype) -> list[str]:
@@ -152,11 +155,11 @@ def host_homes(
             _native.ParameterSpec(f"parameter {i}", p.numel(), interop.DTYPES[p.dtype], [], True)
             for i, p in enumerate(group)
         ]
-        engine = Engine(specs, interop.engine_options(device, 0, "auto", None))
-        engine.prepare_training(range(len(group)), True, interop.DTYPES[moments_dtype])
+        handle = Engine(specs, interop.engine_options(device, 0, "auto", None))
+        handle.prepare_training(range(len(group)), True, interop.DTYPES[moments_dtype])
         for index, parameter in enumerate(group):
             like = torch.empty_like(parameter, device="meta")
-            homes[parameter] = StateHome(Place(engine, [Tile(index, None)], like, device, {}))
-            homes[parameter].place.moments_dtype = moments_dtype
-            host_state_engines[parameter] = engine
+            homes[parameter] = StateHome(Tiling(handle, [Tile(index, None)], like, device, {}))
+            homes[parameter].tiling.moments_dtype = moments_dtype
+            host_state_engines[parameter] = handle
     return homes

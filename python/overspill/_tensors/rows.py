@@ -6,11 +6,11 @@ from .weight import Weight
 
 
 def reads_rows(table: Weight) -> bool:
-    place = table.place
+    tiling = table.tiling
     return (
         not torch.is_grad_enabled()
         and table.like.is_contiguous()
-        and any(map(place.engine.reads_rows, place.indices))
+        and any(map(tiling.handle.reads_rows, tiling.indices))
     )
 
 
@@ -24,12 +24,12 @@ def look_up(table: Weight, ids: torch.Tensor) -> torch.Tensor:
         raise IndexError(f"index out of range in {table.name}")
     rows = torch.empty((len(wanted), width), dtype=table.like.dtype, device="cpu")
     numbers = wanted.numpy()
-    for tile in table.place.tiles:
+    for tile in table.tiling.tiles:
         span = tile.rows or slice(0, words)
         first, last = numbers.searchsorted([span.start, span.stop])
         if first < last:
-            table.place.engine.read_rows(
-                tile.index_in_engine,
+            table.tiling.handle.read_rows(
+                tile.id,
                 width,
                 numbers[first:last] - span.start,
                 rows[first].data_ptr(),

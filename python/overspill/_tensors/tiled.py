@@ -89,7 +89,7 @@ class _Linear(torch.autograd.Function):
         holder = context.holder = _tiled_weight(weight)
         assert holder is not None
         outputs = None
-        for tile in holder.place.tiles:
+        for tile in holder.tiling.tiles:
             # A stored bias would be leased beside the tile, for which there may be no room.
             part_bias = None if bias is None else tile.of(bias).clone()
             part = private.stock_linear(inputs, holder.lease_tile(tile), part_bias)
@@ -109,7 +109,7 @@ class _Linear(torch.autograd.Function):
         of_inputs = of_weight = of_bias = None
         if context.needs_input_grad[0]:
             total = torch.zeros_like(flat_inputs, dtype=torch.float32)
-            for tile in context.holder.place.tiles:
+            for tile in context.holder.tiling.tiles:
                 total += flat[:, tile.rows] @ context.holder.lease_tile(tile).to(flat.dtype)
             of_inputs = total.reshape(inputs.shape).to(inputs.dtype)
         if context.needs_input_grad[1]:
@@ -133,7 +133,7 @@ class _Embedding(torch.autograd.Function):
         outputs = torch.empty(
             (*ids.shape, weight.shape[1]), dtype=weight.dtype, device=weight.device
         )
-        for tile in holder.place.tiles:
+        for tile in holder.tiling.tiles:
             assert tile.rows is not None
             inside = (ids >= tile.rows.start) & (ids < tile.rows.stop)
             if inside.any():
@@ -160,7 +160,7 @@ class _Embedding(torch.autograd.Function):
 
 def _tiled_weight(tensor: Any) -> Weight | None:
     weight = weight_behind(tensor)
-    return weight if weight is not None and tensor.is_whole and weight.place.is_tiled else None
+    return weight if weight is not None and tensor.is_whole and weight.tiling.is_tiled else None
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:

@@ -8,8 +8,8 @@ import torch
 
 from .._native import Access, Field
 from .._torch import interop, private
-from .place import Place, Tile
 from .stored import Holder, StoredTensor
+from .tiling import Tile, Tiling
 
 
 class Cast:
@@ -22,11 +22,11 @@ class Cast:
 
 
 class Weight(Holder):
-    def __init__(self, name: str, place: Place) -> None:
-        super().__init__(name, place.like, place.device)
-        self.place = place
+    def __init__(self, name: str, tiling: Tiling) -> None:
+        super().__init__(name, tiling.like, tiling.device)
+        self.tiling = tiling
         self._before_edit: torch.Tensor | None = None
-        self.layout = place.layouts[place.first]
+        self.layout = tiling.layouts[tiling.first]
         self.casts: weakref.WeakSet[Cast] = weakref.WeakSet()
 
     def drop_casts(self) -> None:
@@ -47,20 +47,20 @@ class Weight(Holder):
             self.casts.clear()
 
     def lease_tile(self, tile: Tile, access: Access = Access.READ) -> torch.Tensor:
-        place, index = self.place, tile.index_in_engine
-        memory = place.engine.fetch_weight(index, access, place.stream, private.in_backward())
+        tiling, index = self.tiling, tile.id
+        memory = tiling.handle.fetch_weight(index, access, tiling.stream, private.in_backward())
         if not memory:  # It is read in parts, and there is no room for the whole.
-            return tile.of(place.snapshot(Field.WEIGHT)).to(self.device)
-        return interop.as_tensor(memory, place.layouts[index])
+            return tile.of(tiling.snapshot(Field.WEIGHT)).to(self.device)
+        return interop.as_tensor(memory, tiling.layouts[index])
 
     def lease(self, access: Access) -> torch.Tensor:
-        place = self.place
+        tiling = self.tiling
         if access != Access.READ:
             self.keep_casts()
-            place.note_change()
-        compares = access == Access.WRITE and place.has_master_extra
-        access = Access.READ if place.is_tiled else Access.MAY_WRITE if compares else access
-        values = place.assemble(lambda tile: self.lease_tile(tile, access))
+            tiling.note_change()
+        compares = access == Access.WRITE and tiling.has_master_extra
+        access = Access.READ if tiling.is_tiled else Access.MAY_WRITE if compares else access
+        values = tiling.assemble(lambda tile: self.lease_tile(tile, access))
         if compares:
             self._before_edit = values.clone()
         return values
@@ -71,45 +71,45 @@ class Weight(Holder):
         Otherwise a mask applied after every step would erase all updates too small for 16 bits.
         """
         before, self._before_edit = self._before_edit, None
-        extra = None if before is None else self.place.snapshot(Field.MASTER_EXTRA)
-        if self.place.is_tiled:
-            self.place.write(Field.WEIGHT, whole)
+        extra = None if before is None else self.tiling.snapshot(Field.MASTER_EXTRA)
+        if self.tiling.is_tiled:
+            self.tiling.write(Field.WEIGHT, whole)
         if before is not None and extra is not None:
-            self.place.write(Field.MASTER_EXTRA, extra.masked_fill_(whole.ne(before).cpu(), 0))
+            self.tiling.write(Field.MASTER_EXTRA, extra.masked_fill_(whole.ne(before).cpu(), 0))
 
     def addressable(self) -> torch.Tensor:
-        return self.place.keep_addressed("weight", self.lasting)
+        return self.tiling.keep_addressed("weight", self.lasting)
 
     def for_a_kernel(self) -> torch.Tensor:
         def fetch() -> torch.Tensor:
             values = self.lease(Access.READ)
             # A lease that is kept would take the room of the weights that come next.
-            return values if self.place.engine.is_resident(self.place.first) else values.clone()
+            return values if self.tiling.handle.is_resident(self.tiling.first) else values.clone()
 
-        return self.place.keep_for_a_kernel(fetch)
+        return self.tiling.keep_for_a_kernel(fetch)
 
     def is_at_hand(self) -> bool:
         """Whether the host can use it where it lives."""
-        place = self.place
+        tiling = self.tiling
         return (
-            place.device == interop.CPU
-            and not place.is_tiled
-            and place.engine.is_resident(place.first)
+            tiling.device == interop.CPU
+            and not tiling.is_tiled
+            and tiling.handle.is_resident(tiling.first)
         )
 
     def lasting(self, folder: str = "") -> torch.Tensor:
         if self.is_at_hand():
             return self.lease(Access.READ)
-        return self.place.snapshot(Field.WEIGHT, folder)
+        return self.tiling.snapshot(Field.WEIGHT, folder)
 
     def shortcut(
         self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         """Loading new values need not fetch the old ones."""
         copies = operator is torch.ops.aten.copy_.default and type(args[1]) is torch.Tensor
-        if copies and not self.place.has_master_extra:
+        if copies and not self.tiling.has_master_extra:
             self.keep_casts()
-            self.place.write(Field.WEIGHT, args[1].expand(self.like.shape))
+            self.tiling.write(Field.WEIGHT, args[1].expand(self.like.shape))
             return args[0]
         return NotImplemented
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._native import Error
 from .._optim.adamw import AdamW
-from .._runtime.runtime import find_record
+from .._runtime.runtime import find_tracker
 from .checkpoints import CheckpointingTrainer
 from .deepspeed_trainer import ConfigurableTrainer
 from .ranks import ShardingTrainer
@@ -24,7 +24,7 @@ class Trainer(ConfigurableTrainer, CheckpointingTrainer, ReloadingTrainer, Shard
 
     def _keep_to_one_card(self) -> None:
         """The stock Trainer would make the batch larger for each card, and use DataParallel."""
-        if self.args.n_gpu > 1 and any(map(find_record, self.model.parameters())):
+        if self.args.n_gpu > 1 and any(map(find_tracker, self.model.parameters())):
             warnings.warn(
                 f"overspill.Trainer uses one of the {self.args.n_gpu} cards that it sees. To use "
                 "them all, start the script with torchrun.",

@@ -9,7 +9,7 @@ from torch import nn
 
 from .._models.offload import offload
 from .._native import Error
-from .._runtime.runtime import find_record
+from .._runtime.runtime import find_tracker
 from .._sharding.order import rank_count
 from .._sharding.weight import order_of
 from .._torch import interop
@@ -25,7 +25,7 @@ def prepare_model(
     for buffer in model.buffers():
         if settings.buffer_dtype and buffer.is_floating_point():
             buffer.data = buffer.data.to(settings.buffer_dtype)
-    offloaded = [parameter for parameter in model.parameters() if find_record(parameter)]
+    offloaded = [parameter for parameter in model.parameters() if find_tracker(parameter)]
     if not offloaded:
         for parameter in model.parameters():
             if dtype and parameter.is_floating_point() and parameter.dtype != dtype:

@@ -81,7 +81,7 @@ CUevent CudaContext::take_event() {
   return event;
 }
 
-void CudaContext::run(CUstream stream, const std::function<void()>& enqueue, ThreadPool& watcher,
+void CudaContext::run(CUstream stream, const std::function<void()>& enqueue, Workers& watcher,
                       Done done) {
   CUevent event = nullptr;
   const auto error = capture_error([&] {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/done.h"
-#include "base/thread_pool.h"
+#include "base/workers.h"
 #include "device/cuda/driver.h"
 
 namespace overspill {
@@ -43,7 +43,7 @@ class CudaContext {
 
   // Runs `enqueue`, which adds work to `stream`, then has `watcher` wait for the stream to reach
   // that point and call `done`. A failure of either goes to `done`.
-  void run(CUstream stream, const std::function<void()>& enqueue, ThreadPool& watcher, Done done);
+  void run(CUstream stream, const std::function<void()>& enqueue, Workers& watcher, Done done);
 
  private:
   CUevent take_event();

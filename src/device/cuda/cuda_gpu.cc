@@ -138,7 +138,7 @@ class CudaGpu final : public Gpu {
   // A stream, and the thread that reports its progress.
   struct Queue {
     CUstream stream;
-    ThreadPool watcher;
+    Workers watcher;
   };
 
   // Room for one kernel's per-block sums.
@@ -177,7 +177,7 @@ class CudaGpu final : public Gpu {
   Queue to_gpu_{context_.create_stream(), {"to-gpu", 1}};
   Queue from_gpu_{context_.create_stream(), {"from-gpu", 1}};
   Queue update_{context_.create_stream(), {"gpu-adam", 1}};
-  ThreadPool compute_watcher_{"compute", 1};
+  Workers compute_watcher_{"compute", 1};
 };
 
 }  // namespace

@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <string>
 
+#include "base/types.h"
 #include "device/cuda/context.h"
-#include "overspill/types.h"
 
 namespace overspill {
 

@@ -9,7 +9,7 @@ from transformers.utils import find_adapter_config_file
 from ..._native import FormatError
 from .errors import explaining_failure
 from .hub import commit_of
-from .place import prepare_place
+from .location import prepare_location
 
 
 class Adapter(NamedTuple):
@@ -19,7 +19,7 @@ class Adapter(NamedTuple):
 
 
 def find_adapter(source: str, **hub: Any) -> Adapter | None:
-    prepare_place(source, hub.get("subfolder"))
+    prepare_location(source, hub.get("subfolder"))
     with explaining_failure(source):
         path = find_adapter_config_file(source, **hub)
     if path is None:

@@ -11,7 +11,7 @@ from .entry import Entry
 from .errors import explaining_failure, first_line
 from .hub import hub_arguments, one_commit
 from .limits import check_limits
-from .place import gguf, prepare_place
+from .location import gguf, prepare_location
 
 __all__ = ["check_config", "find_tensors", "first_line", "quantized", "read_config"]
 
@@ -19,7 +19,7 @@ __all__ = ["check_config", "find_tensors", "first_line", "quantized", "read_conf
 def check_config(source: str, **kwargs: Any) -> None:
     """Raises for a config that is missing, damaged or of a kind that cannot be offloaded."""
     if not (source.endswith(".json") and os.path.isfile(source)):
-        prepare_place(source, kwargs.get("subfolder"))
+        prepare_location(source, kwargs.get("subfolder"))
     if kwargs.get("gguf_file"):
         raise gguf(source)
     hub = hub_arguments(kwargs)

@@ -13,7 +13,7 @@ from ..._native import FormatError, StorageError
 from .entry import Entry
 from .errors import first_line
 from .intercept import intercepting
-from .place import prepare_place
+from .location import prepare_location
 from .pytorch_archive import read_archive
 from .safetensors import read_header
 
@@ -23,7 +23,7 @@ def resolve(
 ) -> tuple[list[str], dict[str, Any] | None]:
     """Calls transformers' resolver, which gives the files' paths and any index's metadata."""
     if os.path.isdir(source):
-        prepare_place(source, arguments["download_kwargs"].get("subfolder"))
+        prepare_location(source, arguments["download_kwargs"].get("subfolder"))
     # For other models it has the hub convert a .bin in the background, and downloads that too.
     if not arguments["use_safetensors"]:
         arguments["is_remote_code"] = True

@@ -16,7 +16,7 @@ import torch
 import transformers
 from transformers.utils import cached_file
 
-from ..._files.model.place import prepare_place
+from ..._files.model.location import prepare_location
 from ..._native import Error, FormatError
 from ..language_classes import config_for
 
@@ -104,7 +104,7 @@ def find_adapter(source: str) -> Adapter | None:
     """None if `source` is anything else, or cannot be reached."""
     source = os.path.expanduser(source)
     if os.path.isdir(source):
-        prepare_place(source)
+        prepare_location(source)
     try:
         path = cached_file(source, CONFIG_NAME, _raise_exceptions_for_missing_entries=False)
     except (OSError, ValueError):  # Reading it as a model will say why.

@@ -12,7 +12,7 @@ from ..._files.model import checkpoint
 from ..._files.model.adapter import Adapter, find_adapter
 from ..._files.model.errors import explaining_failure
 from ..._files.model.hub import hub_arguments, settle_revision
-from ..._files.model.place import prepare_place
+from ..._files.model.location import prepare_location
 from ..._files.pack import Pack, is_pack, read_pack
 from ..._native import Error, FormatError
 from ..._torch import interop
@@ -55,7 +55,7 @@ def request_for(source: str, auto_class: Any, kwargs: dict[str, Any]) -> Request
     dtype = _dtype(kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None))
     given = kwargs.pop("adapter_kwargs", None)
     asked = hub_arguments(kwargs)
-    prepare_place(source, asked.get("subfolder"))
+    prepare_location(source, asked.get("subfolder"))
     kwargs["revision"] = settle_revision(source, asked)
     # The auto classes would look for an adapter with none of these, even if told to stay offline.
     of_adapter = hub_arguments(kwargs) | (given or {})

@@ -1,0 +1,240 @@
+#include "placement/decoding_placement.h"
+
+#include <algorithm>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "base/bytes.h"
+#include "memory/footprint.h"
+#include "overspill/error.h"
+
+namespace overspill {
+namespace {
+
+constexpr std::size_t kPartAlignment = 256;
+// The CPU computes slowly enough that the disk would stand idle while a whole block held the
+// window.
+constexpr std::size_t kLeastAloneBytes = kMiB;
+
+class DecodingPlanner {
+ public:
+  explicit DecodingPlanner(const Workload& workload);
+
+  void fill_compute_tier(std::size_t room);
+  void fill_ram_behind_gpu(std::size_t room);
+  Placement take() { return std::move(placement_); }
+
+ private:
+  using Ids = std::vector<ParameterId>;
+
+  [[nodiscard]] std::size_t bytes(ParameterId id) const {
+    return workload_.parameters[id].weight_bytes;
+  }
+  Tier& home(ParameterId id) { return placement_.parameters[id].weight; }
+  [[nodiscard]] Ids with_use(Use use) const;
+  std::size_t homeless_bytes(const Ids& ids, Tier tier);
+  // Gives homes to those of `ids` that fit, and returns the room that is left.
+  std::size_t settle(const Ids& ids, Tier tier, std::size_t room);
+  std::size_t stream_at_most(std::size_t bytes_per_block);
+  std::size_t settle_dense(std::size_t room);
+  std::size_t settle_records(Tier tier, std::size_t room, std::size_t& cache_bytes);
+  [[nodiscard]] std::size_t ample_window() const;
+
+  const Workload& workload_;
+  Tier tier_;
+  Placement placement_;
+  std::vector<Ids> groups_;  // The weights that each token uses, by block, largest first.
+};
+
+DecodingPlanner::DecodingPlanner(const Workload& workload)
+    : workload_(workload), tier_(workload.compute_tier) {
+  placement_.parameters.resize(workload.parameters.size());
+  placement_.activation_pieces.assign(workload.activation_pieces, Tier::kDisk);
+  std::vector<bool> grouped(workload.parameters.size());
+  const auto add_group = [&](const Ids& ids) {
+    Ids group;
+    for (const ParameterId id : ids) {
+      if (workload.parameters[id].use == Use::kEveryToken && !grouped[id]) group.push_back(id);
+      grouped[id] = true;
+    }
+    std::ranges::sort(group, [&](ParameterId a, ParameterId b) {
+      return bytes(a) != bytes(b) ? bytes(a) > bytes(b) : a < b;
+    });
+    if (!group.empty()) groups_.push_back(std::move(group));
+  };
+  std::ranges::for_each(workload.blocks, add_group);
+  for (ParameterId id = 0; id < grouped.size(); ++id) add_group({id});
+}
+
+// In an order of which any start is spread over the whole model.
+DecodingPlanner::Ids DecodingPlanner::with_use(Use use) const {
+  Ids ids;
+  for (const std::size_t id : spread_order(workload_.parameters.size())) {
+    if (workload_.parameters[id].use == use && bytes(id) > 0) ids.push_back(id);
+  }
+  return ids;
+}
+
+std::size_t DecodingPlanner::homeless_bytes(const Ids& ids, Tier tier) {
+  std::size_t total = 0;
+  for (const ParameterId id : ids)
+    total += home(id) == Tier::kDisk ? footprint(tier, bytes(id)) : 0;
+  return total;
+}
+
+std::size_t DecodingPlanner::settle(const Ids& ids, Tier tier, std::size_t room) {
+  for (const std::size_t most_bytes : {kSmallWeightBytes, SIZE_MAX}) {
+    for (const ParameterId id : ids) {
+      const std::size_t size = footprint(tier, bytes(id));
+      if (home(id) != Tier::kDisk || size > std::min(room, most_bytes)) continue;
+      home(id) = tier;
+      room -= size;
+    }
+  }
+  return room;
+}
+
+// Returns what the others take.
+std::size_t DecodingPlanner::stream_at_most(std::size_t bytes_per_block) {
+  std::size_t resident = 0;
+  for (const Ids& group : groups_) {
+    std::size_t left = bytes_per_block;
+    for (const ParameterId id : group) {
+      const bool is_trifle = bytes(id) <= std::min(kSmallWeightBytes, bytes_per_block / 64);
+      const bool streams = !is_trifle && padded(bytes(id)) <= left;
+      home(id) = streams ? Tier::kDisk : tier_;
+      left -= streams ? padded(bytes(id)) : 0;
+      resident += streams ? 0 : footprint(tier_, bytes(id));
+    }
+  }
+  return resident;
+}
+
+// Room for what is in use, and for what arrives meanwhile. A GPU finishes with it at once.
+std::size_t DecodingPlanner::ample_window() const {
+  const std::size_t each_token = largest_transit_bytes(workload_, placement_, Use::kEveryToken);
+  const std::size_t prompt = largest_transit_bytes(workload_, placement_, Use::kPromptOnly);
+  const std::size_t arriving = tier_ == Tier::kGpu             ? each_token / 2
+                               : each_token < kLeastAloneBytes ? each_token
+                                                               : 2 * each_token;
+  const std::size_t bytes = std::max(each_token + arriving, prompt);
+  // Skewed slots are a little larger.
+  return footprint(tier_, tier_ == Tier::kGpu ? bytes : bytes + bytes / 32);
+}
+
+// Every block streams about the same, and as little as it can, so that the window is small and the
+// traffic is steady. Returns the room that is left.
+std::size_t DecodingPlanner::settle_dense(std::size_t room) {
+  for (std::size_t most = 0; most <= room; most += std::max(kPageBytes, most / 32)) {
+    const std::size_t resident = stream_at_most(most);
+    placement_.window_bytes = ample_window();
+    if (resident + placement_.window_bytes <= room) {
+      return settle(with_use(Use::kEveryToken), tier_, room - resident - placement_.window_bytes);
+    }
+  }
+  for (const ParameterId id : with_use(Use::kEveryToken)) home(id) = Tier::kDisk;
+  placement_.window_bytes = std::min(ample_window(), largest_within(tier_, room));
+  return settle(with_use(Use::kEveryToken), tier_, room - placement_.window_bytes);
+}
+
+// Stacks get homes only if all of them fit. Otherwise a cache makes better use of the room.
+std::size_t DecodingPlanner::settle_records(Tier tier, std::size_t room, std::size_t& cache_bytes) {
+  const Ids stacks = with_use(Use::kStacked);
+  if (!stacks.empty() && homeless_bytes(stacks, tier) <= room) return settle(stacks, tier, room);
+  const std::size_t wanted = workload_.record_bytes * workload_.records;
+  cache_bytes = std::min(footprint(tier, wanted), largest_within(tier, room));
+  return room - cache_bytes;
+}
+
+void DecodingPlanner::fill_compute_tier(std::size_t room) {
+  const std::size_t least_cache = footprint(tier_, workload_.record_bytes);
+  const std::size_t spare = saturating_sub(room, least_compute_bytes(workload_));
+  const std::size_t cache =
+      least_cache + std::min(largest_within(tier_, spare / 4),
+                             footprint(tier_, workload_.record_bytes * workload_.records_in_use));
+  room = settle_dense(saturating_sub(room, cache)) + cache;
+  room = settle_records(tier_, room, placement_.near_cache_bytes);
+  // With these in place, the window may have no more use.
+  const Ids prompt_only = with_use(Use::kPromptOnly);
+  if (homeless_bytes(with_use(Use::kEveryToken), tier_) == 0 &&
+      homeless_bytes(prompt_only, tier_) <= room + placement_.window_bytes) {
+    room += std::exchange(placement_.window_bytes, 0);
+  }
+  room = settle(with_use(Use::kLookedUp), tier_, settle(prompt_only, tier_, room));
+  if (placement_.window_bytes > 0) {
+    placement_.window_bytes =
+        largest_within(tier_, placement_.window_bytes + std::min(room, placement_.window_bytes));
+  }
+}
+
+void DecodingPlanner::fill_ram_behind_gpu(std::size_t room) {
+  room = settle(with_use(Use::kEveryToken), Tier::kRam, room);
+  const std::size_t near = placement_.near_cache_bytes;
+  if (near > 0 && near < workload_.record_bytes * workload_.records) {
+    room = settle_records(Tier::kRam, room, placement_.far_cache_bytes);
+  }
+  settle(with_use(Use::kLookedUp), Tier::kRam,
+         settle(with_use(Use::kPromptOnly), Tier::kRam, room));
+}
+
+}  // namespace
+
+SlotLayout::SlotLayout(std::span<const std::size_t> part_bytes, Tier compute_tier)
+    : is_skewed(compute_tier == Tier::kRam && std::ranges::all_of(part_bytes, [](auto size) {
+                  return size >= kLeastSkewedBytes;
+                })) {
+  for (const std::size_t size : part_bytes) {
+    offsets.push_back(bytes);
+    bytes += is_skewed ? padded(size) + kPageBytes : round_up(size, kPartAlignment);
+  }
+}
+
+void describe_decoding(const Decoding& decoding, Workload& workload) {
+  const auto check = [&](ParameterId id) {
+    if (id >= workload.parameters.size())
+      throw Error("there is no parameter " + std::to_string(id));
+  };
+  const auto mark = [&](ParameterId id, Use use) {
+    check(id);
+    workload.parameters[id].use = use;
+    return workload.parameters[id].weight_bytes;
+  };
+  workload.decodes = true;
+  for (auto& needs : workload.parameters) {
+    needs.is_fetched_alone =
+        workload.compute_tier == Tier::kRam && needs.weight_bytes >= kLeastAloneBytes;
+  }
+  for (const ParameterId id : decoding.prompt_only) mark(id, Use::kPromptOnly);
+  for (const ParameterId id : decoding.looked_up) mark(id, Use::kLookedUp);
+  for (const RecordTable& table : decoding.tables) {
+    for (const ParameterId id : table.assumed) check(id);
+    std::vector<std::size_t> parts;
+    for (const ParameterId id : table.weights) {
+      const std::size_t whole = mark(id, table.pack ? Use::kPacked : Use::kStacked);
+      if (table.records == 0 || whole % table.records != 0) {
+        throw Error(table.name + " cannot be divided into that many records");
+      }
+      parts.push_back(whole / table.records);
+    }
+    if (const auto& pack = table.pack) {
+      parts = {(pack->vectors() - pack->skipped_vectors()) * pack->vector_bytes()};
+    }
+    std::size_t bytes = SlotLayout(parts, workload.compute_tier).bytes;
+    if (bytes >= kLeastSkewedBytes) bytes = padded(bytes);
+    workload.record_bytes = std::max(workload.record_bytes, bytes);
+    workload.records += table.records;
+    workload.records_in_use = std::max(workload.records_in_use, table.records_per_token);
+  }
+}
+
+Placement place_for_decoding(const Workload& workload, std::size_t gpu_bytes,
+                             std::size_t ram_bytes) {
+  DecodingPlanner planner(workload);
+  const bool has_gpu = workload.compute_tier == Tier::kGpu;
+  planner.fill_compute_tier(has_gpu ? gpu_bytes : ram_bytes);
+  if (has_gpu) planner.fill_ram_behind_gpu(ram_bytes);
+  return planner.take();
+}
+
+}  // namespace overspill

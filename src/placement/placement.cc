@@ -1,0 +1,238 @@
+#include "placement/placement.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+#include <utility>
+
+#include "base/bytes.h"
+#include "memory/footprint.h"
+#include "placement/decoding_placement.h"
+
+namespace overspill {
+namespace {
+
+// Counting with this visits 0, a half, the quarters, the eighths and so on of a power of two.
+std::size_t bits_reversed(std::size_t value, std::size_t span) {
+  std::size_t reversed = 0;
+  for (; span > 1; span /= 2, value /= 2) reversed = 2 * reversed + value % 2;
+  return reversed;
+}
+
+// Things that take a home together.
+struct Item {
+  std::size_t bytes = 0;
+  std::vector<Tier*> homes;
+
+  void add(Tier tier, std::size_t size, Tier& home) {
+    if (size == 0 || home != Tier::kDisk) return;
+    bytes += footprint(tier, size);
+    homes.push_back(&home);
+  }
+};
+
+// Hands out the room on one tier.
+class Filler {
+ public:
+  Filler(Tier tier, std::size_t room) : tier_(tier), room_(room) {}
+
+  [[nodiscard]] std::size_t room() const { return room_; }
+
+  void take_in_order(std::vector<Item> items) {
+    for (Item& item : items) {
+      if (item.bytes <= 8 * kSmallWeightBytes && item.bytes <= room_ / 64) take(item);
+    }
+    for (Item& item : items) take(item);
+  }
+
+  // Takes the same share of every stretch of `items`, so that the rest makes steady traffic. The
+  // order of taking does not depend on the room, so a little more or less of it moves few items.
+  void take_evenly(std::vector<Item> items) {
+    for (Item& item : items) {
+      if (item.bytes <= kSmallWeightBytes && item.bytes <= room_ / 64) take(item);
+    }
+    for (const std::size_t index : spread_order(items.size())) take(items[index]);
+  }
+
+ private:
+  void take(Item& item) {
+    if (item.bytes > room_) return;
+    room_ -= item.bytes;
+    for (Tier* home : item.homes) *home = tier_;
+    item = {};
+  }
+
+  Tier tier_;
+  std::size_t room_;
+};
+
+// Gives `room` bytes of `tier` to what is still on disk, and returns what is left.
+//
+// The GPU first takes whole parameters, state included, since only those can be updated there.
+// Otherwise the order is by traffic saved for each byte: weights, gradients, activations, state.
+std::size_t fill(const Workload& workload, Placement& placement, Tier tier, std::size_t room) {
+  std::vector<Item> whole;
+  std::vector<Item> weights;
+  std::vector<Item> gradients;
+  std::vector<Item> state;
+  for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
+    const auto& needs = workload.parameters[i];
+    auto& homes = placement.parameters[i];
+    const bool together = tier == Tier::kGpu && !needs.state_bytes.empty();
+    if (together && needs.weight_bytes == 0) continue;
+    if (together) whole.emplace_back();
+    const auto next = [&](std::vector<Item>& list) -> Item& {
+      return together ? whole.back() : list.emplace_back();
+    };
+    next(weights).add(tier, needs.weight_bytes, homes.weight);
+    next(gradients).add(tier, needs.gradient_bytes, homes.gradient);
+    for (std::size_t chunk = 0; chunk < needs.state_bytes.size(); ++chunk) {
+      next(state).add(tier, needs.state_bytes[chunk], homes.state[chunk]);
+    }
+  }
+  std::vector<Item> activations;
+  if (tier == Tier::kRam) {
+    for (Tier& home : placement.activation_pieces) {
+      activations.emplace_back().add(tier, workload.piece_bytes, home);
+    }
+  }
+  Filler filler(tier, room);
+  filler.take_in_order(std::move(whole));
+  for (auto* list : {&weights, &gradients, &activations, &state}) {
+    filler.take_evenly(std::move(*list));
+  }
+  return filler.room();
+}
+
+Placement all_on_disk(const Workload& workload) {
+  Placement placement;
+  for (const auto& needs : workload.parameters) {
+    placement.parameters.emplace_back().state.assign(needs.state_bytes.size(), Tier::kDisk);
+  }
+  placement.activation_pieces.assign(workload.activation_pieces, Tier::kDisk);
+  return placement;
+}
+
+// What passes through the window.
+struct Traffic {
+  std::size_t total_bytes = 0;
+  std::size_t largest_bytes = 0;     // The most at one time.
+  std::size_t typical_bytes = 0;     // Of the block that the median byte belongs to.
+  std::size_t activation_bytes = 0;  // One leaving or in use, and the next.
+  bool has_gradients = false;
+};
+
+Traffic traffic_of(const Workload& workload, const Placement& placement,
+                   Use least_use = Use::kEveryToken) {
+  const auto streamed = [&](std::size_t bytes, Tier home) {
+    return home == workload.compute_tier ? 0 : padded(bytes);
+  };
+  Traffic traffic;
+  std::vector<std::size_t> weights;
+  for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
+    const auto& needs = workload.parameters[i];
+    const std::size_t gradient = streamed(needs.gradient_bytes, placement.parameters[i].gradient);
+    weights.push_back(
+        needs.use > least_use ? 0 : streamed(needs.weight_bytes, placement.parameters[i].weight));
+    traffic.total_bytes += weights.back() + gradient;
+    traffic.largest_bytes = std::max({traffic.largest_bytes, weights.back(), gradient});
+    traffic.has_gradients |= gradient > 0;
+  }
+  const auto in_place = std::ranges::count(placement.activation_pieces, workload.compute_tier);
+  if (workload.largest_activation_bytes > 0 &&
+      (in_place == 0 || std::cmp_less(in_place, workload.activation_pieces))) {
+    traffic.activation_bytes =
+        2 * round_up(workload.largest_activation_bytes, workload.piece_bytes);
+    traffic.total_bytes += traffic.activation_bytes;
+  }
+  std::vector<std::size_t> blocks;
+  for (const auto& block : workload.blocks) {
+    std::size_t& bytes = blocks.emplace_back(0);
+    std::size_t alone = 0;
+    for (const ParameterId id : block) {
+      if (workload.parameters[id].is_fetched_alone) {
+        alone = std::max(alone, weights[id]);
+      } else {
+        bytes += weights[id];
+      }
+    }
+    bytes += alone;
+    traffic.largest_bytes = std::max(traffic.largest_bytes, bytes);
+  }
+  std::ranges::sort(blocks);
+  const std::size_t all = std::accumulate(blocks.begin(), blocks.end(), std::size_t{0});
+  traffic.typical_bytes = traffic.largest_bytes;
+  for (std::size_t i = 0, below = 0; 2 * below < all; below += blocks[i++]) {
+    traffic.typical_bytes = blocks[i];
+  }
+  return traffic;
+}
+
+// Room for the block in use and two more arriving, and in training for two leaving. It takes no
+// more than half of `room` unless it has to.
+std::size_t window_for(const Traffic& traffic, Tier tier, std::size_t room) {
+  const std::size_t ample = traffic.largest_bytes +
+                            (traffic.has_gradients ? 4 : 2) * traffic.typical_bytes +
+                            traffic.activation_bytes;
+  return footprint(
+      tier, std::max(traffic.largest_bytes,
+                     std::min({ample, traffic.total_bytes, largest_within(tier, room / 2)})));
+}
+
+Placement fill_compute_tier(const Workload& workload, std::size_t room) {
+  const Tier tier = workload.compute_tier;
+  Placement placement = all_on_disk(workload);
+  fill(workload, placement, tier, room);
+  if (traffic_of(workload, placement).total_bytes == 0) return placement;
+
+  // Whatever gets a home needs no window, so the window can shrink, which frees more homes.
+  placement = all_on_disk(workload);
+  const std::size_t first = window_for(traffic_of(workload, placement), tier, room);
+  std::size_t spare = fill(workload, placement, tier, saturating_sub(room, first));
+  const std::size_t second =
+      std::min(first, window_for(traffic_of(workload, placement), tier, room));
+  spare = fill(workload, placement, tier, spare + first - second);
+  placement.window_bytes = std::min(largest_within(tier, second + spare),
+                                    footprint(tier, traffic_of(workload, placement).total_bytes));
+  return placement;
+}
+
+}  // namespace
+
+std::vector<std::size_t> spread_order(std::size_t count) {
+  std::vector<std::size_t> order;
+  const std::size_t span = std::bit_ceil(count);
+  for (std::size_t turn = 0; turn < span; ++turn) {
+    if (const std::size_t index = bits_reversed(turn, span); index < count) order.push_back(index);
+  }
+  return order;
+}
+
+std::size_t largest_transit_bytes(const Workload& workload, const Placement& placement,
+                                  Use least_use) {
+  return traffic_of(workload, placement, least_use).largest_bytes;
+}
+
+std::size_t ample_window_bytes(const Workload& workload) {
+  const Traffic traffic = traffic_of(workload, all_on_disk(workload));
+  return window_for(traffic, workload.compute_tier, SIZE_MAX);
+}
+
+// Embedding tables and whole blocks count, so that a model which has loaded can also be trained.
+std::size_t least_compute_bytes(const Workload& workload) {
+  const Tier tier = workload.compute_tier;
+  Workload whole = workload;
+  for (auto& needs : whole.parameters) needs.is_fetched_alone = false;
+  return footprint(tier, largest_transit_bytes(whole, all_on_disk(whole), Use::kLookedUp)) +
+         footprint(tier, workload.record_bytes);
+}
+
+Placement place(const Workload& workload, std::size_t gpu_bytes, std::size_t ram_bytes) {
+  if (workload.decodes) return place_for_decoding(workload, gpu_bytes, ram_bytes);
+  if (workload.compute_tier == Tier::kRam) return fill_compute_tier(workload, ram_bytes);
+  Placement placement = fill_compute_tier(workload, gpu_bytes);
+  fill(workload, placement, Tier::kRam, ram_bytes);
+  return placement;
+}
+
+}  // namespace overspill

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "base/bytes.h"
+#include "base/types.h"
+
+namespace overspill {
+
+// Moving something this small costs more in overhead than keeping it does in space.
+inline constexpr std::size_t kSmallWeightBytes = 64 * kKiB;
+
+// While decoding on the CPU, anything this large is given an extra page, so that it can be read
+// straight to where it is used however its file is aligned.
+inline constexpr std::size_t kLeastSkewedBytes = 256 * kKiB;
+
+// How much of a weight decoding uses. The first two pass through the window, and the others do not.
+enum class Use : std::uint8_t { kEveryToken, kPromptOnly, kLookedUp, kStacked, kPacked };
+
+// What a job needs to keep. A size of zero means that there is no such thing.
+struct Workload {
+  struct Parameter {
+    std::size_t weight_bytes = 0;
+    std::size_t gradient_bytes = 0;
+    std::vector<std::size_t> state_bytes{};  // By chunk.
+    Use use = Use::kEveryToken;
+    bool is_fetched_alone = false;    // By the operator that uses it, and not with its block.
+    bool can_stay_in_source = false;  // On disk, its weight takes no scratch.
+  };
+  std::vector<Parameter> parameters;             // Roughly in the order of the forward pass.
+  std::vector<std::vector<ParameterId>> blocks;  // Weights that are resident together.
+  Tier compute_tier = Tier::kRam;
+
+  // Activations that are offloaded, in equal pieces.
+  std::size_t activation_pieces = 0;
+  std::size_t piece_bytes = 0;
+  std::size_t largest_activation_bytes = 0;
+
+  bool decodes = false;
+  std::size_t record_bytes = 0;  // Of a slot for any one.
+  std::size_t records = 0;
+  std::size_t records_in_use = 0;  // By one token in one layer.
+};
+
+struct Placement {
+  struct Parameter {
+    Tier weight = Tier::kDisk;
+    Tier gradient = Tier::kDisk;
+    std::vector<Tier> state;
+  };
+  std::vector<Parameter> parameters;
+  std::vector<Tier> activation_pieces;
+  std::size_t window_bytes = 0;  // On the compute tier, for what lives elsewhere.
+  // For records: on the compute tier, and in RAM behind a GPU.
+  std::size_t near_cache_bytes = 0;
+  std::size_t far_cache_bytes = 0;
+};
+
+// The numbers below `count`, in an order of which any start is spread evenly over all of them.
+std::vector<std::size_t> spread_order(std::size_t count);
+
+// The most that passes through the window at one time, counting weights that are used at least as
+// much as `least_use`.
+std::size_t largest_transit_bytes(const Workload& workload, const Placement& placement,
+                                  Use least_use);
+
+// The least memory on the compute tier with which the workload runs.
+std::size_t least_compute_bytes(const Workload& workload);
+
+// The window that training takes where there is room, if everything passes through it.
+std::size_t ample_window_bytes(const Workload& workload);
+
+// Gives everything a home. The compute tier must be offered at least least_compute_bytes.
+Placement place(const Workload& workload, std::size_t gpu_bytes, std::size_t ram_bytes);
+
+}  // namespace overspill

@@ -1,0 +1,348 @@
+// Going through the arrangements that an engine would, from loading to a settled step.
+
+#include "predict/cost.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "base/bytes.h"
+#include "io/page_ledger.h"
+#include "memory/allocator.h"
+#include "overspill/error.h"
+#include "placement/arrangement.h"
+#include "placement/decoding_placement.h"
+#include "placement/gpu_share.h"
+#include "placement/staging.h"
+#include "predict/cost_memory.h"
+#include "predict/cost_time.h"
+
+namespace overspill::cost {
+namespace {
+
+constexpr std::size_t kGpu = index_of(Tier::kGpu);
+constexpr std::size_t kRam = index_of(Tier::kRam);
+constexpr std::size_t kDisk = index_of(Tier::kDisk);
+
+// A huge job under a tiny budget has more chunks and pieces than a plan could list, so there they
+// are taken several at a time.
+std::size_t coarsening(double bytes, std::size_t unit_bytes) {
+  constexpr double kMostUnits = 1 << 16;
+  return 1 + static_cast<std::size_t>(bytes / static_cast<double>(unit_bytes) / kMostUnits);
+}
+
+std::size_t largest_elements(const Job& job, bool external) {
+  std::size_t largest = 0;
+  for (const ParameterSpec& spec : job.parameters) {
+    if (spec.external == external) largest = std::max(largest, spec.elements);
+  }
+  return largest;
+}
+
+std::vector<std::size_t> chunks_of(const ParameterSpec& spec, DType moments, Staging staging) {
+  const StateLayout layout{spec.elements, spec.dtype, moments, staging.chunk_elements()};
+  std::vector<std::size_t> chunks(layout.chunks());
+  for (std::size_t i = 0; i < chunks.size(); ++i) chunks[i] = layout.bytes(i);
+  return chunks;
+}
+
+Workload as_loaded(const Job& job, const Capacity& capacity) {
+  Workload workload{{}, job.options.blocks, capacity.gpu ? Tier::kGpu : Tier::kRam};
+  for (const ParameterSpec& spec : job.parameters) {
+    auto& needs = workload.parameters.emplace_back();
+    needs.weight_bytes = spec.external ? 0 : spec.elements * size_of(spec.dtype);
+    needs.can_stay_in_source = job.stored_dtype.has_value();
+  }
+  return workload;
+}
+
+// Returns whether the engine updates anything.
+bool add_training(Workload& workload, const Job& job, Staging staging) {
+  double elements = 0;
+  for (const ParameterId id : job.trainable)
+    elements += static_cast<double>(job.parameters[id].elements);
+  staging.unit_bytes *= coarsening(elements, staging.chunk_elements());
+  bool optimizes = false;
+  for (const ParameterId id : job.trainable) {
+    if (job.parameters[id].external) continue;
+    auto& needs = workload.parameters[id];
+    needs.gradient_bytes = needs.weight_bytes;
+    needs.state_bytes = chunks_of(job.parameters[id], job.moments_dtype, staging);
+    needs.can_stay_in_source = false;
+    optimizes = true;
+  }
+  return optimizes;
+}
+
+class Planner {
+ public:
+  Planner(const Job& job, const Trace& trace, const Capacity& capacity, double scale)
+      : job_(job),
+        trace_(trace),
+        capacity_(capacity),
+        scale_(scale),
+        workload_(as_loaded(job, capacity)) {}
+
+  Prediction predict(const Rates& rates) {
+    load();
+    if (!job_.trainable.empty()) {
+      workload_ = as_loaded(job_, capacity_);
+      optimizes_ = add_training(workload_, job_, staging_);
+      result_.obstacles.clear();  // Training needs at least what loading does.
+      settle_budgets();
+      rearrange();
+    }
+    add_external();
+    if (capacity_.gpu) {
+      run_on_gpu(*capacity_.gpu);
+    } else {
+      run_on_cpu();
+    }
+    conclude();
+    result_.timing =
+        time_step(job_, trace_, workload_, arrangement_.placement, staging_, rates, scale_);
+    return std::move(result_);
+  }
+
+ private:
+  // A budget that is refused is an obstacle, and the plan goes on with the nearest that is not.
+  std::size_t settle(Tier tier, std::optional<std::size_t> given, Supply supply) {
+    try {
+      return settle_budget(tier, given, supply, workload_);
+    } catch (const BudgetError& error) {
+      if (result_.obstacles.empty()) result_.obstacles.emplace_back(error.what());
+      return std::max(least_budget(tier, workload_),
+                      std::min(given.value_or(0), supply.total_bytes));
+    }
+  }
+
+  void settle_budgets() {
+    const Budgets& given = job_.options.budgets;
+    if (capacity_.gpu) gpu_budget_ = settle(Tier::kGpu, given.gpu_bytes, *capacity_.gpu);
+    ram_budget_ = settle(Tier::kRam, given.ram_bytes, capacity_.ram);
+  }
+
+  void rearrange() {
+    arrangement_ = arrange_within(workload_, gpu_budget_, ram_budget_, staging_.bytes(optimizes_));
+    for (std::size_t i = 0; i < peak_.size(); ++i) {
+      peak_[i] = std::max(peak_[i], arrangement_.needed[i]);
+    }
+  }
+
+  void load() {
+    if (job_.options.decoding) describe_decoding(*job_.options.decoding, workload_);
+    settle_budgets();
+    staging_ = Staging::within(ram_budget_, largest_elements(job_, false));
+    rearrange();
+    loading_bytes_ = arrangement_.needed[kRam] + job_.loading_bytes;
+  }
+
+  // The caller holds these weights, and their state is in RAM in an engine of its own.
+  void add_external() {
+    const Staging staging =
+        Staging::within(capacity_.ram.available_bytes, largest_elements(job_, true));
+    for (const ParameterSpec& spec : job_.parameters) {
+      if (!spec.external) continue;
+      if (external_state_bytes_ == 0) external_state_bytes_ = staging.bytes(true);
+      external_bytes_ += spec.elements * size_of(spec.dtype);
+      for (const std::size_t bytes : chunks_of(spec, job_.moments_dtype, staging)) {
+        external_state_bytes_ += bytes;
+      }
+    }
+  }
+
+  [[nodiscard]] bool spills_from_gpu() const { return arrangement_.placement.window_bytes > 0; }
+
+  // Returns the caller's allocations from then on.
+  const std::vector<Allocation>& offload_if(bool is_short) {
+    const Offloading choice = job_.options.activations;
+    if (job_.trainable.empty() || choice == Offloading::kNever ||
+        (choice == Offloading::kWhenShort && !is_short)) {
+      return trace_.keeping;
+    }
+    const std::size_t piece_bytes = staging_.activation_piece_bytes();
+    const double all =
+        std::reduce(trace_.activation_bytes.begin(), trace_.activation_bytes.end(), 0.0);
+    workload_.piece_bytes = piece_bytes * coarsening(all * scale_, piece_bytes);
+    for (const std::size_t traced : trace_.activation_bytes) {
+      const auto bytes = static_cast<std::size_t>(static_cast<double>(traced) * scale_);
+      if (bytes < piece_bytes / 2) continue;
+      workload_.activation_pieces += ceil_div(bytes, workload_.piece_bytes);
+      workload_.largest_activation_bytes = std::max(workload_.largest_activation_bytes, bytes);
+    }
+    if (workload_.activation_pieces == 0) return trace_.keeping;
+    rearrange();
+    return trace_.offloading;
+  }
+
+  void run_on_cpu() {
+    const Supply& ram = capacity_.ram;
+    const std::size_t spare = saturating_sub(
+        ram.available_bytes, arrangement_.needed[kRam] + external_bytes_ + ram.total_bytes / 10);
+    const auto& pass = offload_if(live_peak(trace_.keeping) > spare);
+    result_.activation_bytes = live_peak(pass);
+    // An engine whose gradients go to disk keeps trimming the heap.
+    const bool trims = optimizes_ && std::ranges::any_of(job_.trainable, [&](ParameterId id) {
+                         return arrangement_.placement.parameters[id].gradient == Tier::kDisk;
+                       });
+    beside_[kRam] =
+        result_.activation_bytes + external_bytes_ + (trims ? 0 : stranded_in_heap(pass));
+  }
+
+  void run_on_gpu(const Supply& card) {
+    const std::size_t room = saturating_sub(card.available_bytes, external_bytes_);
+    const bool automatic = !job_.options.budgets.gpu_bytes;
+    GpuShare share;
+    const auto follow_share = [&] {
+      gpu_budget_ = std::max(share.budget().value_or(0), least_compute_bytes(workload_));
+      rearrange();
+    };
+    if (automatic) {
+      share.observe(room, arrangement_.needed[kGpu]);
+      share.begin_pass({1, 1, !job_.trainable.empty()}, !spills_from_gpu());
+      follow_share();
+    }
+    const std::size_t left = saturating_sub(room, arrangement_.needed[kGpu]);
+    const auto& pass =
+        offload_if((automatic && spills_from_gpu()) || cached_peak(trace_.keeping) > left / 2);
+    std::size_t held = arrangement_.needed[kGpu];
+    if (automatic) {
+      // It gives way only between blocks, so a first pass cannot count on its last quarter.
+      held = std::max(std::min(held, room / 4), least_compute_bytes(workload_));
+      share.observe(saturating_sub(room, cached_peak(pass)), arrangement_.needed[kGpu]);
+      follow_share();
+      if (!job_.trainable.empty()) share.conclude();
+      follow_share();
+    }
+    held = std::max(held, arrangement_.needed[kGpu]);
+    result_.activation_bytes = cached_peak(pass, saturating_sub(room, held));
+    if (result_.activation_bytes + held > room) {
+      result_.obstacles.push_back("activations need " + format_bytes(result_.activation_bytes) +
+                                  " of GPU memory, and the gpu budget leaves " +
+                                  format_bytes(saturating_sub(room, held)) + ". Lower the batch" +
+                                  (automatic ? " or its length." : ", its length, or gpu."));
+    }
+    peak_[kGpu] = std::max(peak_[kGpu], arrangement_.needed[kGpu] + result_.activation_bytes);
+    beside_[kGpu] = external_bytes_;
+  }
+
+  void conclude() {
+    const std::size_t ram =
+        std::max(loading_bytes_, peak_[kRam] + PageLedger::overhead(peak_[kDisk]) + beside_[kRam] +
+                                     external_state_bytes_);
+    if (ram > capacity_.ram.available_bytes) {
+      result_.obstacles.push_back(
+          "this job needs " + format_bytes(ram) + " of RAM, " + format_bytes(peak_[kRam]) +
+          " of it within the ram budget, but only " + format_bytes(capacity_.ram.available_bytes) +
+          " is free. Lower ram" + (capacity_.gpu ? "." : ", the batch, or its length."));
+    }
+    if (capacity_.scratch_is_in_ram && peak_[kDisk] > 0 &&
+        ram + peak_[kDisk] > capacity_.ram.available_bytes) {
+      result_.obstacles.push_back("scratch is in RAM, so this job needs " +
+                                  format_bytes(ram + peak_[kDisk]) + " of RAM, but only " +
+                                  format_bytes(capacity_.ram.available_bytes) +
+                                  " is free. Set disk to a folder on a drive.");
+    }
+    if (peak_[kDisk] > capacity_.disk_bytes) {
+      result_.obstacles.push_back("this job needs " + format_bytes(peak_[kDisk]) +
+                                  " of scratch space, but there is room for " +
+                                  format_bytes(capacity_.disk_bytes) +
+                                  ". Free some space, add a folder to disk, or raise ram.");
+    }
+    result_.budget_bytes = {{"gpu", gpu_budget_}, {"ram", arrangement_.ram_limit_bytes}};
+    result_.peak_bytes = {{"gpu", capacity_.process_gpu_bytes + peak_[kGpu] + beside_[kGpu]},
+                          {"ram", capacity_.process_ram_bytes + ram},
+                          {"disk", peak_[kDisk]}};
+    auto& roles = result_.placement_bytes;
+    for (const char* role : {"weights", "gradients", "optimizer", "activations"}) {
+      roles[role] = {{"gpu", 0}, {"ram", 0}, {"disk", 0}};
+    }
+    const Placement& placement = arrangement_.placement;
+    result_.cache_bytes = {{"gpu", 0}, {"ram", placement.far_cache_bytes}, {"disk", 0}};
+    result_.cache_bytes[tier_name(workload_.compute_tier)] += placement.near_cache_bytes;
+    result_.external_bytes = {{"gpu", 0}, {"ram", external_state_bytes_}, {"disk", 0}};
+    result_.external_bytes[tier_name(workload_.compute_tier)] += external_bytes_;
+    for (std::size_t i = 0; i < workload_.parameters.size(); ++i) {
+      const auto& needs = workload_.parameters[i];
+      const auto& homes = placement.parameters[i];
+      roles["weights"][tier_name(homes.weight)] += needs.weight_bytes;
+      roles["gradients"][tier_name(homes.gradient)] += needs.gradient_bytes;
+      TierBytes state{};
+      for (std::size_t chunk = 0; chunk < needs.state_bytes.size(); ++chunk) {
+        state[index_of(homes.state[chunk])] += needs.state_bytes[chunk];
+      }
+      for (const Tier tier : {Tier::kGpu, Tier::kRam, Tier::kDisk}) {
+        roles["optimizer"][tier_name(tier)] += state[index_of(tier)];
+      }
+    }
+    for (const Tier tier : placement.activation_pieces) {
+      roles["activations"][tier_name(tier)] += workload_.piece_bytes;
+    }
+  }
+
+  const Job& job_;
+  const Trace& trace_;
+  const Capacity& capacity_;
+  double scale_;
+  Workload workload_;
+  Staging staging_;
+  bool optimizes_ = false;
+  std::size_t gpu_budget_ = 0;
+  std::size_t ram_budget_ = 0;
+  Arrangement arrangement_;
+  TierBytes peak_{};
+  TierBytes beside_{};  // What the caller adds to that.
+  std::size_t loading_bytes_ = 0;
+  std::size_t external_bytes_ = 0;
+  std::size_t external_state_bytes_ = 0;
+  Prediction result_;
+};
+
+void check_indices(const Job& job, const Trace& trace) {
+  const auto known = [&](const std::vector<ParameterId>& ids) {
+    return std::ranges::all_of(ids, [&](ParameterId id) { return id < job.parameters.size(); });
+  };
+  const auto has_subject = [&](const Stage& stage) {
+    const bool of_tensor = stage.call < Stage::Call::kOffload;
+    return stage.call == Stage::Call::kNone ||
+           stage.subject < (of_tensor ? job.tensors.size() : trace.activation_bytes.size());
+  };
+  if (!known(job.trainable) || !std::ranges::all_of(job.tensors, known) ||
+      !std::ranges::all_of(job.options.blocks, known) ||
+      !std::ranges::all_of(trace.stages, has_subject)) {
+    throw Error("the job to plan names a tensor that it does not have");
+  }
+}
+
+}  // namespace
+
+Prediction predict(const Job& job, const Trace& trace, const Capacity& capacity, const Rates& rates,
+                   double scale) {
+  check_indices(job, trace);
+  return Planner(job, trace, capacity, scale).predict(rates);
+}
+
+ByTier least_budgets(const Job& job, const Capacity& capacity, std::size_t block_bytes) {
+  check_indices(job, {});
+  Workload workload = as_loaded(job, capacity);
+  const Staging staging{Staging::kMostUnitBytes};
+  add_training(workload, job, staging);
+  std::size_t spilled = 0;
+  for (const auto& needs : workload.parameters) {
+    spilled +=
+        (needs.can_stay_in_source ? 0 : padded(needs.weight_bytes)) + padded(needs.gradient_bytes);
+    for (const std::size_t bytes : needs.state_bytes) spilled += bytes;
+  }
+  const Workload one_block{{{block_bytes}}, {}, workload.compute_tier};
+  const std::size_t beyond_disk = saturating_sub(spilled, capacity.disk_bytes);
+  std::size_t ram = least_budget(Tier::kRam, one_block);
+  if (beyond_disk > 0) {
+    const std::size_t homes = beyond_disk + PageLedger::overhead(capacity.disk_bytes) + block_bytes;
+    // On a CPU the window comes out of it too, and takes at most half.
+    const std::size_t window = capacity.gpu ? 0 : std::min(homes, ample_window_bytes(workload));
+    ram = Staging::budget_leaving(homes + window);
+  }
+  return {{"gpu", least_budget(Tier::kGpu, one_block)}, {"ram", ram}};
+}
+
+}  // namespace overspill::cost

@@ -1,0 +1,414 @@
+#include "predict/cost_time.h"
+
+#include <algorithm>
+#include <cmath>
+#include <list>
+#include <span>
+#include <utility>
+#include <valarray>
+
+#include "overspill/error.h"
+#include "placement/arrangement.h"
+#include "predict/cost_resource.h"
+
+namespace overspill::cost {
+namespace {
+
+using Call = Stage::Call;
+
+// As in a report, compute is the bottleneck if it waits less than this share of the time.
+constexpr double kNotableWait = 0.1;
+// What the probe's update reads and writes for a parameter.
+constexpr double kProbedUpdateBytes = 26;
+// Each tile is wrapped as a tensor, multiplied, and has its result put in place.
+constexpr double kOperatorsPerTile = 3;
+// Later micro-batches repeat the last of these.
+constexpr std::size_t kMicroBatchesPlayed = 3;
+
+double rate_at(const Curve& curve, double size) {
+  const auto above = curve.lower_bound(size);
+  if (above == curve.begin()) return above->second;
+  const auto below = std::prev(above);
+  if (above == curve.end()) return below->second;
+  const double along = std::log(size / below->first) / std::log(above->first / below->first);
+  return below->second * std::pow(above->second / below->second, along);
+}
+
+double seconds_for(double amount, double rate) { return amount > 0 ? amount / rate : 0; }
+
+// The user's files are read through staging, and each piece takes one more page for its alignment.
+double bytes_from_source(const ParameterSpec& spec, DType stored, Staging staging) {
+  const std::size_t buffer = staging.transfer_buffer_bytes();
+  const std::size_t in_a_piece = stored == spec.dtype
+                                     ? (buffer - kPageBytes) / size_of(stored)
+                                     : (buffer / 2 - kPageBytes) / size_of(DType::kFloat32);
+  return static_cast<double>(spec.elements * size_of(stored) +
+                             ceil_div(spec.elements, in_a_piece) * kPageBytes);
+}
+
+// The share of requests that a cache of recent records misses. It holds `cached` of them all, and
+// each pass needs `needed` of them, at random.
+double missed_share(double cached, double needed) {
+  // It holds the last so many passes, of which on average half of one ends before a layer's turn.
+  const double passes = std::log1p(-cached) / std::log1p(-needed);
+  return cached >= 1 ? 0 : passes > 0.5 ? std::pow(1 - needed, passes - 0.5) : 1;
+}
+
+// A weight, a gradient or an activation.
+struct Item {
+  double bytes = 0;
+  double disk_bytes = 0;
+  bool streamed = false;
+  bool is_staged = false;  // It is read from the user's files, and then copied.
+  bool in_parts = false;   // Only the rows or the experts that tokens need are read.
+  double needed_share = 0;
+  double home_ready = 0;  // When its home has its latest values.
+  double slot_ready = 0;
+  double slot_free = 0;
+  std::optional<std::list<Item*>::iterator> slot{};
+};
+
+class Player {
+ public:
+  Player(const Job& job, const Trace& trace, const Workload& workload, const Placement& placement,
+         Staging staging, const Rates& rates, double scale)
+      : job_(job),
+        trace_(trace),
+        workload_(workload),
+        placement_(placement),
+        rates_(rates),
+        scale_(scale),
+        has_gpu_(workload.compute_tier == Tier::kGpu),
+        block_of_(job.parameters.size()),
+        awaits_update_(job.parameters.size()) {
+    for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
+      const auto& needs = workload.parameters[i];
+      weights_.push_back(item(needs.weight_bytes, placement.parameters[i].weight));
+      const bool is_read_straight = workload.decodes && !has_gpu_ &&
+                                    needs.weight_bytes >= kLeastSkewedBytes &&
+                                    job.stored_dtype == job.parameters[i].dtype;
+      if (needs.can_stay_in_source && job.stored_dtype && weights_.back().disk_bytes > 0 &&
+          !is_read_straight) {
+        weights_.back().is_staged = true;
+        weights_.back().disk_bytes =
+            bytes_from_source(job.parameters[i], *job.stored_dtype, staging);
+      }
+      weights_.back().in_parts = needs.use >= Use::kLookedUp && weights_.back().streamed;
+      gradients_.push_back(item(needs.gradient_bytes, placement.parameters[i].gradient));
+    }
+    for (const auto& block : workload.blocks) {
+      for (const ParameterId id : block) {
+        if (!workload.parameters[id].is_fetched_alone) block_of_[id] = &block;
+      }
+    }
+    if (workload.decodes && job.options.decoding) route_uniformly(job.options.decoding->tables);
+    if (workload.activation_pieces == 0) return;
+    const auto on_disk =
+        static_cast<double>(std::ranges::count(placement.activation_pieces, Tier::kDisk));
+    for (const std::size_t bytes : trace.activation_bytes) {
+      Item& added = activations_.emplace_back();
+      added.bytes = static_cast<double>(bytes) * scale;
+      added.disk_bytes = added.bytes * on_disk / static_cast<double>(workload.activation_pieces);
+      added.streamed = has_gpu_ || on_disk > 0;
+    }
+  }
+
+  Timing time() {
+    // The first step has no update to wait for, and the second may find the window as it is left.
+    play_step();
+    play_step();
+    const Totals step = play_step();
+    const double link = std::max({seconds_for(step[kToGpu], rates_.to_gpu),
+                                  seconds_for(step[kFromGpu], rates_.from_gpu),
+                                  seconds_for(step[kToGpu] + step[kFromGpu], rates_.both_ways)});
+    const double reading = seconds_for(step[kRead], rates_.disk_read);
+    const double writing = seconds_for(step[kWritten], rates_.disk_write);
+    const char* bottleneck = link > step[kUpdate] ? "link" : "host_update";
+    if (reading + writing > std::max(link, step[kUpdate])) {
+      bottleneck = reading >= writing ? "disk_read" : "disk_write";
+    }
+    return {step[kClock],
+            {{"compute", step[kCompute]},
+             {"host_update", step[kUpdate]},
+             {"link", link},
+             {"disk_read", reading},
+             {"disk_write", writing}},
+            {{"disk_read", step[kRead]},
+             {"disk_written", step[kWritten]},
+             {"to_device", step[kToGpu]},
+             {"from_device", step[kFromGpu]}},
+            step[kCompute] >= (1 - kNotableWait) * step[kClock] ? "compute" : bottleneck};
+  }
+
+ private:
+  // kClock is when the work so far ends, and kCompute when it would if it never waited.
+  enum Total : std::uint8_t { kClock, kCompute, kUpdate, kRead, kWritten, kToGpu, kFromGpu, kAll };
+  using Totals = std::valarray<double>;
+
+  [[nodiscard]] Item item(std::size_t bytes, Tier home) const {
+    const auto size = static_cast<double>(bytes);
+    return {size, home == Tier::kDisk ? size : 0, bytes > 0 && home != workload_.compute_tier};
+  }
+
+  void route_uniformly(const std::vector<RecordTable>& tables) {
+    for (const RecordTable& table : tables) {
+      const double chosen =
+          static_cast<double>(table.records_per_token) / static_cast<double>(table.records);
+      for (const ParameterId id : table.weights) {
+        weights_[id].needed_share = 1 - std::pow(1 - std::min(chosen, 1.0), trace_.tokens * scale_);
+      }
+    }
+  }
+
+  // Returns when they have come. Nothing can be fetched ahead of the router.
+  double read_experts(const Item& stack) {
+    if (stack.needed_share == 0) return 0;
+    const auto missing = [&](std::size_t cache_bytes) {
+      const std::size_t slots = cache_bytes / workload_.record_bytes;
+      const double cached = static_cast<double>(slots) / static_cast<double>(workload_.records);
+      return stack.needed_share * missed_share(cached, stack.needed_share);
+    };
+    const double start = totals_[kClock];
+    const double far = stack.bytes * missing(placement_.near_cache_bytes);
+    const double on_disk =
+        stack.disk_bytes * missing(placement_.near_cache_bytes + placement_.far_cache_bytes);
+    // What they displace moves to the cache in RAM.
+    if (placement_.far_cache_bytes > 0) cross_link(start, far, false);
+    if (!has_gpu_ && stack.is_staged) cores_.take(start, on_disk / rates_.ram_copy);
+    return std::max(use_disk(start, on_disk, false), cross_link(start, far, true));
+  }
+
+  Totals play_step() {
+    const Totals before = totals_;
+    Totals unplayed(kAll);
+    const std::size_t played = std::min(job_.micro_batches, kMicroBatchesPlayed);
+    for (std::size_t i = 0; i < played; ++i) {
+      const Totals start = totals_;
+      for (const Stage& stage : trace_.stages) play(stage, i > 0);
+      while (next_update_ < updates_.size()) update(updates_[next_update_++]);
+      unplayed = (totals_ - start) * static_cast<double>(job_.micro_batches - played);
+    }
+    // The gradient's norm, or the next token, is waited for.
+    host_clock_ = totals_[kClock];
+    unhindered_host_clock_ = totals_[kCompute];
+    begin_update();
+    return totals_ - before + unplayed;
+  }
+
+  void play(const Stage& stage, bool accumulates) {
+    double seconds = 0;
+    for (const Work& work : stage.work) {
+      const auto curve = rates_.work.find(work.kind);
+      if (curve == rates_.work.end() || curve->second.empty()) {
+        throw Error("the machine's description has no rate for " + work.kind);
+      }
+      seconds += work.amount * (work.grows ? scale_ : 1) /
+                 rate_at(curve->second, std::min(work.size * scale_, work.most_size));
+    }
+    const double copy_rate = has_gpu_ ? rates_.gpu_copy : rates_.ram_copy;
+    if (stage.call == Call::kGradient) {
+      for (const ParameterId id : job_.tensors[stage.subject]) {
+        // A copy reads once and writes once, and a sum reads twice.
+        Item& gradient = gradients_[id];
+        change(gradient, accumulates, gradient.bytes * (accumulates ? 1.5 : 1) / copy_rate);
+      }
+    } else if (stage.call == Call::kRows && workload_.decodes) {
+      // A few rows take no time worth counting.
+    } else if (stage.call != Call::kNone && stage.call < Call::kGradient) {
+      const auto& tiles = job_.tensors[stage.subject];
+      const auto share = static_cast<double>(tiles.size());
+      for (const ParameterId& id : tiles) {
+        const bool with_block = stage.call != Call::kWeight && block_of_[id] != nullptr;
+        use(with_block ? std::span(*block_of_[id]) : std::span(&id, 1),
+            weights_[id].in_parts ? read_experts(weights_[id]) : 0, seconds / share,
+            stage.operators / share + (tiles.size() > 1 ? kOperatorsPerTile : 0));
+      }
+      return;
+    } else if (stage.call != Call::kNone && !activations_.empty()) {
+      Item& activation = activations_[stage.subject];
+      if (stage.call == Call::kOffload) {
+        change(activation, false, activation.bytes / copy_rate);
+      } else {
+        activation.slot_free = compute(acquire(activation, true), activation.bytes / copy_rate, 0);
+      }
+    }
+    compute(0, seconds, stage.operators);
+  }
+
+  void use(std::span<const ParameterId> ids, double ready, double seconds, double operators) {
+    for (const ParameterId id : ids) {
+      // Updates are booked as time passes, so that they share the disk with what is fetched.
+      while (next_update_ < updates_.size() &&
+             (awaits_update_[id] || updated_until_ < totals_[kClock])) {
+        update(updates_[next_update_++]);
+      }
+      if (!weights_[id].in_parts) ready = std::max(ready, acquire(weights_[id], true));
+    }
+    const double end = compute(ready, seconds, operators);
+    for (const ParameterId id : ids) weights_[id].slot_free = end;
+  }
+
+  // Writes to it in the window, and sends it home.
+  void change(Item& changed, bool reads, double seconds) {
+    const double ready = std::max(acquire(changed, reads), changed.home_ready);
+    double end = compute(ready, seconds, 0);
+    if (changed.streamed) {
+      end =
+          std::max(cross_link(end, changed.bytes, false), use_disk(end, changed.disk_bytes, true));
+    }
+    changed.home_ready = changed.slot_free = end;
+  }
+
+  // Returns when it ends. A GPU's host runs ahead of it, and a CPU is its own host.
+  double compute(double ready, double seconds, double operators) {
+    const double overhead = operators * rates_.seconds_per_operator;
+    if (!has_gpu_) {
+      totals_[kCompute] += seconds + overhead;
+      return totals_[kClock] = cores_.take(std::max(ready, totals_[kClock]), seconds + overhead);
+    }
+    host_clock_ = std::max(host_clock_, ready);
+    const double end = gpu_.take(std::max(host_clock_, totals_[kClock]), seconds);
+    host_clock_ += overhead;
+    unhindered_host_clock_ += overhead;
+    totals_[kCompute] = std::max(totals_[kCompute] + seconds, unhindered_host_clock_);
+    return totals_[kClock] = std::max(end, host_clock_);
+  }
+
+  // Returns when it is resident. It is fetched as soon as the window has room, in the order of use.
+  double acquire(Item& wanted, bool loads) {
+    if (!wanted.streamed) return wanted.home_ready;
+    if (wanted.slot) {
+      window_.splice(window_.end(), window_, *wanted.slot);
+      return wanted.slot_ready;
+    }
+    const auto capacity = static_cast<double>(placement_.window_bytes);
+    while (!window_.empty() && window_bytes_ + wanted.bytes > capacity) evict();
+    wanted.slot = window_.insert(window_.end(), &wanted);
+    window_bytes_ += wanted.bytes;
+    const double start = fetching_from_ = std::max(fetching_from_, wanted.home_ready);
+    if (!loads) return wanted.slot_ready = start;
+    const double read = use_disk(start, wanted.disk_bytes, false);
+    if (!has_gpu_ && wanted.is_staged) cores_.take(start, wanted.bytes / rates_.ram_copy);
+    return wanted.slot_ready = std::max(read, cross_link(start, wanted.bytes, true));
+  }
+
+  void evict() {
+    Item& oldest = *window_.front();
+    fetching_from_ = std::max(fetching_from_, oldest.slot_free);
+    window_bytes_ -= oldest.bytes;
+    oldest.slot.reset();
+    window_.pop_front();
+  }
+
+  double use_disk(double start, double bytes, bool write) {
+    totals_[write ? kWritten : kRead] += bytes;
+    cores_.take(start, bytes * rates_.host_seconds_per_disk_byte);
+    return disk_.take(start, seconds_for(bytes, write ? rates_.disk_write : rates_.disk_read));
+  }
+
+  double cross_link(double start, double bytes, bool inward) {
+    if (!has_gpu_) return start;
+    totals_[inward ? kToGpu : kFromGpu] += bytes;
+    cores_.take(start, bytes * rates_.host_seconds_per_link_byte);
+    const double end = inward ? inward_.take(start, bytes / rates_.to_gpu)
+                              : outward_.take(start, bytes / rates_.from_gpu);
+    return std::max(end, link_.take(start, bytes / rates_.both_ways));
+  }
+
+  void begin_update() {
+    if (job_.trainable.empty()) return;
+    step_began_ = updated_until_ = totals_[kClock];
+    updates_.clear();
+    next_update_ = 0;
+    for (const ParameterId id : job_.trainable) {
+      if (job_.parameters[id].external) {
+        update_external(job_.parameters[id]);
+      } else {
+        updates_.push_back(id);
+        awaits_update_[id] = true;
+      }
+    }
+    host_clock_ = totals_[kClock] = updated_until_;
+    fetching_from_ = std::max(fetching_from_, step_began_);
+    while (!window_.empty()) evict();
+  }
+
+  double update_on_host(double start, double traffic_bytes) {
+    const double seconds = traffic_bytes / kProbedUpdateBytes / rates_.adamw_parameters;
+    totals_[kUpdate] += seconds;
+    return cores_.take(start, seconds);
+  }
+
+  // The caller keeps its weight and gradient, and waits.
+  void update_external(const ParameterSpec& spec) {
+    const auto bytes = static_cast<double>(spec.elements * size_of(spec.dtype));
+    const auto moments = static_cast<double>(2 * spec.elements * size_of(job_.moments_dtype));
+    const double arrived = cross_link(step_began_, 2 * bytes, false);
+    updated_until_ = cross_link(update_on_host(arrived, 3 * bytes + 2 * moments), bytes, true);
+  }
+
+  void update(ParameterId id) {
+    awaits_update_[id] = false;
+    Item& weight = weights_[id];
+    const Item& gradient = gradients_[id];
+    const auto& chunks = workload_.parameters[id].state_bytes;
+    const auto& homes = placement_.parameters[id].state;
+    TierBytes state{};
+    for (std::size_t i = 0; i < chunks.size(); ++i) state[index_of(homes[i])] += chunks[i];
+    const double traffic =
+        3 * weight.bytes + 2 * static_cast<double>(state[0] + state[1] + state[2]);
+    const double start = std::max(step_began_, gradient.home_ready);
+    if (homes.front() == Tier::kGpu) {
+      const double seconds = traffic / 2 / rates_.gpu_copy;
+      totals_[kCompute] += seconds;
+      weight.home_ready = gpu_.take(start, seconds);
+      return;
+    }
+    // Its chunks are read, updated and written in a pipeline, so each part starts with the last.
+    const double written = static_cast<double>(state[index_of(Tier::kDisk)]) + weight.disk_bytes;
+    const double read = written + gradient.disk_bytes;
+    const double read_end = use_disk(start, read, false);
+    const double read_start = read_end - seconds_for(read, rates_.disk_read);
+    const double computed = std::max(update_on_host(read_start, traffic), read_end);
+    const double write_start =
+        std::max(read_start, computed - seconds_for(written, rates_.disk_write));
+    weight.home_ready = std::max(computed, use_disk(write_start, written, true));
+    updated_until_ = std::max(updated_until_, weight.home_ready);
+  }
+
+  const Job& job_;
+  const Trace& trace_;
+  const Workload& workload_;
+  const Placement& placement_;
+  const Rates& rates_;
+  double scale_;
+  bool has_gpu_;
+  std::vector<const std::vector<ParameterId>*> block_of_;
+  std::vector<Item> weights_;
+  std::vector<Item> gradients_;
+  std::vector<Item> activations_;
+
+  Resource gpu_, cores_, disk_, inward_, outward_, link_;
+  Totals totals_ = Totals(kAll);
+  double host_clock_ = 0;
+  double unhindered_host_clock_ = 0;
+
+  std::list<Item*> window_;  // Least recently used first.
+  double window_bytes_ = 0;
+  double fetching_from_ = 0;
+
+  std::vector<ParameterId> updates_;
+  std::vector<bool> awaits_update_;
+  std::size_t next_update_ = 0;
+  double step_began_ = 0;
+  double updated_until_ = 0;
+};
+
+}  // namespace
+
+Timing time_step(const Job& job, const Trace& trace, const Workload& workload,
+                 const Placement& placement, Staging staging, const Rates& rates, double scale) {
+  return Player(job, trace, workload, placement, staging, rates, scale).time();
+}
+
+}  // namespace overspill::cost

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/types.h"
+
+namespace overspill {
+
+// One ReLU layer's neurons in a pack. A record is two or three vectors, end to end: the neuron's
+// row of the first matrix, its row of a gated layer's second one, and its column of the last.
+struct PackedNeurons {
+  std::string path;
+  std::uint64_t offset_bytes = 0;
+  std::size_t stride_bytes = 0;
+  std::size_t width = 0;  // Of a vector, in elements.
+  DType dtype = DType::kFloat32;
+  bool gated = false;
+  // Otherwise the caller multiplies by the first matrix, and its vectors are not read.
+  bool predicted = false;
+  std::vector<std::uint32_t> checksums{};  // Of each vector.
+
+  [[nodiscard]] std::size_t vector_bytes() const { return width * size_of(dtype); }
+  [[nodiscard]] std::size_t vectors() const { return gated ? 3 : 2; }
+  [[nodiscard]] std::size_t skipped_vectors() const { return predicted ? 0 : 1; }
+};
+
+// A layer of which each token needs only a few records: experts, or neurons.
+struct RecordTable {
+  std::string name;
+  std::size_t records = 0;
+  std::size_t records_per_token = 0;  // Roughly.
+  // Record i is the i-th equal part of each of these, unless a pack stands in for them.
+  std::vector<ParameterId> weights{};
+  std::optional<PackedNeurons> pack{};
+  // Other weights that the pack is right for only while they are unchanged.
+  std::vector<ParameterId> assumed{};
+};
+
+// What a model that generates uses less than wholly for each token. While passes need no
+// gradients, an engine that is told this arranges itself to move as few bytes as it can.
+struct Decoding {
+  std::vector<ParameterId> looked_up{};    // Embedding tables.
+  std::vector<ParameterId> prompt_only{};  // Such as an encoder's.
+  std::vector<RecordTable> tables{};
+};
+
+// Tokens on their way through a packed layer. All is fp32, contiguous, and where the engine
+// computes.
+struct NeuronPass {
+  std::size_t tokens = 0;
+  const float* inputs = nullptr;
+  // For each token and neuron, its value before the ReLU, or a prediction of that. Overwritten.
+  float* scores = nullptr;
+  const float* first_bias = nullptr;  // Either may be null.
+  const float* up_bias = nullptr;
+  float* outputs = nullptr;  // Added to.
+};
+
+}  // namespace overspill
