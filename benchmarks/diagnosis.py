@@ -34,7 +34,7 @@ from torch import nn
 import overspill
 from overspill import _native
 from overspill._runtime.lost_time import warn_of_lost_time
-from overspill._runtime.runtime import tracker_of
+from overspill._runtime.tracker import tracker_of
 
 MIB = 2**20
 COMPUTE_TO_TRANSFER = 1.5

@@ -9,7 +9,7 @@ from torch import nn
 
 from .._native import CheckpointWriter, DType, Engine, Error, Field, ParameterSpec, Section, Values
 from .._optim.adamw import AdamW, parameters_of
-from .._runtime.runtime import find_held, find_tracker
+from .._runtime.tracker import find_held, find_tracker
 from .._sharding.weight import ShardedTiling
 from .._tensors.optimizer_state import StateField
 from .._tensors.stored import StoredTensor

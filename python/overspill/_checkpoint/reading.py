@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .._native import Error, FormatError
-from .._runtime.runtime import find_tracker
+from .._runtime.tracker import find_tracker
 from . import live, tree
 from .entry import Form
 from .manifest import Manifest

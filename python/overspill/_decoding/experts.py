@@ -16,7 +16,8 @@ from torch.nn import functional
 from transformers.integrations import moe
 
 from .._native import Memory
-from .._runtime.runtime import Runtime, find_held, find_tracker
+from .._runtime.runtime import Runtime
+from .._runtime.tracker import find_held, find_tracker
 from .._torch import interop, private
 from .._torch.override import ends_in_its_class
 from .._torch.patches import is_stock

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from .._native import Access, Engine
-from .._runtime.runtime import find_held
+from .._runtime.tracker import find_held
 from .._torch import private
 from .._torch.interop import DTYPES
 from .._torch.override import ends_in_its_class, override

@@ -17,7 +17,8 @@ from .._runtime.data_parallel import keep_to_one_card
 from .._runtime.encoders import keep_encoders_path
 from .._runtime.forward_pass import ForwardPass
 from .._runtime.parameter import adopt, share
-from .._runtime.runtime import Runtime, find_tracker
+from .._runtime.runtime import Runtime
+from .._runtime.tracker import find_tracker
 from .._sharding import order as ranks
 from .._sharding.ddp import refuse_ddp
 from .._sharding.devices import device_of_rank

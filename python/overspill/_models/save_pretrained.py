@@ -18,7 +18,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from .._base.drafts import drafting
 from .._files.pack import is_pack
 from .._native import StorageError
-from .._runtime.runtime import find_tracker
+from .._runtime.tracker import find_tracker
 from .._sharding.weight import order_of
 from .._tensors.weight import Weight, weight_behind
 from .._torch.override import arounds_of, override

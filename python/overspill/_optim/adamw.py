@@ -13,7 +13,8 @@ from .. import _native
 from .._native import Engine, Error
 from .._runtime.lost_time import warn_of_lost_time
 from .._runtime.parameter import SharedParameter, hand_to_engine
-from .._runtime.runtime import Runtime, Tracker, find_tracker
+from .._runtime.runtime import Runtime
+from .._runtime.tracker import Tracker, find_tracker
 from .._sharding import order as ranks
 from .._sharding.replicas import replicas_of
 from .._sharding.weight import together_if_sharded

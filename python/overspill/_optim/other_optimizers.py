@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._runtime.runtime import find_tracker
+from .._runtime.tracker import find_tracker
 from .adamw import AdamW, parameters_of
 
 _seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()

@@ -11,8 +11,9 @@ from .._tensors.rows import reads_rows
 from .._torch import private
 from .._torch.tracebacks import drop_our_locals
 from .parameter import bind, stand_in_for, take_back, unbind
-from .runtime import Lease, Runtime, find_held, tracker_of
+from .runtime import Lease, Runtime
 from .saved_weights import Resident, aliased_weight, saving_by_reference
+from .tracker import find_held, tracker_of
 
 
 class Block:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from .._torch.override import override
-from .runtime import find_tracker
+from .tracker import find_tracker
 
 
 def keep_to_one_card(model: nn.Module) -> None:

@@ -21,7 +21,8 @@ from .._torch.aliases import own_their_storage
 from .._torch.enclosure import is_computing
 from .._torch.patches import unpatched
 from .._torch.tracebacks import dropping_locals
-from .runtime import Lease, Runtime, find_tracker, tracker_of
+from .runtime import Lease, Runtime
+from .tracker import Tracker, find_tracker, tracker_of
 
 # What a parameter answers itself, since its values play no part.
 _METADATA = frozenset(
@@ -337,10 +338,12 @@ def _capture_gradient(parameter: torch.Tensor) -> None:
     tracker.gradient_was_assigned = False
 
 
-def adopt(parameter: nn.Parameter, runtime: Runtime, weight: Weight) -> None:
+def adopt(
+    parameter: nn.Parameter, runtime: Runtime, weight: Weight, kind: type[Tracker] = Tracker
+) -> None:
     """Makes `parameter` stand for `weight`, and drops the memory that it had."""
     gradient, parameter.grad = parameter.grad, None
-    tracker = runtime.register(parameter, weight)
+    tracker = kind(runtime, weight, parameter)
     private.set_data(parameter, tracker.placeholder)
     # The hook is there for a frozen parameter too, in case it is unfrozen.
     requires_grad = parameter.requires_grad
@@ -387,5 +390,5 @@ def unbind(parameter: nn.Parameter, lease: Lease, visit: object) -> None:
             if isinstance(lease, Memory) and lease.shared():
                 # Writes through an escaped `data` would leave no trace, so they are assumed.
                 also = tracker.weight.lease(Access.MAY_WRITE) if gave_data else None
-                tracker.runtime.watch(parameter, lease, also)
+                tracker.runtime.watch(tracker.notice_late_writes, lease, also)
         tracker.visits.discard(visit)

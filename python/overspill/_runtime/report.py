@@ -16,7 +16,7 @@ from .._tensors.optimizer_state import host_state_engines
 from .._torch import private
 from .ceilings import known_ceilings
 from .parameter import SharedParameter
-from .runtime import find_tracker
+from .tracker import find_tracker
 
 
 @dataclasses.dataclass(frozen=True)

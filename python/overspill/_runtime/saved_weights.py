@@ -11,7 +11,7 @@ from .._torch import private
 from .._torch.tracebacks import dropping_locals
 from .activations import check_unchanged, keep, take_kept
 from .parameter import OffloadedParameter
-from .runtime import tracker_of
+from .tracker import tracker_of
 
 Resident = dict[int, nn.Parameter]  # A block's weights, by the address of the leased memory.
 _NOTHING = torch.empty(0, device="cpu")

@@ -11,7 +11,7 @@ from .._native import Error
 from .._tensors.tiling import Tile
 from .._torch.aliases import overlapping
 from .._torch.interop import DTYPES
-from .runtime import find_tracker
+from .tracker import find_tracker
 
 BlockChoice = Iterable[nn.Module | type[nn.Module] | str] | type[nn.Module] | str
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)

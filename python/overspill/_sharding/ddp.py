@@ -7,7 +7,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .._native import Error
-from .._runtime.runtime import find_tracker
+from .._runtime.tracker import find_tracker
 from .order import rank_count
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .._native import Access, Error
-from .._runtime.runtime import tracker_of
+from .._runtime.tracker import tracker_of
 from .._tensors.gradient import NORMS, SCALINGS, Gradient
 from .._tensors.stored import Holder, StoredTensor
 from .._torch import interop, private

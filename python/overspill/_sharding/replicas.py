@@ -8,7 +8,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._native import Error
-from .._runtime.runtime import find_tracker
+from .._runtime.tracker import find_tracker
 from .order import Order, current
 
 

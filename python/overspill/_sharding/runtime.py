@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from .._native import Engine, Error
-from .._runtime.runtime import Runtime, Tracker
+from .._runtime.runtime import Runtime
+from .._runtime.tracker import Tracker
 from .._tensors.gradient import Gradient
 from .._tensors.tiling import Tile, Tiling
 from .._tensors.weight import Weight
@@ -46,10 +47,9 @@ class ShardedRuntime(Runtime):
         self.reducer = Reducer(order, self.tilings)
         self.written_in_block: str | None = None
 
-    def register(self, parameter: torch.Tensor, weight: Weight) -> Tracker:
-        self._parameters.append(weakref.ref(parameter))
-        self.reducer.parameters.append(self._parameters[-1])
-        return _ShardedRecord(self, weight, parameter)
+    def register(self, parameter: torch.Tensor, weight: Weight) -> None:
+        super().register(parameter, weight)
+        self.reducer.parameters.append(weakref.ref(parameter))
 
     def fetch_block(self, index: int) -> Sequence[torch.Tensor]:
         return self._gatherer.block(index)
@@ -64,7 +64,7 @@ class ShardedRuntime(Runtime):
             )
 
 
-class _ShardedRecord(Tracker):
+class ShardedTracker(Tracker):
     runtime: ShardedRuntime
     weight: ShardedWeight
 

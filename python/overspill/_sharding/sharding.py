@@ -14,7 +14,7 @@ from .._files.origin import Origin
 from .._runtime import structure
 from .._runtime.block import Block
 from .._runtime.parameter import adopt
-from .._runtime.runtime import find_tracker
+from .._runtime.tracker import find_tracker
 from .._tensors.weight import weight_behind
 from .._torch import interop
 from .._torch.enclosure import enclose
@@ -22,7 +22,7 @@ from .._torch.override import override
 from .gatherer import reserve_bytes
 from .order import Order
 from .replicas import copy_from_rank, replicas_of
-from .runtime import ShardedRuntime
+from .runtime import ShardedRuntime, ShardedTracker
 from .share import Share
 from .weight import ShardedWeight
 
@@ -71,9 +71,8 @@ class Sharding:
                 if not (origin := self._origins[tiling.name]).ranges:
                     part = tiling.share.of(self._first_ranks_values(origin, device))
                     tiling.shard.write(_native.Field.WEIGHT, part)
-                adopt(
-                    module.get_parameter(tiling.name), runtime, ShardedWeight(tiling.name, tiling)
-                )
+                weight = ShardedWeight(tiling.name, tiling)
+                adopt(module.get_parameter(tiling.name), runtime, weight, ShardedTracker)
         for index, (block, parameters) in enumerate(self._blocks.items()):
             enclose(block, Block(runtime, index, parameters))
         return runtime

@@ -7,7 +7,7 @@ import torch
 
 from .. import _native
 from .._native import Access, Error, Field
-from .._runtime.runtime import find_tracker
+from .._runtime.tracker import find_tracker
 from .._tensors.stored import StoredTensor, no_memory_message
 from .._tensors.tiling import Addressed, Tile, Tiling
 from .._tensors.weight import Weight

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._native import Error
 from .._optim.adamw import AdamW
-from .._runtime.runtime import find_tracker
+from .._runtime.tracker import find_tracker
 from .checkpoints import CheckpointingTrainer
 from .deepspeed_trainer import ConfigurableTrainer
 from .ranks import ShardingTrainer

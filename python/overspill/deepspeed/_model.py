@@ -9,7 +9,7 @@ from torch import nn
 
 from .._models.offload import offload
 from .._native import Error
-from .._runtime.runtime import find_tracker
+from .._runtime.tracker import find_tracker
 from .._sharding.order import rank_count
 from .._sharding.weight import order_of
 from .._torch import interop
