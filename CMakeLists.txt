@@ -79,6 +79,7 @@ add_library(overspill STATIC
   src/placement/gpu_share.cc
   src/placement/placement.cc
   src/placement/sparse_choice.cc
+  src/placement/tiling.cc
   src/predict/cost.cc
   src/predict/cost_memory.cc
   src/predict/cost_time.cc

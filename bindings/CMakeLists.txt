@@ -12,6 +12,7 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   drafts.cc
   loss_kernels.cc
   module.cc
+  placement.cc
   planning.cc)
 set_target_properties(_native PROPERTIES UNITY_BUILD ${OVERSPILL_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(_native PRIVATE ../src)

@@ -213,6 +213,7 @@ NB_MODULE(_native, module) {
   overspill::bindings::bind_counter_costs(module);
   overspill::bindings::bind_drafts(module);
   overspill::bindings::bind_loss_kernels(module);
+  overspill::bindings::bind_placement(module);
   overspill::bindings::bind_planning(module);
   module.def("describe_card", [] { return overspill::describe_card(); });
   module.def("format_bytes", overspill::format_bytes);

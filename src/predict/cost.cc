@@ -322,7 +322,8 @@ Prediction predict(const Job& job, const Trace& trace, const Capacity& capacity,
   return Planner(job, trace, capacity, scale).predict(rates);
 }
 
-ByTier least_budgets(const Job& job, const Capacity& capacity, std::size_t block_bytes) {
+std::pair<ByTier, bool> least_budgets(const Job& job, const Capacity& capacity,
+                                      const Outline& outline, bool tiled) {
   check_indices(job, {});
   Workload workload = as_loaded(job, capacity);
   const Staging staging{Staging::kMostUnitBytes};
@@ -333,16 +334,17 @@ ByTier least_budgets(const Job& job, const Capacity& capacity, std::size_t block
         (needs.can_stay_in_source ? 0 : padded(needs.weight_bytes)) + padded(needs.gradient_bytes);
     for (const std::size_t bytes : needs.state_bytes) spilled += bytes;
   }
-  const Workload one_block{{{block_bytes}}, {}, workload.compute_tier};
+  const Workload one_block = least_workload(outline, workload.compute_tier, tiled);
   const std::size_t beyond_disk = saturating_sub(spilled, capacity.disk_bytes);
   std::size_t ram = least_budget(Tier::kRam, one_block);
   if (beyond_disk > 0) {
-    const std::size_t homes = beyond_disk + PageLedger::overhead(capacity.disk_bytes) + block_bytes;
+    const std::size_t homes =
+        beyond_disk + PageLedger::overhead(capacity.disk_bytes) + least_compute_bytes(one_block);
     // On a CPU the window comes out of it too, and takes at most half.
     const std::size_t window = capacity.gpu ? 0 : std::min(homes, ample_window_bytes(workload));
     ram = Staging::budget_leaving(homes + window);
   }
-  return {{"gpu", least_budget(Tier::kGpu, one_block)}, {"ram", ram}};
+  return {{{"gpu", least_budget(Tier::kGpu, one_block)}, {"ram", ram}}, beyond_disk > 0};
 }
 
 }  // namespace overspill::cost

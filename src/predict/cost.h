@@ -8,10 +8,12 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "engine/engine.h"
 #include "placement/budget.h"
+#include "placement/tiling.h"
 
 namespace overspill::cost {
 
@@ -115,7 +117,8 @@ struct Prediction {
 Prediction predict(const Job& job, const Trace& trace, const Capacity& capacity, const Rates& rates,
                    double scale = 1);
 
-// The least budgets for the job, if it needs `block_bytes` at a time. RAM takes what disk cannot.
-ByTier least_budgets(const Job& job, const Capacity& capacity, std::size_t block_bytes);
+// The least budgets for the job, and whether RAM's has had to take what the disk cannot.
+std::pair<ByTier, bool> least_budgets(const Job& job, const Capacity& capacity,
+                                      const Outline& outline, bool tiled);
 
 }  // namespace overspill::cost

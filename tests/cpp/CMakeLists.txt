@@ -18,6 +18,7 @@ add_executable(engine_tests
   schedule_test.cc
   store_test.cc
   system_test.cc
+  tiling_test.cc
   training_test.cc)
 target_include_directories(engine_tests PRIVATE ../../src)
 # Each file has a namespace of its own, so that GoogleTest's headers can be read once for several.

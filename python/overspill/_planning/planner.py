@@ -21,7 +21,7 @@ from .._models.loss.chunked_loss import chunked_loss
 from .._models.recomputing import recompute_activations
 from .._models.towers import freeze_towers
 from .._native import FormatError
-from .._runtime.structure import LEAST_TILE_BYTES, PAGE_BYTES, Parts, automatic_blocks, in_pages
+from .._runtime.structure import Parts, outline_of
 from .._torch import interop
 from .counts.passes import Counts, count_pass
 
@@ -60,7 +60,7 @@ class Planner:
             if p.dtype in interop.DTYPES and p.numel() > 0
         }
         self._weights = list(named.values())
-        self._whole_bytes, self._tiled_bytes = _bytes_at_a_time(base, request.trains)
+        self._outline = outline_of(base, [] if request.trains else _experts(base))
         options = self._options(request.gpu, request.ram)
         parts = self._parts(base, named, options)
         self.model = _prepared(base, request)
@@ -80,12 +80,12 @@ class Planner:
         return _native.predict(self._job, self._trace(batch), capacity, rates, scale)
 
     def least_budgets(self, tiled: bool) -> dict[str, int]:
-        at_a_time = self._tiled_bytes if tiled else self._whole_bytes
-        least = _native.least_budgets(self._job, self.machine.capacity(), at_a_time)
-        if self.machine.gpu is None and least["ram"] > 2 * (at_a_time + LEAST_TILE_BYTES):
-            # RAM must take what scratch cannot, and so large a budget has larger blocks.
+        capacity = self.machine.capacity()
+        least, outgrows_disk = _native.least_budgets(self._job, capacity, self._outline, tiled)
+        if outgrows_disk and self.machine.gpu is None:
+            # So large a budget has larger blocks.
             roomy = Planner(dataclasses.replace(self.request, ram=least["ram"]), self.machine)
-            return _native.least_budgets(roomy._job, self.machine.capacity(), at_a_time)
+            least, _ = _native.least_budgets(roomy._job, capacity, self._outline, tiled)
         return least
 
     def _count(self, batch: int) -> Counts:
@@ -176,19 +176,6 @@ def _prepared(base: Any, request: Request) -> Any:
     return chunked_loss(model).train()
 
 
-def _bytes_at_a_time(model: nn.Module, trains: bool) -> tuple[int, int]:
-    """The least that must be resident: with every weight whole, and with the largest in tiles."""
-    sizes = {p: in_pages(p.nbytes) for p in model.parameters()}
-    one_expert = 0
-    for module in () if trains else model.modules():
-        if stacks := [module.get_parameter(name) for name in stack_names(module) or ()]:
-            # Each part may get a further page, for its alignment in the file.
-            parts = (in_pages(stack[0].nbytes) + PAGE_BYTES for stack in stacks)
-            one_expert = max(one_expert, sum(parts))
-            sizes |= dict.fromkeys(stacks, 0)
-    leaves = {leaf: sum(sizes[p] for p in leaf.parameters()) for leaf in automatic_blocks(model, 0)}
-    tileable = [leaf for leaf in leaves if isinstance(leaf, nn.Linear | nn.Embedding)]
-    others = sizes.keys() - {leaf.weight for leaf in tileable}
-    whole = max([*leaves.values(), *sizes.values()])
-    untiled = [*(sizes[p] for p in others), *(leaves[leaf] for leaf in leaves.keys() - tileable)]
-    return whole + one_expert, min(whole, max([LEAST_TILE_BYTES, *untiled])) + one_expert
+def _experts(model: nn.Module) -> list[list[nn.Parameter]]:
+    layers = ((module, stack_names(module)) for module in model.modules())
+    return [list(map(layer.get_parameter, names)) for layer, names in layers if names]

@@ -15,13 +15,6 @@ from .tracker import find_tracker
 
 BlockChoice = Iterable[nn.Module | type[nn.Module] | str] | type[nn.Module] | str
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-LEAST_TILE_BYTES = 2**20
-PAGE_BYTES = 4096
-
-
-def in_pages(count: int) -> int:
-    """The bytes that the engine sets aside for so many."""
-    return -(-count // PAGE_BYTES) * PAGE_BYTES
 
 
 def offloadable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -92,8 +85,7 @@ def chosen_blocks(module: nn.Module, choice: BlockChoice) -> Iterator[nn.Module]
 
 
 def blocks_of(module: nn.Module, room: int, choice: BlockChoice | None) -> Iterator[nn.Module]:
-    # A sixth, so that several blocks can be on the move at once.
-    most_bytes = min(room // 6, 2**30)
+    most_bytes = _native.most_block_bytes(room)
     return automatic_blocks(module, most_bytes) if choice is None else chosen_blocks(module, choice)
 
 
@@ -112,15 +104,16 @@ class Parts:
     ) -> None:
         self.options = options
         room = _native.room_for_a_block(options)
-        oversized = _oversized_weights(module, room - _largest_record_bytes(module))
+        tier = _native.Tier.RAM if options.gpu is None else _native.Tier.GPU
+        tiler = _native.Tiler(tier, room, _stacked_experts(module))
+        oversized = _oversized_weights(module, tiler)
         self.specs: list[_native.ParameterSpec] = []
         self.tiles: dict[str, list[Tile]] = {}
         whole: dict[nn.Parameter, int] = {}
         for name, origin in origins.items():
             parameter = module.get_parameter(name)
-            tile_bytes = max(room // 4, LEAST_TILE_BYTES) if parameter in oversized else None
             self.tiles[name] = []
-            for rows in _rows_of_tiles(origin.like, tile_bytes):
+            for rows in _rows_of_tiles(origin.like, tiler) if parameter in oversized else [None]:
                 self.tiles[name].append(Tile(len(self.specs), rows))
                 self.specs.append(origin.spec(name, rows))
             if len(self.tiles[name]) == 1:
@@ -137,33 +130,50 @@ class Parts:
         return len(self.specs) - len(specs)
 
 
-def _largest_record_bytes(module: nn.Module) -> int:
-    """At least what the engine keeps free for one of a layer's stacked experts."""
+def outline_of(module: nn.Module, experts: list[list[nn.Parameter]]) -> _native.Outline:
+    """`experts` has the stacks of each layer that is read an expert at a time."""
+    layers = []
+    counted: set[torch.Tensor] = {stack for stacks in experts for stack in stacks}
+    rest = set(module.parameters()) - counted
+    for leaf in automatic_blocks(module, 0):
+        matrix = _matrix_of(leaf)
+        weights = sorted(set(leaf.parameters()) - counted, key=lambda p: p is not matrix)
+        layers.append(_native.OutlineLayer([p.nbytes for p in weights], matrix is not None))
+        rest.difference_update(weights)
+    layers += [_native.OutlineLayer([p.nbytes], False) for p in rest]
+    return _native.Outline(layers, list(map(_part_bytes, experts)))
+
+
+def _matrix_of(layer: nn.Module) -> nn.Parameter | None:
+    """The weight that it can use a tile at a time."""
+    can_be_tiled = isinstance(layer, nn.Linear | nn.Embedding)
+    return dict(layer.named_parameters(recurse=False)).get("weight") if can_be_tiled else None
+
+
+def _part_bytes(stacks: list[nn.Parameter]) -> list[int]:
+    return [stack.nbytes // max(len(stack), 1) for stack in stacks]
+
+
+def _stacked_experts(module: nn.Module) -> list[list[int]]:
+    """One expert of every layer that looks as if it had some."""
     stacks = ([p for p in m.parameters(recurse=False) if p.dim() == 3] for m in module.modules())
-    sizes = [sum(p.nbytes // max(len(p), 1) for p in own) for own in stacks if len(own) > 1]
-    # Slots are padded, and on a GPU to as much as twice a size of over a mebibyte.
-    return 2 * max(sizes) + 4 * PAGE_BYTES if sizes else 0
+    return [_part_bytes(own) for own in stacks if len(own) > 1]
 
 
-def _oversized_weights(module: nn.Module, room: int) -> set[torch.Tensor]:
-    """Tiling changes the order of sums, so only what could not run otherwise is tiled."""
+def _oversized_weights(module: nn.Module, tiler: _native.Tiler) -> set[torch.Tensor]:
     return {
-        layer.weight
+        matrix
         for layer in module.modules()
-        if isinstance(layer, nn.Linear | nn.Embedding)
-        and sum(in_pages(p.nbytes) for p in layer.parameters(recurse=False)) > room
-        and "weight" in dict(layer.named_parameters(recurse=False))
+        if (matrix := _matrix_of(layer)) is not None
+        and tiler.is_oversized([p.nbytes for p in layer.parameters(recurse=False)])
     }
 
 
-def _rows_of_tiles(like: torch.Tensor, tile_bytes: int | None) -> list[slice | None]:
+def _rows_of_tiles(like: torch.Tensor, tiler: _native.Tiler) -> list[slice | None]:
     """None stands for the whole."""
-    if (
-        tile_bytes is None
-        or like.nbytes <= tile_bytes
-        or like.dim() != 2
-        or not like.is_contiguous()
-    ):
+    if like.dim() != 2 or not like.is_contiguous():
         return [None]
-    step = max(1, tile_bytes // like[0].nbytes)
+    step = tiler.rows_per_tile(like[0].nbytes)
+    if step >= len(like):
+        return [None]
     return [slice(row, min(row + step, len(like))) for row in range(0, len(like), step)]

@@ -1,0 +1,19 @@
+// The parts of placement that the front end asks about before there is an engine.
+
+#include "bindings.h"
+#include "placement/tiling.h"
+
+namespace overspill::bindings {
+
+void bind_placement(nb::module_& module) {
+  using Experts = std::vector<PartBytes>;
+  module.def("most_block_bytes", most_block_bytes);
+  nb::class_<Tiler>(module, "Tiler")
+      .def(nb::init<Tier, std::size_t, const Experts&>())
+      .def("is_oversized", &Tiler::is_oversized)
+      .def("rows_per_tile", &Tiler::rows_per_tile);
+  nb::class_<Outline::Layer>(module, "OutlineLayer").def(nb::init<PartBytes, bool>());
+  nb::class_<Outline>(module, "Outline").def(nb::init<std::vector<Outline::Layer>, Experts>());
+}
+
+}  // namespace overspill::bindings
