@@ -1,6 +1,7 @@
-foreach(name adamw_rate disk_rate)
-  add_executable(${name} ${name}.cc)
-  target_include_directories(${name} PRIVATE ../src)
+foreach(program training/adamw_rate transfers/disk_rate)
+  get_filename_component(name ${program} NAME)
+  add_executable(${name} ${program}.cc)
+  target_include_directories(${name} PRIVATE . ../src)
   target_link_libraries(${name} PRIVATE overspill)
 endforeach()
 # The loop that the kernel is compared with gets the best code for this machine.

@@ -1,4 +1,4 @@
-// What the counters that are always on cost, for benchmarks/diagnosis.py.
+// What the counters that are always on cost, for tests/long/diagnosis.py.
 
 #include <map>
 #include <string>

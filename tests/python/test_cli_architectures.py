@@ -1,6 +1,5 @@
 """The model that comes out of `overspill train` is the model that went in."""
 
-import importlib
 from pathlib import Path
 
 import peft
@@ -11,8 +10,8 @@ import torch
 from cli_support import load, overspill, result_of, save_chat_model, write_lines
 from overspill._jobs.train import command
 from support import llama
+from tests.long import train_architectures
 
-ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.filterwarnings("ignore:This model has a loss of its own")
 
 
@@ -20,8 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:This model has a loss of its own
 def sweep(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(command, "draw", lambda _: None)
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    return importlib.import_module("train_architectures")
+    return train_architectures
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,5 @@
 """A kept cache gives the scores of a pass over the whole prompt, or is not used."""
 
-import runpy
-from pathlib import Path
-
 import pytest
 import torch
 import transformers as hf
@@ -10,8 +7,8 @@ import transformers as hf
 from generate_support import lively
 from overspill._jobs.generate.kept_cache import ARCHITECTURES, KeptCache
 from overspill._models.language_classes import language_classes
+from tests.long.tiny_configs import tiny_config
 
-TINY = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "tiny_configs.py"))
 SETTINGS = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
 
 
@@ -35,7 +32,7 @@ def is_reused(model, first, kept_length, added):
 
 @pytest.mark.parametrize("model_type", sorted(ARCHITECTURES))
 def test_each_listed_architecture(model_type):
-    config = TINY["tiny_config"](model_type)
+    config = tiny_config(model_type)
     text = config.get_text_config()
     for name in ("sliding_window", "attention_chunk_size", "window_size"):
         if getattr(text, name, None):

@@ -28,8 +28,6 @@ from support import (
     train,
 )
 
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-
 
 def scratch_files(folder):
     """They have no names, so they are reached through this process's descriptors."""
@@ -174,7 +172,8 @@ def test_training_and_resuming_without_io_uring_or_direct_io(tight, tmp_path, mo
 
 
 def test_real_kills_and_exits_in_mid_update_lose_nothing(tmp_path):
-    command = [sys.executable, BENCHMARKS / "kills.py", "--kills", "6", "--folder", tmp_path]
+    program = Path(__file__).parents[1] / "long/kills.py"
+    command = [sys.executable, program, "--kills", "6", "--folder", tmp_path]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
     assert "6 kills" in result.stdout

@@ -1,4 +1,4 @@
-"""Plans against real runs and PyTorch's own counts. Times are for benchmarks/predictions.py."""
+"""Plans against real runs and PyTorch's own counts. Times are for benchmarks/planning."""
 
 import json
 import shutil
