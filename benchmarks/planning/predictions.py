@@ -211,7 +211,7 @@ def measure(run: Run, device: str, folder: str, to: str) -> None:
 def predict(line: dict[str, Any]) -> dict[str, Any]:
     from overspill._files.machine.description import Machine
     from overspill._planning.plan import make_plan
-    from overspill._planning.planner import Planner, Request
+    from overspill._planning.planner import Planner, PlanRequest
 
     run, found = Run(**line["run"]), line["machine"]
     found = found | {"ram": found["ram"] | {"available_bytes": line["measured"]["free_ram_bytes"]}}
@@ -219,7 +219,7 @@ def predict(line: dict[str, Any]) -> dict[str, Any]:
         room = int(run.gpu_limit_gib * GIB) - found["gpu"]["process_bytes"]
         found["gpu"] = found["gpu"] | {"available_bytes": room}
     config = config_of(run.model)
-    request = Request(
+    request = PlanRequest(
         config, config.dtype, run.trains, run.seq, run.gpu, run.ram, run.accum, run.lora
     )
     planner = Planner(request, Machine(found, line["device"] == "cuda"))

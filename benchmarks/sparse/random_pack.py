@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from overspill._jobs.pack.samples import Sample
-from overspill._jobs.pack.writing import Budgets, write_pack
+from overspill._jobs.pack.writing import OffloadArguments, write_pack
 
 RANK = 64
 FIRING = 0.05
@@ -54,7 +54,7 @@ def main():
         args.folder / "model",
         [Sample(row) for row in rows],
         args.folder / "pack",
-        budgets=Budgets(device=args.device),
+        budgets=OffloadArguments(device=args.device),
     )
 
 

@@ -18,11 +18,11 @@ from pathlib import Path
 
 import transformers
 
+from overspill._data.batch_rows import BatchRows
 from overspill._data.corpus import Corpus, Lengths
 from overspill._data.encoding import Encoder
+from overspill._data.file_rows import Tally
 from overspill._data.files import read_examples
-from overspill._data.records import Tally
-from overspill._data.rows import Rows
 from overspill._data.settings import USUAL_FIELDS
 from overspill._models.chat.chat_template import ChatTemplate
 
@@ -65,7 +65,7 @@ def prepare(path: Path) -> tuple[float, float]:
         pass
     examples = read_examples([path], USUAL_FIELDS, Tally())
     corpus = Corpus(examples, encoder, Lengths(512, 512), path.parent, Tally())
-    next(Rows(corpus, corpus.extents(), 512, packed=True, seed=0).shuffled(1, seed=0))
+    next(BatchRows(corpus, corpus.extents(), 512, packed=True, seed=0).shuffled(1, seed=0))
     kibibytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return time.process_time() - start, int(kibibytes[0]) / 1024
 

@@ -19,11 +19,11 @@ import peft
 import torch
 import transformers
 
+from overspill._data.batch_rows import BatchRows
 from overspill._data.corpus import Corpus, Lengths
 from overspill._data.encoding import Encoder, unmarked
+from overspill._data.file_rows import Tally
 from overspill._data.files import read_examples
-from overspill._data.records import Tally
-from overspill._data.rows import Rows
 from overspill._data.settings import USUAL_FIELDS
 from overspill._models.chat.chat_template import ChatTemplate
 
@@ -47,7 +47,7 @@ def plain_losses(rate: float, rank: int | None, steps: int, folder: Path) -> lis
     corpus = Corpus(
         read_examples([DATA], USUAL_FIELDS, Tally()), encoder, Lengths(SEQ, SEQ), folder, Tally()
     )
-    order = Rows(corpus, corpus.extents(), SEQ, packed=True, seed=0).shuffled(1, seed=0)
+    order = BatchRows(corpus, corpus.extents(), SEQ, packed=True, seed=0).shuffled(1, seed=0)
 
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     if rank:

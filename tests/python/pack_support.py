@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from overspill._jobs.pack.samples import Sample
-from overspill._jobs.pack.writing import Budgets, write_pack
+from overspill._jobs.pack.writing import OffloadArguments, write_pack
 
 KINDS = ["opt", "llama", "t5", "gated t5"]
 
@@ -52,7 +52,7 @@ def pack_of(model, folder, budgets=None, **options):
     """Saves the model in `folder/model`, if it is not there, and packs it into `folder/pack`."""
     if not (folder / "model").exists():
         model.save_pretrained(folder / "model")
-    budgets = Budgets(**budgets or {"device": "cpu"})
+    budgets = OffloadArguments(**budgets or {"device": "cpu"})
     samples = random_samples(model)
     return write_pack(folder / "model", samples, folder / "pack", budgets=budgets, **options)
 

@@ -15,17 +15,17 @@ from hypothesis import strategies as st
 
 from cli_support import turns, write_lines
 from overspill import FormatError
-from overspill._data import examples, rows, text
+from overspill._data import batch_rows, examples, text
 from overspill._data.corpus import Corpus, Lengths
 from overspill._data.encoding import Encoder
+from overspill._data.file_rows import MOST_CHARACTERS, Tally
 from overspill._data.files import read_examples
-from overspill._data.records import MOST_CHARACTERS, Tally
 from overspill._data.settings import USUAL_FIELDS, FieldSettings
 from overspill._jobs.tokenizer import ByteTokenizer
 
 PAIRS = [("Où, café?", 'Say "here";\nthen go.'), ("2 + 2", "4"), ("a\tb", " c\u2028d")]
-RECORDS = [{"prompt": prompt, "completion": answer} for prompt, answer in PAIRS]
-JSON_LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+ROWS = [{"prompt": prompt, "completion": answer} for prompt, answer in PAIRS]
+JSON_LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 SYSTEM = {"role": "system", "content": "s"}
 quick = settings(
     max_examples=60,
@@ -64,9 +64,9 @@ def test_every_form_gives_the_same_examples(encoding, line_end):
         "BLANK ROWS.JSONL": "\n" + JSON_LINES.replace("\n", "\n \n").rstrip(),
         "case.ndjson": JSON_LINES.replace('"prompt"', '"Prompt "'),
         "lines.txt": JSON_LINES,
-        "array.json": json.dumps(RECORDS),
-        "indented array": json.dumps(RECORDS, indent=2),
-        "indented objects.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+        "array.json": json.dumps(ROWS),
+        "indented array": json.dumps(ROWS, indent=2),
+        "indented objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
         "commas.csv": table(),
         "semicolons.CSV": table(";", ("PROMPT", " Completion")).replace("; C", ";C"),
         "tabs.tsv": table("\t"),
@@ -92,7 +92,7 @@ def test_every_form_gives_the_same_examples(encoding, line_end):
 
 
 @pytest.mark.parametrize(
-    ("record", "expected"),
+    ("row", "expected"),
     [
         ({"text": "a", "id": 1}, "a"),
         ({"messages": turns("a", "b"), "prompt": "a"}, turns("a", "b")),
@@ -118,11 +118,11 @@ def test_every_form_gives_the_same_examples(encoding, line_end):
         ),
     ],
 )
-def test_fields(record, expected):
-    assert read("a.jsonl", json.dumps(record)) == [expected]
-    if not isinstance(record.get("prompt"), list):
-        cells = [json.dumps(v) if isinstance(v, list) else v for v in record.values()]
-        assert read("a.csv", table(";", record, [cells])) == [expected]
+def test_fields(row, expected):
+    assert read("a.jsonl", json.dumps(row)) == [expected]
+    if not isinstance(row.get("prompt"), list):
+        cells = [json.dumps(v) if isinstance(v, list) else v for v in row.values()]
+        assert read("a.csv", table(";", row, [cells])) == [expected]
 
 
 def test_a_named_field_and_a_table_of_one_column():
@@ -204,8 +204,8 @@ TEXT = st.text('ab \n"\\,é🙂{[', max_size=30)
 def test_where_blocks_end_makes_no_difference(monkeypatch, texts, size, escaped):
     monkeypatch.setattr(text, "_BLOCK_CHARACTERS", size)
     monkeypatch.setattr(examples, "_PIECE_CHARACTERS", size)
-    records = [{"n": [-1.5e10, False, None], "text": each} for each in texts]
-    assert read("a.json", json.dumps(records, ensure_ascii=escaped)) == texts
+    rows = [{"n": [-1.5e10, False, None], "text": each} for each in texts]
+    assert read("a.json", json.dumps(rows, ensure_ascii=escaped)) == texts
     assert read("a.txt", "\n\nx" + texts[0]) == ["x" + texts[0].rstrip("\n")]
 
 
@@ -234,10 +234,10 @@ def texts_in(group):
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_each_epoch_has_every_sequence_once_and_can_start_anywhere(packed, monkeypatch):
-    monkeypatch.setattr(rows, "_PACKED_AT_A_TIME", 32)
+    monkeypatch.setattr(batch_rows, "_PACKED_AT_A_TIME", 32)
     texts = [f"{i:02}" + "x" * random.Random(i).randrange(12) for i in range(70)]
     corpus = corpus_of(texts)
-    laid = rows.Rows(corpus, corpus.extents(), 16, packed, seed=1)
+    laid = batch_rows.BatchRows(corpus, corpus.extents(), 16, packed, seed=1)
     assert laid.widest <= 16
     assert len(laid) < 45 if packed else len(laid) == 70
     count = -(-len(laid) // 4)
@@ -251,7 +251,9 @@ def test_each_epoch_has_every_sequence_once_and_can_start_anywhere(packed, monke
 
 def test_held_out_sequences_are_not_trained_on():
     corpus = corpus_of([f"row {i}" for i in range(50)])
-    held, kept = (list(rows.split(corpus, 7, seed=3, held_out=each)) for each in (True, False))
+    held, kept = (
+        list(batch_rows.split(corpus, 7, seed=3, held_out=each)) for each in (True, False)
+    )
     assert len(held) == 7
     assert sorted(held + kept) == list(corpus.extents()) != held + kept
 
@@ -259,7 +261,7 @@ def test_held_out_sequences_are_not_trained_on():
 def test_the_fingerprint_follows_the_tokens_and_the_layout():
     def fingerprint(texts, packed=True):
         corpus = corpus_of(texts)
-        return rows.Rows(corpus, corpus.extents(), 16, packed, seed=0).fingerprint
+        return batch_rows.BatchRows(corpus, corpus.extents(), 16, packed, seed=0).fingerprint
 
     first = fingerprint(["abc", "de"])
     assert first == fingerprint(["abc", "", "de"])
@@ -271,13 +273,13 @@ def test_the_fingerprint_follows_the_tokens_and_the_layout():
 
 
 def test_memory_stays_flat_with_ten_times_the_rows(monkeypatch):
-    monkeypatch.setattr(rows, "_PACKED_AT_A_TIME", 100)
+    monkeypatch.setattr(batch_rows, "_PACKED_AT_A_TIME", 100)
     peaks = []
     for count in (300, 3000):
         write_lines("data.jsonl", [{"text": "x" * 500}] * count)
         tracemalloc.start()
         corpus = prepared(1024)
-        next(rows.Rows(corpus, corpus.extents(), 1024, True, seed=0).shuffled(1, seed=0))
+        next(batch_rows.BatchRows(corpus, corpus.extents(), 1024, True, seed=0).shuffled(1, seed=0))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]

@@ -25,9 +25,9 @@ from generate_support import (
     stretched,
 )
 from overspill._jobs.generate.kept_cache import KeptCache
-from overspill._jobs.generate.progress import Progress
+from overspill._jobs.generate.progress import TokenStream
 from overspill._jobs.generate.screen import Screen
-from overspill._models.chat.reasoning import Parts
+from overspill._models.chat.reasoning import SplitReply
 
 
 @pytest.fixture(autouse=True)
@@ -158,14 +158,14 @@ def test_a_multimodal_model_with_no_causal_class_chats():
 
 
 def test_ctrl_c_ends_the_reply_and_not_the_chat(monkeypatch):
-    put, calls, handler = Progress.put, [], signal.getsignal(signal.SIGINT)
+    put, calls, handler = TokenStream.put, [], signal.getsignal(signal.SIGINT)
 
     def pressing(streamer, value):
         calls.append(put(streamer, value))
         if len(calls) == 3:
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(Progress, "put", pressing)
+    monkeypatch.setattr(TokenStream, "put", pressing)
     tokens, model = result_of(generate("--json", typed="a\nyes\n"))["token_ids"], load("model")
     first = plain_reply(model, turns("a"))[: len(tokens) - 8]
     assert len(first) in (2, 3)
@@ -193,7 +193,7 @@ def test_the_context_is_never_exceeded():
 def test_a_terminal_is_shown_escape_codes_as_text(capsys):
     ours, theirs = os.openpty()
     with open(ours, "rb", buffering=0) as seen, open(theirs, "w") as terminal:
-        Screen(terminal).show(Parts("\x1b]0;a\x07", "\x1b[2J"))
+        Screen(terminal).show(SplitReply("\x1b]0;a\x07", "\x1b[2J"))
         assert seen.read(99) == rb"\x1b[2J"
     assert capsys.readouterr().err == "Reasoning: \\x1b]0;a\\x07\n\n"
 

@@ -17,7 +17,7 @@ from overspill._files.machine import cached_description, description
 from overspill._files.machine.description import Machine
 from overspill._jobs.language_model import LanguageModel
 from overspill._models.recomputing import recompute_activations
-from overspill._planning.planner import Planner, Request
+from overspill._planning.planner import Planner, PlanRequest
 from overspill._planning.probe import measure
 from support import llama, save_with_tokenizer
 
@@ -84,7 +84,7 @@ def test_flops_and_activations_are_those_of_a_real_pass():
     peak = max(e["args"]["Total Allocated"] for e in events if e["name"] == "[memory]")
 
     machine = Machine(description.read("laptop"), on_gpu=False)
-    planner = Planner(Request(model.config, torch.float32, trains=True, seq=96), machine)
+    planner = Planner(PlanRequest(model.config, torch.float32, trains=True, seq=96), machine)
     assert planner.counts(4).why_rough is None
     assert planner.counts(4).flops == pytest.approx(counter.get_total_flops(), rel=0.001)
     assert planner.predict(4).activation_bytes == pytest.approx(peak, rel=0.05)
@@ -94,7 +94,7 @@ def test_the_logits_of_a_chunked_loss_are_never_counted_whole():
     config = llama().config
     config.vocab_size = 2**18
     machine = Machine(description.read("node"), on_gpu=True)
-    planner = Planner(Request(config, torch.bfloat16, trains=True, seq=512), machine)
+    planner = Planner(PlanRequest(config, torch.bfloat16, trains=True, seq=512), machine)
     whole, chunk = 2 * 32 * 512 * config.vocab_size, 2 * 2**28
     assert 2 * chunk <= planner.predict(32).activation_bytes < whole / 2
 

@@ -53,7 +53,7 @@ class Form(NamedTuple):
         return text if in_order else f"{text} with its dimensions stored as {list(self.order)}"
 
 
-class Entry(NamedTuple):
+class ManifestEntry(NamedTuple):
     name: str
     form: Form
     offset: int | None  # None if the values are left to the model's own files.
@@ -69,7 +69,7 @@ class Entry(NamedTuple):
         return {"name": self.name} | self.form._asdict() | {"dtype": dtype} | where
 
     @staticmethod
-    def from_json(fields: Any) -> Entry:
+    def from_json(fields: Any) -> ManifestEntry:
         """Raises ValueError unless every field is in range."""
         match fields:
             case {
@@ -88,7 +88,7 @@ class Entry(NamedTuple):
                 and 0 <= checksum < 2**32
                 and name.isprintable()
             ):
-                return Entry(
+                return ManifestEntry(
                     name, Form(_DTYPES[dtype], tuple(shape), tuple(order)), offset, checksum
                 )
         raise ValueError("the entry of a tensor is malformed")

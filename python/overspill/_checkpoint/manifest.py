@@ -11,24 +11,24 @@ import torch
 
 from .._native import CheckpointReader, FormatError
 from . import live, tree
-from .entry import Entry
+from .entry import ManifestEntry
 
 
-class Group(NamedTuple):
+class ParameterGroup(NamedTuple):
     parameters: list[str]
     settings: Any  # Encoded, as are the other values of this type below.
 
 
 class SavedOptimizer(NamedTuple):
     kind: str
-    groups: list[Group]
+    groups: list[ParameterGroup]
     state: dict[str, Any]
 
 
 class Manifest(NamedTuple):
     path: str
     reader: CheckpointReader
-    tensors: list[Entry]
+    tensors: list[ManifestEntry]
     model: dict[str, int]
     modules: dict[str, Any]
     optimizer: SavedOptimizer | None
@@ -68,7 +68,7 @@ def _parse(path: str, reader: CheckpointReader, fields: Any) -> Manifest:
             "optimizer": optimizer,
             "extra": extra,
         }:
-            entries = [Entry.from_json(each) for each in tensors]
+            entries = [ManifestEntry.from_json(each) for each in tensors]
         case _:
             raise ValueError("a field is missing")
     unused = set(range(len(entries)))
@@ -98,7 +98,7 @@ def _parse(path: str, reader: CheckpointReader, fields: Any) -> Manifest:
 def _parse_optimizer(fields: Any) -> SavedOptimizer:
     match fields:
         case {"kind": str(kind), "groups": list(groups), "state": dict(state)}:
-            parsed = [Group(**group) for group in groups]
+            parsed = [ParameterGroup(**group) for group in groups]
             if all(isinstance(name, str) for group in parsed for name in group.parameters):
                 return SavedOptimizer(kind, parsed, state)
     raise ValueError("the optimizer's entry is malformed")

@@ -92,8 +92,8 @@ class Reading:
 
 
 def _note_change(tensor: torch.Tensor) -> None:
-    if (record := find_tracker(tensor)) is not None:
-        record.count_change(tensor)
+    if (tracker := find_tracker(tensor)) is not None:
+        tracker.count_change(tensor)
     elif (held := live.held_in_engine(tensor)) is not None:
         held[0].note_change()
     else:

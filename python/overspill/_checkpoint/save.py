@@ -12,7 +12,7 @@ from .._native import CheckpointWriter, Error
 from .._optim.adamw import AdamW, parameters_of, state_to_save
 from .._sharding.weight import order_of
 from . import live, tree
-from .entry import Entry, Form, can_hold
+from .entry import Form, ManifestEntry, can_hold
 
 
 def save(
@@ -93,7 +93,7 @@ def _describe(optimizer: torch.optim.Optimizer, weights: dict[str, torch.Tensor]
 
 def _write(
     tensors: list[tuple[str, torch.Tensor]], weight_count: int, writer: CheckpointWriter
-) -> list[Entry]:
+) -> list[ManifestEntry]:
     carrier = live.carrier_for([tensor for _, tensor in tensors])
     stored, referenced, entries = {}, {}, []
     for index, (name, tensor) in enumerate(tensors):
@@ -103,7 +103,9 @@ def _write(
                 tensor.detach()
             )
         entries.append(
-            Entry(name, Form.of(tensor if held is None else held[0].like_field(held[1])), 0, 0)
+            ManifestEntry(
+                name, Form.of(tensor if held is None else held[0].like_field(held[1])), 0, 0
+            )
         )
         if index < weight_count and held and not tensor.requires_grad and held[0].is_as_loaded():
             referenced[index] = name, tensor

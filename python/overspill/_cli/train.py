@@ -12,7 +12,7 @@ from typer import Option
 from .._base.console import Forgiving, printable, say
 from .._jobs.settings import MomentsDtype
 from .._jobs.train import launch
-from .._jobs.train.settings import MOST_STEPS, Schedule, Tracker, TrainSettings
+from .._jobs.train.settings import MOST_STEPS, Dashboard, Decay, TrainSettings
 from .data_options import AcceptNewTokens, AnswerField, Data, EvalData, PromptField, TextField
 from .invocation import import_libraries, reporting_mistakes, settings_among, typed
 from .options import (
@@ -85,9 +85,7 @@ def train(
     warmup: Annotated[
         float, Option(min=0, max=MOST_STEPS, help="Steps of warm-up or, below 1, their share.")
     ] = 0.03,
-    schedule: Annotated[
-        Schedule, Option(help="How the rate falls after warm-up.")
-    ] = Schedule.COSINE,
+    schedule: Annotated[Decay, Option(help="How the rate falls after warm-up.")] = Decay.COSINE,
     weight_decay: Annotated[float, Option(min=0, help="On matrices, not biases or norms.")] = 0.01,
     clip: Annotated[float, Option(min=0, help="The largest gradient norm. 0 is no limit.")] = 1.0,
     seed: Annotated[
@@ -155,8 +153,8 @@ def train(
         Path | None, Option(metavar="FILE", help="Take the settings from a DeepSpeed config.")
     ] = None,
     report_to: Annotated[
-        Tracker, Option(help="Also write the metrics for this tool, in DIR/tensorboard.")
-    ] = Tracker.NONE,
+        Dashboard, Option(help="Also write the metrics for this tool, in DIR/tensorboard.")
+    ] = Dashboard.NONE,
     dtype: Dtype = None,
     moments_dtype: Moments = MomentsDtype.FLOAT32,
     gradient_checkpointing: GradientCheckpointing = True,

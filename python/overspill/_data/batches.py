@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from .batch_rows import BatchRow
 from .encoding import unmarked
-from .rows import Row
 
 IGNORED = -100  # The label that transformers leaves out of the loss.
 
@@ -50,7 +50,7 @@ def _select(batch: Batch, rows: slice, columns: slice) -> Batch:
     return Batch(tokens, labels, positions, batch.token_count)
 
 
-def collate(rows: Sequence[Row]) -> Batch:
+def collate(rows: Sequence[BatchRow]) -> Batch:
     """Pads on the right, which a causal model's earlier tokens cannot see, so it needs no mask."""
     lengths = [sum(map(len, row)) for row in rows]
     width = max(lengths)

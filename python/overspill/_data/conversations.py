@@ -5,12 +5,12 @@ from typing import Any
 
 from .._models.chat.message_form import REASONING_FIELDS, reasoning_of
 from .examples import Conversation, Message, is_answer
-from .json_records import parse_cell
+from .file_rows import folded
+from .json_rows import parse_cell
 from .messages import read_messages
-from .records import folded
 from .replies import read_reply
 from .tools import TOOL_FIELDS, tools_for
-from .values import Values, is_text, shown
+from .values import RowValues, is_text, shown
 
 _SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
 _CONTEXTS = ("instruction", "input", "context", "documents", "history")
@@ -20,7 +20,9 @@ _SWITCHES = {"", "on", "off", "true", "false", "null", "low", "medium", "high"} 
 FIELDS = frozenset([*_SYSTEMS, *_CONTEXTS, *_ANSWERS, *REASONING_FIELDS, *TOOL_FIELDS, _VARIABLES])
 
 
-def of_question(row: Values, prompts: Sequence[str], answer: str, is_named: bool) -> Conversation:
+def of_question(
+    row: RowValues, prompts: Sequence[str], answer: str, is_named: bool
+) -> Conversation:
     """Each side is text, or messages. The texts of several prompts are joined."""
     question: list[Message] = []
     for name in filter(row.holds_messages, prompts):
@@ -39,7 +41,7 @@ def of_question(row: Values, prompts: Sequence[str], answer: str, is_named: bool
     return _with_reasoning(row, conversation, used, REASONING_FIELDS[: 1 if is_named else None])
 
 
-def of_instruction(row: Values) -> Conversation:
+def of_instruction(row: RowValues) -> Conversation:
     """Alpaca's format."""
     question = _joined([row.text("instruction"), row.optional_text("input")])
     last = [question, row.text_or_number("output")]
@@ -57,7 +59,10 @@ def of_instruction(row: Values) -> Conversation:
 
 
 def of_messages(
-    row: Values, messages: list[Message], used: Sequence[str], plain: tuple[str, str] | None = None
+    row: RowValues,
+    messages: list[Message],
+    used: Sequence[str],
+    plain: tuple[str, str] | None = None,
 ) -> Conversation:
     """`used` are the fields that the messages came from."""
     taken = set(map(folded, used))
@@ -78,7 +83,7 @@ def with_only_last_answer(conversation: Conversation) -> Conversation:
     return conversation._replace(messages=[*map(_unlearned, messages[:last]), *messages[last:]])
 
 
-def check_no_answer_beside(row: Values, text: str) -> None:
+def check_no_answer_beside(row: RowValues, text: str) -> None:
     """Beside an answer, a text may be the question."""
     for name in filter(row.is_filled, _ANSWERS):
         if not all(each in text for each in _texts(row.get(name))):
@@ -89,7 +94,7 @@ def check_no_answer_beside(row: Values, text: str) -> None:
 
 
 def _in_sequence(
-    row: Values, question: list[Message], reply: list[Message], name: str
+    row: RowValues, question: list[Message], reply: list[Message], name: str
 ) -> list[Message]:
     """Preference sets keep the whole conversation in the answer's field, question included."""
     asked, turns = _turns(question), _turns(reply)
@@ -106,7 +111,7 @@ def _in_sequence(
 
 
 def _with_reasoning(
-    row: Values, conversation: Conversation, used: Sequence[str], names: Sequence[str]
+    row: RowValues, conversation: Conversation, used: Sequence[str], names: Sequence[str]
 ) -> Conversation:
     """Gives the last answer the reasoning that the row keeps in a field of its own."""
     messages = conversation.messages
@@ -120,7 +125,7 @@ def _with_reasoning(
     return conversation._replace(messages=[*messages[:-1], last], as_plain_text=None)
 
 
-def _check_nothing_is_left(row: Values, messages: list[Message], taken: set[str]) -> None:
+def _check_nothing_is_left(row: RowValues, messages: list[Message], taken: set[str]) -> None:
     """Published sets often keep, beside their messages, the fields that those were made from."""
     for name in (name for name in _CONTEXTS if name not in taken and row.is_filled(name)):
         if not all(any(t in m["content"] for m in messages) for t in _texts(row.get(name))):
@@ -142,7 +147,7 @@ def _texts(value: Any) -> list[str]:
     return [str(value.get("content", value) if isinstance(value, dict) else value).strip()]
 
 
-def _variables(row: Values) -> dict[str, Any] | None:
+def _variables(row: RowValues) -> dict[str, Any] | None:
     if not row.is_filled(_VARIABLES):
         return None
     value = row.get(_VARIABLES)

@@ -11,7 +11,7 @@ from .._native import FormatError
 from .disk_array import DiskArray
 from .encoding import Encoder, Marked, unmarked, up_to_last_target
 from .examples import Conversation, Document, Example
-from .records import Tally
+from .file_rows import Tally
 
 _LENGTHS_AT_A_TIME = 4096
 

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable
 from .._native import FormatError
 from . import conversations, marks
 from .examples import Conversation, Document, Example, in_pieces
+from .file_rows import FileRow, Tally, folded
 from .messages import read_messages
-from .records import Record, Tally, folded
 from .settings import FieldSettings
-from .values import Values
+from .values import RowValues
 
 # The fields that each kind needs. The last holds the answer.
 _KINDS = [
@@ -39,7 +39,7 @@ class Fields:
 
     def missing(self, where: str, names: Collection[str]) -> FormatError:
         if not self._named:
-            marks.check_no_preference(Values(dict.fromkeys(names, True), where))
+            marks.check_no_preference(RowValues(dict.fromkeys(names, True), where))
         present = ", ".join(json.dumps(n, ensure_ascii=False) for n in names)[:200]
         given = set(map(folded, names))
         nearest = max(self._kinds, key=lambda kind: len(given.intersection(map(folded, kind))))
@@ -51,9 +51,9 @@ class Fields:
             f"and --answer-field{usual}."
         )
 
-    def example(self, record: Record, tally: Tally) -> Example | None:
+    def example(self, file_row: FileRow, tally: Tally) -> Example | None:
         """None if the row is marked to be left out."""
-        row = Values(record.fields, record.where, record.is_from_table)
+        row = RowValues(file_row.fields, file_row.where, file_row.is_from_table)
         kind = self._kind_of(row)
         used = set(map(folded, kind))
         if not marks.is_row_learned(row, used):
@@ -70,7 +70,7 @@ class Fields:
             return conversations.with_only_last_answer(conversation)
         return conversation
 
-    def _kind_of(self, row: Values) -> tuple[str, ...]:
+    def _kind_of(self, row: RowValues) -> tuple[str, ...]:
         present = [kind for kind in self._kinds if all(map(row.has, kind))]
         if not present:
             raise self.missing(row.where, row.fields)
@@ -83,7 +83,7 @@ class Fields:
             raise row.error(f"it has both {first} and {second}. Choose one, with {flags}.")
         return filled[0]
 
-    def _document(self, row: Values, name: str) -> Document:
+    def _document(self, row: RowValues, name: str) -> Document:
         if not self._named:
             marks.check_only_text(row, ", or pass --text-field text")
             # Beside a text, any other label is its class.
@@ -94,7 +94,7 @@ class Fields:
             conversations.check_no_answer_beside(row, text)
         return Document(row.where, in_pieces([text]) if text.strip() else ())
 
-    def _conversation(self, row: Values, kind: tuple[str, ...]) -> Conversation:
+    def _conversation(self, row: RowValues, kind: tuple[str, ...]) -> Conversation:
         if len(kind) == 1:
             return conversations.of_messages(row, read_messages(row, kind[0]), kind)
         if kind == ("instruction", "output") and not self._named:
@@ -104,7 +104,7 @@ class Fields:
         return conversations.of_question(row, kind[:-1], kind[-1], bool(self._named))
 
 
-def _flags_for(kind: tuple[str, ...], row: Values) -> str:
+def _flags_for(kind: tuple[str, ...], row: RowValues) -> str:
     if len(kind) == 1:
         return f"--text-field {kind[0]}"
     prompts = [kind[0], *["input"] * (kind[0] == "instruction" and row.has("input"))]

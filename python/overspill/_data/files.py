@@ -6,12 +6,12 @@ from pathlib import Path
 from .._native import FormatError
 from .examples import Document, Example, in_pieces
 from .fields import Fields
-from .json_records import read_json, starts_as_json
-from .parquet_records import read_parquet
+from .file_rows import Tally
+from .json_rows import read_json_rows, starts_as_json
+from .parquet_rows import read_parquet
 from .paths import JSON_SUFFIXES, TABLE_SUFFIXES, suffix_of
-from .records import Tally
 from .settings import FieldSettings
-from .table_records import read_table, starts_as_table
+from .table_rows import read_table, starts_as_table
 from .text import first_bytes, read_blocks
 
 _UNREAD_SUFFIXES = {
@@ -33,16 +33,16 @@ def _read_file(path: Path, fields: FieldSettings, tally: Tally) -> Iterator[Exam
             f"{path}: {suffix} files are not supported. Give text, JSON, CSV, TSV or Parquet."
         )
     if suffix == ".parquet" or first_bytes(path) == b"PAR1":
-        records = read_parquet(path, wanted)
+        rows = read_parquet(path, wanted)
     elif suffix in JSON_SUFFIXES or starts_as_json(path, wanted.may_use):
-        records = read_json(path)
+        rows = read_json_rows(path)
     elif suffix in TABLE_SUFFIXES or fields.named_fields or starts_as_table(path, wanted):
-        records = read_table(path, wanted, tally)
+        rows = read_table(path, wanted, tally)
     else:
         if any(block.strip() for block in read_blocks(path)):
             yield Document(str(path), in_pieces(_without_outer_newlines(read_blocks(path))))
         return
-    yield from filter(None, (wanted.example(record, tally) for record in records))
+    yield from filter(None, (wanted.example(row, tally) for row in rows))
 
 
 def _without_outer_newlines(blocks: Iterable[str]) -> Iterator[str]:

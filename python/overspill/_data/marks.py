@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from .records import folded
-from .values import Values, shown
+from .file_rows import folded
+from .values import RowValues, shown
 
 # OpenAI's, LLaMA-Factory's, Axolotl's, ms-swift's and others. 0 or false leaves an answer out.
 _WEIGHTS = ("weight", "loss_weight", "train")
@@ -28,7 +28,7 @@ MESSAGE_MARKS = frozenset([*_MESSAGE_WEIGHTS, *_FEEDBACK, "masked"])
 _DISAPPROVING = {"no", "bad", "rejected", "undesirable"}
 
 
-def check_no_preference(row: Values) -> None:
+def check_no_preference(row: RowValues) -> None:
     if name := row.first_filled(_PREFERENCES):
         raise row.error(
             f'"{name}" makes this preference data, which needs another loss. Train on it with TRL '
@@ -37,18 +37,18 @@ def check_no_preference(row: Values) -> None:
         )
 
 
-def check_only_text(values: Values, remedy: str = "") -> None:
+def check_only_text(values: RowValues, remedy: str = "") -> None:
     if name := values.first_filled(_MEDIA):
         raise _not_text(values, name, remedy)
 
 
-def check_no_link_to_media(row: Values, used: Collection[str]) -> None:
+def check_no_link_to_media(row: RowValues, used: Collection[str]) -> None:
     """Beside a text such a link says where that came from, but a question may be about it."""
     if name := row.first_filled(name for name in _MEDIA_LINKS if name not in used):
         raise _not_text(row, name)
 
 
-def has_good_feedback(row: Values, used: Collection[str]) -> bool:
+def has_good_feedback(row: RowValues, used: Collection[str]) -> bool:
     """Whether its last answer is marked as good, as for KTO. Raises if it is marked as bad."""
     names = [name for name in _FEEDBACK if name not in used and row.is_filled(name)]
     for name, value in ((name, row.get(name)) for name in names):
@@ -61,7 +61,7 @@ def has_good_feedback(row: Values, used: Collection[str]) -> bool:
     return any(_number(row.get(name)) == 1 for name in names)
 
 
-def is_row_learned(row: Values, used: Collection[str]) -> bool:
+def is_row_learned(row: RowValues, used: Collection[str]) -> bool:
     if name := row.first_filled(_TOKEN_MASKS):
         raise _partial(row, name)
     # A weight that is no number is about something else.
@@ -69,7 +69,7 @@ def is_row_learned(row: Values, used: Collection[str]) -> bool:
     return all(_switch(row, name) for name in names)
 
 
-def is_message_learned(message: Values, is_assistant: bool) -> bool:
+def is_message_learned(message: RowValues, is_assistant: bool) -> bool:
     names = [name for name in _MESSAGE_WEIGHTS if message.is_filled(name)]
     names += [name for name in _FEEDBACK if _number(message.get(name)) in (0, 1)]
     says = {_switch(message, name) for name in names}
@@ -89,21 +89,21 @@ def is_message_learned(message: Values, is_assistant: bool) -> bool:
     return all(says)
 
 
-def _not_text(values: Values, name: str, remedy: str = "") -> Exception:
+def _not_text(values: RowValues, name: str, remedy: str = "") -> Exception:
     return values.error(
         f'it has "{name}", and only text can be trained on. Train on it with TRL, or remove '
         f"that field if the text does not depend on it{remedy}."
     )
 
 
-def _partial(values: Values, name: str) -> Exception:
+def _partial(values: RowValues, name: str) -> Exception:
     return values.error(
         f'"{name}" chooses what to learn in a way that is not supported. Remove it, and give each '
         'answer that is not to be learned a "weight" of 0.'
     )
 
 
-def _switch(values: Values, name: str) -> bool:
+def _switch(values: RowValues, name: str) -> bool:
     if (number := _number(values.get(name))) not in (0, 1):
         raise values.error(
             f"its {name} is {shown(values.get(name))}. Use 0 or 1, or rename the field if it is "

@@ -7,10 +7,10 @@ from typing import Any
 from .._models.chat.message_form import INLINE_THOUGHT, REASONING_FIELDS
 from . import marks
 from .examples import Message
-from .json_records import parse_cell
-from .records import folded
+from .file_rows import folded
+from .json_rows import parse_cell
 from .tools import read_calls
-from .values import Values, is_empty, shown
+from .values import RowValues, is_empty, shown
 
 _CALL = "call"  # Its content is a call to a tool. It becomes an assistant's message.
 _ROLES = {
@@ -29,7 +29,7 @@ _TAGGED_RESULT = re.compile(r"\s*<tool_response>(.*?)</tool_response>\s*", re.DO
 _READ_HERE = {"role", "from", "content", "value", "tool_calls", "function_call", "refusal"}
 
 
-def read_messages(row: Values, name: str) -> list[Message]:
+def read_messages(row: RowValues, name: str) -> list[Message]:
     """An answer that is not to be learned has a `weight` of 0."""
     messages: list[Message] = []
     waiting: list[str] = []  # The functions whose results have yet to come.
@@ -39,10 +39,10 @@ def read_messages(row: Values, name: str) -> list[Message]:
         if isinstance(item, str) and item.lstrip().startswith("{"):
             item = parse_cell(item, where, name)  # As in Parquet's columns of JSON.
         if not isinstance(item, dict):
-            raise Values({}, where).error(
+            raise RowValues({}, where).error(
                 f'{shown(item)} is not like {{"role": ..., "content": ...}}'
             )
-        given = Values(item, where)
+        given = RowValues(item, where)
         if not given.has("from") and not given.has("role"):
             raise given.error(f'{shown(item)} is not like {{"role": ..., "content": ...}}')
         spelling = folded(given.text("from" if given.is_filled("from") else "role"))
@@ -73,7 +73,7 @@ def _untagged(result: Message) -> list[Message]:
     return [result | {"content": text.strip()} for text in parts[1::2]]
 
 
-def _message(given: Values, role: str) -> Message:
+def _message(given: RowValues, role: str) -> Message:
     marks.check_only_text(given)
     message = {
         folded(name): given.get(name)
@@ -98,7 +98,7 @@ def _message(given: Values, role: str) -> Message:
     return {"role": role, "content": content} | message
 
 
-def _content(given: Values, key: str, role: str, message: Message) -> str:
+def _content(given: RowValues, key: str, role: str, message: Message) -> str:
     """Reasoning among its parts goes into `message`."""
     content = given.get(key)
     if is_empty(content) and given.is_filled("refusal"):
@@ -115,7 +115,7 @@ def _content(given: Values, key: str, role: str, message: Message) -> str:
         kind = _kind(part)
         if kind is None or kind in _MEDIA_PARTS:
             raise given.error(f"it holds {shown(part)}, and only text can be trained on")
-        values = Values(part, given.where)
+        values = RowValues(part, given.where)
         said = values.text(values.first_filled(["text", "value", kind]) or "text")
         if kind in _THOUGHT_PARTS:
             message["reasoning_content"] = message.get("reasoning_content", "") + said
@@ -130,7 +130,7 @@ def _kind(part: Any) -> str | None:
     return kind if kind in _TEXT_PARTS + _THOUGHT_PARTS + _MEDIA_PARTS else None
 
 
-def _joined(earlier: Message, call: Message, given: Values) -> Message:
+def _joined(earlier: Message, call: Message, given: RowValues) -> Message:
     """Formats with a role for calls give one turn of the assistant as several messages."""
     if earlier.get("weight") != call.get("weight"):
         raise given.error(

@@ -6,10 +6,10 @@ from typing import Any
 from .examples import Message
 from .messages import read_messages
 from .tools import read_calls, read_tools
-from .values import Values, is_text
+from .values import RowValues, is_text
 
 
-def read_reply(row: Values, name: str) -> list[Message]:
+def read_reply(row: RowValues, name: str) -> list[Message]:
     value = _as_json(row.get(name))
     items = value if isinstance(value, list) else [value]
     if items and all(isinstance(item, dict) for item in items):
@@ -38,7 +38,7 @@ def _is_call(item: dict[str, Any]) -> bool:
     return "name" in item and "arguments" in item
 
 
-def _first_text(given: Any, row: Values) -> str:
+def _first_text(given: Any, row: RowValues) -> str:
     """The others are further wordings of the same answer."""
     text = next(iter(given), "") if isinstance(given, list) else given
     if not is_text(text):

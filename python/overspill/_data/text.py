@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, TextIO, cast
 
 from .._native import FormatError
-from .records import MOST_CHARACTERS, too_long
+from .file_rows import MOST_CHARACTERS, too_long
 
 _BLOCK_CHARACTERS = 1 << 16
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")

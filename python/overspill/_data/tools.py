@@ -4,24 +4,24 @@ import json
 from typing import Any
 
 from .examples import Message
-from .json_records import parse_cell
-from .values import Values, is_text, shown
+from .json_rows import parse_cell
+from .values import RowValues, is_text, shown
 
 TOOL_FIELDS = ("tools", "functions", "metadata")
 
 
-def tools_for(row: Values, messages: list[Message]) -> list[Any] | None:
+def tools_for(row: RowValues, messages: list[Message]) -> list[Any] | None:
     """Those that the chat template is to list."""
     tools = read_tools(row)
     if tools is None and any(message.get("tool_calls") for message in messages):
-        return read_tools(Values(_metadata(row), row.where))
+        return read_tools(RowValues(_metadata(row), row.where))
     system = messages[0]["content"] if messages and messages[0]["role"] == "system" else ""
     # Hermes's sets have already listed them, in the system message.
     listed = system.partition("<tools>")[2].rpartition("</tools>")[0]
     return None if listed and all(_name(tool) in listed for tool in tools or ()) else tools
 
 
-def read_tools(row: Values) -> list[Any] | None:
+def read_tools(row: RowValues) -> list[Any] | None:
     """`functions` is OpenAI's older name. It and LLaMA-Factory give each function bare."""
     if row.is_filled("tools") and row.is_filled("functions"):
         raise row.error('it has both "tools" and "functions". Remove one.')
@@ -36,13 +36,13 @@ def required_arguments(tools: list[Any], name: Any) -> list[Any]:
     return required if isinstance(required, list) else []
 
 
-def read_calls(value: Any, message: Values) -> list[dict[str, Any]]:
+def read_calls(value: Any, message: RowValues) -> list[dict[str, Any]]:
     """One call or a list, as JSON text or not."""
     value = _parsed(value, message, "the call")
     return [_call(call, message) for call in (value if isinstance(value, list) else [value])]
 
 
-def _call(given: Any, message: Values) -> dict[str, Any]:
+def _call(given: Any, message: RowValues) -> dict[str, Any]:
     call = _wrapped(_parsed(given, message, "the call"))
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -63,7 +63,7 @@ def _call(given: Any, message: Values) -> dict[str, Any]:
     return {"type": "function"} | others | {"function": function}
 
 
-def _metadata(row: Values) -> dict[str, Any]:
+def _metadata(row: RowValues) -> dict[str, Any]:
     """Nemotron's sets keep the tools there."""
     value = row.get("metadata")
     try:
@@ -101,7 +101,7 @@ def _wrapped(given: Any) -> Any:
     return identifier | {"type": "function", "function": function}
 
 
-def _parsed(value: Any, values: Values, name: str) -> Any:
+def _parsed(value: Any, values: RowValues, name: str) -> Any:
     return parse_cell(value, values.where, name) if isinstance(value, str) else value
 
 

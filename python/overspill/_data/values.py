@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._native import FormatError
-from .json_records import parse_cell
-from .records import Repeated, folded
+from .file_rows import Repeated, folded
+from .json_rows import parse_cell
 
 _OPENS_OBJECT = re.compile(r"\s*\[?\s*\{")
 _NAMES_ROLE = re.compile(
@@ -15,7 +15,7 @@ _NAMES_ROLE = re.compile(
 )
 
 
-class Values:
+class RowValues:
     def __init__(self, fields: dict[str, Any], where: str, is_from_table: bool = False) -> None:
         self._is_from_table = is_from_table
         self.fields = fields

@@ -27,7 +27,7 @@ from .counts.passes import Counts, count_pass
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class PlanRequest:
     """A job, as `overspill train` or `overspill generate` would run it, apart from its batch."""
 
     config: Any
@@ -50,7 +50,7 @@ class Request:
 class Planner:
     """Reads no weights, and allocates none."""
 
-    def __init__(self, request: Request, machine: Machine) -> None:
+    def __init__(self, request: PlanRequest, machine: Machine) -> None:
         self.request = request
         self.machine = machine
         base = _skeleton(request)
@@ -142,7 +142,7 @@ class Planner:
         )
 
 
-def _skeleton(request: Request) -> Any:
+def _skeleton(request: PlanRequest) -> Any:
     kind = request.model_class or language_classes(request.config)[0]
     config = copy.deepcopy(config_for(kind, request.config))
     try:
@@ -154,7 +154,7 @@ def _skeleton(request: Request) -> Any:
         raise FormatError(f"cannot load {request.config.name_or_path}: {cause}") from error
 
 
-def _prepared(base: Any, request: Request) -> Any:
+def _prepared(base: Any, request: PlanRequest) -> Any:
     if not request.trains:
         return base.eval().requires_grad_(False)
     model = base

@@ -11,10 +11,10 @@ import torch
 from .._native import FormatError
 from ..deepspeed._config import read_config
 from ..deepspeed._settings import Auto, Settings
-from ..deepspeed._source import Source
+from ..deepspeed._source import ConfigSource
 
 
-def reconcile(source: Source, args: Any) -> tuple[Settings, Any]:
+def reconcile(source: ConfigSource, args: Any) -> tuple[Settings, Any]:
     """The settings, with "auto" filled from `args`, and a copy of `args` that follows them."""
     bf16, fp16 = args.bf16 or args.bf16_full_eval, args.fp16 or args.fp16_full_eval
     auto = Auto(

@@ -15,7 +15,7 @@ from ..deepspeed._model import cast_inputs, prepare_model
 from ..deepspeed._optimizer import make_optimizer
 from ..deepspeed._schedule import Scheduler
 from ..deepspeed._settings import Settings
-from ..deepspeed._source import Source
+from ..deepspeed._source import ConfigSource
 from .deepspeed_arguments import reconcile
 
 
@@ -32,7 +32,7 @@ class ConfigurableTrainer(transformers.Trainer):
         model: Any = None,
         args: Any = None,
         *others: Any,
-        deepspeed: Source | None = None,
+        deepspeed: ConfigSource | None = None,
         **kwargs: Any,
     ) -> None:
         if getattr(args, "deepspeed_plugin", None) is not None:

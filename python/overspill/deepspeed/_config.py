@@ -9,9 +9,9 @@ import torch
 from .._native import FormatError
 from . import _keys as keys
 from ._entries import Entries
-from ._schedule import Kind, Schedule
+from ._schedule import Schedule, SchedulerType
 from ._settings import Adam, Auto, Scaling, Settings
-from ._source import Source, read_source
+from ._source import ConfigSource, read_source
 
 _TOTAL, _MICRO = "train_batch_size", "train_micro_batch_size_per_gpu"
 _ACCUMULATION = "gradient_accumulation_steps"
@@ -26,13 +26,13 @@ _DTYPES = {
     for spelling in spellings.split()
 }
 _SCHEDULE_KEYS = {
-    Kind.CONSTANT: "warmup_min_lr warmup_max_lr",
-    Kind.LINEAR: "warmup_min_lr warmup_max_lr total_num_steps",
-    Kind.COSINE: "warmup_min_ratio cos_min_ratio total_num_steps",
+    SchedulerType.CONSTANT: "warmup_min_lr warmup_max_lr",
+    SchedulerType.LINEAR: "warmup_min_lr warmup_max_lr total_num_steps",
+    SchedulerType.COSINE: "warmup_min_ratio cos_min_ratio total_num_steps",
 }
 
 
-def read_config(source: Source, auto: Auto | None = None, ranks: int = 1) -> Settings:
+def read_config(source: ConfigSource, auto: Auto | None = None, ranks: int = 1) -> Settings:
     """Raises `FormatError`, naming the key, for whatever is wrong or cannot be honoured."""
     auto = auto or Auto()
     name, contents = read_source(source)
@@ -181,9 +181,9 @@ def _adam(entries: Entries, auto: Auto) -> Adam | None:
 
 def _schedule(entries: Entries, auto: Auto) -> Schedule | None:
     hint = ". For another schedule, make a PyTorch scheduler in the script"
-    if not (name := _type_of(entries, "scheduler", [kind.value for kind in Kind], hint)):
+    if not (name := _type_of(entries, "scheduler", [kind.value for kind in SchedulerType], hint)):
         return None
-    kind, prefix = Kind(name), "scheduler.params."
+    kind, prefix = SchedulerType(name), "scheduler.params."
     own = _SCHEDULE_KEYS[kind].split()
     for other in " ".join(_SCHEDULE_KEYS.values()).split():
         if other not in own and prefix + other in entries:
@@ -197,19 +197,19 @@ def _schedule(entries: Entries, auto: Auto) -> Schedule | None:
         return entries.count(prefix + key, default, least=0)
 
     ends: dict[str, Any] = {}
-    if kind is Kind.COSINE:
+    if kind is SchedulerType.COSINE:
         ends["start_share"] = entries.number(prefix + "warmup_min_ratio", 0.0)
         ends["end_share"] = entries.number(prefix + "cos_min_ratio", 1e-4)
     else:
         ends["start_rates"] = entries.numbers(prefix + "warmup_min_lr", 0.0, 0.0)
         # Unlike WarmupLR, WarmupDecayLR does not default to the optimizer's rate.
-        if kind is Kind.LINEAR or prefix + "warmup_max_lr" in entries:
+        if kind is SchedulerType.LINEAR or prefix + "warmup_max_lr" in entries:
             ends["peak_rates"] = entries.numbers(prefix + "warmup_max_lr", 1e-3, auto.lr)
     return Schedule(
         entries.name,
         kind,
         warmup_steps=length("warmup_num_steps", 1000),
-        total_steps=length("total_num_steps", 0 if kind is Kind.CONSTANT else None),
+        total_steps=length("total_num_steps", 0 if kind is SchedulerType.CONSTANT else None),
         logarithmic=entries.choice(prefix + "warmup_type", "log", ("log", "linear")) == "log",
         **ends,
     )

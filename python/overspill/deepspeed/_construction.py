@@ -14,7 +14,7 @@ from .._sharding.start import launched_count
 from .._torch import interop
 from ._config import read_config
 from ._settings import Auto
-from ._source import Source
+from ._source import ConfigSource
 
 _SCRATCH_FOLDER = "_overspill_scratch"
 # Only the precision and the budgets matter here, so any value will do for the rest.
@@ -25,8 +25,8 @@ _ANY = Auto(1, 1, clip=0, lr=0, betas=(0, 0), eps=0, weight_decay=0)
 def Init(
     module: nn.Module | None = None,
     *,
-    config_dict_or_path: Source | None = None,
-    config: Source | None = None,
+    config_dict_or_path: ConfigSource | None = None,
+    config: ConfigSource | None = None,
     enabled: bool = True,
     dtype: torch.dtype | None = None,
     remote_device: str | None = None,

@@ -15,7 +15,7 @@ from ._engine import DeepSpeedEngine
 from ._model import prepare_model
 from ._optimizer import OptimizerChoice, make_optimizer
 from ._schedule import Scheduler
-from ._source import Source
+from ._source import ConfigSource
 
 
 def initialize(
@@ -29,9 +29,9 @@ def initialize(
     mpu: Any = None,
     dist_init_required: bool | None = None,
     collate_fn: Callable[..., Any] | None = None,
-    config: Source | None = None,
+    config: ConfigSource | None = None,
     mesh_param: Any = None,
-    config_params: Source | None = None,
+    config_params: ConfigSource | None = None,
 ) -> tuple[DeepSpeedEngine, Any, Any, Any]:
     """Offloads the model, and returns the engine, optimizer, data loader and scheduler.
 
@@ -70,7 +70,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
     return parser
 
 
-def _one_config(args: Any, config: Source | None) -> Source:
+def _one_config(args: Any, config: ConfigSource | None) -> ConfigSource:
     named = getattr(args, "deepspeed_config", None)
     if named is not None and config is not None:
         raise Error("initialize was given both config and args.deepspeed_config. Pass only one.")

@@ -141,7 +141,7 @@ REFUSED = {
 FIXED = {
     "optimizer.params.bias_correction": (True, "its optimizer is plain AdamW"),
     "optimizer.params.fp32_optimizer_states": (True, _FP32_STATE),
-    "scheduler.params.last_batch_iteration": (-1, "load_checkpoint restores a schedule's place"),
+    "scheduler.params.last_batch_iteration": (-1, "load_checkpoint restores a schedule's position"),
     "sequence_parallel_size": (1, _ONE_DEVICE),
 }
 

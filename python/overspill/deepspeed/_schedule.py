@@ -11,7 +11,7 @@ import torch
 from .._native import FormatError
 
 
-class Kind(str, enum.Enum):
+class SchedulerType(str, enum.Enum):
     CONSTANT = "WarmupLR"
     LINEAR = "WarmupDecayLR"
     COSINE = "WarmupCosineLR"
@@ -22,7 +22,7 @@ class Schedule:
     """The `scheduler` block. A length is None while it is "auto": see `for_run`."""
 
     source: str  # For messages.
-    kind: Kind
+    kind: SchedulerType
     warmup_steps: int | None
     total_steps: int | None
     logarithmic: bool
@@ -44,7 +44,7 @@ class Schedule:
     def rates(self, updates: int, optimizer_rates: Sequence[float]) -> list[float]:
         """Each group's rate for the next update, when `updates` have been made."""
         share = self._share_of_peak(updates)
-        if self.kind is Kind.COSINE:
+        if self.kind is SchedulerType.COSINE:
             return [rate * share for rate in optimizer_rates]
         groups = len(optimizer_rates)
         starts = self._for_each(groups, self.start_rates, "warmup_min_lr")
@@ -66,10 +66,10 @@ class Schedule:
             rise = math.log(step + 1, warmup) if self.logarithmic else step / warmup
             return self.start_share + (1 - self.start_share) * rise
         span = max(1, self.total_steps - warmup)
-        if self.kind is Kind.COSINE:
+        if self.kind is SchedulerType.COSINE:
             wave = (1 + math.cos(math.pi * min(1, (updates - warmup) / span))) / 2
             return self.end_share + (1 - self.end_share) * wave
-        return max(0, self.total_steps - step) / span if self.kind is Kind.LINEAR else 1.0
+        return max(0, self.total_steps - step) / span if self.kind is SchedulerType.LINEAR else 1.0
 
     def _for_each(self, groups: int, rates: Sequence[float], key: str) -> list[float]:
         if len(rates) not in (1, groups):

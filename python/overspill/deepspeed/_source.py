@@ -9,7 +9,7 @@ from typing import Any
 
 from .._native import FormatError
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 # Strings are matched first, so that nothing inside one is taken for a comment or a comma.
 _STRING = r'("(?:[^"\\\n]|\\.)*")'
@@ -17,7 +17,7 @@ _COMMENT = re.compile(_STRING + r"|(?://|#)[^\n]*|/\*[\s\S]*?\*/")
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
 
 
-def read_source(source: Source) -> tuple[str, Mapping[str, Any]]:
+def read_source(source: ConfigSource) -> tuple[str, Mapping[str, Any]]:
     """A name for messages, and the contents. Comments and trailing commas are allowed."""
     if isinstance(source, Mapping):
         return "the DeepSpeed config", source

@@ -12,13 +12,13 @@ from .hub import commit_of
 from .location import prepare_location
 
 
-class Adapter(NamedTuple):
+class AdapterBase(NamedTuple):
     base: str  # The adapter's own folder, if that also holds a model.
     revision: str | None  # The adapter's commit, if it is on the hub.
     task: str | None
 
 
-def find_adapter(source: str, **hub: Any) -> Adapter | None:
+def find_adapter_base(source: str, **hub: Any) -> AdapterBase | None:
     prepare_location(source, hub.get("subfolder"))
     with explaining_failure(source):
         path = find_adapter_config_file(source, **hub)
@@ -34,4 +34,4 @@ def find_adapter(source: str, **hub: Any) -> Adapter | None:
     if not base or not isinstance(base, str):
         raise FormatError(f"{path} does not give base_model_name_or_path")
     task = fields.get("task_type")
-    return Adapter(base, commit_of(source, path), task if isinstance(task, str) else None)
+    return AdapterBase(base, commit_of(source, path), task if isinstance(task, str) else None)

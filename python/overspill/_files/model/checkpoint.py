@@ -7,7 +7,7 @@ import transformers
 
 from ..._native import FormatError
 from . import weights
-from .entry import Entry
+from .entry import FileEntry
 from .errors import explaining_failure, first_line
 from .hub import hub_arguments, one_commit
 from .limits import check_limits
@@ -53,7 +53,7 @@ def read_config(source: str, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
 
 def find_tensors(
     source: str, variant: str | None, use_safetensors: bool | None, **hub: Any
-) -> dict[str, Entry]:
+) -> dict[str, FileEntry]:
     """Where each tensor of a single or sharded checkpoint is. Downloads it if need be."""
     with one_commit(), explaining_failure(source):
         settings = transformers.PreTrainedConfig.get_config_dict(source, **hub)[0]

@@ -13,7 +13,7 @@ from ..._native import FormatError, StorageError
 _CHUNK_BYTES = 4 << 20
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     path: str
     offset_bytes: int  # In the member if there is one, and otherwise in the file.
     shape: tuple[int, ...]

@@ -11,13 +11,13 @@ import torch
 
 from ..._native import FormatError
 from ..._torch import private
-from .entry import Entry
+from .entry import FileEntry
 
 _REMEDY = "Download it again, or convert it with transformers' save_pretrained."
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # Its signature, and the lengths of what follows it.
 
 
-def read_archive(path: str) -> dict[str, Entry]:
+def read_archive(path: str) -> dict[str, FileEntry]:
     if not zipfile.is_zipfile(path):
         raise FormatError(f"{path} is damaged, or in the format of PyTorch before 1.6. {_REMEDY}")
     try:
@@ -65,10 +65,10 @@ def _outline(archive: zipfile.ZipFile) -> tuple[Any, dict[int, zipfile.ZipInfo]]
 
 def _entry(
     path: str, file: IO[bytes], name: str, tensor: torch.Tensor, member: zipfile.ZipInfo
-) -> Entry:
+) -> FileEntry:
     offset = int(tensor.storage_offset()) * tensor.element_size()
     strides = None if tensor.is_contiguous() else tensor.stride()
-    entry = Entry(path, offset, tuple(tensor.shape), tensor.dtype, strides)
+    entry = FileEntry(path, offset, tuple(tensor.shape), tensor.dtype, strides)
     end = offset + entry.span * tensor.element_size()
     file.seek(member.header_offset)
     signature, *lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))

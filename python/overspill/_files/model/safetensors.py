@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..._native import FormatError, StorageError
-from .entry import Entry
+from .entry import FileEntry
 
 _LONGEST_HEADER_BYTES = 100_000_000  # The format's own limit.
 _DTYPES = {
@@ -31,7 +31,7 @@ _DTYPES = {
 }
 
 
-def read_header(path: str) -> dict[str, Entry]:
+def read_header(path: str) -> dict[str, FileEntry]:
     """The file's tensors, each checked to lie whole within it."""
 
     def damaged(cause: str) -> FormatError:
@@ -66,7 +66,7 @@ def read_header(path: str) -> dict[str, Entry]:
         if end - begin != math.prod(fields["shape"]) * dtype.itemsize:
             raise damaged(f"the size of {name} does not match its shape")
         spans.append((begin, end, name))
-        entries[name] = Entry(path, 8 + length + begin, tuple(fields["shape"]), dtype)
+        entries[name] = FileEntry(path, 8 + length + begin, tuple(fields["shape"]), dtype)
     reached = 0
     for begin, end, name in sorted(spans):
         if begin != reached:

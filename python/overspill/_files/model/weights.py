@@ -10,7 +10,7 @@ from typing import Any
 from transformers import modeling_utils
 
 from ..._native import FormatError, StorageError
-from .entry import Entry
+from .entry import FileEntry
 from .errors import first_line
 from .intercept import intercepting
 from .location import prepare_location
@@ -38,8 +38,8 @@ def resolve(
     return paths, metadata
 
 
-def read_entries(paths: Iterable[str]) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
+def read_entries(paths: Iterable[str]) -> dict[str, FileEntry]:
+    entries: dict[str, FileEntry] = {}
     for path in paths:
         entries |= read_header(path) if path.endswith(".safetensors") else read_archive(path)
     return entries

@@ -19,15 +19,15 @@ def padded(count: int) -> int:
     return -(-count // PAGE_BYTES) * PAGE_BYTES
 
 
-class DataFiles(NamedTuple):
+class PackFiles(NamedTuple):
     records: Path
     checksums: Path
     predictors: Path
 
     @staticmethod
-    def of(folder: Path, tag: str) -> "DataFiles":
+    def of(folder: Path, tag: str) -> "PackFiles":
         """Each packing has its own tag, so it writes beside an earlier pack and not over it."""
-        return DataFiles(*(folder / f"{kind}-{tag}.bin" for kind in DataFiles._fields))
+        return PackFiles(*(folder / f"{kind}-{tag}.bin" for kind in PackFiles._fields))
 
 
 @dataclasses.dataclass(frozen=True)

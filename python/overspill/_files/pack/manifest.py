@@ -43,7 +43,7 @@ class TensorMark(NamedTuple):
 
 class Fingerprint(NamedTuple):
     tensors: dict[str, TensorMark]
-    stamp: str  # A digest of the files' paths, sizes and times, and of the tensors' places.
+    stamp: str  # A digest of the files' paths, sizes and times, and of the tensors' offsets.
 
 
 class Manifest(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..._native import FormatError
-from ..model.entry import Entry
+from ..model.entry import FileEntry
 from ..origin import Range
 from . import files, manifest
 from .feed_forward import FeedForward
@@ -19,7 +19,7 @@ from .layout import (
     SOURCE_NAME,
     UNFINISHED_NAME,
     WEIGHTS_FILE,
-    DataFiles,
+    PackFiles,
     Shape,
     padded,
 )
@@ -91,7 +91,7 @@ def read_pack(folder: str | os.PathLike[str]) -> Pack:
             "weights to a folder of their own."
         )
     contents, layers = read_contents(root)
-    source, data = read_source(root / SOURCE_NAME), DataFiles.of(root, contents.tag)
+    source, data = read_source(root / SOURCE_NAME), PackFiles.of(root, contents.tag)
     return Pack(
         str(root),
         source.name,
@@ -104,7 +104,7 @@ def read_pack(folder: str | os.PathLike[str]) -> Pack:
     )
 
 
-def check_source(pack: Pack, entries: Mapping[str, Entry]) -> None:
+def check_source(pack: Pack, entries: Mapping[str, FileEntry]) -> None:
     """Raises unless these are the weights that the pack was made from."""
     if cause := difference(pack.weights, entries):
         raise FormatError(
@@ -129,10 +129,10 @@ def read_contents(root: Path) -> tuple[Manifest, list[PackedLayer]]:
     for name, expected in contents.copies.items():
         if files.checksum_of_range(root / name, 0, _size_of(root / name)) != expected:
             raise damaged(root / name, "it has changed since it was copied from the model")
-    return contents, read_layers(contents, DataFiles.of(root, contents.tag))
+    return contents, read_layers(contents, PackFiles.of(root, contents.tag))
 
 
-def read_layers(contents: Manifest, data: DataFiles) -> list[PackedLayer]:
+def read_layers(contents: Manifest, data: PackFiles) -> list[PackedLayer]:
     dtypes = getattr(torch, contents.dtype), getattr(torch, contents.predictor_dtype)
     entries = contents.layers
     shapes = [Shape(e.neurons, e.width, 2 if e.paths.up is None else 3, *dtypes) for e in entries]

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..._native import FormatError
-from ..model.entry import Entry
+from ..model.entry import FileEntry
 from . import files
 from .manifest import Fingerprint, TensorMark, read_json
 
 
-class Source(NamedTuple):
+class PackSource(NamedTuple):
     name: str  # An absolute folder, or a name on the hub.
     revision: str | None
 
@@ -22,7 +22,7 @@ class Source(NamedTuple):
         return json.dumps(fields, indent=1).encode() + b"\n"
 
 
-def read_source(path: Path) -> Source:
+def read_source(path: Path) -> PackSource:
     """This file is the user's to edit, so it has no checksum."""
     try:
         fields = read_json(path) if path.is_file() else None
@@ -38,22 +38,22 @@ def read_source(path: Path) -> Source:
             '{"source": "/models/t5"} or {"source": "google-t5/t5-large"}.'
         )
     if not name.startswith(("/", ".", "~")):
-        return Source(name, revision)
+        return PackSource(name, revision)
     folder = os.path.abspath(path.parent / os.path.expanduser(name))
     if not os.path.isdir(folder):
         raise FormatError(
             f"the pack in {path.parent} needs the model that it was made from, which is not in "
             f'{folder}. If that has moved, set "source" in {path} to its folder or hub name.'
         )
-    return Source(folder, None)
+    return PackSource(folder, None)
 
 
-def fingerprint(entries: Mapping[str, Entry]) -> Fingerprint:
+def fingerprint(entries: Mapping[str, FileEntry]) -> Fingerprint:
     stamp = _stamp(entries)  # First, so that a change during the reading spoils it.
     return Fingerprint({name: _mark(entry) for name, entry in _in_file_order(entries)}, stamp)
 
 
-def difference(expected: Fingerprint, entries: Mapping[str, Entry]) -> str | None:
+def difference(expected: Fingerprint, entries: Mapping[str, FileEntry]) -> str | None:
     """How the weights differ, if they do. Reads them only if their files have been touched."""
     if expected.stamp == _stamp(entries):
         return None
@@ -65,23 +65,23 @@ def difference(expected: Fingerprint, entries: Mapping[str, Entry]) -> str | Non
     return None
 
 
-def _in_file_order(entries: Mapping[str, Entry]) -> list[tuple[str, Entry]]:
+def _in_file_order(entries: Mapping[str, FileEntry]) -> list[tuple[str, FileEntry]]:
     return sorted(entries.items(), key=lambda item: (item[1].path, item[1].offset_bytes, item[0]))
 
 
-def _form(entry: Entry) -> str:
+def _form(entry: FileEntry) -> str:
     form = f"{str(entry.dtype).removeprefix('torch.')} {list(entry.shape)}"
     return form if entry.strides is None else f"{form} {list(entry.strides)}"
 
 
-def _mark(entry: Entry) -> TensorMark:
+def _mark(entry: FileEntry) -> TensorMark:
     total = 0
     for chunk in entry.chunks():
         total = files.checksum(chunk, total)
     return TensorMark(_form(entry), total)
 
 
-def _stamp(entries: Mapping[str, Entry]) -> str:
+def _stamp(entries: Mapping[str, FileEntry]) -> str:
     states = {}
     for path in {entry.path for entry in entries.values()}:
         with files.reading(path) as file:
@@ -93,5 +93,5 @@ def _stamp(entries: Mapping[str, Entry]) -> str:
             status.st_mtime_ns,
             status.st_ctime_ns,
         )
-    places = [(name, states[e.path], e.offset_bytes, _form(e)) for name, e in entries.items()]
-    return hashlib.sha256(json.dumps(sorted(places)).encode()).hexdigest()
+    facts = [(name, states[e.path], e.offset_bytes, _form(e)) for name, e in entries.items()]
+    return hashlib.sha256(json.dumps(sorted(facts)).encode()).hexdigest()

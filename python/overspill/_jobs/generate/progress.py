@@ -29,7 +29,7 @@ class Pace:
             setattr(self, name, getattr(self, name) + getattr(end, name) - getattr(start, name))
 
 
-class Progress(transformers.StoppingCriteria):
+class TokenStream(transformers.StoppingCriteria):
     """The streamer of `generate`, and a stopping criterion for it.
 
     Only the streamer learns tokens, because a criterion may also be shown guesses that are then

@@ -6,7 +6,7 @@ from typing import TextIO
 from rich.console import Console
 
 from ..._base.console import printable
-from ..._models.chat.reasoning import Parts
+from ..._models.chat.reasoning import SplitReply
 
 
 class Screen:
@@ -15,7 +15,7 @@ class Screen:
         self._aside = Console(stderr=True)
         self._is_reasoning = False
 
-    def show(self, parts: Parts) -> None:
+    def show(self, parts: SplitReply) -> None:
         if parts.reasoning:
             label = "" if self._is_reasoning else "Reasoning: "
             self._aside.out(

@@ -12,7 +12,7 @@ from ..._native import Error
 from .drafts import NO_GUESSES, has_steady_frequencies, obstacle_to_guessing
 from .kept_cache import KeptCache
 from .models import Models, Sources
-from .progress import Pace, Progress
+from .progress import Pace, TokenStream
 from .screen import Screen
 from .settings import GenerateSettings
 
@@ -63,7 +63,7 @@ class Writer:
             if self._screen is not None:
                 self._screen.show(stream.add(token))
 
-        progress = Progress(self._model, self._stop_strings, show)
+        progress = TokenStream(self._model, self._stop_strings, show)
         with progress.stopping_at_ctrl_c():
             self._kept.keep(self._generate(prompt, most, progress), prompt)
         self.pace.add(progress.start, progress.now())
@@ -88,7 +88,7 @@ class Writer:
             say("The draft is not used for this reply, in which the model's RoPE may rescale.")
         return NO_GUESSES
 
-    def _generate(self, prompt: list[int], most: int, progress: Progress) -> Any:
+    def _generate(self, prompt: list[int], most: int, progress: TokenStream) -> Any:
         tokens = torch.tensor([prompt], device=self._model.device)
         try:
             return self._model.generate(

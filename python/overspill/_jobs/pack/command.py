@@ -17,7 +17,7 @@ from ..lock import holding
 from .samples import count_tokens
 from .settings import PackSettings
 from .text import read_samples
-from .writing import DEFAULT_RECALL, Budgets, packable_skeleton, write_pack
+from .writing import DEFAULT_RECALL, OffloadArguments, packable_skeleton, write_pack
 
 _SECONDS_BETWEEN_LINES = 30
 _LAYER_FIGURES = "name rank active_fraction predicted_fraction recall false_positive_rate"
@@ -91,7 +91,7 @@ def run_packing(settings: PackSettings) -> PackResult:
             settings.out,
             dtype=dtype,
             recall=settings.recall or DEFAULT_RECALL,
-            budgets=Budgets(settings.gpu, settings.ram, settings.disk, device),
+            budgets=OffloadArguments(settings.gpu, settings.ram, settings.disk, device),
             track=_track,
         )
     return PackResult(pack, tokens)

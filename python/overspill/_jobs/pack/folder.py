@@ -16,17 +16,17 @@ from ..._files.pack.layout import (
     SOURCE_NAME,
     UNFINISHED_NAME,
     WEIGHTS_FILE,
-    DataFiles,
+    PackFiles,
 )
 from ..._files.pack.manifest import LayerEntry, Manifest
 from ..._files.pack.reading import read_contents
-from ..._files.pack.source import Source
+from ..._files.pack.source import PackSource
 from ..._native import FormatError, StorageError, format_bytes
 
-_DATA_FILE = re.compile(rf"(?:{'|'.join(DataFiles._fields)})-([0-9a-f]{{8}})\.bin")
+_DATA_FILE = re.compile(rf"(?:{'|'.join(PackFiles._fields)})-([0-9a-f]{{8}})\.bin")
 
 
-class Progress(NamedTuple):
+class Written(NamedTuple):
     """What is safely on disk."""
 
     identity: str  # Of the weights, dtype and text.
@@ -79,7 +79,7 @@ class Draft:
         progress = None
         if self._path.exists():
             with contextlib.suppress(FormatError):
-                progress = manifest.decode(self._path, Progress)
+                progress = manifest.decode(self._path, Written)
         if progress is not None and progress.recall != recall:
             progress = progress._replace(recall=recall, layers=[])
         # A run that was killed just after its commit leaves notes on files that are now in use.
@@ -90,25 +90,25 @@ class Draft:
             or not self._has_files_for(progress)
         ):
             self.abandon()
-            progress = Progress(identity, secrets.token_hex(4), [], 0, [], recall, [])
+            progress = Written(identity, secrets.token_hex(4), [], 0, [], recall, [])
         self._work.mkdir(parents=True, exist_ok=True)
         self.note(progress)
 
     @property
-    def data(self) -> DataFiles:
-        return DataFiles.of(self._out, self.progress.tag)
+    def data(self) -> PackFiles:
+        return PackFiles.of(self._out, self.progress.tag)
 
     def inputs_path(self, layer: int) -> Path:
         return self._work / f"inputs-{layer}.bin"
 
-    def _has_files_for(self, progress: Progress) -> bool:
-        data = DataFiles.of(self._out, progress.tag)
+    def _has_files_for(self, progress: Written) -> bool:
+        data = PackFiles.of(self._out, progress.tag)
         needed = [*map(self.inputs_path, range(len(progress.layers), len(progress.inputs)))]
         needed += [data.records, data.checksums] if progress.tables else []
         needed += [data.predictors] if progress.layers else []
         return all(path.exists() for path in needed)
 
-    def note(self, progress: Progress) -> None:
+    def note(self, progress: Written) -> None:
         sync(self._out)
         files.replace(self._path, manifest.encode(progress), self._work)
         self.progress = progress
@@ -122,7 +122,7 @@ class Draft:
                 f"{format_bytes(free)} free. Make room, or calibrate on fewer tokens."
             )
 
-    def commit(self, contents: Manifest, source: Source, copies: Mapping[str, bytes]) -> None:
+    def commit(self, contents: Manifest, source: PackSource, copies: Mapping[str, bytes]) -> None:
         """The manifest's rename is the commit. The copies are the same in a sound earlier pack."""
         for name, data in copies.items():
             files.replace(self._out / name, data, self._work)

@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from ..._files.pack.layout import DataFiles
+from ..._files.pack.layout import PackFiles
 from .records import Slot, read_records
 
 
@@ -11,7 +11,7 @@ class Neurons:
     """In fp32. Of the down matrix, only the length of each neuron's vector is held."""
 
     def __init__(
-        self, slot: Slot, data: DataFiles, biases: torch.Tensor, device: torch.device
+        self, slot: Slot, data: PackFiles, biases: torch.Tensor, device: torch.device
     ) -> None:
         self.shape = shape = slot.shape
         self._weights = torch.empty(shape.vectors - 1, shape.neurons, shape.width, device=device)

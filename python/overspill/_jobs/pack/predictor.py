@@ -26,7 +26,7 @@ _RATE_OF_A, _RATE_OF_B, _RATE_OF_C = 0.03, 0.006, 0.06
 _BINS, _SCORE_LIMIT = 8192, 32.0
 
 
-class Predictor(NamedTuple):
+class PredictorWeights(NamedTuple):
     a: torch.Tensor
     b: torch.Tensor
     c: torch.Tensor
@@ -49,13 +49,13 @@ def training_bytes(shape: Shape) -> int:
 
 
 @torch.no_grad()
-def fit(neurons: Neurons, inputs: Inputs, splits: Splits, recall: float) -> Predictor:
+def fit(neurons: Neurons, inputs: Inputs, splits: Splits, recall: float) -> PredictorWeights:
     """In fp32, but with values that the pack's dtypes hold exactly."""
     shape = neurons.shape
     statistics = _Statistics(neurons, inputs.batches(_shuffled(splits.training, 0)))
     factors = _Factors(neurons, statistics)
 
-    def tune(predictor: Predictor) -> tuple[float, float]:
+    def tune(predictor: PredictorWeights) -> tuple[float, float]:
         return _threshold(predictor, neurons, inputs.batches(splits.tuning), recall)
 
     def cost(rank: int) -> float:
@@ -66,8 +66,8 @@ def fit(neurons: Neurons, inputs: Inputs, splits: Splits, recall: float) -> Pred
     rank = min(sorted({_round_rank(step * largest_rank(shape)) for step in _RANK_STEPS}), key=cost)
     trained = _train(factors.predictor(rank), neurons, statistics, inputs, splits.training)
     a, b, c = statistics.for_raw_inputs(trained, shape.predictor_dtype)
-    threshold, _ = tune(Predictor(a, b, c))
-    return Predictor(a, b, _rounded(c - threshold, shape.dtype))
+    threshold, _ = tune(PredictorWeights(a, b, c))
+    return PredictorWeights(a, b, _rounded(c - threshold, shape.dtype))
 
 
 def _rounded(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -111,9 +111,11 @@ class _Statistics:
         self.correlation = covariance.div_(self.deviation).div_(self.deviation[:, None])
         self.correlation.mul_(1 - _SHRINKAGE).fill_diagonal_(1)
 
-    def for_raw_inputs(self, predictor: Predictor, dtype: torch.dtype = torch.float32) -> Predictor:
+    def for_raw_inputs(
+        self, predictor: PredictorWeights, dtype: torch.dtype = torch.float32
+    ) -> PredictorWeights:
         a, b = _rounded(predictor.a / self.deviation, dtype), _rounded(predictor.b, dtype)
-        return Predictor(a, b, predictor.c - b @ (a @ self.mean))
+        return PredictorWeights(a, b, predictor.c - b @ (a @ self.mean))
 
 
 class _Factors:
@@ -135,18 +137,22 @@ class _Factors:
         self._b = neurons.first @ (colouring @ best) / spread[:, None]
         self._c = (neurons.first @ statistics.mean + neurons.bias) / spread
 
-    def predictor(self, rank: int) -> Predictor:
+    def predictor(self, rank: int) -> PredictorWeights:
         """A score is about the log odds of firing, if what the rank leaves out is Gaussian."""
         b = self._b[:, :rank]
         scale = 2 / (1 - b.square().sum(1)).clamp(min=1e-2).sqrt()
         # The limit keeps the score of a neuron that never or always fires within 16 bits.
         c = (self._c * scale).clamp(-1e3, 1e3) + 2
-        return Predictor(self._a[:rank].contiguous().clone(), b * scale[:, None], c)
+        return PredictorWeights(self._a[:rank].contiguous().clone(), b * scale[:, None], c)
 
 
 def _train(
-    predictor: Predictor, neurons: Neurons, statistics: _Statistics, inputs: Inputs, rows: range
-) -> Predictor:
+    predictor: PredictorWeights,
+    neurons: Neurons,
+    statistics: _Statistics,
+    inputs: Inputs,
+    rows: range,
+) -> PredictorWeights:
     """Cross-entropy with the classes balanced, and each miss weighted by its effect."""
     a, b, c = predictor
     rates = _RATE_OF_A * float(a.square().mean().sqrt()), _RATE_OF_B, _RATE_OF_C
@@ -174,7 +180,7 @@ def _train(
 
 
 def _threshold(
-    predictor: Predictor, neurons: Neurons, batches: Iterable[torch.Tensor], recall: float
+    predictor: PredictorWeights, neurons: Neurons, batches: Iterable[torch.Tensor], recall: float
 ) -> tuple[float, float]:
     """The highest that reaches the recall, and the share of neurons that score above it."""
     firing = torch.zeros(_BINS, dtype=torch.int64, device=predictor.c.device)

@@ -6,10 +6,10 @@ from ..._files.pack.layout import WINDOWS
 from ..._files.pack.manifest import Quality
 from .capture import Inputs
 from .neurons import Neurons
-from .predictor import Predictor
+from .predictor import PredictorWeights
 
 
-def measure(predictor: Predictor, neurons: Neurons, inputs: Inputs, rows: range) -> Quality:
+def measure(predictor: PredictorWeights, neurons: Neurons, inputs: Inputs, rows: range) -> Quality:
     """The samples follow one another, as replies do through a cache."""
     fired = predicted = found = 0
     recent = [0] * len(WINDOWS)

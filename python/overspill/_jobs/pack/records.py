@@ -9,7 +9,7 @@ import torch
 from ... import _native
 from ..._files.pack import files
 from ..._files.pack.feed_forward import FeedForward
-from ..._files.pack.layout import DataFiles, Shape
+from ..._files.pack.layout import PackFiles, Shape
 from ..._files.pack.manifest import damaged
 
 
@@ -35,7 +35,7 @@ def slots_of(model: Any, layers: list[FeedForward], dtype: torch.dtype) -> list[
 
 
 @torch.no_grad()
-def write_records(model: Any, slot: Slot, data: DataFiles) -> int:
+def write_records(model: Any, slot: Slot, data: PackFiles) -> int:
     """Also writes the layer's table of checksums, and returns the checksum of that."""
     layer, shape, sums = slot.paths, slot.shape, []
     by_row = [model.get_submodule(path).weight for path in (layer.first, layer.up) if path]
@@ -58,7 +58,7 @@ def write_records(model: Any, slot: Slot, data: DataFiles) -> int:
     return files.checksum(table)
 
 
-def read_records(slot: Slot, data: DataFiles) -> Iterator[tuple[slice, torch.Tensor]]:
+def read_records(slot: Slot, data: PackFiles) -> Iterator[tuple[slice, torch.Tensor]]:
     """Some neurons at a time, as [neurons, vectors, width], each checked."""
     shape = slot.shape
     with files.reading(data.checksums) as file:

@@ -11,9 +11,9 @@ import transformers
 from ..._base.console import say
 from ..._data.encoding import Encoder, unmarked
 from ..._data.examples import Conversation, Document, Example, is_answer
+from ..._data.file_rows import Tally
 from ..._data.files import read_examples
 from ..._data.paths import summary
-from ..._data.records import Tally
 from ..._data.settings import FieldSettings
 from ..._models.chat.chat_template import ChatTemplate
 from ..._native import FormatError

@@ -15,13 +15,13 @@ from transformers.utils import cached_file
 
 from ..._decoding.decoder import Decoder
 from ..._files.model import checkpoint
-from ..._files.model.adapter import find_adapter
+from ..._files.model.adapter import find_adapter_base
 from ..._files.pack import files
 from ..._files.pack.feed_forward import relu_layers, why_not_sparse
-from ..._files.pack.layout import DataFiles, padded
+from ..._files.pack.layout import PackFiles, padded
 from ..._files.pack.manifest import LayerEntry, Manifest
 from ..._files.pack.reading import Pack, read_layers, read_pack
-from ..._files.pack.source import Source, difference, fingerprint
+from ..._files.pack.source import PackSource, difference, fingerprint
 from ..._models.loading.load import load
 from ..._models.loading.pretrained import skeleton_of
 from ..._models.offload import check_budgets
@@ -42,7 +42,7 @@ Track = Callable[[str, range], Iterator[int]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Budgets:
+class OffloadArguments:
     gpu: interop.Size | None = "auto"
     ram: interop.Size | None = "auto"
     disk: interop.Folders = None
@@ -56,13 +56,15 @@ def write_pack(
     *,
     dtype: torch.dtype | None = None,
     recall: float = DEFAULT_RECALL,
-    budgets: Budgets | None = None,
+    budgets: OffloadArguments | None = None,
     track: Track = lambda _, steps: iter(steps),
 ) -> Pack:
     """Goes on from where an interrupted call stopped. The caller keeps other writers out."""
     name, folder = os.path.expanduser(model), Path(os.path.expanduser(out)).absolute()
     try:
-        _Packing(name, Calibration(samples), budgets or Budgets(), track).run(folder, dtype, recall)
+        _Packing(name, Calibration(samples), budgets or OffloadArguments(), track).run(
+            folder, dtype, recall
+        )
     except OSError as error:
         raise StorageError(
             f"cannot write the pack in {folder}: {error.strerror}. What is finished is kept for "
@@ -73,7 +75,7 @@ def write_pack(
 
 def packable_skeleton(model: str) -> Any:
     """The model on the meta device. Raises if it has nothing to pack."""
-    if find_adapter(model) is not None:
+    if find_adapter_base(model) is not None:
         raise Error(f"cannot pack {model}, which has an adapter. Merge it in with overspill merge.")
     skeleton = skeleton_of(model)
     if not relu_layers(skeleton):
@@ -84,7 +86,7 @@ def packable_skeleton(model: str) -> Any:
 
 class _Packing:
     def __init__(
-        self, model: str, calibration: Calibration, budgets: Budgets, track: Track
+        self, model: str, calibration: Calibration, budgets: OffloadArguments, track: Track
     ) -> None:
         self._calibration = calibration
         self._budgets = budgets
@@ -176,7 +178,7 @@ class _Packing:
         )
         draft.note(progress._replace(layers=[*progress.layers, entry]))
 
-    def _verify(self, contents: Manifest, slots: list[Slot], data: DataFiles) -> None:
+    def _verify(self, contents: Manifest, slots: list[Slot], data: PackFiles) -> None:
         """An earlier run may have written much of it, and the commit removes any earlier pack."""
         read_layers(contents, data)
         for index in self._track("Checking records", range(len(slots))):
@@ -208,11 +210,11 @@ class _Packing:
             check_budgets(skeleton.to(dtype), options, None, Decoder(skeleton).describe)
 
 
-def _pinned(model: str) -> Source:
+def _pinned(model: str) -> PackSource:
     """A name on the hub is tied to its present commit."""
     if os.path.isdir(model):
-        return Source(os.path.abspath(model), None)
-    return Source(model, Path(cached_file(model, "config.json") or "").parent.name)
+        return PackSource(os.path.abspath(model), None)
+    return PackSource(model, Path(cached_file(model, "config.json") or "").parent.name)
 
 
 def _biases(model: Any, slot: Slot) -> torch.Tensor:

@@ -14,7 +14,7 @@ from ..._native import Error, StorageError
 from ..._planning import picture
 from ..._planning.counters import tabulate
 from ..._planning.plan import Plan, make_plan, smallest_hiding_batch
-from ..._planning.planner import Planner, Request
+from ..._planning.planner import Planner, PlanRequest
 from ..._planning.probe import measure
 from ..._planning.text import describe
 from ..._torch import interop
@@ -74,7 +74,7 @@ def run_plan(settings: PlanSettings) -> PlanResult:
         )
         if note:
             say(note)
-    request = Request(
+    request = PlanRequest(
         source.config,
         dtype,
         trains,

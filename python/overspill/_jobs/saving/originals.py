@@ -10,7 +10,7 @@ from transformers.utils import cached_file
 
 from ..._base.console import say
 from ..._files.model import checkpoint
-from ..._files.model.safetensors import Entry, read_header
+from ..._files.model.safetensors import FileEntry, read_header
 from ..._files.pack import is_pack, read_pack
 from ..._models.loading.deferred import DeferredTensor
 from ..._native import FormatError
@@ -44,7 +44,7 @@ class Originals:
         self._files = _processor_files(name, revision)
         if adapter:
             self._files |= _processor_files(adapter.source, None)
-        self._tensors: dict[str, Entry] = {}
+        self._tensors: dict[str, FileEntry] = {}
         if has_weights:
             self._tensors = checkpoint.find_tensors(name, None, None, revision=revision)
 
@@ -62,7 +62,7 @@ class Originals:
         elif unused:
             _index(folder, shards + _write_shards(unused, folder))
 
-    def _unused(self, model: Any, saved: set[str]) -> dict[str, Entry]:
+    def _unused(self, model: Any, saved: set[str]) -> dict[str, FileEntry]:
         absent = {name: entry for name, entry in self._tensors.items() if name not in saved}
         if saved <= self._tensors.keys():
             # Of two names for one weight, one is saved. The other's old values must not return.
@@ -108,7 +108,7 @@ def _processor_files(source: str, revision: str | None) -> dict[str, bytes]:
     return files
 
 
-def _write_shards(tensors: dict[str, Entry], folder: Path) -> list[Path]:
+def _write_shards(tensors: dict[str, FileEntry], folder: Path) -> list[Path]:
     groups: dict[int, dict[str, DeferredTensor]] = {}
     size = 0
     for name, entry in tensors.items():

@@ -19,7 +19,7 @@ from ..._sharding import roles
 from . import space
 from .job import Job
 from .progress import Progress
-from .record import Record
+from .run_file import Run
 from .settings import TrainSettings
 
 SECONDS_BETWEEN_SAVES = 3600.0
@@ -36,7 +36,7 @@ class Checkpoints:
         """Oldest first. The file has its name only once it is whole."""
         return [path for path in self._all() if (path / FILE_NAME).is_file()]
 
-    def newest_record(self) -> Record | None:
+    def newest_run(self) -> Run | None:
         """Reads no weights."""
         if not (found := self.complete()):
             return None
@@ -45,7 +45,7 @@ class Checkpoints:
                 extra = tree.decode(manifest.read(found[-1]).extra, _no_tensor)
             except (ValueError, TypeError):
                 extra = None
-        return Record.from_dict(extra, found[-1])
+        return Run.from_dict(extra, found[-1])
 
     def load_newest(self, job: Job, progress: Progress) -> None:
         path = self.complete()[-1]
@@ -60,24 +60,24 @@ class Checkpoints:
         return time.monotonic() - self._last_save >= SECONDS_BETWEEN_SAVES
 
     @roles.on_first
-    def save(self, job: Job, record: Record) -> None:
+    def save(self, job: Job, run: Run) -> None:
         """Older ones are removed only after this one would survive a power loss."""
-        path = self._write(job.model, job.optimizer, record)
+        path = self._write(job.model, job.optimizer, run)
         self._remove_all_but(self.complete()[-self._settings.keep :])
         say(f"Saved {path}")
 
     @roles.on_first
-    def save_weights(self, job: Job, record: Record) -> None:
+    def save_weights(self, job: Job, run: Run) -> None:
         """After the last step, when they are all that is needed to write the model."""
-        if self._path(record) not in self.complete():
-            self._write(job.model, None, record)
+        if self._path(run) not in self.complete():
+            self._write(job.model, None, run)
 
     @roles.on_first
-    def remove_weights(self, record: Record) -> None:
+    def remove_weights(self, run: Run) -> None:
         """What `save_weights` wrote, in this process or in one that was killed."""
         with contextlib.suppress(Error, OSError):
-            if manifest.read(self._path(record)).optimizer is None:
-                self._remove_all_but([p for p in self.complete() if p != self._path(record)])
+            if manifest.read(self._path(run)).optimizer is None:
+                self._remove_all_but([p for p in self.complete() if p != self._path(run)])
         with contextlib.suppress(OSError):  # A save that failed leaves its folders.
             self._remove_all_but(self.complete())
             self.folder.rmdir()
@@ -104,14 +104,14 @@ class Checkpoints:
             "--out, or do without them with --save-every 0."
         )
 
-    def _path(self, record: Record) -> Path:
-        return self.folder / f"step-{record.progress.step}"
+    def _path(self, run: Run) -> Path:
+        return self.folder / f"step-{run.progress.step}"
 
-    def _write(self, model: Any, optimizer: Any, record: Record) -> Path:
-        path = self._path(record)
+    def _write(self, model: Any, optimizer: Any, run: Run) -> Path:
+        path = self._path(run)
         try:
             self._remove_all_but(self.complete())
-            save(path, model, optimizer, record.to_dict())
+            save(path, model, optimizer, run.to_dict())
             sync(self.folder)
             sync(self.folder.parent)
         except OSError as error:
@@ -144,4 +144,4 @@ class Checkpoints:
 
 
 def _no_tensor(_: int) -> NoReturn:
-    raise ValueError("a record holds no tensors")
+    raise ValueError("a run's description holds no tensors")

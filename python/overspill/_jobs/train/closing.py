@@ -12,7 +12,7 @@ from ..._runtime.report import Report
 from . import launch
 from .metrics import json_number
 from .progress import Progress
-from .settings import Tracker, TrainSettings
+from .settings import Dashboard, TrainSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +96,7 @@ def _speed(result: TrainResult) -> list[str]:
 def _ways_on(result: TrainResult, settings: TrainSettings) -> list[str]:
     out = shlex.quote(str(result.out))
     lines = []
-    if settings.report_to is Tracker.TENSORBOARD:
+    if settings.report_to is Dashboard.TENSORBOARD:
         lines.append(f"To see the curves: tensorboard --logdir {out}")
     if result.is_adapter:
         merged = shlex.quote(f"{result.out}-merged")

@@ -14,7 +14,7 @@ from ..._torch import interop
 from .. import lock
 from ..language_model import naming_the_remedy_for_memory, tracing
 from ..saving.writing import clear_killed_save
-from . import divergence, earlier_run, identity, launch, record, space
+from . import divergence, earlier_run, identity, launch, run_file, space
 from .checkpoints import Checkpoints
 from .closing import TrainResult
 from .deepspeed_config import following_config
@@ -27,10 +27,10 @@ from .metrics import Metrics
 from .micro_batch import FEWEST_STEPS, choose_batch
 from .picture import draw
 from .progress import Progress
-from .record import Record
 from .rescue import Rescue
+from .run_file import Run
 from .save import save
-from .settings import Tracker, TrainSettings
+from .settings import Dashboard, TrainSettings
 from .stopping import deferring_signals
 
 _LESS_MEMORY = "Lower --batch (and raise --accum to keep the step's size), lower --seq"
@@ -56,7 +56,7 @@ def run_training(settings: TrainSettings) -> TrainResult:
         ):
             job = prepare(settings, device, began, earlier.identity if earlier else None)
             marks = identity.of_settings(settings) | identity.of_job(job, settings)
-            run = earlier or Record(
+            run = earlier or Run(
                 began, marks | {TAUGHT_TOKENS: job.taught_tokens}, _start(job, settings)
             )
             identity.check_same_on_all_ranks(marks)
@@ -76,15 +76,15 @@ def _start(job: Job, settings: TrainSettings) -> Progress:
     return Progress(batch, settings.step_count(len(rows), batch))
 
 
-def _train(job: Job, settings: TrainSettings, run: Record, checkpoints: Checkpoints) -> TrainResult:
+def _train(job: Job, settings: TrainSettings, run: Run, checkpoints: Checkpoints) -> TrainResult:
     progress, out = run.progress, settings.out
-    record.write(out, run)
-    metrics = Metrics(out, progress.step, settings.report_to is Tracker.TENSORBOARD)
+    run_file.write(out, run)
+    metrics = Metrics(out, progress.step, settings.report_to is Dashboard.TENSORBOARD)
 
     def save_checkpoint() -> None:
         metrics.sync()
         checkpoints.save(job, run)
-        record.write(out, run)  # The folder may be a new one.
+        run_file.write(out, run)  # The folder may be a new one.
 
     def should_stop() -> bool:
         is_saved = checkpoints.is_due(progress.step) and _try_to_save(save_checkpoint, progress)

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from ..._base.console import counting, say
 from ..._data import sample
+from ..._data.batch_rows import BatchRows, split
 from ..._data.corpus import Corpus, Lengths
 from ..._data.encoding import Encoder
 from ..._data.examples import Conversation
+from ..._data.file_rows import Tally
 from ..._data.files import read_examples
 from ..._data.paths import summary
-from ..._data.records import Tally
-from ..._data.rows import Rows, split
 from ..._data.size import SizeEstimate
 from ..._models.rope import length_that_changes_positions
 from ..._native import Error, FormatError
@@ -29,8 +29,8 @@ _EXAMPLES_TRIED_FIRST = 20
 
 
 class Dataset(NamedTuple):
-    training: Rows
-    evaluation: Rows | None
+    training: BatchRows
+    evaluation: BatchRows | None
     has_answers: bool
     special_targets: frozenset[int]  # The tokenizer's added tokens that the loss covers.
 
@@ -54,9 +54,9 @@ class DataFiles:
         width = self._width(corpus.longest)
         packed = layout.may_pack(model, corpus, width, settings)
 
-        def rows(of: Corpus, count: int = 0, held_out: bool = False) -> Rows:
+        def rows(of: Corpus, count: int = 0, held_out: bool = False) -> BatchRows:
             extents = split(of, count, settings.seed, held_out=held_out)
-            return Rows(of, extents, width, packed, settings.seed)
+            return BatchRows(of, extents, width, packed, settings.seed)
 
         added = getattr(self._source.tokenizer, "added_tokens_decoder", {})
         special = frozenset(corpus.targets.intersection(added))

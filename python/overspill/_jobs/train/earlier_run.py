@@ -6,19 +6,19 @@ from pathlib import Path
 from ..._base.console import say
 from ..._native import StorageError
 from ..._sharding import roles
-from . import identity, record
+from . import identity, run_file
 from .checkpoints import Checkpoints
-from .record import Record
+from .run_file import Run
 from .settings import TrainSettings
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
 
 
 @roles.on_first
-def find(settings: TrainSettings, checkpoints: Checkpoints) -> Record | None:
-    """The record to go on from, or None to start afresh. Raises if that would lose anything."""
+def find(settings: TrainSettings, checkpoints: Checkpoints) -> Run | None:
+    """The run to go on from, or None to start afresh. Raises if that would lose anything."""
     out = settings.out
-    noted, has_model = record.read(out), any(any(out.glob(name)) for name in _WEIGHTS)
+    noted, has_model = run_file.read(out), any(any(out.glob(name)) for name in _WEIGHTS)
     has_checkpoint = bool(checkpoints.complete())
     # A finished run whose model is gone can make it again from a checkpoint.
     finished = noted if noted and noted.finished and (has_model or not has_checkpoint) else None
@@ -49,7 +49,7 @@ def find(settings: TrainSettings, checkpoints: Checkpoints) -> Record | None:
                 f"{out} already holds a run. Add --resume to {action}, or choose another --out."
             )
         return None
-    earlier = finished or checkpoints.newest_record()
+    earlier = finished or checkpoints.newest_run()
     if earlier is None:
         say(f"There is no checkpoint in {out}, so this run starts from the beginning.")
         return None
@@ -62,7 +62,7 @@ def find(settings: TrainSettings, checkpoints: Checkpoints) -> Record | None:
     return earlier
 
 
-def with_its_choices(settings: TrainSettings, earlier: Record) -> TrainSettings:
+def with_its_choices(settings: TrainSettings, earlier: Run) -> TrainSettings:
     """What was chosen for one machine must not be chosen again for another."""
     dtype = settings.dtype or earlier.identity.get("--dtype")
     return dataclasses.replace(settings, batch=earlier.progress.batch, dtype=dtype)

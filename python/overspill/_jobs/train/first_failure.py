@@ -32,8 +32,8 @@ def refusing_what_cannot_run(
 
 def _likely_cause(error: Exception) -> str:
     frames = traceback.walk_tb(error.__traceback__)
-    places = [(frame.f_globals.get("__name__", ""), line) for frame, line in frames]
-    if any(module.startswith(("transformers.", "peft.")) for module, _ in places):
+    calls = [(frame.f_globals.get("__name__", ""), line) for frame, line in frames]
+    if any(module.startswith(("transformers.", "peft.")) for module, _ in calls):
         return "Its config may be damaged, or it may not be a model that learns from text alone."
-    module, line = [place for place in places if place[0].startswith("overspill.")][-1]
+    module, line = [call for call in calls if call[0].startswith("overspill.")][-1]
     return f"That was in overspill's own code ({module}, line {line}), so please report it."

@@ -13,7 +13,7 @@ from ..._files.machine.description import Machine
 from ..._native import BudgetError, StorageError, format_bytes
 from ..._planning.counters import tabulate
 from ..._planning.plan import make_plan
-from ..._planning.planner import Planner, Request
+from ..._planning.planner import Planner, PlanRequest
 from ..._planning.probe import measure
 from ..._planning.text import describe
 from ..._torch import interop
@@ -70,9 +70,9 @@ def announce(
 
 def _request(
     settings: TrainSettings, source: LanguageModel, dtype: torch.dtype, width: int
-) -> Request:
+) -> PlanRequest:
     offloading = settings.config.offload_arguments if settings.config else {}
-    return Request(
+    return PlanRequest(
         source.config,
         dtype,
         trains=True,

@@ -14,7 +14,7 @@ from ..._native import FormatError
 from ..._sharding import roles
 from ..._torch.interop import dtype_name
 from .job import Job
-from .record import Record
+from .run_file import Run
 from .settings import TrainSettings
 
 _NOT_OF_THE_MATHEMATICS = {"transformers_version", "_name_or_path", "use_cache", "dtype"}
@@ -70,8 +70,8 @@ def of_job(job: Job, settings: TrainSettings) -> dict[str, Any]:
     }
 
 
-def continued(run: Record, now: dict[str, Any], settings: TrainSettings) -> Record:
-    """The record to go on with. Raises if this is not the same run."""
+def continued(run: Run, now: dict[str, Any], settings: TrainSettings) -> Run:
+    """The run to go on with. Raises if this is not the same run."""
     check_same(run.identity, now, settings)
     if any(run.identity.get(name) != now[name] for name in (_DATA, _EVALUATION)):
         say(

@@ -26,7 +26,7 @@ from . import forecast, space
 from .dataset import DataFiles, Dataset
 from .micro_batch import free_bytes
 from .precision import choose_dtype
-from .settings import Tracker, TrainSettings
+from .settings import Dashboard, TrainSettings
 from .tensorboard import require_tensorboard
 
 # In a run's identity. A run without it trains what the first release did: the class that
@@ -55,7 +55,7 @@ def prepare(
     asked_dtype = interop.resolve_dtype(settings.dtype)
     if settings.lora:
         require("peft", "lora", "--lora")
-    if settings.report_to is Tracker.TENSORBOARD:
+    if settings.report_to is Dashboard.TENSORBOARD:
         require_tensorboard()
     source = LanguageModel(settings, now=began)
     selective = earlier is None or TAUGHT_TOKENS in earlier

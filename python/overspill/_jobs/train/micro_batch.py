@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ..._base.console import say
+from ..._data.batch_rows import BatchRows
 from ..._data.batches import collate
 from ..._data.encoding import unmarked
-from ..._data.rows import Rows
 from ..._models.loss.chunked_loss import CHUNK_LOGITS
 from ..._planning.probe import measure
 from ..._runtime.report import report
@@ -50,7 +50,7 @@ def most_rows(
     return caps
 
 
-def choose_batch(model: Any, rows: Rows, settings: TrainSettings, free: int) -> int:
+def choose_batch(model: Any, rows: BatchRows, settings: TrainSettings, free: int) -> int:
     """Prints the choice and its reason. Gradients and random state are left as they were."""
     device = model.device
     caps = most_rows(device, len(rows), rows.widest, settings)
@@ -96,7 +96,7 @@ def largest_that_fits(peak_bytes: Callable[[int], float], room: float, most: int
     return safe
 
 
-def _gpu_peak(model: Any, rows: Rows, count: int) -> float:
+def _gpu_peak(model: Any, rows: BatchRows, count: int) -> float:
     """What PyTorch allocates for `count` full rows in which every token counts."""
     tokens = np.resize(unmarked(np.concatenate(rows[0])), rows.widest)
     row = np.array_split(tokens, 2) if rows.sequence_count > len(rows) else [tokens]

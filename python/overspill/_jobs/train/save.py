@@ -13,20 +13,20 @@ from ..._native import Error, StorageError
 from ..._sharding import roles
 from ..._sharding.order import gathered
 from ..saving.writing import saving, write_adapter, write_model
-from . import record, space
+from . import run_file, space
 from .checkpoints import Checkpoints
 from .holding import free_bytes, until_written
 from .job import Job
-from .record import Record
+from .run_file import Run
 from .settings import TrainSettings
 
 _SMALL_FILES_BYTES = 2**20
 
 
-def save(job: Job, settings: TrainSettings, run: Record, checkpoints: Checkpoints) -> None:
+def save(job: Job, settings: TrainSettings, run: Run, checkpoints: Checkpoints) -> None:
     """The weights first go into a checkpoint, from which --resume can repeat all that follows.
 
-    The result enters --out at the same moment as the record that calls the run finished.
+    The result enters --out at the same moment as the run.json that calls the run finished.
     """
     out = settings.out
     trained = space.output_bytes(job.model, dataclasses.replace(settings, merge=False))
@@ -38,7 +38,7 @@ def save(job: Job, settings: TrainSettings, run: Record, checkpoints: Checkpoint
             with saving(to, job.tokenizer, job.originals) as draft:
                 writer(model, job.originals, draft)
                 if to == out:
-                    record.write(draft, dataclasses.replace(run, finished=True))
+                    run_file.write(draft, dataclasses.replace(run, finished=True))
 
         say(f"Saving {what} to {to}")
         until_written(what, out, 2 * size + _SMALL_FILES_BYTES, attempt)

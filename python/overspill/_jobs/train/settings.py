@@ -20,13 +20,13 @@ LORA_RATE = 1e-4
 MOST_STEPS = 10**9
 
 
-class Schedule(str, enum.Enum):
+class Decay(str, enum.Enum):
     COSINE = "cosine"
     LINEAR = "linear"
     CONSTANT = "constant"
 
 
-class Tracker(str, enum.Enum):
+class Dashboard(str, enum.Enum):
     NONE = "none"
     TENSORBOARD = "tensorboard"
 
@@ -42,7 +42,7 @@ class TrainSettings(ModelSettings, DataSettings):
     packing: bool
     lr: float | None
     warmup: float
-    schedule: Schedule
+    schedule: Decay
     weight_decay: float
     clip: float
     seed: int
@@ -55,7 +55,7 @@ class TrainSettings(ModelSettings, DataSettings):
     save_every: int | None
     keep: int
     deepspeed: Path | None
-    report_to: Tracker
+    report_to: Dashboard
     verbose: bool
     given: frozenset[str]  # The settings that were typed, and are not just defaults.
     config: "Settings | None" = None  # What `deepspeed` holds, once it is read.
@@ -111,9 +111,9 @@ class TrainSettings(ModelSettings, DataSettings):
         if step < warmup:
             return self.peak_rate * (step + 1) / warmup
         progress = (step - warmup) / (steps - warmup)
-        if self.schedule is Schedule.COSINE:
+        if self.schedule is Decay.COSINE:
             return self.peak_rate * (1 + math.cos(math.pi * progress)) / 2
-        return self.peak_rate * (1 - progress if self.schedule is Schedule.LINEAR else 1)
+        return self.peak_rate * (1 - progress if self.schedule is Decay.LINEAR else 1)
 
     def step_count(self, rows: int, batch: int) -> int:
         return self.steps or math.ceil(self.epochs * math.ceil(rows / (batch * self.accum)))

@@ -25,7 +25,7 @@ _QUESTION = [{"role": "user", "content": "?"}]
 _THOUGHT, _ANSWER = "\ue000thought\ue001", "\ue000answer\ue001"
 
 
-class Parts(NamedTuple):
+class SplitReply(NamedTuple):
     reasoning: str
     answer: str
 
@@ -43,7 +43,7 @@ class Marks:
     header: str = ""
     field: str | None = None  # Of a message, if the template writes reasoning back.
 
-    def split(self, text: str, is_whole: bool) -> Parts:
+    def split(self, text: str, is_whole: bool) -> SplitReply:
         """Until the text is whole, what may be the start of a mark is left out."""
         if not is_whole:
             starts = (self.closing[:length] for length in range(len(self.closing) - 1, 0, -1))
@@ -53,10 +53,10 @@ class Marks:
         start = text.lstrip()
         if start.startswith(self.opening):
             reasoning, _, answer = start.removeprefix(self.opening).partition(self.closing)
-            return Parts(reasoning.strip(), answer.lstrip())
-        return Parts("", text if is_whole or not self.opening.startswith(start) else "")
+            return SplitReply(reasoning.strip(), answer.lstrip())
+        return SplitReply("", text if is_whole or not self.opening.startswith(start) else "")
 
-    def _split_blocks(self, text: str, is_whole: bool) -> Parts:
+    def _split_blocks(self, text: str, is_whole: bool) -> SplitReply:
         ends = [(_MARK.findall(each) or [each])[-1] for each in (self.opening, self.header)]
         header_end = re.compile("|".join(map(re.escape, ends)))
         label = self.opening.removesuffix(ends[0]) or self.opening
@@ -68,7 +68,7 @@ class Marks:
                 (thoughts if is_thought else answers).append(block[found.end() :].strip())
             elif index == 0 and is_whole and not self._begins_a_header(block.strip()):
                 answers.append(block)  # The model ignores its format.
-        return Parts(*("\n\n".join(filter(None, each)) for each in (thoughts, answers)))
+        return SplitReply(*("\n\n".join(filter(None, each)) for each in (thoughts, answers)))
 
     def _begins_a_header(self, text: str) -> bool:
         return self.opening.startswith(text) or text in self.header

@@ -8,20 +8,20 @@ from ..._files.model.checkpoint import first_line
 from ..._native import FormatError
 from .chat_template import ChatTemplate
 from .message_form import REASONING_FIELDS
-from .reasoning import Marks, Parts, find_marks
+from .reasoning import Marks, SplitReply, find_marks
 
 
 class Reply(NamedTuple):
     token_ids: list[int]
-    parts: Parts
+    parts: SplitReply
     message: dict[str, Any]  # For the history, in the form that the chat template takes.
 
 
 class _Splitter(Protocol):
-    def split(self, text: str, is_whole: bool) -> Parts:
+    def split(self, text: str, is_whole: bool) -> SplitReply:
         """Each call's `text` continues the last one's, and so do the parts."""
 
-    def message(self, parts: Parts) -> dict[str, Any]: ...
+    def message(self, parts: SplitReply) -> dict[str, Any]: ...
 
 
 class ReplyFormat:
@@ -55,10 +55,12 @@ class ReplyFormat:
         parts = splitter.split(text, is_whole=True)
         marks = self._marks
         if is_finished and marks and marks.opening not in text and marks.closing not in text:
-            parts = Parts("", parts.answer or parts.reasoning)  # Asked to reason, it just answered.
+            parts = SplitReply(
+                "", parts.answer or parts.reasoning
+            )  # Asked to reason, it just answered.
         message = splitter.message(parts)
         message |= {key: self.clean(text) for key, text in message.items() if isinstance(text, str)}
-        return Reply(tokens, Parts(*map(self.clean, parts)), message)
+        return Reply(tokens, SplitReply(*map(self.clean, parts)), message)
 
     def splitter(self, prompt: list[int]) -> _Splitter:
         if self._is_parsed:
@@ -84,22 +86,22 @@ class ReplyStream:
         self._text = ""
         self._decoded: list[int] = []  # The last few, on which the next one's spacing depends.
         self._waiting: list[int] = []
-        self._given = Parts("", "")
+        self._given = SplitReply("", "")
 
-    def add(self, token: int) -> Parts:
+    def add(self, token: int) -> SplitReply:
         self._waiting += self._format.visible([token])
         text = self._format.decode(self._decoded + self._waiting)
         if not self._waiting or text.endswith("\ufffd"):  # A character may take several tokens.
-            return Parts("", "")
+            return SplitReply("", "")
         self._text += text[len(self._format.decode(self._decoded)) :]
         self._decoded, self._waiting = self._waiting, []
         parts = self._splitter.split(self._text, is_whole=False)
-        return self.catch_up(Parts(*map(self._format.clean, parts)))
+        return self.catch_up(SplitReply(*map(self._format.clean, parts)))
 
-    def catch_up(self, parts: Parts) -> Parts:
+    def catch_up(self, parts: SplitReply) -> SplitReply:
         """What `parts` have beyond what was given so far."""
         given, self._given = self._given, parts
-        return Parts(*(now[len(before) :] for before, now in zip(given, parts, strict=True)))
+        return SplitReply(*(now[len(before) :] for before, now in zip(given, parts, strict=True)))
 
 
 class _Marked:
@@ -107,12 +109,12 @@ class _Marked:
         self._marks = marks
         self._opened = marks.opening if marks and prompt.rstrip().endswith(marks.opening) else ""
 
-    def split(self, text: str, is_whole: bool) -> Parts:
+    def split(self, text: str, is_whole: bool) -> SplitReply:
         if self._marks is None:
-            return Parts("", text)
+            return SplitReply("", text)
         return self._marks.split(self._opened + text, is_whole)
 
-    def message(self, parts: Parts) -> dict[str, Any]:
+    def message(self, parts: SplitReply) -> dict[str, Any]:
         message = {"role": "assistant", "content": parts.answer}
         if self._marks and self._marks.field and parts.reasoning:
             message[self._marks.field] = parts.reasoning
@@ -133,7 +135,7 @@ class _Parsed:
         self._reasoning = self._answer = self._held = ""
         self._message: dict[str, Any] | None = None
 
-    def split(self, text: str, is_whole: bool) -> Parts:
+    def split(self, text: str, is_whole: bool) -> SplitReply:
         new, self._fed = text[self._fed :], len(text)
         # In pieces, so that what comes before a failure is kept.
         for piece in re.split("(?=<)", new):
@@ -141,9 +143,9 @@ class _Parsed:
             self._note(self._parser.feed, piece)
         if is_whole:
             self._note(self._finalize)
-        return Parts(self._reasoning.strip(), self._answer.strip())
+        return SplitReply(self._reasoning.strip(), self._answer.strip())
 
-    def message(self, parts: Parts) -> dict[str, Any]:
+    def message(self, parts: SplitReply) -> dict[str, Any]:
         return {"role": "assistant", "content": ""} | (self._message or {"content": parts.answer})
 
     def _finalize(self) -> Any:

@@ -7,27 +7,27 @@ import torch
 
 from ..._files.model.hub import hub_arguments
 from ..._native import FormatError
-from .request import Request
+from .request import LoadRequest
 
 # Published checkpoints leave these out: a summary that their head does not use, and what takes the
 # place of inputs that are masked in training.
 _OPTIONAL = {"pooler", "masked_spec_embed", "mask_token"}
 
 
-def check_complete(request: Request, model: Any, missing: set[str]) -> None:
+def check_complete(request: LoadRequest, model: Any, missing: set[str]) -> None:
     """What the caller's settings add, such as cross-attention, is new and so may be missing."""
     if needed := _needed(request, model, missing):
         _refuse(request, needed & _weights_as_saved(request, model))
 
 
-def check_mostly_there(request: Request, model: Any, missing: set[str]) -> None:
+def check_mostly_there(request: LoadRequest, model: Any, missing: set[str]) -> None:
     """Most of a model must not be made up in memory, only to be refused."""
     untied = missing - model.all_tied_weights_keys.keys()
     if len(untied) > len(model.state_dict()) / 2:
         _refuse(request, _needed(request, model, untied))
 
 
-def _needed(request: Request, model: Any, missing: set[str]) -> set[str]:
+def _needed(request: LoadRequest, model: Any, missing: set[str]) -> set[str]:
     body = f"{model.base_model_prefix}." if model.base_model is not model else ""
     return {
         name
@@ -41,7 +41,7 @@ def _weights_of(model: Any) -> set[str]:
     return {name for name, _ in model.named_parameters(remove_duplicate=False)}
 
 
-def _weights_as_saved(request: Request, model: Any) -> set[str]:
+def _weights_as_saved(request: LoadRequest, model: Any) -> set[str]:
     """Under the checkpoint's own config, if that alone makes such a model."""
     with contextlib.suppress(Exception), torch.device("meta"):
         hub = hub_arguments(request.arguments)
@@ -49,7 +49,7 @@ def _weights_as_saved(request: Request, model: Any) -> set[str]:
     return _weights_of(model)
 
 
-def _refuse(request: Request, names: set[str]) -> None:
+def _refuse(request: LoadRequest, names: set[str]) -> None:
     if names:
         raise FormatError(
             f"{request.base} has no tensor for {min(names)}. Download it again, or if this is a "
@@ -57,7 +57,7 @@ def _refuse(request: Request, names: set[str]) -> None:
         )
 
 
-def check_shapes(request: Request, info: Any, allows_mismatch: bool) -> None:
+def check_shapes(request: LoadRequest, info: Any, allows_mismatch: bool) -> None:
     for name, saved, expected in () if allows_mismatch else sorted(info.mismatched_keys):
         raise FormatError(
             f"{name} in {request.base} has shape {list(saved)}, but its config needs "

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..._files.model.entry import Entry
+from ..._files.model.entry import FileEntry
 from ..._files.origin import Range, slice_ranges
 from ..._torch import private
 
@@ -49,7 +49,7 @@ class DeferredTensor(torch.Tensor):
         pass
 
     @staticmethod
-    def of(entry: Entry) -> DeferredTensor:
+    def of(entry: FileEntry) -> DeferredTensor:
         like = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
         if entry.strides is not None:
             flat = DeferredTensor.of(entry._replace(shape=(entry.span,), strides=None))
@@ -119,7 +119,7 @@ class DeferredTensor(torch.Tensor):
         return run()
 
 
-def _read(entry: Entry) -> torch.Tensor:
+def _read(entry: FileEntry) -> torch.Tensor:
     raw = torch.empty(entry.span * entry.dtype.itemsize, dtype=torch.uint8, device=_CPU)
     memory, start = raw.numpy().data, 0
     for chunk in entry.chunks():

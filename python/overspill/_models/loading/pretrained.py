@@ -18,7 +18,7 @@ from ..._files.model.intercept import intercepting
 from ..._native import FormatError
 from . import hub_kernels
 from .completeness import check_complete, check_mostly_there, check_shapes
-from .request import Request, request_for
+from .request import LoadRequest, request_for
 from .saved_adapter import apply_adapter
 from .tensors import Tensors
 
@@ -33,7 +33,7 @@ class Loaded(NamedTuple):
     info: Any
     steps: dict[str, tuple[tuple[Any, ...], dict[str, Any]]]  # Arguments, by the method's name.
 
-    def finish(self, request: Request) -> dict[str, Any]:
+    def finish(self, request: LoadRequest) -> dict[str, Any]:
         """Call it once the model is offloaded. Returns what `output_loading_info` asks for.
 
         Kernels that were asked for are chosen for the model's device, and some adapters rewrite the
@@ -59,7 +59,7 @@ def skeleton_of(source: str, auto_class: Any = None) -> Any:
     return build_skeleton(request_for(source, auto_class, {}))
 
 
-def build_skeleton(request: Request) -> Any:
+def build_skeleton(request: LoadRequest) -> Any:
     """The model on the meta device. Its config has no dtype if only the weights can tell it."""
 
     def stop(_: Any, model: Any, *args: Any) -> Any:
@@ -81,7 +81,7 @@ def build_skeleton(request: Request) -> Any:
     return skeleton
 
 
-def load_deferred(request: Request, tensors: Tensors, is_checked: bool) -> Loaded:
+def load_deferred(request: LoadRequest, tensors: Tensors, is_checked: bool) -> Loaded:
     """`is_checked` refuses a checkpoint that lacks weights, which transformers would make up."""
     found: list[Loaded] = []
     # By default kernels are as after `from_pretrained(...).cuda()`: none until the mode is set.
@@ -106,7 +106,7 @@ def load_deferred(request: Request, tensors: Tensors, is_checked: bool) -> Loade
     return Loaded(result, info, steps)
 
 
-def _run(request: Request, find: _Step, fill: _Step) -> Any:
+def _run(request: LoadRequest, find: _Step, fill: _Step) -> Any:
     """Stands in for the model's own steps, and not for those of any other model that it loads."""
     own: list[list[str]] = []
 

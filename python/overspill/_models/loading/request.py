@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 from ..._files.model import checkpoint
-from ..._files.model.adapter import Adapter, find_adapter
+from ..._files.model.adapter import AdapterBase, find_adapter_base
 from ..._files.model.errors import explaining_failure
 from ..._files.model.hub import hub_arguments, settle_revision
 from ..._files.model.location import prepare_location
@@ -35,7 +35,7 @@ _HEADS = {
 }
 
 
-class Request(NamedTuple):
+class LoadRequest(NamedTuple):
     source: str
     base: str  # Where the config is: `source`, or the model that an adapter there names.
     pack: Pack | None
@@ -45,7 +45,7 @@ class Request(NamedTuple):
     applies_adapter: bool
 
 
-def request_for(source: str, auto_class: Any, kwargs: dict[str, Any]) -> Request:
+def request_for(source: str, auto_class: Any, kwargs: dict[str, Any]) -> LoadRequest:
     """Reads only configs, and raises for a model that cannot be offloaded."""
     kwargs = dict(kwargs)
     for name in _PLACEMENTS:
@@ -59,7 +59,9 @@ def request_for(source: str, auto_class: Any, kwargs: dict[str, Any]) -> Request
     kwargs["revision"] = settle_revision(source, asked)
     # The auto classes would look for an adapter with none of these, even if told to stay offline.
     of_adapter = hub_arguments(kwargs) | (given or {})
-    adapter = _usable(find_adapter(source, **hub_arguments(of_adapter)), source, given is False)
+    adapter = _usable(
+        find_adapter_base(source, **hub_arguments(of_adapter)), source, given is False
+    )
     base = adapter.base if adapter else source
     if adapter is not None:
         of_adapter["revision"] = adapter.revision
@@ -78,7 +80,9 @@ def request_for(source: str, auto_class: Any, kwargs: dict[str, Any]) -> Request
         ) from error
     kwargs["dtype"] = dtype or (pack.dtype if pack else None)
     kwargs["adapter_kwargs"] = of_adapter
-    return Request(source, base, pack, loader, kwargs, auto_class is not None, given is not False)
+    return LoadRequest(
+        source, base, pack, loader, kwargs, auto_class is not None, given is not False
+    )
 
 
 def _dtype(dtype: Any, older: Any) -> torch.dtype | None:
@@ -90,7 +94,7 @@ def _dtype(dtype: Any, older: Any) -> torch.dtype | None:
     return interop.resolve_dtype(dtype)
 
 
-def _usable(adapter: Adapter | None, source: str, is_left_out: bool) -> Adapter | None:
+def _usable(adapter: AdapterBase | None, source: str, is_left_out: bool) -> AdapterBase | None:
     if adapter is None or transformers.utils.is_peft_available():
         return adapter
     message = f"{source} has an adapter, which needs PEFT: pip install peft"

@@ -7,7 +7,7 @@ from ..._native import FormatError
 
 
 def apply_adapter(model: Any, source: str, **arguments: Any) -> Any:
-    """Takes the arguments of transformers' `load_adapter`, and returns its record of keys."""
+    """Takes the arguments of transformers' `load_adapter`, and returns its lists of keys."""
     info = model.load_adapter(source, **arguments)
     if not (info.missing_keys and info.unexpected_keys):
         return info

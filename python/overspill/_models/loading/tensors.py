@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from ..._files.model import weights
-from ..._files.model.entry import Entry
+from ..._files.model.entry import FileEntry
 from ..._files.pack import Pack, check_source
 from .deferred import DeferredTensor
 
@@ -29,7 +29,7 @@ class SavedTensors:
     def __init__(self, pack: Pack | None, revision: str | None) -> None:
         self._pack = pack
         self._revision = revision
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, FileEntry] = {}
         self._versions: dict[str, tuple[int, int] | None] = {}
 
     def find(self, resolver: Callable[..., Any], source: str, **arguments: Any) -> Found:

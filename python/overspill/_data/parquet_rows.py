@@ -9,10 +9,10 @@ from typing import Any
 from .._base.extras import require
 from .._native import FormatError
 from .fields import Fields
-from .records import Record
+from .file_rows import FileRow
 from .text import opened
 from .tools import read_tools, required_arguments
-from .values import Values
+from .values import RowValues
 
 _ROWS_AT_A_TIME = 256
 _BUFFER_BYTES = 1 << 20  # Without one, a whole row group is read at once.
@@ -20,7 +20,7 @@ _RENDERED_AS_JSON = {"arguments", "parameters"}
 _NULL = object()  # A null that the row is known to have had.
 
 
-def read_parquet(path: Path, wanted: Fields) -> Iterator[Record]:
+def read_parquet(path: Path, wanted: Fields) -> Iterator[FileRow]:
     arrow = require("pyarrow", "parquet", f"reading {path}")
     parquet = require("pyarrow.parquet", "parquet", f"reading {path}")
     number = 0
@@ -38,22 +38,22 @@ def read_parquet(path: Path, wanted: Fields) -> Iterator[Record]:
                 for fields in batch.to_pylist():
                     number += 1
                     where = f"{path}, row {number}"
-                    yield _record(fields, kinds, where)
+                    yield _row(fields, kinds, where)
     except (arrow.ArrowException, UnicodeError) as error:
         where = f"{path}, after row {number}" if number else str(path)
         raise FormatError(f"{where}: cannot read this as Parquet: {error}") from None
 
 
-def _record(fields: dict[str, Any], kinds: dict[str, Any], where: str) -> Record:
-    def converted() -> Record:
-        return Record(where, {n: _plain(v, kinds[n], where) for n, v in fields.items()})
+def _row(fields: dict[str, Any], kinds: dict[str, Any], where: str) -> FileRow:
+    def converted() -> FileRow:
+        return FileRow(where, {n: _plain(v, kinds[n], where) for n, v in fields.items()})
 
-    record = converted()
+    row = converted()
     calls = [call for call in _calls_in(fields) if None in call["arguments"].values()]
     if not calls:
-        return record
+        return row
     # A null argument is the row's own, and not another row's, if the tool requires it.
-    tools = read_tools(Values(record.fields, where)) or []
+    tools = read_tools(RowValues(row.fields, where)) or []
     for call in calls:
         arguments, required = call["arguments"], required_arguments(tools, call.get("name"))
         arguments |= {n: _NULL for n, value in arguments.items() if value is None and n in required}
@@ -101,6 +101,6 @@ def _struct(value: dict[str, Any], kind: Any, where: str, is_json: bool) -> dict
 
 def _unspellable(where: str, doubt: str) -> FormatError:
     return FormatError(
-        f"{where}: Parquet does not record {doubt}. Store tools and their arguments as JSON text, "
+        f"{where}: Parquet does not keep {doubt}. Store tools and their arguments as JSON text, "
         "or give the data as JSON Lines."
     )

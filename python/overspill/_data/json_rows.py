@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .._native import FormatError
-from .records import MOST_CHARACTERS, Record, check_nesting, fields_of, too_deep, too_long
+from .file_rows import MOST_CHARACTERS, FileRow, check_nesting, fields_of, too_deep, too_long
 from .text import read_blocks
 
 _DECODER = json.JSONDecoder(object_pairs_hook=fields_of)
@@ -17,13 +17,13 @@ _FIRST_KEY = re.compile(r'\s*\[?\s*\{\s*"(\w+)"\s*:')
 _LONGEST_ATOM = 16  # A failure this near the end of the text may be a word or escape cut short.
 
 
-def read_json(path: Path) -> Iterator[Record]:
+def read_json_rows(path: Path) -> Iterator[FileRow]:
     cursor = _Cursor(path)
     while cursor.peek():
         if cursor.peek() == "[":
             yield from _elements(cursor)
         else:
-            yield cursor.record()
+            yield cursor.row()
 
 
 def starts_as_json(path: Path, may_use: Callable[[str], bool]) -> bool:
@@ -33,8 +33,8 @@ def starts_as_json(path: Path, may_use: Callable[[str], bool]) -> bool:
     cursor = _Cursor(path)
     try:
         if cursor.take("["):
-            return bool(cursor.record().fields) and cursor.peek() in (",", "]")
-        first = cursor.record()
+            return bool(cursor.row().fields) and cursor.peek() in (",", "]")
+        first = cursor.row()
         return cursor.where == first.where and (not cursor.peek() or cursor.where != first.where)
     except FormatError:
         return False
@@ -52,18 +52,18 @@ def parse_cell(text: str, where: str, name: str) -> Any:
     return value
 
 
-def _elements(cursor: "_Cursor") -> Iterator[Record]:
+def _elements(cursor: "_Cursor") -> Iterator[FileRow]:
     cursor.take("[")
     while not cursor.take("]"):
         if not cursor.peek():
             raise FormatError(f"{cursor.where}: the array is never closed. Is the file cut short?")
-        yield cursor.record()
+        yield cursor.row()
         if not cursor.take(",") and cursor.peek() not in ("]", ""):
             raise FormatError(f"{cursor.where}: expected a comma or ] after an object in the array")
 
 
 class _Cursor:
-    """A place in a file, with only the text around it in memory."""
+    """A position in a file, with only the text around it in memory."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -90,7 +90,7 @@ class _Cursor:
             self._at += 1
         return found
 
-    def record(self) -> Record:
+    def row(self) -> FileRow:
         is_nested = self.peek() in ("{", "[")
         where = self.where
         value, end = self._value() if is_nested else (None, 0)
@@ -102,7 +102,7 @@ class _Cursor:
             raise too_long(where)
         check_nesting(value, where)
         self._move_to(end)
-        return Record(where, value)
+        return FileRow(where, value)
 
     def _value(self) -> tuple[Any, int]:
         while True:
@@ -137,7 +137,7 @@ class _Cursor:
         self._at = index
 
     def _read_more(self) -> bool:
-        """Doubles what is unread, so that a long record is parsed only a few times."""
+        """Doubles what is unread, so that a long row is parsed only a few times."""
         parts = [self._text[self._at :]]
         wanted = len(parts[0])
         for block in self._blocks:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._native import FormatError
 from .fields import Fields
-from .records import MOST_CHARACTERS, Record, Tally, fields_of, folded, too_long
+from .file_rows import MOST_CHARACTERS, FileRow, Tally, fields_of, folded, too_long
 from .text import read_blocks, read_lines
 
 _SEPARATORS = ",;\t|"
@@ -24,7 +24,7 @@ class _Header(NamedTuple):
     separator: str
 
 
-def read_table(path: Path, wanted: Fields, tally: Tally) -> Iterator[Record]:
+def read_table(path: Path, wanted: Fields, tally: Tally) -> Iterator[FileRow]:
     """The header is the first line that names fields to train on."""
     csv.field_size_limit(MOST_CHARACTERS)
     header = _find_header(path, wanted, tally)
@@ -71,7 +71,7 @@ def read_table(path: Path, wanted: Fields, tally: Tally) -> Iterator[Record]:
                 "are only text in this file, save it as CSV or JSON Lines."
             )
         else:
-            yield Record(where, fields_of(zip(names, cells, strict=False)), is_from_table=True)
+            yield FileRow(where, fields_of(zip(names, cells, strict=False)), is_from_table=True)
 
 
 def starts_as_table(path: Path, wanted: Fields) -> bool:

@@ -16,7 +16,7 @@ _VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class Run:
     began: datetime.datetime  # The "now" of chat templates, for as long as the run lasts.
     identity: dict[str, Any]
     progress: Progress
@@ -27,7 +27,7 @@ class Record:
         return {"version": _VERSION} | vars(self) | plain
 
     @staticmethod
-    def from_dict(fields: Any, source: Path) -> "Record":
+    def from_dict(fields: Any, source: Path) -> "Run":
         try:
             if fields["version"] > _VERSION:
                 raise FormatError(
@@ -36,15 +36,15 @@ class Record:
                 )
             began = datetime.datetime.fromisoformat(fields["began"])
             progress = Progress(**fields["progress"])
-            return Record(began, dict(fields["identity"]), progress, fields["finished"])
+            return Run(began, dict(fields["identity"]), progress, fields["finished"])
         except (KeyError, TypeError, ValueError):
             raise _foreign(source) from None
 
 
-def read(out: Path) -> Record | None:
+def read(out: Path) -> Run | None:
     path = out / FILE_NAME
     try:
-        return Record.from_dict(json.loads(path.read_bytes()), path)
+        return Run.from_dict(json.loads(path.read_bytes()), path)
     except FileNotFoundError:
         return None
     except (ValueError, RecursionError):
@@ -54,11 +54,11 @@ def read(out: Path) -> Record | None:
 
 
 @roles.on_first
-def write(out: Path, record: Record) -> None:
+def write(out: Path, run: Run) -> None:
     """Atomically."""
     path, draft = out / FILE_NAME, out / f".{FILE_NAME}.partial"
     try:
-        draft.write_text(json.dumps(record.to_dict()) + "\n", encoding="utf-8")
+        draft.write_text(json.dumps(run.to_dict()) + "\n", encoding="utf-8")
         sync(draft)
         draft.replace(path)
         sync(out)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .._native import FormatError
 
-MOST_CHARACTERS = 1 << 24  # In one line, or one record.
+MOST_CHARACTERS = 1 << 24  # In one line, or one row.
 MOST_NESTING = 64
 
 
@@ -13,7 +13,7 @@ class Repeated:
     """Stands for the value of a field that is given twice. That matters only if it is used."""
 
 
-class Record(NamedTuple):
+class FileRow(NamedTuple):
     where: str  # The file and line, for messages.
     fields: dict[str, Any]
     is_from_table: bool = False  # Then every value is text, and a list is JSON.

@@ -12,11 +12,11 @@ from .corpus import Corpus, Extent
 from .disk_array import DiskArray
 from .encoding import Marked
 
-Row = list[Marked]
+BatchRow = list[Marked]
 _PACKED_AT_A_TIME = 4096
 
 
-class Rows:
+class BatchRows:
     """Sequences, several to a row of `width` tokens if `packed`. A longer one is alone."""
 
     def __init__(
@@ -46,15 +46,15 @@ class Rows:
     def __len__(self) -> int:
         return len(self._row_starts) - 1
 
-    def __getitem__(self, index: int) -> Row:
+    def __getitem__(self, index: int) -> BatchRow:
         bounds = self._bounds.read(*self._row_starts.read(index, index + 2).tolist())
         return [self._corpus.read(Extent(*pair)) for pair in bounds.reshape(-1, 2).tolist()]
 
-    def in_order(self, size: int) -> Iterator[list[Row]]:
+    def in_order(self, size: int) -> Iterator[list[BatchRow]]:
         for start in range(0, len(self), size):
             yield [self[index] for index in range(start, min(start + size, len(self)))]
 
-    def shuffled(self, size: int, seed: int, position: int = 0) -> Iterator[list[Row]]:
+    def shuffled(self, size: int, seed: int, position: int = 0) -> Iterator[list[BatchRow]]:
         """Groups of `size` without end, after the first `position` rows.
 
         Each epoch has an order of its own, and its last group may be smaller.
