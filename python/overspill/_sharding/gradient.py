@@ -78,7 +78,7 @@ class Reducer:
         """Gives the parameter a gradient to add to. Returns any that the user had assigned."""
         parameter = self.parameters[index]()
         if parameter is None:
-            raise Error(f"another rank trains {self._places[index].name}, which this one deleted")
+            raise Error(f"another rank trains {self._tilings[index].name}, which this one deleted")
         if is_sharded(assigned := parameter.grad):
             return None
         parameter.grad = StoredTensor(tracker_of(parameter).start_gradient())
