@@ -1,4 +1,4 @@
-foreach(program training/adamw_rate transfers/disk_rate)
+foreach(program reporting/counter_costs training/adamw_rate transfers/disk_rate)
   get_filename_component(name ${program} NAME)
   add_executable(${name} ${program}.cc)
   target_include_directories(${name} PRIVATE . ../src)

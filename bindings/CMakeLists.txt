@@ -6,7 +6,6 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   checkpoints.cc
   checksums.cc
-  counter_costs.cc
   decoding.cc
   dlpack.cc
   drafts.cc

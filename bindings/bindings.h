@@ -28,7 +28,6 @@ struct Memory {
 };
 
 void bind_decoding(nb::module_& module, nb::class_<Engine> engine);
-void bind_counter_costs(nb::module_& module);
 void bind_checkpoints(nb::module_& module, nb::class_<Engine> engine);
 void bind_checksums(nb::module_& module);
 void bind_drafts(nb::module_& module);

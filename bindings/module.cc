@@ -210,7 +210,6 @@ NB_MODULE(_native, module) {
   overspill::bindings::bind_checkpoints(module, engine);
   overspill::bindings::bind_decoding(module, engine);
   overspill::bindings::bind_checksums(module);
-  overspill::bindings::bind_counter_costs(module);
   overspill::bindings::bind_drafts(module);
   overspill::bindings::bind_loss_kernels(module);
   overspill::bindings::bind_placement(module);

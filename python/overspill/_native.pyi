@@ -161,8 +161,6 @@ class Report:
     bottleneck: Final[str]
     advice: Final[list[str]]
 
-def counter_costs(gpu: int | None, /) -> dict[str, float]: ...
-
 class Values:
     bytes_before: int
     bytes_after: int

@@ -4,8 +4,6 @@ The job is LoRA's in outline: frozen fp32 layers, streamed forward and backward,
 that takes a gradient and a loss. Its batch is sized, by measurement, for compute to take half as
 long again as the transfers. No pinning is planted only on a GPU. The slow disk is the real one,
 while another process reads from it; a very fast drive needs `overspill probe` first.
-
-Last, it bounds what the counters that are always on cost a training step.
 """
 
 import argparse
@@ -21,20 +19,15 @@ import tempfile
 import threading
 import time
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
-import transformers
 from torch import nn
 
 import overspill
-from overspill import _native
-from overspill._runtime.lost_time import warn_of_lost_time
-from overspill._runtime.tracker import tracker_of
 
 MIB = 2**20
 COMPUTE_TO_TRANSFER = 1.5
@@ -166,55 +159,6 @@ def plant_all(device: str, folder: str) -> Iterator[dict[str, Any]]:
     yield outcome("slow disk", "slow_disk", slow, beside=lambda: busy_disk(folder, request_bytes))
 
 
-def counter_cost(device: str, folder: str) -> dict[str, Any]:
-    """Each event of a step, at the cost of timing it alone, as if none overlapped with compute."""
-    on_gpu = device == "cuda"
-    hidden, shape = (3072, (4, 2048)) if on_gpu else (512, (1, 256))
-    budgets = {"gpu": "1GiB", "ram": "12GiB"} if on_gpu else {"ram": "160MiB"}
-    config = transformers.LlamaConfig(
-        vocab_size=4096,
-        hidden_size=hidden,
-        intermediate_size=3 * hidden,
-        num_hidden_layers=5,
-        num_attention_heads=hidden // 128,
-        use_cache=False,
-    )
-    with torch.device(device):
-        dtype = torch.bfloat16 if on_gpu else torch.float32
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-        tokens = torch.randint(config.vocab_size, shape)
-    model.train().gradient_checkpointing_enable({"use_reentrant": False})
-    overspill.offload(model, device=device, disk=folder, **budgets)
-    optimizer = overspill.AdamW(model.parameters(), 1e-5)
-
-    def seconds_a_step(steps: int) -> float:
-        start = time.perf_counter()
-        for _ in range(steps):
-            model(input_ids=tokens, labels=tokens).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        overspill.report(model)
-        return (time.perf_counter() - start) / steps
-
-    seconds_a_step(2)
-    step_seconds = seconds_a_step(3)
-    with tempfile.NamedTemporaryFile(dir=folder) as file:
-        with overspill.trace(model, file.name):
-            seconds_a_step(1)
-        events = json.loads(Path(file.name).read_text())["traceEvents"]
-    spans = Counter(event["cat"] for event in events if event["ph"] == "X")
-    counts = {"lease": spans["compute"], "poll": 2}
-    counts["request"] = spans.total() - spans["compute"] - spans["stall"]
-
-    costs = _native.counter_costs(torch.cuda.current_device() if on_gpu else None)
-    engine, start = tracker_of(next(model.parameters())).runtime.handle, time.perf_counter()
-    for _ in range(1000):
-        warn_of_lost_time(engine)
-    costs["poll"] = (time.perf_counter() - start) / 1000
-    share = sum(counts[event] * costs[event] for event in counts) / step_seconds
-    return {"step_seconds": step_seconds, "counts": counts, "seconds_each": costs, "share": share}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -227,14 +171,11 @@ def main() -> None:
     os.makedirs(args.folder, exist_ok=True)
     warnings.filterwarnings("ignore", "This run could be faster")
 
-    def keep(result: dict[str, Any]) -> None:
+    missed = []
+    for result in plant_all(device, args.folder):
         if args.out:
             with args.out.open("a") as file:
                 print(json.dumps(result), file=file)
-
-    missed = []
-    for result in plant_all(device, args.folder):
-        keep(result)
         report = result["report"]
         print(
             f"{result['case']}, {result['job']['tokens']:,} tokens: cause {report['cause']}, "
@@ -245,16 +186,6 @@ def main() -> None:
         )
         if report["cause"] != result["planted"]:
             missed.append(result["case"])
-    cost = counter_cost(device, args.folder)
-    keep(cost)
-    each = (
-        f"{n:,} {k}s at {cost['seconds_each'][k] * 1e6:.2f} us" for k, n in cost["counts"].items()
-    )
-    print(
-        f"counters: {', '.join(each)}: {cost['share']:.3%} of {cost['step_seconds']:.2f} s a step"
-    )
-    if cost["share"] >= 0.01:
-        missed.append("the cost of the counters")
     if missed:
         raise SystemExit(f"missed: {', '.join(missed)}")
 

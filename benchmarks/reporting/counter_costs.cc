@@ -1,12 +1,14 @@
-// What the counters that are always on cost, for tests/long/diagnosis.py.
+// What each event of the counters that are always on costs. Prints seconds as JSON, for
+// counters.py. Usage: counter_costs [GPU]
 
-#include <map>
+#include <cstdio>
+#include <optional>
 #include <string>
 
-#include "bindings.h"
+#include "device/processors.h"
 #include "store/stall_meter.h"
 
-namespace overspill::bindings {
+namespace overspill {
 namespace {
 
 template <typename Event>
@@ -21,7 +23,7 @@ double seconds_for_each(Processors& processors, const Event& event) {
 
 // Seconds of the calling thread, as if every lease had to wait, and the end of every request woke
 // it.
-std::map<std::string, double> counter_costs(std::optional<int> gpu) {
+void measure(std::optional<int> gpu) {
   Hardware hardware = Hardware::detect(gpu);
   Processors processors(std::move(hardware.gpu), *hardware.kernels, 1);
   StallMeter waiting(processors, 0);
@@ -31,14 +33,16 @@ std::map<std::string, double> counter_costs(std::optional<int> gpu) {
                                 [](const std::exception_ptr&) {})(nullptr);
     waiting.charge(StallMeter::Reason::kLoad, "weight");
   };
-  return {{"lease", seconds_for_each(processors, lease)},
-          {"request", seconds_for_each(processors, request)}};
+  std::printf(R"({"lease": %g, "request": %g})", seconds_for_each(processors, lease),
+              seconds_for_each(processors, request));
 }
 
 }  // namespace
+}  // namespace overspill
 
-void bind_counter_costs(nb::module_& module) {
-  module.def("counter_costs", counter_costs, nb::arg().none(), NoGil());
+int main(int argc, char** argv) try {
+  overspill::measure(argc > 1 ? std::optional(std::stoi(argv[1])) : std::nullopt);
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
 }
-
-}  // namespace overspill::bindings
