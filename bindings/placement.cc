@@ -1,6 +1,7 @@
-// The parts of placement that the front end asks about before there is an engine.
+// The parts of placement that the front end uses without an engine.
 
 #include "bindings.h"
+#include "placement/forecast.h"
 #include "placement/tiling.h"
 
 namespace overspill::bindings {
@@ -14,6 +15,11 @@ void bind_placement(nb::module_& module) {
       .def("rows_per_tile", &Tiler::rows_per_tile);
   nb::class_<Outline::Layer>(module, "OutlineLayer").def(nb::init<PartBytes, bool>());
   nb::class_<Outline>(module, "Outline").def(nb::init<std::vector<Outline::Layer>, Experts>());
+  nb::class_<Forecast>(module, "Forecast")
+      .def(nb::init<>())
+      .def("seed", &Forecast::seed)
+      .def("observe", &Forecast::observe)
+      .def("next", &Forecast::next);
 }
 
 }  // namespace overspill::bindings

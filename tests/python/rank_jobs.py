@@ -225,6 +225,20 @@ def gathering_ahead():
     block = ["start"] * 2
     assert events == [*block, *block, 0, *block, 1, *block, 2, 3] * 2
 
+    def in_another_order(values):
+        for index in (2, 0, 3, 1):
+            values = model[index](values)
+        return values
+
+    model.forward = in_another_order
+    squared(model, points(0)).backward()
+    with mock.patch.object(
+        world.World, "start_gather", lambda *a: events.append("start") or start(*a)
+    ):
+        events.clear()
+        squared(model, points(0))
+    assert events == [*block, *block, 2, *block, 0, *block, 3, 1]
+
 
 def absent_shards():
     plain, sharded = pair(odd_sizes())

@@ -2,11 +2,11 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from .._native import Access, Engine, Field
+from .._native import Access, Engine, Field, Forecast
 from .._tensors.stored import StoredTensor
 from .._tensors.tiling import Tiling
 from .._tensors.weight import Weight
@@ -22,11 +22,6 @@ class _Kind(enum.IntEnum):
     UNIT = -1
     GRADIENT = -2
     WRITE = -3  # Its position is the rank that writes.
-
-
-class _Use(NamedTuple):
-    unit: int
-    backward: bool
 
 
 _Wholes = dict[int, torch.Tensor]  # By parameter.
@@ -59,8 +54,11 @@ class Gatherer:
         self._block_count = len(blocks)
         self._units = [*blocks, *([index] for index in range(len(shards)))]
         self._block_of = {index: unit for unit, block in enumerate(blocks) for index in block}
-        self._recent: tuple[_Use, ...] = ()
-        self._followers: dict[tuple[_Use, ...], _Use | None] = {}
+        # The forecast learns where the ranks rest, as if that were one more unit.
+        self._pause = len(self._units)
+        self._is_resting = True
+        self._forecast = Forecast()
+        self._forecast.seed([*range(len(blocks)), self._pause])
         self._ahead: tuple[int, list[Transfer]] | None = None
         self._latest: _Wholes = {}  # This rank's alone.
 
@@ -98,20 +96,22 @@ class Gatherer:
             index = job.index_in_service
             transfer = self._start(index, self._own_values(index, job.kind))
             return self._shards[index][0].whole_in(transfer.finish())
-        use = _Use(job.index_in_service, bool(job.backward))
-        wholes = self._take(use)
+        unit, backward = job.index_in_service, bool(job.backward)
+        wholes = self._take(unit, backward)
         self._latest = wholes if is_own else {}
         del wholes
-        self._followers[self._recent] = use
-        self._recent = (*self._recent[-1:], use)
-        if (next_use := self._followers.get(self._recent, self._neighbour(use))) is not None:
-            self._ahead = next_use.unit, self._start_unit(next_use)
+        self._forecast.observe(unit, backward)
+        self._is_resting = False
+        for following in self._forecast.next(1):
+            if following != self._pause:
+                self._ahead = following, self._start_unit(following, backward)
         return None
 
     def rest(self) -> None:
         self._drop_ahead()
-        self._followers[self._recent] = None
-        self._recent, self._latest = (), {}
+        if not self._is_resting:
+            self._forecast.observe(self._pause, False)
+        self._is_resting, self._latest = True, {}
 
     def _take_write(self, index: int, source: int, whole: torch.Tensor | None) -> None:
         self._drop_ahead()
@@ -126,21 +126,15 @@ class Gatherer:
         position = 2 * max(self._units[unit]) + 1
         self.order.ask(Job(self._number, _Kind.UNIT, unit, private.in_backward(), position))
 
-    def _neighbour(self, use: _Use) -> _Use | None:
-        """A guess, until a pass has shown what follows."""
-        unit = use.unit - 1 if use.backward else use.unit + 1
-        is_block = unit >= 0 and max(unit, use.unit) < self._block_count
-        return use._replace(unit=unit) if is_block else None
-
-    def _take(self, use: _Use) -> _Wholes:
-        if self._ahead is not None and self._ahead[0] == use.unit:
+    def _take(self, unit: int, backward: bool) -> _Wholes:
+        if self._ahead is not None and self._ahead[0] == unit:
             (_, transfers), self._ahead = self._ahead, None
         else:
             self._drop_ahead()
-            transfers = self._start_unit(use)
+            transfers = self._start_unit(unit, backward)
         return {
             index: self._shards[index][0].whole_in(transfer.finish())
-            for index, transfer in zip(self._units[use.unit], transfers, strict=True)
+            for index, transfer in zip(self._units[unit], transfers, strict=True)
         }
 
     def _drop_ahead(self) -> None:
@@ -148,13 +142,13 @@ class Gatherer:
         for transfer in ahead[1] if ahead else ():
             transfer.finish()
 
-    def _start_unit(self, use: _Use) -> list[Transfer]:
-        indices = self._units[use.unit]
+    def _start_unit(self, unit: int, backward: bool) -> list[Transfer]:
+        indices = self._units[unit]
         stream = self._shards[indices[0]][1].stream
-        if use.unit < self._block_count:
-            leases = self._handle.fetch_block(use.unit, stream, use.backward, True)
+        if unit < self._block_count:
+            leases = self._handle.fetch_block(unit, stream, backward, True)
         else:
-            leases = [self._handle.fetch_weight(indices[0], Access.READ, stream, use.backward)]
+            leases = [self._handle.fetch_weight(indices[0], Access.READ, stream, backward)]
         return [
             self._start(index, interop.as_tensor(lease, self._shards[index][1].layouts[index]))
             for index, lease in zip(indices, leases, strict=True)
