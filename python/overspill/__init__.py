@@ -15,7 +15,7 @@ if _typing.TYPE_CHECKING:
     from ._models.offload import offload
     from ._optim.adamw import AdamW
     from ._runtime.report import Report, report, trace
-    from ._sharding.order import gathered
+    from ._sharding.roles import gathered
     from ._trainer.trainer import Trainer
 
 __all__ = [
@@ -42,7 +42,7 @@ _MODULES = {
     "Report": "._runtime.report",
     "Trainer": "._trainer.trainer",
     "chunked_loss": "._models.loss.chunked_loss",
-    "gathered": "._sharding.order",
+    "gathered": "._sharding.roles",
     "load": "._models.loading.load",
     "offload": "._models.offload",
     "report": "._runtime.report",

@@ -19,9 +19,9 @@ from .._runtime.lost_time import warn_of_slowness
 from .._runtime.runtime import Runtime
 from .._torch import interop, private
 from .._torch.override import ends_in_its_class, override
-from .._torch.patches import is_defined_in, is_stock
+from .._torch.patches import is_stock
 from .postponed import LayerCall, Postponed, Stage, autocast_dtype
-from .products import are_few_vectors, linear_is_stock, multiply_vectors
+from .products import are_few_vectors, multiply_vectors
 
 # The kernel reads the matrix for each. With many more, widening it once for PyTorch is the faster.
 _MOST_TOKENS_FOR_VECTOR_PRODUCTS = 32
@@ -204,10 +204,10 @@ def _is_plain() -> bool:
     return (
         not private.takes_derivatives()
         and private.operators_are_stock()
-        and linear_is_stock()
-        and is_defined_in(functional, functional.relu)
+        and is_stock(nn.Linear, "forward")
+        and is_stock(functional, "relu")
         and is_stock(torch, "relu")
-        and is_defined_in(functional, functional.dropout)
+        and is_stock(functional, "dropout")
     )
 
 

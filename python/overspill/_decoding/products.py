@@ -17,11 +17,7 @@ from .._runtime.tracker import find_held
 from .._torch import private
 from .._torch.interop import DTYPES
 from .._torch.override import ends_in_its_class, override
-from .._torch.patches import is_defined_in
-
-
-def linear_is_stock() -> bool:
-    return is_defined_in(nn.modules.linear, nn.Linear.forward)
+from .._torch.patches import is_stock
 
 
 def are_few_vectors(inputs: torch.Tensor, columns: int, most: int) -> bool:
@@ -80,7 +76,7 @@ class _Linear:
             and are_few_vectors(input, like.shape[1], most=1)
             and input.dtype == like.dtype
             and tracker.runtime.device.type == "cpu"
-            and linear_is_stock()
+            and is_stock(nn.Linear, "forward")
             and ends_in_its_class(forward, module, "forward")
         ):
             return forward(input)

@@ -13,7 +13,6 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from .._base.drafts import drafting
 from .._files.pack import is_pack
@@ -22,6 +21,7 @@ from .._runtime.tracker import find_tracker
 from .._sharding.weight import order_of
 from .._tensors.weight import Weight, weight_behind
 from .._torch.override import arounds_of, override
+from .._torch.wrappers import watch_wrappers
 
 _MOST_SHARD_BYTES = 2 * 10**9
 _Save = Callable[..., Any]
@@ -29,26 +29,27 @@ _Save = Callable[..., Any]
 
 def shape_saves(model: nn.Module) -> None:
     """Those of the model, of its parts, and of any model that is later put around it."""
-    _watch_wrappers()
+    watch_wrappers(_shape_wrapper)
     for module in model.modules():
         if (save := _save_for(module)) is not None:
             _shape(module, save)
+    if _owners_of_save(model) and order_of(model.parameters()):
+        _shape(model, _save_unchanged)
 
 
-@functools.cache
-def _watch_wrappers() -> None:
-    register_module_module_registration_hook(_shape_wrapper)
-
-
-def _shape_wrapper(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+def _shape_wrapper(parent: nn.Module, child: nn.Module) -> None:
     save = _save_for(parent)
-    if save is not None and child is not None and any(map(find_tracker, child.parameters())):
+    if save is not None and any(map(find_tracker, child.parameters())):
         _shape(parent, save)
 
 
+def _owners_of_save(module: nn.Module) -> list[object]:
+    """Wrappers such as the compiler's have none: they only pass on the method of their model."""
+    return [each for each in (module, *type(module).__mro__) if "save_pretrained" in vars(each)]
+
+
 def _save_for(module: nn.Module) -> _Save | None:
-    """By its own method: wrappers such as the compiler's only pass on that of their model."""
-    owners = [each for each in (module, *type(module).__mro__) if "save_pretrained" in vars(each)]
+    owners = _owners_of_save(module)
     for owner in owners:
         method = getattr(owner, "save_pretrained")  # noqa: B009
         names = inspect.signature(method).parameters.keys() if callable(method) else set()
@@ -74,6 +75,11 @@ def _save(
         return save(model, stock, *args, **kwargs)
     with order.reading("save_pretrained"):
         return save(model, stock, *args, **kwargs) if order.world.rank == 0 else None
+
+
+def _save_unchanged(_: Any, stock: _Save, /, *args: Any, **kwargs: Any) -> Any:
+    """For a sharded model's method of an unknown kind, which is only kept to one rank."""
+    return stock(*args, **kwargs)
 
 
 def _save_whole(model: Any, stock: _Save, /, *args: Any, **kwargs: Any) -> Any:

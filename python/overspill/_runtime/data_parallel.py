@@ -8,26 +8,22 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from .._torch.override import override
+from .._torch.wrappers import watch_wrappers
 from .tracker import find_tracker
 
 
 def keep_to_one_card(model: nn.Module) -> None:
     """For the wrappers that are in the model, and any that are put around it later."""
-    _watch_wrappers()
+    watch_wrappers(_adapt)
     for module in model.modules():
-        _adapt(module, "module", getattr(module, "module", None))
+        for child in module.children():
+            _adapt(module, child)
 
 
-@functools.cache
-def _watch_wrappers() -> None:
-    register_module_module_registration_hook(_adapt)
-
-
-def _adapt(wrapper: nn.Module, _: str, child: Any) -> None:
-    if isinstance(wrapper, nn.DataParallel) and child is not None and _card_of(child) is not None:
+def _adapt(wrapper: nn.Module, child: nn.Module) -> None:
+    if isinstance(wrapper, nn.DataParallel) and _card_of(child) is not None:
         override(wrapper, "forward", functools.partial(_forward, weakref.ref(wrapper)))
 
 

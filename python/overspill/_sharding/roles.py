@@ -1,9 +1,11 @@
 """For code that runs on every rank, and some of it on one. Alone, each does the plain thing."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar, cast
 
+from .._native import Error
 from .order import current
 
 _Arguments = ParamSpec("_Arguments")
@@ -44,3 +46,40 @@ def on_first(function: Callable[_Arguments, _Value]) -> Callable[_Arguments, _Va
         return results[0]
 
     return shared
+
+
+@contextlib.contextmanager
+def gathered() -> Iterator[None]:
+    """Makes sharded weights, gradients and optimizer state usable anywhere in a `with` block.
+
+    Every rank must enter it. Inside, any rank may read them or run the model, and each tensor is
+    gathered as it is used, within the budgets. A write must be made by every rank. In a single
+    process it does nothing.
+    """
+    order = current()
+    if order is None or order.is_serving:
+        yield
+        return
+
+    def conclude() -> None:
+        for action in order.after_gathering:
+            action()
+
+    with order.together("overspill.gathered", conclude):
+        yield
+
+
+@contextlib.contextmanager
+def written_by(rank: int) -> Iterator[None]:
+    """As `gathered`, but all ranks take this one's writes to weights, and drop their own."""
+    if (order := current()) is None:
+        yield
+        return
+    if not 0 <= rank < order.world.size:
+        raise Error(f"there is no rank {rank} among {order.world.size}")
+    outer, order.writer = order.writer, rank
+    try:
+        with gathered():
+            yield
+    finally:
+        order.writer = outer

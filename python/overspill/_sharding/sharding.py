@@ -93,7 +93,6 @@ class Sharding:
             "generate": run,
             "state_dict": functools.partial(_state_dict, order),
             "load_state_dict": functools.partial(_load_state_dict, order),
-            "save_pretrained": functools.partial(_save_pretrained, order),
         }.items():
             # Not one that a wrapper, such as the compiler's, only passes on from its model.
             if name in vars(module) or hasattr(type(module), name):
@@ -153,8 +152,3 @@ def _state_dict(order: Order, stock: Callable[..., Any], /, *args: Any, **kwargs
 def _load_state_dict(order: Order, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with order.reading("load_state_dict"):
         return stock(*args, **kwargs)
-
-
-def _save_pretrained(order: Order, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with order.reading("save_pretrained"):
-        return stock(*args, **kwargs) if order.world.rank == 0 else None

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from .._torch import private
-from .._torch.patches import is_defined_in, is_stock
+from .._torch.patches import is_original, is_stock
 from .rows import look_up, reads_rows
 from .stored import StoredTensor, no_memory_message
 from .weight import Weight, weight_behind
@@ -191,6 +191,6 @@ def _embedding(
 
 def replacement_for(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, or one like it that works on tiles. Any other use copies the whole weight."""
-    if is_defined_in(functional, function) and function.__name__ == "embedding":
+    if is_original(function, functional, "embedding"):
         return functools.partial(_embedding, function)
     return _linear if function is private.stock_linear else function

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from . import private
 from .override import arounds_of, override
+from .wrappers import watch_wrappers
 
 Around = Callable[..., Any]  # Called with the method, and then the method's arguments.
 
@@ -43,7 +43,7 @@ def enclose_model(model: nn.Module, around: Around) -> None:
     """As `enclose`, and also under wrappers such as PEFT's, which call `forward` directly."""
     enclose(model, around)
     _models.add(model)
-    _watch_wrappers()
+    watch_wrappers(_enclose_wrapper)
 
 
 def is_computing() -> bool:
@@ -87,11 +87,6 @@ def _enclosure_of(module: nn.Module) -> _Enclosure | None:
 _models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-@functools.cache
-def _watch_wrappers() -> None:
-    register_module_module_registration_hook(_enclose_wrapper)
-
-
-def _enclose_wrapper(parent: nn.Module, _: str, child: nn.Module | None) -> None:
-    if child is not None and child in _models and (enclosure := _enclosure_of(child)) is not None:
+def _enclose_wrapper(parent: nn.Module, child: nn.Module) -> None:
+    if child in _models and (enclosure := _enclosure_of(child)) is not None:
         override(parent, private.MODULE_CALL, enclosure.if_displaced)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import partialmethod
-from types import CellType, FrameType, FunctionType
+from types import BuiltinFunctionType, CellType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -11,15 +11,17 @@ import torch
 from . import private
 
 
-def is_defined_in(module: object, function: object) -> bool:
-    """False for a patch: `functools.wraps` copies a function's names, but not its globals."""
-    return getattr(function, "__globals__", None) is vars(module)
-
-
-def is_stock(owner: object, name: str) -> bool:
-    """Whether this name in PyTorch has what PyTorch gave it, if it has anything."""
+def is_stock(owner: Any, name: str) -> bool:
+    """Whether this name in a module or class has what its library gave it, if it has anything."""
     function = getattr(owner, name, None)
-    return function is None or (_is_pytorchs(function) and function.__name__ == name)
+    return function is None or is_original(function, owner, name)
+
+
+def is_original(function: Any, owner: Any, name: str) -> bool:
+    """False for a patch: `functools.wraps` copies a function's names, but not its globals."""
+    home = sys.modules[owner.__module__] if isinstance(owner, type) else owner
+    is_own = getattr(function, "__globals__", None) is vars(home)
+    return (is_own or isinstance(function, BuiltinFunctionType)) and function.__name__ == name
 
 
 def unpatched(function: Callable[..., Any]) -> Callable[..., Any]:

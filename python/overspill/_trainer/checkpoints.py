@@ -20,8 +20,7 @@ from .._checkpoint.save import save
 from .._models.save_pretrained import copy_card
 from .._native import Error
 from .._pickling import OnlyForOurTrainer
-from .._sharding.order import gathered
-from .._sharding.roles import on_first
+from .._sharding.roles import gathered, on_first
 from .._sharding.weight import order_of
 
 _STATE = "trainer_state.json"  # Written last, so it marks a checkpoint as complete.

@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from torch import nn
 
-from .._sharding.order import gathered
+from .._sharding.roles import gathered
 from .._sharding.weight import order_of
 from .._torch.override import override
 

@@ -7,7 +7,7 @@ import transformers
 
 from .._models.loading.saved_adapter import set_adapter_weights
 from .._models.loading.saved_state import saved_state, weight_files
-from .._sharding.order import gathered
+from .._sharding.roles import gathered
 
 
 class ReloadingTrainer(transformers.Trainer):

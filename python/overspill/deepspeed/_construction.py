@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from .. import _native
-from .._sharding.order import gathered, written_by
+from .._sharding.roles import gathered, written_by
 from .._sharding.start import launched_count
 from .._torch import interop
 from ._config import read_config

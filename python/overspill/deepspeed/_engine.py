@@ -15,7 +15,7 @@ from .._checkpoint.save import save
 from .._native import Error, FormatError
 from .._optim.adamw import parameters_of
 from .._sharding.devices import local_rank
-from .._sharding.order import gathered
+from .._sharding.roles import gathered
 from .._sharding.weight import unbroken_if_sharded
 from . import _checkpoints as checkpoints
 from ._accumulator import Accumulator, direct_backward_error, zero_missing_gradients

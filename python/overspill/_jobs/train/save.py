@@ -11,7 +11,7 @@ from ..._files.model.checkpoint import first_line
 from ..._models.adapters.merging import merge
 from ..._native import Error, StorageError
 from ..._sharding import roles
-from ..._sharding.order import gathered
+from ..._sharding.roles import gathered
 from ..saving.writing import saving, write_adapter, write_model
 from . import run_file, space
 from .checkpoints import Checkpoints

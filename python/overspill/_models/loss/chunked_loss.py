@@ -19,7 +19,7 @@ from transformers.loss import loss_utils
 from ..._native import Error
 from ..._torch import private
 from ..._torch.override import override
-from ..._torch.patches import is_defined_in, is_stock, unpatched
+from ..._torch.patches import is_stock, unpatched
 from .cross_entropy import summed_cross_entropy
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -187,8 +187,8 @@ def _is_mean_cross_entropy(loss: Callable[..., Any]) -> bool:
     """A patch may add a term that is no sum over rows."""
     return (
         loss is loss_utils.ForCausalLMLoss
-        and is_defined_in(loss_utils, loss)
-        and is_defined_in(loss_utils, loss_utils.fixed_cross_entropy)
+        and is_stock(loss_utils, "ForCausalLMLoss")
+        and is_stock(loss_utils, "fixed_cross_entropy")
         and is_stock(functional, "cross_entropy")
     )
 
