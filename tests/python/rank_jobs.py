@@ -392,6 +392,13 @@ def generating_and_saving():
     loaded = transformers.AutoModelForCausalLM.from_pretrained("saved")
     assert_same_weights(loaded, plain, atol=0, rtol=0)
 
+    class SavingItself(nn.Linear):
+        def save_pretrained(self):
+            return self.weight.clone()
+
+    plain, sharded = pair(SavingItself(7, 7))
+    torch.testing.assert_close(sharded.save_pretrained(), None if rank() else plain.weight)
+
 
 def traffic(share=own, folder="."):
     """Beside staging and what is gathered, the budgets hold almost none of the model."""

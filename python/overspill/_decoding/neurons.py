@@ -20,7 +20,7 @@ from .._runtime.runtime import Runtime
 from .._torch import interop, private
 from .._torch.override import ends_in_its_class, override
 from .._torch.patches import is_stock
-from .postponed import LayerCall, Postponed, Stage, autocast_dtype
+from .postponed import LayerCall, Postponed, Term, autocast_dtype
 from .products import are_few_vectors, multiply_vectors
 
 # The kernel reads the matrix for each. With many more, widening it once for PyTorch is the faster.
@@ -94,7 +94,7 @@ class SparseLayer:
         self._warning = warning
         self._name = layer.name
         self._neurons = layer.neurons
-        self._last_stage = Stage.FIRING if layer.up is None else Stage.GATED
+        self._last_term = Term.FIRING if layer.up is None else Term.GATED
         self._current = _Current()
         parent = model.get_submodule(layer.name)
         self._names = [path and path.rpartition(".")[2] for path in (layer.first, layer.up)]
@@ -145,22 +145,22 @@ class SparseLayer:
     def _first(self, forward: Callable[..., Any], /, input: torch.Tensor) -> Any:
         if self._current.call is not None:
             self._current.first = forward
-        return self._postpone(Stage.FIRST, forward, input)
+        return self._postpone(Term.FIRST, forward, input)
 
     def _up(self, forward: Callable[..., Any], /, input: torch.Tensor) -> Any:
-        return self._postpone(Stage.UP, forward, input)
+        return self._postpone(Term.UP, forward, input)
 
-    def _postpone(self, stage: Stage, forward: Callable[..., Any], input: torch.Tensor) -> Any:
+    def _postpone(self, term: Term, forward: Callable[..., Any], input: torch.Tensor) -> Any:
         call = self._current.call
         if call is None or type(input) is not torch.Tensor or not (input.numel() and _is_plain()):
             return forward(input)
         inputs, shape = input.clone(), (*input.shape[:-1], self._neurons)
-        return call.postpone(stage, inputs, shape, _product_dtype(input), lambda: forward(inputs))
+        return call.postpone(term, inputs, shape, _product_dtype(input), lambda: forward(inputs))
 
     def _down(self, forward: Callable[..., Any], /, input: torch.Tensor) -> Any:
         if not isinstance(input, Postponed):
             return forward(input)
-        if input.call is self._current.call and input.stage is self._last_stage and _is_plain():
+        if input.call is self._current.call and input.term is self._last_term and _is_plain():
             input.call.followed_formula = True
             # Asked only now, since fetching the layer's block may have moved the weights.
             serves = self._runtime.handle.reads_records(self._table)

@@ -22,7 +22,7 @@ _NOT_COMPUTED = (
 )
 
 
-class Stage(enum.Enum):
+class Term(enum.Enum):
     FIRST = enum.auto()  # first(x)
     UP = enum.auto()  # up(x)
     FIRING = enum.auto()  # relu(first(x))
@@ -33,8 +33,8 @@ class Postponed(torch.Tensor):
     """The layer's next operation gives another. Any other makes it an ordinary tensor first."""
 
     call: LayerCall
-    stage: Stage
-    inputs: torch.Tensor  # The x of its stage.
+    term: Term
+    inputs: torch.Tensor  # The x of its term.
     compute: Callable[[], torch.Tensor]
     autocast: torch.dtype | None  # What was in force when it was asked for.
 
@@ -67,16 +67,16 @@ class Postponed(torch.Tensor):
         if any(option is not False for option in kwargs.values()) or len(others) > 1:
             return None
         other, dtype = others[0] if others else None, self.dtype
-        if function in _RELUS and other is None and self.stage is Stage.FIRST:
-            stage = Stage.FIRING
+        if function in _RELUS and other is None and self.term is Term.FIRST:
+            term = Term.FIRING
         elif function in _PRODUCTS and self._is_gated_by(other):
-            stage = Stage.GATED
+            term = Term.GATED
         elif function is torch.Tensor.to and self._is_models_dtype(other):
-            stage, dtype = self.stage, other
+            term, dtype = self.term, other
         else:
             return None
         return self.call.postpone(
-            stage, self.inputs, self.shape, dtype, lambda: function(self, *others, **kwargs)
+            term, self.inputs, self.shape, dtype, lambda: function(self, *others, **kwargs)
         )
 
     def _is_models_dtype(self, other: Any) -> TypeGuard[torch.dtype]:
@@ -88,7 +88,7 @@ class Postponed(torch.Tensor):
             isinstance(other, Postponed)
             and other.call is self.call
             and other.dtype == self.dtype
-            and {self.stage, other.stage} == {Stage.FIRING, Stage.UP}
+            and {self.term, other.term} == {Term.FIRING, Term.UP}
             and _are_same(self.inputs, other.inputs)
         )
 
@@ -114,7 +114,7 @@ class LayerCall:
 
     def postpone(
         self,
-        stage: Stage,
+        term: Term,
         inputs: torch.Tensor,
         shape: Sequence[int],
         dtype: torch.dtype,
@@ -123,7 +123,7 @@ class LayerCall:
         value = private.make_subclass(Postponed, inputs.new_empty((), dtype=dtype).expand(shape))
         # Some functions, such as `torch.tensor`, do not ask `__torch_function__`.
         private.forbid_memory_access(value, _NOT_COMPUTED)
-        value.call, value.stage, value.inputs, value.compute = self, stage, inputs, compute
+        value.call, value.term, value.inputs, value.compute = self, term, inputs, compute
         value.autocast = autocast_dtype(inputs)
         self._values.append(weakref.ref(value))
         return value

@@ -39,7 +39,7 @@ def device_of_rank(device: interop.DeviceLike) -> torch.device:
 
 
 def local_rank() -> int:
-    """LOCAL_RANK, or else this rank's place among those on its machine."""
+    """LOCAL_RANK, or else this rank's position among those on its machine."""
     if (given := launch.find(beyond_torchrun=False).local_rank) is not None:
         return given
     return order.world.rank_on_machine if (order := current()) else 0

@@ -11,7 +11,7 @@ from .._tensors.stored import StoredTensor
 from .._tensors.tiling import Tiling
 from .._tensors.weight import Weight
 from .._torch import interop, private
-from .order import Job, Order
+from .order import Order, Task
 from .share import Share
 from .transfer import Transfer
 
@@ -76,27 +76,27 @@ class Gatherer:
 
     def field(self, index: int, field: Field) -> torch.Tensor:
         """A new copy, where the model computes."""
-        whole: torch.Tensor = self.order.ask(Job(self._number, field.value, index))
+        whole: torch.Tensor = self.order.ask(Task(self._number, field.value, index))
         return whole
 
     def gradient(self, index: int) -> torch.Tensor:
-        whole: torch.Tensor = self.order.ask(Job(self._number, _Kind.GRADIENT, index))
+        whole: torch.Tensor = self.order.ask(Task(self._number, _Kind.GRADIENT, index))
         return whole
 
     def write(self, index: int, whole: torch.Tensor) -> None:
         """Gives every rank its shard of this one's new values for a weight."""
-        self.order.ask(Job(self._number, _Kind.WRITE, index, 0, self.order.world.rank), whole)
+        self.order.ask(Task(self._number, _Kind.WRITE, index, 0, self.order.world.rank), whole)
 
-    def serve(self, job: Job, is_own: bool, given: Any) -> torch.Tensor | None:
+    def serve(self, task: Task, is_own: bool, given: Any) -> torch.Tensor | None:
         self._latest = {}
-        if job.kind == _Kind.WRITE:
-            self._take_write(job.index_in_service, job.position, given)
+        if task.kind == _Kind.WRITE:
+            self._take_write(task.index_in_service, task.position, given)
             return None
-        if job.kind != _Kind.UNIT:
-            index = job.index_in_service
-            transfer = self._start(index, self._own_values(index, job.kind))
+        if task.kind != _Kind.UNIT:
+            index = task.index_in_service
+            transfer = self._start(index, self._own_values(index, task.kind))
             return self._shards[index][0].whole_in(transfer.finish())
-        unit, backward = job.index_in_service, bool(job.backward)
+        unit, backward = task.index_in_service, bool(task.backward)
         wholes = self._take(unit, backward)
         self._latest = wholes if is_own else {}
         del wholes
@@ -124,7 +124,7 @@ class Gatherer:
     def _ask_for(self, unit: int) -> None:
         # Odd, so that in the backward pass it comes just before its own gradients.
         position = 2 * max(self._units[unit]) + 1
-        self.order.ask(Job(self._number, _Kind.UNIT, unit, private.in_backward(), position))
+        self.order.ask(Task(self._number, _Kind.UNIT, unit, private.in_backward(), position))
 
     def _take(self, unit: int, backward: bool) -> _Wholes:
         if self._ahead is not None and self._ahead[0] == unit:

@@ -14,7 +14,7 @@ from .._runtime.tracker import tracker_of
 from .._tensors.gradient import NORMS, SCALINGS, Gradient
 from .._tensors.stored import Holder, StoredTensor
 from .._torch import interop, private
-from .order import Job, Order
+from .order import Order, Task
 from .transfer import Transfer
 from .weight import ShardedTiling, ShardedWeight
 
@@ -33,7 +33,7 @@ class Reducer:
 
     def add_mean(self, index: int, values: torch.Tensor) -> None:
         """A rank that has no gradient for this parameter counts as zeros."""
-        self._order.ask(Job(self._number, 0, index, True, 2 * index), values)
+        self._order.ask(Task(self._number, 0, index, True, 2 * index), values)
 
     def add_own(self, tiling: ShardedTiling, part: torch.Tensor) -> None:
         tiling.handle.accumulate_gradient(tiling.first, part.data_ptr(), tiling.stream)
@@ -46,9 +46,9 @@ class Reducer:
                 self._order.unfinished.pop(self._number)()
         return self.norms[index]
 
-    def serve(self, job: Job, is_own: bool, given: torch.Tensor | None) -> None:
+    def serve(self, task: Task, is_own: bool, given: torch.Tensor | None) -> None:
         self.rest()
-        tiling = self._tilings[job.index_in_service]
+        tiling = self._tilings[task.index_in_service]
         values = given if is_own else self._make_way(tiling.first)
         share = tiling.share
         pieces = share.allocate(tiling.like.dtype, tiling.device)

@@ -1,4 +1,4 @@
-"""What a launcher has told this process of its place in a job."""
+"""What a launcher has told this process of its part in a job."""
 
 import os
 import re

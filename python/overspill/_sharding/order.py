@@ -1,7 +1,7 @@
 """The one order in which all ranks run their collectives.
 
 Ranks need not want the same things: one may skip an expert, or generate for longer. So they go in
-rounds. In each, every rank says what it is waiting for, all pick the same job from that, and all
+rounds. In each, every rank says what it is waiting for, all pick the same task from that, and all
 take part in it. A rank with nothing to ask for waits at a meeting, and so keeps serving the others.
 """
 
@@ -31,7 +31,7 @@ _SLOW = (
 )
 
 
-class Job(NamedTuple):
+class Task(NamedTuple):
     service: int
     kind: int
     index_in_service: int
@@ -40,11 +40,11 @@ class Job(NamedTuple):
 
 
 class Service(Protocol):
-    def serve(self, job: Job, is_own: bool, given: Any) -> Any:
-        """Every rank calls it at once. Only those whose own job it is have a use for the result."""
+    def serve(self, task: Task, is_own: bool, given: Any) -> Any:
+        """Every rank calls it at once. Only those whose own task it is use the result."""
 
     def rest(self) -> None:
-        """No rank has a job, and the weights may be about to change."""
+        """No rank has a task, and the weights may be about to change."""
 
 
 class _Meeting(enum.IntEnum):
@@ -58,7 +58,7 @@ class _Meeting(enum.IntEnum):
 class Order:
     def __init__(self) -> None:
         self.world = world = World()
-        self._exchange = Rounds(world.new_group("gloo"), world.timeout, len(Job._fields))
+        self._exchange = Rounds(world.new_group("gloo"), world.timeout, len(Task._fields))
         # Around a round and the collectives that follow it, which an interrupt must not part.
         self.unbroken = Interrupts(self._announce_interrupt)
         self.unbroken.watch()
@@ -101,17 +101,17 @@ class Order:
             )
         self.note_backward()
 
-    def ask(self, job: Job, given: Any = None) -> Any:
-        """Serves other ranks' jobs until it is this one's turn, and returns its result."""
+    def ask(self, task: Task, given: Any = None) -> Any:
+        """Serves other ranks' tasks until it is this one's turn, and returns its result."""
         with self.unbroken:
             while True:
-                chosen = _first_of(self._post(job))
-                result = self._serve(chosen, chosen == job, given if chosen == job else None)
-                if chosen == job:
+                chosen = _first_of(self._post(task))
+                result = self._serve(chosen, chosen == task, given if chosen == task else None)
+                if chosen == task:
                     return result
 
     def meet(self, occasion: str) -> None:
-        """Serves other ranks until all are here. Raises on all if they are at different places."""
+        """Serves other ranks until all are here. Raises on all if they are at different points."""
         self.unbroken.watch()
         with self.unbroken:
             self._wait(_Meeting.STRICT, occasion)
@@ -214,10 +214,10 @@ class Order:
             self.unfinished.pop(min(self.unfinished))()
 
     def _wait(self, kind: _Meeting, occasion: str, error: Exception | None = None) -> None:
-        own = Job(kind, 0, zlib.crc32(occasion.encode(errors="replace")))
+        own = Task(kind, 0, zlib.crc32(occasion.encode(errors="replace")))
         while True:
             posted = self._post(own)
-            kinds = {job.service for job in posted}
+            kinds = {task.service for task in posted}
             if max(kinds) >= 0:
                 self._serve(_first_of(posted), False, None)
                 continue
@@ -244,7 +244,7 @@ class Order:
                 raise kind(f"rank {rank} failed: {message}")
             raise Error(f"rank {rank} failed with {name}: {message}")
 
-    def _post(self, job: Job) -> list[Job]:
+    def _post(self, task: Task) -> list[Task]:
         if self._is_broken:
             raise Error(
                 "this rank failed in the middle of a collective, so it cannot rejoin the others. "
@@ -252,7 +252,7 @@ class Order:
             )
         try:
             with self._breaking_on_error():
-                posted = self._exchange.exchange(job, _SLOW if job.service >= 0 else None)
+                posted = self._exchange.exchange(task, _SLOW if task.service >= 0 else None)
         except InterruptedElsewhere:
             self.unbroken.forestall()
             self._forget_passes()
@@ -260,13 +260,13 @@ class Order:
         self._rounds += 1
         if self._round_of_open_pass is not None and private.in_backward():
             self._round_of_open_pass = self._rounds
-        return [Job(*numbers) for numbers in posted]
+        return [Task(*numbers) for numbers in posted]
 
-    def _serve(self, job: Job, is_own: bool, given: Any) -> Any:
+    def _serve(self, task: Task, is_own: bool, given: Any) -> Any:
         with self._breaking_on_error():
-            if (service := self._services.get(job.service)) is None:
+            if (service := self._services.get(task.service)) is None:
                 raise Error("another rank is using a sharded model that this one has deleted")
-            return service.serve(job, is_own, given)
+            return service.serve(task, is_own, given)
 
     @contextlib.contextmanager
     def _breaking_on_error(self) -> Iterator[None]:
@@ -279,10 +279,10 @@ class Order:
             raise
 
 
-def _first_of(posted: list[Job]) -> Job:
+def _first_of(posted: list[Task]) -> Task:
     """Any choice is correct. This one lets ranks that went different ways fall back into step."""
-    jobs = (job for job in posted if job.service >= 0)
-    return min(jobs, key=lambda j: (j.backward, -j.position if j.backward else j.position, j))
+    tasks = (task for task in posted if task.service >= 0)
+    return min(tasks, key=lambda j: (j.backward, -j.position if j.backward else j.position, j))
 
 
 def _parted(occasions: list[str]) -> Error:

@@ -79,17 +79,17 @@ def _start_process_group(wishes: Wishes, on_gpu: bool) -> None:
     os.environ.pop("LOCAL_RANK", None)
     if launch.local_rank is not None:  # PyTorch 2.16 binds an NCCL group to that GPU.
         variables["LOCAL_RANK"] = str(launch.local_rank)
-    url = place = (wishes.init_method or "env://").partition("?")[0]
+    url = address = (wishes.init_method or "env://").partition("?")[0]
     if url == "env://":
         host, port = launching.first_ranks_host(launch), _port(wishes, launch)
         variables |= {"MASTER_ADDR": host, "MASTER_PORT": port}
-        place = f"{host}:{port}"
+        address = f"{host}:{port}"
     os.environ.update(variables)
     try:
         distributed.init_process_group(backend, url, wishes.timeout, launch.size, launch.rank)
     except (ValueError, RuntimeError, AssertionError) as error:
         raise Error(
-            f"{launched} rank {launch.rank} cannot join the others at {place} with {backend}. "
+            f"{launched} rank {launch.rank} cannot join the others at {address} with {backend}. "
             f"torch.distributed says: {error}"
         ) from error
     leaving.adopt_default_group()

@@ -18,7 +18,7 @@ from .share import Share
 
 
 class ShardedTiling(Tiling):
-    """It takes and gives whole tensors. `shard` is the place of the flat part that is here."""
+    """It takes and gives whole tensors. `shard` is the tiling of the flat part that is here."""
 
     def __init__(
         self,
