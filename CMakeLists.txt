@@ -84,6 +84,7 @@ add_library(overspill STATIC
   src/predict/cost_memory.cc
   src/predict/cost_time.cc
   src/predict/probe.cc
+  src/records/experts.cc
   src/records/pack_reader.cc
   src/records/record_cache.cc
   src/records/shelf.cc

@@ -31,6 +31,7 @@ void bind_decoding(nb::module_& module, nb::class_<Engine> engine);
 void bind_checkpoints(nb::module_& module, nb::class_<Engine> engine);
 void bind_checksums(nb::module_& module);
 void bind_drafts(nb::module_& module);
+void bind_experts(nb::class_<Engine> engine);
 void bind_loss_kernels(nb::module_& module);
 void bind_placement(nb::module_& module);
 void bind_planning(nb::module_& module);

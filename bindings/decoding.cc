@@ -4,7 +4,6 @@
 
 #include "bindings.h"
 #include "kernels/products.h"
-#include "overspill/error.h"
 
 namespace overspill::bindings {
 namespace {
@@ -37,28 +36,6 @@ void read_rows(Engine& engine, ParameterId id, std::size_t row_elements,
   engine.read_rows(id, row_elements, span_of(rows), pointer_from(to));
 }
 
-// A context manager, so that the request ends even if a traceback keeps this object.
-struct OpenRequest {
-  std::shared_ptr<RecordRequest> held;
-};
-
-OpenRequest request_records(Engine& engine, std::size_t table,
-                            const std::vector<std::int32_t>& uses, std::size_t tokens,
-                            Stream stream) {
-  return {engine.request_records(table, uses, tokens, stream)};
-}
-
-std::vector<std::pair<std::size_t, std::vector<Memory>>> next_records(Engine& engine,
-                                                                      const OpenRequest& request) {
-  if (!request.held) throw Error("this request for records is not open");
-  std::vector<std::pair<std::size_t, std::vector<Memory>>> records;
-  for (Engine::Record& record : engine.next_records(*request.held)) {
-    auto& parts = records.emplace_back(record.index, std::vector<Memory>()).second;
-    for (auto& part : record.parts) parts.push_back({std::move(part)});
-  }
-  return records;
-}
-
 bool apply_neurons(Engine& engine, std::size_t table, const HostArray<std::int32_t>& uses,
                    std::size_t tokens, std::uintptr_t inputs, std::uintptr_t scores,
                    std::uintptr_t first_bias, std::uintptr_t up_bias, std::uintptr_t outputs,
@@ -68,15 +45,6 @@ bool apply_neurons(Engine& engine, std::size_t table, const HostArray<std::int32
       {tokens, pointer_from<float>(inputs), pointer_from<float>(scores),
        pointer_from<float>(first_bias), pointer_from<float>(up_bias), pointer_from<float>(outputs)},
       stream);
-}
-
-void multiply_each(Engine& engine, DType dtype, const std::vector<Memory>& matrices,
-                   std::size_t rows, std::size_t columns, std::uintptr_t inputs,
-                   std::uintptr_t outputs) {
-  std::vector<const void*> addresses;
-  addresses.reserve(matrices.size());
-  for (const Memory& matrix : matrices) addresses.push_back(matrix.data.get());
-  engine.multiply({dtype, addresses, rows, columns, pointer_from(inputs), pointer_from(outputs)});
 }
 
 void multiply_vectors(Engine& engine, DType dtype, std::uintptr_t matrix, std::size_t rows,
@@ -96,18 +64,11 @@ void bind_decoding(nb::module_& module, nb::class_<Engine> engine) {
       .def(nb::init<std::string, std::size_t, std::size_t, Ids>())
       .def(nb::init<std::string, std::size_t, std::size_t, Ids, PackedNeurons, Ids>());
   nb::class_<Decoding>(module, "Decoding").def(nb::init<Ids, Ids, std::vector<RecordTable>>());
-  nb::class_<OpenRequest>(module, "RecordRequest")
-      .def("__bool__", [](const OpenRequest& self) { return self.held != nullptr; })
-      .def("__enter__", [](nb::object self) { return self; })
-      .def("__exit__", [](OpenRequest& self, const nb::args&) { self.held.reset(); });
   engine.def_static("pack_is_faster", pack_is_faster, NoGil())
       .def("reads_rows", &Engine::reads_rows, NoGil())
       .def("read_rows", read_rows, NoGil())
       .def("reads_records", &Engine::reads_records, NoGil())
-      .def("request_records", request_records, NoGil())
-      .def("next_records", next_records, NoGil())
       .def("apply_neurons", apply_neurons, NoGil())
-      .def("multiply", multiply_each, NoGil())
       .def("multiply_vectors", multiply_vectors, NoGil());
 }
 

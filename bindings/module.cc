@@ -209,6 +209,7 @@ NB_MODULE(_native, module) {
   const auto engine = overspill::bindings::bind_engine(module);
   overspill::bindings::bind_checkpoints(module, engine);
   overspill::bindings::bind_decoding(module, engine);
+  overspill::bindings::bind_experts(engine);
   overspill::bindings::bind_checksums(module);
   overspill::bindings::bind_drafts(module);
   overspill::bindings::bind_loss_kernels(module);

@@ -180,11 +180,6 @@ class CheckpointWriter:
     def commit(self, manifest: str, /) -> None: ...
     def close(self) -> None: ...
 
-class RecordRequest:
-    def __bool__(self) -> bool: ...
-    def __enter__(self) -> RecordRequest: ...
-    def __exit__(self, *_: object) -> None: ...
-
 class Drafting:
     def __init__(
         self, folder: str | PathLike[str], find_superseded: Callable[[Path], list[str]], /
@@ -242,10 +237,17 @@ class Engine:
     def reads_rows(self, index: int, /) -> bool: ...
     def read_rows(self, index: int, width: int, rows: NDArray[np.int64], to: int, /) -> None: ...
     def reads_records(self, table: int, /) -> bool: ...
-    def request_records(
-        self, table: int, uses: Sequence[int], tokens: int, stream: int, /
-    ) -> RecordRequest: ...
-    def next_records(self, request: RecordRequest, /) -> list[tuple[int, list[Memory]]]: ...
+    def apply_experts(
+        self,
+        table: int,
+        layouts: tuple[Layout, Layout],
+        choices: object,
+        on_host: tuple[object, object] | None,
+        activate: Callable[[NDArray[np.int64], object], object],
+        compute: Callable[[NDArray[np.int64], list[int], list[object], list[object]], None],
+        stream: int,
+        /,
+    ) -> bool: ...
     def apply_neurons(
         self,
         table: int,
@@ -259,16 +261,6 @@ class Engine:
         stream: int,
         /,
     ) -> bool: ...
-    def multiply(
-        self,
-        dtype: DType,
-        matrices: Sequence[Memory],
-        rows: int,
-        columns: int,
-        inputs: int,
-        outputs: int,
-        /,
-    ) -> None: ...
     def multiply_vectors(
         self,
         dtype: DType,

@@ -5,6 +5,7 @@
 #include "engine/engine_impl.h"
 #include "kernels/products.h"
 #include "overspill/error.h"
+#include "records/experts.h"
 
 namespace overspill {
 
@@ -121,6 +122,19 @@ std::vector<Engine::Record> Engine::next_records(const RecordRequest& request) {
       record.parts.emplace_back(owner, part);
   }
   return records;
+}
+
+bool Engine::apply_experts(std::size_t table, const ExpertPass& pass, Stream stream) {
+  const ExpertLoop loop(impl_->tiers.processors(), pass,
+                        impl_->tiers.records().table(table).records);
+  const auto request = request_records(table, loop.uses(), pass.tokens, stream);
+  if (!request) return false;
+  for (auto ready = next_records(*request); !ready.empty(); ready = next_records(*request)) {
+    std::vector<Expert> experts;
+    for (auto& r : ready) experts.push_back({r.index, std::move(r.parts)});
+    loop.run(std::move(experts));
+  }
+  return true;
 }
 
 bool Engine::apply_neurons(std::size_t table, std::span<const std::int32_t> uses,

@@ -41,6 +41,7 @@ struct Context {
 struct Activation;
 // Holds a request for records open. The same goes for it.
 struct RecordRequest;
+struct ExpertPass;
 
 enum class Offloading : std::uint8_t { kNever, kWhenShort, kAlways };
 
@@ -143,6 +144,9 @@ class Engine {
   // Blocks until more of them are resident, and returns none after the last. Throws Error if this
   // thread has meanwhile made another request, or done something that moves weights.
   std::vector<Record> next_records(const RecordRequest& request);
+  // Requests the experts that the pass chose, and runs each as it arrives. Returns false, with
+  // nothing done, if the table is not served.
+  bool apply_experts(std::size_t table, const ExpertPass& pass, Stream stream);
   // Runs the neurons that are used, from a table with a pack. Results do not depend on the cache.
   // Returns false, with nothing done, if the table is not served.
   bool apply_neurons(std::size_t table, std::span<const std::int32_t> uses, const NeuronPass& pass,

@@ -1,5 +1,6 @@
 """Generating from models that do not fit: dense streaming, and experts read as records."""
 
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -169,6 +170,56 @@ def test_experts_are_converted_as_they_are_read(dtype, device, tmp_path):
     torch.testing.assert_close(actual, expected, atol=8 * torch.finfo(dtype).eps, rtol=0.02)
     # Five experts, through buffers so small that half of what is read is for alignment.
     assert moved(model) - before < 5 * 2.2 * EXPERT_BYTES
+
+
+def layer_inputs(device, tokens):
+    chosen = torch.rand(tokens, EXPERTS).argsort()[:, :2]
+    return [each.to(device) for each in (torch.randn(tokens, WIDTH), chosen, torch.rand(tokens, 2))]
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+@torch.no_grad()
+def test_experts_give_the_same_bits_in_whatever_order_they_arrive(kind, device, tmp_path):
+    saved(tmp_path, kind, MIXTURES[kind], device)
+    models = [overspill.load(tmp_path / kind, **budgets(device, n * 2**18)) for n in (5, 12)]
+    for tokens in (1, 3, 9, 14, 18, 40):
+        inputs = layer_inputs(device, tokens)
+        first, *others = (each.model.layers[0].mlp.experts(*inputs) for each in models * 2)
+        assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("tokens", [3, 40])
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+@torch.no_grad()
+def test_a_choice_past_the_last_expert_adds_nothing(kind, tokens, device, tmp_path):
+    plain = saved(tmp_path, kind, MIXTURES[kind], device)
+    model = overspill.load(tmp_path / kind, **budgets(device))
+    ours, theirs = (each.model.layers[0].mlp.experts for each in (model, plain))
+    states, chosen, weights = layer_inputs(device, tokens)
+    is_none = chosen % 3 == 0
+    actual = ours(states, chosen.masked_fill(is_none, EXPERTS), weights)
+    expected = theirs(states, chosen, weights.masked_fill(is_none, 0))
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
+    with pytest.raises(overspill.Error, match="chose expert -1"):
+        ours(states, torch.full_like(chosen, -1), weights)
+
+
+@pytest.mark.parametrize("tokens", [3, 40])
+@torch.no_grad()
+def test_an_interrupt_among_the_experts_leaves_the_model_usable(tokens, device, tmp_path):
+    plain = saved(tmp_path, "mixtral", MIXTURES["mixtral"], device)
+    model = overspill.load(tmp_path / "mixtral", **budgets(device))
+    ours, theirs = (each.model.layers[0].mlp.experts for each in (model, plain))
+    inputs = layer_inputs(device, tokens)
+    with (
+        ours.act_fn.register_forward_hook(lambda *_: signal.raise_signal(signal.SIGINT)),
+        pytest.raises(KeyboardInterrupt) as kept,
+    ):
+        ours(*inputs)
+    # Another thread would wait for a request that the traceback held open.
+    actual = ThreadPoolExecutor(1).submit(torch.no_grad()(ours), *inputs).result(20)
+    torch.testing.assert_close(actual, theirs(*inputs), atol=2e-4, rtol=1e-4)
+    assert "_activated" in [entry.name for entry in kept.traceback]
 
 
 def test_changed_experts_are_never_served_from_the_cache(device, tmp_path):

@@ -7,17 +7,19 @@ and flags that say how they are applied.
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 from torch.nn import functional
+from torch.utils.dlpack import to_dlpack
 from transformers.integrations import moe
 
-from .._native import Memory
 from .._runtime.runtime import Runtime
-from .._runtime.tracker import find_held, find_tracker
+from .._runtime.tracker import find_held, tracker_of
 from .._torch import interop, private
 from .._torch.override import ends_in_its_class
 from .._torch.patches import is_stock
@@ -30,10 +32,6 @@ _UNKNOWN_FLAGS = inspect.signature(moe.use_experts_implementation).parameters.ke
     *_FLAGS,
 }
 _STOCK_IMPLEMENTATIONS = None, "auto", "eager", "batched_mm", "grouped_mm"
-# With more tokens for each expert than this, PyTorch's matrix products are the faster.
-_MOST_TOKENS_FOR_VECTOR_PRODUCTS = 2
-
-_Ready = Sequence[tuple[int, Sequence[Memory]]]
 
 
 def _runs_stock_code(layer: Any) -> bool:
@@ -72,6 +70,14 @@ class RoutedExperts:
         self._stacks = [weakref.ref(getattr(layer, name)) for name in names]
         self._runtime = runtime
         self._table = table
+        likes = [tracker_of(getattr(layer, name)).weight.like for name in names]
+        up, down = (like[0].contiguous() for like in likes)
+        self._layouts = (
+            interop.layout_of(up, runtime.device),
+            interop.layout_of(down, runtime.device),
+        )
+        self._dtype = down.dtype
+        self._width = down.shape[1 if layer.is_transposed else 0]
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -107,84 +113,80 @@ class RoutedExperts:
         tokens, chosen = top_k_index.shape
         if tokens == 0:
             return torch.zeros_like(hidden_states)
-        handle, experts = self._runtime.handle, top_k_index.reshape(-1)
-        up, down = (
-            _Projection(self._runtime, layer, name, part) for part, name in enumerate(self._names)
+        inputs = hidden_states.to(self._dtype).contiguous()
+        work = _Pass(layer, self._names, inputs, top_k_index, self._width)
+        runs_on_host = not (layer.is_transposed or torch.is_autocast_enabled("cpu"))
+        is_served = self._runtime.handle.apply_experts(
+            self._table,
+            self._layouts,
+            to_dlpack(top_k_index.to("cpu", torch.int64).contiguous()),
+            (to_dlpack(inputs), to_dlpack(work.outputs))
+            if inputs.is_cpu and runs_on_host
+            else None,
+            work.activate,
+            work.compute,
+            private.current_stream(inputs.device),
         )
-        # A row is one choice of one token. Any number past the last expert stands for none.
-        by_expert = experts.argsort(stable=True)
-        uses = experts.bincount(minlength=up.experts)[: up.experts].tolist()
-        starts = [0, *itertools.accumulate(uses)]
-        inputs = hidden_states.to(up.dtype)
-        outputs = inputs.new_zeros((len(experts), down.outputs))
-        stream = private.current_stream(inputs.device)
-        with handle.request_records(self._table, uses, tokens, stream) as request:
-            if not request:
-                return None
-            while ready := handle.next_records(request):
-                rows = torch.cat([by_expert[starts[i] : starts[i + 1]] for i, _ in ready])
-                counts = [uses[i] for i, _ in ready]
-                inner = up(inputs[rows // chosen], ready, counts)
-                inner = private.apply_gate(layer, inner) if layer.has_gate else layer.act_fn(inner)
-                outputs[rows] = down(inner, ready, counts).to(outputs.dtype)
-        if getattr(layer, "has_post_expert_norm", False):
-            outputs = private.apply_post_expert_norm(layer, outputs, experts)
-        weighted = outputs.view(tokens, chosen, -1) * top_k_weights.unsqueeze(-1)
+        if not is_served:
+            return None
+        weighted = work.finish().view(tokens, chosen, -1) * top_k_weights.unsqueeze(-1)
         return weighted.sum(dim=1).to(hidden_states.dtype)
 
 
-class _Projection:
-    """One of a layer's stacks."""
+class _Pass:
+    """PyTorch's part of one call of a layer. A row is one choice of one token.
 
-    def __init__(self, runtime: Runtime, layer: Any, name: str, part: int) -> None:
-        tracker = find_tracker(getattr(layer, name))
-        assert tracker is not None
-        self._runtime = runtime
-        self._part = part
-        self._is_transposed: bool = layer.is_transposed
-        self.experts, *self._shape = tracker.weight.like.shape
-        self.outputs = self._shape[1 if self._is_transposed else 0]
-        self.dtype = tracker.weight.like.dtype
-        # A copy, since fetching it in the middle of a request could move the cache.
-        self._bias = getattr(layer, f"{name}_bias").clone() if layer.has_bias else None
+    The engine calls `activate` or `compute` for each batch of experts, with DLPack capsules.
+    """
 
-    def __call__(self, inputs: torch.Tensor, ready: _Ready, counts: list[int]) -> torch.Tensor:
-        """`inputs` has `counts` rows for each expert in turn."""
-        matrices = [parts[self._part] for _, parts in ready]
-        if (
-            inputs.is_cpu
-            and inputs.dtype == self.dtype
-            and len(inputs) <= _MOST_TOKENS_FOR_VECTOR_PRODUCTS * len(ready)
-            and not (self._is_transposed or torch.is_autocast_enabled("cpu"))
-        ):
-            outputs = self._vector_products(inputs.contiguous(), _repeat(matrices, counts))
-        else:
-            outputs = self._matrix_products(inputs.split(counts), matrices)
-        if self._bias is not None:
-            outputs += self._bias[_repeat([expert for expert, _ in ready], counts)]
+    def __init__(
+        self,
+        layer: Any,
+        names: tuple[str, str],
+        inputs: torch.Tensor,
+        choices: torch.Tensor,
+        width: int,
+    ) -> None:
+        self._layer = layer
+        self._inputs = inputs
+        self._experts = choices.reshape(-1)  # By row. Any number past the last stands for none.
+        self._rows_per_token = choices.shape[1]
+        # Copies, since fetching one in the middle of the pass could move the cache.
+        self._biases = [getattr(layer, f"{name}_bias").clone() for name in names if layer.has_bias]
+        self.outputs = inputs.new_zeros((len(self._experts), width))
+
+    def activate(self, rows: NDArray[np.int64], projected: Any) -> Any:
+        """For a batch whose products are the engine's."""
+        inner = self._activated(torch.from_dlpack(projected), rows)
+        return to_dlpack(inner.to(self.outputs.dtype).contiguous())
+
+    def compute(
+        self, rows: NDArray[np.int64], counts: list[int], ups: list[Any], downs: list[Any]
+    ) -> None:
+        """`rows` has `counts` for each expert in turn."""
+        indices = torch.from_numpy(rows).to(self._inputs.device, non_blocking=True)
+        projected = self._products(self._inputs[indices // self._rows_per_token], counts, ups)
+        outputs = self._products(self._activated(projected, indices), counts, downs)
+        self.outputs[indices] = outputs.to(self.outputs.dtype)
+
+    def finish(self) -> torch.Tensor:
+        outputs = self.outputs
+        if self._biases:
+            padded = functional.pad(self._biases[1], (0, 0, 0, 1))
+            outputs += padded[self._experts.clamp(max=len(padded) - 1)]
+        if getattr(self._layer, "has_post_expert_norm", False):
+            outputs = private.apply_post_expert_norm(self._layer, outputs, self._experts)
         return outputs
 
-    def _vector_products(self, inputs: torch.Tensor, matrices: list[Memory]) -> torch.Tensor:
-        outputs = inputs.new_empty((len(inputs), self.outputs))
-        self._runtime.handle.multiply(
-            interop.DTYPES[self.dtype],
-            matrices,
-            self.outputs,
-            self._shape[1],
-            inputs.view(len(matrices), self._shape[1]).data_ptr(),
-            outputs.data_ptr(),
-        )
-        return outputs
+    def _activated(self, projected: torch.Tensor, rows: Any) -> torch.Tensor:
+        layer = self._layer
+        if self._biases:
+            projected += self._biases[0][self._experts[rows]]
+        return private.apply_gate(layer, projected) if layer.has_gate else layer.act_fn(projected)
 
-    def _matrix_products(
-        self, inputs: Sequence[torch.Tensor], matrices: list[Memory]
+    def _products(
+        self, inputs: torch.Tensor, counts: list[int], matrices: list[Any]
     ) -> torch.Tensor:
-        like = torch.empty(self._shape, dtype=self.dtype, device="meta")
-        layout = interop.layout_of(like, self._runtime.device)
-        product: Any = torch.matmul if self._is_transposed else functional.linear
-        pairs = zip(inputs, matrices, strict=True)
-        return torch.cat([product(rows, interop.as_tensor(each, layout)) for rows, each in pairs])
-
-
-def _repeat(values: Sequence[Any], counts: Sequence[int]) -> list[Any]:
-    return [value for value, count in zip(values, counts, strict=True) for _ in range(count)]
+        product: Any = torch.matmul if self._layer.is_transposed else functional.linear
+        pairs = zip(inputs.split(counts), matrices, strict=True)
+        return torch.cat([product(rows, torch.from_dlpack(each)) for rows, each in pairs])
