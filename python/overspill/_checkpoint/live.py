@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from .._native import CheckpointWriter, DType, Engine, Error, Field, ParameterSpec, Section, Values
-from .._optim.adamw import AdamW, parameters_of
+from .._optim.adamw import AdamW
+from .._optim.settings import parameters_of
 from .._runtime.tracker import find_held, find_tracker
 from .._sharding.weight import ShardedTiling
 from .._tensors.optimizer_state import StateField

@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
-from .._optim.adamw import AdamW, engine_state_layout, has_valid_settings, start_engine_state
+from .._optim.adamw import AdamW
+from .._optim.saving import engine_state_layout, start_engine_state
+from .._optim.settings import has_valid_settings
 from . import live
 from .manifest import Manifest
 from .matching import check_form, mismatch

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._optim.adamw import parameters_of
+from .._optim.settings import parameters_of
 from .._sharding.weight import order_of, together_if_sharded
 from . import live, manifest
 from .matching import check_same_names, match_weights

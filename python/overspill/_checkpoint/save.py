@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from .._native import CheckpointWriter, Error
-from .._optim.adamw import AdamW, parameters_of, state_to_save
+from .._optim.adamw import AdamW
+from .._optim.saving import state_to_save
+from .._optim.settings import parameters_of
 from .._sharding.weight import order_of
 from . import live, tree
 from .entry import Form, ManifestEntry, can_hold

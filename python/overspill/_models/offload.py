@@ -12,11 +12,12 @@ from .._files.origin import Origin
 from .._optim.other_optimizers import warn_of_other_optimizers
 from .._pickling import prefer_folder
 from .._runtime import structure
+from .._runtime.binding import adopt
 from .._runtime.block import Block, Lookup
 from .._runtime.data_parallel import keep_to_one_card
 from .._runtime.encoders import keep_encoders_path
 from .._runtime.forward_pass import ForwardPass
-from .._runtime.parameter import adopt, share
+from .._runtime.parameter import share
 from .._runtime.runtime import Runtime
 from .._runtime.tracker import find_tracker
 from .._sharding import order as ranks

@@ -9,7 +9,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._runtime.tracker import find_tracker
-from .adamw import AdamW, parameters_of
+from .adamw import AdamW
+from .settings import parameters_of
 
 _seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 

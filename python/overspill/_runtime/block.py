@@ -10,7 +10,9 @@ from .._native import Memory
 from .._tensors.rows import reads_rows
 from .._torch import private
 from .._torch.tracebacks import drop_our_locals
-from .parameter import bind, stand_in_for, take_back, unbind
+from .binding import bind, unbind
+from .guard import stand_in_for
+from .parameter import take_back
 from .runtime import Lease, Runtime
 from .saved_weights import Resident, aliased_weight, saving_by_reference
 from .tracker import find_held, tracker_of

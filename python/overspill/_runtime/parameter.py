@@ -12,32 +12,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._native import Access, BudgetError, Error, Memory
-from .._tensors import tiled
-from .._tensors.stored import Copy, StoredTensor, no_memory_message
+from .._native import Error
+from .._tensors.stored import Copy, StoredTensor
 from .._tensors.weight import Weight
-from .._torch import interop, private
+from .._torch import private
 from .._torch.aliases import own_their_storage
 from .._torch.enclosure import is_computing
 from .._torch.patches import unpatched
-from .._torch.tracebacks import dropping_locals
-from .runtime import Lease, Runtime
-from .tracker import Tracker, find_tracker, tracker_of
+from .guard import call_guarded, stand_in_for
+from .runtime import Runtime
+from .tracker import tracker_of
 
-# What a parameter answers itself, since its values play no part.
-_METADATA = frozenset(
-    """
-    __hash__ __len__ _backward_hooks _base _cdata _has_compatible_shallow_copy_type _is_view
-    _post_accumulate_grad_hooks _version detach_ device dim dtype element_size get_device grad
-    grad_dtype grad_fn is_complex is_cpu is_cuda is_floating_point is_inference is_leaf is_meta
-    is_nested is_sparse layout ndim nelement numel register_hook register_post_accumulate_grad_hook
-    requires_grad requires_grad_ retain_grad retains_grad shape size
-    """.split()  # noqa: SIM905
-)
-_READS_MEMORY = frozenset({"numpy", "tolist", "__array__", "__dlpack__", "__format__", "__repr__"})
-_GIVES_ADDRESS = frozenset({"data_ptr", "untyped_storage", "storage", "__cuda_array_interface__"})
 # Threads in one block share its parameters, whose counts and memory must change together.
-_binding = threading.RLock()
+rebinding = threading.RLock()
 _RECENT = 8  # An assignment looks at this many earlier ones, and leaves the rest to the next pass.
 
 
@@ -118,7 +105,7 @@ def take_back(runtime: Runtime, among: Iterable[torch.Tensor] | None = None) -> 
 
 
 def _take_back_from(runtime: Runtime, storages: Iterable[int]) -> None:
-    with _binding:
+    with rebinding:
         for storage in list(storages):
             group = runtime.shared.get(storage)
             if group and own_their_storage(parameters := list(group.values())):
@@ -216,179 +203,7 @@ class GuardedParameter(OffloadedParameter):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        named, function, kwargs = function, unpatched(function), kwargs or {}
-        if named in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
-            return _differentiate(function, args, kwargs)
-        name = private.function_name(function)
-        if name == "grad" and len(args) == 2:
-            tracker_of(args[0]).gradient_was_assigned = args[1] is not None
-        if name in _METADATA:
-            with private.without_torch_function():
-                return function(*args, **kwargs)
-        if name in _GIVES_ADDRESS:
-            return function(_addressable(args[0]), *args[1:], **kwargs)
-        if name in _READS_MEMORY:
-            return getattr(stand_in_for(args[0]), name)(*args[1:], **kwargs)
-        if name == "to":
-            args, kwargs = private.tree_map_only(torch.device, _one_cpu, (args, kwargs))
-        return _call_with_stand_ins(function, args, kwargs)
+        return call_guarded(cls, function, unpatched(function), args, kwargs or {})
 
 
 private.hide_from_compiler(GuardedParameter)
-
-
-def _one_cpu(device: torch.device) -> torch.device:
-    """accelerate moves a model to cpu:0, for which PyTorch would copy every weight."""
-    return interop.CPU if device.type == "cpu" else device
-
-
-class _Track(torch.autograd.Function):
-    """Gives a stored tensor whose gradient flows to the parameter."""
-
-    @staticmethod
-    def forward(context: Any, parameter: torch.Tensor) -> torch.Tensor:
-        return tracker_of(parameter).stored.detach()
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> torch.Tensor:
-        return gradients[0]
-
-
-def stand_in_for(parameter: torch.Tensor) -> torch.Tensor:
-    tracker = tracker_of(parameter)
-    tracker.runtime.settle()
-    if torch.is_grad_enabled() and parameter.requires_grad:
-        tracked: torch.Tensor = _Track.apply(parameter)
-        return tracked
-    return tracker.stored.detach()
-
-
-@dropping_locals
-def _call_with_stand_ins(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
-    originals: dict[int, torch.Tensor] = {}
-
-    def replace(parameter: torch.Tensor) -> torch.Tensor:
-        stand_in = stand_in_for(parameter)
-        vars(stand_in)["is_operand"] = private.function_name(function) != "detach"
-        originals[id(stand_in)] = parameter
-        return stand_in
-
-    if torch.is_grad_enabled() and args and _changes_in_place(function):
-        _refuse_if_trainable(args[0])
-    args, kwargs = private.tree_map_only(GuardedParameter, replace, (args, kwargs))
-    result = tiled.replacement_for(function)(*args, **kwargs)
-    return originals.get(id(result), result)
-
-
-def _changes_in_place(function: Callable[..., Any]) -> bool:
-    name = getattr(function, "__name__", "")
-    is_method = (
-        hasattr(torch.Tensor, name) and getattr(function, "__module__", "") != "torch.nn.init"
-    )
-    return name == "__setitem__" or (is_method and name.endswith("_") and not name.endswith("__"))
-
-
-def _refuse_if_trainable(tensor: Any) -> None:
-    """As autograd would, if the stand-in were a leaf."""
-    if isinstance(tensor, GuardedParameter) and tensor.requires_grad:
-        raise RuntimeError(
-            "a leaf Variable that requires grad is being used in an in-place operation."
-        )
-
-
-def _addressable(parameter: torch.Tensor) -> torch.Tensor:
-    """Real memory for code that works on raw addresses, such as a fused optimizer's kernel."""
-    tracker = tracker_of(parameter)
-    weight = tracker.weight
-    if is_computing():
-        return weight.for_a_kernel()
-    if weight.tiling.is_tiled:
-        raise Error(no_memory_message(weight.name))
-    access = Access.MAY_WRITE if parameter.requires_grad else Access.READ
-    try:
-        return weight.tiling.keep_addressed("parameter", lambda: weight.lease(access))
-    except BudgetError:
-        tracker.runtime.begin_use()
-        raise BudgetError(
-            f"there is no room for the raw address of {weight.name} beside those already taken. "
-            "To read all the weights, use state_dict(); otherwise raise the budget."
-        ) from None
-
-
-def _differentiate(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
-    """Names parameters by their place in the graph, so that guards stay on during the pass."""
-
-    def edge(parameter: torch.Tensor) -> Any:
-        with private.without_torch_function():
-            return torch.autograd.graph.get_gradient_edge(parameter)
-
-    args, kwargs = private.tree_map_only(GuardedParameter, edge, (args, kwargs))
-    return function(*args, **kwargs)
-
-
-def _capture_gradient(parameter: torch.Tensor) -> None:
-    tracker, gradient = find_tracker(parameter), parameter.grad
-    if tracker is None or gradient is None or not tracker.takes(gradient):
-        return
-    parameter.grad = tracker.take_gradient(gradient)
-    tracker.gradient_was_assigned = False
-
-
-def adopt(
-    parameter: nn.Parameter, runtime: Runtime, weight: Weight, kind: type[Tracker] = Tracker
-) -> None:
-    """Makes `parameter` stand for `weight`, and drops the memory that it had."""
-    gradient, parameter.grad = parameter.grad, None
-    tracker = kind(runtime, weight, parameter)
-    private.set_data(parameter, tracker.placeholder)
-    # The hook is there for a frozen parameter too, in case it is unfrozen.
-    requires_grad = parameter.requires_grad
-    parameter.requires_grad_(True).register_post_accumulate_grad_hook(_capture_gradient)
-    parameter.requires_grad_(requires_grad)
-    vars(parameter)["_overspill"] = tracker
-    parameter.__class__ = GuardedParameter
-    if gradient is not None:
-        parameter.grad = gradient.to(weight.device)
-
-
-def bind(parameter: nn.Parameter, lease: Lease, visit: object) -> int:
-    """Puts leased memory under the parameter until `visit` unbinds it, and returns its address."""
-    tracker = tracker_of(parameter)
-    # An inference tensor would not count writes.
-    with private.inference_mode(False):
-        values = (
-            interop.as_tensor(lease, tracker.weight.layout) if isinstance(lease, Memory) else lease
-        )
-    with _binding:
-        tracker.visits.add(visit)
-        tracker.weight.make_casts(lambda: values)
-        if _is_guarded(parameter):
-            private.set_data(parameter, values)
-            parameter.__class__ = OffloadedParameter
-    return values.data_ptr()
-
-
-def _is_guarded(parameter: nn.Parameter) -> bool:
-    return type(parameter) is GuardedParameter
-
-
-def unbind(parameter: nn.Parameter, lease: Lease, visit: object) -> None:
-    """Does what is left to do, after a `bind` or an `unbind` that was cut short."""
-    tracker = tracker_of(parameter)
-    with _binding:
-        if tracker.visits == {visit}:
-            parameter.__class__ = GuardedParameter
-            private.set_data(parameter, tracker.placeholder)
-            tracker.notice_writes(parameter)
-            tracker.weight.drop_casts()
-            gave_data = bool(tracker.data_aliases)
-            tracker.data_aliases.clear()
-            if isinstance(lease, Memory) and lease.shared():
-                # Writes through an escaped `data` would leave no trace, so they are assumed.
-                also = tracker.weight.lease(Access.MAY_WRITE) if gave_data else None
-                tracker.runtime.watch(tracker.notice_late_writes, lease, also)
-        tracker.visits.discard(visit)

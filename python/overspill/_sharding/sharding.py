@@ -12,8 +12,8 @@ from torch import nn
 from .. import _native
 from .._files.origin import Origin
 from .._runtime import structure
+from .._runtime.binding import adopt
 from .._runtime.block import Block
-from .._runtime.parameter import adopt
 from .._runtime.tracker import find_tracker
 from .._tensors.weight import weight_behind
 from .._torch import interop

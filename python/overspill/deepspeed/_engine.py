@@ -13,7 +13,7 @@ from torch import nn
 from .._checkpoint.resume import resume
 from .._checkpoint.save import save
 from .._native import Error, FormatError
-from .._optim.adamw import parameters_of
+from .._optim.settings import parameters_of
 from .._sharding.devices import local_rank
 from .._sharding.roles import gathered
 from .._sharding.weight import unbroken_if_sharded

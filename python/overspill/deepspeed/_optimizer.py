@@ -7,7 +7,8 @@ import torch
 from torch.optim import Optimizer
 
 from .._native import Error
-from .._optim.adamw import AdamW, parameters_of
+from .._optim.adamw import AdamW
+from .._optim.settings import parameters_of
 from ._settings import Settings
 
 OptimizerChoice = Optimizer | Callable[[list[Any]], Optimizer] | None

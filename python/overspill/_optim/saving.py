@@ -1,0 +1,45 @@
+"""What a checkpoint needs of AdamW's state."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from .._runtime.tracker import find_tracker
+from .._tensors.optimizer_state import (
+    EXTRA,
+    likes_of_state,
+)
+from .adamw import AdamW
+from .homes import is_for_the_engine, step_count
+from .settings import parameters_of
+
+
+def state_to_save(optimizer: AdamW) -> dict[str, Any]:
+    """Its `state_dict`, without the masters' extra bits where a weight's edit has outdated them."""
+    saved = optimizer.state_dict()
+    for position, parameter in enumerate(parameters_of(optimizer)):
+        home, state = optimizer._homes.get(parameter), saved["state"].get(position)
+        if state and home is not None and home.was_edited(parameter):
+            saved["state"][position] = {key: value for key, value in state.items() if key != EXTRA}
+    return saved
+
+
+def engine_state_layout(optimizer: AdamW, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Meta tensors like those of the parameter's state, if an engine would hold that."""
+    if not is_for_the_engine(parameter):
+        return {}
+    tracker = find_tracker(parameter)
+    like = tracker.weight.like if tracker else torch.empty_like(parameter, device="meta")
+    return likes_of_state(like, optimizer._homes.moments_dtype)
+
+
+def start_engine_state(
+    optimizer: AdamW, coming: dict[torch.Tensor, tuple[int, Collection[str]]]
+) -> None:
+    """Sets step counts, and leaves the named state for the caller to fill. The rest is zeroed."""
+    optimizer._homes.find(optimizer, list(coming))
+    for parameter, (count, keys) in coming.items():
+        tensors = optimizer._homes[parameter].tensors()
+        state = {key: tensors[key] for key in keys} | {"step": step_count(count)}
+        optimizer._homes.take(parameter, state, into=optimizer.state[parameter])
