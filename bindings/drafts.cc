@@ -2,7 +2,9 @@
 #include <nanobind/stl/function.h>
 
 #include "bindings.h"
+#include "io/draft.h"
 #include "io/folder_draft.h"
+#include "io/folders.h"
 
 namespace overspill::bindings {
 namespace {
@@ -28,6 +30,13 @@ struct Drafting {
   }
 };
 
+// `write` is given the file's descriptor.
+void replace_file(const fs::path& path, const std::function<void(int)>& write) {
+  Draft draft(path);
+  write(draft.file().descriptor());
+  draft.publish();
+}
+
 }  // namespace
 
 void bind_drafts(nb::module_& module) {
@@ -38,6 +47,8 @@ void bind_drafts(nb::module_& module) {
            })
       .def("__enter__", &Drafting::enter, NoGil())
       .def("__exit__", &Drafting::exit);
+  module.def("replace_file", replace_file, NoGil());
+  module.def("sync_path", sync_path, NoGil());
   module.def("recover_draft", FolderDraft::recover, NoGil());
 }
 

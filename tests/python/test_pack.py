@@ -1,6 +1,5 @@
 """Writing and reading packs."""
 
-import errno
 import json
 import os
 import re
@@ -14,6 +13,7 @@ import transformers
 
 import cli_support
 from overspill import BudgetError, FormatError, StorageError, _native
+from overspill._base.drafts import replace_file
 from overspill._data.settings import USUAL_FIELDS
 from overspill._files.model.checkpoint import find_tensors
 from overspill._files.pack import check_source, files, is_pack, manifest, read_pack
@@ -234,22 +234,22 @@ def test_an_interrupted_pack_goes_on_and_loses_nothing(tmp_path, monkeypatch):
     whole = contents_of(pack_of(model, tmp_path, recall=0.8))
     earlier = contents_of(pack_of(model, tmp_path, recall=0.9))
     assert earlier != whole
-    steps, synced, replace = [], [], os.replace
+    steps, synced = [], []
 
     def track(stage, left):
         for step in left:
             yield step
             steps.append((stage, step))
 
-    def fail_at_every_third_note(source, target):
+    def fail_at_every_third_note(target, contents):
         """The step's data is then written, and is not known to be."""
-        if Path(target).name == "progress.json":
+        if target.name == "progress.json":
             synced.append(target)
             if len(synced) % 3 == 0:
-                raise OSError(errno.ENOSPC, "No space left on device")
-        replace(source, target)
+                raise StorageError("No space left on device")
+        replace_file(target, contents)
 
-    monkeypatch.setattr(os, "replace", fail_at_every_third_note)
+    monkeypatch.setattr("overspill._jobs.pack.folder.replace_file", fail_at_every_third_note)
     for failures in range(20):  # noqa: B007
         try:
             pack = pack_of(model, tmp_path, recall=0.8, track=track)
@@ -265,15 +265,15 @@ def test_an_interrupted_pack_goes_on_and_loses_nothing(tmp_path, monkeypatch):
 
 
 def test_an_unfinished_pack_is_not_taken_for_a_whole_one(tmp_path, monkeypatch):
-    model, replace = relu_model("opt", layers=1), os.replace
+    model = relu_model("opt", layers=1)
 
-    def die_at_the_commit(source, target):
-        if Path(target).name == MANIFEST_NAME:
+    def die_at_the_commit(target, contents):
+        if target.name == MANIFEST_NAME:
             raise KeyboardInterrupt
-        replace(source, target)
+        replace_file(target, contents)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(os, "replace", die_at_the_commit)
+        patch.setattr("overspill._jobs.pack.folder.replace_file", die_at_the_commit)
         pack_of(model, tmp_path)
     assert is_pack(tmp_path / "pack") and not is_pack(tmp_path / "model")
     with pytest.raises(FormatError, match="unfinished"):

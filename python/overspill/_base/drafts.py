@@ -1,23 +1,34 @@
-"""Saves of several files, which leave the old ones whole or the new ones whole."""
+"""Saves that leave the old files whole or the new ones whole, across a kill or a power loss."""
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import BinaryIO
 
+from .. import _native
 from .._native import Drafting
+from .errors import storage_errors
 
 _ADAPTER = [r"adapter_model\.(safetensors|bin)"]
 
 
-def drafting(
-    folder: str | os.PathLike[str], supersedes: Collection[str] = (), variant: str | None = None
-) -> Drafting:
+def replace_file(path: Path, contents: bytes | Callable[[BinaryIO], object]) -> None:
+    """`contents` may be a function that writes them. Makes the folders that `path` needs."""
+
+    def write(descriptor: int) -> None:
+        with open(descriptor, "wb", closefd=False) as file:
+            file.write(contents) if isinstance(contents, bytes) else contents(file)
+
+    with storage_errors(f"cannot write to {path}"):
+        _native.replace_file(path, write)
+
+
+def drafting(folder: str | os.PathLike[str], variant: str | None = None) -> Drafting:
     """An empty folder, whose files enter `folder` all at once if the block ends without an error.
 
-    At that moment, files whose whole names match a regular expression in `supersedes` vanish. So
-    do a model's earlier weights, if the draft has weights of that `variant`, and likewise an
-    adapter's. Other files stay. Another draft of the same folder waits for this one to end.
+    At that moment a model's earlier weights vanish, if the draft has weights of that `variant`, and
+    likewise an adapter's. Other files stay. Another draft of the same folder waits for this one.
     """
     suffix = re.escape(f".{variant}" if variant else "")
     weights = [
@@ -27,7 +38,7 @@ def drafting(
 
     def find_superseded(draft: Path) -> list[str]:
         renewed = [each for kind in (weights, _ADAPTER) if _matching(draft, kind) for each in kind]
-        return _matching(Path(folder), [*supersedes, *renewed])
+        return _matching(Path(folder), renewed)
 
     return Drafting(folder, find_superseded)
 

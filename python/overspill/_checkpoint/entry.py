@@ -48,7 +48,7 @@ class Form(NamedTuple):
         return torch.empty_permuted(self.shape, self.order, dtype=self.dtype, device="cpu")
 
     def __str__(self) -> str:
-        text = f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
+        text = f"{dtype_name(self.dtype)} {list(self.shape)}"
         in_order = list(self.order) == sorted(self.order)
         return text if in_order else f"{text} with its dimensions stored as {list(self.order)}"
 

@@ -4,14 +4,13 @@ import contextlib
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from .._native import StorageError
+from .._base.errors import storage_errors
 
 
 class DiskArray:
@@ -47,12 +46,8 @@ class DiskArray:
             data = os.pread(self._file.fileno(), (stop - start) * size, start * size)
         return np.frombuffer(data, self._dtype)
 
-    @contextlib.contextmanager
-    def _reporting_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(
-                f"cannot keep the tokenized data in {self._folder}: {error.strerror}. "
-                "Free some space, or choose another --out."
-            ) from None
+    def _reporting_failure(self) -> contextlib.AbstractContextManager[None]:
+        return storage_errors(
+            f"cannot keep the tokenized data in {self._folder}",
+            "Free some space, or choose another --out.",
+        )

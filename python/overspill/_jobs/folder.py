@@ -1,9 +1,11 @@
 """The checks on `--out` that keep a long run from ending with nowhere to save."""
 
+import contextlib
 import os
 import shutil
 from pathlib import Path
 
+from .._base.errors import storage_errors
 from .._native import StorageError, format_bytes
 
 
@@ -33,12 +35,9 @@ def check_room(out: Path, weight_bytes: int) -> None:
 
 
 def existing_part(out: Path) -> Path:
-    for path in (out, *out.absolute().parents):
-        try:
-            path.stat()
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        except OSError as error:
-            raise StorageError(f"cannot write to {out} (--out): {error.strerror}") from None
-        return path
+    with storage_errors(f"cannot write to {out} (--out)"):
+        for path in (out, *out.absolute().parents):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                path.stat()
+                return path
     return out

@@ -1,14 +1,20 @@
 """Keeping a second command out of `--out`."""
 
 import contextlib
-import fcntl
+import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
 from .._base.console import say
+from .._base.drafts import drafting
+from .._base.errors import storage_errors
 from .._native import StorageError
 from .._sharding import roles
+
+_NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP  # As on some network file systems.
 
 
 @contextlib.contextmanager
@@ -18,42 +24,29 @@ def holding(out: Path, command: str = "train") -> Iterator[None]:
         yield
         return
     made = [path for path in (out, *out.parents) if not os.path.lexists(path)]
-    path = out / ".lock"
+    lock = filelock.FileLock(out / ".lock", timeout=0)
+    with storage_errors(f"cannot write to {out} (--out)"):
+        out.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise StorageError(
+                f"another overspill {command} is writing to {out}. Wait for it, or choose another "
+                f"--out. If none is running, delete {lock.lock_file}."
+            ) from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            say(f"Cannot lock {out}: {error.strerror}. Do not start a second run in it.")
     try:
-        while (descriptor := _lock(path)) is None:
+        # An empty draft clears what a killed save left, whose links would be taken for a model.
+        with contextlib.suppress(StorageError), drafting(out):
             pass
-    except BlockingIOError:
-        raise StorageError(
-            f"another overspill {command} is writing to {out}. Wait for it, or choose another "
-            "--out."
-        ) from None
-    except OSError as error:
-        raise StorageError(f"cannot write to {out} (--out): {error.strerror}") from None
-    try:
         yield
     finally:
         with contextlib.suppress(OSError):
-            path.unlink()
-        os.close(descriptor)
+            os.unlink(lock.lock_file)
+        lock.release()
         with contextlib.suppress(OSError):
             for folder in made:
                 folder.rmdir()
-
-
-def _lock(path: Path) -> int | None:
-    """None if the last holder removed the file meanwhile."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        raise
-    except OSError as error:
-        say(f"Cannot lock {path.parent}: {error.strerror}. Do not start a second run in it.")
-        return descriptor
-    with contextlib.suppress(FileNotFoundError):
-        if os.path.samestat(os.fstat(descriptor), path.stat()):
-            return descriptor
-    os.close(descriptor)
-    return None

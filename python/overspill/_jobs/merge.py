@@ -11,7 +11,7 @@ from .._torch import interop
 from . import folder, lock
 from .language_model import LanguageModel
 from .saving.originals import Originals
-from .saving.writing import clear_killed_save, saving, write_model
+from .saving.writing import saving, write_model
 from .settings import ModelSettings
 
 
@@ -23,7 +23,6 @@ def run_merge(settings: ModelSettings, out: Path) -> str:
             f"{settings.model} is a full model, not an adapter, so there is nothing to merge"
         )
     with lock.holding(out, "merge"):
-        clear_killed_save(out)
         folder.check_kind(out, for_adapter=False)
         if folder.holds_weights(out):
             raise StorageError(

@@ -6,7 +6,8 @@ import math
 import tempfile
 from pathlib import Path
 
-from .._native import Error, StorageError
+from .._base.errors import storage_errors
+from .._native import Error
 
 
 class MomentsDtype(str, enum.Enum):
@@ -42,8 +43,5 @@ def is_auto(budget: str) -> bool:
 
 
 def check_writable(flag: str, path: Path, folder: Path) -> None:
-    try:
-        with tempfile.TemporaryFile(dir=folder):
-            pass
-    except OSError as error:
-        raise StorageError(f"cannot write to {path} ({flag}): {error.strerror}") from None
+    with storage_errors(f"cannot write to {path} ({flag})"):
+        tempfile.TemporaryFile(dir=folder).close()

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.utils import cached_file
 
 from .._base.console import say
-from .._files.model.checkpoint import first_line
+from .._base.errors import first_line
+from .._files.model.hub import EVEN_OFFLINE, find_file
 from .._native import FormatError
 
 _FILES = (
@@ -45,11 +45,7 @@ class ByteTokenizer:
 
 
 def has_tokenizer(source: str, **hub: Any) -> bool:
-    quiet: dict[str, Any] = {
-        "_raise_exceptions_for_missing_entries": False,
-        "_raise_exceptions_for_connection_errors": False,
-    }
-    return any(cached_file(source, name, **quiet, **hub) for name in _FILES)
+    return any(find_file(source, name, **EVEN_OFFLINE, **hub) for name in _FILES)
 
 
 def load_tokenizer(source: str, vocabulary: int, may_be_absent: bool, **hub: Any) -> Any:
@@ -73,7 +69,5 @@ def load_tokenizer(source: str, vocabulary: int, may_be_absent: bool, **hub: Any
 
 def _processors_template(source: str, hub: dict[str, Any]) -> Any:
     """Older multimodal models keep their chat template in a file that only a processor reads."""
-    path = cached_file(
-        source, "chat_template.json", _raise_exceptions_for_missing_entries=False, **hub
-    )
+    path = find_file(source, "chat_template.json", **hub)
     return path and json.loads(Path(path).read_bytes())["chat_template"]

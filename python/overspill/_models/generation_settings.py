@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import transformers
-from transformers.utils import cached_file
 
-from .._files.model.checkpoint import first_line
+from .._base.errors import first_line
+from .._files.model.hub import find_file
 from .._native import FormatError
 
 _FILE = "generation_config.json"
@@ -29,7 +29,7 @@ _KINDS: list[tuple[str, str, Callable[[Any], bool]]] = [
 def read_generation_settings(source: str, config: Any, **hub: Any) -> Any:
     """Without the file, they come from the model's config."""
     try:
-        if cached_file(source, _FILE, _raise_exceptions_for_missing_entries=False, **hub):
+        if find_file(source, _FILE, **hub):
             settings = transformers.GenerationConfig.from_pretrained(source, **hub)
         else:
             settings = transformers.GenerationConfig.from_model_config(config)

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from .. import _native
+from .._base.errors import first_line
 from .._decoding.decoder import Decoder
 from .._decoding.experts import stack_names
 from .._files.machine.description import Machine
-from .._files.model.checkpoint import first_line
 from .._files.origin import Origin
 from .._models.adapters import lora
 from .._models.language_classes import config_for, language_classes

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from .._base import timeline
-from .._native import Engine, Error, StorageError, format_bytes
+from .._base.errors import storage_errors
+from .._native import Engine, Error, format_bytes
 from .._tensors.optimizer_state import host_state_engines
 from .._torch import private
 from .ceilings import known_ceilings
@@ -121,11 +122,8 @@ def trace(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[None]:
     encode = timeline.encoder_for(path)
 
     def write(contents: bytes, mode: str = "wb") -> None:
-        try:
-            with Path(path).open(mode) as file:
-                file.write(contents)
-        except OSError as error:
-            raise StorageError(f"cannot write the trace to {path}: {error.strerror}") from None
+        with storage_errors(f"cannot write the trace to {path}"), Path(path).open(mode) as file:
+            file.write(contents)
 
     write(b"", "ab")  # So that a bad path fails before the work.
     handle.start_trace()

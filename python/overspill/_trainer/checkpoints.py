@@ -13,12 +13,11 @@ from torch import nn
 from transformers.trainer_utils import rotate_checkpoints
 
 from .._base.drafts import drafting
-from .._base.sync import sync, sync_folder
 from .._checkpoint import live, manifest, tree
 from .._checkpoint.resume import resume
 from .._checkpoint.save import save
 from .._models.save_pretrained import copy_card
-from .._native import Error
+from .._native import Error, sync_path
 from .._pickling import OnlyForOurTrainer
 from .._sharding.roles import gathered, on_first
 from .._sharding.weight import order_of
@@ -79,7 +78,7 @@ class CheckpointingTrainer(transformers.Trainer):
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
         # Only the state that marks it as complete is still to come.
-        on_first(sync_folder)(Path(output_dir))
+        on_first(_sync_files)(Path(output_dir))
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         extra = {"lr_scheduler": self.lr_scheduler.state_dict()}
@@ -111,6 +110,12 @@ class CheckpointingTrainer(transformers.Trainer):
             )
 
 
+def _sync_files(folder: Path) -> None:
+    """transformers and PEFT do not sync what they write."""
+    for path in (*filter(Path.is_file, folder.iterdir()), folder):
+        sync_path(path)
+
+
 @on_first
 def _make_way(folder: Path) -> None:
     # What is there under this name stays whole, and apart, until it has been replaced.
@@ -138,8 +143,8 @@ def _has_stock_state(folder: Path) -> bool:
 @on_first
 def _conclude(folder: Path, limit: int | None, best: str | None) -> None:
     run = folder.parent
-    sync_folder(folder)
-    sync(run)
+    _sync_files(folder)
+    sync_path(run)
     shutil.rmtree(folder.with_name(_REPLACED + folder.name), ignore_errors=True)
     if limit is not None and limit > 0:
         # Rotation would count a partial folder, and could keep it in place of a complete one.

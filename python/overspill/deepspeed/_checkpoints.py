@@ -1,14 +1,12 @@
 """DeepSpeed's layout of checkpoints: a folder for each tag, and a file that names the latest."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from .._base.drafts import drafting
+from .._base.drafts import replace_file
 from .._native import FormatError, StorageError
 from .._sharding.roles import on_first
 
@@ -17,8 +15,7 @@ Folder = str | os.PathLike[str]
 
 @on_first
 def write_latest(folder: Folder, tag: str) -> None:
-    with _replacing(Path(folder, "latest")) as draft:
-        draft.write_text(tag, encoding="utf-8")
+    replace_file(Path(folder, "latest"), tag.encode())
 
 
 def find(folder: Folder, tag: object) -> Path | None:
@@ -51,19 +48,7 @@ def save_weights(module: nn.Module, path: Path, exclude_frozen: bool) -> None:
             state.pop(name, None)
         elif name in state:  # Tied weights are written once.
             state[name] = state[first_names.setdefault(parameter, name)]
-    with _replacing(path) as draft, draft.open("wb") as file:
-        torch.save(state, file)
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """Gives a file to write, which takes the place of `path` only once it is whole."""
     try:
-        with drafting(path.parent) as folder:
-            yield (draft := folder / path.name)
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            # One file needs only a rename, which is atomic even where there are no links.
-            draft.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter.
-        raise StorageError(f"cannot write {path}: {error}") from error
+        replace_file(path, lambda file: torch.save(state, file))
+    except RuntimeError as error:  # That is how torch.save reports a full disk.
+        raise StorageError(f"cannot write to {path}: {error}") from error

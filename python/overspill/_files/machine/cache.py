@@ -1,10 +1,14 @@
 """Keeping the last probe's result."""
 
+import contextlib
 import json
 import os
 import platform
 from pathlib import Path
 from typing import Any
+
+from ..._base.drafts import replace_file
+from ..._native import StorageError
 
 Description = dict[str, Any]  # docs/planning.md lists its fields.
 VERSION = 1
@@ -27,9 +31,6 @@ def cached_description() -> Description | None:
 
 
 def keep(description: Description) -> None:
-    """Raises OSError."""
-    path = cache_file()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.getpid()}")
-    draft.write_text(json.dumps(description, indent=2), encoding="utf-8")
-    draft.replace(path)
+    """If it can."""
+    with contextlib.suppress(StorageError):
+        replace_file(cache_file(), json.dumps(description, indent=2).encode())

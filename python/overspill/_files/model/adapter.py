@@ -24,14 +24,20 @@ def find_adapter_base(source: str, **hub: Any) -> AdapterBase | None:
         path = find_adapter_config_file(source, **hub)
     if path is None:
         return None
+    is_beside = os.path.exists(os.path.join(source, "config.json"))
+    fields, base = read_adapter_config(path, source if is_beside else None)
+    task = fields.get("task_type")
+    return AdapterBase(base, commit_of(source, path), task if isinstance(task, str) else None)
+
+
+def read_adapter_config(path: str, base: str | None = None) -> tuple[dict[str, Any], str]:
+    """Its fields, and the base model: `base`, or else the one that it names."""
     try:
         with open(path, "rb") as file:
             fields = dict(json.load(file))
     except (OSError, ValueError, TypeError, RecursionError):
         raise FormatError(f"{path} is damaged: it is not a JSON object") from None
-    is_beside = os.path.exists(os.path.join(source, "config.json"))
-    base = source if is_beside else fields.get("base_model_name_or_path")
+    base = base or fields.get("base_model_name_or_path")
     if not base or not isinstance(base, str):
         raise FormatError(f"{path} does not give base_model_name_or_path")
-    task = fields.get("task_type")
-    return AdapterBase(base, commit_of(source, path), task if isinstance(task, str) else None)
+    return fields, base

@@ -8,12 +8,10 @@ import transformers
 from ..._native import FormatError
 from . import weights
 from .entry import FileEntry
-from .errors import explaining_failure, first_line
+from .errors import explaining_failure
 from .hub import hub_arguments, one_commit
 from .limits import check_limits
 from .location import gguf, prepare_location
-
-__all__ = ["check_config", "find_tensors", "first_line", "quantized", "read_config"]
 
 
 def check_config(source: str, **kwargs: Any) -> None:

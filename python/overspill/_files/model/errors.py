@@ -8,10 +8,6 @@ from collections.abc import Iterator
 from ..._native import Error, FormatError, StorageError
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
 @contextlib.contextmanager
 def explaining_failure(source: str) -> Iterator[None]:
     try:

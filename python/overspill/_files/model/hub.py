@@ -1,14 +1,19 @@
-"""Taking all of a repository's files from one commit."""
+"""Getting a repository's files, all from one commit."""
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from transformers.utils import hub
 
+from ..._base.errors import first_line
+from ..._native import FormatError
 from .intercept import intercepting
 
+# Given to `find_file`, a file that is not cached is taken to be absent if the hub is out of reach.
+EVEN_OFFLINE: dict[str, Any] = {"_raise_exceptions_for_connection_errors": False}
 _ARGUMENTS = (
     "cache_dir",
     "force_download",
@@ -23,6 +28,23 @@ _ARGUMENTS = (
 def hub_arguments(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `from_pretrained`'s arguments that say where files come from."""
     return {name: kwargs[name] for name in _ARGUMENTS if kwargs.get(name) is not None}
+
+
+def find_file(source: str, name: str, **arguments: Any) -> str | None:
+    """Its path, once downloaded. None if the folder or repository has no such file."""
+    return hub.cached_file(source, name, _raise_exceptions_for_missing_entries=False, **arguments)
+
+
+def read_files(source: str, names: Iterable[str], **arguments: Any) -> dict[str, bytes]:
+    """Those of them that it has."""
+    files = {}
+    for name in names:
+        try:
+            if (path := find_file(source, name, **arguments)) is not None:
+                files[name] = Path(path).read_bytes()
+        except OSError as error:
+            raise FormatError(f"cannot get {name} of {source}: {first_line(error)}") from error
+    return files
 
 
 def one_commit() -> contextlib.AbstractContextManager[None]:

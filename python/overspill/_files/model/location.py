@@ -3,6 +3,7 @@
 import contextlib
 import os
 
+from ..._base.errors import storage_errors
 from ..._native import FormatError, StorageError, recover_draft
 
 
@@ -35,8 +36,6 @@ def _recover(folder: str) -> None:
 
 
 def _holds_only_gguf(folder: str) -> bool:
-    try:
+    with storage_errors(f"cannot read {folder}"):
         suffixes = {os.path.splitext(name)[1].lower() for name in os.listdir(folder)}
-    except OSError as error:
-        raise StorageError(f"cannot read {folder}: {error.strerror}") from None
     return ".gguf" in suffixes and not suffixes & {".safetensors", ".bin"}

@@ -9,9 +9,9 @@ from typing import Any
 
 from transformers import modeling_utils
 
+from ..._base.errors import first_line
 from ..._native import FormatError, StorageError
 from .entry import FileEntry
-from .errors import first_line
 from .intercept import intercepting
 from .location import prepare_location
 from .pytorch_archive import read_archive

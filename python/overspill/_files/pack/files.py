@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from ... import _native
-from ..._base.sync import sync
-from ..._native import FormatError, StorageError
+from ..._base.errors import storage_errors
+from ..._native import FormatError
 
 CHUNK_BYTES = 4 << 20
 
@@ -28,11 +28,8 @@ def checksum(data: bytes, earlier: int = 0) -> int:
 
 @contextlib.contextmanager
 def reading(path: Path | str) -> Iterator[BinaryIO]:
-    try:
-        with open(path, "rb") as file:
-            yield file
-    except OSError as error:
-        raise StorageError(f"cannot read {path}: {error.strerror}") from None
+    with storage_errors(f"cannot read {path}"), open(path, "rb") as file:
+        yield file
 
 
 def read_exactly(file: BinaryIO, offset: int, count: int) -> bytes:
@@ -60,11 +57,3 @@ def writing_from(path: Path, offset: int) -> Iterator[BinaryIO]:
         yield file
         file.flush()
         os.fsync(file.fileno())
-
-
-def replace(path: Path, data: bytes, through: Path) -> None:
-    """Atomic and durable. `through` is a folder on the same file system."""
-    with writing_from(through / "next", 0) as file:
-        file.write(data)
-    os.replace(through / "next", path)
-    sync(path.parent)

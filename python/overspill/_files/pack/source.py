@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..._native import FormatError
+from ..._torch.interop import dtype_name
 from ..model.entry import FileEntry
 from . import files
 from .manifest import Fingerprint, TensorMark, read_json
@@ -70,7 +71,7 @@ def _in_file_order(entries: Mapping[str, FileEntry]) -> list[tuple[str, FileEntr
 
 
 def _form(entry: FileEntry) -> str:
-    form = f"{str(entry.dtype).removeprefix('torch.')} {list(entry.shape)}"
+    form = f"{dtype_name(entry.dtype)} {list(entry.shape)}"
     return form if entry.strides is None else f"{form} {list(entry.strides)}"
 
 

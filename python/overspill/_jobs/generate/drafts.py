@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from transformers.cache_utils import DynamicCache, LinearAttentionCacheLayerMixin
 
-from ..._files.model.checkpoint import first_line
+from ..._base.errors import first_line
 from ..._models.rope import frequencies_at
 from ..._native import FormatError
 from .foreign_draft import MOST_GUESSES, ForeignDraft

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from ..._base.console import say
-from ..._files.model.checkpoint import first_line
+from ..._base.errors import first_line
 from ..._models.chat.replies import Reply, ReplyStream
 from ..._native import Error
 from .drafts import NO_GUESSES, has_steady_frequencies, obstacle_to_guessing

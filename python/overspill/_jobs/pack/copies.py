@@ -1,11 +1,6 @@
 """The model's small files, which a pack holds so that it can stand for the model."""
 
-from pathlib import Path
-
-from transformers.utils import cached_file
-
-from ..._files.model.checkpoint import first_line
-from ..._native import FormatError
+from ..._files.model.hub import read_files
 
 _NAMES = (
     "config.json",
@@ -27,14 +22,4 @@ _NAMES = (
 
 
 def read_copies(source: str, revision: str | None) -> dict[str, bytes]:
-    copies = {}
-    for name in _NAMES:
-        try:
-            path = cached_file(
-                source, name, revision=revision, _raise_exceptions_for_missing_entries=False
-            )
-            if path is not None:
-                copies[name] = Path(path).read_bytes()
-        except OSError as error:
-            raise FormatError(f"cannot get {name} of {source}: {first_line(error)}") from error
-    return copies
+    return read_files(source, _NAMES, revision=revision)

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ..._base.sync import sync
-from ..._files.pack import files, manifest
+from ..._base.drafts import replace_file
+from ..._files.pack import manifest
 from ..._files.pack.layout import (
     MANIFEST_NAME,
     SOURCE_NAME,
@@ -21,7 +21,7 @@ from ..._files.pack.layout import (
 from ..._files.pack.manifest import LayerEntry, Manifest
 from ..._files.pack.reading import read_contents
 from ..._files.pack.source import PackSource
-from ..._native import FormatError, StorageError, format_bytes
+from ..._native import FormatError, StorageError, format_bytes, sync_path
 
 _DATA_FILE = re.compile(rf"(?:{'|'.join(PackFiles._fields)})-([0-9a-f]{{8}})\.bin")
 
@@ -109,8 +109,8 @@ class Draft:
         return all(path.exists() for path in needed)
 
     def note(self, progress: Written) -> None:
-        sync(self._out)
-        files.replace(self._path, manifest.encode(progress), self._work)
+        sync_path(self._out)
+        replace_file(self._path, manifest.encode(progress))
         self.progress = progress
 
     def check_room(self, total_bytes: int) -> None:
@@ -125,9 +125,9 @@ class Draft:
     def commit(self, contents: Manifest, source: PackSource, copies: Mapping[str, bytes]) -> None:
         """The manifest's rename is the commit. The copies are the same in a sound earlier pack."""
         for name, data in copies.items():
-            files.replace(self._out / name, data, self._work)
-        files.replace(self._out / SOURCE_NAME, source.encode(), self._work)
-        files.replace(self._out / MANIFEST_NAME, manifest.encode(contents), self._work)
+            replace_file(self._out / name, data)
+        replace_file(self._out / SOURCE_NAME, source.encode())
+        replace_file(self._out / MANIFEST_NAME, manifest.encode(contents))
         self.abandon()
 
     def abandon(self) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from transformers.utils import cached_file
 
+from ..._base.errors import storage_errors
 from ..._decoding.decoder import Decoder
 from ..._files.model import checkpoint
 from ..._files.model.adapter import find_adapter_base
@@ -25,7 +26,7 @@ from ..._files.pack.source import PackSource, difference, fingerprint
 from ..._models.loading.load import load
 from ..._models.loading.pretrained import skeleton_of
 from ..._models.offload import check_budgets
-from ..._native import BudgetError, Error, FormatError, StorageError, format_bytes, parse_bytes
+from ..._native import BudgetError, Error, FormatError, format_bytes, parse_bytes
 from ..._torch import interop
 from . import predictor
 from .capture import Inputs, capture
@@ -61,15 +62,12 @@ def write_pack(
 ) -> Pack:
     """Goes on from where an interrupted call stopped. The caller keeps other writers out."""
     name, folder = os.path.expanduser(model), Path(os.path.expanduser(out)).absolute()
-    try:
+    with storage_errors(
+        f"cannot write the pack in {folder}", "What is finished is kept for the next try."
+    ):
         _Packing(name, Calibration(samples), budgets or OffloadArguments(), track).run(
             folder, dtype, recall
         )
-    except OSError as error:
-        raise StorageError(
-            f"cannot write the pack in {folder}: {error.strerror}. What is finished is kept for "
-            "the next try."
-        ) from error
     return read_pack(folder)
 
 

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from transformers.utils import cached_file
 
 from ..._base.console import say
 from ..._files.model import checkpoint
-from ..._files.model.safetensors import FileEntry, read_header
+from ..._files.model.entry import FileEntry
+from ..._files.model.hub import EVEN_OFFLINE, read_files
+from ..._files.model.safetensors import read_header
 from ..._files.pack import is_pack, read_pack
 from ..._models.loading.deferred import DeferredTensor
-from ..._native import FormatError
 from ..language_model import LanguageModel
 
 _PROCESSOR_FILES = (
@@ -41,9 +41,9 @@ class Originals:
             source.vocabulary != source.text_config.vocab_size
             or adapter.vocabulary(source.model_class, source.config) is not None
         )
-        self._files = _processor_files(name, revision)
+        self._files = read_files(name, _PROCESSOR_FILES, revision=revision, **EVEN_OFFLINE)
         if adapter:
-            self._files |= _processor_files(adapter.source, None)
+            self._files |= read_files(adapter.source, _PROCESSOR_FILES, **EVEN_OFFLINE)
         self._tensors: dict[str, FileEntry] = {}
         if has_weights:
             self._tensors = checkpoint.find_tensors(name, None, None, revision=revision)
@@ -87,25 +87,6 @@ def _is_ignored(model: Any, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns) and not any(
         f".{own}".endswith(f".{name}") for own in model.state_dict()
     )
-
-
-def _processor_files(source: str, revision: str | None) -> dict[str, bytes]:
-    files = {}
-    for name in _PROCESSOR_FILES:
-        try:
-            path = cached_file(
-                source,
-                name,
-                revision=revision,
-                _raise_exceptions_for_missing_entries=False,
-                _raise_exceptions_for_connection_errors=False,
-            )
-            if path is not None:
-                files[name] = Path(path).read_bytes()
-        except OSError as error:
-            cause = checkpoint.first_line(error)
-            raise FormatError(f"cannot get {name} of {source}: {cause}") from error
-    return files
 
 
 def _write_shards(tensors: dict[str, FileEntry], folder: Path) -> list[Path]:

@@ -35,13 +35,6 @@ def saving(folder: Path, tokenizer: Any, originals: Originals) -> Iterator[Path]
         raise StorageError(f"cannot write to {folder}: {cause}") from error
 
 
-def clear_killed_save(folder: Path) -> None:
-    """What it left would take up room, and its links would be taken for a model."""
-    if folder.is_dir():
-        with contextlib.suppress(StorageError), drafting(folder):
-            pass
-
-
 def write_model(model: Any, originals: Originals, draft: Path) -> None:
     # transformers loads generation settings that it then refuses to save.
     generation, model.generation_config = model.generation_config, transformers.GenerationConfig()

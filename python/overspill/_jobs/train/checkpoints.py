@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..._base.console import say
-from ..._base.sync import sync
 from ..._checkpoint import manifest, tree
 from ..._checkpoint.live import FILE_NAME
 from ..._checkpoint.resume import resume
 from ..._checkpoint.save import save
-from ..._native import Error, FormatError, StorageError, format_bytes
+from ..._native import Error, FormatError, StorageError, format_bytes, sync_path
 from ..._sharding import roles
 from . import space
 from .job import Job
@@ -112,8 +111,8 @@ class Checkpoints:
         try:
             self._remove_all_but(self.complete())
             save(path, model, optimizer, run.to_dict())
-            sync(self.folder)
-            sync(self.folder.parent)
+            sync_path(self.folder)
+            sync_path(self.folder.parent)
         except OSError as error:
             raise StorageError(f"cannot save a checkpoint to {path}: {error.strerror}") from None
         finally:

@@ -13,7 +13,6 @@ from ..._sharding.start import join_ranks
 from ..._torch import interop
 from .. import lock
 from ..language_model import naming_the_remedy_for_memory, tracing
-from ..saving.writing import clear_killed_save
 from . import divergence, earlier_run, identity, launch, run_file, space
 from .checkpoints import Checkpoints
 from .closing import TrainResult
@@ -44,7 +43,6 @@ def run_training(settings: TrainSettings) -> TrainResult:
     if roles.rank() > 0:
         settings = dataclasses.replace(settings, trace=None)
     with lock.holding(settings.out):
-        roles.on_first(clear_killed_save)(settings.out)
         checkpoints = Checkpoints(settings)
         earlier = earlier_run.find(settings, checkpoints)
         if earlier is not None:

@@ -4,7 +4,7 @@ import contextlib
 import traceback
 from collections.abc import Iterator
 
-from ..._files.model.checkpoint import first_line
+from ..._base.errors import first_line
 from ..._native import Error, StorageError
 from .progress import Progress
 from .settings import TrainSettings

@@ -4,8 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
+from ..._base.errors import first_line
 from ..._base.extras import require
-from ..._files.model.checkpoint import first_line
 from ..._models.adapters.applying import Adapter, find_adapter
 from ..._native import Error, FormatError
 from .settings import TrainSettings

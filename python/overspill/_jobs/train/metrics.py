@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._base.console import say
-from ..._base.sync import sync
-from ..._native import StorageError
+from ..._native import StorageError, sync_path
 from ..._sharding import roles
 from .tensorboard import TensorBoard
 
@@ -68,8 +67,8 @@ class Metrics:
         """Before a checkpoint, since a resumed run does not write these lines again."""
         if self._unwritten:
             self._write(had_failed=True)
-        with contextlib.suppress(OSError):
-            sync(self.path)
+        with contextlib.suppress(StorageError):
+            sync_path(self.path)
 
     def __iter__(self) -> Iterator[Line]:
         return (line for _, line in self._read())

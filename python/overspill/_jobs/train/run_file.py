@@ -6,8 +6,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..._base.sync import sync
-from ..._native import FormatError, StorageError
+from ..._base.drafts import replace_file
+from ..._base.errors import storage_errors
+from ..._native import FormatError
 from ..._sharding import roles
 from .progress import Progress
 
@@ -43,27 +44,18 @@ class Run:
 
 def read(out: Path) -> Run | None:
     path = out / FILE_NAME
-    try:
-        return Run.from_dict(json.loads(path.read_bytes()), path)
-    except FileNotFoundError:
-        return None
-    except (ValueError, RecursionError):
-        raise _foreign(path) from None
-    except OSError as error:
-        raise StorageError(f"cannot read {path}: {error.strerror}") from None
+    with storage_errors(f"cannot read {path}"):
+        try:
+            return Run.from_dict(json.loads(path.read_bytes()), path)
+        except FileNotFoundError:
+            return None
+        except (ValueError, RecursionError):
+            raise _foreign(path) from None
 
 
 @roles.on_first
 def write(out: Path, run: Run) -> None:
-    """Atomically."""
-    path, draft = out / FILE_NAME, out / f".{FILE_NAME}.partial"
-    try:
-        draft.write_text(json.dumps(run.to_dict()) + "\n", encoding="utf-8")
-        sync(draft)
-        draft.replace(path)
-        sync(out)
-    except OSError as error:
-        raise StorageError(f"cannot write to {path}: {error.strerror}") from None
+    replace_file(out / FILE_NAME, json.dumps(run.to_dict()).encode() + b"\n")
 
 
 def _foreign(path: Path) -> FormatError:

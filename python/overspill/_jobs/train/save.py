@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._base.console import say
-from ..._files.model.checkpoint import first_line
+from ..._base.errors import first_line
 from ..._models.adapters.merging import merge
 from ..._native import Error, StorageError
 from ..._sharding import roles

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import json
 import os
 import re
 import warnings
@@ -14,8 +13,9 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.utils import cached_file
 
+from ..._files.model.adapter import read_adapter_config
+from ..._files.model.hub import find_file
 from ..._files.model.location import prepare_location
 from ..._native import Error, FormatError
 from ..language_classes import config_for
@@ -85,9 +85,7 @@ class Adapter:
         # The hub's cache names a folder after its commit, so all files come from one.
         commit = self.config_path.parent.name
         with _reading(self):
-            return cached_file(
-                self.source, name, revision=commit, _raise_exceptions_for_missing_entries=False
-            )
+            return find_file(self.source, name, revision=commit)
 
 
 # What PEFT may save of an embedding table or a head, and which axis counts the tokens.
@@ -106,18 +104,12 @@ def find_adapter(source: str) -> Adapter | None:
     if os.path.isdir(source):
         prepare_location(source)
     try:
-        path = cached_file(source, CONFIG_NAME, _raise_exceptions_for_missing_entries=False)
+        path = find_file(source, CONFIG_NAME)
     except (OSError, ValueError):  # Reading it as a model will say why.
         return None
     if path is None:
         return None
-    try:
-        settings = json.loads(Path(path).read_text(encoding="utf-8-sig"))
-        base = settings["base_model_name_or_path"]
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        base = None
-    if not base or not isinstance(base, str):
-        raise FormatError(f"{path} is damaged, or does not give base_model_name_or_path")
+    settings, base = read_adapter_config(path)
     if (task := settings.get("task_type")) not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
         raise Error(f"{source} is an adapter for {task}, which is not the writing of text")
     virtual_tokens = settings.get("num_virtual_tokens")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._files.model.checkpoint import first_line
+from ..._base.errors import first_line
 from ..._native import Error
 from ..towers import towers
 from .token_rows import compute_by_rows, tables_to_train, trained_rows

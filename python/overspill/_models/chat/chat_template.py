@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from ..._files.model.checkpoint import first_line
+from ..._base.errors import first_line
 from ..._native import FormatError
 from .endings import Endings
 from .message_form import MARKER, TRIAL_TOOLS, MessageForm, Messages, trial_calls

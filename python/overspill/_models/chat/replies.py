@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, Protocol
 
-from ..._files.model.checkpoint import first_line
+from ..._base.errors import first_line
 from ..._native import FormatError
 from .chat_template import ChatTemplate
 from .message_form import REASONING_FIELDS

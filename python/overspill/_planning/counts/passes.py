@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from ... import _native
-from ..._files.model.checkpoint import first_line
+from ..._base.errors import first_line
 from ..._native import Call
 from ..._torch import private
 from .counter import ELEMENTWISE, Allocation, Counter, Stage

@@ -1,6 +1,5 @@
 """Measuring this machine."""
 
-import contextlib
 import functools
 import gc
 import os
@@ -47,8 +46,7 @@ def probe(folders: Sequence[str]) -> Description:
         added = description["cpu"]["process_ram_bytes"] - before
         description["cpu"]["process_ram_bytes"] = at_first + max(0, added)
     description = with_present_room(description, folders, best)
-    with contextlib.suppress(OSError):
-        keep(description)
+    keep(description)
     return description
 
 
