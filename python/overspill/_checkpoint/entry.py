@@ -68,27 +68,29 @@ class ManifestEntry(NamedTuple):
         where = {"offset": self.offset, "checksum": self.checksum}
         return {"name": self.name} | self.form._asdict() | {"dtype": dtype} | where
 
-    @staticmethod
-    def from_json(fields: Any) -> ManifestEntry:
+
+class EntryFields(NamedTuple):
+    """An entry as it is stored."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    order: list[int]
+    offset: int | None
+    checksum: int
+
+    def to_entry(self) -> ManifestEntry:
         """Raises ValueError unless every field is in range."""
-        match fields:
-            case {
-                "name": str(name),
-                "dtype": str(dtype),
-                "shape": list(shape),
-                "order": list(order),
-                "offset": int() | None as offset,
-                "checksum": int(checksum),
-            } if (
-                dtype in _DTYPES
-                and len(shape) <= _MOST_DIMENSIONS
-                and all(type(n) is int and 0 <= n < 2**56 for n in (*shape, *order, offset or 0))
-                and math.prod(n or 1 for n in shape) < 2**56
-                and sorted(order) == list(range(len(shape)))
-                and 0 <= checksum < 2**32
-                and name.isprintable()
-            ):
-                return ManifestEntry(
-                    name, Form(_DTYPES[dtype], tuple(shape), tuple(order)), offset, checksum
-                )
-        raise ValueError("the entry of a tensor is malformed")
+        name, dtype, shape, order, offset, checksum = self
+        if not (
+            dtype in _DTYPES
+            and len(shape) <= _MOST_DIMENSIONS
+            and all(0 <= n < 2**56 for n in (*shape, offset or 0))
+            and math.prod(n or 1 for n in shape) < 2**56
+            and sorted(order) == list(range(len(shape)))
+            and 0 <= checksum < 2**32
+            and name.isprintable()
+        ):
+            raise ValueError("the entry of a tensor is malformed")
+        form = Form(_DTYPES[dtype], tuple(shape), tuple(order))
+        return ManifestEntry(name, form, offset, checksum)

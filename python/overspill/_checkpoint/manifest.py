@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._base import schema
 from .._native import CheckpointReader, FormatError
 from . import live, tree
-from .entry import ManifestEntry
+from .entry import EntryFields, ManifestEntry
 
 
 class ParameterGroup(NamedTuple):
@@ -23,6 +24,14 @@ class SavedOptimizer(NamedTuple):
     kind: str
     groups: list[ParameterGroup]
     state: dict[str, Any]
+
+
+class _Fields(NamedTuple):
+    tensors: list[EntryFields]
+    model: dict[str, int]
+    modules: dict[str, Any]
+    optimizer: SavedOptimizer | None
+    extra: Any
 
 
 class Manifest(NamedTuple):
@@ -60,17 +69,8 @@ def read(folder: str | os.PathLike[str]) -> Manifest:
 
 
 def _parse(path: str, reader: CheckpointReader, fields: Any) -> Manifest:
-    match fields:
-        case {
-            "tensors": list(tensors),
-            "model": dict(model),
-            "modules": dict(modules),
-            "optimizer": optimizer,
-            "extra": extra,
-        }:
-            entries = [ManifestEntry.from_json(each) for each in tensors]
-        case _:
-            raise ValueError("a field is missing")
+    tensors, model, modules, saved, extra = schema.parse(_Fields, fields)
+    entries = [each.to_entry() for each in tensors]
     unused = set(range(len(entries)))
 
     def use(index: Any, may_be_elsewhere: bool = False) -> torch.Tensor:
@@ -85,7 +85,6 @@ def _parse(path: str, reader: CheckpointReader, fields: Any) -> Manifest:
         use(index, may_be_elsewhere=True)
     for value in (extra, *modules.values()):
         tree.decode(value, use)
-    saved = None if optimizer is None else _parse_optimizer(optimizer)
     if saved is not None:
         for value in (*(group.settings for group in saved.groups), *saved.state.values()):
             if not isinstance(tree.decode(value, use), dict):
@@ -93,12 +92,3 @@ def _parse(path: str, reader: CheckpointReader, fields: Any) -> Manifest:
         if saved.state.keys() - {name for group in saved.groups for name in group.parameters}:
             raise ValueError("the optimizer has state for a parameter that it lacks")
     return Manifest(path, reader, entries, model, modules, saved, extra)
-
-
-def _parse_optimizer(fields: Any) -> SavedOptimizer:
-    match fields:
-        case {"kind": str(kind), "groups": list(groups), "state": dict(state)}:
-            parsed = [ParameterGroup(**group) for group in groups]
-            if all(isinstance(name, str) for group in parsed for name in group.parameters):
-                return SavedOptimizer(kind, parsed, state)
-    raise ValueError("the optimizer's entry is malformed")

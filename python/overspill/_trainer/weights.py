@@ -1,12 +1,12 @@
 """Trainer's loading of a checkpoint's weights, one at a time and under the model's own names."""
 
-from pathlib import Path
 from typing import Any
 
 import transformers
 
+from .._files.model.weights import safetensors_in
 from .._models.loading.saved_adapter import set_adapter_weights
-from .._models.loading.saved_state import saved_state, weight_files
+from .._models.loading.saved_state import saved_state
 from .._sharding.roles import gathered
 
 
@@ -29,7 +29,7 @@ class ReloadingTrainer(transformers.Trainer):
     def _reload(self, model: Any, folder: str) -> bool:
         """False for an adapter or a plain module, which are saved under their own names."""
         model = self.accelerator.unwrap_model(model, keep_torch_compile=False)
-        files = weight_files(Path(folder))
+        files = safetensors_in(folder)
         if not files or not isinstance(model, transformers.PreTrainedModel):
             return False
         with gathered():

@@ -3,11 +3,13 @@
 import json
 import math
 import os
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
-from ..._native import FormatError, StorageError
+from ..._base import schema
+from ..._base.errors import storage_errors
+from ..._native import FormatError
 from .entry import FileEntry
 
 _LONGEST_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -31,6 +33,12 @@ _DTYPES = {
 }
 
 
+class _Fields(NamedTuple):
+    dtype: str
+    shape: list[int]
+    data_offsets: list[int]
+
+
 def read_header(path: str) -> dict[str, FileEntry]:
     """The file's tensors, each checked to lie whole within it."""
 
@@ -38,7 +46,7 @@ def read_header(path: str) -> dict[str, FileEntry]:
         return FormatError(f"{path} is not a valid safetensors file: {cause}. Download it again.")
 
     try:
-        with open(path, "rb") as file:
+        with storage_errors(f"cannot read {path}"), open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
             start = file.read(8)
             length = int.from_bytes(start, "little")
@@ -47,8 +55,6 @@ def read_header(path: str) -> dict[str, FileEntry]:
             if length > min(size - 8, _LONGEST_HEADER_BYTES):
                 raise damaged("its header is longer than the file or the format allows")
             header = json.loads(file.read(length))
-    except OSError as error:
-        raise StorageError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError):
         raise damaged("its header is not JSON") from None
     if not isinstance(header, dict):
@@ -58,15 +64,18 @@ def read_header(path: str) -> dict[str, FileEntry]:
     spans = []
     entries = {}
     for name, fields in header.items():
-        if not _is_well_formed(fields):
-            raise damaged(f"the entry for {name} is malformed")
-        if fields["dtype"] not in _DTYPES:
-            raise FormatError(f"{name} in {path} has the unsupported dtype {fields['dtype']}")
-        dtype, (begin, end) = _DTYPES[fields["dtype"]], fields["data_offsets"]
-        if end - begin != math.prod(fields["shape"]) * dtype.itemsize:
+        try:
+            kind, shape, (begin, end) = schema.parse(_Fields, fields)
+            if len(shape) > 64 or not all(0 <= n < 2**63 for n in (*shape, begin, end)):
+                raise ValueError
+        except ValueError:
+            raise damaged(f"the entry for {name} is malformed") from None
+        if kind not in _DTYPES:
+            raise FormatError(f"{name} in {path} has the unsupported dtype {kind}")
+        if end - begin != math.prod(shape) * _DTYPES[kind].itemsize:
             raise damaged(f"the size of {name} does not match its shape")
         spans.append((begin, end, name))
-        entries[name] = FileEntry(path, 8 + length + begin, tuple(fields["shape"]), dtype)
+        entries[name] = FileEntry(path, 8 + length + begin, tuple(shape), _DTYPES[kind])
     reached = 0
     for begin, end, name in sorted(spans):
         if begin != reached:
@@ -75,17 +84,3 @@ def read_header(path: str) -> dict[str, FileEntry]:
             raise damaged(f"it ends before {name} does")
         reached = end
     return entries
-
-
-def _is_well_formed(fields: Any) -> bool:
-    def is_sizes(value: Any) -> bool:
-        return isinstance(value, list) and all(type(n) is int and 0 <= n < 2**63 for n in value)
-
-    return (
-        isinstance(fields, dict)
-        and isinstance(fields.get("dtype"), str)
-        and is_sizes(fields.get("shape"))
-        and len(fields["shape"]) <= 64
-        and is_sizes(fields.get("data_offsets"))
-        and len(fields["data_offsets"]) == 2
-    )

@@ -5,10 +5,12 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import modeling_utils
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from ..._base import schema
 from ..._base.errors import first_line
 from ..._native import FormatError, StorageError
 from .entry import FileEntry
@@ -61,22 +63,42 @@ def check_unchanged(versions: dict[str, tuple[int, int] | None]) -> None:
             raise StorageError(f"{path} changed while it was being loaded. Load it again.")
 
 
-def _checked_shards(original: Callable[..., Any], source: str, index: str, **hub: Any) -> Any:
+class _Index(NamedTuple):
+    weight_map: dict[str, str]
+    metadata: dict[str, Any] | None = None
+
+
+def _read_index(index: str, folder: str | None) -> list[PurePath]:
+    """The shards that it names. Each must be in `folder`, unless they are still to download."""
     try:
         with open(index, "rb") as file:
-            fields = json.load(file)
-        shards = {PurePath(shard) for shard in fields["weight_map"].values()}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        shards = set()
-    for shard in sorted(shards):
+            shard_of, metadata = schema.parse(_Index, json.load(file))
+    except (OSError, ValueError, RecursionError):
+        shard_of, metadata = {}, None
+    shards = sorted(set(map(PurePath, shard_of.values())))
+    for shard in shards:
         if shard.is_absolute() or ".." in shard.parts:
             raise FormatError(f"{index} names {shard}, which is outside its folder")
-        path = os.path.join(source, hub.get("subfolder") or "", shard)
-        if os.path.isdir(source) and not os.path.isfile(path):
-            raise FormatError(f"{source} lacks {shard}, which its index names. Download it again.")
-    if not shards or not isinstance(fields.get("metadata"), dict):
+        if folder is not None and not os.path.isfile(os.path.join(folder, shard)):
+            raise FormatError(f"{folder} lacks {shard}, which its index names. Download it again.")
+    if not shards or metadata is None:
         raise FormatError(
             f'{index} is not a valid index of shards, with "metadata" and "weight_map". Download '
             "it again."
         )
+    return shards
+
+
+def safetensors_in(folder: str) -> list[str]:
+    """The files of the model that `save_pretrained` wrote there, if it wrote one."""
+    if os.path.isfile(whole := os.path.join(folder, SAFE_WEIGHTS_NAME)):
+        return [whole]
+    index = os.path.join(folder, SAFE_WEIGHTS_INDEX_NAME)
+    shards = _read_index(index, folder) if os.path.isfile(index) else []
+    return [os.path.join(folder, shard) for shard in shards]
+
+
+def _checked_shards(original: Callable[..., Any], source: str, index: str, **hub: Any) -> Any:
+    folder = os.path.join(source, hub["subfolder"]) if hub.get("subfolder") else source
+    _read_index(index, folder if os.path.isdir(source) else None)
     return original(source, index, **hub)

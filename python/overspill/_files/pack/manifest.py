@@ -2,10 +2,10 @@
 
 import json
 import re
-import typing
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..._base import schema
 from ..._native import FormatError
 from . import files
 from .feed_forward import FeedForward
@@ -88,7 +88,7 @@ def decode(path: Path, kind: Any) -> Any:
             raise ValueError("its checksum does not match")
         if version == 1 and isinstance(contents, dict):
             contents = contents | {"predictor_dtype": contents.get("dtype")}
-        return _from_json(contents, kind, "contents")
+        return schema.parse(kind, contents)
     except (ValueError, RecursionError) as error:
         raise damaged(path, str(error)) from None
 
@@ -147,18 +147,3 @@ def _to_json(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _to_json(each) for key, each in value.items()}
     return [_to_json(each) for each in value] if isinstance(value, list) else value
-
-
-def _from_json(value: Any, kind: Any, name: str) -> Any:
-    container, inner = typing.get_origin(kind), typing.get_args(kind)
-    if container is list and isinstance(value, list):
-        return [_from_json(each, inner[0], name) for each in value]
-    if container is dict and isinstance(value, dict):
-        return {key: _from_json(each, inner[1], name) for key, each in value.items()}
-    if hasattr(kind, "_fields"):
-        if isinstance(value, dict) and value.keys() == set(kind._fields):
-            kinds = typing.get_type_hints(kind)
-            return kind(**{key: _from_json(each, kinds[key], key) for key, each in value.items()})
-    elif container not in (list, dict) and type(value) in (inner or (kind,)):
-        return value
-    raise ValueError(f'"{name}" is malformed')

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from ..._base import schema
 from ..._native import FormatError
 from ..._torch.interop import dtype_name
 from ..model.entry import FileEntry
@@ -19,21 +20,21 @@ class PackSource(NamedTuple):
     revision: str | None
 
     def encode(self) -> bytes:
-        fields = {"source": self.name, "revision": self.revision}
-        return json.dumps(fields, indent=1).encode() + b"\n"
+        return json.dumps(_SourceFile(*self)._asdict(), indent=1).encode() + b"\n"
+
+
+class _SourceFile(NamedTuple):
+    source: str
+    revision: str | None = None
 
 
 def read_source(path: Path) -> PackSource:
     """This file is the user's to edit, so it has no checksum."""
     try:
-        fields = read_json(path) if path.is_file() else None
+        name, revision = schema.parse(_SourceFile, read_json(path) if path.is_file() else None)
     except ValueError:
-        fields = None
-    fields = fields if isinstance(fields, dict) else {}
-    name, revision = fields.get("source"), fields.get("revision")
-    if not (isinstance(name, str) and name.isprintable() and name.strip()) or not isinstance(
-        revision, str | None
-    ):
+        name, revision = "", None
+    if not (name.isprintable() and name.strip()):
         raise FormatError(
             f"{path} is missing or damaged. It should say where the pack's model is, as in "
             '{"source": "/models/t5"} or {"source": "google-t5/t5-large"}.'

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ..._base import schema
 from ..._base.drafts import replace_file
 from ..._base.errors import storage_errors
 from ..._native import FormatError
@@ -36,8 +37,7 @@ class Run:
                     f"reads up to {_VERSION}. Upgrade overspill."
                 )
             began = datetime.datetime.fromisoformat(fields["began"])
-            progress = Progress(**fields["progress"])
-            return Run(began, dict(fields["identity"]), progress, fields["finished"])
+            return schema.parse(Run, fields | {"began": began})
         except (KeyError, TypeError, ValueError):
             raise _foreign(source) from None
 

@@ -3,12 +3,10 @@
 It renames some weights and splits others, such as experts, so `load_state_dict` alone misses them.
 """
 
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from transformers import core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
@@ -17,16 +15,6 @@ from ..._files.model.intercept import intercepting
 from ..._files.model.weights import read_entries
 from ..._native import FormatError
 from .deferred import DeferredTensor
-
-
-def weight_files(folder: Path) -> list[str]:
-    """Empty if the folder has no model in safetensors."""
-    whole = folder / transformers.utils.SAFE_WEIGHTS_NAME
-    index = folder / transformers.utils.SAFE_WEIGHTS_INDEX_NAME
-    if whole.is_file() or not index.is_file():
-        return [str(whole)] if whole.is_file() else []
-    names = set(json.loads(index.read_bytes())["weight_map"].values())
-    return [str(folder / name) for name in sorted(names)]
 
 
 def saved_state(model: Any, files: list[str]) -> dict[str, torch.Tensor]:
