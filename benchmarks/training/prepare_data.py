@@ -65,7 +65,7 @@ def prepare(path: Path) -> tuple[float, float]:
         pass
     examples = read_examples([path], USUAL_FIELDS, Tally())
     corpus = Corpus(examples, encoder, Lengths(512, 512), path.parent, Tally())
-    next(BatchRows(corpus, corpus.extents(), 512, packed=True, seed=0).shuffled(1, seed=0))
+    next(BatchRows(corpus, corpus.spans(), 512, packed=True, seed=0).shuffled(1, seed=0))
     kibibytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return time.process_time() - start, int(kibibytes[0]) / 1024
 

@@ -53,11 +53,12 @@ std::vector<PackReader::Load> PackReader::divide(const std::vector<Target>& targ
     const std::uint64_t end = padded(offset + wanted_bytes_);
     if (loads.empty() || loads.back().bytes + end - begin > most_bytes) loads.emplace_back();
     Load& load = loads.back();
-    if (load.runs.empty() || load.runs.back().offset + load.runs.back().bytes < begin) {
-      load.runs.push_back({begin, 0});
+    if (load.stretches.empty() ||
+        load.stretches.back().offset + load.stretches.back().bytes < begin) {
+      load.stretches.push_back({begin, 0});
     }
-    Run& run = load.runs.back();
-    load.bytes += end - run.offset - std::exchange(run.bytes, end - run.offset);
+    Stretch& stretch = load.stretches.back();
+    load.bytes += end - stretch.offset - std::exchange(stretch.bytes, end - stretch.offset);
     load.targets.push_back(target);
     load.positions.push_back(load.bytes - (end - offset));
   }
@@ -88,12 +89,12 @@ void PackReader::start(const std::shared_ptr<const Load>& load, std::byte* buffe
   };
   std::vector<DiskRequest> requests;
   std::byte* to = buffer;
-  for (const Run& run : load->runs) {
-    for (std::size_t at = 0; at < run.bytes; at += longest_read_bytes_) {
+  for (const Stretch& stretch : load->stretches) {
+    for (std::size_t at = 0; at < stretch.bytes; at += longest_read_bytes_) {
       requests.push_back({file_.get(), false, to + at,
-                          std::min(longest_read_bytes_, run.bytes - at), run.offset + at});
+                          std::min(longest_read_bytes_, stretch.bytes - at), stretch.offset + at});
     }
-    to += run.bytes;
+    to += stretch.bytes;
   }
   const Done request_done = after_all(
       requests.size(),

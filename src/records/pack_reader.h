@@ -27,13 +27,13 @@ class PackReader final : public RecordReader {
   void read(std::vector<Target> targets, Arrived arrived) override;
 
  private:
-  struct Run {
+  struct Stretch {
     std::uint64_t offset = 0;
     std::size_t bytes = 0;
   };
-  // What one staging buffer takes: its runs end to end, and where in it each target's values are.
+  // What one staging buffer takes: its stretches end to end, and where each target is in it.
   struct Load {
-    std::vector<Run> runs;
+    std::vector<Stretch> stretches;
     std::vector<Target> targets;
     std::vector<std::size_t> positions;
     std::size_t bytes = 0;

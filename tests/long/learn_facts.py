@@ -47,7 +47,7 @@ def plain_losses(rate: float, rank: int | None, steps: int, folder: Path) -> lis
     corpus = Corpus(
         read_examples([DATA], USUAL_FIELDS, Tally()), encoder, Lengths(SEQ, SEQ), folder, Tally()
     )
-    order = BatchRows(corpus, corpus.extents(), SEQ, packed=True, seed=0).shuffled(1, seed=0)
+    order = BatchRows(corpus, corpus.spans(), SEQ, packed=True, seed=0).shuffled(1, seed=0)
 
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     if rank:

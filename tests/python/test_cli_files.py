@@ -237,7 +237,7 @@ def test_each_epoch_has_every_sequence_once_and_can_start_anywhere(packed, monke
     monkeypatch.setattr(batch_rows, "_PACKED_AT_A_TIME", 32)
     texts = [f"{i:02}" + "x" * random.Random(i).randrange(12) for i in range(70)]
     corpus = corpus_of(texts)
-    laid = batch_rows.BatchRows(corpus, corpus.extents(), 16, packed, seed=1)
+    laid = batch_rows.BatchRows(corpus, corpus.spans(), 16, packed, seed=1)
     assert laid.widest <= 16
     assert len(laid) < 45 if packed else len(laid) == 70
     count = -(-len(laid) // 4)
@@ -255,13 +255,13 @@ def test_held_out_sequences_are_not_trained_on():
         list(batch_rows.split(corpus, 7, seed=3, held_out=each)) for each in (True, False)
     )
     assert len(held) == 7
-    assert sorted(held + kept) == list(corpus.extents()) != held + kept
+    assert sorted(held + kept) == list(corpus.spans()) != held + kept
 
 
 def test_the_fingerprint_follows_the_tokens_and_the_layout():
     def fingerprint(texts, packed=True):
         corpus = corpus_of(texts)
-        return batch_rows.BatchRows(corpus, corpus.extents(), 16, packed, seed=0).fingerprint
+        return batch_rows.BatchRows(corpus, corpus.spans(), 16, packed, seed=0).fingerprint
 
     first = fingerprint(["abc", "de"])
     assert first == fingerprint(["abc", "", "de"])
@@ -279,7 +279,7 @@ def test_memory_stays_flat_with_ten_times_the_rows(monkeypatch):
         write_lines("data.jsonl", [{"text": "x" * 500}] * count)
         tracemalloc.start()
         corpus = prepared(1024)
-        next(batch_rows.BatchRows(corpus, corpus.extents(), 1024, True, seed=0).shuffled(1, seed=0))
+        next(batch_rows.BatchRows(corpus, corpus.spans(), 1024, True, seed=0).shuffled(1, seed=0))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]

@@ -19,8 +19,8 @@ from generate_support import (
     plain_reply,
     stretched,
 )
-from overspill._jobs.generate.drafts import RECURRENT_ARCHITECTURES, obstacle_to_guessing
-from overspill._jobs.generate.foreign_draft import ForeignDraft
+from overspill._jobs.generate.draft_model import RECURRENT_ARCHITECTURES, obstacle_to_guessing
+from overspill._jobs.generate.foreign_guesses import ForeignGuesses
 
 UNTIED = {"tie_word_embeddings": False}
 DELTA_NET = {
@@ -51,14 +51,14 @@ def files(tmp_path, monkeypatch):
 @pytest.fixture
 def guesses(monkeypatch):
     """Those of a foreign draft, for each pass."""
-    made, guess = [], ForeignDraft.get_candidates
+    made, guess = [], ForeignGuesses.get_candidates
 
     def recording(draft, tokens):
         found = guess(draft, tokens)
         made.append(found[0][:, tokens.shape[1] :])
         return found
 
-    monkeypatch.setattr(ForeignDraft, "get_candidates", recording)
+    monkeypatch.setattr(ForeignGuesses, "get_candidates", recording)
     return made
 
 

@@ -18,7 +18,7 @@ from overspill._data.settings import USUAL_FIELDS
 from overspill._files.model.checkpoint import find_tensors
 from overspill._files.pack import check_source, files, is_pack, manifest, read_pack
 from overspill._files.pack.feed_forward import FeedForward, relu_layers, why_not_sparse
-from overspill._files.pack.layout import MANIFEST_NAME, SOURCE_NAME, WINDOWS, Shape
+from overspill._files.pack.layout import MANIFEST_NAME, SOURCE_NAME, WINDOWS, LayerShape
 from overspill._jobs.pack import writing
 from overspill._jobs.pack.samples import Calibration
 from overspill._jobs.pack.text import read_samples
@@ -148,7 +148,7 @@ def test_padded_records_of_16_bits_in_several_parts(dtype, tight, tmp_path, monk
 
 def test_a_stride_wastes_at_most_a_quarter():
     dtypes = torch.float32, torch.bfloat16
-    strides = [Shape(1, width, 2, *dtypes).stride_bytes for width in (383, 384, 513, 768)]
+    strides = [LayerShape(1, width, 2, *dtypes).stride_bytes for width in (383, 384, 513, 768)]
     assert strides == [3064, 4096, 4104, 8192]
 
 

@@ -206,11 +206,11 @@ def test_an_nccl_rank_that_fails_ends_both(ranks):
 def test_python_does_not_shut_down_under_a_transfer():
     script = """
 import itertools, types
-from overspill._sharding.transfer import Transfer
+from overspill._sharding.collective import Collective
 
 polls = itertools.count()
 late = types.SimpleNamespace(is_completed=lambda: next(polls) == 3 and not print("complete"))
-transfer = Transfer(late, None, None)
+collective = Collective(late, None, None)
 1 / 0
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

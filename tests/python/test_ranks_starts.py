@@ -13,7 +13,7 @@ import overspill
 import rank_starts
 from deepspeed_support import own_process_group  # noqa: F401
 from overspill import deepspeed
-from overspill._sharding import launch, leaving, transfer
+from overspill._sharding import collective, launch, leaving
 
 pytestmark = pytest.mark.usefixtures("own_process_group")
 
@@ -115,5 +115,5 @@ def test_a_script_may_keep_them_separate():
 
 def test_an_error_of_this_rank_is_not_blamed_on_another(monkeypatch):
     monkeypatch.setattr(leaving, "_has_failed", False)
-    with pytest.raises(overspill.Error, match=r"^this rank cannot.*no CUDA"), transfer.talking():
+    with pytest.raises(overspill.Error, match=r"^this rank cannot.*no CUDA"), collective.talking():
         raise RuntimeError("NCCL error: no CUDA-capable device is detected")

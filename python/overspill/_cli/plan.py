@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from .._base.console import printable
-from .._jobs.plan.settings import PlanSettings, Task
+from .._jobs.plan.settings import JobKind, PlanSettings
 from .._jobs.settings import MomentsDtype
 from .invocation import import_libraries, reporting_mistakes, settings_among
 from .options import (
@@ -27,7 +27,7 @@ from .options import (
 
 def plan(
     model: Model,
-    task: Annotated[Task, Option(help="What to plan.")] = Task.TRAIN,
+    task: Annotated[JobKind, Option(help="What to plan.")] = JobKind.TRAIN,
     batch: Annotated[int, Option(min=1, max=2**20, metavar="N", help="Rows in a micro-batch.")] = 1,
     seq: Annotated[
         int | None,

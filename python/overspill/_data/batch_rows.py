@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from .corpus import Corpus, Extent
+from .corpus import Corpus, Span
 from .disk_array import DiskArray
 from .encoding import Marked
 
@@ -20,7 +20,7 @@ class BatchRows:
     """Sequences, several to a row of `width` tokens if `packed`. A longer one is alone."""
 
     def __init__(
-        self, corpus: Corpus, extents: Iterable[Extent], width: int, packed: bool, seed: int
+        self, corpus: Corpus, spans: Iterable[Span], width: int, packed: bool, seed: int
     ) -> None:
         self.token_count = 0
         self.sequence_count = 0
@@ -30,10 +30,12 @@ class BatchRows:
         self._row_starts = DiskArray(corpus.folder, np.int64)  # Into `_bounds`.
         self._row_starts.extend([0])
         digest = hashlib.sha256(corpus.fingerprint.encode())
-        for row in _pack(extents, width, seed) if packed else ([each] for each in extents):
+        for row in _pack(spans, width, seed) if packed else ([each] for each in spans):
             self._bounds.extend(row)
             self._row_starts.extend([len(self._bounds)])
-            digest.update(repr(row).encode())
+            # Stored runs hold the digest of this very text.
+            text = ", ".join(f"Extent(start={start}, stop={stop})" for start, stop in row)
+            digest.update(f"[{text}]".encode())
             tokens = sum(stop - start for start, stop in row)
             self.token_count += tokens
             self.sequence_count += len(row)
@@ -48,7 +50,7 @@ class BatchRows:
 
     def __getitem__(self, index: int) -> BatchRow:
         bounds = self._bounds.read(*self._row_starts.read(index, index + 2).tolist())
-        return [self._corpus.read(Extent(*pair)) for pair in bounds.reshape(-1, 2).tolist()]
+        return [self._corpus.read(Span(*pair)) for pair in bounds.reshape(-1, 2).tolist()]
 
     def in_order(self, size: int) -> Iterator[list[BatchRow]]:
         for start in range(0, len(self), size):
@@ -69,7 +71,7 @@ class BatchRows:
             skipped = 0
 
 
-def split(corpus: Corpus, count: int, seed: int, *, held_out: bool) -> Iterator[Extent]:
+def split(corpus: Corpus, count: int, seed: int, *, held_out: bool) -> Iterator[Span]:
     """The sequences of exactly `count` groups chosen at random, or of all the others."""
     chance = random.Random(seed)
     for left, group in zip(range(corpus.group_count, 0, -1), corpus.groups(), strict=True):
@@ -79,19 +81,19 @@ def split(corpus: Corpus, count: int, seed: int, *, held_out: bool) -> Iterator[
             yield from group
 
 
-def _pack(extents: Iterable[Extent], width: int, seed: int) -> Iterator[list[Extent]]:
+def _pack(spans: Iterable[Span], width: int, seed: int) -> Iterator[list[Span]]:
     """Puts each sequence, in a random order, in the fullest row that has room for it."""
-    chance, source = random.Random(seed), iter(extents)
+    chance, source = random.Random(seed), iter(spans)
     while window := list(itertools.islice(source, _PACKED_AT_A_TIME)):
         chance.shuffle(window)
-        rows: list[list[Extent]] = []
+        rows: list[list[Span]] = []
         spaces: list[tuple[int, int]] = []  # Free tokens and the row's index, sorted.
-        for extent in window:
-            length = extent.stop - extent.start
+        for span in window:
+            length = span.stop - span.start
             at = bisect.bisect_left(spaces, (length, 0))
             free, index = spaces.pop(at) if at < len(spaces) else (width, len(rows))
             if index == len(rows):
                 rows.append([])
-            rows[index].append(extent)
+            rows[index].append(span)
             bisect.insort(spaces, (free - length, index))
         yield from rows

@@ -33,7 +33,7 @@ class Lengths(NamedTuple):
             )
 
 
-class Extent(NamedTuple):
+class Span(NamedTuple):
     """Where a sequence is among the corpus's tokens."""
 
     start: int
@@ -75,22 +75,22 @@ class Corpus:
     def fingerprint(self) -> str:
         return self._hash.hexdigest()
 
-    def groups(self) -> Iterator[list[Extent]]:
+    def groups(self) -> Iterator[list[Span]]:
         """All the sequences of one conversation, or one of a text."""
         start, group = 0, []
         for first in range(0, len(self), _LENGTHS_AT_A_TIME):
             for length in self._lengths.read(first, first + _LENGTHS_AT_A_TIME).tolist():
-                group.append(Extent(start, start + abs(length)))
+                group.append(Span(start, start + abs(length)))
                 start += abs(length)
                 if length > 0:
                     yield group
                     group = []
 
-    def extents(self) -> Iterator[Extent]:
-        return (extent for group in self.groups() for extent in group)
+    def spans(self) -> Iterator[Span]:
+        return (span for group in self.groups() for span in group)
 
-    def read(self, extent: Extent) -> Marked:
-        return self._tokens.read(*extent)
+    def read(self, span: Span) -> Marked:
+        return self._tokens.read(*span)
 
     def _add_document(self, document: Document) -> None:
         limit, opening = self._limits.document, self._encoder.opening

@@ -114,7 +114,7 @@ class RoutedExperts:
         if tokens == 0:
             return torch.zeros_like(hidden_states)
         inputs = hidden_states.to(self._dtype).contiguous()
-        work = _Pass(layer, self._names, inputs, top_k_index, self._width)
+        work = _ExpertPass(layer, self._names, inputs, top_k_index, self._width)
         runs_on_host = not (layer.is_transposed or torch.is_autocast_enabled("cpu"))
         is_served = self._runtime.handle.apply_experts(
             self._table,
@@ -133,7 +133,7 @@ class RoutedExperts:
         return weighted.sum(dim=1).to(hidden_states.dtype)
 
 
-class _Pass:
+class _ExpertPass:
     """PyTorch's part of one call of a layer. A row is one choice of one token.
 
     The engine calls `activate` or `compute` for each batch of experts, with DLPack capsules.

@@ -18,7 +18,7 @@ _NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP  # As on some network f
 
 
 @contextlib.contextmanager
-def holding(out: Path, command: str = "train") -> Iterator[None]:
+def locking(out: Path, command: str = "train") -> Iterator[None]:
     """Makes the folder, and removes it again if it stays empty. A kill releases the lock too."""
     if roles.rank() > 0:
         yield

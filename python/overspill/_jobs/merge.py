@@ -22,7 +22,7 @@ def run_merge(settings: ModelSettings, out: Path) -> str:
         raise Error(
             f"{settings.model} is a full model, not an adapter, so there is nothing to merge"
         )
-    with lock.holding(out, "merge"):
+    with lock.locking(out, "merge"):
         folder.check_kind(out, for_adapter=False)
         if folder.holds_weights(out):
             raise StorageError(

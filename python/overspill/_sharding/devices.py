@@ -46,7 +46,7 @@ def local_rank() -> int:
 
 
 def _refuse_shared_gpus(world: World, device: torch.device) -> None:
-    """NCCL would fail at its first transfer. It takes ranks with other host IDs for remote."""
+    """NCCL would fail at its first collective. It takes ranks with other host IDs for remote."""
     card = device.type == "cuda" and str(torch.cuda.get_device_properties(device).uuid)
     cards = world.collect(card and (card, os.environ.get("NCCL_HOSTID")))
     for rank, each in enumerate(cards):

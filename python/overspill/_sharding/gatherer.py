@@ -11,9 +11,9 @@ from .._tensors.stored import StoredTensor
 from .._tensors.tiling import Tiling
 from .._tensors.weight import Weight
 from .._torch import interop, private
+from .collective import Collective
 from .order import Order, Task
 from .share import Share
-from .transfer import Transfer
 
 
 class _Kind(enum.IntEnum):
@@ -59,7 +59,7 @@ class Gatherer:
         self._is_resting = True
         self._forecast = Forecast()
         self._forecast.seed([*range(len(blocks)), self._pause])
-        self._ahead: tuple[int, list[Transfer]] | None = None
+        self._ahead: tuple[int, list[Collective]] | None = None
         self._latest: _Wholes = {}  # This rank's alone.
 
     def block(self, unit: int) -> list[torch.Tensor]:
@@ -94,8 +94,8 @@ class Gatherer:
             return None
         if task.kind != _Kind.UNIT:
             index = task.index_in_service
-            transfer = self._start(index, self._own_values(index, task.kind))
-            return self._shards[index][0].whole_in(transfer.finish())
+            collective = self._start(index, self._own_values(index, task.kind))
+            return self._shards[index][0].whole_in(collective.finish())
         unit, backward = task.index_in_service, bool(task.backward)
         wholes = self._take(unit, backward)
         self._latest = wholes if is_own else {}
@@ -128,21 +128,21 @@ class Gatherer:
 
     def _take(self, unit: int, backward: bool) -> _Wholes:
         if self._ahead is not None and self._ahead[0] == unit:
-            (_, transfers), self._ahead = self._ahead, None
+            (_, collectives), self._ahead = self._ahead, None
         else:
             self._drop_ahead()
-            transfers = self._start_unit(unit, backward)
+            collectives = self._start_unit(unit, backward)
         return {
-            index: self._shards[index][0].whole_in(transfer.finish())
-            for index, transfer in zip(self._units[unit], transfers, strict=True)
+            index: self._shards[index][0].whole_in(collective.finish())
+            for index, collective in zip(self._units[unit], collectives, strict=True)
         }
 
     def _drop_ahead(self) -> None:
         ahead, self._ahead = self._ahead, None
-        for transfer in ahead[1] if ahead else ():
-            transfer.finish()
+        for collective in ahead[1] if ahead else ():
+            collective.finish()
 
-    def _start_unit(self, unit: int, backward: bool) -> list[Transfer]:
+    def _start_unit(self, unit: int, backward: bool) -> list[Collective]:
         indices = self._units[unit]
         stream = self._shards[indices[0]][1].stream
         if unit < self._block_count:
@@ -164,8 +164,8 @@ class Gatherer:
         memory = self._handle.fetch_weight(index, Access.READ, tiling.stream, False)
         return interop.as_tensor(memory, tiling.layouts[index])
 
-    def _start(self, index: int, own: torch.Tensor) -> Transfer:
-        """The shard is copied into place, so that its lease need not outlast the transfer."""
+    def _start(self, index: int, own: torch.Tensor) -> Collective:
+        """The shard is copied into place, so that its lease need not outlast the collective."""
         share, tiling = self._shards[index]
         pieces = share.allocate(own.dtype, tiling.device)
         pieces[share.begin : share.end] = own

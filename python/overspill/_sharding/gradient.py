@@ -14,8 +14,8 @@ from .._runtime.tracker import tracker_of
 from .._tensors.gradient import NORMS, SCALINGS, Gradient
 from .._tensors.stored import Holder, StoredTensor
 from .._torch import interop, private
+from .collective import Collective
 from .order import Order, Task
-from .transfer import Transfer
 from .weight import ShardedTiling, ShardedWeight
 
 
@@ -27,7 +27,7 @@ class Reducer:
         self._number = order.add(self)
         self._tilings = tilings
         self.parameters: list[Callable[[], torch.Tensor | None]] = []  # Weak references.
-        self._pending: tuple[ShardedTiling, Transfer] | None = None
+        self._pending: tuple[ShardedTiling, Collective] | None = None
         # Of the whole gradients. They are kept up to date, so that clipping needs no collective.
         self.norms = [0.0] * len(tilings)
 
@@ -70,9 +70,9 @@ class Reducer:
         """It does not raise, since destructors call it."""
         self.norms[tiling.first] = 0.0
         if self._pending is not None and self._pending[0] is tiling:
-            (_, transfer), self._pending = self._pending, None
+            (_, collective), self._pending = self._pending, None
             with contextlib.suppress(Error):  # The next collective finds a dead rank too.
-                transfer.finish()
+                collective.finish()
 
     def _make_way(self, index: int) -> torch.Tensor | None:
         """Gives the parameter a gradient to add to. Returns any that the user had assigned."""

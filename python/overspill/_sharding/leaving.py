@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch import distributed
 
-_TRANSFER_WAIT_SECONDS = 5.0
+_COLLECTIVE_WAIT_SECONDS = 5.0
 _GPU_WAIT_SECONDS = 30.0
 
-unfinished: weakref.WeakSet[Any] = weakref.WeakSet()  # Of `Transfer`.
+unfinished: weakref.WeakSet[Any] = weakref.WeakSet()  # Of `Collective`.
 _groups: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()  # Whether NCCL's.
 _has_failed = False
 
@@ -41,8 +41,8 @@ def note_failure() -> None:
 @atexit.register
 def _leave() -> None:
     # One that ends while Python shuts down aborts Gloo's thread.
-    transfers = list(unfinished)
-    ended = _wait(lambda: all(t.work.is_completed() for t in transfers), _TRANSFER_WAIT_SECONDS)
+    collectives = list(unfinished)
+    ended = _wait(lambda: all(t.work.is_completed() for t in collectives), _COLLECTIVE_WAIT_SECONDS)
     is_orderly = ended and not _has_failed and not hasattr(sys, "last_value")
     groups = dict(_groups)
     default = distributed.group.WORLD if groups else None
@@ -53,7 +53,7 @@ def _leave() -> None:
         with contextlib.suppress(RuntimeError):
             group.abort()
     if not is_orderly:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((groups, transfers)))  # Never to be freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((groups, collectives)))  # Never to be freed.
     elif default is not None and default in groups and not with_nccl:
         distributed.destroy_process_group()
 

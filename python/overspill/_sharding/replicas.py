@@ -70,7 +70,7 @@ class Replicas:
         noted, self._with_gradients = self._with_gradients, set()
         # A pass that failed may have noted some whose gradients have gone since.
         own = {n for n in noted if getattr(self._parameters[n](), "grad", None) is not None}
-        transfers, sums = [], []
+        collectives, sums = [], []
         for number in sorted(set().union(*world.collect(own))):
             if (parameter := self._parameters[number]()) is None:
                 raise Error("another rank trains a parameter that this one has deleted")
@@ -79,10 +79,10 @@ class Replicas:
             elif parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
             share = parameter.grad.div_(world.size).contiguous()
-            transfers.append((parameter.grad, world.start_sum(share)))
+            collectives.append((parameter.grad, world.start_sum(share)))
             sums.append(parameter.sum(dtype=torch.promote_types(parameter.dtype, torch.float64)))
-        for gradient, transfer in transfers:
-            gradient.copy_(transfer.finish())
+        for gradient, collective in collectives:
+            gradient.copy_(collective.finish())
         if sums:
             self._check_alike(torch.stack([each.real.to(sums[0].device) for each in sums]).tolist())
 

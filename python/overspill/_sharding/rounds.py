@@ -14,7 +14,7 @@ import torch
 from torch import distributed
 
 from .._native import Error
-from .transfer import Group, Transfer, talking
+from .collective import Collective, Group, talking
 
 _LONG_WAIT = datetime.timedelta(seconds=120)
 _SIGNS_OF_LIFE_IN_A_TIMEOUT = 10
@@ -30,18 +30,18 @@ class Rounds:
         self._group, self._width = group, width
         self._interval = timeout.total_seconds() / _SIGNS_OF_LIFE_IN_A_TIMEOUT
         self._posting = threading.RLock()
-        self._empties: list[Transfer] = []  # Those that may still be under way.
+        self._empties: list[Collective] = []  # Those that may still be under way.
 
     def exchange(self, numbers: Sequence[int], if_slow: str | None) -> list[list[int]]:
         """Every rank's numbers. They pass between the hosts, so no GPU is waited for."""
         while True:
-            transfer = self._post(False, numbers)
+            collective = self._post(False, numbers)
             if if_slow is not None:
                 with contextlib.suppress(RuntimeError):
-                    transfer.work.wait(_LONG_WAIT)
-                if not transfer.work.is_completed():
+                    collective.work.wait(_LONG_WAIT)
+                if not collective.work.is_completed():
                     warnings.warn(if_slow, stacklevel=1)
-            posted = transfer.finish().view(-1, 2 + self._width).tolist()
+            posted = collective.finish().view(-1, 2 + self._width).tolist()
             self._drop_finished_empties()
             if (most := max(interrupts for _, interrupts, *_ in posted)) > self.interrupts:
                 self.interrupts = most
@@ -84,7 +84,7 @@ class Rounds:
         with self._posting:
             self._empties = [each for each in self._empties if not each.work.is_completed()]
 
-    def _post(self, is_empty: bool, numbers: Sequence[int]) -> Transfer:
+    def _post(self, is_empty: bool, numbers: Sequence[int]) -> Collective:
         with self._posting, talking():
             group = self._group()
             own = torch.tensor(
@@ -92,4 +92,4 @@ class Rounds:
             )
             everyone = own.new_empty(group.size() * len(own))
             work = distributed.all_gather_into_tensor(everyone, own, group, True)
-            return Transfer(work, everyone, group)
+            return Collective(work, everyone, group)

@@ -14,7 +14,7 @@ from .. import _native
 from .._native import Error
 from .._torch import private
 from . import leaving
-from .transfer import Group, Transfer, talking
+from .collective import Collective, Group, talking
 
 _Value = TypeVar("_Value")
 ROLL_CALL_SECONDS = 30.0
@@ -77,26 +77,26 @@ class World:
             run = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
             distributed.broadcast(run, source, self._group_for(run))
 
-    def start_gather(self, pieces: torch.Tensor) -> Transfer:
+    def start_gather(self, pieces: torch.Tensor) -> Collective:
         """Fills in the other ranks' equal pieces of a flat tensor."""
         with talking():
             run = pieces.view(torch.uint8)
             own, group = run.view(self.size, -1)[self.rank], self._group_for(run)
             work = distributed.all_gather_into_tensor(run, own, group, True)
-            return Transfer(work, pieces, group)
+            return Collective(work, pieces, group)
 
-    def start_scattered_sum(self, pieces: torch.Tensor) -> Transfer:
+    def start_scattered_sum(self, pieces: torch.Tensor) -> Collective:
         """Gives this rank's piece of the sum of a flat tensor, in that piece's place."""
         with talking():
             own, group = pieces.view(self.size, -1)[self.rank], self._group_for(pieces)
             work = distributed.reduce_scatter_tensor(own, pieces, group=group, async_op=True)
-            return Transfer(work, own, group)
+            return Collective(work, own, group)
 
-    def start_sum(self, tensor: torch.Tensor) -> Transfer:
+    def start_sum(self, tensor: torch.Tensor) -> Collective:
         with talking():
             group = self._group_for(tensor)
             work = distributed.all_reduce(tensor, group=group, async_op=True)
-            return Transfer(work, tensor, group)
+            return Collective(work, tensor, group)
 
     def call_roll(self, occasion: str, unless: str) -> bool:
         """Whether every rank comes here soon, or one passes `unless` to `call_off`.

@@ -31,7 +31,7 @@ class PackFiles(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Shape:
+class LayerShape:
     """Of one feed-forward layer."""
 
     neurons: int

@@ -19,8 +19,8 @@ from .layout import (
     SOURCE_NAME,
     UNFINISHED_NAME,
     WEIGHTS_FILE,
+    LayerShape,
     PackFiles,
-    Shape,
     padded,
 )
 from .manifest import Fingerprint, Manifest, damaged
@@ -135,7 +135,9 @@ def read_contents(root: Path) -> tuple[Manifest, list[PackedLayer]]:
 def read_layers(contents: Manifest, data: PackFiles) -> list[PackedLayer]:
     dtypes = getattr(torch, contents.dtype), getattr(torch, contents.predictor_dtype)
     entries = contents.layers
-    shapes = [Shape(e.neurons, e.width, 2 if e.paths.up is None else 3, *dtypes) for e in entries]
+    shapes = [
+        LayerShape(e.neurons, e.width, 2 if e.paths.up is None else 3, *dtypes) for e in entries
+    ]
     pairs = list(zip(entries, shapes, strict=True))
     _check_size(data.records, sum(shape.records_bytes for shape in shapes))
     _check_size(data.checksums, sum(shape.table_bytes for shape in shapes))

@@ -11,7 +11,7 @@ from ..._native import BudgetError, Error, parse_bytes
 from ..._torch import interop
 from ..language_model import LanguageModel
 from ..settings import ModelSettings, is_auto
-from .drafts import draft_arguments, obstacle_to_guessing
+from .draft_model import draft_arguments, obstacle_to_guessing
 from .settings import GenerateSettings
 
 _DRAFT_SHARE = 0.25  # Of each budget that is given.

@@ -9,7 +9,7 @@ from ..._base.console import say
 from ..._base.errors import first_line
 from ..._models.chat.replies import Reply, ReplyStream
 from ..._native import Error
-from .drafts import NO_GUESSES, has_steady_frequencies, obstacle_to_guessing
+from .draft_model import NO_GUESSES, has_steady_frequencies, obstacle_to_guessing
 from .kept_cache import KeptCache
 from .models import Models, Sources
 from .progress import Pace, TokenStream

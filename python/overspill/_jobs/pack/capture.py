@@ -9,7 +9,7 @@ import torch
 
 from ..._files.pack import files
 from ..._files.pack.feed_forward import FeedForward
-from ..._files.pack.layout import Shape
+from ..._files.pack.layout import LayerShape
 from ..._native import FormatError
 from .samples import Sample
 
@@ -19,7 +19,7 @@ BATCH_ROWS = 256
 class Inputs:
     """One layer's inputs, a row for each token."""
 
-    def __init__(self, path: Path, shape: Shape, device: torch.device) -> None:
+    def __init__(self, path: Path, shape: LayerShape, device: torch.device) -> None:
         self.path = path
         self._shape = shape
         self._device = device

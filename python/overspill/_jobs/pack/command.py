@@ -13,7 +13,7 @@ from ..._files.pack.layout import WINDOWS
 from ..._native import Error, format_bytes
 from ..._torch import interop
 from ..language_model import naming_the_remedy_for_memory, quiet_transformers
-from ..lock import holding
+from ..lock import locking
 from .samples import count_tokens
 from .settings import PackSettings
 from .text import read_samples
@@ -82,7 +82,7 @@ def run_packing(settings: PackSettings) -> PackResult:
     tokens = count_tokens(samples)
     say(f"Calibrating {settings.model} on {tokens:,} tokens")
     with (
-        holding(settings.out, "pack"),
+        locking(settings.out, "pack"),
         naming_the_remedy_for_memory(device, "Close other programs"),
     ):
         pack = write_pack(

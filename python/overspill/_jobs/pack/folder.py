@@ -69,7 +69,7 @@ def _live_tag(out: Path) -> str | None:
     return None
 
 
-class Draft:
+class UnfinishedPack:
     """A pack in the making. Nothing that an earlier pack uses is touched before `commit`."""
 
     def __init__(self, out: Path, identity: str, recall: float) -> None:

@@ -4,20 +4,20 @@ import torch
 from torch.nn import functional
 
 from ..._files.pack.layout import PackFiles
-from .records import Slot, read_records
+from .records import LayerLayout, read_records
 
 
 class Neurons:
     """In fp32. Of the down matrix, only the length of each neuron's vector is held."""
 
     def __init__(
-        self, slot: Slot, data: PackFiles, biases: torch.Tensor, device: torch.device
+        self, layout: LayerLayout, data: PackFiles, biases: torch.Tensor, device: torch.device
     ) -> None:
-        self.shape = shape = slot.shape
+        self.shape = shape = layout.shape
         self._weights = torch.empty(shape.vectors - 1, shape.neurons, shape.width, device=device)
         self._biases = biases.to(device)
         self._lengths = torch.empty(shape.neurons, device=device)
-        for part, records in read_records(slot, data):
+        for part, records in read_records(layout, data):
             vectors = records.to(device).float()
             self._weights[:, part] = vectors[:, :-1].transpose(0, 1)
             self._lengths[part] = vectors[:, -1].norm(dim=1)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..._files.pack.layout import Shape
+from ..._files.pack.layout import LayerShape
 from .capture import BATCH_ROWS, Inputs
 from .neurons import Neurons
 from .samples import Splits
@@ -35,12 +35,12 @@ class PredictorWeights(NamedTuple):
         return torch.addmm(self.c, inputs @ self.a.T, self.b.T)
 
 
-def largest_rank(shape: Shape) -> int:
+def largest_rank(shape: LayerShape) -> int:
     elements = _MOST_SHARE * shape.neurons * shape.record_bytes / shape.predictor_dtype.itemsize
     return min(_round_rank(elements / (shape.neurons + shape.width)), shape.width)
 
 
-def training_bytes(shape: Shape) -> int:
+def training_bytes(shape: LayerShape) -> int:
     """The most that `fit` and its `Neurons` hold, a batch's activations aside."""
     weights = (shape.vectors - 1) * shape.neurons * shape.width
     factorising = 8 * shape.width**2

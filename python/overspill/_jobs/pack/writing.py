@@ -31,10 +31,10 @@ from ..._torch import interop
 from . import predictor
 from .capture import Inputs, capture
 from .copies import read_copies
-from .folder import Draft, check_destination
+from .folder import UnfinishedPack, check_destination
 from .neurons import Neurons
 from .quality import measure
-from .records import Slot, read_records, slots_of, write_records
+from .records import LayerLayout, layouts_of, read_records, write_records
 from .samples import Calibration, Sample, count_tokens
 
 DEFAULT_RECALL = 0.97
@@ -105,61 +105,78 @@ class _Packing:
         dtype = model.get_submodule(layers[0].first).weight.dtype
         if dtype not in interop.DTYPES:
             raise Error(f"{name} is in {dtype}. Give a dtype: float32, bfloat16 or float16.")
-        slots = slots_of(model, layers, dtype)
-        biases = [_biases(model, slot) for slot in slots]
+        layouts = layouts_of(model, layers, dtype)
+        biases = [_biases(model, layout) for layout in layouts]
         sums = {name: files.checksum(data) for name, data in copies.items()}
         identity = json.dumps(
             [weights.tensors, sums, str(dtype), self._calibration.digest], sort_keys=True
         )
-        draft = Draft(out, hashlib.sha256(identity.encode()).hexdigest(), recall)
-        with _abandoned_if_unsound(draft):
-            draft.check_room(sum(map(self._most_bytes, slots)))
+        unfinished = UnfinishedPack(out, hashlib.sha256(identity.encode()).hexdigest(), recall)
+        with _abandoned_if_unsound(unfinished):
+            unfinished.check_room(sum(map(self._most_bytes, layouts)))
             inputs = [
-                Inputs(draft.inputs_path(i), s.shape, self._device) for i, s in enumerate(slots)
+                Inputs(unfinished.inputs_path(i), s.shape, self._device)
+                for i, s in enumerate(layouts)
             ]
-            self._capture(model, slots, inputs, draft)
+            self._capture(model, layouts, inputs, unfinished)
             for index in self._track(
-                "Writing records", range(len(draft.progress.tables), len(slots))
+                "Writing records", range(len(unfinished.progress.tables), len(layouts))
             ):
-                table = write_records(model, slots[index], draft.data)
-                draft.note(draft.progress._replace(tables=[*draft.progress.tables, table]))
+                table = write_records(model, layouts[index], unfinished.data)
+                unfinished.note(
+                    unfinished.progress._replace(tables=[*unfinished.progress.tables, table])
+                )
             del model  # Training has the budgets to itself.
             gc.collect()
-            left = range(len(draft.progress.layers), len(slots))
+            left = range(len(unfinished.progress.layers), len(layouts))
             for index in self._track("Training predictors", left):
-                neurons = Neurons(slots[index], draft.data, biases[index], self._device)
-                self._train(slots, neurons, inputs[index], draft)
+                neurons = Neurons(layouts[index], unfinished.data, biases[index], self._device)
+                self._train(layouts, neurons, inputs[index], unfinished)
                 del neurons
             if cause := difference(weights, entries):
                 raise FormatError(f"{name} changed while it was being packed: {cause}")
-            own, predictors = map(interop.dtype_name, (dtype, slots[0].shape.predictor_dtype))
-            progress = draft.progress
+            own, predictors = map(interop.dtype_name, (dtype, layouts[0].shape.predictor_dtype))
+            progress = unfinished.progress
             contents = Manifest(progress.tag, own, predictors, progress.layers, sums, weights)
-            self._verify(contents, slots, draft.data)
-        draft.commit(contents, self._source, copies)
+            self._verify(contents, layouts, unfinished.data)
+        unfinished.commit(contents, self._source, copies)
 
-    def _capture(self, model: Any, slots: list[Slot], inputs: list[Inputs], draft: Draft) -> None:
-        batches, layers = self._calibration.batches, [slot.paths for slot in slots]
-        row = sum(map(count_tokens, batches[: draft.progress.batches]))
-        sums = list(draft.progress.inputs) or [0] * len(slots)
+    def _capture(
+        self,
+        model: Any,
+        layouts: list[LayerLayout],
+        inputs: list[Inputs],
+        unfinished: UnfinishedPack,
+    ) -> None:
+        batches, layers = self._calibration.batches, [layout.paths for layout in layouts]
+        row = sum(map(count_tokens, batches[: unfinished.progress.batches]))
+        sums = list(unfinished.progress.inputs) or [0] * len(layouts)
 
         def keep(layer: int, values: torch.Tensor) -> None:
             sums[layer] = inputs[layer].write(row, values, sums[layer])
 
-        for index in self._track("Running the text", range(draft.progress.batches, len(batches))):
+        for index in self._track(
+            "Running the text", range(unfinished.progress.batches, len(batches))
+        ):
             capture(model, batches[index], layers, keep, self._device)
             row += count_tokens(batches[index])
-            draft.note(draft.progress._replace(batches=index + 1, inputs=list(sums)))
+            unfinished.note(unfinished.progress._replace(batches=index + 1, inputs=list(sums)))
 
-    def _train(self, slots: list[Slot], neurons: Neurons, inputs: Inputs, draft: Draft) -> None:
-        progress, splits = draft.progress, self._calibration.splits
-        done = zip(slots, progress.layers, strict=False)
-        offset = sum(slot.shape.predictor_bytes(entry.rank) for slot, entry in done)
-        paths, shape, *_ = slots[len(progress.layers)]
+    def _train(
+        self,
+        layouts: list[LayerLayout],
+        neurons: Neurons,
+        inputs: Inputs,
+        unfinished: UnfinishedPack,
+    ) -> None:
+        progress, splits = unfinished.progress, self._calibration.splits
+        done = zip(layouts, progress.layers, strict=False)
+        offset = sum(layout.shape.predictor_bytes(entry.rank) for layout, entry in done)
+        paths, shape, *_ = layouts[len(progress.layers)]
         inputs.verify(self._calibration.tokens, progress.inputs[len(progress.layers)])
         trained = predictor.fit(neurons, inputs, splits, progress.recall)
         rank, total = len(trained.a), 0
-        with files.writing_from(draft.data.predictors, offset) as file:
+        with files.writing_from(unfinished.data.predictors, offset) as file:
             for tensor, (_, dtype) in zip(trained, shape.predictor_parts(rank), strict=True):
                 data = files.bytes_of(tensor.to(dtype)).tobytes()
                 data = data.ljust(padded(len(data)), b"\0")
@@ -174,17 +191,17 @@ class _Packing:
             total,
             measure(trained, neurons, inputs, splits.test),
         )
-        draft.note(progress._replace(layers=[*progress.layers, entry]))
+        unfinished.note(progress._replace(layers=[*progress.layers, entry]))
 
-    def _verify(self, contents: Manifest, slots: list[Slot], data: PackFiles) -> None:
+    def _verify(self, contents: Manifest, layouts: list[LayerLayout], data: PackFiles) -> None:
         """An earlier run may have written much of it, and the commit removes any earlier pack."""
         read_layers(contents, data)
-        for index in self._track("Checking records", range(len(slots))):
-            for _ in read_records(slots[index], data):
+        for index in self._track("Checking records", range(len(layouts))):
+            for _ in read_records(layouts[index], data):
                 pass
 
-    def _most_bytes(self, slot: Slot) -> int:
-        shape = slot.shape
+    def _most_bytes(self, layout: LayerLayout) -> int:
+        shape = layout.shape
         stored = shape.records_bytes + shape.table_bytes
         stored += shape.predictor_bytes(predictor.largest_rank(shape))
         return stored + self._calibration.tokens * shape.vector_bytes
@@ -196,8 +213,8 @@ class _Packing:
         tier = "gpu" if self._device.type == "cuda" else "ram"
         budget = str(getattr(self._budgets, tier) or "auto")
         dtype = dtype or skeleton.config.dtype
-        slots = slots_of(skeleton, relu_layers(skeleton), dtype or torch.float32)
-        needed = max(predictor.training_bytes(slot.shape) for slot in slots)
+        layouts = layouts_of(skeleton, relu_layers(skeleton), dtype or torch.float32)
+        needed = max(predictor.training_bytes(layout.shape) for layout in layouts)
         if budget.strip().lower() != "auto" and needed > parse_bytes(budget):
             raise BudgetError(
                 f"training a layer's predictor needs {format_bytes(needed)}, and {tier} is "
@@ -215,20 +232,20 @@ def _pinned(model: str) -> PackSource:
     return PackSource(model, Path(cached_file(model, "config.json") or "").parent.name)
 
 
-def _biases(model: Any, slot: Slot) -> torch.Tensor:
+def _biases(model: Any, layout: LayerLayout) -> torch.Tensor:
     """Those of the first and any up matrix, a row for each, with zeros where there are none."""
-    biases = torch.zeros(slot.shape.vectors - 1, slot.shape.neurons)
-    for row, path in zip(biases, filter(None, (slot.paths.first, slot.paths.up)), strict=True):
+    biases = torch.zeros(layout.shape.vectors - 1, layout.shape.neurons)
+    for row, path in zip(biases, filter(None, (layout.paths.first, layout.paths.up)), strict=True):
         if (bias := model.get_submodule(path).bias) is not None:
             row.copy_(bias.detach())
     return biases
 
 
 @contextlib.contextmanager
-def _abandoned_if_unsound(draft: Draft) -> Iterator[None]:
+def _abandoned_if_unsound(unfinished: UnfinishedPack) -> Iterator[None]:
     """Going on from damaged files would only meet the same fault again."""
     try:
         yield
     except FormatError:
-        draft.abandon()
+        unfinished.abandon()
         raise

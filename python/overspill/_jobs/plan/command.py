@@ -22,7 +22,7 @@ from ..language_model import LanguageModel
 from ..train.further import lora_config
 from ..train.precision import choose_dtype
 from .next_command import next_command
-from .settings import PlanSettings, Task
+from .settings import JobKind, PlanSettings
 
 _DEFAULT_SEQ = 512
 
@@ -65,7 +65,7 @@ def run_plan(settings: PlanSettings) -> PlanResult:
     if source.context and source.context < seq:
         raise Error(f"--seq is {seq}, but {settings.model} takes at most {source.context} tokens")
     machine = _machine(settings, budgets.disk_folders)
-    trains = settings.task is not Task.GENERATE
+    trains = settings.task is not JobKind.GENERATE
     adapter = lora_config(source.adapter) if trains and source.adapter else None
     dtype = asked_dtype or source.dtype or torch.float32
     if trains:

@@ -11,7 +11,7 @@ _MOST_TOKENS = 2**30
 _DEFAULT_RANK = 16
 
 
-class Task(str, enum.Enum):
+class JobKind(str, enum.Enum):
     TRAIN = "train"
     LORA = "lora"
     GENERATE = "generate"
@@ -19,7 +19,7 @@ class Task(str, enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class PlanSettings(ModelSettings):
-    task: Task
+    task: JobKind
     batch: int
     seq: int | None
     accum: int
@@ -32,10 +32,10 @@ class PlanSettings(ModelSettings):
 
     @property
     def rank(self) -> int | None:
-        return self.lora or (_DEFAULT_RANK if self.task is Task.LORA else None)
+        return self.lora or (_DEFAULT_RANK if self.task is JobKind.LORA else None)
 
     def check(self) -> None:
-        if self.task is Task.GENERATE and (self.lora or self.accum > 1):
+        if self.task is JobKind.GENERATE and (self.lora or self.accum > 1):
             raise Error("--lora and --accum are for training, and the task is generate")
         if self.batch * (self.seq or 1) > _MOST_TOKENS:
             raise Error(f"--batch times --seq can be at most {_MOST_TOKENS:,}")

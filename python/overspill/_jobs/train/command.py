@@ -42,7 +42,7 @@ def run_training(settings: TrainSettings) -> TrainResult:
     device = find_device(settings.device)
     if roles.rank() > 0:
         settings = dataclasses.replace(settings, trace=None)
-    with lock.holding(settings.out):
+    with lock.locking(settings.out):
         checkpoints = Checkpoints(settings)
         earlier = earlier_run.find(settings, checkpoints)
         if earlier is not None:

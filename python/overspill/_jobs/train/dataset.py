@@ -55,8 +55,8 @@ class DataFiles:
         packed = layout.may_pack(model, corpus, width, settings)
 
         def rows(of: Corpus, count: int = 0, held_out: bool = False) -> BatchRows:
-            extents = split(of, count, settings.seed, held_out=held_out)
-            return BatchRows(of, extents, width, packed, settings.seed)
+            spans = split(of, count, settings.seed, held_out=held_out)
+            return BatchRows(of, spans, width, packed, settings.seed)
 
         added = getattr(self._source.tokenizer, "added_tokens_decoder", {})
         special = frozenset(corpus.targets.intersection(added))

@@ -19,7 +19,7 @@ def may_pack(model: Any, corpus: Corpus, width: int, settings: TrainSettings) ->
     if getattr(model.config.get_text_config(), "output_router_logits", False):
         say("The routers' balancing loss is left out, since padding and packing would change it.")
     tokens = torch.from_numpy(unmarked(corpus.sample[0])).to(model.device, torch.long)
-    lengths = (stop - start for start, stop in corpus.extents())
+    lengths = (stop - start for start, stop in corpus.spans())
     # The trial costs passes over the weights, which are wasted if no two sequences fit a row.
     if settings.packing and len(corpus) > 1 and sum(heapq.nsmallest(2, lengths)) <= width:
         if keeps_sequences_apart(model, tokens, width):

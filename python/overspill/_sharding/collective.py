@@ -30,7 +30,7 @@ class Group:
         return group
 
 
-class Transfer:
+class Collective:
     def __init__(self, work: Any, result: torch.Tensor, group: Any) -> None:
         self.work = work
         self._group = group  # Freeing it would wait for the work.

@@ -19,7 +19,7 @@ _LEAST_CONFIDENCE = 0.4  # As with any draft, guessing ends at a token less like
 _LEAD = 8  # Tokens that are translated again, because spacing depends on what comes before.
 
 
-class ForeignDraft(CandidateGenerator):
+class ForeignGuesses(CandidateGenerator):
     num_drafting_tokens = MOST_GUESSES
 
     def __init__(self, model: Any, tokenizer: Any, draft: Any, draft_tokenizer: Any) -> None:
@@ -51,7 +51,7 @@ class ForeignDraft(CandidateGenerator):
     def update_candidate_strategy(self, *_: Any, **__: Any) -> None:
         pass
 
-    def _for_a_reply(self, generation_config: Any, **_: Any) -> "ForeignDraft":
+    def _for_a_reply(self, generation_config: Any, **_: Any) -> "ForeignGuesses":
         self._max_length = generation_config.max_length
         return self
 

@@ -9,7 +9,7 @@ from transformers.cache_utils import DynamicCache, LinearAttentionCacheLayerMixi
 from ..._base.errors import first_line
 from ..._models.rope import frequencies_at
 from ..._native import FormatError
-from .foreign_draft import MOST_GUESSES, ForeignDraft
+from .foreign_guesses import MOST_GUESSES, ForeignGuesses
 from .kept_cache import CACHE_ARGUMENT, adapts_each_token_alone, holds_keys_and_values
 
 # Arguments for `generate` that turn off the guessing that a model's own settings can ask for.
@@ -51,7 +51,7 @@ def draft_arguments(model: Any, tokenizer: Any, draft: Any, draft_tokenizer: Any
         if not (words <= draft_words or draft_words <= words):
             if draft.config.is_encoder_decoder:
                 return {}
-            ForeignDraft(model, tokenizer, draft, draft_tokenizer)
+            ForeignGuesses(model, tokenizer, draft, draft_tokenizer)
             return {"prompt_lookup_num_tokens": MOST_GUESSES}
         # Sizes of one family pad their tables differently. transformers would take that for two
         # tokenizers, translate each guess, and fail when it samples.
