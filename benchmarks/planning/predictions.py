@@ -93,7 +93,7 @@ def config_of(model: str) -> Any:
 
 
 def write_probe(folder: str, to: Path) -> None:
-    from overspill._cli.probe import describe
+    from overspill._jobs.probe import describe
     from overspill._planning.probe.measure import probe
 
     gc.freeze()

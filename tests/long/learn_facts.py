@@ -24,7 +24,7 @@ from overspill._data.corpus import Corpus, Lengths
 from overspill._data.encoding import Encoder, unmarked
 from overspill._data.file_rows import Tally
 from overspill._data.files import read_examples
-from overspill._data.settings import USUAL_FIELDS
+from overspill._data.settings import FieldSettings
 from overspill._models.chat.chat_template import ChatTemplate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,7 +45,11 @@ def plain_losses(rate: float, rank: int | None, steps: int, folder: Path) -> lis
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     encoder = Encoder(tokenizer, ChatTemplate(tokenizer, [tokenizer.eos_token_id]))
     corpus = Corpus(
-        read_examples([DATA], USUAL_FIELDS, Tally()), encoder, Lengths(SEQ, SEQ), folder, Tally()
+        read_examples([DATA], FieldSettings(None, None, None), Tally()),
+        encoder,
+        Lengths(SEQ, SEQ),
+        folder,
+        Tally(),
     )
     order = BatchRows(corpus, corpus.spans(), SEQ, packed=True, seed=0).shuffled(1, seed=0)
 

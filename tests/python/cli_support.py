@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from overspill._cli.main import app
 from overspill._data.encoding import unmarked
+from overspill._data.settings import FieldSettings
 from support import llama
 
 CHATML = (
@@ -19,6 +20,7 @@ CHATML = (
     "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
 )
 COMMANDS = typer.main.get_command(app).commands
+USUAL_FIELDS = FieldSettings(None, None, None)
 load = transformers.AutoModelForCausalLM.from_pretrained
 
 

@@ -183,7 +183,7 @@ def error_with_a_collective_under_way(rank, port):
 @job
 def interrupt_of_one_rank_that_leaves(rank, port):
     start_sharded(rank, port)
-    leaving._TRANSFER_WAIT_SECONDS = 0.1
+    leaving._COLLECTIVE_WAIT_SECONDS = 0.1
     if rank == 0:
         with contextlib.suppress(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)

@@ -13,14 +13,14 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from cli_support import turns, write_lines
+from cli_support import USUAL_FIELDS, turns, write_lines
 from overspill import FormatError
 from overspill._data import batch_rows, examples, text
 from overspill._data.corpus import Corpus, Lengths
 from overspill._data.encoding import Encoder
 from overspill._data.file_rows import MOST_CHARACTERS, Tally
 from overspill._data.files import read_examples
-from overspill._data.settings import USUAL_FIELDS, FieldSettings
+from overspill._data.settings import FieldSettings
 from overspill._jobs.tokenizer import ByteTokenizer
 
 PAIRS = [("Où, café?", 'Say "here";\nthen go.'), ("2 + 2", "4"), ("a\tb", " c\u2028d")]

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from cli_support import turns, write_lines
+from cli_support import USUAL_FIELDS, turns, write_lines
 from overspill import FormatError
 from overspill._data.examples import is_answer
 from overspill._data.file_rows import Tally
 from overspill._data.files import read_examples
 from overspill._data.paths import find_files
-from overspill._data.settings import USUAL_FIELDS, FieldSettings
+from overspill._data.settings import FieldSettings
 
 QUESTIONS = FieldSettings(None, ["context", "question"], "answer")
 CALL = {"name": "tide", "arguments": {"port": "Eld"}}

@@ -14,7 +14,6 @@ import transformers
 import cli_support
 from overspill import BudgetError, FormatError, StorageError, _native
 from overspill._base.drafts import replace_file
-from overspill._data.settings import USUAL_FIELDS
 from overspill._files.model.checkpoint import find_tensors
 from overspill._files.pack import check_source, files, is_pack, manifest, read_pack
 from overspill._files.pack.feed_forward import FeedForward, relu_layers, why_not_sparse
@@ -411,7 +410,7 @@ def test_a_decoder_is_given_answers_continuations_and_blanks(workplace):
     tokenizer, config = cli_support.chat_tokenizer(None), relu_model("t5").config
     tokenizer.add_tokens([f"<extra_id_{index}>" for index in range(20)])
     tokenizer.save_pretrained("model")
-    samples = read_samples("model", config, [Path("text.jsonl")], USUAL_FIELDS, 10_000)
+    samples = read_samples("model", config, [Path("text.jsonl")], cli_support.USUAL_FIELDS, 10_000)
     assert all(sample.tokens[0] == 0 == sample.source[-1] for sample in samples)
     texts = [(tokenizer.decode(s.source[:-1]), tokenizer.decode(s.tokens[1:])) for s in samples]
     assert all(texts[0]) and "".join(texts[0]) == PROSE[0]

@@ -203,7 +203,7 @@ def test_an_nccl_rank_that_fails_ends_both(ranks):
     assert "another rank has died" in survivor and "ZeroDivisionError" in failed
 
 
-def test_python_does_not_shut_down_under_a_transfer():
+def test_python_does_not_shut_down_under_a_collective():
     script = """
 import itertools, types
 from overspill._sharding.collective import Collective

@@ -1,7 +1,6 @@
 """The arguments of `overspill generate`."""
 
 import json
-import os
 import sys
 from typing import Annotated
 
@@ -63,8 +62,7 @@ def generate(
     screen = None if as_json else sys.stdout
     with reporting_mistakes():
         settings.check()
-        if sparse in (Sparse.EXACT, Sparse.PREDICTED):
-            _shorten_spinning()
+        settings.tune_threads()
         import_libraries()
         from .._jobs.generate.command import run_generation
 
@@ -72,9 +70,3 @@ def generate(
     say(str(result))
     if as_json:
         print(json.dumps(result.to_dict()))
-
-
-def _shorten_spinning() -> None:
-    """PyTorch's idle threads spin for milliseconds, on the cores that many small reads need."""
-    if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")

@@ -1,16 +1,13 @@
 """The `overspill` command."""
 
-import json
-
 import typer
 
-from .._base.console import keep_libraries_printable, printable
+from .._base.console import keep_libraries_printable
 from .generate import generate
-from .invocation import import_libraries, reporting_mistakes
 from .merge import merge
-from .options import AsJson, Disk
 from .pack import pack
 from .plan import plan
+from .probe import probe
 from .repeats import RefusingRepeats
 from .train import train
 
@@ -20,16 +17,6 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 @app.callback()
 def overview() -> None:
     """Train and run PyTorch models that do not fit in memory, across GPU, RAM and disk."""
-
-
-def probe(disk: Disk = None, as_json: AsJson = False) -> None:
-    """Measure this machine's disk, memory, link and arithmetic, and keep the result for plans."""
-    with reporting_mistakes():
-        import_libraries()
-        from .probe import describe, run_probe
-
-        found = run_probe(disk)
-    print(json.dumps(found) if as_json else printable(describe(found)))
 
 
 for command in (train, merge, generate, pack, plan, probe):

@@ -31,9 +31,6 @@ class FieldSettings:
             raise Error("give either --text-field, or --prompt-field with --answer-field")
 
 
-USUAL_FIELDS = FieldSettings(None, None, None)
-
-
 @dataclasses.dataclass(frozen=True)
 class DataSettings(FieldSettings):
     data: list[str]

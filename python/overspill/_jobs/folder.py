@@ -22,7 +22,9 @@ def check_kind(out: Path, for_adapter: bool) -> None:
 
 
 def holds_weights(out: Path) -> bool:
-    return any(any(out.glob(name)) for name in ("model*.safetensors", "pytorch_model*.bin"))
+    """A model's, or an adapter's."""
+    names = "model*.safetensors", "pytorch_model*.bin", "adapter_model.*"
+    return any(any(out.glob(name)) for name in names)
 
 
 def check_room(out: Path, weight_bytes: int) -> None:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+import os
+import sys
 from typing import Any
 
 from ..._native import Error
@@ -29,6 +31,12 @@ class GenerateSettings(ModelSettings):
         super().check()
         if self.top_p == 0:
             raise Error("--top-p cannot be 0. For the likeliest token each time, leave it out.")
+
+    def tune_threads(self) -> None:
+        """Before PyTorch is imported. Its idle threads spin on the cores that small reads need."""
+        is_sparse = self.sparse in (Sparse.EXACT, Sparse.PREDICTED)
+        if is_sparse and "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
+            os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
     def sampling(self, own_temperature: float | None) -> dict[str, Any]:
         """Arguments for `generate`, which override what the model's own settings ask for."""

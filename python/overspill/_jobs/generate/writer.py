@@ -28,7 +28,7 @@ _FIXED = {
     "output_hidden_states": False,
     "output_logits": False,
     "output_scores": False,
-    # `Progress` looks for them. Left to `generate`, they would make a draft fail.
+    # `TokenStream` looks for them. Left to `generate`, they would make a draft fail.
     "stop_strings": None,
 }
 

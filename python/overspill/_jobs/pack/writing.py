@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.utils import cached_file
 
 from ..._base.errors import storage_errors
 from ..._decoding.decoder import Decoder
 from ..._files.model import checkpoint
 from ..._files.model.adapter import find_adapter_base
+from ..._files.model.hub import find_file
 from ..._files.pack import files
 from ..._files.pack.feed_forward import relu_layers, why_not_sparse
 from ..._files.pack.layout import PackFiles, padded
@@ -28,6 +28,7 @@ from ..._models.loading.pretrained import skeleton_of
 from ..._models.offload import check_budgets
 from ..._native import BudgetError, Error, FormatError, format_bytes, parse_bytes
 from ..._torch import interop
+from ..settings import is_auto
 from . import predictor
 from .capture import Inputs, capture
 from .copies import read_copies
@@ -111,72 +112,67 @@ class _Packing:
         identity = json.dumps(
             [weights.tensors, sums, str(dtype), self._calibration.digest], sort_keys=True
         )
-        unfinished = UnfinishedPack(out, hashlib.sha256(identity.encode()).hexdigest(), recall)
-        with _abandoned_if_unsound(unfinished):
-            unfinished.check_room(sum(map(self._most_bytes, layouts)))
+        pack = UnfinishedPack(out, hashlib.sha256(identity.encode()).hexdigest(), recall)
+        with _abandoned_if_unsound(pack):
+            pack.check_room(sum(map(self._most_bytes, layouts)))
             inputs = [
-                Inputs(unfinished.inputs_path(i), s.shape, self._device)
-                for i, s in enumerate(layouts)
+                Inputs(pack.inputs_path(i), s.shape, self._device) for i, s in enumerate(layouts)
             ]
-            self._capture(model, layouts, inputs, unfinished)
+            self._capture(model, layouts, inputs, pack)
             for index in self._track(
-                "Writing records", range(len(unfinished.progress.tables), len(layouts))
+                "Writing records", range(len(pack.progress.tables), len(layouts))
             ):
-                table = write_records(model, layouts[index], unfinished.data)
-                unfinished.note(
-                    unfinished.progress._replace(tables=[*unfinished.progress.tables, table])
-                )
+                table = write_records(model, layouts[index], pack.data)
+                pack.note(pack.progress._replace(tables=[*pack.progress.tables, table]))
             del model  # Training has the budgets to itself.
             gc.collect()
-            left = range(len(unfinished.progress.layers), len(layouts))
+            left = range(len(pack.progress.layers), len(layouts))
             for index in self._track("Training predictors", left):
-                neurons = Neurons(layouts[index], unfinished.data, biases[index], self._device)
-                self._train(layouts, neurons, inputs[index], unfinished)
+                neurons = Neurons(layouts[index], pack.data, biases[index], self._device)
+                self._train(layouts, neurons, inputs[index], pack)
                 del neurons
             if cause := difference(weights, entries):
                 raise FormatError(f"{name} changed while it was being packed: {cause}")
             own, predictors = map(interop.dtype_name, (dtype, layouts[0].shape.predictor_dtype))
-            progress = unfinished.progress
+            progress = pack.progress
             contents = Manifest(progress.tag, own, predictors, progress.layers, sums, weights)
-            self._verify(contents, layouts, unfinished.data)
-        unfinished.commit(contents, self._source, copies)
+            self._verify(contents, layouts, pack.data)
+        pack.commit(contents, self._source, copies)
 
     def _capture(
         self,
         model: Any,
         layouts: list[LayerLayout],
         inputs: list[Inputs],
-        unfinished: UnfinishedPack,
+        pack: UnfinishedPack,
     ) -> None:
         batches, layers = self._calibration.batches, [layout.paths for layout in layouts]
-        row = sum(map(count_tokens, batches[: unfinished.progress.batches]))
-        sums = list(unfinished.progress.inputs) or [0] * len(layouts)
+        row = sum(map(count_tokens, batches[: pack.progress.batches]))
+        sums = list(pack.progress.inputs) or [0] * len(layouts)
 
         def keep(layer: int, values: torch.Tensor) -> None:
             sums[layer] = inputs[layer].write(row, values, sums[layer])
 
-        for index in self._track(
-            "Running the text", range(unfinished.progress.batches, len(batches))
-        ):
+        for index in self._track("Running the text", range(pack.progress.batches, len(batches))):
             capture(model, batches[index], layers, keep, self._device)
             row += count_tokens(batches[index])
-            unfinished.note(unfinished.progress._replace(batches=index + 1, inputs=list(sums)))
+            pack.note(pack.progress._replace(batches=index + 1, inputs=list(sums)))
 
     def _train(
         self,
         layouts: list[LayerLayout],
         neurons: Neurons,
         inputs: Inputs,
-        unfinished: UnfinishedPack,
+        pack: UnfinishedPack,
     ) -> None:
-        progress, splits = unfinished.progress, self._calibration.splits
+        progress, splits = pack.progress, self._calibration.splits
         done = zip(layouts, progress.layers, strict=False)
         offset = sum(layout.shape.predictor_bytes(entry.rank) for layout, entry in done)
         paths, shape, *_ = layouts[len(progress.layers)]
         inputs.verify(self._calibration.tokens, progress.inputs[len(progress.layers)])
         trained = predictor.fit(neurons, inputs, splits, progress.recall)
         rank, total = len(trained.a), 0
-        with files.writing_from(unfinished.data.predictors, offset) as file:
+        with files.writing_from(pack.data.predictors, offset) as file:
             for tensor, (_, dtype) in zip(trained, shape.predictor_parts(rank), strict=True):
                 data = files.bytes_of(tensor.to(dtype)).tobytes()
                 data = data.ljust(padded(len(data)), b"\0")
@@ -191,7 +187,7 @@ class _Packing:
             total,
             measure(trained, neurons, inputs, splits.test),
         )
-        unfinished.note(progress._replace(layers=[*progress.layers, entry]))
+        pack.note(progress._replace(layers=[*progress.layers, entry]))
 
     def _verify(self, contents: Manifest, layouts: list[LayerLayout], data: PackFiles) -> None:
         """An earlier run may have written much of it, and the commit removes any earlier pack."""
@@ -215,7 +211,7 @@ class _Packing:
         dtype = dtype or skeleton.config.dtype
         layouts = layouts_of(skeleton, relu_layers(skeleton), dtype or torch.float32)
         needed = max(predictor.training_bytes(layout.shape) for layout in layouts)
-        if budget.strip().lower() != "auto" and needed > parse_bytes(budget):
+        if not is_auto(budget) and needed > parse_bytes(budget):
             raise BudgetError(
                 f"training a layer's predictor needs {format_bytes(needed)}, and {tier} is "
                 f"{format_bytes(parse_bytes(budget))}. Set {tier} to at least "
@@ -229,7 +225,7 @@ def _pinned(model: str) -> PackSource:
     """A name on the hub is tied to its present commit."""
     if os.path.isdir(model):
         return PackSource(os.path.abspath(model), None)
-    return PackSource(model, Path(cached_file(model, "config.json") or "").parent.name)
+    return PackSource(model, Path(find_file(model, "config.json") or "").parent.name)
 
 
 def _biases(model: Any, layout: LayerLayout) -> torch.Tensor:
@@ -242,10 +238,10 @@ def _biases(model: Any, layout: LayerLayout) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _abandoned_if_unsound(unfinished: UnfinishedPack) -> Iterator[None]:
+def _abandoned_if_unsound(pack: UnfinishedPack) -> Iterator[None]:
     """Going on from damaged files would only meet the same fault again."""
     try:
         yield
     except FormatError:
-        unfinished.abandon()
+        pack.abandon()
         raise

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from ..._base.console import say
+from ..._base.errors import storage_errors
 from ..._base.extras import require
 from ..._files.machine import description
 from ..._files.machine.description import Machine
-from ..._native import Error, StorageError
+from ..._native import Error
 from ..._planning import picture
 from ..._planning.counters import tabulate
 from ..._planning.plan import Plan, make_plan, smallest_hiding_batch
@@ -114,8 +115,7 @@ def _plot(figures: Any, planner: Planner, plan: Plan, path: Path) -> None:
     figure = figures.Figure(figsize=(7, 4.5), layout="constrained")
     picture.draw(figure.subplots(), planner, plan)
     try:
-        figure.savefig(path, dpi=110, format=path.suffix[1:].lower() or "png")
-    except OSError as error:
-        raise StorageError(f"cannot write to {path} (--plot): {error.strerror}") from None
+        with storage_errors(f"cannot write to {path} (--plot)"):
+            figure.savefig(path, dpi=110, format=path.suffix[1:].lower() or "png")
     except (ValueError, RuntimeError) as error:
         raise Error(f"cannot draw {path} (--plot): {error}") from None

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..._base.console import say
+from ..._base.errors import storage_errors
 from ..._checkpoint import manifest, tree
 from ..._checkpoint.live import FILE_NAME
 from ..._checkpoint.resume import resume
 from ..._checkpoint.save import save
-from ..._native import Error, FormatError, StorageError, format_bytes, sync_path
+from ..._native import Error, FormatError, StorageError, format_bytes
 from ..._sharding import roles
 from . import space
 from .job import Job
@@ -109,12 +110,9 @@ class Checkpoints:
     def _write(self, model: Any, optimizer: Any, run: Run) -> Path:
         path = self._path(run)
         try:
-            self._remove_all_but(self.complete())
-            save(path, model, optimizer, run.to_dict())
-            sync_path(self.folder)
-            sync_path(self.folder.parent)
-        except OSError as error:
-            raise StorageError(f"cannot save a checkpoint to {path}: {error.strerror}") from None
+            with storage_errors(f"cannot save a checkpoint to {path}"):
+                self._remove_all_but(self.complete())
+                save(path, model, optimizer, run.to_dict())
         finally:
             self._last_save = time.monotonic()
         return path

@@ -6,19 +6,18 @@ from pathlib import Path
 from ..._base.console import say
 from ..._native import StorageError
 from ..._sharding import roles
+from ..folder import holds_weights
 from . import identity, run_file
 from .checkpoints import Checkpoints
 from .run_file import Run
 from .settings import TrainSettings
-
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
 
 
 @roles.on_first
 def find(settings: TrainSettings, checkpoints: Checkpoints) -> Run | None:
     """The run to go on from, or None to start afresh. Raises if that would lose anything."""
     out = settings.out
-    noted, has_model = run_file.read(out), any(any(out.glob(name)) for name in _WEIGHTS)
+    noted, has_model = run_file.read(out), holds_weights(out)
     has_checkpoint = bool(checkpoints.complete())
     # A finished run whose model is gone can make it again from a checkpoint.
     finished = noted if noted and noted.finished and (has_model or not has_checkpoint) else None

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..._base.console import say
+from ..._base.errors import storage_errors
 from ..._native import StorageError, format_bytes
 from ..._sharding import roles
 from .. import folder
@@ -49,10 +50,8 @@ def until_written(what: str, out: Path, needed_bytes: int, write: Callable[[], N
 
 @roles.on_first
 def _make(out: Path) -> None:
-    try:
+    with storage_errors(f"cannot make {out}"):
         out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise StorageError(f"cannot make {out}: {error.strerror}") from None
 
 
 @roles.on_first
