@@ -12,8 +12,9 @@ from .._tensors.tiling import Tiling
 from .._tensors.weight import Weight
 from .._torch import interop, private
 from .collective import Collective
-from .order import Order, Task
+from .order import Order
 from .share import Share
+from .turns import Task
 
 
 class _Kind(enum.IntEnum):
@@ -48,7 +49,7 @@ class Gatherer:
         blocks: Sequence[Sequence[int]],
     ) -> None:
         self.order = order
-        self._number = order.add(self)
+        self._number = order.turns.add(self)
         self._handle = handle
         self._shards = shards
         self._block_count = len(blocks)
@@ -76,16 +77,18 @@ class Gatherer:
 
     def field(self, index: int, field: Field) -> torch.Tensor:
         """A new copy, where the model computes."""
-        whole: torch.Tensor = self.order.ask(Task(self._number, field.value, index))
+        whole: torch.Tensor = self.order.turns.ask(Task(self._number, field.value, index))
         return whole
 
     def gradient(self, index: int) -> torch.Tensor:
-        whole: torch.Tensor = self.order.ask(Task(self._number, _Kind.GRADIENT, index))
+        whole: torch.Tensor = self.order.turns.ask(Task(self._number, _Kind.GRADIENT, index))
         return whole
 
     def write(self, index: int, whole: torch.Tensor) -> None:
         """Gives every rank its shard of this one's new values for a weight."""
-        self.order.ask(Task(self._number, _Kind.WRITE, index, 0, self.order.world.rank), whole)
+        self.order.turns.ask(
+            Task(self._number, _Kind.WRITE, index, 0, self.order.world.rank), whole
+        )
 
     def serve(self, task: Task, is_own: bool, given: Any) -> torch.Tensor | None:
         self._latest = {}
@@ -124,7 +127,7 @@ class Gatherer:
     def _ask_for(self, unit: int) -> None:
         # Odd, so that in the backward pass it comes just before its own gradients.
         position = 2 * max(self._units[unit]) + 1
-        self.order.ask(Task(self._number, _Kind.UNIT, unit, private.in_backward(), position))
+        self.order.turns.ask(Task(self._number, _Kind.UNIT, unit, private.in_backward(), position))
 
     def _take(self, unit: int, backward: bool) -> _Wholes:
         if self._ahead is not None and self._ahead[0] == unit:

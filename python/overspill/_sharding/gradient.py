@@ -15,7 +15,8 @@ from .._tensors.gradient import NORMS, SCALINGS, Gradient
 from .._tensors.stored import Holder, StoredTensor
 from .._torch import interop, private
 from .collective import Collective
-from .order import Order, Task
+from .order import Order
+from .turns import Task
 from .weight import ShardedTiling, ShardedWeight
 
 
@@ -24,7 +25,7 @@ class Reducer:
 
     def __init__(self, order: Order, tilings: Sequence[ShardedTiling]) -> None:
         self._order = order
-        self._number = order.add(self)
+        self._number = order.turns.add(self)
         self._tilings = tilings
         self.parameters: list[Callable[[], torch.Tensor | None]] = []  # Weak references.
         self._pending: tuple[ShardedTiling, Collective] | None = None
@@ -33,7 +34,7 @@ class Reducer:
 
     def add_mean(self, index: int, values: torch.Tensor) -> None:
         """A rank that has no gradient for this parameter counts as zeros."""
-        self._order.ask(Task(self._number, 0, index, True, 2 * index), values)
+        self._order.turns.ask(Task(self._number, 0, index, True, 2 * index), values)
 
     def add_own(self, tiling: ShardedTiling, part: torch.Tensor) -> None:
         tiling.handle.accumulate_gradient(tiling.first, part.data_ptr(), tiling.stream)
