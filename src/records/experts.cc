@@ -43,7 +43,7 @@ ExpertLoop::ExpertLoop(Processors& processors, const ExpertPass& pass, std::size
     ++uses_[expert];
     rows_.push_back(static_cast<std::int64_t>(row));
   }
-  std::ranges::stable_sort(rows_, {}, [&](std::int64_t row) { return pass.choices[row]; });
+  std::ranges::sort(rows_, {}, [&](std::int64_t row) { return std::pair(pass.choices[row], row); });
   std::exclusive_scan(uses_.begin(), uses_.end(), starts_.begin(), std::size_t{0});
   has_few_rows_ =
       rows_.size() <= kMostRowsForHostProducts * (experts - std::ranges::count(uses_, 0));
