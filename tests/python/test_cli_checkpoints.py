@@ -183,6 +183,16 @@ def test_a_run_of_version_1_resumes():
         assert result_of(resumed)[key] == pytest.approx(whole[key], rel=1e-5)
 
 
+@pytest.mark.parametrize("change", [{"step": "2"}, {"losses": None}, {"batch": 1.5}])
+def test_a_run_file_with_a_field_of_the_wrong_type_is_refused(change):
+    shutil.copytree(RELEASED / "version-1", ".", dirs_exist_ok=True)
+    fields = json.loads(Path("out/run.json").read_bytes())
+    fields["progress"] |= change
+    Path("out/run.json").write_text(json.dumps(fields))
+    assert_refused(train(*RUN, "--resume"), "run.json is damaged")
+    assert saved_steps() == [2]
+
+
 def test_the_loss_scale_is_resumed(monkeypatch):
     monkeypatch.setattr(loop, "_FP16_SCALING", loop.Scaling(2.0**20, dynamic=True, window=2))
     flags = [*RUN, "--dtype=float16", "--steps=8"]

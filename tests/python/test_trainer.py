@@ -275,3 +275,6 @@ def test_weights_that_a_checkpoint_renames_are_loaded_again(device, tmp_path, na
     last.save_pretrained(tmp_path / "in shards", max_shard_size="20KB")
     trainer._load_from_checkpoint(str(tmp_path / "in shards"))
     assert_identical_weights(model, last)
+    next((tmp_path / "in shards").glob("model-00002-*")).unlink()
+    with pytest.raises(overspill.FormatError, match="lacks model-00002"):
+        trainer._load_from_checkpoint(str(tmp_path / "in shards"))
