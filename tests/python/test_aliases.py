@@ -2,7 +2,6 @@
 
 import copy
 import io
-import random
 
 import pytest
 import torch
@@ -131,78 +130,6 @@ def test_a_shared_parameter_is_saved_and_resumed(tight, tmp_path):
     torch.testing.assert_close(kept, first_kept, atol=0, rtol=0)
     torch.save(first, pickled := io.BytesIO())
     assert_identical_weights(torch.load(io.BytesIO(pickled.getvalue()), weights_only=False), first)
-
-
-class Script:
-    """A model, its optimizer and the tensors that a script keeps. Each method is one call."""
-
-    def __init__(self, model, kept):
-        self.model, self.kept, self.optimizer = model, kept, adamw_for(model, eps=1e-3)
-
-    def keep_data(self, parameter):
-        self.kept.append(parameter.data)
-
-    def keep_a_view(self, parameter):
-        self.kept.append(parameter.detach()[1:3])
-
-    def keep_a_copy(self, parameter):
-        self.kept.append(parameter.detach().clone())
-
-    def let_go(self, _):
-        del self.kept[:2]
-
-    def write_what_is_kept(self, _):
-        for tensor in self.kept[-2:]:
-            tensor.mul_(0.9)
-
-    def write(self, parameter):
-        parameter.data.add_(0.01)
-
-    def assign_a_new_tensor(self, parameter):
-        parameter.data = parameter.data * 0.9
-
-    def assign_and_keep(self, parameter):
-        self.kept.append(parameter.detach() + 0.01)
-        parameter.data = self.kept[-1]
-
-    def swap_and_put_back(self, parameter):
-        earlier = parameter.data
-        parameter.data = torch.zeros_like(earlier)
-        regression_loss(self.model, 1)
-        parameter.data = earlier
-
-    def penalize_before_a_pass(self, parameter):
-        ((parameter * parameter).sum() * 1e-3 + regression_loss(self.model, 2)).backward()
-
-    def load_the_weights(self, _):
-        self.model.load_state_dict({k: v * 0.9 for k, v in self.model.state_dict().items()})
-
-    def load_the_state(self, _):
-        self.optimizer.load_state_dict(copy.deepcopy(self.optimizer.state_dict()))
-
-    def step(self, _):
-        run(self.model, [len(self.kept)], self.optimizer)
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_any_calls_give_plain_pytorchs_values(tight, seed):
-    choices, stock = random.Random(seed), mlp(layers=6).to(tight["device"])
-    scripts = []
-    for place in (lambda model: model, lambda model: overspill.offload(model, **tight)):
-        model = copy.deepcopy(stock)
-        kept = list(model[0].state_dict().values())
-        scripts.append(Script(place(model), kept))
-    calls = [name for name in vars(Script) if not name.startswith("_")]
-    history = []
-    for _ in range(40):
-        history.append((choices.choice(calls), choices.randrange(4)))
-        for script in scripts:
-            getattr(script, history[-1][0])(list(script.model.parameters())[history[-1][1]])
-        values = ([t.detach().clone() for t in (*s.model.parameters(), *s.kept)] for s in scripts)
-        torch.testing.assert_close(*values, atol=1e-5, rtol=1e-4, msg=str(history))
-    scripts[1].kept.clear()
-    scripts[1].step(None)
-    assert not shared_in(scripts[1].model)
 
 
 def test_calling_only_parts_offloads_what_was_let_go(tight):

@@ -141,14 +141,38 @@ def test_state_of_another_model_is_refused(tight):
         adamw_for(overspill.offload(mlp(), **tight)).load_state_dict(theirs.state_dict())
 
 
-def test_a_new_optimizer_starts_afresh_and_the_old_one_says_so(tight):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_two_optimizers_take_turns_on_the_same_parameters(tight, dtype):
+    def run(model):
+        first = adamw_for(model)
+        ours = {"moments_dtype": dtype} if isinstance(first, overspill.AdamW) else {}
+        optimizers = first, adamw_for(model, betas=(0.5, 0.9), **ours)
+        return [train(model, optimizers[step % 2], regression_loss, [step]) for step in range(5)]
+
     plain, offloaded = pair(mlp(), tight)
-    old = adamw_for(offloaded)
-    train(offloaded, old, regression_loss)
-    train(plain, None, regression_loss)
-    assert_trains_alike(plain, offloaded, loss=regression_loss)
-    with pytest.raises(overspill.Error, match="one optimizer"):
-        train(offloaded, old, regression_loss)
+    torch.testing.assert_close(run(offloaded), run(plain), atol=1e-5, rtol=1e-3)
+    assert_same_weights(offloaded, plain, atol=2e-6 if dtype == torch.float32 else 2e-5)
+
+
+def test_an_optimizer_goes_on_after_its_model_is_offloaded(tight):
+    plain = mlp().to(tight["device"])
+    model = copy.deepcopy(plain)
+    jobs = (plain, adamw_for(plain)), (model, overspill.AdamW(model.parameters(), eps=1e-5))
+    for job in jobs:
+        train(*job, regression_loss, range(2))
+    overspill.offload(model, **tight)
+    for job in jobs:
+        train(*job, regression_loss, range(2, 4))
+    assert_same_weights(model, plain)
+
+
+def test_one_tensor_as_the_state_of_two_parameters_is_refused(tight):
+    model = overspill.offload(mlp(), **tight)
+    train(model, optimizer := adamw_for(model), regression_loss, [0])
+    first, second = (optimizer.state[layer[0].weight] for layer in model[:2])
+    first["exp_avg"] = second["exp_avg"]
+    with pytest.raises(overspill.Error, match="Give each a clone"):
+        train(model, optimizer, regression_loss, [1])
 
 
 def test_an_optimizer_made_before_offloading(tight):

@@ -294,8 +294,6 @@ def test_what_cannot_be_done_says_so(tight):
         weight.data.t_()
     with pytest.raises(RuntimeError, match="leaf Variable"):
         weight.add_(1)
-    with pytest.raises(ValueError, match="read-only"):
-        weight.numpy(force=True)[0] = 1
 
 
 @pytest.mark.parametrize("make", [mlp, llama])

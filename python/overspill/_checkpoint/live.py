@@ -84,12 +84,23 @@ def settle(tensors: Iterable[torch.Tensor]) -> None:
         runtime.begin_use()
 
 
+def note_restored(tensors: Iterable[torch.Tensor]) -> None:
+    """The engines have changed these, so whatever mirrors them must follow."""
+    for tensor in tensors:
+        if (tracker := find_tracker(tensor)) is not None:
+            tracker.weight.push()
+        elif isinstance(tensor, StoredTensor):
+            tensor.holder.push()
+
+
 def held_in_engine(tensor: torch.Tensor) -> tuple[Tiling, Field] | None:
     if (tracker := find_held(tensor)) is not None:
         return tracker.weight.tiling, Field.WEIGHT
     holder = tensor.holder if isinstance(tensor, StoredTensor) and tensor.is_whole else None
+    if holder is not None:
+        holder.pull()
     if isinstance(holder, StateField):
-        return holder.home.current_tiling(), holder.field
+        return holder.tiling, holder.field
     return (holder.tiling, Field.WEIGHT) if isinstance(holder, Weight) else None
 
 

@@ -69,6 +69,7 @@ def _resume(
     if of_optimizer is not None:
         targets |= of_optimizer.load(reading)
     reading.restore(targets)
+    live.note_restored(targets.values())
     for name, state in zip(saved.modules, module_states, strict=True):
         modules[name].set_extra_state(state)
     return extra

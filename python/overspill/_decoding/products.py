@@ -40,7 +40,7 @@ def multiply_vectors(handle: Engine, vectors: torch.Tensor, matrix: torch.Tensor
     outputs = vectors.new_empty((*vectors.shape[:-1], rows))
     handle.multiply_vectors(
         DTYPES[matrix.dtype],
-        matrix.data_ptr(),
+        torch.Tensor.data_ptr(matrix),  # A parameter's own method would watch for writes.
         rows,
         columns,
         DTYPES[vectors.dtype],

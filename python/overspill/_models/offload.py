@@ -12,7 +12,7 @@ from .._files.origin import Origin
 from .._optim.other_optimizers import warn_of_other_optimizers
 from .._pickling import prefer_folder
 from .._runtime import structure
-from .._runtime.binding import adopt
+from .._runtime.binding import adopt, watch_statistics
 from .._runtime.block import Block, Lookup
 from .._runtime.data_parallel import keep_to_one_card
 from .._runtime.encoders import keep_encoders_path
@@ -126,6 +126,8 @@ def _attach_whole(
 def _finish(module: nn.Module, runtime: Runtime, options: _native.EngineOptions) -> None:
     device = runtime.device
     prefer_folder(options.budgets.disk_folders)
+    runtime.scratch_folder = next(iter(options.budgets.disk_folders), "")
+    watch_statistics(module)
     offloads_activations = options.activations != _native.Offloading.NEVER
     enclose_model(module, ForwardPass(runtime, offloads_activations))
     _move_the_rest(module, device)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._native import Error
+from .._runtime.gradients import take_assigned_gradients
 from .._sharding import order as ranks
 from .._sharding.replicas import replicas_of
 from .._sharding.weight import together_if_sharded
@@ -72,6 +73,7 @@ class AdamW(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        take_assigned_gradients(parameters_of(self))
         work = {
             parameter: Work(group, gradient)
             for group in self.param_groups
@@ -97,6 +99,11 @@ class AdamW(torch.optim.Optimizer):
         self._homes.find(self, list(work))
         Update(self, self._homes, work).run()
 
+    def state_dict(self) -> dict[str, Any]:
+        for parameter, home in self._homes.items():
+            home.pull(self.state.get(parameter, {}))
+        return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes what this class or `torch.optim.AdamW` saved. Load the model's weights first."""
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
@@ -113,7 +120,7 @@ class AdamW(torch.optim.Optimizer):
         self._homes.find(self, list(ours))
         with together_if_sharded(ours, "the optimizer's load_state_dict"):
             for parameter, state in ours.items():
-                self._homes.take(parameter, state, into=self.state[parameter])
+                self.state[parameter] = self._homes.load(parameter, state)
 
     def __getstate__(self) -> dict[str, Any]:
         raise Error("overspill.AdamW cannot be pickled or copied. Save its state_dict().")

@@ -16,6 +16,7 @@ def all_finite(gradients: Sequence[torch.Tensor]) -> bool:
     for gradient in gradients:
         holder = gradient.holder if isinstance(gradient, StoredTensor) else None
         if isinstance(holder, Gradient):
+            holder.pull()
             if not _is_finite(holder, gradient):
                 return False
         elif (values := gradient.coalesce().values() if gradient.is_sparse else gradient).numel():

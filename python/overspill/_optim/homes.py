@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from .._native import Error
 from .._runtime.parameter import SharedParameter, hand_to_engine
 from .._runtime.runtime import Runtime
 from .._runtime.tracker import Tracker, find_tracker
@@ -27,30 +26,13 @@ class Homes(dict[torch.Tensor, StateHome]):
 
     def find(self, optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]) -> None:
         """Gives a home for its state to each parameter that the engine can update."""
-        starting = []
-        for parameter in parameters:
-            tracker, home = find_tracker(parameter), self.get(parameter)
-            usable = home is not None and (
-                home.still_fits(parameter)
-                if tracker is None
-                else home.tiling is tracker.weight.tiling
-            )
-            if home is None or not optimizer.state.get(parameter):
-                if home is None or not usable or home.superseded:
-                    self.pop(parameter, None)
-                    starting.append(parameter)
-            elif not usable:
-                raise Error(
-                    "a parameter was offloaded, or changed its shape, dtype or device, after its "
-                    "first step. Make a new overspill.AdamW."
-                )
-        starting = list(dict.fromkeys(starting))
+        starting = [p for p in dict.fromkeys(parameters) if not self._is_at_home(p)]
         make_room(starting, self.moments_dtype, takes_over=True)
         for parameter in starting:
             if (tracker := find_tracker(parameter)) is not None:
-                if tracker.state_home is not None:
-                    tracker.state_home.superseded = True
-                self[parameter] = tracker.state_home = StateHome(tracker.weight.tiling)
+                self[parameter] = StateHome(tracker.weight.tiling)
+            else:
+                self.pop(parameter, None)
         if wanted := {p for p in starting if p not in self and engine_can_update(p)}:
             # Others that will need a home later share the engine that is made now.
             homeless = (
@@ -67,23 +49,22 @@ class Homes(dict[torch.Tensor, StateHome]):
                 )
             )
 
-    def take(
-        self, parameter: torch.Tensor, state: dict[str, torch.Tensor], into: dict[str, Any]
-    ) -> None:
+    def load(self, parameter: torch.Tensor, saved: dict[str, Any]) -> dict[str, Any]:
         if isinstance(parameter, SharedParameter):  # Or its masters would seem to be outdated.
             hand_to_engine(parameter)
-        self[parameter].write(state)
-        into.update(self[parameter].tensors(), step=step_count(int(state["step"])))
+        return self[parameter].load(saved)
+
+    def _is_at_home(self, parameter: torch.Tensor) -> bool:
+        if (home := self.get(parameter)) is None:
+            return False
+        if (tracker := find_tracker(parameter)) is None:
+            return home.still_fits(parameter)
+        tiling = tracker.weight.tiling
+        return home.tiling is tiling and tiling.moments_dtype == self.moments_dtype
 
 
 def is_for_the_engine(parameter: torch.Tensor) -> bool:
     return find_tracker(parameter) is not None or engine_can_update(parameter)
-
-
-def step_count(count: int) -> torch.Tensor:
-    return torch.tensor(
-        count, dtype=torch.float32 if count < 2**24 else torch.float64, device="cpu"
-    )
 
 
 def make_room(
@@ -91,8 +72,8 @@ def make_room(
 ) -> None:
     """Places the state of the offloaded ones, so that a job that cannot fit fails at once.
 
-    Another optimizer's moments of another dtype would be lost, so unless this one `takes_over`
-    their room is only checked.
+    Another optimizer's moments of another dtype must be set aside first, so unless this one
+    `takes_over` their room is only checked.
     """
     by_runtime: dict[Runtime, list[Tracker]] = defaultdict(list)
     for tracker in filter(None, map(find_tracker, parameters)):
@@ -102,12 +83,13 @@ def make_room(
         indices = [index for tracker in trackers for index in tracker.weight.tiling.indices]
         changing = [r for r in trackers if r.weight.tiling.moments_dtype != moments_dtype]
         runtime.begin_use()
-        if not takes_over and any(tracker.state_home for tracker in changing):
+        if in_the_way := [each for t in changing for each in t.weight.tiling.state.values()]:
             runtime.handle.check_training(indices, dtype)
-            continue
+            if not takes_over:
+                continue
+            for field in in_the_way:
+                field.move_out()
         runtime.handle.prepare_training(indices, True, dtype)
         for tracker in changing:
-            if tracker.state_home is not None:
-                tracker.state_home.superseded = True
             tracker.weight.tiling.has_master_extra = False
             tracker.weight.tiling.moments_dtype = moments_dtype

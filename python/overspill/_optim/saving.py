@@ -11,7 +11,7 @@ from .._tensors.optimizer_state import (
     likes_of_state,
 )
 from .adamw import AdamW
-from .homes import is_for_the_engine, step_count
+from .homes import is_for_the_engine
 from .settings import parameters_of
 
 
@@ -40,6 +40,7 @@ def start_engine_state(
     """Sets step counts, and leaves the named state for the caller to fill. The rest is zeroed."""
     optimizer._homes.find(optimizer, list(coming))
     for parameter, (count, keys) in coming.items():
-        tensors = optimizer._homes[parameter].tensors()
-        state = {key: tensors[key] for key in keys} | {"step": step_count(count)}
-        optimizer._homes.take(parameter, state, into=optimizer.state[parameter])
+        tensors = optimizer._homes[parameter].start()
+        state = {key: tensors[key] for key in keys} | {"step": count}
+        del tensors  # Or the rest would be set aside.
+        optimizer.state[parameter] = optimizer._homes.load(parameter, state)

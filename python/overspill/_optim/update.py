@@ -1,23 +1,24 @@
 """One update of AdamW's."""
 
 import itertools
+import warnings
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim.adamw import adamw as pytorch_adamw
 
 from .. import _native
-from .._native import Engine
+from .._native import Engine, Error
 from .._runtime.lost_time import warn_of_lost_time
-from .._runtime.parameter import SharedParameter, hand_to_engine
+from .._runtime.parameter import MOST_SHARED_BYTES, SharedParameter, hand_to_engine
 from .._runtime.tracker import find_tracker
-from .._tensors.optimizer_state import (
-    check_saved_state,
-)
+from .._tensors.holder import mirrored
+from .._tensors.optimizer_state import check_saved_state, step_count
 from .._tensors.stored import StoredTensor
 from .._torch import interop, private
-from .homes import Homes, step_count
+from .homes import Homes
 from .settings import hyperparameters, parameters_of
 
 
@@ -33,6 +34,7 @@ class Update:
         self._optimizer = optimizer
         self._homes = homes
         self._work = work
+        self._started: dict[torch.Tensor, dict[str, torch.Tensor]] = {}
 
     def run(self) -> None:
         by_handle = defaultdict(list)
@@ -42,11 +44,27 @@ class Update:
             else:
                 # These may be aliases of each other, and so are updated one after another.
                 apart = id(parameter) if _is_updated_by_copy(parameter) else None
-                by_handle[self._homes[parameter].current_tiling().handle, apart].append(parameter)
+                by_handle[self._homes[parameter].tiling.handle, apart].append(parameter)
+        self._take_state([p for parameters in by_handle.values() for p in parameters])
         for (handle, _), parameters in by_handle.items():
             self._step_engine(handle, parameters)
         for handle in {handle for handle, _ in by_handle}:
             warn_of_lost_time(handle)
+
+    def _take_state(self, parameters: list[torch.Tensor]) -> None:
+        """It may have been replaced or swapped, or have made way for another optimizer's."""
+        states = {p: state for p in parameters if (state := self._optimizer.state.get(p))}
+        away = [p for p, state in states.items() if not self._homes[p].holds(state)]
+        for parameter in away:
+            check_saved_state(states[parameter], parameter, "a parameter")
+            if isinstance(parameter, SharedParameter):
+                hand_to_engine(parameter)
+            self._homes[parameter].take(states[parameter])
+        if away and not all(self._homes[p].holds(state) for p, state in states.items()):
+            raise Error("two parameters have one tensor as optimizer state. Give each a clone.")
+        for parameter, state in states.items():
+            self._homes[parameter].pull(state)
+        _warn_of_mirrors(states.values())
 
     def _step_engine(self, handle: Engine, parameters: list[torch.Tensor]) -> None:
         steps, counts = [], []
@@ -57,15 +75,15 @@ class Update:
             home = self._homes[parameter]
             tiling = home.tiling
             state = self._optimizer.state[parameter]
-            if state and not home.holds(state):
-                check_saved_state(state, parameter, "a parameter")
-                self._homes.take(parameter, dict(state), into=state)
+            if not state:
+                self._started[parameter] = home.start()
             counts.append(int(state.get("step", 0)) + 1)
             group, gradient = self._work[parameter]
             position = positions.get(parameter, 0)
             settings = hyperparameters(group, counts[-1], bool(state))
             if (tracker := find_tracker(parameter)) is not None:
                 tracker.runtime.begin_use()
+                tracker.weight.pull()
                 tracker.weight.keep_casts()
                 if tracker.is_shared:
                     hand_to_engine(parameter)
@@ -115,7 +133,8 @@ class Update:
             parameter.copy_(values)
         for parameter, count in zip(parameters, counts, strict=True):
             home, state = self._homes[parameter], self._optimizer.state[parameter]
-            state.update({} if "exp_avg" in state else home.tensors(), step=step_count(count))
+            state.update(self._started.get(parameter, ()))
+            home.note_step(state, count)
             if (tracker := find_tracker(parameter)) is not None:
                 tracker.count_change(parameter)
             else:
@@ -143,6 +162,19 @@ class Update:
             beta1=group["betas"][0],
             beta2=group["betas"][1],
             **{key: group[key] for key in ("lr", "weight_decay", "eps", "maximize")},
+        )
+
+
+def _warn_of_mirrors(states: Iterable[dict[str, Any]]) -> None:
+    if not mirrored:
+        return
+    holders = (each.holder for s in states for each in s.values() if isinstance(each, StoredTensor))
+    size = sum(m.values.nbytes for holder in holders for m in holder.mirrors if m.is_in_use())
+    if size > MOST_SHARED_BYTES:
+        warnings.warn(
+            f"{_native.format_bytes(size)} of optimizer state is copied at every step, because "
+            "other tensors refer to it. Delete the state dict that was loaded.",
+            stacklevel=1,
         )
 
 

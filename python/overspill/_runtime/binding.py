@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import torch
+import weakref
+
 from torch import nn
 
 from .._native import Access, Memory
 from .._tensors.weight import Weight
 from .._torch import interop, private
-from .parameter import GuardedParameter, OffloadedParameter, rebinding
+from .gradients import capture_gradient
+from .parameter import GuardedParameter, LeasedParameter, rebinding
 from .runtime import Lease, Runtime
-from .tracker import Tracker, find_tracker, tracker_of
-
-
-def _capture_gradient(parameter: torch.Tensor) -> None:
-    tracker, gradient = find_tracker(parameter), parameter.grad
-    if tracker is None or gradient is None or not tracker.takes(gradient):
-        return
-    parameter.grad = tracker.take_gradient(gradient)
-    tracker.gradient_was_assigned = False
+from .tracker import Statistic, Tracker, find_tracker, tracker_of
 
 
 def adopt(
@@ -30,12 +24,22 @@ def adopt(
     private.set_data(parameter, tracker.placeholder)
     # The hook is there for a frozen parameter too, in case it is unfrozen.
     requires_grad = parameter.requires_grad
-    parameter.requires_grad_(True).register_post_accumulate_grad_hook(_capture_gradient)
+    parameter.requires_grad_(True).register_post_accumulate_grad_hook(capture_gradient)
     parameter.requires_grad_(requires_grad)
     vars(parameter)["_overspill"] = tracker
     parameter.__class__ = GuardedParameter
     if gradient is not None:
-        parameter.grad = gradient.to(weight.device)
+        # The engine can take it only once it has all of the weights.
+        private.set_grad(parameter, gradient.to(weight.device))
+        runtime.assigned[id(parameter)] = weakref.ref(parameter)
+
+
+def watch_statistics(model: nn.Module) -> None:
+    """Any two vectors of one module could be a running mean and variance."""
+    for module in model.modules():
+        vectors = [p for p in module.parameters(recurse=False) if p.dim() == 1]
+        for tracker in filter(None, map(find_tracker, vectors)) if len(vectors) > 1 else ():
+            tracker.statistic = None if tracker.weight.is_sharded else Statistic(module)
 
 
 def bind(parameter: nn.Parameter, lease: Lease, visit: object) -> int:
@@ -51,7 +55,9 @@ def bind(parameter: nn.Parameter, lease: Lease, visit: object) -> int:
         tracker.weight.make_casts(lambda: values)
         if _is_guarded(parameter):
             private.set_data(parameter, values)
-            parameter.__class__ = OffloadedParameter
+            parameter.__class__ = LeasedParameter
+            if tracker.statistic and not parameter.requires_grad and tracker.statistic.may_change():
+                tracker.weight.watched(values)
     return values.data_ptr()
 
 
@@ -66,10 +72,14 @@ def unbind(parameter: nn.Parameter, lease: Lease, visit: object) -> None:
         if tracker.visits == {visit}:
             parameter.__class__ = GuardedParameter
             private.set_data(parameter, tracker.placeholder)
+            if tracker.statistic and (watched := [m for m in tracker.weight.mirrors if m.is_lease]):
+                tracker.statistic.note(any(mirror.was_written() for mirror in watched))
             tracker.notice_writes(parameter)
             tracker.weight.drop_casts()
             gave_data = bool(tracker.data_aliases)
             tracker.data_aliases.clear()
+            if tracker.weight.mirrors:
+                tracker.weight.drop_unused_mirrors()
             if isinstance(lease, Memory) and lease.shared():
                 # Writes through an escaped `data` would leave no trace, so they are assumed.
                 also = tracker.weight.lease(Access.MAY_WRITE) if gave_data else None

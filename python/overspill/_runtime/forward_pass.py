@@ -13,10 +13,9 @@ from .. import _native
 from .._torch import gpu_memory, private
 from .activations import offloading_checkpoint_inputs
 from .lost_time import warn_of_lost_time
-from .parameter import take_back
+from .parameter import MOST_SHARED_BYTES, take_back
 from .runtime import Runtime
 
-_MOST_SHARED_BYTES = 2**26  # Without a warning.
 _enclosing_hooks = torch.compiler.disable(private.enclosing_saved_tensor_hooks)
 _restore_hooks = torch.compiler.disable(private.restore_saved_tensor_hooks)
 
@@ -76,7 +75,7 @@ class ForwardPass:
     def _warn_of_shared_memory(self) -> None:
         groups = () if self._has_run else list(self._runtime.shared.values())
         self._has_run = True
-        if (size := sum(p.nbytes for group in groups for p in group.values())) > _MOST_SHARED_BYTES:
+        if (size := sum(p.nbytes for group in groups for p in group.values())) > MOST_SHARED_BYTES:
             warnings.warn(
                 f"{_native.format_bytes(size)} of weights stay outside the budgets, because other "
                 "tensors refer to their memory. Delete the state dict or the views that have them.",

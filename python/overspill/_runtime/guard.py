@@ -40,8 +40,6 @@ def call_guarded(
     if named in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
         return _differentiate(kind, function, args, kwargs)
     name = private.function_name(function)
-    if name == "grad" and len(args) == 2:
-        tracker_of(args[0]).gradient_was_assigned = args[1] is not None
     if name in _METADATA:
         with private.without_torch_function():
             return function(*args, **kwargs)
@@ -74,6 +72,7 @@ class _Track(torch.autograd.Function):
 def stand_in_for(parameter: torch.Tensor) -> torch.Tensor:
     tracker = tracker_of(parameter)
     tracker.runtime.settle()
+    tracker.weight.pull()
     if torch.is_grad_enabled() and parameter.requires_grad:
         tracked: torch.Tensor = _Track.apply(parameter)
         return tracked
@@ -92,6 +91,7 @@ def _call_with_stand_ins(
     def replace(parameter: torch.Tensor) -> torch.Tensor:
         stand_in = stand_in_for(parameter)
         vars(stand_in)["is_operand"] = private.function_name(function) != "detach"
+        vars(stand_in)["is_parameter"] = True
         originals[id(stand_in)] = parameter
         return stand_in
 
@@ -122,13 +122,15 @@ def _addressable(parameter: torch.Tensor) -> torch.Tensor:
     """Real memory for code that works on raw addresses, such as a fused optimizer's kernel."""
     tracker = tracker_of(parameter)
     weight = tracker.weight
+    weight.pull()
     if is_computing():
         return weight.for_a_kernel()
     if weight.tiling.is_tiled:
         raise Error(no_memory_message(weight.name))
     access = Access.MAY_WRITE if parameter.requires_grad else Access.READ
     try:
-        return weight.tiling.keep_addressed("parameter", lambda: weight.lease(access))
+        values = weight.tiling.keep_addressed("parameter", lambda: weight.lease(access))
+        return values if parameter.requires_grad else weight.tiling.pin(weight.watched(values))
     except BudgetError:
         tracker.runtime.begin_use()
         raise BudgetError(

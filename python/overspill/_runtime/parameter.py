@@ -13,29 +13,47 @@ import torch
 from torch import nn
 
 from .._native import Error
-from .._tensors.stored import Copy, StoredTensor
+from .._tensors.holder import RECENT, Copy, Occupant
+from .._tensors.stored import StoredTensor, copy_behind
 from .._tensors.weight import Weight
 from .._torch import private
 from .._torch.aliases import own_their_storage
 from .._torch.enclosure import is_computing
 from .._torch.patches import unpatched
+from .gradients import assign_gradient, take_assigned_gradients
 from .guard import call_guarded, stand_in_for
 from .runtime import Runtime
-from .tracker import tracker_of
+from .tracker import find_tracker, tracker_of
 
 # Threads in one block share its parameters, whose counts and memory must change together.
 rebinding = threading.RLock()
-_RECENT = 8  # An assignment looks at this many earlier ones, and leaves the rest to the next pass.
+MOST_SHARED_BYTES = 2**26  # Without a warning.
 
 
 class OffloadedParameter(nn.Parameter):
-    """Inside its block's forward pass: an ordinary tensor over leased memory, at no extra cost."""
+    """What a parameter of any of the classes below does."""
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return private.get_grad(self)
+
+    @grad.setter
+    def grad(self, gradient: torch.Tensor | None) -> None:
+        assign_gradient(self, gradient)
+
+    @grad.deleter
+    def grad(self) -> None:
+        assign_gradient(self, None)
 
     @property
     def data(self) -> torch.Tensor:
         tracker = tracker_of(self)
+        if tracker.is_shared:
+            return private.get_data(self)
         if not tracker.visits:
             return StoredTensor(tracker.weight)
+        if not self.requires_grad:
+            _watch(self)
         # It has a version counter of its own, which is read when the block ends.
         tracker.data_aliases.append(private.get_data(self))
         return tracker.data_aliases[-1]
@@ -58,16 +76,37 @@ class OffloadedParameter(nn.Parameter):
         return nn.Parameter(values, self.requires_grad).__reduce_ex__(protocol)
 
 
+class LeasedParameter(OffloadedParameter):
+    """Inside its block's forward pass: an ordinary tensor over leased memory, at no extra cost."""
+
+    # These lead to writes that PyTorch does not record.
+    def detach(self) -> torch.Tensor:
+        _watch(self)
+        return super().detach()
+
+    def numpy(self, *args: Any, **kwargs: Any) -> Any:
+        _watch(self)
+        return super().numpy(*args, **kwargs)
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        _watch(self)
+        return super().untyped_storage()
+
+    def data_ptr(self) -> int:
+        _watch(self)
+        return super().data_ptr()
+
+
+def _watch(parameter: torch.Tensor) -> None:
+    """Only in RAM. A GPU would have to stop for it, and there it is kernels that read this way."""
+    if parameter.is_cpu and not torch.compiler.is_compiling():
+        tracker = find_tracker(parameter)
+        if tracker is not None and tracker.visits and not tracker.weight.is_sharded:
+            tracker.weight.watched(private.get_data(parameter))
+
+
 class SharedParameter(OffloadedParameter):
     """While other tensors refer to its memory: an ordinary tensor, outside the budgets."""
-
-    @property
-    def data(self) -> torch.Tensor:
-        return private.get_data(self)
-
-    @data.setter
-    def data(self, values: torch.Tensor) -> None:
-        _assign(self, values)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return nn.Parameter(self.data, self.requires_grad).__reduce_ex__(protocol)
@@ -97,7 +136,9 @@ def hand_to_engine(parameter: torch.Tensor) -> None:
 
 
 def take_back(runtime: Runtime, among: Iterable[torch.Tensor] | None = None) -> None:
-    """Offloads the shared parameters that all others have let go of."""
+    """Offloads the shared parameters and assigned gradients that all others have let go of."""
+    if runtime.assigned and among is None:
+        take_assigned_gradients([reference() for reference in runtime.assigned.values()])
     if runtime.shared:
         shared = (p for p in among or () if isinstance(p, SharedParameter))
         storages = (private.storage_identity(private.get_data(p)) for p in shared)
@@ -128,21 +169,19 @@ def _take_back(parameter: torch.Tensor, group: MutableMapping[int, torch.Tensor]
 
 
 def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
-    """`parameter.data = values`. During a pass, or if it is sharded, it takes a copy."""
+    """`parameter.data = values`."""
     if values is parameter:
         return
     tracker, values = tracker_of(parameter), values.detach()
-    name = tracker.weight.name
-    if isinstance(values, StoredTensor) and isinstance(values.holder, Weight):
-        if values.holder is not tracker.weight:
-            raise Error(
-                f"{name} and {values.holder.name} are offloaded, so they cannot share memory. Copy "
-                "the values with copy_, or tie them by assigning the parameter itself."
-            )
-        if values.is_whole and not tracker.is_shared:
-            return
-    elif isinstance(values, StoredTensor) and isinstance(values.holder, Copy):
-        values = values.fetch()
+    weight, name = tracker.weight, tracker.weight.name
+    holder = values.holder if isinstance(values, StoredTensor) else None
+    if isinstance(holder, Weight) and holder is not weight:
+        raise Error(
+            f"{name} and {holder.name} are offloaded, so they cannot share memory. Copy the values "
+            "with copy_, or tie them by assigning the parameter itself."
+        )
+    if holder is weight and getattr(values, "is_whole", False) and not tracker.is_shared:
+        return
     resized = values.shape != parameter.shape
     if (values.dtype, values.device) != (parameter.dtype, parameter.device) or (
         resized and tracker.visits
@@ -151,23 +190,38 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
             f"{name} is offloaded, so its dtype and device are fixed, as is its shape while it "
             "runs. Convert the model before offloading it, or pass dtype and device to load."
         )
-    tracker.detach_aliases()
-    tracker.weight.keep_casts()
-    # A backward pass that saved the old values must not be given the new.
-    tracker.count_change(parameter)
-    if resized:
-        _release(parameter, values.clone() if isinstance(values, StoredTensor) else values)
-        return
-    if tracker.is_shared and isinstance(values, StoredTensor):
-        values = values.clone()
-    StoredTensor(tracker.weight).copy_(values)
-    is_lasting = type(values) is torch.Tensor and not (values.is_inference() or is_computing())
-    if tracker.runtime.can_share and is_lasting and not tracker.visits:
-        # Or a loop over the parameters would bring in the whole model.
-        _take_back_from(
-            tracker.runtime, itertools.islice(reversed(tracker.runtime.shared), _RECENT)
+    if not tracker.visits and weight.is_memory_in_use():
+        raise Error(
+            f"{name} is offloaded, and a storage or a view still refers to its memory, which "
+            "could not keep the old values. Delete that first, or change the weight with copy_."
         )
+    if isinstance(holder, Occupant) and not holder.is_sharded:
+        holder.move_out()
+    tracker.detach_aliases()
+    weight.keep_casts()
+    if not (resized or tracker.is_shared) and (copy := copy_behind(values, weight)) is not None:
+        StoredTensor(weight).copy_(values)
+        weight.take_over(copy)
+        return
+    if isinstance(values, StoredTensor):
+        is_copy = isinstance(values.holder, Copy)
+        values = (
+            values.part_of(values.holder.for_a_kernel()).detach() if is_copy else values.clone()
+        )
+    if resized:
+        _release(parameter, values)
+        return
+    StoredTensor(weight).copy_(values)
+    # In a pass, the graph would keep every such weight in memory.
+    is_lasting = not (values.is_inference() or is_computing() or tracker.visits)
+    if tracker.is_shared or (
+        tracker.runtime.can_share and is_lasting and type(values) is torch.Tensor
+    ):
+        # Or a loop over the parameters would bring in the whole model.
         share(parameter, values)
+        _take_back_from(tracker.runtime, itertools.islice(reversed(tracker.runtime.shared), RECENT))
+    else:
+        weight.follow(values)
 
 
 def _release(parameter: nn.Parameter, values: torch.Tensor) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .._native import Engine, Memory
+from .._tensors.holder import drop_unused_mirrors
 from .._tensors.tiling import Addressed
 from .._tensors.weight import Weight
 from .._torch import private
@@ -19,6 +20,7 @@ class Runtime:
     """What the parameters of one offloaded model share. It lives for as long as any of them."""
 
     can_share = True  # Whether a parameter can be left over memory that is not the engine's.
+    scratch_folder = ""  # The first that was named.
 
     def __init__(self, handle: Engine, device: torch.device) -> None:
         self.handle = handle
@@ -30,6 +32,8 @@ class Runtime:
         self.addressed: Addressed = {}
         # The parameters that have memory of their own: by their storage, and then by their id.
         self.shared: dict[int, weakref.WeakValueDictionary[int, torch.Tensor]] = {}
+        # Those that a script has given a gradient of its own, by their id, with the latest last.
+        self.assigned: dict[int, weakref.ref[torch.Tensor]] = {}
 
     def register(self, parameter: torch.Tensor, weight: Weight) -> None:
         self._parameters[weight] = weakref.ref(parameter)
@@ -61,6 +65,7 @@ class Runtime:
     def begin_use(self) -> None:
         """The model is about to run or be updated, so raw addresses expire."""
         self.addressed.clear()
+        drop_unused_mirrors()
         self.settle()
 
     def settle(self) -> None:

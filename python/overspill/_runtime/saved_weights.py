@@ -6,21 +6,21 @@ import torch
 from torch import nn
 
 from .._native import Access, BudgetError
-from .._tensors.weight import Cast
+from .._tensors.weight import Cast, Weight
 from .._torch import private
 from .._torch.tracebacks import dropping_locals
 from .activations import check_unchanged, keep, take_kept
-from .parameter import OffloadedParameter
-from .tracker import tracker_of
+from .parameter import LeasedParameter, SharedParameter
+from .tracker import SavedValues, Tracker, find_held, tracker_of
 
 Resident = dict[int, nn.Parameter]  # A block's weights, by the address of the leased memory.
 _NOTHING = torch.empty(0, device="cpu")
 
 
 def aliased_weight(value: Any, resident: Resident) -> nn.Parameter | None:
-    if type(value) not in (torch.Tensor, OffloadedParameter) or value.layout != torch.strided:
+    if type(value) not in (torch.Tensor, LeasedParameter) or value.layout != torch.strided:
         return None
-    return resident.get(value.untyped_storage().data_ptr())
+    return resident.get(torch.Tensor.untyped_storage(value).data_ptr())
 
 
 def _cast_by_autocast(resident: Resident) -> list[nn.Parameter]:
@@ -56,6 +56,9 @@ def _weight_copied_to(tensor: torch.Tensor, weights: list[nn.Parameter]) -> nn.P
 
 class _SavedWeight(NamedTuple):
     parameter: nn.Parameter
+    tracker: Tracker
+    # None if the parameter itself was saved. As in PyTorch, that takes what `data` is assigned.
+    values: SavedValues | None
     version: tuple[int, int]
     dtype: torch.dtype
     geometry: tuple[torch.Size, tuple[int, ...], int]
@@ -64,8 +67,8 @@ class _SavedWeight(NamedTuple):
     cast: Cast | None
 
 
-def _version_of(parameter: nn.Parameter) -> tuple[int, int]:
-    return private.version(parameter), private.version(tracker_of(parameter).stored)
+def _version_of(parameter: nn.Parameter, tracker: Tracker) -> tuple[int, int]:
+    return private.version(parameter), private.version(tracker.stored)
 
 
 def _watch_cast(parameter: nn.Parameter, tensor: torch.Tensor) -> Cast | None:
@@ -75,6 +78,14 @@ def _watch_cast(parameter: nn.Parameter, tensor: torch.Tensor) -> Cast | None:
     cast = Cast(private.base_of(tensor).detach(), lambda: private.version(parameter) == version)
     tracker.weight.casts.add(cast)
     return cast
+
+
+def _fetch(weight: Weight) -> torch.Tensor:
+    try:
+        return weight.lease(Access.READ)
+    except BudgetError:
+        # A compiled block or a second-order graph holds many weights at once.
+        return weight.lasting().to(weight.device)
 
 
 def saving_by_reference(resident: Resident) -> private.SavedTensorHooks:
@@ -87,15 +98,19 @@ def saving_by_reference(resident: Resident) -> private.SavedTensorHooks:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def pack(tensor: torch.Tensor) -> Any:
-        parameter = aliased_weight(tensor, resident)
+        parameter = tensor if type(tensor) is SharedParameter else aliased_weight(tensor, resident)
         if parameter is None or tensor.dtype != parameter.dtype:
             parameter = _weight_copied_to(tensor, cast) if cast else None
         if parameter is None:
             return outer_pack(tensor)
         geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
         token = outer_pack(_NOTHING) if enclosing else None
-        version, watched = _version_of(parameter), _watch_cast(parameter, tensor)
-        return _SavedWeight(parameter, version, tensor.dtype, geometry, token, watched)
+        tracker, watched = tracker_of(parameter), _watch_cast(parameter, tensor)
+        values = None if tensor is parameter else tracker.saved_values()
+        version = _version_of(parameter, tracker)
+        return _SavedWeight(
+            parameter, tracker, values, version, tensor.dtype, geometry, token, watched
+        )
 
     @dropping_locals
     def unpack(saved: Any) -> torch.Tensor:
@@ -105,14 +120,17 @@ def saving_by_reference(resident: Resident) -> private.SavedTensorHooks:
             outer_unpack(saved.token)
         if saved.cast is not None and saved.cast.values is not None:
             return saved.cast.values.as_strided(*saved.geometry)
-        tracker = tracker_of(saved.parameter)
+        parameter, tracker = saved.parameter, saved.tracker
         tracker.runtime.settle()
-        check_unchanged(tracker.weight.name, _version_of(saved.parameter) == saved.version)
-        try:
-            values = tracker.weight.lease(Access.READ)
-        except BudgetError:
-            # A compiled block or a second-order graph holds many weights at once.
-            values = tracker.weight.lasting().to(tracker.weight.device)
-        return values.to(saved.dtype).as_strided(*saved.geometry)
+        check_unchanged(tracker.weight.name, _version_of(parameter, tracker) == saved.version)
+        if saved.values is not None and saved.values.kept is not None:
+            values = saved.values.kept.fetch()
+        elif find_held(parameter) is None:
+            return private.get_data(parameter)
+        else:
+            values = _fetch(tracker.weight)
+        return (
+            values if saved.values is None else values.to(saved.dtype).as_strided(*saved.geometry)
+        )
 
     return pack, unpack

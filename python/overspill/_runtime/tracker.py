@@ -9,11 +9,35 @@ import torch
 
 from .._native import Access
 from .._tensors.gradient import Gradient
-from .._tensors.optimizer_state import StateHome
-from .._tensors.stored import Copy, StoredTensor, no_memory_message
+from .._tensors.holder import Copy
+from .._tensors.stored import StoredTensor, copy_behind, no_memory_message
 from .._tensors.weight import Weight
 from .._torch import private
 from .runtime import Runtime
+
+
+class SavedValues:
+    """Stands for a weight in the graphs that saved it, and keeps it if `data` is assigned."""
+
+    kept: StoredTensor | None = None
+
+
+class Statistic:
+    """A vector that batch norm may update unrecorded, as it would on every call in one mode."""
+
+    def __init__(self, owner: torch.nn.Module) -> None:
+        self._owner = weakref.ref(owner)
+        self._quiet_modes: set[bool] = set()
+
+    def may_change(self) -> bool:
+        return self._mode() not in self._quiet_modes
+
+    def note(self, has_changed: bool) -> None:
+        if not has_changed:
+            self._quiet_modes.add(self._mode())
+
+    def _mode(self) -> bool:
+        return getattr(self._owner(), "training", False)
 
 
 class Tracker:
@@ -25,23 +49,25 @@ class Tracker:
         self._parameter = weakref.ref(parameter)
         # Its version counts every change, so that autograd can tell when a saved weight is stale.
         self.stored = StoredTensor(weight)
+        self.stored.is_parameter = True
         # What `data` is outside the block. Whatever gets past the guard raises.
         self.placeholder = torch.empty((), dtype=weight.like.dtype, device=weight.device).expand(
             weight.like.shape
         )
         private.forbid_memory_access(self.placeholder, no_memory_message(weight.name))
-        self.gradient_was_assigned = False
         # Other tensors refer to its memory, so it keeps that, and the engine's copy may be stale.
         self.is_shared = False
         self.visits: set[object] = set()  # The calls of blocks that have it bound.
         self.data_aliases: list[torch.Tensor] = []
-        self.state_home: StateHome | None = None  # Of the optimizer whose state the engine holds.
+        self.statistic: Statistic | None = None
+        self._saved: weakref.ref[SavedValues] | None = None
         self._seen_version = private.version(parameter)
         self._gradient: weakref.ref[Gradient] | None = None
         runtime.register(parameter, weight)
 
     def notice_late_writes(self) -> None:
         if (parameter := self._parameter()) is not None:
+            self.weight.drop_unused_mirrors()
             self.notice_writes(parameter)
 
     def notice_writes(self, parameter: torch.Tensor) -> None:
@@ -52,6 +78,7 @@ class Tracker:
         if version != self._seen_version or through_data:
             self.weight.lease(Access.MAY_WRITE)
             self._seen_version = version
+            self.weight.push()
 
     def forget_writes(self, parameter: torch.Tensor) -> None:
         """The engine has them already."""
@@ -61,25 +88,31 @@ class Tracker:
         self.weight.tiling.note_change()
         torch.autograd.graph.increment_version((parameter, self.stored))
         self._seen_version = private.version(parameter)
+        self.weight.push()
+
+    def saved_values(self) -> SavedValues:
+        if (saved := self._saved() if self._saved else None) is None:
+            self._saved = weakref.ref(saved := SavedValues())
+        return saved
 
     def detach_aliases(self) -> None:
         """Before `data` is replaced: whatever referred to the old values keeps them."""
-        aliases = [t for t in self.weight.tensors.values() if t is not self.stored]
-        if aliases or self.data_aliases:
-            values = self.weight.lease(Access.READ).clone()
-            copy = Copy(self.weight.name, values)
-            for alias in aliases:
-                alias.point_to(copy)
+        weight = self.weight
+        if (saved := self._saved() if self._saved else None) is not None:
+            saved.kept, self._saved = StoredTensor(weight), None
+        aliases = [each for each in weight.tensors.values() if not each.is_parameter]
+        if self.data_aliases:
+            copy = Copy(weight.name, weight.lease(Access.READ).clone(), weight.device)
+            copy.take_over(weight, aliases)
             for plain in self.data_aliases:
-                private.set_data(plain, values)
+                private.set_data(plain, copy.values)
+        else:
+            weight.leave_behind(aliases)
 
     def takes(self, gradient: torch.Tensor) -> bool:
-        """The user's own buffer, a sparse gradient and one in a graph stay where they are."""
+        """A sparse gradient and one in a graph stay where they are."""
         return not (
-            self.gradient_was_assigned
-            or gradient.requires_grad
-            or gradient.is_sparse
-            or isinstance(gradient, StoredTensor)
+            gradient.requires_grad or gradient.is_sparse or isinstance(gradient, StoredTensor)
         )
 
     def take_gradient(self, values: torch.Tensor) -> StoredTensor:
@@ -89,6 +122,8 @@ class Tracker:
             return values
         gradient = self.start_gradient()
         gradient.add(values)
+        if (copy := copy_behind(values, gradient)) is not None:
+            gradient.take_over(copy)
         return StoredTensor(gradient)
 
     def start_gradient(self) -> Gradient:
@@ -102,7 +137,7 @@ class Tracker:
         return gradient
 
     def _new_gradient(self) -> Gradient:
-        return Gradient(self.weight)
+        return Gradient(self.weight, self.runtime.scratch_folder)
 
 
 def find_tracker(tensor: Any) -> Tracker | None:
@@ -113,7 +148,11 @@ def find_tracker(tensor: Any) -> Tracker | None:
 def find_held(tensor: Any) -> Tracker | None:
     """Its tracker, if the engine has its values."""
     tracker = find_tracker(tensor)
-    return None if tracker is None or tracker.is_shared else tracker
+    if tracker is None or tracker.is_shared:
+        return None
+    if tracker.weight.mirrors:
+        tracker.weight.pull()
+    return tracker
 
 
 def tracker_of(parameter: torch.Tensor) -> Tracker:

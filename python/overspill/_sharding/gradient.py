@@ -12,7 +12,8 @@ import torch
 from .._native import Access, Error
 from .._runtime.tracker import tracker_of
 from .._tensors.gradient import NORMS, SCALINGS, Gradient
-from .._tensors.stored import Holder, StoredTensor
+from .._tensors.holder import Gone
+from .._tensors.stored import StoredTensor
 from .._torch import interop, private
 from .collective import Collective
 from .order import Order
@@ -91,7 +92,7 @@ class Reducer:
 
 
 class ShardedGradient(Gradient):
-    _tiling: ShardedTiling
+    tiling: ShardedTiling
 
     def __init__(self, weight: ShardedWeight, reducer: Reducer) -> None:
         super().__init__(weight)
@@ -100,13 +101,12 @@ class ShardedGradient(Gradient):
     def move_out(self) -> None:
         """No copy is made, because only some ranks may still refer to it."""
         if self._is_current:
-            for tensor in list(self.tensors.values()):
-                tensor.point_to(_Dropped(self.name, self.like, self.device))
+            Gone(self, str(_dropped(self.name))).take_over(self)
             self._clear()
             self._is_current = False
 
     def add(self, values: torch.Tensor) -> None:
-        tiling = self._tiling
+        tiling = self.tiling
         tiling.order.require_service(self.name)
         if isinstance(values, StoredTensor):
             values = values.clone()
@@ -116,7 +116,7 @@ class ShardedGradient(Gradient):
         self._reducer.add_mean(tiling.first, values)
 
     def lease(self, access: Access) -> torch.Tensor:
-        tiling = self._tiling
+        tiling = self.tiling
         tiling.order.require_service(self.name)
         parameter = self._reducer.parameters[tiling.first]()
         if parameter is None or getattr(parameter.grad, "holder", None) is not self:
@@ -127,13 +127,13 @@ class ShardedGradient(Gradient):
         return tiling.gatherer.gradient(tiling.first)
 
     def commit(self, whole: torch.Tensor) -> None:
-        with self._tiling.order.unbroken:
-            part = self._tiling.own_part(whole, self.like)
+        with self.tiling.order.unbroken:
+            part = self.tiling.own_part(whole, self.like)
             self._clear()
-            self._reducer.add_own(self._tiling, interop.conform(part, part, self.device))
+            self._reducer.add_own(self.tiling, interop.conform(part, part, self.device))
 
     def norm(self) -> float:
-        return self._reducer.norm(self._tiling.first)
+        return self._reducer.norm(self.tiling.first)
 
     def shortcut(
         self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
@@ -156,25 +156,17 @@ class ShardedGradient(Gradient):
         return None if takes_list else args[0]
 
     def _clear(self) -> None:
-        self._reducer.discard(self._tiling)
+        self._reducer.discard(self.tiling)
         super()._clear()
 
     def _scale(self, factor: float) -> None:
         self._reducer.rest()
         super()._scale(factor)
-        self._reducer.norms[self._tiling.first] *= abs(factor)
+        self._reducer.norms[self.tiling.first] *= abs(factor)
 
 
 def is_sharded(gradient: torch.Tensor | None) -> bool:
     return isinstance(gradient, StoredTensor) and isinstance(gradient.holder, ShardedGradient)
-
-
-class _Dropped(Holder):
-    def lease(self, access: Access) -> torch.Tensor:
-        raise _dropped(self.name)
-
-    def lasting(self) -> torch.Tensor:
-        raise _dropped(self.name)
 
 
 def _dropped(name: str) -> Error:

@@ -20,6 +20,8 @@ from .share import Share
 class ShardedTiling(Tiling):
     """It takes and gives whole tensors. `shard` is the tiling of the flat part that is here."""
 
+    is_sharded = True
+
     def __init__(
         self,
         name: str,

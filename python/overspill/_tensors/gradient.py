@@ -8,7 +8,8 @@ import torch
 
 from .._native import Access
 from .._torch import interop, private
-from .stored import Copy, Holder
+from . import aside
+from .holder import Occupant
 from .tiled import RowwiseTensor
 from .tiling import Tile
 from .weight import Weight
@@ -16,14 +17,15 @@ from .weight import Weight
 aten = torch.ops.aten
 
 
-class Gradient(Holder):
+class Gradient(Occupant):
     """One gradient, from the backward pass that made it until nothing refers to it."""
 
     _is_current = False
 
-    def __init__(self, weight: Weight) -> None:
-        super().__init__(f"the gradient of {weight.name}", weight.like, weight.device)
-        self._tiling = weight.tiling
+    def __init__(self, weight: Weight, scratch_folder: str = "") -> None:
+        super().__init__(f"the gradient of {weight.name}", weight.like, weight.tiling)
+        self._scratch_folder = scratch_folder
+        self._exposes_on = self.device  # For the kernel of a fused optimizer.
 
     def __del__(self) -> None:
         if self._is_current:
@@ -35,16 +37,13 @@ class Gradient(Holder):
         self._is_current = True
 
     def move_out(self) -> None:
-        """Gives its tensors a copy, and leaves the engine's place to the next gradient."""
         if self._is_current:
-            copy = Copy(self.name, self.lease(Access.READ).clone())
-            for tensor in list(self.tensors.values()):
-                tensor.point_to(copy)
+            self.leave_behind(list(self.tensors.values()))
             self._clear()
             self._is_current = False
 
     def add(self, values: torch.Tensor) -> None:
-        tiling = self._tiling
+        tiling = self.tiling
         tiling.note_change()
         if tiling.is_tiled and not isinstance(values, RowwiseTensor):
             values = values.to_dense()
@@ -57,23 +56,26 @@ class Gradient(Holder):
 
     def lease(self, access: Access) -> torch.Tensor:
         if access != Access.READ:
-            self._tiling.note_change()
-        access = Access.READ if self._tiling.is_tiled else access
-        return self._tiling.assemble(lambda tile: self._lease_tile(tile, access))
+            self.tiling.note_change()
+        access = Access.READ if self.tiling.is_tiled else access
+        return self.tiling.assemble(lambda tile: self._lease_tile(tile, access))
 
     def commit(self, whole: torch.Tensor) -> None:
-        if self._tiling.is_tiled:
-            self._clear()
-            self.add(whole)
+        if self.tiling.is_tiled:
+            self.overwrite(whole)
+
+    def overwrite(self, values: torch.Tensor) -> None:
+        self._clear()
+        self.add(values)
+
+    def in_a_file(self) -> torch.Tensor:
+        return aside.in_a_file(self.lease(Access.READ), self._scratch_folder)
 
     def lasting(self) -> torch.Tensor:
-        return self.lease(Access.READ).to(interop.CPU, copy=True)
-
-    def addressable(self) -> torch.Tensor:
-        return self._tiling.keep_addressed("gradient", lambda: self.lease(Access.READ).clone())
+        return self.set_aside().cpu()
 
     def norm(self) -> float:
-        tiling = self._tiling
+        tiling = self.tiling
         return math.hypot(*(tiling.handle.gradient_norm(i, tiling.stream) for i in tiling.indices))
 
     def shortcut(
@@ -117,20 +119,20 @@ class Gradient(Holder):
         return NotImplemented
 
     def _lease_tile(self, tile: Tile, access: Access) -> torch.Tensor:
-        tiling, index = self._tiling, tile.id
+        tiling, index = self.tiling, tile.id
         memory, scale = tiling.handle.fetch_gradient(index, access, tiling.stream)
         values = interop.as_tensor(memory, tiling.layouts[index])
         return values if scale == 1 else values * scale
 
     def _clear(self) -> None:
-        self._tiling.note_change()
-        for index in self._tiling.indices:
-            self._tiling.handle.clear_gradient(index)
+        self.tiling.note_change()
+        for index in self.tiling.indices:
+            self.tiling.handle.clear_gradient(index)
 
     def _scale(self, factor: float) -> None:
-        self._tiling.note_change()
-        for index in self._tiling.indices:
-            self._tiling.handle.scale_gradient(index, factor)
+        self.tiling.note_change()
+        for index in self.tiling.indices:
+            self.tiling.handle.scale_gradient(index, factor)
 
     def _has_its_shape(self, other: Any) -> bool:
         like = self.like

@@ -2,81 +2,20 @@
 
 from __future__ import annotations
 
-import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .._native import Access, BudgetError, Error
-from .._torch import interop, private
+from .._torch import private
 from .._torch.enclosure import is_computing
 from .._torch.tracebacks import dropping_locals
+from .holder import Copy, Holder, mirrored
 
 _FUSED_OPTIMIZERS = ("_fused_adam", "_fused_adagrad", "_fused_sgd")
 # These treat each position in their lists independently.
 _LIST_OPERATORS = ("_foreach_", "_amp_foreach_", *_FUSED_OPTIMIZERS)
-
-
-class Holder(ABC):
-    """The values behind a stored tensor and its views."""
-
-    def __init__(self, name: str, like: torch.Tensor, device: torch.device) -> None:
-        self.name = name
-        self.like = like  # On the meta device, with the whole's geometry and dtype.
-        self.device = device
-        self.tensors: weakref.WeakValueDictionary[int, StoredTensor] = weakref.WeakValueDictionary()
-
-    @abstractmethod
-    def lease(self, access: Access) -> torch.Tensor:
-        """The whole, resident for as long as the result lives."""
-
-    def commit(self, whole: torch.Tensor) -> None:  # noqa: B027
-        """Takes back what was leased for writing, where that was a copy."""
-
-    def reduce(self, values: torch.Tensor, protocol: Any) -> Any:
-        """How lasting `values` are pickled."""
-        return values.__reduce_ex__(protocol)
-
-    @abstractmethod
-    def lasting(self) -> torch.Tensor:
-        """The whole on the host, in a form that can be kept without using up a budget."""
-
-    def addressable(self) -> torch.Tensor:
-        """As `lasting`, and kept alive for a caller who holds nothing but its address."""
-        return self.lease(Access.READ)
-
-    def for_a_kernel(self) -> torch.Tensor:
-        """As `addressable`, for a kernel of the model's that is about to read it on the device."""
-        return self.addressable()
-
-    def shortcut(
-        self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Any:
-        """The result of an operation on the whole that needs no fetch, or NotImplemented."""
-        return NotImplemented
-
-    @classmethod
-    def shortcut_all(
-        cls, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Any:
-        """As `shortcut`, for an operator on a list of wholes whose holders are of this class."""
-        return NotImplemented
-
-
-class Copy(Holder):
-    """Values that have left the engine, for the stored tensors that still refer to them."""
-
-    def __init__(self, name: str, values: torch.Tensor) -> None:
-        super().__init__(name, torch.empty_like(values, device="meta"), values.device)
-        self._values = values
-
-    def lease(self, access: Access) -> torch.Tensor:
-        return self._values
-
-    def lasting(self) -> torch.Tensor:
-        return self._values.cpu()
 
 
 def no_memory_message(name: str) -> str:
@@ -94,6 +33,8 @@ class StoredTensor(torch.Tensor):
     is_whole: bool
     # Whether an operation other than `detach` made it from a parameter. Saving uses no such tensor.
     is_operand = False
+    # Whether it stands for the parameter itself, and so gets whatever is assigned to `data`.
+    is_parameter = False
 
     __torch_function__ = private.no_torch_function
 
@@ -145,10 +86,7 @@ class StoredTensor(torch.Tensor):
         ):
             self.point_to(values.holder)
         else:
-            values = interop.conform(values.detach(), self.holder.like, self.device)
-            self.point_to(
-                Copy(self.holder.name, values.clone() if values.storage_offset() else values)
-            )
+            self.holder.replace(self, values.detach())
 
     def part_of(self, whole: torch.Tensor) -> torch.Tensor:
         """This tensor's view of `whole`."""
@@ -158,6 +96,10 @@ class StoredTensor(torch.Tensor):
         return empty.set_(whole.untyped_storage(), self.storage_offset(), self.shape, self.stride())
 
     def fetch(self) -> torch.Tensor:
+        self.holder.pull()
+        return self._leased()
+
+    def _leased(self) -> torch.Tensor:
         return self.part_of(self.holder.lease(Access.READ))
 
     @classmethod
@@ -176,20 +118,20 @@ class StoredTensor(torch.Tensor):
                 return _view(operator, args, kwargs)
             if torch.Tag.inplace_view in operator.tags:
                 raise Error(f"{first.holder.name} is offloaded, so it cannot be reshaped in place")
-        if private.operator_name(operator).startswith(_LIST_OPERATORS) and len(args[0]) > 1:
-            return _run_on_lists(operator, args, kwargs)
-        subject = first[0] if isinstance(first, list | tuple) and len(first) == 1 else first
-        if isinstance(subject, StoredTensor) and subject.is_whole:
-            result = subject.holder.shortcut(operator, args, kwargs)
-            if result is not NotImplemented:
-                return result
-        return _run_leased(operator, args, kwargs)
+        if not mirrored:
+            return _run(operator, args, kwargs)
+        for holder in _holders_among((args, kwargs)):
+            holder.pull()
+        result = _run(operator, args, kwargs)
+        for holder in _holders_among(private.written_arguments(operator, args, kwargs)):
+            holder.push()
+        return result
 
     # The methods below reach for memory without going through an operator.
 
     def data_ptr(self) -> int:
         """A kernel gets memory where the model computes, and code that saves gets the host's."""
-        computes = self.is_operand or is_computing()
+        computes = (self.is_operand and not self.is_cpu) or is_computing()
         whole = self.holder.for_a_kernel() if computes else self.holder.addressable()
         return self.part_of(whole).data_ptr()
 
@@ -197,9 +139,11 @@ class StoredTensor(torch.Tensor):
         return self.holder.addressable().untyped_storage()
 
     def numpy(self, *, force: bool = False) -> Any:
-        """A read-only copy, since the engine could not see a write to it."""
+        if self.is_cpu and not self.holder.is_sharded:
+            values = self.part_of(self.holder.exposed()).detach()
+            return values.requires_grad_(self.requires_grad).numpy(force=force)
         array = self.clone().numpy(force=force)
-        array.flags.writeable = False
+        array.flags.writeable = not self.is_cpu  # A write could not reach the other ranks.
         return array
 
     def tolist(self) -> Any:
@@ -218,10 +162,36 @@ class StoredTensor(torch.Tensor):
         return self.detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        self.holder.pull()
         return self.holder.reduce(self.part_of(self.holder.lasting()), protocol)
 
 
 private.allow_foreach(StoredTensor)
+
+
+def copy_behind(values: torch.Tensor, successor: Holder) -> Copy | None:
+    """The copy for the whole of which `values` stands, if `successor` could take it over."""
+    if isinstance(values, StoredTensor) and values.is_whole and isinstance(values.holder, Copy):
+        like = successor.like
+        is_alike = (values.dtype, values.stride()) == (like.dtype, like.stride())
+        return values.holder if is_alike and not successor.is_sharded else None
+    return None
+
+
+def _holders_among(values: Any) -> set[Holder]:
+    return {t.holder for t in private.tree_leaves(values) if isinstance(t, StoredTensor)}
+
+
+def _run(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if private.operator_name(operator).startswith(_LIST_OPERATORS) and len(args[0]) > 1:
+        return _run_on_lists(operator, args, kwargs)
+    first = args[0] if args else None
+    subject = first[0] if isinstance(first, list | tuple) and len(first) == 1 else first
+    if isinstance(subject, StoredTensor) and subject.is_whole:
+        result = subject.holder.shortcut(operator, args, kwargs)
+        if result is not NotImplemented:
+            return result
+    return _run_leased(operator, args, kwargs)
 
 
 def _view(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -273,7 +243,7 @@ def _run_leased(operator: private.Operator, args: Sequence[Any], kwargs: dict[st
     ]
 
     def fetch_all(copy_reads: bool) -> tuple[dict[int, torch.Tensor], dict[Holder, torch.Tensor]]:
-        plain = {id(t): t.fetch().clone() if copy_reads else t.fetch() for t in read}
+        plain = {id(t): t._leased().clone() if copy_reads else t._leased() for t in read}
         wholes = {t.holder: t.holder.lease(Access.WRITE) for t in written}
         return plain | {id(t): t.part_of(wholes[t.holder]) for t in written}, wholes
 

@@ -86,7 +86,8 @@ class _Linear(torch.autograd.Function):
         context: Any, inputs: torch.Tensor, weight: StoredTensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
         context.save_for_backward(inputs, weight)
-        holder = context.holder = _tiled_weight(weight)
+        holder = _tiled_weight(weight)
+        context.values = weight.detach()  # It keeps them even if `data` is assigned.
         assert holder is not None
         outputs = None
         for tile in holder.tiling.tiles:
@@ -109,8 +110,12 @@ class _Linear(torch.autograd.Function):
         of_inputs = of_weight = of_bias = None
         if context.needs_input_grad[0]:
             total = torch.zeros_like(flat_inputs, dtype=torch.float32)
-            for tile in context.holder.tiling.tiles:
-                total += flat[:, tile.rows] @ context.holder.lease_tile(tile).to(flat.dtype)
+            if (holder := _tiled_weight(context.values)) is None:
+                total += flat @ context.values.to(flat.dtype)
+            else:
+                holder.pull()
+                for tile in holder.tiling.tiles:
+                    total += flat[:, tile.rows] @ holder.lease_tile(tile).to(flat.dtype)
             of_inputs = total.reshape(inputs.shape).to(inputs.dtype)
         if context.needs_input_grad[1]:
             of_weight = RowwiseTensor(weight, lambda rows: flat[:, rows].T @ flat_inputs)

@@ -1,7 +1,8 @@
 """A parameter as the engine holds it: in one tile, or in several."""
 
+import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,6 +33,8 @@ def like_field(weight: torch.Tensor, field: Field, moments_dtype: torch.dtype) -
 
 
 class Tiling:
+    is_sharded = False
+
     def __init__(
         self,
         handle: Engine,
@@ -45,6 +48,8 @@ class Tiling:
         self.moments_dtype = torch.float32
         self.loaded_checksum: int | None = None  # Of the weight as it was loaded, once known.
         self._addressed = addressed
+        # The holders of the optimizer state that is in the engine.
+        self.state: weakref.WeakValueDictionary[Field, Any] = weakref.WeakValueDictionary()
         self.tiles = tiles
         self.like = like  # On the meta device, with the parameter's geometry and dtype.
         self.device = device
@@ -63,6 +68,15 @@ class Tiling:
             values = make()
             self._addressed.setdefault(self.first, {})[role] = values
         return self._addressed[self.first][role]
+
+    def pin(self, values: torch.Tensor) -> torch.Tensor:
+        """Keeps memory alive until the model is next used, even if the parameter changes."""
+        self._addressed.setdefault(~self.first, {})[hex(values.data_ptr())] = values
+        return values
+
+    def unpin(self) -> None:
+        self._addressed.pop(~self.first, None)
+        self.note_change()
 
     def keep_for_a_kernel(self, make: Callable[[], torch.Tensor]) -> torch.Tensor:
         """As `keep_addressed`, and in a backward pass only until the next function asks."""

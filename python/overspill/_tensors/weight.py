@@ -8,7 +8,9 @@ import torch
 
 from .._native import Access, Field
 from .._torch import interop, private
-from .stored import Holder, StoredTensor
+from .holder import Held
+from .mirror import Mirror
+from .stored import StoredTensor
 from .tiling import Tile, Tiling
 
 
@@ -21,10 +23,9 @@ class Cast:
         self.is_current = is_current
 
 
-class Weight(Holder):
+class Weight(Held):
     def __init__(self, name: str, tiling: Tiling) -> None:
-        super().__init__(name, tiling.like, tiling.device)
-        self.tiling = tiling
+        super().__init__(name, tiling.like, tiling)
         self._before_edit: torch.Tensor | None = None
         self.layout = tiling.layouts[tiling.first]
         self.casts: weakref.WeakSet[Cast] = weakref.WeakSet()
@@ -77,8 +78,31 @@ class Weight(Holder):
         if before is not None and extra is not None:
             self.tiling.write(Field.MASTER_EXTRA, extra.masked_fill_(whole.ne(before).cpu(), 0))
 
+    def in_a_file(self) -> torch.Tensor:
+        return self.tiling.snapshot(Field.WEIGHT)
+
     def addressable(self) -> torch.Tensor:
-        return self.tiling.keep_addressed("weight", self.lasting)
+        if self._mirror_to_expose() or not self.is_at_hand():
+            return super().addressable()
+        self.pull()
+        return self.tiling.pin(self.watched(self.lease(Access.READ)))
+
+    def watched(self, lease: torch.Tensor) -> torch.Tensor:
+        """Leased memory, of which any change is kept."""
+        for mirror in self.mirrors:
+            if mirror.is_lease and mirror.values.data_ptr() == lease.data_ptr():
+                if private.storage_identity(mirror.values) != private.storage_identity(lease):
+                    return mirror.values.detach()
+                return lease
+        self.add_mirror(Mirror(lease.detach(), is_lease=True))
+        return lease
+
+    def is_memory_in_use(self) -> bool:
+        """Whether a script still has a storage or a view of the engine's own memory."""
+        if self.mirrors:
+            self.tiling.unpin()
+            self.drop_unused_mirrors()
+        return any(mirror.is_lease for mirror in self.mirrors)
 
     def for_a_kernel(self) -> torch.Tensor:
         def fetch() -> torch.Tensor:
@@ -98,6 +122,7 @@ class Weight(Holder):
         )
 
     def lasting(self, folder: str = "") -> torch.Tensor:
+        self.pull()
         if self.is_at_hand():
             return self.lease(Access.READ)
         return self.tiling.snapshot(Field.WEIGHT, folder)

@@ -35,7 +35,7 @@ def own_their_storage(group: Collection[torch.Tensor]) -> bool:
     """Whether tensors that have one storage are all that do, and are separate parts of it."""
     return (
         bool(group)
-        and private.tensors_on_storage(next(iter(group))) <= len(group)
+        and private.users_of_storage(next(iter(group))) <= len(group)
         and (not overlapping(group) or _are_separate_columns(group))
     )
 

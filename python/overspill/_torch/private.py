@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -28,6 +29,7 @@ tree_leaves = _pytree.tree_leaves
 # What transformers' experts multiply with, besides `linear`.
 EXPERT_PRODUCTS = (functional, "grouped_mm"), (torch, "_grouped_mm"), (torch, "bmm"), (torch, "mm")
 _DATA: Any = torch._C.TensorBase.data
+_GRAD: Any = torch._C.TensorBase.grad
 
 
 def get_data(tensor: torch.Tensor) -> torch.Tensor:
@@ -40,6 +42,17 @@ def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     """`tensor.data = data`, past any override in its class."""
     with without_torch_function():
         _DATA.__set__(tensor, data)
+
+
+def get_grad(tensor: torch.Tensor) -> torch.Tensor | None:
+    with without_torch_function():
+        gradient: torch.Tensor | None = _GRAD.__get__(tensor)
+    return gradient
+
+
+def set_grad(tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    with without_torch_function():
+        _GRAD.__set__(tensor, gradient)
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -152,10 +165,19 @@ def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
 
 
-def tensors_on_storage(tensor: torch.Tensor) -> int:
-    """How many tensors have its storage, itself included."""
+def users_of_storage(tensor: torch.Tensor) -> int:
+    """How many tensors have its storage, itself included, and one more if Python code has that."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) - 1
+    is_kept = sys.getrefcount(storage) > _UNKEPT_STORAGE_REFERENCES
+    return torch._C._storage_Use_Count(storage._cdata) - 1 + is_kept
+
+
+def _references_to_storage(tensor: torch.Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return sys.getrefcount(storage)
+
+
+_UNKEPT_STORAGE_REFERENCES = _references_to_storage(torch.empty(1, device="cpu"))
 
 
 def is_saved_for_backward(parameter: torch.Tensor) -> bool:
@@ -179,10 +201,13 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether its elements fill one run of memory, in some order of dimensions."""
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.permute(order).is_contiguous()
+    return in_memory_order(tensor).is_contiguous()
 
 
 def function_name(function: Any) -> str:
@@ -211,14 +236,24 @@ def operator_name(operator: Operator) -> str:
 
 
 def written_arguments(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The values that the operator's schema says it changes, with lists flattened."""
-    return tree_leaves(
-        [
-            args[position] if position < len(args) else kwargs.get(argument.name)
-            for position, argument in enumerate(operator._schema.arguments)
-            if argument.alias_info is not None and argument.alias_info.is_write
-        ]
-    )
+    """The values that the operator changes, with lists flattened."""
+    values = dict(zip(_names_of_arguments(operator), args, strict=False)) | kwargs
+    names = _declared_writes(operator)
+    # Batch norm does not declare that it updates these.
+    if "running_mean" in values and values.get("training", "momentum" in values):
+        names = (*names, "running_mean", "running_var")
+    return tree_leaves([values.get(name) for name in names]) if names else []
+
+
+@functools.cache
+def _names_of_arguments(operator: Operator) -> tuple[str, ...]:
+    return tuple(argument.name for argument in operator._schema.arguments)
+
+
+@functools.cache
+def _declared_writes(operator: Operator) -> tuple[str, ...]:
+    arguments = operator._schema.arguments
+    return tuple(a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write)
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:

@@ -1,0 +1,301 @@
+"""Random calls on a plain model and on a spilled one, which must end in the same values.
+
+`python tests/python/differential.py FIRST LAST` tries a range of seeds.
+"""
+
+import contextlib
+import copy
+import ctypes
+import random
+import sys
+import tempfile
+import warnings
+
+import torch
+from torch import nn
+
+import overspill
+from support import mlp, regression_loss
+
+
+class Script:
+    """A model, two optimizers and whatever a script keeps. Each public method is one call.
+
+    It is given two parameters of one shape.
+    """
+
+    def __init__(self, model, place, adamw):
+        self.kept = list(model[1].state_dict().values())
+        self.model, self._adamw = place(model), adamw
+        self.optimizers = [self._new_optimizer(), self._new_optimizer()]
+        self.arrays, self.storages, self.states, self.losses, self.seen = [], [], [], [], []
+
+    def _new_optimizer(self):
+        return self._adamw(self.model.parameters(), lr=1e-2, eps=1e-2, foreach=False)
+
+    def _loss(self):
+        loss = regression_loss(self.model, len(self.seen))
+        self.seen.append(loss.detach())
+        return loss
+
+    def _state(self, p):
+        return self.optimizers[0].state.get(p)
+
+    def _keep_memory(self, tensor):
+        if tensor.is_cpu:
+            self.arrays.append(tensor.numpy())
+
+    # Weights
+
+    def keep_data(self, p, _):
+        self.kept.append(p.data)
+
+    def keep_a_view(self, p, _):
+        self.kept.append(p.detach()[1:3])
+
+    def keep_a_copy(self, p, _):
+        self.kept.append(p.detach().clone())
+
+    def keep_an_array(self, p, _):
+        self._keep_memory(p.detach()[2:])
+
+    def keep_a_storage(self, p, _):
+        self.storages.append(p.data.untyped_storage())
+
+    def write(self, p, _):
+        p.data.add_(0.01)
+
+    def write_unseen_by_autograd(self, p, q):
+        torch.add(p.detach(), q.detach(), alpha=0.1, out=p.data)
+
+    def write_in_place(self, p, _):
+        with torch.no_grad():
+            p[0] = 0.03
+
+    def write_through_an_address(self, p, _):
+        if p.is_cpu:
+            ctypes.memset(p.data.data_ptr(), 0, 64)
+        else:
+            p.data.untyped_storage()[:64].fill_(0)
+
+    def assign_a_new_tensor(self, p, _):
+        p.data = p.data * 0.9
+
+    def assign_and_keep(self, p, _):
+        self.kept.append(p.detach() + 0.01)
+        p.data = self.kept[-1]
+
+    def assign_in_a_pass(self, p, _):
+        def assign(*_):
+            self.kept.append(p.detach() * 0.95)
+            p.data = self.kept[-1]
+
+        with self.model[0][0].register_forward_pre_hook(assign), torch.no_grad():
+            self._loss()
+
+    def assign_for_a_while(self, p, _):
+        earlier = p.data
+        p.data = torch.zeros_like(earlier)
+        self._loss()
+        p.data = earlier
+        self.kept.append(earlier)
+
+    def share_with_another(self, p, q):
+        p.data = q.data
+        p.data = p.data.clone()
+
+    def load_the_weights(self, *_):
+        self.model.load_state_dict({k: v * 0.9 for k, v in self.model.state_dict().items()})
+
+    def freeze_or_thaw(self, p, _):
+        if not self.losses:
+            p.requires_grad_(not p.requires_grad)
+
+    def convert(self, *_):
+        self.model.double().float()
+
+    # What is kept
+
+    def write_what_is_kept(self, *_):
+        for tensor in self.kept[-2:]:
+            tensor.data.mul_(0.9)
+
+    def write_the_arrays(self, *_):
+        for array in self.arrays[-2:]:
+            array *= 0.8
+
+    def write_a_storage(self, *_):
+        for storage in self.storages[-1:]:
+            storage[128:256].fill_(0)
+
+    def let_go(self, *_):
+        del self.kept[:2], self.arrays[:1], self.storages[:1], self.states[:1]
+
+    # Passes and gradients
+
+    def infer(self, *_):
+        with torch.inference_mode():
+            self._loss()
+
+    def forward(self, p, _):
+        self.losses.append(self._loss() + 1e-3 * p.t().sum())
+
+    def backward(self, *_):
+        (self.losses.pop() if self.losses else self._loss()).backward()
+
+    def clear_gradients(self, *_):
+        self.model.zero_grad()
+
+    def zero_gradients(self, *_):
+        self.model.zero_grad(set_to_none=False)
+
+    def clip(self, *_):
+        self.seen.append(nn.utils.clip_grad_norm_(self.model.parameters(), 0.1))
+
+    def keep_a_gradient(self, p, _):
+        if p.grad is not None:
+            self.kept.append(p.grad)
+
+    def keep_a_gradients_array(self, p, _):
+        if p.grad is not None:
+            self._keep_memory(p.grad)
+
+    def assign_a_gradient(self, p, _):
+        p.grad = p.detach() * 0.1
+
+    def assign_a_gradient_and_keep_it(self, p, _):
+        self.kept.append(p.detach() * 0.1)
+        p.grad = self.kept[-1]
+
+    def assign_a_gradients_data(self, p, _):
+        if p.grad is not None:
+            self.kept.append(p.grad / 2)
+            p.grad.data = self.kept[-1]
+
+    def swap_gradients(self, p, q):
+        p.grad, q.grad = q.grad, p.grad
+
+    def put_a_gradient_back(self, p, _):
+        earlier, p.grad = p.grad, None
+        self._loss().backward()
+        p.grad = earlier
+
+    # Optimizers
+
+    def step(self, *_):
+        self.optimizers[0].step()
+
+    def train(self, *_):
+        self._loss().backward()
+        self.optimizers[0].step()
+        self.optimizers[0].zero_grad()
+
+    def change_optimizers(self, *_):
+        self.optimizers.reverse()
+
+    def make_an_optimizer(self, *_):
+        self.optimizers = [self._new_optimizer(), self.optimizers[0]]
+
+    def keep_the_state(self, *_):
+        self.states.append(self.optimizers[0].state_dict())
+
+    def copy_the_state(self, *_):
+        self.states.append(copy.deepcopy(self.optimizers[0].state_dict()))
+
+    def load_the_last_state(self, *_):
+        for state in self.states[-1:]:
+            self.optimizers[0].load_state_dict(state)
+
+    def load_the_first_state(self, *_):
+        for state in self.states[:1]:
+            self.optimizers[0].load_state_dict(state)
+
+    def keep_a_moment(self, p, _):
+        if state := self._state(p):
+            self.kept.append(state["exp_avg"])
+
+    def keep_a_moments_array(self, p, _):
+        if state := self._state(p):
+            self._keep_memory(state["exp_avg"])
+
+    def assign_a_moment(self, p, _):
+        if state := self._state(p):
+            self.kept.append(state["exp_avg"] / 2)
+            state["exp_avg"] = self.kept[-1]
+
+    def swap_states(self, p, q):
+        states = self.optimizers[0].state
+        if states.get(p) and states.get(q):
+            states[p], states[q] = states[q], states[p]
+
+    def forget_a_state(self, p, _):
+        self.optimizers[0].state.pop(p, None)
+
+    def _values(self):
+        parameters = list(self.model.parameters())
+        states = [*(each.state_dict() for each in self.optimizers), *self.states]
+        return {
+            "arrays": [torch.tensor(array) for array in self.arrays],
+            "storages": [torch.empty(0).set_(each.cpu()).clone() for each in self.storages],
+            "kept": [tensor.clone() for tensor in self.kept],
+            "weights": [p.detach().clone() for p in parameters],
+            "gradients": [None if p.grad is None else p.grad.clone() for p in parameters],
+            "states": [copy.deepcopy(state["state"]) for state in states],
+            "seen": self.seen,
+        }
+
+
+CALLS = [name for name in vars(Script) if not name.startswith("_")]
+# Only these may raise `overspill.Error`, and they must then have changed nothing.
+MAY_BE_REFUSED = {"share_with_another", "convert"}
+
+
+def _make(script, call, first, second):
+    """Whether autograd refused it, because a weight that it had saved has changed."""
+    parameters = list(script.model.parameters())
+    try:
+        getattr(script, call)(parameters[first], parameters[second])
+    except RuntimeError as error:
+        if "modified by an inplace operation" not in str(error):
+            raise
+        script.model.zero_grad()
+        return True
+    return False
+
+
+def compare(seed, budgets, length=40):
+    """Returns the spilled model's script."""
+    choices = random.Random(seed)
+    torch.manual_seed(seed)
+    stock = mlp(layers=5).insert(2, nn.LayerNorm(160)).to(budgets["device"])
+    plain = Script(copy.deepcopy(stock), lambda model: model, torch.optim.AdamW)
+    ours = Script(stock, lambda model: overspill.offload(model, **budgets), overspill.AdamW)
+    # A few kinds of call at a time meet each other more often than all would.
+    calls = [*choices.sample(CALLS, 12), "train", "backward"]
+    history = []
+    for turn in range(length):
+        history.append(
+            (choices.choice(calls), *choices.sample(choices.choice([[0, 2], [3, 4]]), 2))
+        )
+        try:
+            with contextlib.suppress(*[overspill.Error] * (history[-1][0] in MAY_BE_REFUSED)):
+                assert _make(ours, *history[-1]) == _make(plain, *history[-1])
+            # Looking after every call would hide what only a look brings up to date.
+            if choices.random() < 0.1 or turn == length - 1:
+                torch.testing.assert_close(ours._values(), plain._values(), atol=2e-5, rtol=1e-3)
+        except Exception as error:
+            if isinstance(error, overspill.Error) and "a storage or a view" in str(error):
+                assert ours.storages or ours.arrays
+                break
+            error.add_note(f"Seed {seed}, after {history}")
+            raise
+    return ours
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        for number in range(*map(int, sys.argv[1:])):
+            ram = ("1MiB", "64MiB")[number % 2]
+            compare(number, {"device": "cpu", "ram": ram, "disk": folder}, length=60)

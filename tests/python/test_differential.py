@@ -1,0 +1,16 @@
+"""Random sequences of tensor, module and optimizer calls give plain PyTorch's values."""
+
+import pytest
+
+import overspill
+from differential import compare
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_calls_give_plain_pytorchs_values(tight, seed):
+    roomy = {"gpu": "64MiB", "ram": "64MiB"} if seed % 4 == 0 else {}
+    script = compare(seed, tight | roomy)
+    for kept in (script.kept, script.arrays, script.storages, script.states, script.losses):
+        kept.clear()
+    script.train()
+    assert not overspill.report(script.model).shared_bytes
