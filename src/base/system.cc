@@ -1,11 +1,13 @@
 #include "base/system.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <fstream>
+#include <map>
 #include <optional>
 #include <sstream>
 #include <system_error>
@@ -27,14 +29,18 @@ std::optional<std::size_t> first_number(const fs::path& path) {
   return std::nullopt;
 }
 
-std::size_t number_after(const fs::path& path, const std::string& key) {
+using Figures = std::map<std::string, std::size_t>;
+
+// Those on lines that begin with a name and a number. A missing one reads as 0.
+Figures figures_in(const fs::path& path) {
+  Figures figures;
   std::ifstream file(path);
   for (std::string line; std::getline(file, line);) {
     std::string name;
     std::size_t value = 0;
-    if (std::istringstream(line) >> name >> value && name == key) return value;
+    if (std::istringstream(line) >> name >> value) figures[name] = value;
   }
-  return 0;
+  return figures;
 }
 
 // The folders of this process's cgroup and its ancestors. Version 2 has no controller name.
@@ -53,40 +59,47 @@ std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& co
   return folders;
 }
 
-void apply_limit(HostMemory& memory, std::optional<std::size_t> limit, std::size_t in_use) {
-  if (!limit) return;
-  memory.total_bytes = std::min(memory.total_bytes, *limit);
-  memory.available_bytes = std::min(memory.available_bytes, saturating_sub(*limit, in_use));
+void apply_limit(HostMemory& memory, std::size_t limit, std::size_t in_use) {
+  memory.total_bytes = std::min(memory.total_bytes, limit);
+  memory.available_bytes = std::min(memory.available_bytes, saturating_sub(limit, in_use));
 }
 
-// Page cache is charged to a cgroup, but is given back on demand. Active pages that a program has
-// mapped, such as its code, would only be read again at once.
-std::size_t unreclaimable(const fs::path& usage, const std::string& prefix, const char* mapped) {
-  const auto bytes = [&](const char* key) {
-    return number_after(usage.parent_path() / "memory.stat", prefix + key);
-  };
-  return saturating_sub(
-      first_number(usage).value_or(0),
-      bytes("inactive_file") + saturating_sub(bytes("active_file"), bytes(mapped)));
+// A cgroup is charged for cached files, but the kernel takes those back before it kills, and writes
+// dirty ones first. Shared memory and tmpfs are not among them.
+void apply_cgroup(HostMemory& memory, std::size_t limit, const fs::path& usage,
+                  const std::string& prefix) {
+  auto stat = figures_in(usage.parent_path() / "memory.stat");
+  const std::size_t reclaimable =
+      stat[prefix + "inactive_file"] + stat[prefix + "active_file"] + stat["slab_reclaimable"];
+  apply_limit(memory, limit, saturating_sub(first_number(usage).value_or(0), reclaimable));
 }
 
 }  // namespace
 
 HostMemory host_memory(const fs::path& root) {
-  const fs::path meminfo = root / "proc/meminfo";
-  HostMemory memory{number_after(meminfo, "MemTotal:") * kKiB,
-                    number_after(meminfo, "MemAvailable:") * kKiB};
+  auto machine = figures_in(root / "proc/meminfo");
+  const std::size_t installed = machine["MemTotal:"] * kKiB;
+  HostMemory memory{installed, machine["MemAvailable:"] * kKiB};
+  const auto limit_in = [&](const fs::path& file) {
+    return first_number(file).value_or(installed);
+  };
   for (const auto& folder : cgroup_folders(root, "")) {
-    const std::size_t in_use = unreclaimable(folder / "memory.current", "", "file_mapped");
-    apply_limit(memory, first_number(folder / "memory.max"), in_use);
-    apply_limit(memory, first_number(folder / "memory.high"), in_use);
+    const auto limit = std::min(limit_in(folder / "memory.max"), limit_in(folder / "memory.high"));
+    if (limit < installed) apply_cgroup(memory, limit, folder / "memory.current", "");
   }
   for (const auto& folder : cgroup_folders(root, "memory")) {
-    apply_limit(memory, first_number(folder / "memory.limit_in_bytes"),
-                unreclaimable(folder / "memory.usage_in_bytes", "total_", "mapped_file"));
+    const std::size_t limit = limit_in(folder / "memory.limit_in_bytes");
+    if (limit < installed) apply_cgroup(memory, limit, folder / "memory.usage_in_bytes", "total_");
+  }
+  // Linux does not enforce `ulimit -m`, but batch systems state a job's memory with it.
+  if (rlimit resident{}; getrlimit(RLIMIT_RSS, &resident) == 0 && resident.rlim_cur < installed) {
+    apply_limit(memory, resident.rlim_cur, figures_in(root / "proc/self/status")["VmRSS:"] * kKiB);
   }
   return memory;
 }
+
+// getrusage would give the parent's peak, if that was higher before this program was started.
+std::size_t peak_resident_bytes() { return figures_in("/proc/self/status")["VmHWM:"] * kKiB; }
 
 std::size_t usable_cores() {
   cpu_set_t mask;

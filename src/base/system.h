@@ -11,8 +11,12 @@ struct HostMemory {
   std::size_t available_bytes = 0;
 };
 
-// The machine's memory, or the tightest enclosing cgroup's. `root` holds /proc and /sys.
+// The machine's memory, within the limits of every enclosing cgroup and of `ulimit -m`. `root`
+// holds /proc and /sys.
 HostMemory host_memory(const std::filesystem::path& root = "/");
+
+// The most RAM that this process has held, library code included.
+std::size_t peak_resident_bytes();
 
 // The cores this process may use, within its affinity mask and its cgroup's quota.
 std::size_t usable_cores();

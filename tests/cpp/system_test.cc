@@ -39,18 +39,22 @@ TEST_F(Memory, IsTheTightestAncestorsLessWhatCannotBeReclaimed) {
   EXPECT_EQ(found(), std::pair(3000UL, 2000UL));
 }
 
-TEST_F(Memory, CountsActivePageCacheAsFreeUnlessItIsMapped) {
+TEST_F(Memory, CountsCachedFilesAsFreeThoughActiveMappedOrDirtyButNeverSharedMemory) {
   root_.write("proc/self/cgroup", "0::/\n");
   root_.write("sys/fs/cgroup/memory.max", "6400\n");
   root_.write("sys/fs/cgroup/memory.current", "6200\n");
-  root_.write("sys/fs/cgroup/memory.stat", "file_mapped 50\ninactive_file 400\nactive_file 5600\n");
-  EXPECT_EQ(found(), std::pair(6400UL, 6150UL));
+  root_.write("sys/fs/cgroup/memory.stat",
+              "file 6000\nshmem 1000\nfile_mapped 3000\nfile_dirty 700\ninactive_file 400\n"
+              "active_file 4600\nslab_reclaimable 30\n");
+  EXPECT_EQ(found(), std::pair(6400UL, 5230UL));
 
   root_.write("proc/self/cgroup", "4:memory:/\n");
   root_.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "4000\n");
   root_.write("sys/fs/cgroup/memory/memory.usage_in_bytes", "3000\n");
-  root_.write("sys/fs/cgroup/memory/memory.stat", "total_mapped_file 70\ntotal_active_file 2000\n");
-  EXPECT_EQ(found(), std::pair(4000UL, 2930UL));
+  root_.write("sys/fs/cgroup/memory/memory.stat",
+              "active_file 9\ntotal_cache 2600\ntotal_shmem 500\ntotal_mapped_file 570\n"
+              "total_dirty 90\ntotal_inactive_file 100\ntotal_active_file 2000\n");
+  EXPECT_EQ(found(), std::pair(4000UL, 3100UL));
 }
 
 TEST_F(Memory, ReadsVersionOneInsideAContainer) {
