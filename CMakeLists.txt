@@ -38,6 +38,7 @@ add_library(overspill STATIC
   src/checkpoint/checkpoint_file.cc
   src/checkpoint/sections.cc
   src/device/cards.cc
+  src/device/gpu_peak.cc
   src/device/processors.cc
   src/engine/activations.cc
   src/engine/budgeter.cc
@@ -68,6 +69,7 @@ add_library(overspill STATIC
   src/kernels/products.cc
   src/memory/allocator.cc
   src/memory/page_sweeper.cc
+  src/memory/ram_watch.cc
   src/memory/resident_set.cc
   src/memory/staging_buffers.cc
   src/memory/window.cc
@@ -78,6 +80,7 @@ add_library(overspill STATIC
   src/placement/forecast.cc
   src/placement/gpu_share.cc
   src/placement/placement.cc
+  src/placement/ram_share.cc
   src/placement/sparse_choice.cc
   src/placement/tiling.cc
   src/predict/cost.cc

@@ -65,8 +65,9 @@ void bind_inputs(nb::module_& module) {
       .def_ro("total_bytes", &Supply::total_bytes)
       .def_ro("available_bytes", &Supply::available_bytes);
   nb::class_<cost::Capacity>(module, "Capacity")
-      .def(nb::init<std::optional<Supply>, Supply, std::uint64_t, std::size_t, std::size_t, bool>(),
-           nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+      .def(nb::init<std::optional<Supply>, Supply, std::uint64_t, std::size_t, std::size_t, bool,
+                    bool>(),
+           nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
   nb::class_<Rates>(module, "Rates")
       .def(nb::init<>())
       .def_rw("disk_read", &Rates::disk_read)
@@ -117,8 +118,12 @@ void bind_planning(nb::module_& module) {
       .def_ro("external_bytes", &Prediction::external_bytes)
       .def_ro("peak_bytes", &Prediction::peak_bytes)
       .def_ro("activation_bytes", &Prediction::activation_bytes)
+      .def_ro("activation_room_bytes", &Prediction::activation_room_bytes)
+      .def_ro("missing_ram_bytes", &Prediction::missing_ram_bytes)
       .def_ro("timing", &Prediction::timing);
-  module.def("predict", cost::predict, NoGil());
+  module.def("predict", cost::predict, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+             NoGil());
+  module.def("ram_for_blocks", ram_for_blocks);
   module.def("least_budgets", cost::least_budgets, NoGil());
 }
 

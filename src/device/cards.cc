@@ -5,22 +5,17 @@
 #include <array>
 #include <fstream>
 
+#include "device/library_call.h"
+
 namespace overspill {
 namespace {
 
 namespace fs = std::filesystem;
 
-// These few calls are declared here, so that a build without cuda.h can name a card too.
-template <typename... Arguments>
-int call_driver(void* driver, const char* name, Arguments... arguments) {
-  const auto function = reinterpret_cast<int (*)(Arguments...)>(dlsym(driver, name));
-  return function != nullptr ? function(arguments...) : -1;
-}
-
 std::string describe_by_driver(void* driver) {
   constexpr int kStubLibrary = 34;
   constexpr int kNoDevice = 100;
-  const int started = call_driver(driver, "cuInit", 0U);
+  const int started = call_in(driver, "cuInit", 0U);
   if (started == kNoDevice || started == kStubLibrary) return "";
   if (started != 0) {
     return "an NVIDIA card whose driver fails with CUDA error " + std::to_string(started);
@@ -28,9 +23,9 @@ std::string describe_by_driver(void* driver) {
   int version = 0;
   int device = 0;
   std::array<char, 256> name{"NVIDIA card"};
-  call_driver(driver, "cuDriverGetVersion", &version);
-  call_driver(driver, "cuDeviceGet", &device, 0);
-  call_driver(driver, "cuDeviceGetName", name.data(), static_cast<int>(name.size()), device);
+  call_in(driver, "cuDriverGetVersion", &version);
+  call_in(driver, "cuDeviceGet", &device, 0);
+  call_in(driver, "cuDeviceGetName", name.data(), static_cast<int>(name.size()), device);
   return std::string("the ") + name.data() + ", whose driver runs CUDA up to " +
          std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
 }

@@ -36,7 +36,11 @@ class Gpu {
   virtual ~Gpu() = default;
 
   [[nodiscard]] virtual std::string name() const = 0;
+  // Whether its memory is the host's.
+  [[nodiscard]] virtual bool shares_ram() const = 0;
   [[nodiscard]] virtual GpuMemory memory() const = 0;
+  // The most that this whole process held at any call of `memory` or `free`, or holds now.
+  [[nodiscard]] virtual std::size_t process_peak_bytes() const = 0;
 
   // Returns null when memory has run out.
   virtual std::byte* allocate(std::size_t bytes) = 0;

@@ -32,8 +32,12 @@ Hardware Hardware::detect(std::optional<int> gpu_ordinal) {
   return hardware;
 }
 
-Processors::Processors(std::unique_ptr<Gpu> gpu, const CpuKernels& kernels, std::size_t threads)
-    : kernels_(kernels), gpu_(std::move(gpu)), workers_("work", threads) {}
+Processors::Processors(std::unique_ptr<Gpu> gpu, const CpuKernels& kernels, std::size_t threads,
+                       RamGauge measure_ram)
+    : kernels_(kernels),
+      gpu_(std::move(gpu)),
+      measure_ram_(std::move(measure_ram)),
+      workers_("work", threads) {}
 
 void Processors::copy_on(Stream stream, std::byte* to, const std::byte* from, std::size_t bytes) {
   if (gpu_) {

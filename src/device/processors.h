@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
 
+#include "base/system.h"
 #include "base/workers.h"
 #include "device/gpu.h"
 #include "io/backend.h"
@@ -11,6 +13,8 @@
 #include "trace/recorder.h"
 
 namespace overspill {
+
+using RamGauge = std::function<HostMemory()>;
 
 // The hardware that an engine runs on. Tests put in parts that fail, or finish late.
 struct Hardware {
@@ -22,17 +26,20 @@ struct Hardware {
   Caching caching = Caching::kDirectIfPossible;
   const CpuKernels* kernels = nullptr;
   std::size_t threads = 1;
+  RamGauge measure_ram = [] { return host_memory(); };
 };
 
 // The processors, and the operations that differ between computing on a GPU and on the CPU.
 // Thread-safe.
 class Processors {
  public:
-  Processors(std::unique_ptr<Gpu> gpu, const CpuKernels& kernels, std::size_t threads);
+  Processors(std::unique_ptr<Gpu> gpu, const CpuKernels& kernels, std::size_t threads,
+             RamGauge measure_ram = Hardware().measure_ram);
 
   [[nodiscard]] Gpu* gpu() const { return gpu_.get(); }
   [[nodiscard]] Tier compute_tier() const { return gpu_ ? Tier::kGpu : Tier::kRam; }
   [[nodiscard]] const CpuKernels& kernels() const { return kernels_; }
+  [[nodiscard]] HostMemory measure_ram() const { return measure_ram_(); }
   Workers& workers() { return workers_; }
   Recorder& recorder() { return recorder_; }
 
@@ -52,6 +59,7 @@ class Processors {
   Recorder recorder_;
   const CpuKernels& kernels_;
   std::unique_ptr<Gpu> gpu_;
+  RamGauge measure_ram_;
   Workers workers_;
 };
 

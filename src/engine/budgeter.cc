@@ -8,10 +8,18 @@ namespace overspill {
 
 Budgeter::Budgeter(const Processors& processors, const Allocator& allocator,
                    const EngineOptions& options)
-    : processors_(processors), allocator_(allocator), options_(options) {
+    : processors_(processors),
+      allocator_(allocator),
+      options_(options),
+      ram_watch_([&processors] { return processors.measure_ram(); }) {
   if (processors.gpu() == nullptr) return;
+  if (processors.gpu()->shares_ram()) {
+    const auto [total_bytes, free_bytes] = processors.measure_ram();
+    const Supplies divided = divide_shared_memory({total_bytes, free_bytes}, options.budgets);
+    division_ = {divided.ram.available_bytes, free_bytes - divided.gpu.available_bytes};
+  }
   gpu_off_limits_bytes_ =
-      saturating_sub(processors.gpu()->memory().free_bytes, options.gpu_allowance_bytes);
+      saturating_sub(supply(Tier::kGpu, {}).available_bytes, options.gpu_allowance_bytes);
 }
 
 std::size_t Budgeter::held_bytes(Tier tier, const std::vector<Parameter>& parameters) const {
@@ -28,26 +36,33 @@ std::size_t Budgeter::reserved_bytes(Tier tier) const {
 
 Supply Budgeter::supply(Tier tier, const std::vector<Parameter>& parameters) const {
   const std::size_t ours = held_bytes(tier, parameters);
-  if (tier == Tier::kRam) {
-    const HostMemory memory = host_memory();
-    return {memory.total_bytes, memory.available_bytes + ours};
+  if (tier == Tier::kGpu && !division_) {
+    const GpuMemory memory = processors_.gpu()->memory();
+    return {memory.total_bytes, memory.free_bytes + ours};
   }
-  const GpuMemory memory = processors_.gpu()->memory();
-  return {memory.total_bytes, memory.free_bytes + ours};
+  const auto [total_bytes, free_bytes] = processors_.measure_ram();
+  if (!division_) return {total_bytes, free_bytes + ours};
+  if (tier == Tier::kRam)
+    return {total_bytes, std::min(free_bytes + ours, division_->for_ram_bytes)};
+  const std::size_t both = free_bytes + ours + held_bytes(Tier::kRam, parameters);
+  return {total_bytes, saturating_sub(both, division_->kept_from_gpu_bytes)};
 }
 
 Supply Budgeter::share_of_ram(const std::vector<Parameter>& parameters) const {
   Supply found = supply(Tier::kRam, parameters);
   const std::size_t ours = held_bytes(Tier::kRam, parameters);
-  found.available_bytes = ours + saturating_sub(found.available_bytes, ours) / ranks_on_machine();
+  found.available_bytes = ours + saturating_sub(found.available_bytes, ours) / ranks_;
   return found;
 }
 
 std::size_t Budgeter::budget(Tier tier, const std::vector<Parameter>& parameters,
                              const Workload& workload) const {
   if (tier == Tier::kRam) {
-    return settle_budget(tier, options_.budgets.ram_bytes, share_of_ram(parameters), workload,
-                         reserved_bytes(tier));
+    const std::size_t settled = settle_budget(
+        tier, options_.budgets.ram_bytes, share_of_ram(parameters), workload, reserved_bytes(tier));
+    if (options_.budgets.ram_bytes) return settled;
+    const std::size_t ceiling = saturating_sub(ram_share_.ceiling(), reserved_bytes(tier));
+    return std::min(settled, std::max(ceiling, least_budget(tier, workload)));
   }
   if (processors_.gpu() == nullptr) return 0;
   if (const auto learned = gpu_share_.budget()) {
@@ -58,7 +73,15 @@ std::size_t Budgeter::budget(Tier tier, const std::vector<Parameter>& parameters
   return settle_budget(tier, options_.budgets.gpu_bytes, found, workload, reserved_bytes(tier));
 }
 
+void Budgeter::note_attempt() {
+  refused_gpu_bytes_ = gpu_share_.budget();
+  ram_must_shrink_ = false;
+}
+
 void Budgeter::note_arrangement(const Workload& workload, bool spills_from_gpu) {
+  ram_share_.note_arrangement(allocator_.usage(Tier::kRam).limit_bytes,
+                              share_of_ram({}).available_bytes);
+  least_ram_bytes_ = least_budget(Tier::kRam, workload);
   refused_gpu_bytes_.reset();
   least_gpu_bytes_ = least_compute_bytes(workload);
   spills_from_gpu_ = spills_from_gpu;
@@ -72,11 +95,34 @@ std::size_t Budgeter::gpu_room() const {
   return saturating_sub(supply(Tier::kGpu, {}).available_bytes, gpu_off_limits_bytes_);
 }
 
+void Budgeter::expect_in_ram(std::size_t callers_bytes) {
+  ram_watch_.trim();
+  ram_share_.expect(callers_bytes, share_of_ram({}).available_bytes);
+  ram_must_shrink_ = holds_too_much_ram();
+}
+
+bool Budgeter::holds_too_much_ram() const {
+  return !options_.budgets.ram_bytes &&
+         allocator_.usage(Tier::kRam).used_bytes > std::max(ram_share_.ceiling(), least_ram_bytes_);
+}
+
+void Budgeter::measure_ram() {
+  if (!ram_share_.is_short(ram_watch_.free_bytes() / ranks_)) return;
+  // The watch may be out of date, and what is missing may be only holes.
+  if (!ram_share_.is_short(ram_watch_.look().available_bytes / ranks_)) return;
+  const std::size_t free_bytes = ram_watch_.trim().available_bytes / ranks_;
+  if (!ram_share_.is_short(free_bytes)) return;
+  ram_share_.give_way(free_bytes, allocator_.usage(Tier::kRam).used_bytes);
+  ram_must_shrink_ = holds_too_much_ram();
+}
+
 void Budgeter::measure_gpu() {
+  if (!options_.budgets.ram_bytes) measure_ram();
   if (gpu_is_automatic()) gpu_share_.observe(gpu_room(), allocator_.usage(Tier::kGpu).used_bytes);
 }
 
 bool Budgeter::gpu_budget_is_outdated(bool may_grow) const {
+  if (ram_must_shrink_) return true;
   const auto learned = gpu_share_.budget();
   if (!learned || learned == refused_gpu_bytes_) return false;
   const std::size_t wanted = std::max(*learned, least_gpu_bytes_);
@@ -90,17 +136,23 @@ bool Budgeter::offloads_activations() {
     return options_.activations == Offloading::kAlways;
   }
   if (processors_.gpu() == nullptr) {
-    const HostMemory memory = host_memory();
-    return memory.available_bytes < memory.total_bytes / 10;
+    const auto [total_bytes, free_bytes] = ram_watch_.look();
+    return free_bytes < total_bytes / 10 || !ram_share_.has_room_for_a_pass(free_bytes / ranks_);
   }
   // It stays on, because the caller's cache hides how much memory later passes leave free.
   if (!offloads_activations_) {
     const std::size_t ours = allocator_.usage(Tier::kGpu).used_bytes;
-    const std::size_t total = processors_.gpu()->memory().total_bytes - gpu_off_limits_bytes_;
+    const std::size_t total =
+        saturating_sub(supply(Tier::kGpu, {}).total_bytes, gpu_off_limits_bytes_);
     offloads_activations_ = (gpu_is_automatic() && spills_from_gpu_) ||
                             saturating_sub(gpu_room(), ours) < saturating_sub(total, ours) / 2;
   }
   return offloads_activations_;
+}
+
+std::size_t Budgeter::process_peak_bytes(Tier tier) const {
+  if (tier == Tier::kRam) return peak_resident_bytes();
+  return processors_.gpu() != nullptr ? processors_.gpu()->process_peak_bytes() : 0;
 }
 
 }  // namespace overspill

@@ -5,8 +5,10 @@
 #include <vector>
 
 #include "engine/parameter.h"
+#include "memory/ram_watch.h"
 #include "placement/budget.h"
 #include "placement/gpu_share.h"
+#include "placement/ram_share.h"
 
 namespace overspill {
 
@@ -26,12 +28,14 @@ class Budgeter {
                                    const Workload& workload) const;
 
   // An arrangement is being tried with the present budgets, and then that it has been accepted.
-  void note_attempt() { refused_gpu_bytes_ = gpu_share_.budget(); }
+  void note_attempt();
   void note_arrangement(const Workload& workload, bool spills_from_gpu);
 
-  // Tells an automatic GPU budget how much room the caller is leaving now.
+  // The caller's passes will take this much more RAM, which an automatic budget is to leave free.
+  void expect_in_ram(std::size_t callers_bytes);
+  // Tells the automatic budgets how much room the caller is leaving now.
   void measure_gpu();
-  // Whether that budget now differs enough from the arrangement's to be worth moving for.
+  // Whether one of them now differs enough from the arrangement's to be worth moving for.
   [[nodiscard]] bool gpu_budget_is_outdated(bool may_grow) const;
   // Whether activations should leave the compute tier.
   [[nodiscard]] bool offloads_activations();
@@ -40,14 +44,29 @@ class Budgeter {
   [[nodiscard]] std::size_t gpu_room() const;
   [[nodiscard]] bool spills_from_gpu() const { return spills_from_gpu_; }
   GpuShare& gpu_share() { return gpu_share_; }
+  // The most that the whole process has held, as the kernel or the driver counts it.
+  [[nodiscard]] std::size_t process_peak_bytes(Tier tier) const;
 
  private:
   [[nodiscard]] std::size_t held_bytes(Tier tier, const std::vector<Parameter>& parameters) const;
   [[nodiscard]] bool gpu_is_automatic() const;
+  void measure_ram();
+  [[nodiscard]] bool holds_too_much_ram() const;
 
   const Processors& processors_;
   const Allocator& allocator_;
   const EngineOptions& options_;
+  std::size_t ranks_ = ranks_on_machine();
+  RamWatch ram_watch_;
+  RamShare ram_share_;
+  std::size_t least_ram_bytes_ = 0;
+  bool ram_must_shrink_ = false;
+  // Of the host's memory, if the GPU has none of its own.
+  struct Division {
+    std::size_t for_ram_bytes;
+    std::size_t kept_from_gpu_bytes;
+  };
+  std::optional<Division> division_;
   // What must stay free on the card for the process to keep within its allowance.
   std::size_t gpu_off_limits_bytes_ = 0;
   GpuShare gpu_share_;

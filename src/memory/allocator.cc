@@ -17,11 +17,10 @@ const char* tier_name(Tier tier) {
 }
 
 void Allocation::Release::operator()(std::byte* data) const noexcept {
-  Gpu* gpu = owner->processors_.gpu();
   if (tier == Tier::kGpu) {
-    gpu->free(data);
+    owner->processors_.gpu()->free(data);
   } else {
-    if (pinned) gpu->unpin(data);
+    if (pinned) owner->unpin(data, bytes);
     munmap(data, bytes);
   }
   owner->refund(tier, bytes);
@@ -76,6 +75,40 @@ std::byte* Allocator::map_host(std::size_t bytes) {
   return data;
 }
 
+bool Allocator::try_pin(std::byte* data, std::size_t bytes) {
+  const std::scoped_lock lock(pinning_);
+  if (!spare_ && !pinning_refused()) spare_ = pin_spare();
+  if (pinned_bytes_ + bytes > most_pinned_bytes_) return false;
+  if (!processors_.gpu()->pin(data, bytes)) {
+    most_pinned_bytes_ = pinned_bytes_.load();
+    spare_.reset();
+    return false;
+  }
+  pinned_bytes_ += bytes;
+  return true;
+}
+
+void Allocator::unpin(std::byte* data, std::size_t bytes) {
+  processors_.gpu()->unpin(data);
+  pinned_bytes_ -= bytes;
+}
+
+std::shared_ptr<void> Allocator::pin_spare() {
+  const std::size_t bytes = std::min(padded(usage(Tier::kRam).limit_bytes / 32), 64 * kMiB);
+  std::byte* data = map_host(bytes);
+  if (data == nullptr) return nullptr;
+  Gpu* gpu = processors_.gpu();
+  if (!gpu->pin(data, bytes)) {
+    most_pinned_bytes_ = pinned_bytes_.load();
+    munmap(data, bytes);
+    return nullptr;
+  }
+  return {data, [=](void*) {
+            gpu->unpin(data);
+            munmap(data, bytes);
+          }};
+}
+
 Allocation Allocator::try_allocate(Tier tier, std::size_t bytes, bool pin) {
   bytes = footprint(tier, bytes);
   if (bytes == 0 || !charge(tier, bytes)) return {};
@@ -88,9 +121,7 @@ Allocation Allocator::try_allocate(Tier tier, std::size_t bytes, bool pin) {
     if (error) std::rethrow_exception(error);
     return {};
   }
-  const bool wants_pin = pin && tier == Tier::kRam && gpu != nullptr;
-  const bool pinned = wants_pin && gpu->pin(data, bytes);
-  if (wants_pin && !pinned) pinning_refused_ = true;
+  const bool pinned = pin && tier == Tier::kRam && gpu != nullptr && try_pin(data, bytes);
   Allocation allocation;
   allocation.data_ = {data, Allocation::Release{this, tier, bytes, pinned}};
   return allocation;

@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 
@@ -58,18 +59,26 @@ class Allocator {
     std::size_t peak_bytes = 0;
   };
   [[nodiscard]] Usage usage(Tier tier) const;
-  [[nodiscard]] bool pinning_refused() const { return pinning_refused_; }
+  [[nodiscard]] bool pinning_refused() const { return most_pinned_bytes_ != SIZE_MAX; }
 
  private:
   friend struct Allocation::Release;
   bool charge(Tier tier, std::size_t bytes);
   void refund(Tier tier, std::size_t bytes);
   std::byte* map_host(std::size_t bytes);
+  bool try_pin(std::byte* data, std::size_t bytes);
+  void unpin(std::byte* data, std::size_t bytes);
+  std::shared_ptr<void> pin_spare();
 
   Processors& processors_;
   mutable std::mutex mutex_;
   std::array<Usage, 2> usage_{};  // By Tier.
-  std::atomic<bool> pinning_refused_ = false;
+  // Some systems, such as WSL, cap what can be pinned, and the driver and the caller fail if none
+  // is left. The spare is kept for them: the first refusal frees it, and sets the most to pin.
+  std::mutex pinning_;
+  std::shared_ptr<void> spare_;
+  std::atomic<std::size_t> pinned_bytes_ = 0;
+  std::atomic<std::size_t> most_pinned_bytes_ = SIZE_MAX;
 };
 
 // "gpu", "ram" or "disk": the name of the tier's budget.

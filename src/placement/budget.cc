@@ -8,6 +8,7 @@
 #include "memory/allocator.h"
 #include "memory/footprint.h"
 #include "overspill/error.h"
+#include "placement/ram_share.h"
 #include "placement/staging.h"
 
 namespace overspill {
@@ -21,6 +22,22 @@ std::size_t automatic_percent(Tier tier, const Workload& workload) {
 }
 
 }  // namespace
+
+Supplies divide_shared_memory(Supply both, const Budgets& given) {
+  // What leaves the GPU for RAM frees nothing, so RAM gets little more than its staging needs.
+  const std::size_t unclaimed = saturating_sub(both.available_bytes, given.gpu_bytes.value_or(0));
+  const std::size_t host = std::min(
+      both.available_bytes, given.ram_bytes.value_or(unclaimed / (given.gpu_bytes ? 2 : 8)));
+  // A full card raises an error, but a full host kills the process.
+  const std::size_t margin = both.available_bytes / 16;
+  return {{both.total_bytes, saturating_sub(both.available_bytes, host + margin)},
+          {both.total_bytes, host}};
+}
+
+std::size_t automatic_budget(Tier tier, std::size_t available_bytes, const Workload& workload) {
+  const std::size_t share = available_bytes / 100 * automatic_percent(tier, workload);
+  return tier == Tier::kRam ? std::min(share, ram_left_by(0, available_bytes)) : share;
+}
 
 std::size_t least_budget(Tier tier, const Workload& workload) {
   const std::size_t in_use = tier == workload.compute_tier ? least_compute_bytes(workload) : 0;
@@ -40,7 +57,7 @@ std::size_t settle_budget(Tier tier, std::optional<std::size_t> given, Supply su
                         " memory is free, and this model needs " + format_bytes(least) +
                         " at a time. Free some memory." + remedy);
     }
-    return std::max(least, supply.available_bytes / 100 * automatic_percent(tier, workload)) -
+    return std::max(least, automatic_budget(tier, supply.available_bytes, workload)) -
            reserved_bytes;
   }
   if (*given > supply.total_bytes) {
@@ -55,13 +72,16 @@ std::size_t settle_budget(Tier tier, std::optional<std::size_t> given, Supply su
   return *given - reserved_bytes;
 }
 
+// A weight that is not tiled needs room in the budget, and up to twice that for its gradient.
+std::size_t ram_for_blocks(std::size_t available_bytes) { return available_bytes / 5; }
+
 std::size_t room_for_a_block(const EngineOptions& options) {
   if (options.gpu) {
     return largest_within(Tier::kGpu,
                           options.budgets.gpu_bytes.value_or(options.gpu_allowance_bytes / 2));
   }
-  const std::size_t budget =
-      options.budgets.ram_bytes.value_or(host_memory().available_bytes / ranks_on_machine() / 2);
+  const std::size_t budget = options.budgets.ram_bytes.value_or(
+      ram_for_blocks(host_memory().available_bytes / ranks_on_machine()));
   return round_down(saturating_sub(budget, Staging::most_bytes_within(budget)), kPageBytes);
 }
 

@@ -14,13 +14,27 @@ struct Supply {
   std::size_t available_bytes = 0;  // Free, or held by this engine already.
 };
 
+struct Supplies {
+  Supply gpu;
+  Supply ram;
+};
+
+// Shares out the one memory of a machine whose GPU has none of its own, so that it counts once.
+Supplies divide_shared_memory(Supply both, const Budgets& given);
+
+// A share of what is available that leaves room for activations, and for the process itself.
+std::size_t automatic_budget(Tier tier, std::size_t available_bytes, const Workload& workload);
+
 std::size_t least_budget(Tier tier, const Workload& workload);
 
-// The budget to use on `tier`: the one given, or a share of what is available that leaves room for
-// activations. Throws BudgetError if the machine has less, or if the workload needs more.
+// The budget to use on `tier`: the one given, or the automatic one. Throws BudgetError if the
+// machine has less, or if the workload needs more.
 // `reserved_bytes` count in the budget, and are left out of the result.
 std::size_t settle_budget(Tier tier, std::optional<std::size_t> given, Supply supply,
                           const Workload& workload, std::size_t reserved_bytes = 0);
+
+// The RAM budget that blocks are chosen for, if the real one is automatic.
+std::size_t ram_for_blocks(std::size_t available_bytes);
 
 // About the most that one block of weights may take, for a caller that is choosing blocks.
 std::size_t room_for_a_block(const EngineOptions& options);

@@ -13,6 +13,7 @@
 #include "placement/arrangement.h"
 #include "placement/decoding_placement.h"
 #include "placement/gpu_share.h"
+#include "placement/ram_share.h"
 #include "placement/staging.h"
 #include "predict/cost_memory.h"
 #include "predict/cost_time.h"
@@ -74,16 +75,24 @@ bool add_training(Workload& workload, const Job& job, Staging staging) {
   return optimizes;
 }
 
+Capacity counted_once(Capacity capacity, const Budgets& given) {
+  if (!capacity.gpu || !capacity.gpu_shares_ram) return capacity;
+  const auto [gpu, ram] = divide_shared_memory(capacity.ram, given);
+  capacity.gpu = gpu;
+  capacity.ram = ram;
+  return capacity;
+}
+
 class Planner {
  public:
   Planner(const Job& job, const Trace& trace, const Capacity& capacity, double scale)
       : job_(job),
         trace_(trace),
-        capacity_(capacity),
+        capacity_(counted_once(capacity, job.options.budgets)),
         scale_(scale),
         workload_(as_loaded(job, capacity)) {}
 
-  Prediction predict(const Rates& rates) {
+  Prediction predict(const std::optional<Rates>& rates) {
     load();
     if (!job_.trainable.empty()) {
       workload_ = as_loaded(job_, capacity_);
@@ -99,8 +108,10 @@ class Planner {
       run_on_cpu();
     }
     conclude();
-    result_.timing =
-        time_step(job_, trace_, workload_, arrangement_.placement, staging_, rates, scale_);
+    if (rates) {
+      result_.timing =
+          time_step(job_, trace_, workload_, arrangement_.placement, staging_, *rates, scale_);
+    }
     return std::move(result_);
   }
 
@@ -177,16 +188,24 @@ class Planner {
 
   void run_on_cpu() {
     const Supply& ram = capacity_.ram;
-    const std::size_t spare = saturating_sub(
-        ram.available_bytes, arrangement_.needed[kRam] + external_bytes_ + ram.total_bytes / 10);
-    const auto& pass = offload_if(live_peak(trace_.keeping) > spare);
+    const std::size_t room = saturating_sub(ram.available_bytes, external_bytes_);
+    const std::size_t free = saturating_sub(room, arrangement_.needed[kRam]);
+    const std::size_t kept = live_peak(trace_.keeping);
+    const auto& pass = offload_if(kept + std::max(ram.total_bytes / 10, ram_margin(kept)) > free);
     result_.activation_bytes = live_peak(pass);
+    result_.activation_room_bytes = ram_left_by(0, saturating_sub(room, arrangement_.needed[kRam]));
+    if (!job_.options.budgets.ram_bytes) {
+      const std::size_t left =
+          ram_left_by(result_.activation_bytes, saturating_sub(room, external_state_bytes_));
+      ram_budget_ = std::max(std::min(ram_budget_, left), least_budget(Tier::kRam, workload_));
+      rearrange();
+    }
+    beside_[kRam] = result_.activation_bytes + external_bytes_;
     // An engine whose gradients go to disk keeps trimming the heap.
     const bool trims = optimizes_ && std::ranges::any_of(job_.trainable, [&](ParameterId id) {
                          return arrangement_.placement.parameters[id].gradient == Tier::kDisk;
                        });
-    beside_[kRam] =
-        result_.activation_bytes + external_bytes_ + (trims ? 0 : stranded_in_heap(pass));
+    heap_hole_bytes_ = trims ? 0 : stranded_in_heap(pass);
   }
 
   void run_on_gpu(const Supply& card) {
@@ -214,6 +233,7 @@ class Planner {
       if (!job_.trainable.empty()) share.conclude();
       follow_share();
     }
+    result_.activation_room_bytes = saturating_sub(room, held);
     held = std::max(held, arrangement_.needed[kGpu]);
     result_.activation_bytes = cached_peak(pass, saturating_sub(room, held));
     if (result_.activation_bytes + held > room) {
@@ -226,16 +246,32 @@ class Planner {
     beside_[kGpu] = external_bytes_;
   }
 
-  void conclude() {
-    const std::size_t ram =
-        std::max(loading_bytes_, peak_[kRam] + PageLedger::overhead(peak_[kDisk]) + beside_[kRam] +
-                                     external_state_bytes_);
-    if (ram > capacity_.ram.available_bytes) {
-      result_.obstacles.push_back(
-          "this job needs " + format_bytes(ram) + " of RAM, " + format_bytes(peak_[kRam]) +
-          " of it within the ram budget, but only " + format_bytes(capacity_.ram.available_bytes) +
-          " is free. Lower ram" + (capacity_.gpu ? "." : ", the batch, or its length."));
+  // Returns the most that the job adds to the process.
+  std::size_t check_ram() {
+    const std::size_t free = capacity_.ram.available_bytes;
+    // On a CPU, an automatic budget has given way by the time of the first pass.
+    const std::size_t held = capacity_.gpu ? peak_[kRam] : arrangement_.needed[kRam];
+    const std::size_t with_ledger = std::min(held + PageLedger::overhead(peak_[kDisk]),
+                                             std::max(held, arrangement_.ram_limit_bytes));
+    const std::size_t in_a_pass = with_ledger + beside_[kRam] + external_state_bytes_;
+    const std::size_t at_rest = std::max(loading_bytes_, peak_[kRam]);
+    const std::size_t needed =
+        std::max(at_rest + ram_margin(0),
+                 in_a_pass + ram_margin(capacity_.gpu ? 0 : result_.activation_bytes));
+    result_.missing_ram_bytes = saturating_sub(needed, free);
+    if (needed > free) {
+      result_.obstacles.push_back("this job needs " + format_bytes(needed) +
+                                  " of RAM beside the libraries, " + format_bytes(held) +
+                                  " of it within the ram budget, but only " + format_bytes(free) +
+                                  " is free.");
     }
+    // Holes are emptied whenever they have taken half of what was free.
+    const std::size_t holes = std::min(heap_hole_bytes_, saturating_sub(free, in_a_pass) / 2);
+    return std::max(at_rest, in_a_pass + holes);
+  }
+
+  void conclude() {
+    const std::size_t ram = check_ram();
     if (capacity_.scratch_is_in_ram && peak_[kDisk] > 0 &&
         ram + peak_[kDisk] > capacity_.ram.available_bytes) {
       result_.obstacles.push_back("scratch is in RAM, so this job needs " +
@@ -282,7 +318,7 @@ class Planner {
 
   const Job& job_;
   const Trace& trace_;
-  const Capacity& capacity_;
+  Capacity capacity_;
   double scale_;
   Workload workload_;
   Staging staging_;
@@ -293,6 +329,7 @@ class Planner {
   TierBytes peak_{};
   TierBytes beside_{};  // What the caller adds to that.
   std::size_t loading_bytes_ = 0;
+  std::size_t heap_hole_bytes_ = 0;
   std::size_t external_bytes_ = 0;
   std::size_t external_state_bytes_ = 0;
   Prediction result_;
@@ -316,8 +353,8 @@ void check_indices(const Job& job, const Trace& trace) {
 
 }  // namespace
 
-Prediction predict(const Job& job, const Trace& trace, const Capacity& capacity, const Rates& rates,
-                   double scale) {
+Prediction predict(const Job& job, const Trace& trace, const Capacity& capacity,
+                   const std::optional<Rates>& rates, double scale) {
   check_indices(job, trace);
   return Planner(job, trace, capacity, scale).predict(rates);
 }

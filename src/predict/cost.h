@@ -44,6 +44,7 @@ struct Capacity {
   std::size_t process_gpu_bytes = 0;
   std::size_t process_ram_bytes = 0;
   bool scratch_is_in_ram = false;
+  bool gpu_shares_ram = false;  // Then only the RAM's supply counts.
 };
 
 // Arithmetic of one kind and size. With a batch `scale` times as large, its size is the lesser of
@@ -109,13 +110,16 @@ struct Prediction {
   ByTier external_bytes;               // The caller's own weights, and their optimizer state.
   ByTier peak_bytes;                   // Of the whole process.
   std::uint64_t activation_bytes = 0;  // The caller's peak, on the compute tier.
+  // What the budget leaves for that, short of making way for it.
+  std::uint64_t activation_room_bytes = 0;
+  std::uint64_t missing_ram_bytes = 0;  // If there is any, the job could be killed.
   Timing timing;
 };
 
 // With a `scale`, time is that of a batch so many times as large. The caller's memory is not.
-// Throws Error if a rate that it needs is missing.
-Prediction predict(const Job& job, const Trace& trace, const Capacity& capacity, const Rates& rates,
-                   double scale = 1);
+// Without rates, it predicts only memory. Throws Error if a rate that it needs is missing.
+Prediction predict(const Job& job, const Trace& trace, const Capacity& capacity,
+                   const std::optional<Rates>& rates, double scale = 1);
 
 // The least budgets for the job, and whether RAM's has had to take what the disk cannot.
 std::pair<ByTier, bool> least_budgets(const Job& job, const Capacity& capacity,

@@ -3,6 +3,7 @@ find_package(GTest REQUIRED)
 add_executable(engine_tests
   fakes.cc
   system_calls.cc
+  budgeter_test.cc
   checksum_test.cc
   cost_test.cc
   disk_test.cc

@@ -140,6 +140,37 @@ TEST(Cost, NamesWhatDoesNotFit) {
               HasSubstr("gpu=\"2MiB\""));
 }
 
+TEST(Cost, ActivationsOnTheCpuShrinkAnAutomaticBudgetOrAreRefused) {
+  Chain chain({}, 1, true);
+  chain.trace.offloading = chain.trace.keeping = {{0, 700 * kMiB}};
+  const Prediction plan = predict(chain.job, chain.trace, chain.capacity, std::nullopt);
+  EXPECT_THAT(plan.obstacles, testing::IsEmpty());
+  EXPECT_LT(plan.budget_bytes.at("ram"), kGiB - 796 * kMiB);
+  EXPECT_LT(plan.peak_bytes.at("ram"), kGiB);
+  EXPECT_LT(plan.activation_room_bytes, plan.activation_bytes);
+
+  chain.job.options.budgets.ram_bytes = 300 * kMiB;
+  EXPECT_GT(chain.predicted().missing_ram_bytes, 100 * kMiB);
+}
+
+TEST(Cost, TheRoomForActivationsOnAGpuIsWhatTheFirstPassFinds) {
+  Chain chain({}, 1, true);
+  chain.capacity.gpu = Supply{256 * kMiB, 256 * kMiB};
+  chain.trace.offloading = chain.trace.keeping = {{0, 40 * kMiB}};
+  EXPECT_NEAR(chain.predicted().activation_room_bytes, 192 * kMiB, 8 * kMiB);
+}
+
+TEST(Cost, AGpuThatSharesRamIsCountedOnce) {
+  Chain chain({kGiB / 2, std::nullopt}, 1, true);
+  const auto both = [&] {
+    const ByTier budgets = chain.predicted().budget_bytes;
+    return budgets.at("gpu") + budgets.at("ram");
+  };
+  EXPECT_GT(both(), kGiB);
+  chain.capacity.gpu_shares_ram = true;
+  EXPECT_LT(both(), kGiB);
+}
+
 TEST(Probe, MeasuresEveryRouteAndNamesWhatIsRefused) {
   const TemporaryFolder folder;
   Probe probe(hardware_with(std::make_unique<LateGpu>(false), make_thread_backend()),

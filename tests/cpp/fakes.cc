@@ -65,7 +65,31 @@ GpuMemory LateGpu::memory() const {
   const std::scoped_lock lock(mutex_);
   std::size_t used = callers_bytes_;
   for (const auto& [data, bytes] : allocations_) used += bytes;
+  peak_bytes_ = std::max(peak_bytes_, used);
   return {total_bytes_, saturating_sub(total_bytes_, used)};
+}
+
+std::size_t LateGpu::process_peak_bytes() const {
+  const std::size_t used = total_bytes_ - memory().free_bytes;
+  const std::scoped_lock lock(mutex_);
+  return std::max(peak_bytes_, used);
+}
+
+std::size_t LateGpu::pinnable_bytes() const {
+  const std::scoped_lock lock(mutex_);
+  return pinnable_bytes_;
+}
+
+bool LateGpu::pin(std::byte* data, std::size_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  if (bytes > pinnable_bytes_) return false;
+  pinnable_bytes_ -= pinned_[data] = bytes;
+  return true;
+}
+
+void LateGpu::unpin(std::byte* data) noexcept {
+  const std::scoped_lock lock(mutex_);
+  pinnable_bytes_ += pinned_.extract(data).mapped();
 }
 
 std::byte* LateGpu::allocate(std::size_t bytes) {

@@ -61,7 +61,7 @@ class LateDisk final : public IoBackend {
 class LateGpu final : public Gpu {
  public:
   explicit LateGpu(bool allows_pinning = true, std::size_t total_bytes = std::size_t{1} << 30)
-      : allows_pinning_(allows_pinning), total_bytes_(total_bytes) {}
+      : pinnable_bytes_(allows_pinning ? SIZE_MAX : 0), total_bytes_(total_bytes) {}
   ~LateGpu() override;
 
   // Queues the caller's own work on the compute stream.
@@ -70,13 +70,20 @@ class LateGpu final : public Gpu {
   void slow_link(std::chrono::milliseconds copy_time) { copy_time_ = copy_time; }
   // Sets how much memory the caller holds, and returns whether the card had room for it.
   bool hold(std::size_t bytes);
+  // Call these before it is used.
+  void cap_pinning(std::size_t bytes) { pinnable_bytes_ = bytes; }
+  void share_ram() { shares_ram_ = true; }
+  // What the cap still allows.
+  [[nodiscard]] std::size_t pinnable_bytes() const;
 
   [[nodiscard]] std::string name() const override { return "late"; }
+  [[nodiscard]] bool shares_ram() const override { return shares_ram_; }
   [[nodiscard]] GpuMemory memory() const override;
+  [[nodiscard]] std::size_t process_peak_bytes() const override;
   std::byte* allocate(std::size_t bytes) override;
   void free(std::byte* data) noexcept override;
-  bool pin(std::byte* /*data*/, std::size_t /*bytes*/) override { return allows_pinning_; }
-  void unpin(std::byte* /*data*/) noexcept override {}
+  bool pin(std::byte* data, std::size_t bytes) override;
+  void unpin(std::byte* data) noexcept override;
   void copy(Direction direction, std::byte* to, const std::byte* from, std::size_t bytes,
             Done done) override;
   void copy_each(Direction direction, std::vector<Copy> copies, Done done) override;
@@ -89,12 +96,15 @@ class LateGpu final : public Gpu {
  private:
   void run_late(Workers& queue, std::function<void()> work);
 
-  bool allows_pinning_;
+  std::size_t pinnable_bytes_;
+  bool shares_ram_ = false;
   std::chrono::milliseconds copy_time_{0};
   std::size_t total_bytes_;
   mutable std::mutex mutex_;
   std::map<std::byte*, std::size_t> allocations_;
+  std::map<std::byte*, std::size_t> pinned_;
   std::size_t callers_bytes_ = 0;
+  mutable std::size_t peak_bytes_ = 0;
   Delays delays_;
   Workers to_gpu_{"late-up", 1};
   Workers from_gpu_{"late-down", 1};

@@ -33,6 +33,19 @@ std::string CudaContext::device_name() const {
   return name.data();
 }
 
+std::string CudaContext::pci_address() const {
+  std::array<char, 32> address{};
+  cuda_.cuDeviceGetPCIBusId(address.data(), address.size(), device_);
+  return address.data();
+}
+
+bool CudaContext::is_integrated() const {
+  int integrated = 0;
+  cuda_.check(cuda_.cuDeviceGetAttribute(&integrated, CU_DEVICE_ATTRIBUTE_INTEGRATED, device_),
+              "describe the GPU");
+  return integrated != 0;
+}
+
 void CudaContext::at_destruction(std::function<void()> cleanup) {
   const std::scoped_lock lock(mutex_);
   cleanups_.push_back(std::move(cleanup));

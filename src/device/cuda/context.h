@@ -34,6 +34,9 @@ class CudaContext {
 
   [[nodiscard]] const CudaDriver& driver() const { return cuda_; }
   [[nodiscard]] std::string device_name() const;
+  // "" if it has none.
+  [[nodiscard]] std::string pci_address() const;
+  [[nodiscard]] bool is_integrated() const;
 
   // The results below last as long as this object.
   CUstream create_stream();

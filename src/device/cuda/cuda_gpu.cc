@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <array>
+#include <map>
 #include <mutex>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "base/bytes.h"
@@ -9,6 +11,7 @@
 #include "device/cuda/kernel_module.h"
 #include "device/cuda/small_copies.h"
 #include "device/gpu.h"
+#include "device/gpu_peak.h"
 #include "overspill/error.h"
 
 namespace overspill {
@@ -30,17 +33,33 @@ bool pinning_is_wanted() {
   throw Error("OVERSPILL_PINNING is '" + wanted + "'. Use on or off.");
 }
 
+// One for each card, since the peak is the process's and outlives any pool.
+GpuPeak& peak_on(const std::string& pci_address) {
+  static auto& [mutex, peaks] = *new std::pair<std::mutex, std::map<std::string, GpuPeak>>();
+  const std::scoped_lock lock(mutex);
+  const auto own_bytes = [pci_address] { return own_bytes_on_card(pci_address); };
+  return peaks.try_emplace(pci_address, own_bytes).first->second;
+}
+
 class CudaGpu final : public Gpu {
  public:
   explicit CudaGpu(int ordinal) : context_(ordinal) {}
 
   [[nodiscard]] std::string name() const override { return context_.device_name(); }
 
+  [[nodiscard]] bool shares_ram() const override { return is_integrated_; }
+
   [[nodiscard]] GpuMemory memory() const override {
     const CudaContext::Scope scope(context_);
     GpuMemory memory;
     cuda_.check(cuda_.cuMemGetInfo(&memory.free_bytes, &memory.total_bytes), "measure GPU memory");
+    peak_.observe(memory.total_bytes - memory.free_bytes);
     return memory;
+  }
+
+  [[nodiscard]] std::size_t process_peak_bytes() const override {
+    const auto [total_bytes, free_bytes] = memory();
+    return peak_.bytes(total_bytes - free_bytes);
   }
 
   std::byte* allocate(std::size_t bytes) override {
@@ -53,6 +72,7 @@ class CudaGpu final : public Gpu {
   }
 
   void free(std::byte* data) noexcept override {
+    capture_error([this] { std::ignore = memory(); });  // The peak may end here.
     const CudaContext::Scope scope(context_);
     cuda_.cuMemFree(address_of(data));
   }
@@ -166,6 +186,8 @@ class CudaGpu final : public Gpu {
   bool may_pin_ = pinning_is_wanted();
   CudaContext context_;
   const CudaDriver& cuda_ = context_.driver();
+  bool is_integrated_ = context_.is_integrated();
+  GpuPeak& peak_ = peak_on(context_.pci_address());
   KernelModule module_{context_};
   KernelModule::Family adamw_ = module_.find("adamw");
   KernelModule::Family accumulate_ = module_.find("accumulate");

@@ -9,7 +9,9 @@ namespace overspill {
   X(cuInit)                         \
   X(cuGetErrorString)               \
   X(cuDeviceGet)                    \
+  X(cuDeviceGetAttribute)           \
   X(cuDeviceGetName)                \
+  X(cuDeviceGetPCIBusId)            \
   X(cuDevicePrimaryCtxRetain)       \
   X(cuDevicePrimaryCtxRelease)      \
   X(cuCtxPushCurrent)               \

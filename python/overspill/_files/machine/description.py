@@ -57,6 +57,14 @@ class Machine:
         self.has_fast_bf16 = self._find(self._processor, "fast_bf16") is not False
         self.scratch_is_in_ram = self._find("features", "scratch") == "in RAM"
 
+    def with_more_ram(self, more: int) -> "Machine":
+        ram = {
+            "total_bytes": self.ram.total_bytes + more,
+            "available_bytes": self.ram.available_bytes + more,
+        }
+        changed = self.description | {"ram": self.description["ram"] | ram}
+        return Machine(changed, self.gpu is not None)
+
     def capacity(self) -> _native.Capacity:
         return _native.Capacity(
             self.gpu,
@@ -65,6 +73,7 @@ class Machine:
             int(self._amount("gpu", "process_bytes", default=0)) if self.gpu else 0,
             int(self._amount(self._processor, "process_ram_bytes", default=0)),
             self.scratch_is_in_ram,
+            self._find("gpu", "shares_ram") is True,
         )
 
     def rates(self, trains: bool) -> _native.Rates:
