@@ -1,7 +1,11 @@
-"""Fully fine-tunes GPT-2 on Python's reference manual, in under half the memory that it needs."""
+"""Fully fine-tunes GPT-2 on Python's reference manual, in under half of plain PyTorch's memory.
 
+It computes on the CPU, so that its figures hold with or without a GPU.
+"""
+
+import resource
+import runpy
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -17,8 +21,8 @@ PROMPT = 'The "return" statement'
 TOPICS = ["return", "break", "continue", "pass", "assert", "del", "while"]
 HELD_OUT = "yield"
 OUT = Path("demo-output")
-BUDGETS_MIB = {"gpu": 400, "ram": 500} if torch.cuda.is_available() else {"ram": 900}
-BUDGETS = {name: f"{size}MiB" for name, size in BUDGETS_MIB.items()}
+RAM = "128MiB"
+STEPS, BATCH, SEQ = 16, 2, 128
 
 
 def heading(text: str) -> None:
@@ -28,13 +32,24 @@ def heading(text: str) -> None:
 def show(source: str | Path) -> float:
     """Prints a sample, and returns the model's loss on a topic that it is not trained on."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    model = overspill.load(source, **BUDGETS)
-    prompt = tokenizer(PROMPT, return_tensors="pt").to(model.device)
+    model = overspill.load(source, ram=RAM, device="cpu")
+    prompt = tokenizer(PROMPT, return_tensors="pt")
     sample = model.generate(**prompt, max_new_tokens=40, no_repeat_ngram_size=3)
     print(tokenizer.decode(sample[0]), flush=True)
-    tokens = tokenizer(topics[HELD_OUT], return_tensors="pt").input_ids[:, :256].to(model.device)
+    tokens = tokenizer(topics[HELD_OUT], return_tensors="pt").input_ids[:, :256]
     with torch.no_grad():
         return model(input_ids=tokens, labels=tokens).loss.item()
+
+
+def run_command(*arguments: str) -> None:
+    """In this process, since a second one would have a second copy of PyTorch."""
+    print("$ overspill", *arguments, flush=True)
+    sys.argv = ["overspill", *arguments]
+    try:
+        runpy.run_module("overspill", run_name="__main__")
+    except SystemExit as end:
+        if end.code:
+            raise
 
 
 def main() -> None:
@@ -48,17 +63,16 @@ def main() -> None:
     heading(f"{MODEL} before training")
     before = show(MODEL)
 
-    heading(f"Training {STATE_MIB} MiB of state in {sum(BUDGETS_MIB.values())} MiB of memory")
+    heading(f"Training {STATE_MIB} MiB of state in a budget of {RAM}")
     arguments = ["train", MODEL, f"--data={data}", f"--out={OUT / 'model'}"]
-    arguments += ["--steps=16", "--batch=2", "--seq=128", "--lr=1e-4", "--warmup=2"]
-    arguments += [f"--{name}={size}" for name, size in BUDGETS.items()]
-    print("$ overspill", *arguments, flush=True)
-    if status := subprocess.call([sys.executable, "-m", "overspill", *arguments]):
-        raise SystemExit(status)
+    arguments += [f"--steps={STEPS}", f"--batch={BATCH}", f"--seq={SEQ}", "--lr=1e-4", "--warmup=2"]
+    run_command(*arguments, f"--ram={RAM}", "--device=cpu")
 
     heading("After training")
     after = show(OUT / "model")
     print(f"\nLoss on a topic that it was not trained on: {before:.3f} before, {after:.3f} after")
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    print(f"This whole process, PyTorch included, took at most {peak:,} MiB of RAM.")
 
     heading("On your own data")
     print(f".venv/bin/overspill train {MODEL} --data your-file.txt --out your-model")
