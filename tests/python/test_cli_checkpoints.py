@@ -330,7 +330,7 @@ def test_what_would_change_the_run_is_refused_by_name():
 def test_a_chosen_batch_is_kept_on_a_smaller_machine(monkeypatch):
     flags = ["--steps=3", "--no-packing"]
     batch = json.loads(stop_in_step(1, *flags).stdout)["batch"]
-    monkeypatch.setattr("overspill._jobs.train.job.free_bytes", lambda _: 2**20)
+    monkeypatch.setattr("overspill._jobs.train.micro_batch.largest_batch", lambda *_: 1)
     assert result_of(train(*flags, "--out=small"))["batch"] < batch
     assert result_of(train(*flags, "--resume"))["batch"] == batch
 

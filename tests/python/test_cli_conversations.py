@@ -22,7 +22,7 @@ from cli_support import (
     turns,
     write_lines,
 )
-from overspill._jobs.train import command, micro_batch
+from overspill._jobs.train import command
 from overspill._jobs.train.metrics import Metrics
 from overspill._models.loss.packing import keeps_sequences_apart
 from support import assert_same_weights, llama
@@ -336,22 +336,3 @@ def test_choosing_the_batch_leaves_no_trace(tight):
     assert chosen["batch"] > 1
     given = result_of(train(*flags, f"--batch={chosen['batch']}", "--out=given"))
     assert given["losses"] == pytest.approx(chosen["losses"], rel=1e-6)
-
-
-def test_the_batch_is_smaller_when_memory_is_short(device, monkeypatch):
-    monkeypatch.setattr("overspill._jobs.train.job.free_bytes", lambda _: 2**20)
-    run = train("--steps=1", f"--device={device}")
-    assert result_of(run)["batch"] == 1
-    assert "the largest whose activations fit" in run.stderr
-
-
-@pytest.mark.parametrize(
-    ("fixed", "each", "floor"),
-    [(0, 10, 0), (100, 20, 0), (400, 1, 0), (700, 9, 0), (990, 10, 0), (2000, 1, 0), (0, 45, 600)],
-)
-def test_the_search_gets_close_and_never_chooses_what_does_not_fit(fixed, each, floor):
-    def peak(size):
-        return max(floor, fixed + size * each)
-
-    best = max(size for size in range(1, 65) if size == 1 or peak(size) <= 1000)
-    assert 0.75 * best <= micro_batch.largest_that_fits(peak, 1000, 64) <= best

@@ -13,10 +13,21 @@ Model = Annotated[
 ]
 Gpu = Annotated[
     str,
-    Option(metavar="SIZE", help="Most GPU memory to hold, such as 8GiB.", rich_help_panel=_MEMORY),
+    Option(
+        metavar="SIZE",
+        help="GPU memory for weights, gradients and optimizer state, such as 8GiB. Activations, "
+        "the KV cache and CUDA itself come on top. auto leaves room for them.",
+        rich_help_panel=_MEMORY,
+    ),
 ]
 Ram = Annotated[
-    str, Option(metavar="SIZE", help="Most host memory to hold.", rich_help_panel=_MEMORY)
+    str,
+    Option(
+        metavar="SIZE",
+        help="Host memory for the same, and for transfers. PyTorch itself comes on top, and on a "
+        "CPU so do activations and the KV cache. auto leaves room for them.",
+        rich_help_panel=_MEMORY,
+    ),
 ]
 Disk = Annotated[
     list[Path] | None,

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +24,8 @@ from .._runtime.structure import Parts, outline_of
 from .._torch import interop
 from .counts.passes import Counts, count_pass
 
+_Rows = tuple[int, int, bool]  # How many, how long, and whether they are packed.
+
 
 @dataclasses.dataclass(frozen=True)
 class PlanRequest:
@@ -45,6 +46,7 @@ class PlanRequest:
     random_weights: bool = False
     model_class: Any = None  # By default, the one that the commands load.
     adapter: Any = None  # PEFT's config, of an adapter that is trained further.
+    packed_seq: int = 0  # The longest row that sequences share, which takes an attention mask.
 
 
 class Planner:
@@ -71,8 +73,29 @@ class Planner:
             for name, p in named.items()
             if len(parts.tiles[name]) > 1
         }
-        self.counts = functools.cache(self._count)
-        self._trace = functools.cache(lambda batch: self.counts(batch).as_trace(self._tile_bytes))
+        self._counts: dict[_Rows, Counts] = {}
+        self._traces: dict[_Rows, _native.Trace] = {}
+
+    def with_rows(self, seq: int, **changes: Any) -> "Planner":
+        other = copy.copy(self)
+        other.request = dataclasses.replace(self.request, seq=seq, **changes)
+        return other
+
+    def on(self, machine: Machine, **changes: Any) -> "Planner":
+        """The same job on another machine of the same kind, or with other budgets."""
+        other = Planner(dataclasses.replace(self.request, **changes), machine)
+        other._counts = self._counts
+        return other
+
+    def counts(self, batch: int) -> Counts:
+        if (rows := self._rows(batch)) not in self._counts:
+            device_type = self.machine.device_type
+            self._counts[rows] = count_pass(self.model, self._weights, device_type, *rows)
+        return self._counts[rows]
+
+    def memory(self, batch: int) -> _native.Prediction:
+        """A prediction without times, for which the machine needs no rates."""
+        return _native.predict(self._job, self._trace(batch), self.machine.capacity(), None, 1)
 
     def predict(self, batch: int, scale: float = 1) -> _native.Prediction:
         """`scale` gives the time of a multiple of the batch, and spares counting that afresh."""
@@ -84,13 +107,19 @@ class Planner:
         least, outgrows_disk = _native.least_budgets(self._job, capacity, self._outline, tiled)
         if outgrows_disk and self.machine.gpu is None:
             # So large a budget has larger blocks.
-            roomy = Planner(dataclasses.replace(self.request, ram=least["ram"]), self.machine)
+            roomy = self.on(self.machine, ram=least["ram"])
             least, _ = _native.least_budgets(roomy._job, capacity, self._outline, tiled)
         return least
 
-    def _count(self, batch: int) -> Counts:
-        device_type = self.machine.device_type
-        return count_pass(self.model, self._weights, device_type, batch, self.request.seq)
+    def _rows(self, batch: int) -> _Rows:
+        seq, packed_seq = self.request.seq, self.request.packed_seq
+        # A longer row needs a mask only beside a packed one.
+        return batch, seq, seq <= packed_seq or (packed_seq > 0 and batch > 1)
+
+    def _trace(self, batch: int) -> _native.Trace:
+        if (rows := self._rows(batch)) not in self._traces:
+            self._traces[rows] = self.counts(batch).as_trace(self._tile_bytes)
+        return self._traces[rows]
 
     def _options(self, gpu: interop.Size, ram: interop.Size) -> _native.EngineOptions:
         offloading = self.request.offload_activations
@@ -104,9 +133,8 @@ class Planner:
     ) -> Parts:
         """An automatic RAM budget would look at this machine, and not at the described one."""
         ram = options.budgets.ram_bytes
-        sized = self._options(
-            self.request.gpu, self.machine.ram.available_bytes // 2 if ram is None else ram
-        )
+        automatic = _native.ram_for_blocks(self.machine.ram.available_bytes)
+        sized = self._options(self.request.gpu, automatic if ram is None else ram)
         origins = {name: Origin(p, [], p.detach) for name, p in named.items()}
         parts = Parts(base, origins, sized, None)
         Decoder(base).describe(parts)

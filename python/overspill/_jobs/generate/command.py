@@ -66,6 +66,8 @@ def run_generation(settings: GenerateSettings, screen: TextIO | None) -> Generat
     # cuDNN plans its attention anew for each length, which can take longer than the token.
     torch.backends.cuda.enable_cudnn_sdp(False)
     torch.manual_seed(0)  # For random weights.
+    if prompt is not None:
+        sources.room.fit(len(prompt), sources.most_tokens(prompt))
     models = sources.load()
     writer = Writer(sources, models, settings, None if screen is None else Screen(screen))
     if settings.seed is None:

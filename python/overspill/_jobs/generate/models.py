@@ -12,6 +12,7 @@ from ..._torch import interop
 from ..language_model import LanguageModel
 from ..settings import ModelSettings, is_auto
 from .draft_model import draft_arguments, obstacle_to_guessing
+from .room import Room
 from .settings import GenerateSettings
 
 _DRAFT_SHARE = 0.25  # Of each budget that is given.
@@ -41,6 +42,15 @@ class Sources:
         self.reply_format = ReplyFormat(self.main.tokenizer, self.main.template)
         if self._draft is not None and self._draft.has_encoder != self.main.has_encoder:
             raise Error("the draft must have an encoder if the model does, and not otherwise")
+        self._max_new_tokens = settings.max_new_tokens
+        self.room = Room(self.main, settings, self._dtype, self.device)
+
+    def most_tokens(self, prompt: list[int]) -> int:
+        """In a reply, within the flag and the model's context."""
+        # With an encoder, the reply follows one start token and not the prompt.
+        before = 1 if self.main.has_encoder else len(prompt)
+        asked = self._max_new_tokens
+        return min(asked, self.context - before) if self.context else asked
 
     def load(self) -> Models:
         try:

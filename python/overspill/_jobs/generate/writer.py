@@ -53,10 +53,8 @@ class Writer:
         self._kept = KeptCache(self._model, draft)
 
     def reply(self, prompt: list[int]) -> Reply:
-        asked, context = self._settings.max_new_tokens, self._sources.context
-        # With an encoder, the reply follows one start token and not the prompt.
-        before = 1 if self._model.config.is_encoder_decoder else len(prompt)
-        most = min(asked, context - before) if context else asked
+        allowed = self._sources.most_tokens(prompt)
+        most, _ = self._sources.room.fit(len(prompt), allowed)
         stream = ReplyStream(self._sources.reply_format, prompt)
 
         def show(token: int) -> None:
@@ -72,7 +70,9 @@ class Writer:
             self._screen.show(stream.catch_up(reply.parts))
             self._screen.end_reply()
         if len(reply.token_ids) >= most and not progress.is_finished:
-            limit = "--max-new-tokens" if most == asked else "the end of the model's context"
+            limit = "the end of the model's context" if most == allowed else "a lack of RAM"
+            if most == self._settings.max_new_tokens:
+                limit = "--max-new-tokens"
             early = (
                 ", before its answer began"
                 if reply.parts.reasoning and not reply.parts.answer

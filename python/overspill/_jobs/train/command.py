@@ -13,7 +13,7 @@ from ..._sharding.start import join_ranks
 from ..._torch import interop
 from .. import lock
 from ..language_model import naming_the_remedy_for_memory, tracing
-from . import divergence, earlier_run, identity, launch, run_file, space
+from . import divergence, earlier_run, forecast, identity, launch, run_file, space
 from .checkpoints import Checkpoints
 from .closing import TrainResult
 from .deepspeed_config import following_config
@@ -63,6 +63,7 @@ def run_training(settings: TrainSettings) -> TrainResult:
                 say(f"The run in {settings.out} is finished already, and stays as it is.")
                 return _result(job, settings, run.progress, 0.0)
             checkpoints.check_room(job, run.progress)
+            _make_room(job, run.progress.batch, starts=earlier is None)
             if earlier is not None:
                 checkpoints.load_newest(job, run.progress)
         return _train(job, settings, run, checkpoints)
@@ -70,8 +71,16 @@ def run_training(settings: TrainSettings) -> TrainResult:
 
 def _start(job: Job, settings: TrainSettings) -> Progress:
     rows = job.dataset.training
-    batch = settings.batch or choose_batch(job.model, rows, settings, job.free_bytes)
+    if not (batch := settings.batch):
+        batch, reason = choose_batch(job.planner, len(rows), settings)
+        say(f"Chose --batch {batch}: {reason}.")
     return Progress(batch, settings.step_count(len(rows), batch))
+
+
+def _make_room(job: Job, batch: int, starts: bool) -> None:
+    """The plan only guessed at the longest row, which is known now."""
+    if roles.count() == 1:
+        forecast.check_fits(job.planner, batch, starts)
 
 
 def _train(job: Job, settings: TrainSettings, run: Run, checkpoints: Checkpoints) -> TrainResult:

@@ -24,7 +24,7 @@ from .settings import TrainSettings
 
 # Without --seq. A text can be split anywhere. A conversation cannot, so a longer one is alone.
 _TEXT_TOKENS = 512
-_MOST_PACKED_TOKENS = 2048
+MOST_PACKED_TOKENS = 2048
 _EXAMPLES_TRIED_FIRST = 20
 
 
@@ -84,7 +84,7 @@ class DataFiles:
 
     def _width(self, longest: int) -> int:
         """Of a row that several sequences share."""
-        usual = max(self._limits.document, min(longest, _MOST_PACKED_TOKENS))
+        usual = max(self._limits.document, min(longest, MOST_PACKED_TOKENS))
         width = self._settings.seq or usual
         return min(width, length_that_changes_positions(self._source.config) or width)
 

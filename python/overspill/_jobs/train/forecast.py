@@ -1,5 +1,6 @@
 """The plan of a run, before its weights are downloaded or its data is tokenized."""
 
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -9,55 +10,71 @@ import torch
 
 from ... import _native
 from ..._base.console import say
+from ..._files.machine.cache import Description
 from ..._files.machine.description import Machine
 from ..._native import BudgetError, StorageError, format_bytes
 from ..._planning.counters import tabulate
+from ..._planning.fitting import check_ram, halves
 from ..._planning.plan import make_plan
 from ..._planning.planner import Planner, PlanRequest
 from ..._planning.probe import measure
 from ..._planning.text import describe
+from ..._sharding import roles
 from ..._torch import interop
 from .. import folder
 from ..language_model import LanguageModel
 from . import space
+from .dataset import MOST_PACKED_TOKENS
 from .further import lora_config
-from .micro_batch import most_rows
+from .micro_batch import choose_batch, most_rows
 from .settings import TrainSettings
 
 # Stands in until it is known that something spills, so that scratch is not touched in vain.
 _UNUSED_DISK = {"read_bytes_per_second": 1, "write_bytes_per_second": 1}
+_SHORTEST_ROW = 32  # That is suggested.
 
 
-def announce(
+def plan_run(
     settings: TrainSettings,
     source: LanguageModel,
     dtype: torch.dtype,
     device: torch.device,
     rows: tuple[int, int],
     starts: bool,
-) -> None:
-    """Prints the plan. If the run `starts`, raises StorageError unless its files have room.
+) -> Planner:
+    """Prints the plan. If the run `starts`, raises unless it has room in RAM and on the drives.
 
-    `rows` is an estimate of their count and width.
+    `rows` is an estimate of their count and width. The planner has the memory that is free now.
     """
     count, width = rows
     folders = interop.engine_options(
         device, settings.gpu, settings.ram, settings.disk
     ).budgets.disk_folders
+    is_alone = roles.count() == 1  # A plan knows nothing of ranks, but for their share of RAM.
     probed = measure.cached_for(device, folders)
-    try:
-        found = probed or measure.with_present_room(measure.glance(device, dtype), folders, device)
-    except (BudgetError, torch.OutOfMemoryError):
+    rated = probed or (_glance(device, dtype) if is_alone else None)
+
+    def machine() -> Machine:
+        found = measure.with_present_room(rated or measure.UNMEASURED, folders, device)
+        found["ram"]["available_bytes"] //= roles.count_on_machine()
+        found |= {"name": "this machine", "disk": _UNUSED_DISK | found["disk"]}
+        return Machine(found, device.type == "cuda")
+
+    planner = Planner(_request(settings, source, dtype, width), machine())
+    if not is_alone:
+        return planner
+    # Planning imports the model's code, which takes memory too.
+    planner.counts(settings.batch or most_rows(planner, count, settings)[0])
+    planner.machine = machine()
+    batch = settings.batch or choose_batch(planner, count, settings)[0]
+    if starts:
+        check_fits(planner, batch, starts)
+    if rated is None:
         say("There is too little free memory to measure this machine, and so no plan.")
-        return
-    found = found | {"name": "this machine", "disk": _UNUSED_DISK | found["disk"]}
-    machine = Machine(found, device.type == "cuda")
-    planner = Planner(_request(settings, source, dtype, width), machine)
-    batch = settings.batch or max(1, min(most_rows(device, count, width, settings).values()))
-    while not settings.batch and batch > 1 and planner.predict(batch).obstacles:
-        batch //= 2
-    if not probed and any(role["disk"] for role in planner.predict(batch).placement_bytes.values()):
-        planner.machine = Machine(measure.glance_at_disk(found, folders), device.type == "cuda")
+        return planner
+    if not probed and any(role["disk"] for role in planner.memory(batch).placement_bytes.values()):
+        found = measure.glance_at_disk(planner.machine.description, folders)
+        planner.machine = Machine(found, device.type == "cuda")
 
     plan, steps = make_plan(planner, batch), settings.step_count(count, batch)
     say(describe(plan, steps))
@@ -66,6 +83,30 @@ def announce(
     if starts:
         _check_room(settings, planner.model, steps, folders, plan.peak_bytes["disk"])
         _check_scratch(plan.peak_bytes["disk"], folders)
+    return planner
+
+
+def check_fits(planner: Planner, batch: int, starts: bool) -> None:
+    """Raises BudgetError if the run could be killed for memory. Only a new run can be changed."""
+    smaller = itertools.chain(
+        ((f"--batch {count}", planner, count) for count in halves(batch)),
+        (
+            (
+                "--batch 1 " * (batch > 1) + f"--seq {tokens}",
+                planner.with_rows(tokens),
+                1,
+            )
+            for tokens in halves(planner.request.seq, _SHORTEST_ROW)
+        ),
+    )
+    check_ram(planner, batch, smaller if starts else ())
+
+
+def _glance(device: torch.device, dtype: torch.dtype) -> Description | None:
+    try:
+        return measure.glance(device, dtype)
+    except (BudgetError, torch.OutOfMemoryError):
+        return None
 
 
 def _request(
@@ -88,6 +129,7 @@ def _request(
         random_weights=settings.random_weights,
         model_class=source.model_class,
         adapter=source.adapter and lora_config(source.adapter),
+        packed_seq=(settings.seq or MOST_PACKED_TOKENS) * settings.packing,
     )
 
 

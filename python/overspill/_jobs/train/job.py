@@ -16,6 +16,7 @@ from ..._models.recomputing import recompute_activations
 from ..._models.towers import freeze_towers
 from ..._native import Error
 from ..._optim.adamw import AdamW
+from ..._planning.planner import Planner
 from ..._sharding import roles
 from ..._torch import interop
 from ..._torch.precision import has_fast_bf16
@@ -24,7 +25,6 @@ from ..language_model import LanguageModel
 from ..saving.originals import Originals
 from . import forecast, space
 from .dataset import DataFiles, Dataset
-from .micro_batch import free_bytes
 from .precision import choose_dtype
 from .settings import Dashboard, TrainSettings
 from .tensorboard import require_tensorboard
@@ -42,7 +42,7 @@ class Job:
     dataset: Dataset
     originals: Originals
     taught_tokens: list[int]  # Those whose rows this run adds to the adapter.
-    free_bytes: int  # On the device, before the model was loaded.
+    planner: Planner  # For its widest rows, with the memory that was free before loading.
 
 
 def prepare(
@@ -72,9 +72,8 @@ def prepare(
     dtype, note = choose_dtype(asked_dtype, source.dtype, has_fast_bf16(device), on_gpu)
     if note:
         say(note)
-    if roles.count() == 1:  # The planner knows nothing of ranks.
-        forecast.announce(settings, source, dtype, device, files.estimate_rows(), earlier is None)
-    free = free_bytes(device)
+    estimate = files.estimate_rows()
+    planner = forecast.plan_run(settings, source, dtype, device, estimate, earlier is None)
     torch.manual_seed(settings.seed)
     offloading = settings.config.offload_arguments if settings.config else {}
     model = base = source.load(dtype, device, offloading.get("offload_activations", "auto"))
@@ -112,7 +111,10 @@ def prepare(
     if settings.gradient_checkpointing:
         recompute_activations(base)
     model = chunked_loss(model).train()
-    return Job(model, optimizer, source.tokenizer, dataset, originals, tokens, free)
+    rows = dataset.training
+    packed_seq = planner.request.packed_seq * (rows.sequence_count > len(rows))
+    planner = planner.with_rows(rows.widest, packed_seq=packed_seq)
+    return Job(model, optimizer, source.tokenizer, dataset, originals, tokens, planner)
 
 
 def _causal_class(config: Any) -> Any:

@@ -52,18 +52,24 @@ class Counts:
 
 
 def count_pass(
-    model: Any, weights: Sequence[torch.Tensor], device_type: str, rows: int, length: int
+    model: Any,
+    weights: Sequence[torch.Tensor],
+    device_type: str,
+    rows: int,
+    length: int,
+    packed: bool = False,
 ) -> Counts:
     """Trains if the model is in training mode. Otherwise it decodes after `length` tokens.
 
     `weights` are those that an engine would hold.
     """
     run = _train if model.training else _decode
+    count = functools.partial(_count, model, weights, device_type, rows, length, packed)
     try:
-        return _count(model, weights, device_type, rows, length, run, None)
+        return count(run, None)
     except Exception as error:  # A model that looks at its values can raise anything.
         cause = f"{type(error).__name__}: {first_line(error)}"
-    return _count(model, weights, device_type, rows, length, _multiply_by_each_weight, cause)
+    return count(_multiply_by_each_weight, cause)
 
 
 def _count(
@@ -72,6 +78,7 @@ def _count(
     device_type: str,
     rows: int,
     length: int,
+    packed: bool,
     run: Callable[[Any, torch.Tensor, Counter], None],
     why_rough: str | None,
 ) -> Counts:
@@ -81,7 +88,7 @@ def _count(
         warnings.catch_warnings(),
         torch.random.fork_rng([]),
         torch.set_grad_enabled(model.training),
-        as_on(device_type, model, counter),
+        as_on(device_type, model, counter, packed),
         _handing_over_gradients(weights, counter),
         torch.autograd.graph.saved_tensors_hooks(inputs.pack, inputs.unpack),
         counter,

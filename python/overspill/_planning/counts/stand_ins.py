@@ -18,9 +18,9 @@ _SCALED_DOT_PRODUCT = functional.scaled_dot_product_attention
 
 
 @contextlib.contextmanager
-def as_on(device_type: str, model: nn.Module, counter: Counter) -> Iterator[None]:
+def as_on(device_type: str, model: nn.Module, counter: Counter, packed: bool) -> Iterator[None]:
     """Within it, a meta model works and allocates as it would on that device."""
-    attention = functools.partial(_attention, counter, device_type)
+    attention = functools.partial(_attention, counter, device_type, packed)
     logits = chunked_loss.CHUNK_LOGITS
     patches: list[Any] = [
         mock.patch.object(functional, "scaled_dot_product_attention", attention),
@@ -42,6 +42,7 @@ def as_on(device_type: str, model: nn.Module, counter: Counter) -> Iterator[None
 def _attention(
     counter: Counter,
     device_type: str,
+    packed: bool,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -56,7 +57,11 @@ def _attention(
         is_fused = query.dtype != torch.float32 or query.shape[1] == key.shape[1]
     if not is_fused:
         return _SCALED_DOT_PRODUCT(query, key, value, attn_mask, dropout_p, is_causal, **more)
-    return _Attention.apply(query, key, value, counter, is_causal)
+    # PyTorch makes a copy of a mask in the scores' dtype. A packed row's own mask is a byte each.
+    pairs = len(query) * query.shape[2] * key.shape[2]
+    mask_bytes = query.itemsize + 1 if packed else query.itemsize * (attn_mask is not None)
+    mask = query.new_empty(pairs * mask_bytes, dtype=torch.uint8)
+    return _Attention.apply(query, key, value, mask, counter, is_causal)
 
 
 class _Attention(torch.autograd.Function):
@@ -68,13 +73,14 @@ class _Attention(torch.autograd.Function):
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
+        mask: torch.Tensor,
         counter: Counter,
         is_causal: bool,
     ) -> torch.Tensor:
         rows, heads, length, _ = query.shape
         result = query.new_empty(rows, length, heads, value.shape[-1]).transpose(1, 2)
         normalizers = query.new_empty(rows, heads, length, dtype=torch.float32)
-        context.save_for_backward(query, key, value, result, normalizers)
+        context.save_for_backward(query, key, value, result, normalizers, mask)
         context.counter = counter
         context.flops = 2 * (query.numel() + result.numel()) * key.shape[2] / (1 + is_causal)
         if length == 1:
@@ -87,7 +93,7 @@ class _Attention(torch.autograd.Function):
     def backward(context: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, value, *_kept = context.saved_tensors
         context.counter.add_attention(query.dtype, query.shape[2], 2.5 * context.flops)
-        return *map(torch.empty_like, (query, key, value)), None, None
+        return *map(torch.empty_like, (query, key, value)), None, None, None
 
 
 class _LossKernels:

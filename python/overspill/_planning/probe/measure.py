@@ -31,6 +31,8 @@ THOROUGH = Thoroughness(0.25, 0.07, {"cpu": 512 * _MIB, "cuda": 1024 * _MIB}, 40
 # For a CPU beside a GPU, which few jobs use.
 MODERATE = THOROUGH._replace(processor_seconds=0.01, memory_bytes={"cpu": 128 * _MIB}, layers=2)
 BRIEF = Thoroughness(0.003, 0.004, {"cpu": 16 * _MIB, "cuda": 256 * _MIB}, 32 * _MIB, 2)
+# For `with_present_room` to fill in, where only memory is to be planned.
+UNMEASURED: Description = {"disk": {}, "ram": {}, "gpu": {"process_bytes": 0}}
 
 
 def probe(folders: Sequence[str]) -> Description:
@@ -95,11 +97,13 @@ def with_present_room(
         # Kernels that are yet to be loaded will take some of it.
         gpu, loaded = now["gpu"], description["gpu"]["process_bytes"]
         gpu["available_bytes"] -= min(gpu["available_bytes"], max(0, loaded - _in_use(device)))
+        gpu["shares_ram"] = bool(torch.cuda.get_device_properties(device).is_integrated)
     return description | {part: description[part] | fields for part, fields in now.items()}
 
 
 def supply(device: torch.device) -> _native.Supply:
     if device.type == "cpu":
+        _native.release_freed_memory()
         return _native.host_memory()
     allowed = interop.engine_options(device, None, None, None).gpu_allowance_bytes
     free, total = torch.cuda.mem_get_info(device)

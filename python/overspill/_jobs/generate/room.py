@@ -1,0 +1,79 @@
+"""Fitting a reply on the CPU into RAM, where running out kills the process."""
+
+import functools
+
+import torch
+
+from ... import _native
+from ..._files.machine.description import Machine
+from ..._planning.fitting import check_ram, halves
+from ..._planning.planner import Planner, PlanRequest
+from ..._planning.probe import measure
+from ..language_model import LanguageModel
+from ..settings import is_auto
+from .settings import GenerateSettings
+
+# Far more than any model takes. With so much free, a plan would only cost time.
+_AMPLE_BYTES = 2**31
+_AMPLE_BYTES_FOR_A_TOKEN = 2**23
+_SHORTEST_REPLY = 16
+
+
+class Room:
+    """Make it before the model is loaded."""
+
+    def __init__(
+        self,
+        source: LanguageModel,
+        settings: GenerateSettings,
+        dtype: torch.dtype | None,
+        device: torch.device,
+    ) -> None:
+        self._request = PlanRequest(
+            source.config,
+            dtype or source.dtype or torch.float32,
+            trains=False,
+            seq=1,
+            ram=settings.ram,
+            random_weights=settings.random_weights,
+            model_class=source.model_class,
+        )
+        self._is_on_cpu = device.type == "cpu"
+        self._free_bytes = _native.host_memory().available_bytes
+        self._budget_bytes = 0 if is_auto(settings.ram) else _native.parse_bytes(settings.ram)
+        if not self._is_ample(0):
+            self._planner.counts(1)  # That imports code, which takes memory too.
+            self._free_bytes = measure.supply(device).available_bytes
+            del self._planner
+
+    def fit(self, prompt: int, reply: int) -> tuple[int, int | None]:
+        """How many of the reply's tokens have room, and unless there is plenty, the bytes needed.
+
+        Raises BudgetError if hardly any do.
+        """
+        if self._is_ample(prompt + reply):
+            return reply, None
+        for tokens in (reply, *halves(reply, _SHORTEST_REPLY)):
+            planner = self._planner.with_rows(prompt + tokens)
+            if not planner.memory(1).missing_ram_bytes:
+                break
+        shorter = (
+            (f"a prompt of {count:,} tokens", planner.with_rows(count + tokens), 1)
+            for count in halves(prompt, _SHORTEST_REPLY)
+        )
+        check_ram(planner, 1, shorter)
+        # The KV cache grows slowly enough for an automatic budget to give way to it.
+        return tokens, planner.with_rows(prompt).memory(1).activation_bytes
+
+    def _is_ample(self, tokens: int) -> bool:
+        ample = self._budget_bytes + _AMPLE_BYTES + tokens * _AMPLE_BYTES_FOR_A_TOKEN
+        return not self._is_on_cpu or ample < self._free_bytes
+
+    @functools.cached_property
+    def _planner(self) -> Planner:
+        ram = {
+            "total_bytes": _native.host_memory().total_bytes,
+            "available_bytes": self._free_bytes,
+        }
+        description = {"ram": ram, "disk": {"free_bytes": 2**62}}
+        return Planner(self._request, Machine(description, on_gpu=False))

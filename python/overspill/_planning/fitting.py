@@ -1,0 +1,59 @@
+"""Making a job fit in memory, or saying what would."""
+
+from collections.abc import Iterable
+
+from .._native import BudgetError, Prediction, format_bytes
+from .planner import Planner
+
+Alternative = tuple[str, Planner, int]  # Its flags, its planner and its batch.
+
+_USABLE_SHARE = 0.8  # Of the room for activations. Batches of other shapes fragment the rest.
+_USABLE_SHARE_IF_ROUGH = 0.25  # A rough count leaves out what happens between the products.
+_VARIATION_BYTES = 2**24  # In what a process holds, from one start to the next.
+
+
+def largest_batch(planner: Planner, most: int) -> int:
+    """About the largest whose activations fit with room to spare. It is 1 if none do."""
+    batch = most
+    while batch > 1:
+        predicted = planner.memory(batch)
+        share = _USABLE_SHARE if planner.counts(batch).why_rough is None else _USABLE_SHARE_IF_ROUGH
+        room, needed = int(share * predicted.activation_room_bytes), predicted.activation_bytes
+        if needed <= room:
+            break
+        # Counting is slow. Activations shrink no faster than the batch, so few that fit are missed.
+        batch = max(1, min(batch * room // needed, batch * 15 // 16))
+    return batch
+
+
+def check_ram(planner: Planner, batch: int, smaller: Iterable[Alternative]) -> Prediction:
+    """Raises BudgetError if the job could be killed, and names the first alternative that fits."""
+    predicted = planner.memory(batch)
+    if not predicted.missing_ram_bytes:
+        return predicted
+    more = format_bytes(_enough_more_ram(planner, batch))
+    automatic = [("--ram auto", planner.on(planner.machine, ram="auto"), batch)]
+    fitting = (
+        f"{flags}, or with "
+        for alternatives in (automatic, smaller)
+        for flags, other, rows in alternatives
+        if not other.memory(rows).missing_ram_bytes
+    )
+    raise BudgetError(
+        f"this job does not fit in the {format_bytes(planner.machine.ram.available_bytes)} of RAM "
+        f"that PyTorch leaves free. It would fit with {next(fitting, '')}{more} more RAM."
+    )
+
+
+def _enough_more_ram(planner: Planner, batch: int) -> int:
+    """More than is missing, since blocks and buffers grow with the memory that they find."""
+    more, roomier = 0, planner
+    while missing := roomier.memory(batch).missing_ram_bytes:
+        more += missing + missing // 8 + _VARIATION_BYTES
+        roomier = planner.on(planner.machine.with_more_ram(more))
+    return more + _VARIATION_BYTES
+
+
+def halves(count: int, least: int = 1) -> Iterable[int]:
+    while (count := count // 2) >= least:
+        yield count
