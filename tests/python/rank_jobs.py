@@ -382,6 +382,37 @@ def overflow_on_one_rank():
     assert_same_weights(sharded, plain, atol=0, rtol=0)
 
 
+def large_gradient():
+    plain, sharded = pair(odd_sizes())
+    for model in (plain, sharded):
+        optimizer = adamw_for(model, foreach=False)
+        (model(points(0)).mean() * 2e19).backward()
+        optimizer.step()
+    assert_same_weights(sharded, plain, atol=1e-5)
+
+
+def autocast():
+    """The batch is as large as a weight, so that its casts could be mistaken for one."""
+    plain, sharded = pair(mlp(width=ROWS, layers=4))
+    rows, sizes = points(0)[:, :ROWS].clone().requires_grad_(), []
+    for model in (plain, sharded):
+        saved = []
+        keeping = torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor, saved=saved: saved.append(tensor.numel()) or tensor.detach(), lambda x: x
+        )
+        with keeping, torch.autocast(DEVICE, torch.bfloat16):
+            loss = squared(model, rows)
+        loss.backward(retain_graph=True)
+        sizes.append(sum(saved))
+    assert sizes[0] - sizes[1] == 4 * ROWS * ROWS
+    with overspill.gathered():
+        for ours, theirs in zip(sharded.parameters(), plain.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad.clone(), theirs.grad)
+    adamw_for(sharded).step()
+    with pytest.raises(overspill.Error, match="Call backward before the step"):
+        loss.backward()
+
+
 def generating_and_saving():
     plain, sharded = pair(llama(layers=1).eval())
     settings = {"max_new_tokens": 2 + rank(), "do_sample": False}

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import overspill
 from support import (
@@ -20,6 +21,7 @@ from support import (
     pair,
     regression_loss,
     train,
+    values_of,
 )
 
 
@@ -154,3 +156,115 @@ def test_columns_of_one_matrix_are_offloaded_unless_they_overlap(tight, step):
     plain, offloaded = pair(mlp(), tight)
     assert_trains_alike(plain, offloaded, run=job)
     assert len(shared_in(offloaded)) == (0 if step == 160 else 3)
+
+
+def unparametrize(layer):
+    parametrize.remove_parametrizations(layer, "weight")
+
+
+# Each with what undoes it.
+REPARAMETRIZATIONS = {
+    "weight_norm": (nn.utils.weight_norm, nn.utils.remove_weight_norm),
+    "spectral_norm": (nn.utils.spectral_norm, nn.utils.remove_spectral_norm),
+    "parametrized weight_norm": (parametrizations.weight_norm, unparametrize),
+    "parametrized spectral_norm": (parametrizations.spectral_norm, unparametrize),
+    "prune": (
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.3),
+        lambda layer: prune.remove(layer, "weight"),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("name", REPARAMETRIZATIONS)
+def test_reparametrized_weights(tight, name, when):
+    add, remove = REPARAMETRIZATIONS[name]
+
+    def job(place):
+        torch.manual_seed(0)
+        model = mlp(layers=6).to(tight["device"])
+        for layer, _ in place(model) if when == "after" else model:
+            add(layer)
+        history = run(place(model) if when == "before" else model)
+        for layer, _ in model:
+            remove(layer)
+        return history, run(model), values_of(model)
+
+    def offloaded():
+        return job(lambda model: overspill.offload(model, **tight))
+
+    if (name, when) == ("parametrized weight_norm", "after"):
+        with pytest.raises(overspill.Error, match="add parametrizations before offloading"):
+            offloaded()
+    else:
+        torch.testing.assert_close(offloaded(), job(lambda model: model), atol=1e-5, rtol=1e-4)
+
+
+def test_a_graph_from_before_offloading_keeps_its_weights(tight):
+    plain = mlp(layers=6).insert(2, nn.LayerNorm(160)).to(tight["device"])
+    model = copy.deepcopy(plain)
+    losses = [regression_loss(each, 0) for each in (plain, model)]
+    overspill.offload(model, **tight)
+    assert "2.weight" in shared_in(model)
+    sum(losses).backward()
+    assert_trains_alike(plain, model, run=run)
+    assert not shared_in(model)
+
+
+def test_a_hook_from_before_offloading_gets_the_gradient_itself(tight):
+    gradients = []
+    for place in (lambda model: model, lambda model: overspill.offload(model, **tight)):
+        torch.manual_seed(0)
+        model, kept = mlp().to(tight["device"]), []
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(lambda p, kept=kept: kept.append(p.grad))
+        regression_loss(place(model), 0).backward()
+        torch._foreach_mul_(kept, 2)
+        gradients.append([p.grad.clone() for p in model.parameters()])
+    torch.testing.assert_close(*gradients)
+
+
+@torch.inference_mode()
+def test_a_model_that_is_made_and_changed_in_inference_mode(tight):
+    losses = []
+    for model in pair(mlp(), tight):
+        model[1][0].weight.mul_(2)
+        model[2][0].weight.data = assigned = model[2][0].weight * 2
+        regression_loss(model, 0)
+        assigned.mul_(2)
+        losses.append(regression_loss(model, 0))
+    torch.testing.assert_close(*losses, atol=0, rtol=0)
+
+
+class Binary(nn.Linear):
+    def forward(self, inputs):
+        latent = self.weight.detach()
+        self.weight.data = latent.sign() / 16
+        outputs = super().forward(inputs)
+        self.weight.data = latent
+        return outputs
+
+
+def test_a_layer_that_swaps_its_weight_while_it_runs(tight):
+    model = nn.Sequential(*(Binary(160, 160) for _ in range(12)))
+    assert_trains_alike(*pair(model, tight), run=run)
+
+
+def test_the_report_names_whatever_is_shared_until_it_is_let_go(tight):
+    model = mlp().to(tight["device"])
+    model[5][0].bias = nn.Parameter(model[4][0].bias.data)
+    overspill.offload(model, **tight)
+    run(model, optimizer=(optimizer := adamw_for(model)))
+    weight = model[0][0].weight
+    optimizer.state[weight]["exp_avg"] = moment = torch.zeros_like(weight)
+    run(model, optimizer=optimizer)
+    weight.grad = gradient = torch.zeros_like(weight)
+    storage = model[7][0].weight.data.untyped_storage()
+    regression_loss(model, 0).backward()
+    names = {"0.0.weight.exp_avg", "0.0.weight.grad", "4.0.bias", "5.0.bias"}
+    assert shared_in(model) - {"7.0.weight"} == names
+    assert moment.any() and gradient.any() and storage.nbytes() == weight.nbytes
+    del moment, gradient, storage
+    regression_loss(model, 0)
+    assert shared_in(model) == {"4.0.bias", "5.0.bias"}

@@ -285,3 +285,56 @@ def test_pytorchs_encoder_treats_padding_as_it_does_in_memory(tight, mode, neste
         outputs = [model(rows, src_key_padding_mask=is_padding) for model in models]
     torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
     assert outputs[1][1, 3:].eq(0).all() == (nested and mode is not torch.enable_grad)
+
+
+class Doubling(nn.TransformerEncoder):
+    def forward(self, rows, **masks):
+        return super().forward(2 * rows, **masks)
+
+
+def encoder_layer():
+    return nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+
+
+# For these masks, PyTorch's fused code gives other values than its general code.
+FUSED = {
+    "subclass": (
+        lambda: Doubling(encoder_layer(), 3),
+        lambda model, x, mask: model(x, src_key_padding_mask=mask[:2]),
+    ),
+    "with a decoder": (
+        lambda: nn.Transformer(128, 4, 2, 2, 256, batch_first=True),
+        lambda model, x, mask: model(x, x, src_key_padding_mask=mask[:2]),
+    ),
+    "layer": (encoder_layer, lambda model, x, mask: model(x, src_key_padding_mask=mask[1:])),
+    "nested rows": (
+        encoder_layer,
+        lambda model, x, _: model(torch.nested.nested_tensor([x[0], x[1, :3]])).unbind(),
+    ),
+    "attention": (
+        lambda: nn.MultiheadAttention(128, 4, batch_first=True),
+        lambda model, x, mask: model(x, x, x, key_padding_mask=mask[1:], need_weights=False)[0],
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("name", FUSED)
+@torch.no_grad()
+def test_attention_takes_pytorchs_fused_paths(tight, name):
+    make, call = FUSED[name]
+    rows = torch.randn(2, 8, 128, device=tight["device"])
+    is_padding = (torch.arange(8) >= torch.tensor([[8], [3], [0]])).to(rows.device)
+    plain, offloaded = pair(make().eval(), tight | {"gpu": "1MiB"})
+    for model in (offloaded, copy.deepcopy(offloaded)):
+        outputs = call(model, rows, is_padding), call(plain, rows, is_padding)
+        torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4, equal_nan=True)
+
+
+def test_a_compiled_encoder(tight):
+    torch.compiler.reset()
+    rows = torch.randn(2, 8, 128, device=tight["device"])
+    layer = nn.TransformerEncoderLayer(128, 4, 64, dropout=0, batch_first=True)
+    plain, offloaded = pair(nn.TransformerEncoder(layer, 2), tight | {"gpu": "2MiB", "ram": "2MiB"})
+    offloaded.compile(backend="aot_eager")
+    torch.testing.assert_close(offloaded(rows), plain(rows), atol=1e-4, rtol=1e-4)

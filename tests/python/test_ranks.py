@@ -26,7 +26,7 @@ from support import assert_same_weights, llama, save_with_tokenizer
 
 ALONE_TOO = """tied_language_model gradient_checkpointing uneven_sizes idle_experts adapters
     gathering_ahead absent_shards writes refusals overflow_on_one_rank generating_and_saving
-    checkpoints""".split()  # noqa: SIM905
+    large_gradient autocast checkpoints""".split()  # noqa: SIM905
 SEVERAL = [*ALONE_TOO, "first_ranks_weights", "parting_ways", "deepspeed_engine"]
 SEVERAL += ["writes_to_whole_parameters", "writes_of_one_rank", "failed_backward_passes"]
 SEVERAL += ["replaced_forwards"]

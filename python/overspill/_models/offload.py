@@ -17,6 +17,7 @@ from .._runtime.block import Block, Lookup
 from .._runtime.data_parallel import keep_to_one_card
 from .._runtime.encoders import keep_encoders_path
 from .._runtime.forward_pass import ForwardPass
+from .._runtime.gradients import take_assigned_gradients
 from .._runtime.parameter import share
 from .._runtime.runtime import Runtime
 from .._runtime.tracker import find_tracker
@@ -73,6 +74,7 @@ def offload(
     runtime = attach(module, origins, compute_device, options, blocks)
     for parameter, values in aliased.items() if runtime.can_share else ():
         share(parameter, values)
+    take_assigned_gradients(parameters.values())
     return module
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import torch
 
-from .._sharding.gradient import is_sharded
 from .._tensors.gradient import Gradient
 from .._tensors.stored import StoredTensor
 
@@ -29,6 +28,4 @@ def _is_finite(holder: Gradient, gradient: torch.Tensor) -> bool:
     if norm <= torch.finfo(torch.float32).max:
         return True
     # The squares of large finite values overflow too. Those of fp16 cannot.
-    if math.isnan(norm) or gradient.dtype == torch.float16 or is_sharded(gradient):
-        return False
-    return bool(gradient.isfinite().all())
+    return not (math.isnan(norm) or gradient.dtype == torch.float16) and holder.is_finite()

@@ -20,12 +20,16 @@ def adopt(
 ) -> None:
     """Makes `parameter` stand for `weight`, and drops the memory that it had."""
     gradient, parameter.grad = parameter.grad, None
+    if parameter.is_inference():
+        private.leave_inference_mode(parameter)
     tracker = kind(runtime, weight, parameter)
     private.set_data(parameter, tracker.placeholder)
     # The hook is there for a frozen parameter too, in case it is unfrozen.
     requires_grad = parameter.requires_grad
     parameter.requires_grad_(True).register_post_accumulate_grad_hook(capture_gradient)
     parameter.requires_grad_(requires_grad)
+    if not weight.is_sharded:  # Or an earlier hook would get a tensor that is about to be replaced.
+        private.run_last_gradient_hook_first(parameter)
     vars(parameter)["_overspill"] = tracker
     parameter.__class__ = GuardedParameter
     if gradient is not None:
@@ -78,6 +82,7 @@ def unbind(parameter: nn.Parameter, lease: Lease, visit: object) -> None:
             tracker.weight.drop_casts()
             gave_data = bool(tracker.data_aliases)
             tracker.data_aliases.clear()
+            tracker.detached.clear()
             if tracker.weight.mirrors:
                 tracker.weight.drop_unused_mirrors()
             if isinstance(lease, Memory) and lease.shared():

@@ -1,68 +1,37 @@
-"""`nn.TransformerEncoder`, which gives other values for padding if its weights are not plain."""
+"""PyTorch's attention modules, whose fused paths give other values for masks and padding.
 
-import copy
-import functools
-import weakref
-from collections.abc import Callable, Iterator
+They take those paths only if no weight has a `__torch_function__`, as a guarded one does.
+"""
+
+import sys
 from typing import Any
 
 import torch
 from torch import nn
 
 from .._torch import private
-from .._torch.override import ends_in_its_class, override
+from .guard import stand_in_for
 from .parameter import GuardedParameter
+
+_KINDS = nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention
+_STOCK_CODE = frozenset(kind.forward.__code__ for kind in _KINDS)
 
 
 def keep_encoders_path(model: nn.Module) -> None:
     for module in model.modules():
-        if type(module).forward is nn.TransformerEncoder.forward:
-            override(module, "forward", functools.partial(_forward, weakref.ref(module)))
+        for part in module.modules() if isinstance(module, _KINDS[1:]) else ():
+            private.set_own_parameters(part, _Parameters(private.own_parameters(part)))
 
 
-def _forward(
-    reference: Callable[[], Any], stock: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """Runs the stock code, which looks at the first layer's weights to choose its path."""
-    encoder = reference()
-    if torch.compiler.is_compiling() or encoder.layers[0].training:
-        return stock(*args, **kwargs)
-    if not ends_in_its_class(stock, encoder, "forward"):
-        return stock(*args, **kwargs)
-    twin = copy.copy(encoder)
-    private.give_own_children(twin, layers=_Layers(encoder.layers))
-    return twin.forward(*args, **kwargs)
+class _Parameters(dict[str, Any]):
+    """A module's table of parameters, in which the stock code alone finds stored tensors."""
 
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        if torch.compiler.is_compiling() or type(value) is not GuardedParameter:
+            return value
+        reader = sys._getframe(1).f_back  # Past the module's `__getattr__`.
+        return stand_in_for(value) if reader and reader.f_code in _STOCK_CODE else value
 
-class _SeenAsPlain:
-    """A module to look at, and not to run."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._module, name)
-        if isinstance(value, GuardedParameter):
-            return torch.empty(0, requires_grad=value.requires_grad)
-        return _SeenAsPlain(value) if isinstance(value, nn.Module) else value
-
-
-class _Layers:
-    def __init__(self, layers: nn.ModuleList) -> None:
-        self._layers = layers
-
-    def __getitem__(self, index: int) -> _SeenAsPlain:
-        return _SeenAsPlain(self._layers[index])
-
-    def __iter__(self) -> Iterator[Callable[..., Any]]:
-        return (functools.partial(_run_padded, layer) for layer in self._layers)
-
-
-def _run_padded(layer: nn.Module, rows: torch.Tensor, **arguments: Any) -> Any:
-    """A layer takes nested rows only if all of its weights are resident at once."""
-    if not rows.is_nested:
-        return layer(rows, **arguments)
-    lengths, padded = [len(row) for row in rows.unbind()], rows.to_padded_tensor(0.0)
-    is_padding = torch.arange(padded.shape[1]) >= torch.tensor(lengths).unsqueeze(1)
-    output = layer(padded, **arguments | {"src_key_padding_mask": is_padding.to(padded.device)})
-    return torch.nested.as_nested_tensor([r[:n] for r, n in zip(output, lengths, strict=True)])
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (), None, None, iter(self.items())

@@ -1,11 +1,13 @@
 """Handing a parameter's gradient to the engine, once nothing else refers to its memory."""
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Iterable
 
 import torch
 
+from .._native import BudgetError
 from .._tensors.holder import RECENT
 from .._torch import private
 from .tracker import Tracker, find_tracker, tracker_of
@@ -54,5 +56,7 @@ def _take_if_let_go(parameter: torch.Tensor, tracker: Tracker) -> None:
     if (kept := original()) is not None:
         private.set_grad(parameter, kept)
     elif private.users_of_storage(alias) == 1:
-        private.set_grad(parameter, tracker.take_gradient(alias))
+        # A budget for inference may have no room, and must not fail over a stale gradient.
+        with contextlib.suppress(BudgetError):
+            private.set_grad(parameter, tracker.take_gradient(alias))
         tracker.runtime.assigned.pop(id(parameter), None)

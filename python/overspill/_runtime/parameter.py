@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -68,6 +70,16 @@ class OffloadedParameter(nn.Parameter):
         _assign(self, args[0])
         return self
 
+    def detach(self) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            return super().detach()
+        _refuse_new_parameter(self, sys._getframe(1))
+        _watch(self)
+        detached = super().detach()
+        if type(self) is LeasedParameter and (tracker := find_tracker(self)) is not None:
+            tracker.detached.append(detached)
+        return detached
+
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return nn.Parameter(self.data.clone(), self.requires_grad)
 
@@ -79,11 +91,7 @@ class OffloadedParameter(nn.Parameter):
 class LeasedParameter(OffloadedParameter):
     """Inside its block's forward pass: an ordinary tensor over leased memory, at no extra cost."""
 
-    # These lead to writes that PyTorch does not record.
-    def detach(self) -> torch.Tensor:
-        _watch(self)
-        return super().detach()
-
+    # These, `data` and `detach` lead to writes that PyTorch does not record.
     def numpy(self, *args: Any, **kwargs: Any) -> Any:
         _watch(self)
         return super().numpy(*args, **kwargs)
@@ -97,9 +105,22 @@ class LeasedParameter(OffloadedParameter):
         return super().data_ptr()
 
 
+def _refuse_new_parameter(parameter: torch.Tensor, caller: FrameType) -> None:
+    """PyTorch would raise too, about the class of what `detach` returns."""
+    if caller.f_code is nn.Parameter.__new__.__code__:
+        raise Error(
+            f"{tracker_of(parameter).weight.name} is offloaded, so nn.Parameter cannot be given "
+            "the parameter itself. Pass its .data, or add parametrizations before offloading."
+        )
+
+
 def _watch(parameter: torch.Tensor) -> None:
     """Only in RAM. A GPU would have to stop for it, and there it is kernels that read this way."""
-    if parameter.is_cpu and not torch.compiler.is_compiling():
+    if (
+        not torch.compiler.is_compiling()
+        and type(parameter) is LeasedParameter
+        and parameter.is_cpu
+    ):
         tracker = find_tracker(parameter)
         if tracker is not None and tracker.visits and not tracker.weight.is_sharded:
             tracker.weight.watched(private.get_data(parameter))

@@ -16,7 +16,7 @@ from .._native import Engine, Error, format_bytes
 from .._tensors.optimizer_state import host_state_engines
 from .._torch import private
 from .ceilings import known_ceilings
-from .parameter import SharedParameter
+from .sharing import shared_bytes
 from .tracker import find_tracker
 
 
@@ -75,7 +75,7 @@ class Report:
         if names := list(self.shared_bytes):
             more = f" and {len(names) - 1} more" * (len(names) > 1)
             yield (
-                f"{format_bytes(sum(self.shared_bytes.values()))} of weights ({names[0]}{more}) "
+                f"{format_bytes(sum(self.shared_bytes.values()))} ({names[0]}{more}) "
                 "stay outside the budgets, because other tensors refer to their memory. Delete "
                 "any view or state_dict of them that you no longer need."
             )
@@ -108,7 +108,7 @@ def report(model: nn.Module) -> Report:
         handle.synchronize()
     measured = handle.report(known_ceilings())
     names = [field.name for field in dataclasses.fields(Report) if field.name != "shared_bytes"]
-    shared = {n: p.nbytes for n, p in model.named_parameters() if isinstance(p, SharedParameter)}
+    shared = shared_bytes(model)
     return Report(**{name: getattr(measured, name) for name in names}, shared_bytes=shared)
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._native import Access, BudgetError
+from .._native import Access, BudgetError, Error
 from .._tensors.weight import Cast, Weight
 from .._torch import private
 from .._torch.tracebacks import dropping_locals
@@ -24,13 +24,11 @@ def aliased_weight(value: Any, resident: Resident) -> nn.Parameter | None:
 
 
 def _cast_by_autocast(resident: Resident) -> list[nn.Parameter]:
-    """Not those that are sharded: before a change, one rank could not make their copies alone."""
     return [
         weight
         for weight in resident.values()
         if torch.is_autocast_enabled(kind := weight.device.type)
         and weight.dtype != torch.get_autocast_dtype(kind)
-        and tracker_of(weight).runtime.can_share
     ]
 
 
@@ -121,6 +119,11 @@ def saving_by_reference(resident: Resident) -> private.SavedTensorHooks:
         if saved.cast is not None and saved.cast.values is not None:
             return saved.cast.values.as_strided(*saved.geometry)
         parameter, tracker = saved.parameter, saved.tracker
+        if saved.cast is not None and saved.cast.is_lost:
+            raise Error(
+                f"{tracker.weight.name} is sharded, and changed after the forward pass that "
+                "autocast made with it. Call backward before the step or the write."
+            )
         tracker.runtime.settle()
         check_unchanged(tracker.weight.name, _version_of(parameter, tracker) == saved.version)
         if saved.values is not None and saved.values.kept is not None:

@@ -9,7 +9,6 @@ import torch
 
 from .._native import Access
 from .._tensors.gradient import Gradient
-from .._tensors.holder import Copy
 from .._tensors.stored import StoredTensor, copy_behind, no_memory_message
 from .._tensors.weight import Weight
 from .._torch import private
@@ -58,7 +57,9 @@ class Tracker:
         # Other tensors refer to its memory, so it keeps that, and the engine's copy may be stale.
         self.is_shared = False
         self.visits: set[object] = set()  # The calls of blocks that have it bound.
+        # What `data` and `detach` have returned in those calls.
         self.data_aliases: list[torch.Tensor] = []
+        self.detached: list[torch.Tensor] = []
         self.statistic: Statistic | None = None
         self._saved: weakref.ref[SavedValues] | None = None
         self._seen_version = private.version(parameter)
@@ -100,14 +101,13 @@ class Tracker:
         weight = self.weight
         if (saved := self._saved() if self._saved else None) is not None:
             saved.kept, self._saved = StoredTensor(weight), None
-        aliases = [each for each in weight.tensors.values() if not each.is_parameter]
-        if self.data_aliases:
-            copy = Copy(weight.name, weight.lease(Access.READ).clone(), weight.device)
-            copy.take_over(weight, aliases)
-            for plain in self.data_aliases:
-                private.set_data(plain, copy.values)
-        else:
-            weight.leave_behind(aliases)
+        weight.leave_behind([each for each in weight.tensors.values() if not each.is_parameter])
+        leased = self.data_aliases + self.detached
+        address = leased and weight.lease(Access.READ).data_ptr()
+        if leased := [each for each in leased if each.data_ptr() == address]:
+            values = leased[0].detach().clone()
+            for plain in leased:
+                private.set_data(plain, values)
 
     def takes(self, gradient: torch.Tensor) -> bool:
         """A sparse gradient and one in a graph stay where they are."""

@@ -135,6 +135,11 @@ class ShardedGradient(Gradient):
     def norm(self) -> float:
         return self._reducer.norm(self.tiling.first)
 
+    def is_finite(self) -> bool:
+        """Every rank asks, since they all have the same norm."""
+        (faults,) = self.tiling.order.world.sum([float(not super().is_finite())])
+        return not faults
+
     def shortcut(
         self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:

@@ -103,6 +103,7 @@ class ShardedWeight(Weight):
         return self.tiling.gatherer.weight(self.tiling.first)
 
     def commit(self, whole: torch.Tensor) -> None:
+        self.keep_casts()
         if self.tiling.order.writer is not None:
             self.tiling.write_for_all(whole)
             return

@@ -78,6 +78,11 @@ class Gradient(Occupant):
         tiling = self.tiling
         return math.hypot(*(tiling.handle.gradient_norm(i, tiling.stream) for i in tiling.indices))
 
+    def is_finite(self) -> bool:
+        """Reads all that this process has of it."""
+        tiles = self.tiling.tiles
+        return all(self._lease_tile(tile, Access.READ).isfinite().all() for tile in tiles)
+
     def shortcut(
         self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:

@@ -21,6 +21,7 @@ class Cast:
         self.values: torch.Tensor | None = values
         self.dtype = values.dtype
         self.is_current = is_current
+        self.is_lost = False
 
 
 class Weight(Held):
@@ -44,7 +45,11 @@ class Weight(Held):
     def keep_casts(self) -> None:
         """It is changing, so they can never be dropped again."""
         if self.casts:
-            self.make_casts(lambda: self.lease(Access.READ))
+            if self.is_sharded:  # Only some ranks may need them, and those cannot gather alone.
+                for cast in self.casts:
+                    cast.is_lost = cast.values is None
+            else:
+                self.make_casts(lambda: self.lease(Access.READ))
             self.casts.clear()
 
     def lease_tile(self, tile: Tile, access: Access = Access.READ) -> torch.Tensor:

@@ -28,7 +28,8 @@ def sole_owners(parameters: Iterable[_Tensor]) -> set[_Tensor]:
     by_storage = defaultdict(list)
     for parameter in parameters:
         by_storage[private.storage_identity(parameter)].append(parameter)
-    return {each for group in by_storage.values() if own_their_storage(group) for each in group}
+    owners = (each for group in by_storage.values() if own_their_storage(group) for each in group)
+    return {each for each in owners if not private.is_saved_for_backward(each)}
 
 
 def own_their_storage(group: Collection[torch.Tensor]) -> bool:

@@ -66,6 +66,19 @@ def is_inference(tensor: torch.Tensor) -> bool:
         return tensor.is_inference()
 
 
+def leave_inference_mode(parameter: torch.Tensor) -> None:
+    """Makes a parameter that was created in that mode count its changes. It loses its values."""
+    with inference_mode(False):
+        fresh = torch.empty(0, dtype=parameter.dtype, device=parameter.device)
+        torch._C._swap_tensor_impl(parameter, fresh.requires_grad_(parameter.requires_grad))
+
+
+def run_last_gradient_hook_first(parameter: torch.Tensor) -> None:
+    hooks: Any = parameter._post_accumulate_grad_hooks
+    for key in list(hooks)[:-1]:
+        hooks[key] = hooks.pop(key)
+
+
 def make_subclass(cls: type[_Subclass], data: torch.Tensor) -> _Subclass:
     """Unlike `as_subclass`, it is no view, so it can be given other memory."""
     made: _Subclass = torch.Tensor._make_subclass(cls, data)
@@ -261,9 +274,8 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def give_own_children(twin: torch.nn.Module, **changes: Any) -> None:
-    """For a shallow copy of a module, which shares the original's table of children."""
-    twin._modules = twin._modules | changes
+def set_own_parameters(module: torch.nn.Module, table: dict[str, Any]) -> None:
+    module._parameters = table
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

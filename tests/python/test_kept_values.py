@@ -1,0 +1,76 @@
+"""Values that a script keeps after they have left the engine take little memory."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+
+import overspill
+from support import adamw_for, mlp, pair, regression_loss, train
+
+
+def bytes_in_memory(tensors):
+    """Of those that no file is behind."""
+    addresses = [(tensor.holder.values.data_ptr(), tensor.nbytes) for tensor in tensors]
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    files = {int(line.partition("-")[0], 16) for line in lines if line.endswith("(deleted)")}
+    return sum(size for address, size in addresses if address not in files)
+
+
+def gradients(model):
+    regression_loss(model, 0).backward()
+    kept = [layer.weight.grad for layer, _ in model]
+    model.zero_grad()
+    regression_loss(model, 1).backward()
+    return kept
+
+
+def weights(model):
+    kept = [layer.weight.data for layer, _ in model]
+    for parameter in model.parameters():
+        parameter.data = parameter.data * 2
+    return kept
+
+
+def moments(model):
+    train(model, first := adamw_for(model), regression_loss, [0])
+    train(model, adamw_for(model), regression_loss, [1])
+    return [first.state[layer.weight]["exp_avg"] for layer, _ in model]
+
+
+@pytest.mark.parametrize("keep", [gradients, weights, moments])
+def test_beyond_a_sixteenth_of_the_budget_they_go_to_files(tight, keep):
+    plain, offloaded = pair(mlp(layers=24), tight | {"gpu": "2MiB", "ram": "2MiB"})
+    expected, kept = keep(plain), keep(offloaded)
+    assert bytes_in_memory(kept) <= 2**21 / 16
+    for tensor in (*expected, *kept):
+        tensor[0].add_(1)
+    torch.testing.assert_close([tensor.clone() for tensor in kept], expected)
+
+
+def test_assigned_gradients_go_to_the_engine_once_they_are_let_go(tight):
+    model = overspill.offload(mlp(), **tight)
+    regression_loss(model, 0).backward()
+    for parameter in model.parameters():
+        parameter.grad = parameter.grad * 2
+        assert len(overspill.report(model).shared_bytes) == 1
+    for parameter in model.parameters():
+        parameter.grad.data = parameter.grad * 2
+        assert len(overspill.report(model).shared_bytes) <= 1
+    parameter.grad = kept = torch.ones_like(parameter)
+    adamw_for(model).step()
+    assert parameter.grad is kept
+
+
+def test_two_models_that_load_one_state_each_go_on_from_it(tight):
+    plain = mlp().to(tight["device"])
+    train(plain, theirs := adamw_for(plain), regression_loss, [0])
+    saved = copy.deepcopy(theirs.state_dict())
+    models = [overspill.offload(copy.deepcopy(plain), **tight) for _ in range(2)]
+    jobs = [(model, adamw_for(model)) for model in models]
+    for _, optimizer in jobs:
+        optimizer.load_state_dict(saved)
+    expected = train(plain, theirs, regression_loss, range(1, 4))
+    for job in jobs:
+        torch.testing.assert_close(train(*job, regression_loss, range(1, 4)), expected)
