@@ -43,18 +43,20 @@ add_library(overspill STATIC
   src/engine/activations.cc
   src/engine/budgeter.cc
   src/engine/checkpoints.cc
-  src/engine/decoding.cc
-  src/engine/engine.cc
+  src/engine/decoder.cc
   src/engine/gradients.cc
+  src/engine/member.cc
+  src/engine/model.cc
   src/engine/optimizer.cc
   src/engine/pack_trial.cc
-  src/engine/passes.cc
-  src/engine/prefetching.cc
+  src/engine/pool.cc
+  src/engine/pool_core.cc
   src/engine/records.cc
-  src/engine/reporting.cc
+  src/engine/reporter.cc
   src/engine/tensor_store.cc
   src/engine/tiers.cc
-  src/engine/training.cc
+  src/engine/turn.cc
+  src/engine/weights.cc
   src/io/backend.cc
   src/io/disk_queue.cc
   src/io/draft.cc

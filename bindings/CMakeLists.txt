@@ -11,9 +11,11 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   drafts.cc
   experts.cc
   loss_kernels.cc
+  model.cc
   module.cc
   placement.cc
-  planning.cc)
+  planning.cc
+  pool.cc)
 set_target_properties(_native PROPERTIES UNITY_BUILD ${OVERSPILL_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(_native PRIVATE ../src)
 target_link_libraries(_native PRIVATE overspill)

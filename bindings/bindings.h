@@ -10,7 +10,7 @@
 
 #include <cstdint>
 
-#include "engine/engine.h"
+#include "engine/model.h"
 
 namespace overspill::bindings {
 
@@ -22,16 +22,31 @@ T* pointer_from(std::uintptr_t address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr): from data_ptr().
 }
 
+// Makes a method of one of a model's parts into a function of the model.
+template <typename Part, typename Result, typename... Arguments>
+auto of(Part& (Model::*part)() const, Result (Part::*method)(Arguments...)) {
+  return
+      [=](Model& model, Arguments... arguments) { return ((model.*part)().*method)(arguments...); };
+}
+
+template <typename Part, typename Result, typename... Arguments>
+auto of(Part& (Model::*part)() const, Result (Part::*method)(Arguments...) const) {
+  return
+      [=](Model& model, Arguments... arguments) { return ((model.*part)().*method)(arguments...); };
+}
+
 // A lease, a record or a snapshot.
 struct Memory {
   std::shared_ptr<void> data;
 };
 
-void bind_decoding(nb::module_& module, nb::class_<Engine> engine);
-void bind_checkpoints(nb::module_& module, nb::class_<Engine> engine);
+void bind_pool(nb::module_& module);
+nb::class_<Model> bind_model(nb::module_& module);
+void bind_decoding(nb::module_& module, nb::class_<Model> model);
+void bind_checkpoints(nb::module_& module, nb::class_<Model> model);
 void bind_checksums(nb::module_& module);
 void bind_drafts(nb::module_& module);
-void bind_experts(nb::class_<Engine> engine);
+void bind_experts(nb::class_<Model> model);
 void bind_loss_kernels(nb::module_& module);
 void bind_placement(nb::module_& module);
 void bind_planning(nb::module_& module);

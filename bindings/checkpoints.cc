@@ -6,24 +6,29 @@
 namespace overspill::bindings {
 namespace {
 
-std::vector<Section> save(Engine& engine, const std::vector<Values>& values, CheckpointWriter* to,
+std::vector<Section> save(Model& model, const std::vector<Values>& values, CheckpointWriter* to,
                           Stream stream) {
-  return engine.save(values, to, stream);
+  return model.checkpoints().save(values, to, stream);
 }
 
-void verify(Engine& engine, const std::vector<std::string>& names,
+void verify(Model& model, const std::vector<std::string>& names,
             const std::vector<Section>& sections, const CheckpointReader& from) {
-  engine.verify(names, sections, from);
+  model.checkpoints().verify(names, sections, from);
 }
 
-void restore(Engine& engine, const std::vector<Values>& values,
-             const std::vector<Section>& sections, const CheckpointReader& from, Stream stream) {
-  engine.restore(values, sections, from, stream);
+void restore(Model& model, const std::vector<Values>& values, const std::vector<Section>& sections,
+             const CheckpointReader& from, Stream stream) {
+  model.checkpoints().restore(values, sections, from, stream);
+}
+
+Memory snapshot(Model& model, const std::vector<ParameterId>& ids, Field field,
+                const std::string& folder) {
+  return {model.checkpoints().snapshot(ids, field, folder)};
 }
 
 }  // namespace
 
-void bind_checkpoints(nb::module_& module, nb::class_<Engine> engine) {
+void bind_checkpoints(nb::module_& module, nb::class_<Model> model) {
   nb::class_<Values>(module, "Values")
       .def(nb::init<std::string, std::vector<ParameterId>, Field>())
       .def("__init__",
@@ -47,7 +52,8 @@ void bind_checkpoints(nb::module_& module, nb::class_<Engine> engine) {
       .def("manifest", [](const CheckpointReader& self) {
         return nb::bytes(self.manifest().data(), self.manifest().size());
       });
-  engine.def("save", save, nb::arg(), nb::arg().none(), nb::arg(), NoGil())
+  model.def("save", save, nb::arg(), nb::arg().none(), nb::arg(), NoGil())
+      .def("snapshot", snapshot, NoGil())
       .def("verify", verify, NoGil())
       .def("restore", restore, NoGil());
 }

@@ -26,48 +26,48 @@ void make_pack(PackedNeurons* self, std::string path, std::uint64_t offset_bytes
                     predicted,       {checksums.data(), checksums.data() + checksums.size()}};
 }
 
-bool pack_is_faster(const std::vector<ParameterSpec>& parameters, const EngineOptions& options,
-                    const std::vector<double>& window_fractions) {
-  return Engine::pack_is_faster(parameters, options, window_fractions);
+bool pack_is_faster(const Pool& pool, const std::vector<ParameterSpec>& parameters,
+                    const ModelOptions& options, const std::vector<double>& window_fractions) {
+  return Model::pack_is_faster(pool, parameters, options, window_fractions);
 }
 
-void read_rows(Engine& engine, ParameterId id, std::size_t row_elements,
+void read_rows(Model& model, ParameterId id, std::size_t row_elements,
                const HostArray<std::int64_t>& rows, std::uintptr_t to) {
-  engine.read_rows(id, row_elements, span_of(rows), pointer_from(to));
+  model.decoder().read_rows(id, row_elements, span_of(rows), pointer_from(to));
 }
 
-bool apply_neurons(Engine& engine, std::size_t table, const HostArray<std::int32_t>& uses,
+bool apply_neurons(Model& model, std::size_t table, const HostArray<std::int32_t>& uses,
                    std::size_t tokens, std::uintptr_t inputs, std::uintptr_t scores,
                    std::uintptr_t first_bias, std::uintptr_t up_bias, std::uintptr_t outputs,
                    Stream stream) {
-  return engine.apply_neurons(
+  return model.decoder().apply_neurons(
       table, span_of(uses),
       {tokens, pointer_from<float>(inputs), pointer_from<float>(scores),
        pointer_from<float>(first_bias), pointer_from<float>(up_bias), pointer_from<float>(outputs)},
       stream);
 }
 
-void multiply_vectors(Engine& engine, DType dtype, std::uintptr_t matrix, std::size_t rows,
+void multiply_vectors(Model& model, DType dtype, std::uintptr_t matrix, std::size_t rows,
                       std::size_t columns, DType vector_dtype, std::size_t vectors,
                       std::uintptr_t inputs, std::uintptr_t outputs) {
   const std::vector<const void*> addresses(vectors, pointer_from(matrix));
-  engine.multiply(
+  model.decoder().multiply(
       {dtype, addresses, rows, columns, pointer_from(inputs), pointer_from(outputs), vector_dtype});
 }
 
 }  // namespace
 
-void bind_decoding(nb::module_& module, nb::class_<Engine> engine) {
+void bind_decoding(nb::module_& module, nb::class_<Model> model) {
   using Ids = std::vector<ParameterId>;
   nb::class_<PackedNeurons>(module, "PackedNeurons").def("__init__", make_pack);
   nb::class_<RecordTable>(module, "RecordTable")
       .def(nb::init<std::string, std::size_t, std::size_t, Ids>())
       .def(nb::init<std::string, std::size_t, std::size_t, Ids, PackedNeurons, Ids>());
   nb::class_<Decoding>(module, "Decoding").def(nb::init<Ids, Ids, std::vector<RecordTable>>());
-  engine.def_static("pack_is_faster", pack_is_faster, NoGil())
-      .def("reads_rows", &Engine::reads_rows, NoGil())
+  model.def_static("pack_is_faster", pack_is_faster, NoGil())
+      .def("reads_rows", of(&Model::decoder, &Decoder::reads_rows), NoGil())
       .def("read_rows", read_rows, NoGil())
-      .def("reads_records", &Engine::reads_records, NoGil())
+      .def("reads_records", of(&Model::decoder, &Decoder::reads_records), NoGil())
       .def("apply_neurons", apply_neurons, NoGil())
       .def("multiply_vectors", multiply_vectors, NoGil());
 }

@@ -62,8 +62,7 @@ HostProducts host_products(const Layouts& layouts, const Choices& choices, const
           call};
 }
 
-bool apply_experts(Engine& engine, std::size_t table, const Layouts& layouts,
-                   const Choices& choices,
+bool apply_experts(Model& model, std::size_t table, const Layouts& layouts, const Choices& choices,
                    const std::optional<std::pair<HostMatrix, HostMatrix>>& on_host,
                    nb::handle activate, nb::handle compute, Stream stream) {
   const auto call = [&](const ExpertBatch& batch) {
@@ -80,14 +79,14 @@ bool apply_experts(Engine& engine, std::size_t table, const Layouts& layouts,
   if (on_host)
     pass.host = host_products(layouts, choices, on_host->first, on_host->second, activate);
   const nb::gil_scoped_release no_gil;
-  return engine.apply_experts(table, pass, stream);
+  return model.decoder().apply_experts(table, pass, stream);
 }
 
 }  // namespace
 
-void bind_experts(nb::class_<Engine> engine) {
+void bind_experts(nb::class_<Model> model) {
   const nb::arg arg;
-  engine.def("apply_experts", apply_experts, arg, arg, arg, nb::arg().none(), arg, arg, arg);
+  model.def("apply_experts", apply_experts, arg, arg, arg, nb::arg().none(), arg, arg, arg);
 }
 
 }  // namespace overspill::bindings

@@ -7,7 +7,6 @@
 #include "bindings.h"
 #include "device/cards.h"
 #include "dlpack.h"
-#include "engine/engine.h"
 #include "memory/resident_set.h"
 #include "overspill/error.h"
 #include "placement/budget.h"
@@ -15,10 +14,6 @@
 
 namespace overspill::bindings {
 namespace {
-
-struct OffloadedActivation {
-  std::shared_ptr<Activation> held;
-};
 
 void bind_errors(nb::module_& module) {
   const nb::exception<Error> base(module, "Error");
@@ -63,7 +58,6 @@ void bind_values(nb::module_& module) {
            [](const Memory& self, const Layout& layout) { return to_dlpack(self.data, layout); })
       .def("__bool__", [](const Memory& self) { return self.data != nullptr; })
       .def("shared", [](const Memory& self) { return self.data.use_count() > 1; });
-  const nb::class_<OffloadedActivation> activation(module, "Activation");
   nb::class_<Pass>(module, "Pass").def(nb::init<double, double, bool>());
   nb::class_<Address>(module, "Address")
       .def("__init__", [](Address* self, std::uintptr_t address, Tier tier) {
@@ -78,16 +72,6 @@ void bind_values(nb::module_& module) {
       .def_ro("gpu_bytes", &Budgets::gpu_bytes)
       .def_ro("ram_bytes", &Budgets::ram_bytes)
       .def_ro("disk_folders", &Budgets::disk_folders);
-  nb::class_<EngineOptions>(module, "EngineOptions")
-      .def(nb::init<>())
-      .def_rw("budgets", &EngineOptions::budgets)
-      .def_rw("gpu", &EngineOptions::gpu)
-      .def_rw("gpu_allowance_bytes", &EngineOptions::gpu_allowance_bytes)
-      .def_rw("handed_over_from", &EngineOptions::handed_over_from)
-      .def_rw("reserved_bytes", &EngineOptions::reserved_bytes)
-      .def_rw("activations", &EngineOptions::activations)
-      .def_rw("decoding", &EngineOptions::decoding, nb::for_setter(nb::arg().none()))
-      .def_rw("blocks", &EngineOptions::blocks);
   nb::class_<AdamWStep>(module, "AdamWStep")
       .def(nb::init<double, double, double, double, double, bool, std::int64_t, bool>());
   nb::class_<ParameterStep>(module, "ParameterStep")
@@ -109,92 +93,8 @@ void bind_values(nb::module_& module) {
       .def_ro("advice", &Report::advice);
 }
 
-std::vector<Memory> fetch_block(Engine& engine, std::size_t block, Stream stream, bool backward,
-                                bool with_gradients) {
-  std::vector<Memory> leases;
-  for (Lease& lease : engine.fetch_block(block, {stream, backward, with_gradients}))
-    leases.push_back({std::move(lease)});
-  return leases;
-}
-
-Memory fetch_weight(Engine& engine, ParameterId id, Access access, Stream stream, bool backward) {
-  return {engine.fetch_weight(id, access, {stream, backward})};
-}
-
-std::pair<Memory, double> fetch_gradient(Engine& engine, ParameterId id, Access access,
-                                         Stream stream) {
-  auto [values, scale] = engine.fetch_gradient(id, access, stream);
-  return {{std::move(values)}, scale};
-}
-
-void accumulate_gradient(Engine& engine, ParameterId id, std::uintptr_t addend, Stream stream) {
-  engine.accumulate_gradient(id, pointer_from(addend), stream);
-}
-
-void prepare_training(Engine& engine, const std::vector<ParameterId>& ids, bool optimized,
-                      std::optional<DType> moments) {
-  engine.prepare_training(ids, optimized, moments);
-}
-
-void check_training(Engine& engine, const std::vector<ParameterId>& ids, DType moments) {
-  engine.check_training(ids, moments);
-}
-
-std::optional<OffloadedActivation> offload_activation(Engine& engine, std::uintptr_t address,
-                                                      std::size_t bytes, Stream stream) {
-  auto held = engine.offload_activation(pointer_from(address), bytes, stream);
-  if (!held) return std::nullopt;
-  return OffloadedActivation{std::move(held)};
-}
-
-void restore_activation(Engine& engine, const OffloadedActivation& activation,
-                        std::uintptr_t address, Stream stream) {
-  engine.restore_activation(*activation.held, pointer_from(address), stream);
-}
-
-void step(Engine& engine, const std::vector<ParameterStep>& steps, Stream stream) {
-  engine.step(steps, stream);
-}
-
-Memory snapshot(Engine& engine, const std::vector<ParameterId>& ids, Field field,
-                const std::string& folder) {
-  return {engine.snapshot(ids, field, folder)};
-}
-
 Memory move_out_of_ram(std::uintptr_t address, std::size_t bytes, const std::string& folder) {
   return {move_to_snapshot(pointer_from<std::byte>(address), bytes, folder)};
-}
-
-nb::class_<Engine> bind_engine(nb::module_& module) {
-  return nb::class_<Engine>(module, "Engine")
-      .def(nb::init<std::vector<ParameterSpec>, const EngineOptions&>(), NoGil())
-      .def_static("check", &Engine::check, NoGil())
-      .def("prepare_training", prepare_training, nb::arg(), nb::arg(), nb::arg().none(), NoGil())
-      .def("check_training", check_training, NoGil())
-      .def("begin_pass", &Engine::begin_pass, NoGil())
-      .def("note_out_of_memory", &Engine::note_out_of_memory, NoGil())
-      .def("offload_activation", offload_activation, NoGil())
-      .def("restore_activation", restore_activation, NoGil())
-      .def("fetch_block", fetch_block, nb::arg(), nb::arg(), nb::arg(), nb::arg() = false, NoGil())
-      .def("fetch_weight", fetch_weight, NoGil())
-      .def("accumulate_gradient", accumulate_gradient, NoGil())
-      .def("clear_gradient", &Engine::clear_gradient, NoGil())
-      .def("scale_gradient", &Engine::scale_gradient, NoGil())
-      .def("gradient_norm", &Engine::gradient_norm, NoGil())
-      .def("fetch_gradient", fetch_gradient, NoGil())
-      .def("step", step, NoGil())
-      .def("synchronize", &Engine::synchronize, NoGil())
-      .def("write", &Engine::write, NoGil())
-      .def("snapshot", snapshot, NoGil())
-      .def("is_as_loaded", &Engine::is_as_loaded, NoGil())
-      .def("is_resident", &Engine::is_resident, NoGil())
-      .def("state_bytes", &Engine::state_bytes, NoGil())
-      .def("trim", &Engine::trim, NoGil())
-      .def("report", &Engine::report, nb::arg("ceilings") = Report::Rates(), NoGil())
-      .def("is_losing_time", &Engine::is_losing_time, NoGil())
-      .def("warning", &Engine::warning, NoGil())
-      .def("start_trace", &Engine::start_trace, NoGil())
-      .def("stop_trace", &Engine::stop_trace, NoGil());
 }
 
 }  // namespace
@@ -206,10 +106,11 @@ NB_MODULE(_native, module) {
   overspill::bindings::bind_errors(module);
   overspill::bindings::bind_enums(module);
   overspill::bindings::bind_values(module);
-  const auto engine = overspill::bindings::bind_engine(module);
-  overspill::bindings::bind_checkpoints(module, engine);
-  overspill::bindings::bind_decoding(module, engine);
-  overspill::bindings::bind_experts(engine);
+  overspill::bindings::bind_pool(module);
+  const auto model = overspill::bindings::bind_model(module);
+  overspill::bindings::bind_checkpoints(module, model);
+  overspill::bindings::bind_decoding(module, model);
+  overspill::bindings::bind_experts(model);
   overspill::bindings::bind_checksums(module);
   overspill::bindings::bind_drafts(module);
   overspill::bindings::bind_loss_kernels(module);

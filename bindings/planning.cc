@@ -92,10 +92,10 @@ void bind_inputs(nb::module_& module) {
       .value("RESTORE", Call::kRestore);
   nb::class_<cost::Trace>(module, "Trace").def("__init__", make_trace);
   nb::class_<cost::Job>(module, "Job")
-      .def(nb::init<std::vector<ParameterSpec>, std::vector<Ids>, Ids, EngineOptions, DType,
+      .def(nb::init<std::vector<ParameterSpec>, std::vector<Ids>, Ids, Budgets, ModelOptions, DType,
                     std::size_t, std::optional<DType>, std::size_t>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-           nb::arg());
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg().none(), nb::arg());
 }
 
 }  // namespace

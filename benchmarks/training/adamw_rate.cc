@@ -1,4 +1,4 @@
-// The engine's AdamW step on a bf16 model in RAM, beside a loop that only moves the same bytes.
+// The model's AdamW step on a bf16 model in RAM, beside a loop that only moves the same bytes.
 // Usage: adamw_rate [MILLIONS_OF_PARAMETERS]
 
 #include <array>
@@ -10,7 +10,7 @@
 
 #include "base/bytes.h"
 #include "common/statistics.h"
-#include "engine/engine.h"
+#include "engine/model.h"
 #include "memory/allocator.h"
 
 namespace overspill {
@@ -60,30 +60,30 @@ class MoveOnly {
 class Training {
  public:
   explicit Training(std::size_t tensors)
-      : engine_(std::vector<ParameterSpec>(tensors, {"w", kTensorElements, DType::kBFloat16}),
-                {.budgets = {.ram_bytes = tensors * kTensorElements * 14 + kGiB}}) {
+      : model_(Pool({{.ram_bytes = tensors * kTensorElements * 14 + kGiB}}),
+               std::vector<ParameterSpec>(tensors, {"w", kTensorElements, DType::kBFloat16}), {}) {
     std::vector<std::uint16_t> values(kTensorElements);
     std::mt19937 random(0);
     std::normal_distribution<float> normal(0, 0.02F);
     for (auto& value : values) value = element::BFloat16::narrow(normal(random));
     std::vector<ParameterId> ids;
     for (ParameterId id = 0; id < tensors; ++id) {
-      engine_.write(id, Field::kWeight, {values.data()}, 0);
+      model_.weights().write(id, {values.data()}, 0);
       ids.push_back(id);
       steps_.push_back({.id = id});
     }
-    engine_.prepare_training(ids, true);
-    for (const ParameterId id : ids) engine_.accumulate_gradient(id, values.data(), 0);
+    model_.optimizer().prepare(ids);
+    for (const ParameterId id : ids) model_.gradients().accumulate(id, values.data(), 0);
   }
 
   void run() {
-    engine_.step(steps_, 0);
-    engine_.synchronize();
+    model_.optimizer().step(steps_, 0);
+    model_.pool().synchronize();
     for (ParameterStep& step : steps_) ++step.hyperparameters.step;
   }
 
  private:
-  Engine engine_;
+  Model model_;
   std::vector<ParameterStep> steps_;
 };
 

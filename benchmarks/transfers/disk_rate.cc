@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/bytes.h"
-#include "engine/engine.h"
+#include "engine/model.h"
 #include "trace/recorder.h"
 
 namespace overspill {
@@ -18,41 +18,42 @@ namespace {
 constexpr std::size_t kTensorBytes = 32 * kMiB;
 
 void measure(const std::string& folder, std::size_t tensors) {
-  EngineOptions options{.budgets = {.ram_bytes = 160 * kMiB, .disk_folders = {folder}}};
+  const Pool pool({{.ram_bytes = 160 * kMiB, .disk_folders = {folder}}});
+  ModelOptions options;
   for (ParameterId id = 0; id < tensors; ++id) options.blocks.push_back({id});
-  Engine engine(std::vector<ParameterSpec>(tensors, {"w", kTensorBytes / 4}), options);
+  Model model(pool, std::vector<ParameterSpec>(tensors, {"w", kTensorBytes / 4}), options);
   std::vector<std::uint32_t> values(kTensorBytes / 4);
   std::ranges::generate(values, std::mt19937(0));
-  for (ParameterId id = 0; id < tensors; ++id) engine.write(id, Field::kWeight, {values.data()}, 0);
+  for (ParameterId id = 0; id < tensors; ++id) model.weights().write(id, {values.data()}, 0);
 
   // Gradients are written whole without being read first.
   const auto write_all = [&] {
     for (ParameterId id = 0; id < tensors; ++id) {
-      engine.clear_gradient(id);
-      engine.accumulate_gradient(id, values.data(), 0);
+      model.gradients().clear(id);
+      model.gradients().accumulate(id, values.data(), 0);
     }
   };
   const auto read_all = [&] {
-    for (std::size_t block = 0; block < tensors; ++block) engine.fetch_block(block, {});
+    for (std::size_t block = 0; block < tensors; ++block) model.weights().fetch_block(block, {});
   };
   const auto rate = [&](const auto& pass, const char* counter) {
     pass();
-    engine.synchronize();
-    const std::uint64_t before = engine.report().moved_bytes[counter];
+    model.pool().synchronize();
+    const std::uint64_t before = model.report().moved_bytes[counter];
     const double start = now_seconds();
     pass();
-    engine.synchronize();
+    model.pool().synchronize();
     const double seconds = now_seconds() - start;
-    return static_cast<double>(engine.report().moved_bytes[counter] - before) / seconds;
+    return static_cast<double>(model.report().moved_bytes[counter] - before) / seconds;
   };
 
   std::vector<ParameterId> ids(tensors);
   std::iota(ids.begin(), ids.end(), 0);
-  engine.prepare_training(ids, false);
+  model.gradients().prepare(ids);
   const double write = rate(write_all, "disk_written");
   const double read = rate(read_all, "disk_read");
   std::printf(R"({"read": %.0f, "write": %.0f, "direct": "%s"})", read, write,
-              engine.report().features["direct_io"].c_str());
+              model.report().features["direct_io"].c_str());
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ if _typing.TYPE_CHECKING:
     from ._models.loss.chunked_loss import chunked_loss
     from ._models.offload import offload
     from ._optim.adamw import AdamW
+    from ._pool import Pool
     from ._runtime.report import Report, report, trace
     from ._sharding.roles import gathered
     from ._trainer.trainer import Trainer
@@ -23,6 +24,7 @@ __all__ = [
     "BudgetError",
     "Error",
     "FormatError",
+    "Pool",
     "Report",
     "StorageError",
     "Trainer",
@@ -39,6 +41,7 @@ __all__ = [
 # Imported on first use: torch and transformers take seconds, which `overspill --help` should not.
 _MODULES = {
     "AdamW": "._optim.adamw",
+    "Pool": "._pool",
     "Report": "._runtime.report",
     "Trainer": "._trainer.trainer",
     "chunked_loss": "._models.loss.chunked_loss",

@@ -3,22 +3,14 @@
 Saved files name the functions here by their module and name, so neither may ever change.
 """
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
 from . import _native
+from ._pool import named_scratch_folder
 from ._torch import interop
-
-_folder = ""
-
-
-def prefer_folder(folders: Sequence[str]) -> None:
-    """Unpickling has no model to ask, so it uses the scratch folder that was named last."""
-    global _folder
-    _folder = folders[0] if folders else ""
 
 
 def restore(values: torch.Tensor) -> torch.Tensor:
@@ -27,7 +19,7 @@ def restore(values: torch.Tensor) -> torch.Tensor:
         return values
     if values.dtype not in (torch.float32, torch.bfloat16, torch.int16) or values.numel() == 0:
         return values
-    memory = _native.move_to_snapshot(values.data_ptr(), values.nbytes, _folder)
+    memory = _native.move_to_snapshot(values.data_ptr(), values.nbytes, named_scratch_folder())
     return interop.as_host_tensor(memory, values)
 
 

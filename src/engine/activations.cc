@@ -1,41 +1,69 @@
-// Activations that wait for the backward pass outside the compute tier.
+#include "engine/activations.h"
 
 #include <algorithm>
 
-#include "engine/engine_impl.h"
+#include "engine/pool_core.h"
 #include "overspill/error.h"
 
 namespace overspill {
 
 struct Activation {
-  std::vector<ExtentId> pieces;
+  std::vector<ActivationPieces::Piece> pieces;
+  std::size_t piece_bytes = 0;
   std::size_t bytes = 0;
 };
 
-std::shared_ptr<Activation> Engine::offload_activation(const void* values, std::size_t bytes,
-                                                       Stream stream) {
-  const auto turn = impl_->take_turn();
-  Tiers& tiers = impl_->tiers;
-  ActivationPieces& pool = tiers.activations();
-  const std::size_t piece_bytes = pool.piece_bytes();
-  if (bytes < piece_bytes / 2 || !tiers.budgeter().offloads_activations()) return nullptr;
-  // The window cannot change while a block is in it, so that waits for the next block.
-  impl_->window_is_short |= pool.expect(bytes);
-  if (impl_->window_is_short) return nullptr;
+namespace {
 
-  const std::size_t pieces_before = pool.pieces().size();
-  std::shared_ptr<Activation> activation(new Activation{pool.take(bytes), bytes},
-                                         [self = impl_](Activation* done) {
-                                           if (!self->in_forked_child())
-                                             self->tiers.activations().give_back(done->pieces);
+// New pieces get RAM if the budget has any to spare.
+void add_pieces(Turn& turn, PoolCore& pool, std::size_t bytes) {
+  turn.exclude_others();
+  Store::Homes homes;
+  for (const ExtentId id : pool.tiers().activations().grow_to(bytes)) {
+    homes.emplace_back(id, Tier::kRam);
+  }
+  if (homes.empty()) return;
+  pool.tiers().occupy(turn, homes);
+  // They may have taken the room that state was promised.
+  if (pool.store().home(homes.back().first) == Tier::kDisk ||
+      std::ranges::any_of(pool.members(), &Member::awaits_homes)) {
+    pool.rearrange_after_pass();
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Activation> Activations::offload(const void* values, std::size_t bytes,
+                                                 Stream stream) {
+  Turn turn(pool_.turns());
+  Tiers& tiers = pool_.tiers();
+  ActivationPieces& pieces = tiers.activations();
+  const std::size_t best_bytes = tiers.present().staging.activation_piece_bytes();
+  if (bytes < best_bytes / 2 ||
+      !tiers.budgeter().offloads_activations(member_.options.activations)) {
+    return nullptr;
+  }
+  if (pieces.piece_bytes() != best_bytes) {
+    const std::vector<ExtentId> old = pieces.shed_all(best_bytes);
+    turn.wait([&] { tiers.store().remove(old); });
+  }
+  // The window cannot change while a block is in it, so that waits for the next block.
+  if (pieces.expect(bytes)) pool_.rearrange_soon();
+  if (pool_.rearranges_soon()) return nullptr;
+
+  if (!pieces.has_room_for(bytes)) add_pieces(turn, pool_, bytes);
+  const std::size_t piece_bytes = pieces.piece_bytes();
+  std::shared_ptr<Activation> activation(new Activation{pieces.take(bytes), piece_bytes, bytes},
+                                         [pool = pool_.shared_from_this()](Activation* done) {
+                                           if (!pool->turns().in_forked_child())
+                                             pool->tiers().activations().give_back(done->pieces);
                                            delete done;
                                          });
-  impl_->pool_has_changed |= pool.pieces().size() > pieces_before &&
-                             tiers.store().home(pool.pieces().back()) == Tier::kDisk;
   try {
     std::size_t at = 0;
-    for (const ExtentId& piece : activation->pieces) {
-      const Lease slot = impl_->lease({&piece, 1}, true, {stream, false}, "activation").front();
+    for (const auto& piece : activation->pieces) {
+      const Lease slot =
+          pool_.lease(turn, member_, {&piece.extent, 1}, true, {stream}, "activation").front();
       tiers.processors().copy_on(stream, static_cast<std::byte*>(slot.get()),
                                  static_cast<const std::byte*>(values) + at,
                                  std::min(piece_bytes, bytes - at));
@@ -47,23 +75,27 @@ std::shared_ptr<Activation> Engine::offload_activation(const void* values, std::
   return activation;
 }
 
-void Engine::restore_activation(const Activation& activation, void* values, Stream stream) {
-  const auto turn = impl_->take_turn();
-  Processors& processors = impl_->tiers.processors();
-  const std::size_t piece_bytes = impl_->tiers.activations().piece_bytes();
+void Activations::restore(const Activation& activation, void* values, Stream stream) {
+  Turn turn(pool_.turns());
+  Processors& processors = pool_.processors();
   std::size_t at = 0;
-  for (const ExtentId& piece : activation.pieces) {
+  for (const auto& piece : activation.pieces) {
     std::byte* to = static_cast<std::byte*>(values) + at;
-    const std::size_t bytes = std::min(piece_bytes, activation.bytes - at);
+    const std::size_t bytes = std::min(activation.piece_bytes, activation.bytes - at);
     try {
-      const Lease slot = impl_->lease({&piece, 1}, false, {stream, true}, "activation").front();
+      const Lease slot =
+          pool_.lease(turn, member_, {&piece.extent, 1}, false, {stream, true}, "activation")
+              .front();
       processors.copy_on(stream, to, static_cast<const std::byte*>(slot.get()), bytes);
     } catch (const BudgetError&) {
       // Slower, but it needs no room in the window.
-      processors.synchronize(stream);
-      impl_->tiers.store().read(piece, 0, bytes, Place::of(Address{to, processors.compute_tier()}));
+      turn.wait([&] {
+        processors.synchronize(stream);
+        pool_.store().read(piece.extent, 0, bytes,
+                           Place::of(Address{to, processors.compute_tier()}));
+      });
     }
-    at += piece_bytes;
+    at += activation.piece_bytes;
   }
 }
 

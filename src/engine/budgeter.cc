@@ -7,7 +7,7 @@
 namespace overspill {
 
 Budgeter::Budgeter(const Processors& processors, const Allocator& allocator,
-                   const EngineOptions& options)
+                   const PoolOptions& options)
     : processors_(processors),
       allocator_(allocator),
       options_(options),
@@ -22,20 +22,16 @@ Budgeter::Budgeter(const Processors& processors, const Allocator& allocator,
       saturating_sub(supply(Tier::kGpu, {}).available_bytes, options.gpu_allowance_bytes);
 }
 
-std::size_t Budgeter::held_bytes(Tier tier, const std::vector<Parameter>& parameters) const {
+std::size_t Budgeter::held_bytes(Tier tier, const Workload& workload) const {
   std::size_t ours = allocator_.usage(tier).used_bytes;
-  for (const Parameter& parameter : parameters) {
-    if (parameter.awaits_weight && options_.handed_over_from == tier) ours += parameter.bytes();
+  for (const auto& needs : workload.parameters) {
+    if (needs.handed_over_from == tier) ours += needs.weight_bytes;
   }
   return ours;
 }
 
-std::size_t Budgeter::reserved_bytes(Tier tier) const {
-  return tier == processors_.compute_tier() ? options_.reserved_bytes : 0;
-}
-
-Supply Budgeter::supply(Tier tier, const std::vector<Parameter>& parameters) const {
-  const std::size_t ours = held_bytes(tier, parameters);
+Supply Budgeter::supply(Tier tier, const Workload& workload) const {
+  const std::size_t ours = held_bytes(tier, workload);
   if (tier == Tier::kGpu && !division_) {
     const GpuMemory memory = processors_.gpu()->memory();
     return {memory.total_bytes, memory.free_bytes + ours};
@@ -44,33 +40,34 @@ Supply Budgeter::supply(Tier tier, const std::vector<Parameter>& parameters) con
   if (!division_) return {total_bytes, free_bytes + ours};
   if (tier == Tier::kRam)
     return {total_bytes, std::min(free_bytes + ours, division_->for_ram_bytes)};
-  const std::size_t both = free_bytes + ours + held_bytes(Tier::kRam, parameters);
+  const std::size_t both = free_bytes + ours + held_bytes(Tier::kRam, workload);
   return {total_bytes, saturating_sub(both, division_->kept_from_gpu_bytes)};
 }
 
-Supply Budgeter::share_of_ram(const std::vector<Parameter>& parameters) const {
-  Supply found = supply(Tier::kRam, parameters);
-  const std::size_t ours = held_bytes(Tier::kRam, parameters);
+Supply Budgeter::share_of_ram(const Workload& workload) const {
+  Supply found = supply(Tier::kRam, workload);
+  const std::size_t ours = held_bytes(Tier::kRam, workload);
   found.available_bytes = ours + saturating_sub(found.available_bytes, ours) / ranks_;
   return found;
 }
 
-std::size_t Budgeter::budget(Tier tier, const std::vector<Parameter>& parameters,
-                             const Workload& workload) const {
+std::size_t Budgeter::budget(Tier tier, const Workload& workload) const {
   if (tier == Tier::kRam) {
-    const std::size_t settled = settle_budget(
-        tier, options_.budgets.ram_bytes, share_of_ram(parameters), workload, reserved_bytes(tier));
+    const std::size_t settled =
+        settle_budget(tier, options_.budgets.ram_bytes, share_of_ram(workload), workload,
+                      workload.reserved_on(tier));
     if (options_.budgets.ram_bytes) return settled;
-    const std::size_t ceiling = saturating_sub(ram_share_.ceiling(), reserved_bytes(tier));
+    const std::size_t ceiling = saturating_sub(ram_share_.ceiling(), workload.reserved_on(tier));
     return std::min(settled, std::max(ceiling, least_budget(tier, workload)));
   }
   if (processors_.gpu() == nullptr) return 0;
   if (const auto learned = gpu_share_.budget()) {
     return std::max(*learned, least_compute_bytes(workload));
   }
-  Supply found = supply(tier, parameters);
+  Supply found = supply(tier, workload);
   found.available_bytes = saturating_sub(found.available_bytes, gpu_off_limits_bytes_);
-  return settle_budget(tier, options_.budgets.gpu_bytes, found, workload, reserved_bytes(tier));
+  return settle_budget(tier, options_.budgets.gpu_bytes, found, workload,
+                       workload.reserved_on(tier));
 }
 
 void Budgeter::note_attempt() {
@@ -131,9 +128,9 @@ bool Budgeter::gpu_budget_is_outdated(bool may_grow) const {
   return may_grow && spills_from_gpu_ && wanted > usage.limit_bytes + usage.limit_bytes / 16;
 }
 
-bool Budgeter::offloads_activations() {
-  if (options_.activations != Offloading::kWhenShort) {
-    return options_.activations == Offloading::kAlways;
+bool Budgeter::offloads_activations(Offloading choice) {
+  if (choice != Offloading::kWhenShort) {
+    return choice == Offloading::kAlways;
   }
   if (processors_.gpu() == nullptr) {
     const auto [total_bytes, free_bytes] = ram_watch_.look();

@@ -2,9 +2,8 @@
 
 #include <cstddef>
 #include <optional>
-#include <vector>
 
-#include "engine/parameter.h"
+#include "memory/allocator.h"
 #include "memory/ram_watch.h"
 #include "placement/budget.h"
 #include "placement/gpu_share.h"
@@ -12,20 +11,17 @@
 
 namespace overspill {
 
-// Says how much memory an engine may hold, from its options and from what the machine has free.
+// Says how much memory a pool may hold, from its options and from what the machine has free.
 // Not thread-safe.
 class Budgeter {
  public:
-  Budgeter(const Processors& processors, const Allocator& allocator, const EngineOptions& options);
+  Budgeter(const Processors& processors, const Allocator& allocator, const PoolOptions& options);
 
-  [[nodiscard]] Supply supply(Tier tier, const std::vector<Parameter>& parameters) const;
+  [[nodiscard]] Supply supply(Tier tier, const Workload& workload) const;
   // The machine's other ranks hold as much as this one, and take as much of what is free.
-  [[nodiscard]] Supply share_of_ram(const std::vector<Parameter>& parameters) const;
-  // What the caller fills of a budget. It comes on top of what `budget` returns.
-  [[nodiscard]] std::size_t reserved_bytes(Tier tier) const;
-  // Throws BudgetError.
-  [[nodiscard]] std::size_t budget(Tier tier, const std::vector<Parameter>& parameters,
-                                   const Workload& workload) const;
+  [[nodiscard]] Supply share_of_ram(const Workload& workload) const;
+  // Less what the workload reserves. Throws BudgetError.
+  [[nodiscard]] std::size_t budget(Tier tier, const Workload& workload) const;
 
   // An arrangement is being tried with the present budgets, and then that it has been accepted.
   void note_attempt();
@@ -38,7 +34,7 @@ class Budgeter {
   // Whether one of them now differs enough from the arrangement's to be worth moving for.
   [[nodiscard]] bool gpu_budget_is_outdated(bool may_grow) const;
   // Whether activations should leave the compute tier.
-  [[nodiscard]] bool offloads_activations();
+  [[nodiscard]] bool offloads_activations(Offloading choice);
 
   // What is free on the card or ours already, within the process's allowance.
   [[nodiscard]] std::size_t gpu_room() const;
@@ -48,14 +44,14 @@ class Budgeter {
   [[nodiscard]] std::size_t process_peak_bytes(Tier tier) const;
 
  private:
-  [[nodiscard]] std::size_t held_bytes(Tier tier, const std::vector<Parameter>& parameters) const;
+  [[nodiscard]] std::size_t held_bytes(Tier tier, const Workload& workload) const;
   [[nodiscard]] bool gpu_is_automatic() const;
   void measure_ram();
   [[nodiscard]] bool holds_too_much_ram() const;
 
   const Processors& processors_;
   const Allocator& allocator_;
-  const EngineOptions& options_;
+  const PoolOptions& options_;
   std::size_t ranks_ = ranks_on_machine();
   RamWatch ram_watch_;
   RamShare ram_share_;

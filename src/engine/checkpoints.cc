@@ -1,66 +1,73 @@
-// Saving to a checkpoint, and restoring from one.
+#include "engine/checkpoints.h"
+
+#include <algorithm>
 
 #include "checkpoint/sections.h"
-#include "engine/engine_impl.h"
+#include "engine/pool_core.h"
 #include "overspill/error.h"
+#include "store/snapshot.h"
 
 namespace overspill {
 namespace {
 
-void add_segments(Scattered& to, const Parameter& parameter, const StateLayout& layout,
-                  Field field) {
+void add_segments(Scattered& to, Member& member, ParameterId id, Field field, bool for_reading) {
   if (field == Field::kWeight) {
+    const Parameter& parameter = member.owned(id);
+    if (for_reading) parameter.check_whole();
     to.segments.push_back({parameter.bytes(), parameter.weight});
     return;
   }
-  for (std::size_t chunk = 0; chunk < layout.chunks(); ++chunk) {
-    const auto [offset, element_bytes] = layout.slice_of(field, chunk);
-    to.segments.push_back(
-        {layout.elements_in(chunk) * element_bytes, parameter.state[chunk], offset});
+  const Parameter& parameter = member.parameter(id);
+  const Parameter::State& state = parameter.state;
+  if (for_reading ? !state.has_moments : state.chunks.empty()) {
+    throw Error(parameter.name + " has no optimizer state yet");
+  }
+  const StateLayout layout = parameter.layout();
+  if (for_reading && field == Field::kMasterExtra && !state.has_master_extra) {
+    to.segments.push_back({parameter.elements * layout.extra_element_bytes()});
+    return;
+  }
+  for (std::size_t i = 0; i < layout.chunks(); ++i) {
+    const auto [offset, element_bytes] = layout.slice_of(field, i);
+    to.segments.push_back({layout.elements_in(i) * element_bytes, state.chunks[i], offset});
   }
 }
 
-}  // namespace
-
-std::vector<Scattered> Engine::Impl::locate(std::span<const Values> values, bool for_saving) {
+std::vector<Scattered> locate(PoolCore& pool, Member& member, std::span<const Values> values,
+                              bool for_reading) {
   std::vector<Scattered> found;
   for (const Values& each : values) {
     Scattered& scattered = found.emplace_back(Scattered{each.name, {}});
     if (each.bytes_before > 0) scattered.segments.push_back({each.bytes_before});
     if (each.ids.empty()) {
-      check_address(each.address, each.name);
+      pool.check_address(each.address, each.name);
       scattered.segments.push_back({.bytes = each.bytes, .memory = Place::of(each.address)});
     }
-    for (const ParameterId id : each.ids) {
-      const bool is_weight = each.field == Field::kWeight;
-      const Parameter& held = is_weight ? owned(id) : parameter(id);
-      if (is_weight && for_saving) held.check_whole();
-      if (!is_weight && (for_saving ? !held.has_moments : held.state.empty())) {
-        throw Error(held.name + " has no optimizer state yet");
-      }
-      const StateLayout layout = tiers.state_layout(held);
-      if (for_saving && each.field == Field::kMasterExtra && !held.has_master_extra) {
-        scattered.segments.push_back({held.elements * layout.extra_element_bytes()});
-      } else {
-        add_segments(scattered, held, layout, each.field);
-      }
-    }
+    for (const ParameterId id : each.ids)
+      add_segments(scattered, member, id, each.field, for_reading);
     if (each.bytes_after > 0) scattered.segments.push_back({each.bytes_after});
   }
   return found;
 }
 
-std::vector<Section> Engine::save(std::span<const Values> values, CheckpointWriter* to,
-                                  Stream stream) {
-  const auto turn = impl_->take_turn();
-  const auto scattered = impl_->locate(values, true);
-  return impl_->tiers.section_stream(stream).write(scattered, to);
+}  // namespace
+
+std::vector<Section> Checkpoints::save(std::span<const Values> values, CheckpointWriter* to,
+                                       Stream stream) {
+  Turn turn(pool_.turns());
+  turn.exclude_others();
+  const auto scattered = locate(pool_, member_, values, true);
+  std::vector<Section> sections;
+  pool_.tiers().stream_sections(turn, stream,
+                                [&](SectionStream& data) { sections = data.write(scattered, to); });
+  return sections;
 }
 
-void Engine::restore(std::span<const Values> values, std::span<const Section> sections,
-                     const CheckpointReader& from, Stream stream) {
-  const auto turn = impl_->take_turn();
-  const auto scattered = impl_->locate(values, false);
+void Checkpoints::restore(std::span<const Values> values, std::span<const Section> sections,
+                          const CheckpointReader& from, Stream stream) {
+  Turn turn(pool_.turns());
+  turn.exclude_others();
+  const auto scattered = locate(pool_, member_, values, false);
   if (sections.size() != values.size()) throw Error("each of the values needs one section");
   for (std::size_t i = 0; i < values.size(); ++i) {
     from.check_bounds(sections[i], values[i].name);
@@ -68,41 +75,68 @@ void Engine::restore(std::span<const Values> values, std::span<const Section> se
       from.throw_damaged(values[i].name + " has the wrong size");
     }
   }
-  SectionStream data = impl_->tiers.section_stream(stream);
+  if (std::ranges::any_of(values,
+                          [](const Values& each) { return each.field != Field::kWeight; })) {
+    pool_.use_state(turn, member_);
+  }
+  // A failure that is already known must not leave the weights marked as torn.
+  pool_.tiers().stream_sections(turn, stream, [](SectionStream&) {});
 
   const auto each_parameter = [&](const auto& visit) {
     for (const Values& each : values) {
-      for (const ParameterId id : each.ids) visit(impl_->parameters[id], each.field);
+      for (const ParameterId id : each.ids) visit(member_.parameters[id], each.field);
     }
   };
   each_parameter([](Parameter& parameter, Field field) {
     parameter.is_torn |= field == Field::kWeight;
-    parameter.has_moments &= field == Field::kWeight;
-    parameter.has_master_extra = false;
+    parameter.state.has_moments &= field == Field::kWeight;
+    parameter.state.has_master_extra = false;
   });
-  data.read(scattered, sections, from);
+  pool_.tiers().stream_sections(turn, stream,
+                                [&](SectionStream& data) { data.read(scattered, sections, from); });
   each_parameter([](Parameter& parameter, Field field) {
     parameter.is_torn &= field != Field::kWeight;
-    parameter.has_moments |= field == Field::kExpAvg;
-    parameter.has_master_extra |= field == Field::kMasterExtra;
+    parameter.state.has_moments |= field == Field::kExpAvg;
+    parameter.state.has_master_extra |= field == Field::kMasterExtra;
   });
 }
 
-void Engine::verify(std::span<const std::string> names, std::span<const Section> sections,
-                    const CheckpointReader& from) {
-  const auto turn = impl_->take_turn();
+void Checkpoints::verify(std::span<const std::string> names, std::span<const Section> sections,
+                         const CheckpointReader& from) {
   if (sections.size() != names.size()) throw Error("each section needs a name");
   std::vector<Scattered> nowhere;
   for (std::size_t i = 0; i < names.size(); ++i) {
     from.check_bounds(sections[i], names[i]);
     nowhere.push_back({names[i], {{sections[i].bytes}}});
   }
-  impl_->tiers.section_stream(0).read(nowhere, sections, from);
+  Turn turn(pool_.turns());
+  pool_.tiers().stream_sections(turn, 0,
+                                [&](SectionStream& data) { data.read(nowhere, sections, from); });
 }
 
-bool Engine::is_as_loaded(ParameterId id) const {
-  const auto turn = impl_->take_turn();
-  return impl_->tiers.store().matches_source(impl_->owned(id).weight);
+std::shared_ptr<void> Checkpoints::snapshot(std::span<const ParameterId> ids, Field field,
+                                            const std::string& folder) {
+  Turn turn(pool_.turns());
+  Scattered values;
+  for (const ParameterId id : ids) {
+    member_.parameter(id).check_whole();
+    add_segments(values, member_, id, field, true);
+  }
+  const std::size_t most_bytes = pool_.tiers().present().staging.transfer_buffer_bytes();
+  return turn.wait([&] {
+    SnapshotWriter writer(values.bytes(), folder.empty() ? pool_.tiers().named_folder() : folder);
+    for (const Segment& segment : values.segments) {
+      for (std::size_t at = 0; at < segment.bytes; at += most_bytes) {
+        std::vector<std::byte> piece(std::min(most_bytes, segment.bytes - at));
+        if (segment.extent) {
+          pool_.store().read(*segment.extent, segment.offset + at, piece.size(),
+                             Place::of(Address{piece.data()}));
+        }
+        writer.append(piece.data(), piece.size());
+      }
+    }
+    return writer.finish();
+  });
 }
 
 }  // namespace overspill

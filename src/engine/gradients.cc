@@ -1,84 +1,120 @@
-// Gradients: accumulating, scaling and measuring them.
+#include "engine/gradients.h"
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
-#include "engine/engine_impl.h"
+#include "engine/pool_core.h"
 #include "memory/resident_set.h"
 
 namespace overspill {
 
-Lease Engine::Impl::rewrite_gradient(Parameter& parameter, const void* addend, Stream stream) {
-  const ParameterId id = &parameter - parameters.data();
-  prepare_training({&id, 1}, false);
-  Lease total = lease({&parameter.gradient, 1}, true, {stream, true}, parameter.name).front();
+Gradients::Entry& Gradients::entry(ParameterId id) {
+  member_.owned(id);
+  if (id >= entries_.size()) entries_.resize(id + 1);
+  return entries_[id];
+}
 
+void Gradients::prepare(std::span<const ParameterId> ids) {
+  Turn turn(pool_.turns());
+  prepare(turn, ids);
+}
+
+void Gradients::prepare(Turn& turn, std::span<const ParameterId> ids) {
+  if (std::ranges::all_of(ids, [this](auto id) { return member_.parameter(id).trainable; })) return;
+  turn.exclude_others();
+  std::vector<Parameter*> changed;
+  for (const ParameterId id : ids) {
+    if (!member_.parameter(id).trainable) changed.push_back(&member_.parameter(id));
+  }
+  for (Parameter* each : changed) each->trainable = true;
+  try {
+    pool_.arrange(turn);
+  } catch (...) {
+    for (Parameter* each : changed) each->trainable = false;
+    throw;
+  }
+}
+
+Lease Gradients::rewrite(Turn& turn, ParameterId id, const void* addend, Stream stream) {
+  prepare(turn, {&id, 1});
+  const Parameter& parameter = member_.owned(id);
+  Lease total =
+      pool_.lease(turn, member_, {&parameter.gradient, 1}, true, {stream, true}, parameter.name)
+          .front();
+
+  Entry& kept = entry(id);
   const auto sum = std::make_shared<std::promise<double>>();
-  parameter.sum_of_squares = sum->get_future();
-  const AccumulateArgs args{total.get(), addend, parameter.elements,
-                            static_cast<float>(parameter.gradient_scale),
-                            parameter.has_gradient_values};
-  tiers.processors().accumulate(
+  kept.sum_of_squares = sum->get_future();
+  const AccumulateArgs args{total.get(), addend, parameter.elements, static_cast<float>(kept.scale),
+                            kept.has_values};
+  pool_.processors().accumulate(
       stream, parameter.dtype, args,
-      [sum, &store = tiers.store()](double value, std::exception_ptr error) {
+      [sum, &store = pool_.store()](double value, std::exception_ptr error) {
         if (!error) return sum->set_value(value);
         store.fail(error);
         sum->set_exception(std::move(error));
       });
-  parameter.has_gradient_values = true;
-  parameter.gradient_scale = 1;
+  kept.has_values = true;
+  kept.scale = 1;
   return total;
 }
 
-void Engine::accumulate_gradient(ParameterId id, const void* addend, Stream stream) {
-  const auto turn = impl_->take_turn();
-  Parameter& parameter = impl_->owned(id);
-  impl_->rewrite_gradient(parameter, addend, stream);
+void Gradients::accumulate(ParameterId id, const void* addend, Stream stream) {
+  Turn turn(pool_.turns());
+  const Parameter& parameter = member_.owned(id);
+  rewrite(turn, id, addend, stream);
 
   // The caller frees each addend, but malloc keeps more of them the larger the model is.
-  Tiers& tiers = impl_->tiers;
-  if (tiers.processors().gpu() != nullptr || !tiers.store().streamed(parameter.gradient)) return;
-  impl_->addend_bytes += parameter.bytes();
-  if (impl_->addend_bytes > std::max(tiers.allocator().usage(Tier::kRam).limit_bytes / 32, kMiB)) {
+  if (pool_.processors().gpu() != nullptr || !pool_.store().streamed(parameter.gradient)) return;
+  addend_bytes_ += parameter.bytes();
+  if (addend_bytes_ > std::max(pool_.tiers().present().ram_bytes / 32, kMiB)) {
     release_freed_memory();
-    impl_->addend_bytes = 0;
+    addend_bytes_ = 0;
   }
 }
 
-void Engine::clear_gradient(ParameterId id) {
+void Gradients::clear(ParameterId id) {
   // Called from destructors, which a forked child runs too.
-  if (impl_->in_forked_child()) return;
-  const auto turn = impl_->take_turn();
-  Parameter& parameter = impl_->owned(id);
-  parameter.has_gradient_values = false;
-  parameter.gradient_scale = 1;
-  impl_->tiers.store().discard(parameter.gradient);
+  if (pool_.turns().in_forked_child()) return;
+  const Turn turn(pool_.turns());
+  entry(id) = {};
+  // Another thread may have leased it in order to add to it.
+  const ExtentId gradient = member_.owned(id).gradient;
+  if (!pool_.store().leased(gradient)) pool_.store().discard(gradient);
 }
 
-void Engine::scale_gradient(ParameterId id, double factor) {
-  const auto turn = impl_->take_turn();
-  Parameter& parameter = impl_->owned(id);
-  parameter.gradient_scale *= factor;
+void Gradients::scale(ParameterId id, double factor) {
+  const Turn turn(pool_.turns());
+  entry(id).scale *= factor;
 }
 
-double Engine::gradient_norm(ParameterId id, Stream stream) {
-  const auto turn = impl_->take_turn();
-  Parameter& parameter = impl_->owned(id);
-  if (!parameter.has_gradient_values) return 0 * std::abs(parameter.gradient_scale);
-  if (!parameter.sum_of_squares.valid()) impl_->rewrite_gradient(parameter, nullptr, stream);
-  return std::sqrt(parameter.sum_of_squares.get()) * std::abs(parameter.gradient_scale);
+double Gradients::norm(ParameterId id, Stream stream) {
+  Turn turn(pool_.turns());
+  const Entry& kept = entry(id);
+  if (!kept.has_values) return 0 * std::abs(kept.scale);
+  if (!kept.sum_of_squares.valid()) rewrite(turn, id, nullptr, stream);
+  const Entry now = kept;
+  return std::sqrt(turn.wait([&] { return now.sum_of_squares.get(); })) * std::abs(now.scale);
 }
 
-Engine::GradientLease Engine::fetch_gradient(ParameterId id, Access access, Stream stream) {
-  const auto turn = impl_->take_turn();
-  Parameter& parameter = impl_->owned(id);
+Gradients::Scaled Gradients::fetch(ParameterId id, Access access, Stream stream) {
+  Turn turn(pool_.turns());
+  Entry& kept = entry(id);
+  const Parameter& parameter = member_.owned(id);
   const bool write = access != Access::kRead;
   Lease values =
-      !parameter.has_gradient_values || (write && parameter.gradient_scale != 1)
-          ? impl_->rewrite_gradient(parameter, nullptr, stream)
-          : impl_->lease({&parameter.gradient, 1}, write, {stream, false}, parameter.name).front();
-  if (write) parameter.sum_of_squares = {};
-  return {std::move(values), parameter.gradient_scale};
+      !kept.has_values || (write && kept.scale != 1)
+          ? rewrite(turn, id, nullptr, stream)
+          : pool_.lease(turn, member_, {&parameter.gradient, 1}, write, {stream}, parameter.name)
+                .front();
+  if (write) kept.sum_of_squares = {};
+  return {std::move(values), kept.scale};
+}
+
+double Gradients::settle(Turn& turn, ParameterId id, Stream stream) {
+  if (!entry(id).has_values) rewrite(turn, id, nullptr, stream);
+  return entry(id).scale;
 }
 
 }  // namespace overspill

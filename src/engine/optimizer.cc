@@ -1,19 +1,74 @@
-// The optimizer's step, and reading and writing what it keeps.
+#include "engine/optimizer.h"
 
 #include <algorithm>
+#include <map>
+#include <tuple>
 #include <utility>
 
-#include "engine/engine_impl.h"
+#include "engine/gradients.h"
+#include "engine/pool_core.h"
 #include "overspill/error.h"
-#include "store/snapshot.h"
 
 namespace overspill {
 namespace {
 
+// Gives parameters state that has no home yet, and takes it away again unless that is kept. It
+// lives within an exclusive turn.
+class NewState {
+ public:
+  NewState(PoolCore& pool, Member& member, std::span<const ParameterId> ids,
+           std::optional<DType> moments)
+      : store_(pool.store()) {
+    if (moments == DType::kFloat16) throw Error("moments must be fp32 or bf16");
+    for (const ParameterId id : ids) {
+      Parameter& each = member.parameter(id);
+      before_.try_emplace(&each, each.trainable, each.state);
+    }
+    for (const auto& [each, before] : before_) {
+      each->trainable = true;
+      const DType dtype = moments.value_or(each->state.moments_dtype);
+      if (dtype == each->state.moments_dtype && !each->state.chunks.empty()) continue;
+      each->state = {{}, dtype, pool.tiers().present().staging.chunk_elements()};
+      for (std::size_t i = 0; i < each->layout().chunks(); ++i) {
+        added_.push_back(store_.add(each->name + ".state", each->layout().bytes(i), false));
+        each->state.chunks.push_back(added_.back());
+      }
+    }
+  }
+  NewState(const NewState&) = delete;
+  NewState& operator=(const NewState&) = delete;
+  ~NewState() {
+    for (auto& [each, before] : before_) std::tie(each->trainable, each->state) = std::move(before);
+    store_.remove(added_);
+  }
+
+  // The earlier state that this replaces. It is then gone for good, and the caller must remove it.
+  std::vector<ExtentId> give_up_replaced() {
+    std::vector<ExtentId> replaced;
+    for (auto& [each, before] : before_) {
+      Parameter::State& state = before.second;
+      if (state.chunks == each->state.chunks) continue;
+      std::ranges::copy(state.chunks, std::back_inserter(replaced));
+      state = {{}, state.moments_dtype};
+    }
+    return replaced;
+  }
+
+  void keep() {
+    before_.clear();
+    added_.clear();
+  }
+
+ private:
+  Store& store_;
+  std::map<Parameter*, std::pair<bool, Parameter::State>> before_;
+  std::vector<ExtentId> added_;
+};
+
 void check_step(const Parameter& parameter, const ParameterStep& step) {
   parameter.check_whole();
   const bool continues = step.hyperparameters.step > 1 || step.hyperparameters.continues;
-  if (step.hyperparameters.step < 1 || (continues && !parameter.has_moments)) {
+  if (step.hyperparameters.step < 1 || (continues && !parameter.state.has_moments)) {
     throw Error("cannot take step " + std::to_string(step.hyperparameters.step) + " of " +
                 parameter.name + ": steps count from 1, or from optimizer state that was loaded");
   }
@@ -23,139 +78,138 @@ void check_step(const Parameter& parameter, const ParameterStep& step) {
   }
 }
 
+Update update_for(const Parameter& parameter, const ParameterStep& step, double gradient_scale) {
+  Update update{parameter.name,
+                parameter.layout(),
+                parameter.weight,
+                parameter.gradient,
+                parameter.state.chunks,
+                adamw_coefficients(step.hyperparameters, gradient_scale,
+                                   parameter.state.has_master_extra && !step.weight_was_edited)};
+  update.coefficients.noise_position = noise_position(step.position, step.hyperparameters.step);
+  if (parameter.external) {
+    update.weight = Place::of(step.weight);
+    update.gradient = Place::of(step.gradient);
+  }
+  return update;
+}
+
 }  // namespace
 
-void Engine::step(std::span<const ParameterStep> steps, Stream stream) {
-  const auto turn = impl_->take_turn();
-  Store& store = impl_->tiers.store();
+void Optimizer::prepare(std::span<const ParameterId> ids, std::optional<DType> moments) {
+  Turn turn(pool_.turns());
+  prepare(turn, ids, moments);
+}
+
+void Optimizer::prepare(Turn& turn, std::span<const ParameterId> ids,
+                        std::optional<DType> moments) {
+  const auto is_ready = [&](ParameterId id) {
+    const Parameter::State& state = member_.parameter(id).state;
+    return !state.chunks.empty() && moments.value_or(state.moments_dtype) == state.moments_dtype;
+  };
+  if (std::ranges::all_of(ids, is_ready)) return;
+  turn.exclude_others();
+  NewState state(pool_, member_, ids, moments);
+  Tiers::Plan plan = pool_.tiers().plan(pool_.members());
+  // State of another layout goes only now that the new is known to fit, and makes room for it.
+  const std::vector<ExtentId> replaced = state.give_up_replaced();
+  turn.wait([&] { pool_.store().remove(replaced); });
+  pool_.arrange(turn, std::move(plan));
+  state.keep();
+}
+
+void Optimizer::check(std::span<const ParameterId> ids, DType moments) {
+  Turn turn(pool_.turns());
+  turn.exclude_others();
+  const NewState state(pool_, member_, ids, moments);
+  std::ignore = pool_.tiers().plan(pool_.members());
+}
+
+void Optimizer::step(std::span<const ParameterStep> steps, Stream stream) {
+  Turn turn(pool_.turns());
+  Store& store = pool_.store();
   std::vector<ParameterId> ids;
   for (const ParameterStep& step : steps) {
-    check_step(impl_->parameter(step.id), step);
+    check_step(member_.parameter(step.id), step);
     ids.push_back(step.id);
   }
-  impl_->prepare_training(ids, true);
-  impl_->conclude_pass();
+  prepare(turn, ids, std::nullopt);
+  member_.state_is_in_use = true;
+  if (pool_.conclude_pass(turn)) pool_.adapt(turn, true);
+  pool_.use_state(turn, member_);
+
   // A full disk is found now, while nothing has changed.
   for (const ParameterId id : ids) {
-    const Parameter& parameter = impl_->parameters[id];
+    const Parameter& parameter = member_.parameters[id];
     if (!parameter.external) store.reserve_space(parameter.weight);
-    for (const ExtentId chunk : parameter.state) store.reserve_space(chunk);
+    for (const ExtentId chunk : parameter.state.chunks) store.reserve_space(chunk);
   }
-
-  // The caller can see these weights without asking the engine first.
-  bool exposed = false;
-  for (const ParameterId id : ids) {
-    Parameter& parameter = impl_->parameters[id];
-    exposed |=
-        parameter.external || store.leased(parameter.weight) || store.leased(parameter.gradient);
-    if (!parameter.external && !parameter.has_gradient_values) {
-      impl_->rewrite_gradient(parameter, nullptr, stream);
+  // The caller can see these without asking first, so it must wait for their updates.
+  std::vector<ExtentId> exposed;
+  std::vector<double> scales(steps.size(), 1);
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    const Parameter& parameter = member_.parameters[ids[i]];
+    if (parameter.external || store.leased(parameter.weight) || store.leased(parameter.gradient)) {
+      std::ranges::copy(parameter.extents(), std::back_inserter(exposed));
     }
+    if (!parameter.external) scales[i] = gradients_.settle(turn, ids[i], stream);
   }
-  impl_->mark_compute(stream, "");
-  if (exposed) impl_->tiers.processors().synchronize(stream);
-  store.prefetch({});
+  pool_.reporter().mark_compute(stream, "");
+  if (!exposed.empty()) turn.wait([&] { pool_.processors().synchronize(stream); });
 
-  std::vector<ParameterStep> ordered(steps.begin(), steps.end());
   // The host's part takes far longer than the GPU's, so it must not wait for those launches.
-  std::ranges::sort(ordered, {}, [&](const ParameterStep& step) {
-    const Parameter& parameter = impl_->parameters[step.id];
-    return std::pair(store.home(parameter.state.front()) == Tier::kGpu, parameter.first_use);
+  std::multimap<std::pair<bool, std::uint64_t>, Update> updates;
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    Parameter& parameter = member_.parameters[ids[i]];
+    const bool on_gpu = store.home(parameter.state.chunks.front()) == Tier::kGpu;
+    updates.emplace(std::pair(on_gpu, parameter.first_use),
+                    update_for(parameter, steps[i], scales[i]));
+    if (!parameter.external) store.mark_spent(parameter.gradient);
+    parameter.state.has_moments = parameter.state.has_master_extra = true;
+  }
+  member_.uses_at_last_step = member_.uses;
+  store.prefetch({});
+  // Submitting waits for a parameter's last update, if that is still running.
+  turn.wait([&] {
+    for (auto& [order, update] : updates) pool_.tiers().updater().submit(std::move(update));
   });
-  for (const ParameterStep& step : ordered) {
-    Parameter& parameter = impl_->parameters[step.id];
-    Update update{parameter.name,
-                  impl_->tiers.state_layout(parameter),
-                  parameter.weight,
-                  parameter.gradient,
-                  parameter.state,
-                  adamw_coefficients(step.hyperparameters, parameter.gradient_scale,
-                                     parameter.has_master_extra && !step.weight_was_edited)};
-    update.coefficients.noise_position = noise_position(step.position, step.hyperparameters.step);
-    if (parameter.external) {
-      update.weight = Place::of(step.weight);
-      update.gradient = Place::of(step.gradient);
+  pool_.note_step();
+  pool_.reporter().note_activity(member_);
+  if (exposed.empty()) return;
+  StallMeter meter(pool_.processors(), stream);
+  turn.wait([&] { store.await_reservations(exposed); });
+  meter.charge(StallMeter::Reason::kUpdate, "this step");
+  pool_.reporter().note_activity(member_);
+}
+
+void Optimizer::write(ParameterId id, Field field, Address from, Stream stream) {
+  Turn turn(pool_.turns());
+  Parameter& parameter = member_.parameter(id);
+  pool_.check_address(from, parameter.name);
+  prepare(turn, {&id, 1}, std::nullopt);
+  pool_.use_state(turn, member_);
+  const StateLayout layout = parameter.layout();
+  const std::vector<ExtentId> chunks = parameter.state.chunks;
+  if (layout.slice_of(field, 0).element_bytes == 0) return;
+  turn.wait([&] {
+    pool_.processors().synchronize(stream);
+    for (std::size_t i = 0; i < chunks.size(); ++i) {
+      const auto [offset, element_bytes] = layout.slice_of(field, i);
+      pool_.store().write(chunks[i], offset, layout.elements_in(i) * element_bytes,
+                          Place::of(from) + i * layout.chunk_elements * element_bytes);
     }
-    store.mark_spent(parameter.gradient);
-    impl_->tiers.updater().submit(std::move(update));
-    parameter.has_moments = parameter.has_master_extra = true;
-  }
-
-  impl_->uses_at_last_step = impl_->uses;
-  impl_->forecast.observe_step();
-  store.prefetch(impl_->forecast.next(kForecastLength));
-  impl_->note_activity();
-  impl_->tiers.processors().recorder().count_step();
-  if (exposed) {
-    StallMeter meter(impl_->tiers.processors(), stream);
-    store.drain();
-    meter.charge(StallMeter::Reason::kUpdate, "this step");
-  }
-  impl_->note_activity();
+  });
+  (field == Field::kMasterExtra ? parameter.state.has_master_extra : parameter.state.has_moments) =
+      true;
 }
 
-std::size_t Engine::state_bytes() const {
-  const auto turn = impl_->take_turn();
-  return impl_->tiers.state_bytes();
-}
-
-void Engine::write(ParameterId id, Field field, Address from, Stream stream) {
-  const auto turn = impl_->take_turn();
-  Store& store = impl_->tiers.store();
-  Parameter& parameter = impl_->parameter(id);
-  impl_->check_address(from, parameter.name);
-  impl_->tiers.processors().synchronize(stream);
-  if (field == Field::kWeight) {
-    if (parameter.external) throw Error("the engine has no weight for " + parameter.name);
-    if (impl_->tiers.is_read_in_parts(id)) impl_->tiers.records().forget();
-    if (parameter.awaits_weight) impl_->tiers.admit(id, parameter);
-    store.write(parameter.weight, 0, parameter.bytes(), Place::of(from));
-    parameter.awaits_weight = parameter.is_torn = parameter.has_master_extra = false;
-    return;
-  }
-
-  impl_->prepare_training({&id, 1}, true);
-  const StateLayout layout = impl_->tiers.state_layout(parameter);
-  for (std::size_t chunk = 0; chunk < layout.chunks(); ++chunk) {
-    const auto [offset, element_bytes] = layout.slice_of(field, chunk);
-    if (element_bytes == 0) return;
-    store.write(parameter.state[chunk], offset, layout.elements_in(chunk) * element_bytes,
-                Place::of(from) + chunk * layout.chunk_elements * element_bytes);
-  }
-  parameter.has_moments |= field != Field::kMasterExtra;
-  parameter.has_master_extra |= field == Field::kMasterExtra;
-}
-
-std::shared_ptr<void> Engine::snapshot(std::span<const ParameterId> ids, Field field,
-                                       const std::string& folder) {
-  const auto turn = impl_->take_turn();
+std::size_t Optimizer::state_bytes() const {
+  const Turn turn(pool_.turns());
   std::size_t total = 0;
-  for (const ParameterId id : ids) {
-    const Parameter& parameter = field == Field::kWeight ? impl_->owned(id) : impl_->parameter(id);
-    parameter.check_whole();
-    if (field != Field::kWeight && !parameter.has_moments) {
-      throw Error(parameter.name + " has no optimizer state yet");
-    }
-    total +=
-        parameter.elements * impl_->tiers.state_layout(parameter).slice_of(field, 0).element_bytes;
+  for (const Parameter& each : member_.parameters) {
+    for (std::size_t i = 0; i < each.state.chunks.size(); ++i) total += each.layout().bytes(i);
   }
-
-  SnapshotWriter writer(total, folder.empty() ? impl_->tiers.named_folder() : folder);
-  for (const ParameterId id : ids) {
-    const Parameter& parameter = impl_->parameters[id];
-    const StateLayout layout = impl_->tiers.state_layout(parameter);
-    for (std::size_t chunk = 0; chunk < layout.chunks(); ++chunk) {
-      const auto [offset, element_bytes] = layout.slice_of(field, chunk);
-      std::vector<std::byte> piece(layout.elements_in(chunk) * element_bytes);
-      if (!piece.empty() && (field != Field::kMasterExtra || parameter.has_master_extra)) {
-        impl_->tiers.store().read(
-            field == Field::kWeight ? parameter.weight : parameter.state[chunk], offset,
-            piece.size(), Place::of(Address{piece.data()}));
-      }
-      writer.append(piece.data(), piece.size());
-    }
-  }
-  return writer.finish();
+  return total;
 }
 
 }  // namespace overspill

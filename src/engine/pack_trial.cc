@@ -1,9 +1,8 @@
-// Deciding, before an engine is made, whether a pack is worth using.
+#include "engine/pack_trial.h"
 
 #include <algorithm>
 #include <random>
 
-#include "engine/engine_impl.h"
 #include "placement/sparse_choice.h"
 
 namespace overspill {
@@ -29,27 +28,24 @@ double reads_per_second(DiskQueue& disk, const File& file, const Allocation& buf
 
 }  // namespace
 
-bool Engine::pack_is_faster(const std::vector<ParameterSpec>& parameters,
-                            const EngineOptions& options,
-                            std::span<const double> window_fractions) {
-  const auto* pack = options.decoding && !options.decoding->tables.empty()
-                         ? &options.decoding->tables.front().pack
-                         : nullptr;
-  if (pack == nullptr || !pack->has_value()) return false;
-  const std::vector<Parameter> described = describe_parameters(parameters, options);
-  Tiers tiers(Hardware::detect(options.gpu), options, described);
-  const Workload workload = tiers.workload_of(described, true);
-  const Allocator::Usage ram = tiers.allocator().usage(Tier::kRam);
-  const std::size_t free_ram = ram.limit_bytes - ram.used_bytes;
-  const SparseChoice choice{workload, free_ram + tiers.allocator().usage(Tier::kGpu).limit_bytes,
-                            window_fractions};
+bool records_are_faster(Tiers& tiers, const Workload& workload, const TierBytes& budgets,
+                        const std::string& path, std::span<const double> window_fractions) {
+  const auto free_on = [&](Tier tier, std::size_t least_used) {
+    return saturating_sub(budgets[index_of(tier)],
+                          std::max(tiers.allocator().usage(tier).used_bytes, least_used));
+  };
+  const Staging staging = Staging::within(budgets[index_of(Tier::kRam)], SIZE_MAX / 4);
+  const std::size_t free_ram = free_on(Tier::kRam, staging.bytes(false));
+  const SparseChoice choice{workload, free_ram + free_on(Tier::kGpu, 0), window_fractions};
   if (choice.dense_bytes() == 0) return false;
 
-  const auto file = File::open(pack->value().path, tiers.caching());
+  const auto file = File::open(path, tiers.caching());
   const std::size_t long_bytes =
-      round_down(std::min({kMiB, free_ram, std::size_t{file->size_bytes()}}), kPageBytes);
-  const Allocation buffer =
-      tiers.allocator().allocate(Tier::kRam, long_bytes, false, "timing the disk");
+      round_down(std::min(kMiB, std::size_t{file->size_bytes()}), kPageBytes);
+  // The pool's own limits are not set until a model joins.
+  Allocator allocator(tiers.processors());
+  allocator.set_limit(Tier::kRam, kMiB);
+  const Allocation buffer = allocator.allocate(Tier::kRam, long_bytes, false, "timing the disk");
   const std::size_t short_bytes = std::min(long_bytes, padded(workload.record_bytes));
   return choice.favours_records(
       reads_per_second(tiers.disk(), *file, buffer, long_bytes, kLongReads) *

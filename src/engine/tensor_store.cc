@@ -7,7 +7,7 @@
 #include <cstring>
 #include <mutex>
 
-#include "engine/engine.h"
+#include "engine/model.h"
 
 namespace overspill {
 namespace {
@@ -19,14 +19,8 @@ DType dtype_of(TensorStore::Type type) {
 
 Stream number_of(TensorStore::Stream stream) { return reinterpret_cast<Stream>(stream); }
 
-Engine engine_for(const std::vector<TensorStore::Layer>& layers,
-                  const TensorStore::Options& given) {
-  EngineOptions options;
-  options.budgets.gpu_bytes = given.gpu_bytes;
-  options.budgets.ram_bytes = given.ram_bytes;
-  options.budgets.disk_folders = given.disk_folders;
-  options.gpu = given.gpu;
-  options.activations = Offloading::kNever;
+Model model_for(const std::vector<TensorStore::Layer>& layers, const TensorStore::Options& given) {
+  ModelOptions options{.activations = Offloading::kNever};
   std::vector<ParameterSpec> specs;
   for (const TensorStore::Layer& layer : layers) {
     auto& block = options.blocks.emplace_back();
@@ -43,7 +37,8 @@ Engine engine_for(const std::vector<TensorStore::Layer>& layers,
       }
     }
   }
-  return {std::move(specs), options};
+  return {Pool({{given.gpu_bytes, given.ram_bytes, given.disk_folders}, given.gpu}), specs,
+          options};
 }
 
 AdamWStep checked_step(const TensorStore::AdamW& given) {
@@ -71,7 +66,7 @@ class TensorStore::State {
   };
 
   State(const std::vector<Layer>& given, const Options& options)
-      : engine(engine_for(given, options)) {
+      : model(model_for(given, options)) {
     std::vector<ParameterId> trainable;
     ParameterId id = 0;
     for (const Layer& layer : given) {
@@ -82,7 +77,7 @@ class TensorStore::State {
                            tensor.trainable});
       }
     }
-    engine.prepare_training(trainable, true);
+    model.optimizer().prepare(trainable);
   }
 
   void check_layer(std::size_t layer) const {
@@ -112,13 +107,13 @@ class TensorStore::State {
 
   void clear_gradients() {
     for (Entry* each : with_gradients()) {
-      engine.clear_gradient(each->id);
+      model.gradients().clear(each->id);
       each->has_gradient = false;
     }
   }
 
   std::mutex mutex;
-  Engine engine;
+  Model model;
   std::vector<std::size_t> announced;  // Layers that were prefetched and not yet waited for.
 
  private:
@@ -134,12 +129,12 @@ TensorStore::~TensorStore() = default;
 TensorStore::Lease TensorStore::wait(std::size_t layer, Stream stream) {
   const std::scoped_lock lock(state_->mutex);
   state_->check_layer(layer);
-  const auto leases = state_->engine.fetch_block(layer, {number_of(stream)});
+  const auto leases = state_->model.weights().fetch_block(layer, {number_of(stream)});
   // Whatever was announced before this layer has been skipped.
   auto& announced = state_->announced;
   const auto found = std::ranges::find(announced, layer);
   if (found != announced.end()) announced.erase(announced.begin(), found + 1);
-  if (!announced.empty()) state_->engine.prefetch_blocks(announced);
+  if (!announced.empty()) state_->model.weights().prefetch_blocks(announced);
   return {leases.begin(), leases.end()};
 }
 
@@ -148,20 +143,21 @@ void TensorStore::prefetch(std::size_t layer) {
   state_->check_layer(layer);
   std::vector<std::size_t> announced = state_->announced;
   if (std::ranges::count(announced, layer) == 0) announced.push_back(layer);
-  state_->engine.prefetch_blocks(announced);
+  state_->model.weights().prefetch_blocks(announced);
   state_->announced = std::move(announced);
 }
 
 void TensorStore::write(std::size_t layer, std::size_t tensor, const void* values, Stream stream) {
   const std::scoped_lock lock(state_->mutex);
-  state_->engine.write(state_->entry(layer, tensor, values).id, Field::kWeight,
-                       {const_cast<void*>(values)}, number_of(stream));
+  state_->model.weights().write(state_->entry(layer, tensor, values).id,
+                                {const_cast<void*>(values)}, number_of(stream));
 }
 
 void TensorStore::read(std::size_t layer, std::size_t tensor, void* values) {
   const std::scoped_lock lock(state_->mutex);
   const State::Entry& entry = state_->entry(layer, tensor, values);
-  std::memcpy(values, state_->engine.snapshot({&entry.id, 1}, Field::kWeight).get(), entry.bytes);
+  std::memcpy(values, state_->model.checkpoints().snapshot({&entry.id, 1}, Field::kWeight).get(),
+              entry.bytes);
 }
 
 void TensorStore::add_gradient(std::size_t layer, std::size_t tensor, const void* values,
@@ -169,16 +165,16 @@ void TensorStore::add_gradient(std::size_t layer, std::size_t tensor, const void
   const std::scoped_lock lock(state_->mutex);
   State::Entry& entry = state_->entry(layer, tensor, values);
   if (!entry.trainable) throw Error(entry.name + " is not trainable, so it takes no gradient");
-  state_->engine.accumulate_gradient(entry.id, values, number_of(stream));
+  state_->model.gradients().accumulate(entry.id, values, number_of(stream));
   entry.has_gradient = true;
-  if (!state_->announced.empty()) state_->engine.prefetch_blocks(state_->announced);
+  if (!state_->announced.empty()) state_->model.weights().prefetch_blocks(state_->announced);
 }
 
 double TensorStore::gradient_norm(Stream stream) {
   const std::scoped_lock lock(state_->mutex);
   double squares = 0;
   for (const State::Entry* entry : state_->with_gradients()) {
-    squares += std::pow(state_->engine.gradient_norm(entry->id, number_of(stream)), 2);
+    squares += std::pow(state_->model.gradients().norm(entry->id, number_of(stream)), 2);
   }
   return std::sqrt(squares);
 }
@@ -186,7 +182,7 @@ double TensorStore::gradient_norm(Stream stream) {
 void TensorStore::scale_gradients(double factor) {
   const std::scoped_lock lock(state_->mutex);
   for (const State::Entry* entry : state_->with_gradients()) {
-    state_->engine.scale_gradient(entry->id, factor);
+    state_->model.gradients().scale(entry->id, factor);
   }
 }
 
@@ -205,14 +201,14 @@ void TensorStore::step(const AdamW& settings, Stream stream) {
     steps.push_back({entry->id, hyperparameters});
   }
   if (steps.empty()) return;
-  state_->engine.step(steps, number_of(stream));
+  state_->model.optimizer().step(steps, number_of(stream));
   for (State::Entry* entry : entries) ++entry->steps;
   state_->clear_gradients();
   state_->announced.clear();
 }
 
-void TensorStore::synchronize() { state_->engine.synchronize(); }
+void TensorStore::synchronize() { state_->model.pool().synchronize(); }
 
-Report TensorStore::report() const { return state_->engine.report(); }
+Report TensorStore::report() const { return state_->model.report(); }
 
 }  // namespace overspill

@@ -1,155 +1,142 @@
 #include "engine/tiers.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "overspill/error.h"
 
 namespace overspill {
-namespace {
 
-// Calls `visit(parameter, extent, tier)` for each extent that is in use.
-template <typename Visit>
-void for_each_home(const std::vector<Parameter>& parameters, const Placement& placement,
-                   const Visit& visit) {
-  for (std::size_t i = 0; i < parameters.size(); ++i) {
-    const Parameter& parameter = parameters[i];
-    const auto& homes = placement.parameters[i];
-    if (!parameter.external) visit(parameter, parameter.weight, homes.weight);
-    if (!parameter.external && parameter.trainable) {
-      visit(parameter, parameter.gradient, homes.gradient);
-    }
-    for (std::size_t chunk = 0; chunk < parameter.state.size(); ++chunk) {
-      visit(parameter, parameter.state[chunk], homes.state[chunk]);
-    }
-  }
-}
-
-}  // namespace
-
-Tiers::Tiers(Hardware hardware, EngineOptions options, const std::vector<Parameter>& parameters)
+Tiers::Tiers(Hardware hardware, PoolOptions options)
     : options_(std::move(options)),
       caching_(hardware.caching),
-      processors_(std::move(hardware.gpu), *hardware.kernels, hardware.threads),
+      processors_(std::move(hardware.gpu), *hardware.kernels, hardware.threads,
+                  std::move(hardware.measure_ram)),
       allocator_(processors_),
       budgeter_(processors_, allocator_, options_),
       scratch_(options_.budgets.disk_folders, caching_),
       disk_(std::move(hardware.io)),
-      staging_(settle_staging(parameters)),
-      transfer_buffers_(allocator_, staging_.transfer_buffer_bytes(), Staging::kTransferBuffers),
+      transfer_buffers_(allocator_, 0, Staging::kTransferBuffers),
       mover_(processors_, disk_, scratch_, transfer_buffers_),
       store_(processors_, allocator_, scratch_, mover_),
-      activations_(store_, staging_.activation_piece_bytes()),
-      records_(processors_, allocator_, disk_, transfer_buffers_, mover_, store_, caching_,
-               options_.decoding ? options_.decoding->tables : std::span<const RecordTable>()) {}
+      activations_(store_),
+      records_(processors_, allocator_, mover_, store_) {
+  plan_.staging.unit_bytes = 0;  // The first model decides what is of use.
+  plan_.gpu_bytes = processors_.gpu() != nullptr ? options_.budgets.gpu_bytes.value_or(0) : 0;
+  plan_.ram_bytes = options_.budgets.ram_bytes.value_or(0);
+}
 
-Staging Tiers::settle_staging(const std::vector<Parameter>& parameters) {
-  const Workload workload = workload_of(parameters, true);
-  for (const Tier tier : {Tier::kGpu, Tier::kRam}) {
-    allocator_.set_limit(tier, budgeter_.budget(tier, parameters, workload));
+Workload Tiers::workload_of(const Members& members) const {
+  Workload all{{}, {}, processors_.compute_tier()};
+  bool has_whole_passes = false;
+  for (const Member* member : members) {
+    const ModelOptions& options = member->options;
+    Workload own{{}, options.blocks, all.compute_tier};
+    own.reserved_bytes =
+        options.reserved_bytes + member->callers_weight_bytes + member->callers_gradient_bytes;
+    for (const Parameter& parameter : member->parameters) {
+      auto& needs = own.parameters.emplace_back();
+      needs.weight_bytes = parameter.external ? 0 : parameter.bytes();
+      needs.gradient_bytes = parameter.trainable ? needs.weight_bytes : 0;
+      needs.can_stay_in_source = !parameter.awaits_weight && parameter.state.chunks.empty();
+      if (parameter.awaits_weight) needs.handed_over_from = options.handed_over_from;
+      for (const ExtentId id : parameter.state.chunks)
+        needs.state_bytes.push_back(store_.bytes(id));
+    }
+    if (options.decoding && member->wants_to_decode()) describe_decoding(*options.decoding, own);
+    has_whole_passes |=
+        !own.decodes && std::ranges::any_of(member->parameters, &Parameter::has_weight);
+    all.append(std::move(own));
   }
+  all.activation_pieces = activations_.pieces().size();
+  all.piece_bytes = activations_.piece_bytes();
+  all.largest_activation_bytes = has_whole_passes ? activations_.largest_bytes() : 0;
+  return all;
+}
+
+TierBytes Tiers::budgets_for(const Workload& workload) const {
+  const bool has_weights = std::ranges::any_of(
+      workload.parameters, [](const auto& needs) { return needs.weight_bytes > 0; });
+  const bool uses_gpu = has_weights || options_.budgets.gpu_bytes;
+  return {uses_gpu ? budgeter_.budget(Tier::kGpu, workload) : 0,
+          budgeter_.budget(Tier::kRam, workload)};
+}
+
+// Buffers only grow, because existing state is cut to fit them.
+Staging Tiers::staging_for(const Members& members, const Workload& workload,
+                           std::size_t ram_bytes) const {
   std::size_t largest = 0;
-  for (const Parameter& parameter : parameters) largest = std::max(largest, parameter.elements);
-  return Staging::within(allocator_.usage(Tier::kRam).limit_bytes, largest);
-}
-
-Workload Tiers::workload_of(const std::vector<Parameter>& parameters, bool for_decoding) const {
-  Workload workload{{}, options_.blocks, processors_.compute_tier()};
-  for (const Parameter& parameter : parameters) {
-    auto& needs = workload.parameters.emplace_back();
-    needs.weight_bytes = parameter.external ? 0 : parameter.bytes();
-    needs.gradient_bytes = parameter.trainable ? needs.weight_bytes : 0;
-    needs.can_stay_in_source = !parameter.awaits_weight && parameter.state.empty();
-    for (const ExtentId id : parameter.state) needs.state_bytes.push_back(store_.bytes(id));
+  for (const Member* member : members) {
+    for (const Parameter& each : member->parameters) largest = std::max(largest, each.elements);
   }
-  if (for_decoding && options_.decoding) describe_decoding(*options_.decoding, workload);
-  return workload;
+  const Staging wanted = Staging::within(ram_bytes, largest);
+  const std::size_t in_use =
+      workload.compute_tier == Tier::kRam ? least_compute_bytes(workload) : 0;
+  const bool has_room = in_use + wanted.bytes(true) + plan_.staging.bytes(false) <= ram_bytes;
+  const bool grows = plan_.staging.unit_bytes == 0 ||
+                     (has_room && wanted.unit_bytes >= 2 * plan_.staging.unit_bytes);
+  return grows ? wanted : plan_.staging;
 }
 
-Tiers::Plan Tiers::plan(const std::vector<Parameter>& parameters, bool for_decoding) {
-  Workload workload = workload_of(parameters, for_decoding);
-  workload.activation_pieces = activations_.pieces().size();
-  workload.piece_bytes = activations_.piece_bytes();
-  workload.largest_activation_bytes = workload.decodes ? 0 : activations_.largest_bytes();
-  const bool optimizes = std::ranges::any_of(
-      parameters, [](const Parameter& parameter) { return !parameter.state.empty(); });
-  const std::size_t gpu_bytes = budgeter_.budget(Tier::kGpu, parameters, workload);
+Tiers::Plan Tiers::plan(const Members& members) {
+  Plan plan;
+  plan.workload = workload_of(members);
+  const Workload& workload = plan.workload;
+  const TierBytes budgets = budgets_for(workload);
+  plan.gpu_bytes = budgets[index_of(Tier::kGpu)];
+  plan.staging = staging_for(members, workload, budgets[index_of(Tier::kRam)]);
+  plan.optimizes = std::ranges::any_of(
+      workload.parameters, [](const auto& needs) { return !needs.state_bytes.empty(); });
+  // The old buffers go only once the new ones exist.
+  const bool grows = plan.staging.unit_bytes > plan_.staging.unit_bytes;
   auto [placement, ram_bytes, needed] =
-      arrange_within(workload, gpu_bytes, budgeter_.budget(Tier::kRam, parameters, workload),
-                     staging_.bytes(optimizes));
+      arrange_within(workload, plan.gpu_bytes, budgets[index_of(Tier::kRam)],
+                     plan.staging.bytes(plan.optimizes) + (grows ? plan_.staging.bytes(false) : 0));
   budgeter_.note_attempt();
-  check_room(parameters, needed);
-
-  Plan plan{std::move(workload), std::move(placement), {}, gpu_bytes, ram_bytes};
-  for_each_home(parameters, plan.placement,
-                [&](const Parameter& parameter, ExtentId id, Tier tier) {
-                  if (id != parameter.weight || !parameter.awaits_weight)
-                    plan.homes.emplace_back(id, tier);
-                  if (id != parameter.weight && id != parameter.gradient)
-                    plan.state_bytes += store_.bytes(id);
-                  plan.spills_from_gpu |= tier != Tier::kGpu && !parameter.external;
-                });
-  for (std::size_t i = 0; i < plan.workload.activation_pieces; ++i) {
-    plan.homes.emplace_back(activations_.pieces()[i], plan.placement.activation_pieces[i]);
-  }
+  check_room(workload, needed);
+  plan.placement = std::move(placement);
+  plan.ram_bytes = ram_bytes;
+  list_homes(members, plan);
   return plan;
 }
 
-void Tiers::arrange(Plan plan) {
-  // Extents have come and gone since the earlier plan was made, so its homes are looked up.
-  plan_.homes = plan.homes;
-  for (auto& [id, tier] : plan_.homes) tier = store_.home(id);
-  const bool can_go_back = !std::exchange(in_disarray_, true);
-  try {
-    carry_out(plan);
-  } catch (...) {
-    if (!can_go_back) throw;
-    if (plan_.state_bytes == 0) updater_.reset();
-    carry_out(plan_);
-    in_disarray_ = false;
-    throw;
-  }
-  in_disarray_ = false;
-  plan_ = std::move(plan);
-  budgeter_.note_arrangement(plan_.workload, plan_.spills_from_gpu);
+// An automatic GPU budget is small until a pass has been measured. State that took its homes before
+// then would fill RAM, only to move to the GPU at the first step.
+bool Tiers::state_can_wait(const Member& member) const {
+  return processors_.gpu() != nullptr && !options_.budgets.gpu_bytes && !member.state_is_in_use &&
+         std::ranges::any_of(member.parameters, &Parameter::has_weight);
 }
 
-void Tiers::carry_out(const Plan& plan) {
-  const Workload& workload = plan.workload;
-  const Placement& placement = plan.placement;
-  read_in_parts_.assign(workload.parameters.size(), false);
-  left_out_of_blocks_ = read_in_parts_;
-  records_.drop_cache();
-  window_released_ = true;
-  allocator_.set_limit(Tier::kGpu, plan.gpu_bytes);
-  allocator_.set_limit(Tier::kRam, plan.ram_bytes);
-  store_.vacate(plan.homes);
-  const std::size_t transit = largest_transit_bytes(workload, placement, Use::kPromptOnly);
-  const bool skews = workload.decodes && processors_.gpu() == nullptr &&
-                     placement.window_bytes >= transit + transit / (kLeastSkewedBytes / kPageBytes);
-  store_.skew_slots_from(skews ? kLeastSkewedBytes : SIZE_MAX);
-  if (plan.state_bytes > 0 && !updater_) {
-    updater_ = std::make_unique<Updater>(
-        processors_, store_, mover_,
-        std::make_unique<StagingBuffers>(allocator_, staging_.update_buffer_bytes(),
-                                         Staging::kUpdateBuffers));
+void Tiers::list_homes(const Members& members, Plan& plan) const {
+  auto homes = plan.placement.parameters.begin();
+  for (const Member* member : members) {
+    const bool state_waits = state_can_wait(*member);
+    for (const Parameter& parameter : member->parameters) {
+      const auto add = [&](ExtentId id, Tier tier, bool waits) {
+        if (!waits) plan.homes.emplace_back(id, tier);
+        plan.spills_from_gpu |= tier != Tier::kGpu && !parameter.external;
+      };
+      if (parameter.has_weight()) {
+        add(parameter.weight, homes->weight, parameter.awaits_weight);
+        if (parameter.trainable) add(parameter.gradient, homes->gradient, false);
+      }
+      for (std::size_t i = 0; i < homes->state.size(); ++i) {
+        add(parameter.state.chunks[i], homes->state[i], state_waits);
+      }
+      ++homes;
+    }
+    if (!member->wants_to_decode()) continue;
+    for (const RecordTable& table : member->tables()) plan.table_sizes.push_back(table.records);
   }
-  open_window(placement.window_bytes);
-  store_.occupy(plan.homes);
-  records_.make_cache(placement, workload.record_bytes);
-  for (ParameterId id = 0; id < workload.parameters.size(); ++id) {
-    if (placement.parameters[id].weight == processors_.compute_tier()) continue;
-    read_in_parts_[id] = workload.parameters[id].use >= Use::kLookedUp;
-    left_out_of_blocks_[id] = read_in_parts_[id] || workload.parameters[id].is_fetched_alone;
+  for (std::size_t i = 0; i < plan.workload.activation_pieces; ++i) {
+    plan.homes.emplace_back(activations_.pieces()[i], plan.placement.activation_pieces[i]);
   }
 }
 
-void Tiers::check_room(const std::vector<Parameter>& parameters, TierBytes needed) {
+void Tiers::check_room(const Workload& workload, TierBytes needed) {
   for (const Tier tier : {Tier::kGpu, Tier::kRam}) {
     const std::size_t bytes = needed[index_of(tier)];
-    const std::size_t available =
-        bytes > 0 ? budgeter_.supply(tier, parameters).available_bytes : 0;
+    const std::size_t available = bytes > 0 ? budgeter_.supply(tier, workload).available_bytes : 0;
     if (bytes <= available) continue;
     throw BudgetError("this job would fill " + format_bytes(bytes) + " of its " + tier_name(tier) +
                       " budget, but only " + format_bytes(available) + " is free. Lower " +
@@ -165,31 +152,116 @@ void Tiers::check_room(const std::vector<Parameter>& parameters, TierBytes neede
   }
 }
 
-void Tiers::admit(ParameterId id, const Parameter& parameter) {
-  store_.occupy({{parameter.weight, plan_.placement.parameters[id].weight}});
+void Tiers::arrange(Turn& turn, const Members& members, Plan plan) {
+  turn.exclude_others();
+  // Extents have come and gone since the earlier plan was made, so its homes are looked up.
+  plan_.homes = plan.homes;
+  for (auto& [id, home] : plan_.homes) home = store_.home(id);
+  const Tier tier = processors_.compute_tier();
+  const std::size_t peak_before = peak_bytes(tier);
+  const bool can_go_back = !std::exchange(in_disarray_, true);
+  try {
+    turn.wait([&] { carry_out(plan); });
+  } catch (...) {
+    if (!can_go_back) throw;
+    turn.wait([&] { carry_out(plan_); });
+    in_disarray_ = false;
+    throw;
+  }
+  in_disarray_ = false;
+  if (plan.workload.reserved_bytes != plan_.workload.reserved_bytes) {
+    earlier_peaks_[index_of(tier)] = peak_before;
+    allocator_.forget_peak(tier);
+  }
+  plan_ = std::move(plan);
+  tell(members);
+  budgeter_.note_arrangement(plan_.workload, plan_.spills_from_gpu);
 }
 
-SectionStream Tiers::section_stream(Stream stream) {
-  processors_.synchronize(stream);
-  records_.forget();
-  store_.prefetch({});
-  store_.drain();
-  return {store_, mover_, disk_, transfer_buffers_};
+void Tiers::carry_out(const Plan& plan) {
+  const Workload& workload = plan.workload;
+  const Placement& placement = plan.placement;
+  records_.drop_cache();
+  window_is_due_ = true;
+  allocator_.set_limit(Tier::kGpu, plan.gpu_bytes);
+  allocator_.set_limit(Tier::kRam, plan.ram_bytes);
+  store_.vacate(plan.homes);
+  if (!plan.optimizes ||
+      (updater_ && updater_->buffer_bytes() < plan.staging.update_buffer_bytes())) {
+    updater_.reset();
+  }
+  transfer_buffers_.grow(plan.staging.transfer_buffer_bytes());
+  if (plan.optimizes && !updater_) {
+    updater_ = std::make_unique<Updater>(
+        processors_, store_, mover_,
+        std::make_unique<StagingBuffers>(allocator_, plan.staging.update_buffer_bytes(),
+                                         Staging::kUpdateBuffers));
+  }
+  store_.skew_slots_from(skews_slots(workload, placement) ? kLeastSkewedBytes : SIZE_MAX);
+  open_window(placement.window_bytes);
+  store_.occupy(plan.homes);
+  records_.make_cache(placement, plan.table_sizes, workload.record_bytes);
 }
 
-void Tiers::release_window() {
-  store_.vacate({});
-  window_released_ = true;
+void Tiers::tell(const Members& members) const {
+  std::size_t index = 0;
+  std::size_t tables = 0;
+  for (Member* member : members) {
+    member->decodes = member->wants_to_decode();
+    member->first_table = tables;
+    tables += member->decodes ? member->tables().size() : 0;
+    const bool state_waits = state_can_wait(*member);
+    for (Parameter& parameter : member->parameters) {
+      const auto& needs = plan_.workload.parameters[index];
+      const auto& homes = plan_.placement.parameters[index++];
+      const bool streams = homes.weight != processors_.compute_tier();
+      const bool in_parts = streams && needs.use >= Use::kLookedUp;
+      parameter.arranged = {homes.weight, in_parts,
+                            in_parts || (streams && needs.is_fetched_alone)};
+      if (state_waits) parameter.arranged.awaited_homes = homes.state;
+    }
+  }
 }
 
-void Tiers::restore_window() {
-  if (window_released_) open_window(window_bytes());
+std::size_t Tiers::peak_bytes(Tier tier) const {
+  return std::max(earlier_peaks_[index_of(tier)],
+                  allocator_.usage(tier).peak_bytes + plan_.workload.reserved_on(tier));
+}
+
+void Tiers::occupy(Turn& turn, const Store::Homes& homes) {
+  turn.exclude_others();
+  turn.wait([&] { store_.occupy(homes); });
+}
+
+void Tiers::stream_sections(Turn& turn, Stream stream,
+                            const std::function<void(SectionStream&)>& use) {
+  turn.exclude_others();
+  turn.wait([&] {
+    processors_.synchronize(stream);
+    records_.forget();
+    store_.prefetch({});
+    store_.drain();
+    SectionStream sections(store_, mover_, disk_, transfer_buffers_);
+    use(sections);
+  });
+}
+
+void Tiers::release_window(Turn& turn) {
+  turn.exclude_others();
+  window_is_due_ = true;
+  turn.wait([this] { store_.vacate({}); });
+}
+
+void Tiers::restore_window(Turn& turn) {
+  if (!window_is_due_ || store_.window_in_use()) return;
+  turn.exclude_others();
+  turn.wait([this] { open_window(plan_.placement.window_bytes); });
 }
 
 void Tiers::open_window(std::size_t bytes) {
+  store_.prefetch({});
   store_.drain();
-  store_.resize_window(bytes);
-  window_released_ = false;
+  window_is_due_ = !store_.resize_window(bytes);
 }
 
 }  // namespace overspill

@@ -36,6 +36,12 @@ Allocator::Usage Allocator::usage(Tier tier) const {
   return usage_[static_cast<std::size_t>(tier)];
 }
 
+void Allocator::forget_peak(Tier tier) {
+  const std::scoped_lock lock(mutex_);
+  Usage& usage = usage_[static_cast<std::size_t>(tier)];
+  usage.peak_bytes = usage.used_bytes;
+}
+
 bool Allocator::charge(Tier tier, std::size_t bytes) {
   const std::scoped_lock lock(mutex_);
   Usage& usage = usage_[static_cast<std::size_t>(tier)];

@@ -59,6 +59,7 @@ class Allocator {
     std::size_t peak_bytes = 0;
   };
   [[nodiscard]] Usage usage(Tier tier) const;
+  void forget_peak(Tier tier);
   [[nodiscard]] bool pinning_refused() const { return most_pinned_bytes_ != SIZE_MAX; }
 
  private:

@@ -5,9 +5,17 @@
 namespace overspill {
 
 StagingBuffers::StagingBuffers(Allocator& allocator, std::size_t buffer_bytes, std::size_t count)
-    : buffer_bytes_(buffer_bytes),
-      allocation_(allocator.allocate(Tier::kRam, buffer_bytes * count, true, "staging buffers")) {
-  for (std::size_t i = 0; i < count; ++i) free_.push_back(allocation_.data() + i * buffer_bytes);
+    : allocator_(allocator), count_(count) {
+  grow(buffer_bytes);
+}
+
+void StagingBuffers::grow(std::size_t buffer_bytes) {
+  if (buffer_bytes <= buffer_bytes_) return;
+  allocation_ = allocator_.allocate(Tier::kRam, buffer_bytes * count_, true, "staging buffers");
+  const std::scoped_lock lock(mutex_);
+  buffer_bytes_ = buffer_bytes;
+  free_.clear();
+  for (std::size_t i = 0; i < count_; ++i) free_.push_back(allocation_.data() + i * buffer_bytes);
 }
 
 void StagingBuffers::borrow(std::size_t rank, Use use) {

@@ -18,6 +18,8 @@ class StagingBuffers {
   // Throws BudgetError.
   StagingBuffers(Allocator& allocator, std::size_t buffer_bytes, std::size_t count);
 
+  // Replaces the buffers, if they are smaller. None may be in use. If it throws, they stay.
+  void grow(std::size_t buffer_bytes);
   [[nodiscard]] std::size_t buffer_bytes() const { return buffer_bytes_; }
 
   // Calls `use` now if a buffer is free, and otherwise from the `give_back` that frees one.
@@ -25,7 +27,9 @@ class StagingBuffers {
   void give_back(std::byte* buffer);
 
  private:
-  std::size_t buffer_bytes_;
+  Allocator& allocator_;
+  std::size_t count_;
+  std::size_t buffer_bytes_ = 0;
   Allocation allocation_;
   std::mutex mutex_;
   std::vector<std::byte*> free_;

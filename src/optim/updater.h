@@ -42,6 +42,7 @@ class Updater {
 
   // Reserves the update's extents, each until it is done with, and returns.
   void submit(Update update);
+  [[nodiscard]] std::size_t buffer_bytes() const { return staging_->buffer_bytes(); }
 
  private:
   struct Chunk;

@@ -75,7 +75,7 @@ std::size_t settle_budget(Tier tier, std::optional<std::size_t> given, Supply su
 // A weight that is not tiled needs room in the budget, and up to twice that for its gradient.
 std::size_t ram_for_blocks(std::size_t available_bytes) { return available_bytes / 5; }
 
-std::size_t room_for_a_block(const EngineOptions& options) {
+std::size_t room_for_a_block(const PoolOptions& options) {
   if (options.gpu) {
     return largest_within(Tier::kGpu,
                           options.budgets.gpu_bytes.value_or(options.gpu_allowance_bytes / 2));

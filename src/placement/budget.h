@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <optional>
 
-#include "engine/engine.h"
+#include "placement/options.h"
 #include "placement/placement.h"
 
 namespace overspill {
@@ -37,6 +37,6 @@ std::size_t settle_budget(Tier tier, std::optional<std::size_t> given, Supply su
 std::size_t ram_for_blocks(std::size_t available_bytes);
 
 // About the most that one block of weights may take, for a caller that is choosing blocks.
-std::size_t room_for_a_block(const EngineOptions& options);
+std::size_t room_for_a_block(const PoolOptions& options);
 
 }  // namespace overspill

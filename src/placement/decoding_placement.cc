@@ -19,7 +19,7 @@ constexpr std::size_t kLeastAloneBytes = kMiB;
 
 class DecodingPlanner {
  public:
-  explicit DecodingPlanner(const Workload& workload);
+  DecodingPlanner(const Workload& workload, Placement others);
 
   void fill_compute_tier(std::size_t room);
   void fill_ram_behind_gpu(std::size_t room);
@@ -30,6 +30,9 @@ class DecodingPlanner {
 
   [[nodiscard]] std::size_t bytes(ParameterId id) const {
     return workload_.parameters[id].weight_bytes;
+  }
+  [[nodiscard]] bool has_use(ParameterId id, Use use) const {
+    return workload_.parameters[id].decodes && workload_.parameters[id].use == use;
   }
   Tier& home(ParameterId id) { return placement_.parameters[id].weight; }
   [[nodiscard]] Ids with_use(Use use) const;
@@ -43,19 +46,21 @@ class DecodingPlanner {
 
   const Workload& workload_;
   Tier tier_;
+  std::size_t least_window_bytes_;
   Placement placement_;
   std::vector<Ids> groups_;  // The weights that each token uses, by block, largest first.
 };
 
-DecodingPlanner::DecodingPlanner(const Workload& workload)
-    : workload_(workload), tier_(workload.compute_tier) {
-  placement_.parameters.resize(workload.parameters.size());
-  placement_.activation_pieces.assign(workload.activation_pieces, Tier::kDisk);
+DecodingPlanner::DecodingPlanner(const Workload& workload, Placement others)
+    : workload_(workload),
+      tier_(workload.compute_tier),
+      least_window_bytes_(others.window_bytes),
+      placement_(std::move(others)) {
   std::vector<bool> grouped(workload.parameters.size());
   const auto add_group = [&](const Ids& ids) {
     Ids group;
     for (const ParameterId id : ids) {
-      if (workload.parameters[id].use == Use::kEveryToken && !grouped[id]) group.push_back(id);
+      if (has_use(id, Use::kEveryToken) && !grouped[id]) group.push_back(id);
       grouped[id] = true;
     }
     std::ranges::sort(group, [&](ParameterId a, ParameterId b) {
@@ -71,7 +76,7 @@ DecodingPlanner::DecodingPlanner(const Workload& workload)
 DecodingPlanner::Ids DecodingPlanner::with_use(Use use) const {
   Ids ids;
   for (const std::size_t id : spread_order(workload_.parameters.size())) {
-    if (workload_.parameters[id].use == use && bytes(id) > 0) ids.push_back(id);
+    if (has_use(id, use) && bytes(id) > 0) ids.push_back(id);
   }
   return ids;
 }
@@ -120,7 +125,8 @@ std::size_t DecodingPlanner::ample_window() const {
                                                                : 2 * each_token;
   const std::size_t bytes = std::max(each_token + arriving, prompt);
   // Skewed slots are a little larger.
-  return footprint(tier_, tier_ == Tier::kGpu ? bytes : bytes + bytes / 32);
+  return std::max(least_window_bytes_,
+                  footprint(tier_, tier_ == Tier::kGpu ? bytes : bytes + bytes / 32));
 }
 
 // Every block streams about the same, and as little as it can, so that the window is small and the
@@ -157,9 +163,11 @@ void DecodingPlanner::fill_compute_tier(std::size_t room) {
   room = settle_records(tier_, room, placement_.near_cache_bytes);
   // With these in place, the window may have no more use.
   const Ids prompt_only = with_use(Use::kPromptOnly);
+  const std::size_t own_window = saturating_sub(placement_.window_bytes, least_window_bytes_);
   if (homeless_bytes(with_use(Use::kEveryToken), tier_) == 0 &&
-      homeless_bytes(prompt_only, tier_) <= room + placement_.window_bytes) {
-    room += std::exchange(placement_.window_bytes, 0);
+      homeless_bytes(prompt_only, tier_) <= room + own_window) {
+    room += own_window;
+    placement_.window_bytes -= own_window;
   }
   room = settle(with_use(Use::kLookedUp), tier_, settle(prompt_only, tier_, room));
   if (placement_.window_bytes > 0) {
@@ -197,13 +205,14 @@ void describe_decoding(const Decoding& decoding, Workload& workload) {
   };
   const auto mark = [&](ParameterId id, Use use) {
     check(id);
-    workload.parameters[id].use = use;
+    if (workload.parameters[id].decodes) workload.parameters[id].use = use;
     return workload.parameters[id].weight_bytes;
   };
   workload.decodes = true;
   for (auto& needs : workload.parameters) {
-    needs.is_fetched_alone =
-        workload.compute_tier == Tier::kRam && needs.weight_bytes >= kLeastAloneBytes;
+    needs.decodes = needs.gradient_bytes == 0 && needs.state_bytes.empty();
+    needs.is_fetched_alone = needs.decodes && workload.compute_tier == Tier::kRam &&
+                             needs.weight_bytes >= kLeastAloneBytes;
   }
   for (const ParameterId id : decoding.prompt_only) mark(id, Use::kPromptOnly);
   for (const ParameterId id : decoding.looked_up) mark(id, Use::kLookedUp);
@@ -228,13 +237,22 @@ void describe_decoding(const Decoding& decoding, Workload& workload) {
   }
 }
 
-Placement place_for_decoding(const Workload& workload, std::size_t gpu_bytes,
+Placement place_for_decoding(const Workload& workload, Placement others, std::size_t compute_bytes,
                              std::size_t ram_bytes) {
-  DecodingPlanner planner(workload);
-  const bool has_gpu = workload.compute_tier == Tier::kGpu;
-  planner.fill_compute_tier(has_gpu ? gpu_bytes : ram_bytes);
-  if (has_gpu) planner.fill_ram_behind_gpu(ram_bytes);
+  DecodingPlanner planner(workload, std::move(others));
+  planner.fill_compute_tier(compute_bytes);
+  if (workload.compute_tier == Tier::kGpu) planner.fill_ram_behind_gpu(ram_bytes);
   return planner.take();
+}
+
+bool skews_slots(const Workload& workload, const Placement& placement) {
+  const auto allows = [](const auto& needs) { return needs.decodes || needs.weight_bytes == 0; };
+  if (!workload.decodes || workload.compute_tier != Tier::kRam ||
+      !std::ranges::all_of(workload.parameters, allows)) {
+    return false;
+  }
+  const std::size_t transit = largest_transit_bytes(workload, placement, Use::kPromptOnly);
+  return placement.window_bytes >= transit + transit / (kLeastSkewedBytes / kPageBytes);
 }
 
 }  // namespace overspill

@@ -11,6 +11,8 @@ namespace {
 
 // Predictions rise in these steps, so that a slowly growing input moves state only now and then.
 constexpr double kGrowthStep = 1.25;
+// A checkpointed layer's backward pass holds all its activations and their gradients at once.
+constexpr std::size_t kBackwardGrowth = 3;
 
 double growth(const Pass& pass, const Pass& largest) {
   return std::max(pass.elements / std::max(largest.elements, 1.0),
@@ -28,11 +30,21 @@ void GpuShare::observe(std::size_t room_bytes, std::size_t held_bytes) {
   least_room_ = most_room_ == 0 ? room_bytes : std::min(least_room_, room_bytes);
   most_room_ = std::max(most_room_, room_bytes);
   held_ = held_bytes;
+  // Until a backward pass has been measured, the forward pass is all that hints at what it needs.
+  if (ceiling_ && measuring_ && !largest_) {
+    ceiling_ = std::min(
+        *ceiling_, std::max(saturating_sub(most_room_, kBackwardGrowth * need()), most_room_ / 16));
+  }
   // The pass is outgrowing its prediction, and may go on doing so.
   if (ceiling_ && room_bytes < held_bytes + tolerance()) {
     ceiling_ = std::min(
         *ceiling_, std::max(saturating_sub(held_bytes, need() / 2 + margin()), most_room_ / 16));
   }
+}
+
+void GpuShare::meet_model(bool with_gradients) {
+  if (with_gradients) largest_.reset();
+  if (ceiling_) ceiling_ = std::min(*ceiling_, most_room_ / 4 * 3);
 }
 
 bool GpuShare::begin_pass(const Pass& pass, bool holds_all) {

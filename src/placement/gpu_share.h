@@ -16,6 +16,8 @@ class GpuShare {
  public:
   void observe(std::size_t room_bytes, std::size_t held_bytes);
 
+  // Another model is about to begin its first pass of this kind, so what was measured may not hold.
+  void meet_model(bool with_gradients);
   // `holds_all` says that nothing has spilled from the GPU. Returns
   // whether the pass is larger than any measured, and so will be measured.
   bool begin_pass(const Pass& pass, bool holds_all);

@@ -70,11 +70,13 @@ class Filler {
 //
 // The GPU first takes whole parameters, state included, since only those can be updated there.
 // Otherwise the order is by traffic saved for each byte: weights, gradients, activations, state.
+// The state of external parameters goes before them all, because their step is not hidden.
 std::size_t fill(const Workload& workload, Placement& placement, Tier tier, std::size_t room) {
   std::vector<Item> whole;
   std::vector<Item> weights;
   std::vector<Item> gradients;
   std::vector<Item> state;
+  std::vector<Item> external_state;
   for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
     const auto& needs = workload.parameters[i];
     auto& homes = placement.parameters[i];
@@ -87,7 +89,8 @@ std::size_t fill(const Workload& workload, Placement& placement, Tier tier, std:
     next(weights).add(tier, needs.weight_bytes, homes.weight);
     next(gradients).add(tier, needs.gradient_bytes, homes.gradient);
     for (std::size_t chunk = 0; chunk < needs.state_bytes.size(); ++chunk) {
-      next(state).add(tier, needs.state_bytes[chunk], homes.state[chunk]);
+      next(needs.weight_bytes > 0 ? state : external_state)
+          .add(tier, needs.state_bytes[chunk], homes.state[chunk]);
     }
   }
   std::vector<Item> activations;
@@ -98,7 +101,7 @@ std::size_t fill(const Workload& workload, Placement& placement, Tier tier, std:
   }
   Filler filler(tier, room);
   filler.take_in_order(std::move(whole));
-  for (auto* list : {&weights, &gradients, &activations, &state}) {
+  for (auto* list : {&external_state, &weights, &gradients, &activations, &state}) {
     filler.take_evenly(std::move(*list));
   }
   return filler.room();
@@ -197,7 +200,68 @@ Placement fill_compute_tier(const Workload& workload, std::size_t room) {
   return placement;
 }
 
+// The same parameters, of which only those that decode, or only the others, have any size.
+Workload part_of(Workload workload, bool decoding) {
+  for (auto& needs : workload.parameters) {
+    if (needs.decodes != decoding) needs = {};
+  }
+  if (decoding || workload.largest_activation_bytes == 0) workload.activation_pieces = 0;
+  return workload;
+}
+
+std::size_t bytes_on(Tier tier, const Workload& workload, const Placement& placement) {
+  std::size_t total = 0;
+  const auto add = [&](std::size_t bytes, Tier home) {
+    total += home == tier ? footprint(tier, bytes) : 0;
+  };
+  for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
+    const auto& needs = workload.parameters[i];
+    const auto& homes = placement.parameters[i];
+    add(needs.weight_bytes, homes.weight);
+    add(needs.gradient_bytes, homes.gradient);
+    for (std::size_t j = 0; j < homes.state.size(); ++j) add(needs.state_bytes[j], homes.state[j]);
+  }
+  for (const Tier home : placement.activation_pieces) add(workload.piece_bytes, home);
+  return total;
+}
+
+// A small model beside a large one is likely to run more often, and keeping it whole costs the
+// large one little. So it is placed as if it did not decode, if it fits in half of the spare room.
+Workload favouring_small_models(Workload workload, std::size_t room) {
+  std::vector<std::pair<std::size_t, std::size_t>> sizes;  // Bytes, and the model.
+  for (const auto& needs : workload.parameters) {
+    if (!needs.decodes) continue;
+    if (sizes.empty() || sizes.back().second != needs.model) sizes.emplace_back(0, needs.model);
+    sizes.back().first += footprint(workload.compute_tier, needs.weight_bytes);
+  }
+  std::ranges::sort(sizes);
+  std::size_t spare = saturating_sub(room, least_compute_bytes(workload)) / 2;
+  for (std::size_t i = 0; i + 1 < sizes.size() && sizes[i].first <= spare; ++i) {
+    spare -= sizes[i].first;
+    for (auto& needs : workload.parameters) {
+      if (needs.model != sizes[i].second) continue;
+      needs.decodes = needs.is_fetched_alone = false;
+      needs.use = Use::kEveryToken;
+    }
+  }
+  return workload;
+}
+
 }  // namespace
+
+void Workload::append(Workload other) {
+  const std::size_t first = parameters.size();
+  const std::size_t model = parameters.empty() ? 0 : parameters.back().model + 1;
+  for (Parameter& needs : other.parameters) parameters.emplace_back(std::move(needs)).model = model;
+  for (auto& block : other.blocks) {
+    for (ParameterId& id : blocks.emplace_back(std::move(block))) id += first;
+  }
+  reserved_bytes += other.reserved_bytes;
+  decodes |= other.decodes;
+  record_bytes = std::max(record_bytes, other.record_bytes);
+  records += other.records;
+  records_in_use = std::max(records_in_use, other.records_in_use);
+}
 
 std::vector<std::size_t> spread_order(std::size_t count) {
   std::vector<std::size_t> order;
@@ -228,11 +292,21 @@ std::size_t least_compute_bytes(const Workload& workload) {
 }
 
 Placement place(const Workload& workload, std::size_t gpu_bytes, std::size_t ram_bytes) {
-  if (workload.decodes) return place_for_decoding(workload, gpu_bytes, ram_bytes);
-  if (workload.compute_tier == Tier::kRam) return fill_compute_tier(workload, ram_bytes);
-  Placement placement = fill_compute_tier(workload, gpu_bytes);
-  fill(workload, placement, Tier::kRam, ram_bytes);
-  return placement;
+  const Tier tier = workload.compute_tier;
+  const std::size_t room = tier == Tier::kGpu ? gpu_bytes : ram_bytes;
+  if (!workload.decodes) {
+    Placement placement = fill_compute_tier(workload, room);
+    if (tier == Tier::kGpu) fill(workload, placement, Tier::kRam, ram_bytes);
+    return placement;
+  }
+  const Workload all = favouring_small_models(workload, room);
+  const Workload first = part_of(all, false);
+  Placement placement =
+      fill_compute_tier(first, saturating_sub(room, least_compute_bytes(part_of(all, true))));
+  if (tier == Tier::kGpu) ram_bytes = fill(first, placement, Tier::kRam, ram_bytes);
+  const std::size_t left = room - bytes_on(tier, first, placement);
+  placement.activation_pieces.resize(all.activation_pieces, Tier::kDisk);
+  return place_for_decoding(all, std::move(placement), left, ram_bytes);
 }
 
 }  // namespace overspill

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 #include "base/bytes.h"
@@ -18,7 +19,7 @@ inline constexpr std::size_t kLeastSkewedBytes = 256 * kKiB;
 // How much of a weight decoding uses. The first two pass through the window, and the others do not.
 enum class Use : std::uint8_t { kEveryToken, kPromptOnly, kLookedUp, kStacked, kPacked };
 
-// What a job needs to keep. A size of zero means that there is no such thing.
+// What a pool needs to keep. A size of zero means that there is no such thing.
 struct Workload {
   struct Parameter {
     std::size_t weight_bytes = 0;
@@ -27,17 +28,29 @@ struct Workload {
     Use use = Use::kEveryToken;
     bool is_fetched_alone = false;    // By the operator that uses it, and not with its block.
     bool can_stay_in_source = false;  // On disk, its weight takes no scratch.
+    bool decodes = false;             // Its model does, and it is not trained.
+    std::size_t model = 0;
+    // Where the caller has the weight now, if it is about to hand it over and free it.
+    std::optional<Tier> handed_over_from{};
   };
+
+  // Adds another model's parameters, blocks and records after these.
+  void append(Workload other);
+  [[nodiscard]] std::size_t reserved_on(Tier tier) const {
+    return tier == compute_tier ? reserved_bytes : 0;
+  }
+
   std::vector<Parameter> parameters;             // Roughly in the order of the forward pass.
   std::vector<std::vector<ParameterId>> blocks;  // Weights that are resident together.
   Tier compute_tier = Tier::kRam;
+  std::size_t reserved_bytes = 0;  // What the caller itself fills of that tier's budget.
 
   // Activations that are offloaded, in equal pieces.
   std::size_t activation_pieces = 0;
   std::size_t piece_bytes = 0;
   std::size_t largest_activation_bytes = 0;
 
-  bool decodes = false;
+  bool decodes = false;          // Any of its models does.
   std::size_t record_bytes = 0;  // Of a slot for any one.
   std::size_t records = 0;
   std::size_t records_in_use = 0;  // By one token in one layer.
@@ -71,7 +84,9 @@ std::size_t least_compute_bytes(const Workload& workload);
 // The window that training takes where there is room, if everything passes through it.
 std::size_t ample_window_bytes(const Workload& workload);
 
-// Gives everything a home. The compute tier must be offered at least least_compute_bytes.
+// Gives everything a home. What is trained comes first, then small models that decode, such as a
+// draft, and then the other models that do.
+// The compute tier must be offered at least least_compute_bytes.
 Placement place(const Workload& workload, std::size_t gpu_bytes, std::size_t ram_bytes);
 
 }  // namespace overspill

@@ -88,7 +88,7 @@ class Planner {
   Planner(const Job& job, const Trace& trace, const Capacity& capacity, double scale)
       : job_(job),
         trace_(trace),
-        capacity_(counted_once(capacity, job.options.budgets)),
+        capacity_(counted_once(capacity, job.budgets)),
         scale_(scale),
         workload_(as_loaded(job, capacity)) {}
 
@@ -128,7 +128,7 @@ class Planner {
   }
 
   void settle_budgets() {
-    const Budgets& given = job_.options.budgets;
+    const Budgets& given = job_.budgets;
     if (capacity_.gpu) gpu_budget_ = settle(Tier::kGpu, given.gpu_bytes, *capacity_.gpu);
     ram_budget_ = settle(Tier::kRam, given.ram_bytes, capacity_.ram);
   }
@@ -194,7 +194,7 @@ class Planner {
     const auto& pass = offload_if(kept + std::max(ram.total_bytes / 10, ram_margin(kept)) > free);
     result_.activation_bytes = live_peak(pass);
     result_.activation_room_bytes = ram_left_by(0, saturating_sub(room, arrangement_.needed[kRam]));
-    if (!job_.options.budgets.ram_bytes) {
+    if (!job_.budgets.ram_bytes) {
       const std::size_t left =
           ram_left_by(result_.activation_bytes, saturating_sub(room, external_state_bytes_));
       ram_budget_ = std::max(std::min(ram_budget_, left), least_budget(Tier::kRam, workload_));
@@ -210,7 +210,7 @@ class Planner {
 
   void run_on_gpu(const Supply& card) {
     const std::size_t room = saturating_sub(card.available_bytes, external_bytes_);
-    const bool automatic = !job_.options.budgets.gpu_bytes;
+    const bool automatic = !job_.budgets.gpu_bytes;
     GpuShare share;
     const auto follow_share = [&] {
       gpu_budget_ = std::max(share.budget().value_or(0), least_compute_bytes(workload_));

@@ -11,8 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "engine/engine.h"
 #include "placement/budget.h"
+#include "placement/options.h"
 #include "placement/tiling.h"
 
 namespace overspill::cost {
@@ -85,7 +85,8 @@ struct Job {
   std::vector<ParameterSpec> parameters;
   std::vector<std::vector<ParameterId>> tensors;  // The parameters that make up each.
   std::vector<ParameterId> trainable;
-  EngineOptions options;
+  Budgets budgets;
+  ModelOptions options;
   DType moments_dtype = DType::kFloat32;
   std::size_t micro_batches = 1;
   std::optional<DType> stored_dtype{};  // Of the weights, if they are in files.

@@ -7,51 +7,60 @@
 
 namespace overspill {
 
-std::vector<ExtentId> ActivationPieces::take(std::size_t bytes) {
-  const std::size_t count = ceil_div(bytes, piece_bytes_);
-  std::unique_lock lock(mutex_);
-  if (const std::size_t lacking = saturating_sub(count, free_.size()); lacking > 0) {
-    lock.unlock();
-    grow(lacking);
-    lock.lock();
+std::size_t ActivationPieces::lacking(std::size_t bytes) const {
+  const std::scoped_lock lock(mutex_);
+  return saturating_sub(ceil_div(bytes, piece_bytes_), free_.size());
+}
+
+std::vector<ExtentId> ActivationPieces::grow_to(std::size_t bytes) {
+  std::vector<ExtentId> added(lacking(bytes));
+  for (ExtentId& id : added) {
+    pieces_.push_back(id = store_.add("activation", piece_bytes_, true));
+    give_back({{pieces_.size() - 1, id}});
   }
-  std::vector<ExtentId> taken;
-  while (taken.size() < count) taken.push_back(free_.extract(free_.begin()).value());
-  last_used_ = std::max(last_used_.value_or(0), taken.back());
+  return added;
+}
+
+std::vector<ActivationPieces::Piece> ActivationPieces::take(std::size_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Piece> taken(ceil_div(bytes, piece_bytes_));
+  for (Piece& piece : taken) {
+    const std::size_t position = free_.extract(free_.begin()).value();
+    piece = {position, pieces_[position]};
+    most_used_ = std::max(most_used_, position + 1);
+  }
   return taken;
 }
 
-void ActivationPieces::grow(std::size_t count) {
-  Store::Homes homes;
-  for (std::size_t i = 0; i < count; ++i) {
-    pieces_.push_back(store_.add("activation", piece_bytes_, true));
-    homes.emplace_back(pieces_.back(), Tier::kRam);
-    give_back({pieces_.back()});
-  }
-  store_.occupy(homes);
-}
-
-void ActivationPieces::give_back(const std::vector<ExtentId>& pieces) {
-  for (const ExtentId id : pieces) store_.discard(id);
+void ActivationPieces::give_back(const std::vector<Piece>& pieces) {
+  for (const Piece& piece : pieces) store_.discard(piece.extent);
   const std::scoped_lock lock(mutex_);
-  free_.insert(pieces.begin(), pieces.end());
+  for (const Piece& piece : pieces) free_.insert(piece.position);
 }
 
-bool ActivationPieces::shrink_if_idle() {
+std::vector<ExtentId> ActivationPieces::shed_idle() {
   // Growing again moves state, so a long batch that comes this often keeps its room.
   constexpr std::size_t kPatientPasses = 32;
-  if (++passes_ < kPatientPasses) return false;
+  if (++passes_ < kPatientPasses) return {};
   passes_ = 0;
-  const auto last_used = std::exchange(last_used_, std::nullopt);
-  const std::size_t before = pieces_.size();
-  if (before == 0 || last_used >= pieces_[before * 3 / 4]) return false;
+  const std::size_t used = std::exchange(most_used_, 0);
+  if (used > pieces_.size() * 3 / 4) return {};
   const std::scoped_lock lock(mutex_);
-  while (!pieces_.empty() && pieces_.back() > last_used && free_.erase(pieces_.back()) > 0) {
-    const ExtentId unused = pieces_.back();
+  std::vector<ExtentId> idle;
+  while (pieces_.size() > used && free_.erase(pieces_.size() - 1) > 0) {
+    idle.push_back(pieces_.back());
     pieces_.pop_back();
-    store_.remove(unused);
   }
-  return pieces_.size() < before;
+  return idle;
+}
+
+std::vector<ExtentId> ActivationPieces::shed_all(std::size_t piece_bytes) {
+  const std::scoped_lock lock(mutex_);
+  if (free_.size() < pieces_.size()) return {};
+  free_.clear();
+  piece_bytes_ = piece_bytes;
+  largest_bytes_ = most_used_ = 0;
+  return std::exchange(pieces_, {});
 }
 
 bool ActivationPieces::expect(std::size_t bytes) {

@@ -14,39 +14,31 @@ Store::Store(Processors& processors, Allocator& allocator, Scratch& scratch, Mov
 
 Store::~Store() {
   Lock lock(mutex_);
-  want({}, {});
+  want({});
   changed_.wait(lock, [this] { return background_work_ == 0; });
 }
 
 ExtentId Store::add(std::string name, std::size_t bytes, bool crosses_link, Source source) {
   const Lock lock(mutex_);
-  Extent& extent = extents_.emplace_back();
+  if (free_ids_.empty()) {
+    free_ids_.push_back(extents_.size());
+    extents_.emplace_back();
+  }
+  const ExtentId id = free_ids_.back();
+  free_ids_.pop_back();
+  Extent& extent = extents_[id];
   extent.name = std::move(name);
   extent.bytes = bytes;
   extent.crosses_link = crosses_link;
   extent.defined = extent.source_current = !source.ranges.empty();
   extent.source = std::move(source);
-  return extents_.size() - 1;
+  return id;
 }
 
 std::vector<std::byte*> Store::acquire(std::span<const ExtentId> ids, bool write, Stream stream,
                                        std::span<const ExtentId> upcoming) {
   Lock lock(mutex_);
-  std::vector<ExtentId> surprises;
-  for (const ExtentId id : ids) {
-    // A full disk found during the write-back would lose data.
-    if (write) writable_home(extents_[id]);
-    extents_[id].load_error = nullptr;
-    if (extents_[id].wanted_rank == Extent::kUnwanted && !write) surprises.push_back(id);
-  }
-  want(ids, upcoming);
-  try {
-    wait_for_demand(lock, write, stream, surprises);
-  } catch (...) {
-    want({}, {});
-    throw;
-  }
-
+  wait_in_line(lock, ids, write, stream, upcoming);
   std::vector<std::byte*> addresses;
   addresses.reserve(ids.size());
   for (const ExtentId id : ids) {
@@ -60,8 +52,30 @@ std::vector<std::byte*> Store::acquire(std::span<const ExtentId> ids, bool write
     }
     addresses.push_back(in_place(extent) ? extent.memory.data() : extent.slot);
   }
-  want({}, upcoming);
   return addresses;
+}
+
+void Store::wait_in_line(Lock& lock, std::span<const ExtentId> ids, bool write, Stream stream,
+                         std::span<const ExtentId> upcoming) {
+  // A full disk found during the write-back would lose data.
+  for (const ExtentId id : write ? ids : std::span<const ExtentId>()) writable_home(extents_[id]);
+  // What is ready need not wait for another thread's demand.
+  const auto is_ready = [&](ExtentId id) { return !obstacle(extents_[id], write); };
+  changed_.wait(lock, [&] { return demand_.empty() || std::ranges::all_of(ids, is_ready); });
+  if (!demand_.empty()) return rethrow_failure();
+
+  std::vector<ExtentId> surprises;
+  for (const ExtentId id : ids) {
+    extents_[id].load_error = nullptr;
+    if (extents_[id].wanted_rank == Extent::kUnwanted && !write) surprises.push_back(id);
+  }
+  demand_ = ids;
+  want(upcoming);
+  const auto error = capture_error([&] { wait_for_demand(lock, write, stream, surprises); });
+  demand_ = {};
+  want(error ? std::span<const ExtentId>() : upcoming);
+  changed_.notify_all();
+  if (error) std::rethrow_exception(error);
 }
 
 void Store::wait_for_demand(Lock& lock, bool write, Stream stream,
@@ -69,7 +83,7 @@ void Store::wait_for_demand(Lock& lock, bool write, Stream stream,
   std::optional<StallMeter> meter;
   bool compacted = false;
   fetch_wanted();
-  for (std::size_t rank = 0; rank < demanded_;) {
+  for (std::size_t rank = 0; rank < demand_.size();) {
     rethrow_failure();
     const ExtentId id = wanted_[rank];
     const Extent& extent = extents_[id];
@@ -104,7 +118,7 @@ std::optional<Reason> Store::obstacle(const Extent& extent, bool write) const {
 
 void Store::throw_no_room() const {
   std::size_t needed = 0;
-  for (std::size_t rank = 0; rank < demanded_; ++rank)
+  for (std::size_t rank = 0; rank < demand_.size(); ++rank)
     needed += padded(extents_[wanted_[rank]].bytes);
   std::size_t held = 0;
   for (const ExtentId id : window_.owners())
@@ -136,7 +150,7 @@ void Store::release(ExtentId id, bool write, Stream stream) {
 
 void Store::prefetch(std::span<const ExtentId> upcoming) {
   const Lock lock(mutex_);
-  want({}, upcoming);
+  want(upcoming);
   fetch_wanted();
 }
 
@@ -169,19 +183,19 @@ void Store::drain() {
 }
 
 // Ranks the demand, then as much of the forecast as the window could hold beside it.
-void Store::want(std::span<const ExtentId> demanded, std::span<const ExtentId> upcoming) {
+void Store::want(std::span<const ExtentId> upcoming) {
   for (const ExtentId id : wanted_) extents_[id].wanted_rank = Extent::kUnwanted;
   wanted_.clear();
-  demanded_ = demanded.size();
   std::size_t total = 0;
   const auto append = [&](ExtentId id) {
     Extent& extent = extents_[id];
-    if (extent.wanted_rank != Extent::kUnwanted) return;
+    // A forecast may name one that has been removed.
+    if (extent.wanted_rank != Extent::kUnwanted || extent.bytes == 0) return;
     extent.wanted_rank = wanted_.size();
     wanted_.push_back(id);
     if (!in_place(extent)) total += padded(extent.bytes);
   };
-  std::ranges::for_each(demanded, append);
+  std::ranges::for_each(demand_, append);
   for (const ExtentId id : upcoming) {
     if (total >= window_.bytes()) break;
     append(id);
@@ -195,7 +209,7 @@ void Store::fetch_wanted() {
     Extent& extent = extents_[id];
     if (in_place(extent) || extent.load_error) continue;
     if (extent.reserved || (extent.slot == nullptr && !find_slot(id))) return;
-    if (extent.spent && extent.wanted_rank >= demanded_) continue;
+    if (extent.spent && extent.wanted_rank >= demand_.size()) continue;
     if (extent.defined && !extent.slot_current && !extent.loading) start_load(extent);
   }
 }
@@ -203,12 +217,12 @@ void Store::fetch_wanted() {
 bool Store::find_slot(ExtentId id) {
   Extent& extent = extents_[id];
   // Only a demand displaces what is forecast, and only when waiting would free nothing.
-  const bool desperate = extent.wanted_rank < demanded_ && background_work_ == 0;
+  const bool desperate = extent.wanted_rank < demand_.size() && background_work_ == 0;
   const auto cost = [&](ExtentId owner) -> std::optional<std::uint64_t> {
     const Extent& other = extents_[owner];
     if (other.leases > 0 || other.reserved || other.in_transit() || other.unsaved()) return {};
     if (other.wanted_rank == Extent::kUnwanted) return other.defined ? other.bytes : 0;
-    if (!desperate || other.wanted_rank < demanded_) return {};
+    if (!desperate || other.wanted_rank < demand_.size()) return {};
     return other.bytes + window_.bytes();
   };
   const bool skews = extent.bytes >= least_skewed_bytes_ && extent.source_current;
@@ -241,7 +255,7 @@ void Store::start_load(Extent& extent) {
   extent.loading = true;
   ++background_work_;
   const Priority priority =
-      extent.wanted_rank < demanded_ ? Priority::kDemand : Priority::kPrefetch;
+      extent.wanted_rank < demand_.size() ? Priority::kDemand : Priority::kPrefetch;
   mover_.copy({readable_home(extent), extent.slot_place(), extent.bytes, priority, extent.name},
               [this, &extent](std::exception_ptr error) {
                 const Lock lock(mutex_);

@@ -22,9 +22,9 @@ namespace overspill {
 // Compute leases an extent, and uses it in place if its home is on the compute tier and in a slot
 // of the window otherwise. Background work reserves an extent, and reaches it wherever it is.
 //
-// One thread at a time may call add, acquire, reserve, read, write, and what changes homes; the
-// rest is thread-safe. A failed load is thrown to whoever asks for that extent, and can be tried
-// again. Any other background failure has lost data, and is thrown by every later wait.
+// It is thread-safe, except that nothing else may lease or reserve while homes or the window
+// change. A failed load is thrown to whoever asks for that extent, and can be tried again. Any
+// other background failure has lost data, and is thrown by every later wait.
 class Store {
  public:
   Store(Processors& processors, Allocator& allocator, Scratch& scratch, Mover& mover);
@@ -39,7 +39,7 @@ class Store {
 
   // Blocks until the distinct extents `ids` are resident together, then leases them and returns
   // their addresses. `upcoming` is what to fetch next, soonest first. Throws BudgetError if other
-  // leases leave no room.
+  // leases leave no room. Threads that must wait are served one at a time.
   std::vector<std::byte*> acquire(std::span<const ExtentId> ids, bool write, Stream stream,
                                   std::span<const ExtentId> upcoming);
   // Ends one lease once the work now on `stream` has finished, and sends any changes home.
@@ -68,7 +68,10 @@ class Store {
   Route open(ExtentId id, bool write);
   // Ends the reservation. `written` means that all of `Route::to` now holds the contents.
   void close(ExtentId id, bool written);
+  // Blocks until none of these is reserved.
+  void await_reservations(std::span<const ExtentId> ids);
   void fail(std::exception_ptr error);
+  [[nodiscard]] bool has_failed() const;
   // Whether any extent is reserved.
   [[nodiscard]] bool is_updating() const;
 
@@ -92,8 +95,8 @@ class Store {
   // Empties the window, and moves extents out of memory that `homes` does not give them. Leased
   // extents stay where they are, here and below.
   void vacate(const Homes& homes);
-  // After `vacate`. Keeps the old window if any slot of it is leased.
-  void resize_window(std::size_t bytes);
+  // After `vacate`. Keeps the old window, and returns false, if any slot of it is leased.
+  bool resize_window(std::size_t bytes);
   // From now on, extents of `least_bytes` or more may take slots that are not aligned, and a page
   // larger. Results can depend on alignment, so training never asks for this.
   void skew_slots_from(std::size_t least_bytes);
@@ -102,8 +105,9 @@ class Store {
 
   // Makes sure that writing the extent will find room on disk. Throws StorageError.
   void reserve_space(ExtentId id);
-  // Frees an extent that nothing uses or will use. Blocks as `drain` does.
-  void remove(ExtentId id);
+  // Frees extents that nothing will ask for again, once their transfers have ended. One that is
+  // still leased is freed by a later call, or by `vacate`. Their ids are given out again.
+  void remove(std::span<const ExtentId> ids);
 
   [[nodiscard]] Tier home(ExtentId id) const;
   [[nodiscard]] std::size_t bytes(ExtentId id) const;
@@ -120,7 +124,9 @@ class Store {
   Place writable_home(Extent& extent);
   Place scratch_place(Extent& extent);
   void release_scratch(Extent& extent);
-  void want(std::span<const ExtentId> demanded, std::span<const ExtentId> upcoming);
+  void want(std::span<const ExtentId> upcoming);
+  void wait_in_line(Lock& lock, std::span<const ExtentId> ids, bool write, Stream stream,
+                    std::span<const ExtentId> upcoming);
   void wait_for_demand(Lock& lock, bool write, Stream stream, std::span<const ExtentId> surprises);
   [[nodiscard]] std::optional<StallMeter::Reason> obstacle(const Extent& extent, bool write) const;
   void fetch_wanted();
@@ -133,7 +139,9 @@ class Store {
   void rethrow_failure() const;
   [[noreturn]] void throw_no_room() const;
 
-  // This one takes the lock itself. Skips, without error, the moves that find no room.
+  // These take the lock themselves.
+  [[nodiscard]] const std::string& name_of(ExtentId id) const;
+  // Skips, without error, the moves that find no room.
   void move_homes(const Homes& moves);
 
   Processors& processors_;
@@ -146,7 +154,9 @@ class Store {
   std::deque<Extent> extents_;
   Window window_;
   std::vector<ExtentId> wanted_;  // By rank: first the demand being waited for, then the forecast.
-  std::size_t demanded_ = 0;
+  std::span<const ExtentId> demand_;
+  std::vector<ExtentId> removed_;  // But still leased.
+  std::vector<ExtentId> free_ids_;
   std::size_t least_skewed_bytes_ = SIZE_MAX;
   std::size_t background_work_ = 0;  // Loads, saves, releases and reservations.
   std::exception_ptr failure_;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "base/bytes.h"
 #include "memory/footprint.h"
@@ -26,14 +27,28 @@ void Store::reserve_space(ExtentId id) {
   writable_home(extents_[id]);
 }
 
-void Store::remove(ExtentId id) {
-  drain();
-  const Lock lock(mutex_);
-  Extent& extent = extents_[id];
-  drop_slot(extent);
-  release_scratch(extent);
-  extent.memory = Allocation();
-  extent.defined = false;
+void Store::remove(std::span<const ExtentId> ids) {
+  // Freeing GPU memory waits for the GPU, so it is done without the lock.
+  std::vector<Allocation> freed;
+  Lock lock(mutex_);
+  for (const ExtentId id : ids) {
+    Extent& extent = extents_[id];
+    extent.spent = true;
+    changed_.wait(lock, [&] { return !extent.reserved && !extent.in_transit(); });
+    extent.defined = false;
+  }
+  removed_.insert(removed_.end(), ids.begin(), ids.end());
+  if (removed_.empty()) return;
+  want({});
+  std::erase_if(removed_, [&](ExtentId id) {
+    Extent& extent = extents_[id];
+    if (extent.leases > 0 || extent.in_transit()) return false;
+    drop_slot(extent);
+    release_scratch(extent);
+    freed.push_back(std::exchange(extent, {}).memory);
+    free_ids_.push_back(id);
+    return true;
+  });
 }
 
 void Store::release_scratch(Extent& extent) {
@@ -44,6 +59,7 @@ void Store::release_scratch(Extent& extent) {
 void Store::vacate(const Homes& homes) {
   prefetch({});
   drain();
+  remove({});
   resize_window(0);
   // Disk first, to make room; then across the link; and by way of disk for what still had none.
   const auto misplaced = [&](std::optional<Tier> bound_for, Tier to) {
@@ -62,21 +78,22 @@ void Store::vacate(const Homes& homes) {
   move_homes(misplaced(std::nullopt, Tier::kDisk));
 }
 
-void Store::resize_window(std::size_t bytes) {
+bool Store::resize_window(std::size_t bytes) {
   {
     const Lock lock(mutex_);
     drop_idle_slots();
-    if (!window_.owners().empty()) return;
+    if (!window_.owners().empty()) return false;
     window_ = Window();
   }
   const Tier tier = processors_.compute_tier();
   const auto usage = allocator_.usage(tier);
   const std::size_t room = saturating_sub(usage.limit_bytes, usage.used_bytes);
   bytes = std::min(bytes, largest_within(tier, room));
-  if (bytes == 0) return;
+  if (bytes == 0) return true;
   Window window(allocator_.allocate(tier, bytes, false, "the tensors in use"));
   const Lock lock(mutex_);
   window_ = std::move(window);
+  return true;
 }
 
 void Store::skew_slots_from(std::size_t least_bytes) {

@@ -41,6 +41,17 @@ void Store::close(ExtentId id, bool written) {
   finish_background_work(nullptr);
 }
 
+void Store::await_reservations(std::span<const ExtentId> ids) {
+  Lock lock(mutex_);
+  for (const ExtentId id : ids) changed_.wait(lock, [&] { return !extents_[id].reserved; });
+  rethrow_failure();
+}
+
+bool Store::has_failed() const {
+  const Lock lock(mutex_);
+  return failure_ != nullptr;
+}
+
 bool Store::is_updating() const {
   const Lock lock(mutex_);
   return std::ranges::any_of(extents_, &Extent::reserved);
@@ -70,6 +81,11 @@ Place Store::place_of_home(ExtentId id) const {
   return readable_home(extents_[id]);
 }
 
+const std::string& Store::name_of(ExtentId id) const {
+  const Lock lock(mutex_);
+  return extents_[id].name;
+}
+
 void Store::read(ExtentId id, std::size_t offset, std::size_t bytes, Place to) {
   gather(id, {&offset, 1}, bytes, to);
 }
@@ -80,7 +96,7 @@ void Store::gather(ExtentId id, std::span<const std::size_t> offsets, std::size_
     Waiter waiter;
     const Place from = open(id, false).from;
     for (std::size_t i = 0; i < offsets.size(); ++i) {
-      mover_.copy({from + offsets[i], to + i * bytes, bytes, Priority::kDemand, extents_[id].name},
+      mover_.copy({from + offsets[i], to + i * bytes, bytes, Priority::kDemand, name_of(id)},
                   waiter.add());
     }
     waiter.wait();
@@ -94,7 +110,7 @@ void Store::write(ExtentId id, std::size_t offset, std::size_t bytes, Place from
   const auto error = capture_error([&] {
     Waiter waiter;
     const Place to = open(id, true).to + offset;
-    mover_.copy({from, to, bytes, Priority::kDemand, extents_[id].name}, waiter.add());
+    mover_.copy({from, to, bytes, Priority::kDemand, name_of(id)}, waiter.add());
     waiter.wait();
   });
   close(id, !error);

@@ -46,13 +46,14 @@ struct Machine {
 
   bool must_move_after_taking(std::size_t bytes) {
     callers_bytes = bytes;
-    std::ignore = budgeter.offloads_activations();  // It looks, as the watch soon would.
+    std::ignore = budgeter.offloads_activations(
+        Offloading::kWhenShort);  // It looks, as the watch soon would.
     budgeter.measure_gpu();
     return budgeter.gpu_budget_is_outdated(false);
   }
 
   std::atomic<std::size_t> callers_bytes = 0;
-  EngineOptions options;
+  PoolOptions options;
   Workload workload;
   Processors processors;
   Allocator allocator{processors};
@@ -104,7 +105,7 @@ TEST(AutomaticRam, MakesRoomForWhatIsExpectedAndAGivenBudgetNeverMoves) {
   machine.arrange();
   EXPECT_EQ(machine.measure().available_bytes, 400 * kMiB + ram_margin(400 * kMiB));
   EXPECT_FALSE(machine.must_move_after_taking(400 * kMiB));
-  EXPECT_TRUE(machine.budgeter.offloads_activations());
+  EXPECT_TRUE(machine.budgeter.offloads_activations(Offloading::kWhenShort));
 
   Machine given(nullptr, {.ram_bytes = 128 * kMiB});
   given.arrange();

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/bytes.h"
+#include "engine/model.h"
 #include "fakes.h"
 #include "overspill/error.h"
 #include "predict/cost_memory.h"
@@ -23,7 +24,7 @@ constexpr double kFast = 1e18;
 // Equal bf16 layers, each of which computes for `seconds` in each direction.
 struct Chain {
   Chain(Budgets budgets, double seconds, bool trains) {
-    job.options.budgets = std::move(budgets);
+    job.budgets = std::move(budgets);
     const std::vector<Work> work{{"matmul", 1, 1, seconds}};
     for (ParameterId id = 0; id < kLayers; ++id) {
       job.parameters.push_back({"layer", kLayerBytes / 2, DType::kBFloat16});
@@ -36,7 +37,7 @@ struct Chain {
       trace.stages.push_back({Call::kWeight, id, 0, work});
       trace.stages.push_back({Call::kGradient, id});
     }
-    if (job.options.budgets.gpu_bytes) capacity.gpu = Supply{kGiB, kGiB};
+    if (job.budgets.gpu_bytes) capacity.gpu = Supply{kGiB, kGiB};
   }
 
   [[nodiscard]] Prediction predicted() const { return predict(job, trace, capacity, rates); }
@@ -113,15 +114,15 @@ TEST(Cost, StateOnDiskIsReadAndWrittenOnceAStep) {
 TEST(Cost, PlacesAsTheEngineDoes) {
   const TemporaryFolder folder;
   Chain chain({40 * kMiB, 60 * kMiB, {folder / "scratch"}}, 1, true);
-  Engine engine(chain.job.parameters, chain.job.options,
-                hardware_with(std::make_unique<LateGpu>(), make_thread_backend()));
+  const Pool pool({chain.job.budgets},
+                  hardware_with(std::make_unique<LateGpu>(), make_thread_backend()));
+  Model model(pool, chain.job.parameters, chain.job.options);
   std::vector<std::byte> zeros(kLayerBytes);
-  for (const ParameterId id : chain.job.trainable)
-    engine.write(id, Field::kWeight, {zeros.data()}, 0);
-  engine.prepare_training(chain.job.trainable, true);
+  for (const ParameterId id : chain.job.trainable) model.weights().write(id, {zeros.data()}, 0);
+  model.optimizer().prepare(chain.job.trainable);
   const Prediction plan = chain.predicted();
-  EXPECT_EQ(plan.placement_bytes, engine.report().placement_bytes);
-  EXPECT_EQ(plan.peak_bytes.at("gpu"), engine.report().peak_bytes.at("gpu"));
+  EXPECT_EQ(plan.placement_bytes, model.report().placement_bytes);
+  EXPECT_EQ(plan.peak_bytes.at("gpu"), model.report().peak_bytes.at("gpu"));
 }
 
 TEST(Cost, NamesWhatDoesNotFit) {
@@ -136,7 +137,7 @@ TEST(Cost, NamesWhatDoesNotFit) {
   EXPECT_THAT(obstacle([](Chain& c) { c.capacity.disk_bytes = kMiB; }), HasSubstr("scratch"));
   EXPECT_THAT(obstacle([](Chain& c) { c.capacity.ram.available_bytes = kMiB; }), HasSubstr("RAM"));
   EXPECT_THAT(obstacle([](Chain& c) { c.trace.keeping = {{0, kGiB}}; }), HasSubstr("activations"));
-  EXPECT_THAT(obstacle([](Chain& c) { c.job.options.budgets.gpu_bytes = kMiB; }),
+  EXPECT_THAT(obstacle([](Chain& c) { c.job.budgets.gpu_bytes = kMiB; }),
               HasSubstr("gpu=\"2MiB\""));
 }
 
@@ -149,7 +150,7 @@ TEST(Cost, ActivationsOnTheCpuShrinkAnAutomaticBudgetOrAreRefused) {
   EXPECT_LT(plan.peak_bytes.at("ram"), kGiB);
   EXPECT_LT(plan.activation_room_bytes, plan.activation_bytes);
 
-  chain.job.options.budgets.ram_bytes = 300 * kMiB;
+  chain.job.budgets.ram_bytes = 300 * kMiB;
   EXPECT_GT(chain.predicted().missing_ram_bytes, 100 * kMiB);
 }
 

@@ -1,11 +1,10 @@
-#include "engine/engine.h"
-
 #include <gtest/gtest.h>
 
 #include <future>
 #include <numeric>
 
 #include "base/bytes.h"
+#include "engine/model.h"
 #include "fakes.h"
 #include "overspill/error.h"
 
@@ -20,9 +19,17 @@ class Streaming : public testing::Test {
  protected:
   static constexpr std::size_t kWeights = 20;
 
-  Engine make(std::size_t ram_bytes, LateDisk::Fault fault = {}) {
-    EngineOptions options{
-        .budgets = {.ram_bytes = ram_bytes, .disk_folders = {folder_ / "scratch"}}};
+  Pool pool_of(std::size_t ram_bytes, LateDisk::Fault fault = {}) {
+    return {{{.ram_bytes = ram_bytes, .disk_folders = {folder_ / "scratch"}}},
+            hardware_with(nullptr, std::make_unique<LateDisk>(std::move(fault)))};
+  }
+
+  Model make(std::size_t ram_bytes, LateDisk::Fault fault = {}) {
+    return join(pool_of(ram_bytes, std::move(fault)));
+  }
+
+  Model join(const Pool& pool) {
+    ModelOptions options;
     std::vector<ParameterSpec> specs;
     for (ParameterId id = 0; id < kWeights; ++id) {
       const std::vector<float> values(kElements, static_cast<float>(id));
@@ -32,16 +39,16 @@ class Streaming : public testing::Test {
           {"w" + std::to_string(id), kElements, DType::kFloat32, {{path, 0, kElements}}});
       options.blocks.push_back({id});
     }
-    return {specs, options, hardware_with(nullptr, std::make_unique<LateDisk>(std::move(fault)))};
+    return {pool, specs, options};
   }
 
   static float last_of(const Lease& lease) {
     return static_cast<float*>(lease.get())[kElements - 1];
   }
 
-  static void forward(Engine& engine) {
+  static void forward(Model& model) {
     for (std::size_t block = 0; block < kWeights; ++block) {
-      EXPECT_EQ(last_of(engine.fetch_block(block, {}).front()), block);
+      EXPECT_EQ(last_of(model.weights().fetch_block(block, {}).front()), block);
     }
   }
 
@@ -49,124 +56,124 @@ class Streaming : public testing::Test {
 };
 
 TEST_F(Streaming, OnlyWhatDoesNotFitIsReadOnEachPass) {
-  Engine engine = make(128 * kKiB + 16 * kBytes);
-  forward(engine);
-  forward(engine);
-  engine.synchronize();
-  Report before = engine.report();
-  forward(engine);
-  engine.synchronize();
+  Model model = make(128 * kKiB + 16 * kBytes);
+  forward(model);
+  forward(model);
+  model.pool().synchronize();
+  Report before = model.report();
+  forward(model);
+  model.pool().synchronize();
   // Three weights' worth of the room is the window.
   EXPECT_EQ(before.placement_bytes["weights"]["disk"], 7 * kBytes);
-  EXPECT_LE(engine.report().moved_bytes["disk_read"] - before.moved_bytes["disk_read"], 8 * kBytes);
-  EXPECT_EQ(engine.report().moved_bytes["disk_written"], 0);
+  EXPECT_LE(model.report().moved_bytes["disk_read"] - before.moved_bytes["disk_read"], 8 * kBytes);
+  EXPECT_EQ(model.report().moved_bytes["disk_written"], 0);
 }
 
 TEST_F(Streaming, TheNextBlockIsFetchedWhileThisOneIsInUse) {
   std::atomic<bool> disk_is_gone = false;
-  Engine engine = make(576 * kKiB, [&](IoOperation&) -> std::optional<std::int64_t> {
+  Model model = make(576 * kKiB, [&](IoOperation&) -> std::optional<std::int64_t> {
     return disk_is_gone ? std::optional(-EIO) : std::nullopt;
   });
   std::vector<std::size_t> streamed;
   for (ParameterId id = 0; id < kWeights; ++id) {
-    if (!engine.is_resident(id)) streamed.push_back(id);
+    if (!model.weights().is_resident(id)) streamed.push_back(id);
   }
-  const auto first = engine.fetch_block(streamed[0], {});
-  engine.synchronize();
+  const auto first = model.weights().fetch_block(streamed[0], {});
+  model.pool().synchronize();
   disk_is_gone = true;
-  EXPECT_EQ(last_of(engine.fetch_block(streamed[1], {}).front()), streamed[1]);
-  EXPECT_THAT([&] { engine.fetch_block(streamed.back(), {}); },
+  EXPECT_EQ(last_of(model.weights().fetch_block(streamed[1], {}).front()), streamed[1]);
+  EXPECT_THAT([&] { model.weights().fetch_block(streamed.back(), {}); },
               throws<StorageError>("cannot read"));
   disk_is_gone = false;
-  forward(engine);
+  forward(model);
 }
 
 TEST_F(Streaming, AStepReturnsBeforeItsUpdateAndAFetchWaitsOnlyForItsOwn) {
   std::promise<void> gate;
   std::atomic<bool> gated = false;
-  Engine engine = make(4 * kMiB, [&, opened = gate.get_future().share()](IoOperation&) {
+  Model model = make(4 * kMiB, [&, opened = gate.get_future().share()](IoOperation&) {
     if (gated) opened.wait();
     return std::nullopt;
   });
   std::vector<ParameterId> ids(kWeights);
   std::iota(ids.begin(), ids.end(), 0);
-  engine.prepare_training(ids, true);
+  model.optimizer().prepare(ids);
   const std::vector<float> ones(kElements, 1);
   std::vector<ParameterStep> steps;
   for (const ParameterId id : std::span(ids).subspan(1)) {
-    engine.accumulate_gradient(id, ones.data(), 0);
+    model.gradients().accumulate(id, ones.data(), 0);
     steps.push_back({id, {.lr = 0.5, .eps = 0, .weight_decay = 0}});
   }
-  engine.synchronize();
-  ASSERT_GT(engine.report().placement_bytes["optimizer"]["disk"], kMiB);
+  model.pool().synchronize();
+  ASSERT_GT(model.report().placement_bytes["optimizer"]["disk"], kMiB);
 
   gated = true;
-  engine.step(steps, 0);
-  EXPECT_EQ(last_of(engine.fetch_block(0, {}).front()), 0);
-  EXPECT_EQ(engine.report().moved_bytes["disk_written"], 0);
+  model.optimizer().step(steps, 0);
+  EXPECT_EQ(last_of(model.weights().fetch_block(0, {}).front()), 0);
+  EXPECT_EQ(model.report().moved_bytes["disk_written"], 0);
   gate.set_value();
-  EXPECT_NEAR(last_of(engine.fetch_block(19, {}).front()), 18.5, 1e-5);
+  EXPECT_NEAR(last_of(model.weights().fetch_block(19, {}).front()), 18.5, 1e-5);
 }
 
 TEST_F(Streaming, AGradientThatAStepHasUsedIsReadOnlyOnDemand) {
-  Engine engine = make(768 * kKiB);
+  Model model = make(768 * kKiB);
   std::vector<ParameterId> ids(kWeights);
   std::iota(ids.begin(), ids.end(), 0);
-  engine.prepare_training(ids, true);
+  model.optimizer().prepare(ids);
   const std::vector<float> ones(kElements, 1);
   std::vector<ParameterStep> steps;
   steps.reserve(ids.size());
   for (const ParameterId id : ids) steps.push_back({id, {.step = 0}});
   for (int count = 0; count < 2; ++count) {
-    for (const ParameterId id : ids) engine.clear_gradient(id);
-    for (const ParameterId id : ids) engine.accumulate_gradient(id, ones.data(), 0);
+    for (const ParameterId id : ids) model.gradients().clear(id);
+    for (const ParameterId id : ids) model.gradients().accumulate(id, ones.data(), 0);
     for (ParameterStep& step : steps) ++step.hyperparameters.step;
-    engine.step(steps, 0);
-    engine.synchronize();
+    model.optimizer().step(steps, 0);
+    model.pool().synchronize();
   }
   // The forecast starts with this gradient, and the window has no other use.
-  const auto before = engine.report().moved_bytes["disk_read"];
-  EXPECT_EQ(last_of(engine.fetch_gradient(0, Access::kRead, 0).values), 1);
-  engine.synchronize();
-  EXPECT_EQ(engine.report().moved_bytes["disk_read"] - before, kBytes);
+  const auto before = model.report().moved_bytes["disk_read"];
+  EXPECT_EQ(last_of(model.gradients().fetch(0, Access::kRead, 0).values), 1);
+  model.pool().synchronize();
+  EXPECT_EQ(model.report().moved_bytes["disk_read"] - before, kBytes);
 }
 
 TEST_F(Streaming, ALeaseSeesUpdatesAndOutlivesItsEngine) {
   Lease kept;
   {
-    Engine engine = make(768 * kKiB);
-    engine.prepare_training(std::vector<ParameterId>{3}, true);
-    kept = engine.fetch_weight(3, Access::kRead, {});
+    Model model = make(768 * kKiB);
+    model.optimizer().prepare(std::vector<ParameterId>{3});
+    kept = model.weights().fetch(3, Access::kRead, {});
     const std::vector<float> ones(kElements, 1);
-    engine.accumulate_gradient(3, ones.data(), 0);
+    model.gradients().accumulate(3, ones.data(), 0);
     const ParameterStep step{3, {.lr = 0.5, .eps = 0, .weight_decay = 0}};
-    engine.step({&step, 1}, 0);
+    model.optimizer().step({&step, 1}, 0);
     EXPECT_NEAR(last_of(kept), 2.5, 1e-5);
   }
   EXPECT_NEAR(last_of(kept), 2.5, 1e-5);
 }
 
 TEST_F(Streaming, TooManyLeasesAreAnErrorThatLosesNothing) {
-  Engine engine = make(576 * kKiB);
+  Model model = make(576 * kKiB);
   const auto lease_all = [&] {
     std::vector<Lease> leases(kWeights);
     for (ParameterId id = 0; id < kWeights; ++id)
-      leases[id] = engine.fetch_weight(id, Access::kRead, {});
+      leases[id] = model.weights().fetch(id, Access::kRead, {});
   };
   EXPECT_THAT(lease_all, throws<BudgetError>("no room for w"));
-  forward(engine);
+  forward(model);
 }
 
 TEST_F(Streaming, MistakesAreNamed) {
   EXPECT_THAT([&] { make(kKiB); },
               throws<BudgetError>("smallest budget that works is ram=\"576KiB\""));
-  Engine engine = make(kMiB);
-  EXPECT_THAT([&] { engine.fetch_block(kWeights, {}); }, throws<Error>("no block 20"));
-  EXPECT_THAT([&] { engine.gradient_norm(kWeights, 0); }, throws<Error>("no parameter 20"));
+  Model model = make(kMiB);
+  EXPECT_THAT([&] { model.weights().fetch_block(kWeights, {}); }, throws<Error>("no block 20"));
+  EXPECT_THAT([&] { model.gradients().norm(kWeights, 0); }, throws<Error>("no parameter 20"));
   const ParameterStep step{0, {.step = 2}};
-  EXPECT_THAT([&] { engine.step({&step, 1}, 0); }, throws<Error>("step 2 of w0"));
+  EXPECT_THAT([&] { model.optimizer().step({&step, 1}, 0); }, throws<Error>("step 2 of w0"));
   const auto open = [&](const std::string& name) {
-    Engine({{"w", kElements, DType::kFloat32, {{folder_ / name, 4, kElements}}}}, {});
+    Model(Pool({}), {{"w", kElements, DType::kFloat32, {{folder_ / name, 4, kElements}}}}, {});
   };
   EXPECT_THAT([&] { open("0"); }, throws<FormatError>("ends before w does"));
   EXPECT_THAT([&] { open("absent"); }, throws<StorageError>("absent"));

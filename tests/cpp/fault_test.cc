@@ -16,7 +16,7 @@
 
 #include "base/bytes.h"
 #include "checkpoint/checkpoint_file.h"
-#include "engine/engine.h"
+#include "engine/model.h"
 #include "fakes.h"
 #include "overspill/error.h"
 #include "system_calls.h"
@@ -34,13 +34,13 @@ constexpr std::array<ParameterId, 2> kIds{0, 1};
 class SpilledJob {
  public:
   SpilledJob(const TemporaryFolder& folder, bool with_gpu, std::size_t home_bytes = 0)
-      : path_(folder / "run/checkpoint"), engine_(make_engine(folder, with_gpu, home_bytes)) {
+      : path_(folder / "run/checkpoint"), model_(make_model(folder, with_gpu, home_bytes)) {
     std::vector<float> values(kElements);
     for (const ParameterId id : kIds) {
       for (std::size_t i = 0; i < kElements; ++i) values[i] = static_cast<float>(id + i % 97) - 40;
-      engine_.write(id, Field::kWeight, {values.data()}, 0);
+      model_.weights().write(id, {values.data()}, 0);
     }
-    engine_.prepare_training(kIds, true);
+    model_.optimizer().prepare(kIds);
   }
 
   [[nodiscard]] int steps() const { return steps_; }
@@ -48,22 +48,22 @@ class SpilledJob {
   void step() {
     std::vector<ParameterStep> updates;
     for (const ParameterId id : kIds) {
-      engine_.clear_gradient(id);
-      const Lease weight = engine_.fetch_weight(id, Access::kRead, {});
-      engine_.accumulate_gradient(id, weight.get(), 0);
+      model_.gradients().clear(id);
+      const Lease weight = model_.weights().fetch(id, Access::kRead, {});
+      model_.gradients().accumulate(id, weight.get(), 0);
       updates.push_back({id, {.lr = 0.5, .step = steps_ + 1}});
     }
-    engine_.step(updates, 0);
+    model_.optimizer().step(updates, 0);
     ++steps_;
   }
 
-  void use_weights() { engine_.fetch_block(0, {}); }
+  void use_weights() { model_.weights().fetch_block(0, {}); }
 
   void save() {
     CheckpointWriter writer(path_);
     std::ostringstream manifest;
     manifest << steps_;
-    for (const Section& each : engine_.save(contents(), &writer, 0)) {
+    for (const Section& each : model_.checkpoints().save(contents(), &writer, 0)) {
       manifest << ' ' << each.offset << ' ' << each.bytes << ' ' << each.checksum;
     }
     writer.commit(manifest.str());
@@ -75,27 +75,24 @@ class SpilledJob {
     manifest >> steps_;
     std::vector<Section> sections(contents().size());
     for (Section& each : sections) manifest >> each.offset >> each.bytes >> each.checksum;
-    engine_.restore(contents(), sections, reader, 0);
+    model_.checkpoints().restore(contents(), sections, reader, 0);
   }
 
   std::vector<float> weights_after_three_steps() {
     while (steps_ < 3) step();
-    const auto values = engine_.snapshot(kIds, Field::kWeight);
+    const auto values = model_.checkpoints().snapshot(kIds, Field::kWeight);
     const auto* first = static_cast<const float*>(values.get());
     return {first, first + kIds.size() * kElements};
   }
 
  private:
-  static Engine make_engine(const TemporaryFolder& folder, bool with_gpu, std::size_t home_bytes) {
+  static Model make_model(const TemporaryFolder& folder, bool with_gpu, std::size_t home_bytes) {
     const std::size_t window = 2 * padded(kElements * sizeof(float));
-    const EngineOptions options{.budgets = {window,
-                                            512 * kKiB + home_bytes + (with_gpu ? 0 : window),
-                                            {folder / "scratch"}},
-                                .blocks = {{0, 1}}};
-    return {{{"first", kElements}, {"second", kElements}},
-            options,
-            hardware_with(with_gpu ? std::make_unique<LateGpu>() : nullptr,
-                          std::make_unique<LateDisk>())};
+    const Pool pool(
+        {{window, 512 * kKiB + home_bytes + (with_gpu ? 0 : window), {folder / "scratch"}}},
+        hardware_with(with_gpu ? std::make_unique<LateGpu>() : nullptr,
+                      std::make_unique<LateDisk>()));
+    return {pool, {{"first", kElements}, {"second", kElements}}, {.blocks = {{0, 1}}}};
   }
 
   static std::vector<Values> contents() {
@@ -105,7 +102,7 @@ class SpilledJob {
   }
 
   std::string path_;
-  Engine engine_;
+  Model model_;
   int steps_ = 0;
 };
 
@@ -309,10 +306,10 @@ class Arranging : public testing::TestWithParam<const char*> {};
 TEST_P(Arranging, ThatFailsPartOfTheWayLeavesTheEngineAsItWas) {
   constexpr std::size_t kLarge = 32 * kKiB;
   const std::vector<ParameterId> ids{0, 1, 2, 3, 4, 5};
-  const auto sum_of_firsts = [&](Engine& engine) {
+  const auto sum_of_firsts = [&](Model& model) {
     float sum = 0;
     for (const ParameterId id : ids) {
-      sum += *static_cast<float*>(engine.fetch_weight(id, Access::kRead, {}).get());
+      sum += *static_cast<float*>(model.weights().fetch(id, Access::kRead, {}).get());
     }
     return sum;
   };
@@ -320,26 +317,26 @@ TEST_P(Arranging, ThatFailsPartOfTheWayLeavesTheEngineAsItWas) {
   for (; !HasFailure(); ++turn) {
     SCOPED_TRACE(turn);
     const TemporaryFolder folder;
-    Engine engine(std::vector<ParameterSpec>(ids.size(), {"weight", kLarge}),
-                  {.budgets = {0, kMiB, {folder / "scratch"}}},
-                  hardware_with(nullptr, std::make_unique<LateDisk>()));
+    const Pool pool({{0, kMiB, {folder / "scratch"}}},
+                    hardware_with(nullptr, std::make_unique<LateDisk>()));
+    Model model(pool, std::vector<ParameterSpec>(ids.size(), {"weight", kLarge}), {});
     for (const ParameterId id : ids) {
       std::vector<float> values(kLarge, static_cast<float>(id));
-      engine.write(id, Field::kWeight, {values.data()}, 0);
+      model.weights().write(id, {values.data()}, 0);
     }
-    const auto before = engine.report().placement_bytes;
+    const auto before = model.report().placement_bytes;
     {
       int calls_left = turn;
       const Interception full([&](SystemCall& call) {
         return call.name == GetParam() && calls_left-- <= 0 ? ENOSPC : 0;
       });
-      if (succeeds([&] { engine.prepare_training(ids, true); })) break;
-      EXPECT_EQ(engine.report().placement_bytes, before);
-      EXPECT_EQ(engine.state_bytes(), 0);
-      EXPECT_EQ(sum_of_firsts(engine), 15);
+      if (succeeds([&] { model.optimizer().prepare(ids); })) break;
+      EXPECT_EQ(model.report().placement_bytes, before);
+      EXPECT_EQ(model.optimizer().state_bytes(), 0);
+      EXPECT_EQ(sum_of_firsts(model), 15);
     }
-    engine.prepare_training(ids, true);
-    EXPECT_EQ(sum_of_firsts(engine), 15);
+    model.optimizer().prepare(ids);
+    EXPECT_EQ(sum_of_firsts(model), 15);
   }
   EXPECT_GT(turn, 1);
 }

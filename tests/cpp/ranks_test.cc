@@ -6,7 +6,7 @@
 
 #include "base/bytes.h"
 #include "base/system.h"
-#include "engine/engine.h"
+#include "engine/model.h"
 #include "fakes.h"
 #include "overspill/error.h"
 
@@ -18,16 +18,15 @@ class Rank : public testing::Test {
   ~Rank() override { set_ranks_on_machine(1); }
 
   Report report_with(std::optional<std::size_t> ram_bytes, std::size_t reserved_bytes) {
-    const EngineOptions options{
-        .budgets = {.ram_bytes = ram_bytes, .disk_folders = {folder_ / "scratch"}},
-        .reserved_bytes = reserved_bytes};
+    const Pool pool({{.ram_bytes = ram_bytes, .disk_folders = {folder_ / "scratch"}}},
+                    hardware_with(nullptr, std::make_unique<LateDisk>()));
     const std::vector<ParameterSpec> specs(16, {"w", 64 * kKiB});
-    Engine engine(specs, options, hardware_with(nullptr, std::make_unique<LateDisk>()));
+    Model model(pool, specs, {.reserved_bytes = reserved_bytes});
     std::vector<float> values(64 * kKiB);
     for (ParameterId id = 0; id < specs.size(); ++id) {
-      engine.write(id, Field::kWeight, {values.data()}, 0);
+      model.weights().write(id, {values.data()}, 0);
     }
-    return engine.report();
+    return model.report();
   }
 
   TemporaryFolder folder_;

@@ -7,7 +7,7 @@
 
 #include "base/bytes.h"
 #include "base/checksum.h"
-#include "engine/engine.h"
+#include "engine/model.h"
 #include "fakes.h"
 #include "kernels/products.h"
 #include "overspill/error.h"
@@ -31,7 +31,7 @@ class Records : public testing::TestWithParam<bool> {
   }
 
   // On the GPU, `far` more records fit in RAM.
-  Engine make(std::size_t near, std::size_t far, LateDisk::Fault fault = {}) {
+  Model make(std::size_t near, std::size_t far, LateDisk::Fault fault = {}) {
     std::vector<float> values;
     for (std::size_t i = 0; i < kTables * kRecords; ++i) {
       values.insert(values.end(), kWidth, value_of(i / kRecords, i % kRecords));
@@ -47,16 +47,16 @@ class Records : public testing::TestWithParam<bool> {
     return make(specs, decoding, near * kVectorBytes, far * kVectorBytes, std::move(fault));
   }
 
-  Engine make(const std::vector<ParameterSpec>& specs, const Decoding& decoding,
-              std::size_t near_bytes, std::size_t far_bytes, LateDisk::Fault fault = {}) {
+  Model make(const std::vector<ParameterSpec>& specs, const Decoding& decoding,
+             std::size_t near_bytes, std::size_t far_bytes, LateDisk::Fault fault = {}) {
     auto gpu = GetParam() ? std::make_unique<LateGpu>() : nullptr;
     gpu_ = gpu.get();
     // Below this, no RAM budget is accepted.
     const std::size_t ram = std::max(512 * kKiB + (gpu ? 0 : 2 * kVectorBytes),
                                      kStagingBytes + (gpu ? far_bytes : near_bytes));
-    return {specs,
-            {.budgets = {near_bytes, ram, {folder_ / "scratch"}}, .decoding = decoding},
-            hardware_with(std::move(gpu), std::make_unique<LateDisk>(std::move(fault)))};
+    const Pool pool({{near_bytes, ram, {folder_ / "scratch"}}},
+                    hardware_with(std::move(gpu), std::make_unique<LateDisk>(std::move(fault))));
+    return {pool, specs, {.decoding = decoding}};
   }
 
   static std::string_view bytes_of(const std::vector<float>& values) {
@@ -64,12 +64,10 @@ class Records : public testing::TestWithParam<bool> {
   }
 
   // Checks the values when the queued work runs, and returns how many records came.
-  std::size_t use(Engine& engine, std::size_t table, const std::vector<std::int32_t>& uses) {
+  std::size_t use(Model& model, std::size_t table, const std::vector<std::int32_t>& uses) {
     std::size_t count = 0;
-    const auto request = engine.request_records(table, uses, 1, 0);
-    std::vector<Engine::Record> ready;
-    while (request && !(ready = engine.next_records(*request)).empty()) {
-      for (const Engine::Record& record : ready) {
+    model.decoder().read_records(table, uses, 1, 0, [&](const auto& ready) {
+      for (const Decoder::Record& record : ready) {
         count += uses[record.index];
         const auto check = [table, index = record.index, part = record.parts[0].get()] {
           EXPECT_EQ(static_cast<const float*>(part)[0], value_of(table, index));
@@ -77,12 +75,12 @@ class Records : public testing::TestWithParam<bool> {
         };
         gpu_ != nullptr ? gpu_->launch(check) : check();
       }
-    }
+    });
     return count;
   }
 
-  static std::size_t records_read(const Engine& engine) {
-    return engine.report().moved_bytes["disk_read"] / kVectorBytes;
+  static std::size_t records_read(const Model& model) {
+    return model.report().moved_bytes["disk_read"] / kVectorBytes;
   }
 
   TemporaryFolder folder_;
@@ -91,65 +89,67 @@ class Records : public testing::TestWithParam<bool> {
 
 TEST_P(Records, EachThatIsAskedForComesOnceWithItsOwnValues) {
   for (const std::size_t near : {1, 5, 40}) {
-    Engine engine = make(near, 0);
+    Model model = make(near, 0);
     std::mt19937 random(near);
     for (std::size_t request = 0; request < 45; ++request) {
       std::vector<std::int32_t> uses(kRecords);
       for (auto& each : uses) each = random() % (1 + request % 5) == 0 ? 1 : 0;
-      const std::size_t before = records_read(engine);
+      const std::size_t before = records_read(model);
       const auto wanted = static_cast<std::size_t>(std::ranges::count(uses, 1));
-      EXPECT_EQ(use(engine, request % kTables, uses), wanted);
-      EXPECT_LE(records_read(engine) - before, wanted);
+      EXPECT_EQ(use(model, request % kTables, uses), wanted);
+      EXPECT_LE(records_read(model) - before, wanted);
     }
   }
 }
 
 TEST_P(Records, ACycleLargerThanTheCacheStillHits) {
-  Engine engine = make(GetParam() ? 4 : 36, 32);
+  Model model = make(GetParam() ? 4 : 36, 32);
   const std::vector<std::int32_t> all(kRecords, 1);
   std::size_t before = 0;
   for (std::size_t pass = 0; pass < 6; ++pass) {
-    before = records_read(engine);
-    for (std::size_t table = 0; table < kTables; ++table) use(engine, table, all);
+    before = records_read(model);
+    for (std::size_t table = 0; table < kTables; ++table) use(model, table, all);
   }
-  EXPECT_LT(records_read(engine) - before, kTables * kRecords * 3 / 4);
+  EXPECT_LT(records_read(model) - before, kTables * kRecords * 3 / 4);
 }
 
 TEST_P(Records, AFailedOrAbandonedRequestLeavesNothingWrongBehind) {
   std::atomic<int> reads_until_failure = 5;
-  Engine engine = make(6, 0, [&](IoOperation&) {
+  Model model = make(6, 0, [&](IoOperation&) {
     return --reads_until_failure == 0 ? std::optional<std::int64_t>(-EIO) : std::nullopt;
   });
   const std::vector<std::int32_t> all(kRecords, 1);
-  EXPECT_THROW(use(engine, 0, all), StorageError);
-  EXPECT_FALSE(engine.next_records(*engine.request_records(1, all, 1, 0)).empty());
-  for (std::size_t table = 0; table < kTables; ++table)
-    EXPECT_EQ(use(engine, table, all), kRecords);
+  EXPECT_THROW(use(model, 0, all), StorageError);
+  const auto give_up = [](const auto&) { throw std::runtime_error("given up"); };
+  EXPECT_THAT([&] { model.decoder().read_records(1, all, 1, 0, give_up); },
+              throws<std::runtime_error>("given up"));
+  for (std::size_t table = 0; table < kTables; ++table) EXPECT_EQ(use(model, table, all), kRecords);
 }
 
 TEST_P(Records, AnotherThreadMovesNothingWhileARequestIsOpen) {
-  Engine engine = make(2, 0);
+  Model model = make(2, 0);
   const std::jthread saver([&](const std::stop_token& token) {
     while (!token.stop_requested()) {
-      engine.save({}, nullptr, 0);  // Empties the cache.
+      model.checkpoints().save({}, nullptr, 0);  // Empties the cache.
       std::this_thread::sleep_for(std::chrono::microseconds(100));
     }
   });
   const std::vector<std::int32_t> all(kRecords, 1);
   for (std::size_t request = 0; request < 12; ++request) {
-    EXPECT_EQ(use(engine, request % kTables, all), kRecords);
+    EXPECT_EQ(use(model, request % kTables, all), kRecords);
   }
 }
 
 TEST_P(Records, ARequestThatItsOwnThreadCutsShortNeverSeemsFinished) {
-  Engine engine = make(2, 0);
+  Model model = make(2, 0);
   const std::vector<std::int32_t> all(kRecords, 1);
-  const auto first = engine.request_records(0, all, 1, 0);
-  engine.save({}, nullptr, 0);
-  EXPECT_THAT([&] { engine.next_records(*first); }, throws<Error>("were moved"));
-  const auto second = engine.request_records(1, all, 1, 0);
-  EXPECT_THAT([&] { engine.next_records(*first); }, throws<Error>("another request"));
-  EXPECT_FALSE(engine.next_records(*second).empty());
+  const auto save = [&](const auto&) { model.checkpoints().save({}, nullptr, 0); };
+  EXPECT_THAT([&] { model.decoder().read_records(0, all, 1, 0, save); },
+              throws<Error>("were moved"));
+  const auto ask_again = [&](const auto&) { use(model, 1, all); };
+  EXPECT_THAT([&] { model.decoder().read_records(0, all, 1, 0, ask_again); },
+              throws<Error>("another layer's"));
+  EXPECT_EQ(use(model, 1, all), kRecords);
 }
 
 TEST_P(Records, NeuronsGiveTheSameBitsThroughAnyCacheAndDamageIsFound) {
@@ -182,13 +182,13 @@ TEST_P(Records, NeuronsGiveTheSameBitsThroughAnyCacheAndDamageIsFound) {
     }
   }
   const auto run = [&](std::size_t near_bytes) {
-    Engine engine = make({}, {.tables = {{"layer", kNeurons, 1, {}, pack}}}, near_bytes, 0);
+    Model model = make({}, {.tables = {{"layer", kNeurons, 1, {}, pack}}}, near_bytes, 0);
     std::vector<float> outputs;
     for (std::size_t repeat = 0; repeat < 2; ++repeat) {
       std::vector<float> factors = scores;
       outputs.assign(2 * kNarrow, 0);
-      engine.apply_neurons(0, uses,
-                           {2, inputs.data(), factors.data(), nullptr, nullptr, outputs.data()}, 0);
+      model.decoder().apply_neurons(
+          0, uses, {2, inputs.data(), factors.data(), nullptr, nullptr, outputs.data()}, 0);
       Waiter finished;
       if (gpu_ != nullptr) gpu_->fence(0, finished.add());
     }

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "base/bytes.h"
-#include "engine/engine.h"
+#include "engine/model.h"
 #include "fakes.h"
 #include "overspill/tensor_store.h"
 #include "trace/watch.h"
@@ -197,9 +197,9 @@ Report report_of(const Plant& plant) {
   const bool on_disk = plant.disk.count() > 0;
   const std::size_t layer_bytes = on_disk ? 256 * kKiB : 2 * kMiB;
   const TemporaryFolder folder;
-  EngineOptions options{.budgets = {plant.gpu_layers * layer_bytes,
-                                    on_disk ? 2 * kMiB : 256 * kMiB,
-                                    {folder / "scratch"}}};
+  const Budgets budgets{
+      plant.gpu_layers * layer_bytes, on_disk ? 2 * kMiB : 256 * kMiB, {folder / "scratch"}};
+  ModelOptions options;
   std::vector<ParameterSpec> specs;
   for (ParameterId id = 0; id < kLayers; ++id) {
     specs.push_back({"layer", layer_bytes / sizeof(float)});
@@ -211,18 +211,20 @@ Report report_of(const Plant& plant) {
     if (!operation.is_write) std::this_thread::sleep_for(plant.disk);
     return std::nullopt;
   });
-  Engine engine(specs, options, hardware_with(std::move(owned_gpu), std::move(disk)));
+  Model model(Pool({budgets}, hardware_with(std::move(owned_gpu), std::move(disk))), specs,
+              options);
   std::vector<std::byte> values(layer_bytes);
-  for (ParameterId id = 0; id < kLayers; ++id) engine.write(id, Field::kWeight, {values.data()}, 0);
+  for (ParameterId id = 0; id < kLayers; ++id) model.weights().write(id, {values.data()}, 0);
   if (gpu != nullptr) gpu->slow_link(plant.copy);
 
   for (std::size_t turn = 0; turn < 2 * kLayers; ++turn) {
     const bool backward = turn >= kLayers;
-    const auto lease = engine.fetch_block(backward ? 2 * kLayers - 1 - turn : turn, {0, backward});
+    const auto lease =
+        model.weights().fetch_block(backward ? 2 * kLayers - 1 - turn : turn, {0, backward});
     if (gpu != nullptr) gpu->launch([&] { std::this_thread::sleep_for(plant.compute); });
   }
-  engine.synchronize();
-  return engine.report();
+  model.pool().synchronize();
+  return model.report();
 }
 
 TEST(Planted, ASlowDisk) {

@@ -9,7 +9,7 @@
 #include <numeric>
 
 #include "base/bytes.h"
-#include "engine/engine.h"
+#include "engine/model.h"
 #include "fakes.h"
 #include "overspill/error.h"
 
@@ -64,48 +64,48 @@ class Job {
                  ? new LateGpu(setting.pinning,
                                setting.gpu_bytes * (setting.pass_bytes.empty() ? 64 : 1))
                  : nullptr),
-        engine_(make_engine()) {}
+        model_(make_model()) {}
 
   Weights train() {
     std::vector<ParameterId> ids(kParameters);
     std::iota(ids.begin(), ids.end(), 0);
-    engine_.prepare_training(ids, true, setting_.moments);
+    model_.optimizer().prepare(ids, setting_.moments);
     for (int count = 1; count <= kSteps; ++count) {
       for (int i = 0; i < kMicroBatches; ++i) forward_and_backward(count);
       double squares = 0;
-      for (const ParameterId id : ids) squares += std::pow(engine_.gradient_norm(id, 0), 2);
+      for (const ParameterId id : ids) squares += std::pow(model_.gradients().norm(id, 0), 2);
       std::vector<ParameterStep> steps;
       for (const ParameterId id : ids) {
-        engine_.scale_gradient(id, 1 / std::sqrt(squares));
+        model_.gradients().scale(id, 1 / std::sqrt(squares));
         steps.push_back({id, kAdamW});
         steps.back().hyperparameters.step = count;
       }
-      engine_.step(steps, 0);
-      for (const ParameterId id : ids) engine_.clear_gradient(id);
-      gpu_budgets.push_back(engine_.report().budget_bytes["gpu"]);
-      if (setting_.serial) engine_.synchronize();
+      model_.optimizer().step(steps, 0);
+      for (const ParameterId id : ids) model_.gradients().clear(id);
+      gpu_budgets.push_back(model_.report().budget_bytes["gpu"]);
+      if (setting_.serial) model_.pool().synchronize();
     }
     Weights weights = initial_weights();
     for (const ParameterId id : ids) {
-      const auto values = engine_.snapshot({&id, 1}, Field::kWeight);
+      const auto values = model_.checkpoints().snapshot({&id, 1}, Field::kWeight);
       select_cpu_kernels().convert(DType::kFloat32, weights[id].data(), setting_.dtype,
                                    values.get(), weights[id].size());
     }
     return weights;
   }
 
-  [[nodiscard]] Report report() const { return engine_.report(); }
+  [[nodiscard]] Report report() const { return model_.report(); }
 
   std::vector<std::size_t> gpu_budgets;  // After each step.
 
  private:
   // The weights are in one fp32 file, at odd offsets.
-  Engine make_engine() {
+  Model make_model() {
     std::string contents = "odd";
     std::vector<ParameterSpec> specs;
-    EngineOptions options{
-        .budgets = {setting_.gpu_bytes, setting_.ram_bytes, {folder_ / "a", folder_ / "b"}}};
-    if (!setting_.pass_bytes.empty()) options.budgets.gpu_bytes.reset();
+    Budgets budgets{setting_.gpu_bytes, setting_.ram_bytes, {folder_ / "a", folder_ / "b"}};
+    if (!setting_.pass_bytes.empty()) budgets.gpu_bytes.reset();
+    ModelOptions options;
     options.activations = setting_.activations;
     options.blocks.resize(kLayers);
     for (const auto& weight : initial_weights()) {
@@ -119,8 +119,9 @@ class Job {
     }
     folder_.write("model", contents);
     auto io = setting_.late_disk ? std::make_unique<LateDisk>(setting_.fault) : select_io_backend();
-    return {specs, options,
-            hardware_with(std::unique_ptr<Gpu>(gpu_), std::move(io), setting_.threads)};
+    return {
+        Pool({budgets}, hardware_with(std::unique_ptr<Gpu>(gpu_), std::move(io), setting_.threads)),
+        specs, options};
   }
 
   void run(const std::function<void()>& kernel) {
@@ -130,29 +131,29 @@ class Job {
   void forward_and_backward(int step) {
     if (!setting_.pass_bytes.empty()) {
       const std::size_t bytes = setting_.pass_bytes[step - 1];
-      engine_.begin_pass({static_cast<double>(bytes), 0, true});
+      model_.begin_pass({static_cast<double>(bytes), 0, true});
       EXPECT_TRUE(gpu_->hold(bytes)) << "step " << step;
     }
     ParameterId id = 0;
     std::vector<std::shared_ptr<Activation>> offloaded(kParameters);
     for (std::size_t layer = 0; layer < kLayers; ++layer) {
-      for (const Lease& weight : engine_.fetch_block(layer, {})) {
+      for (const Lease& weight : model_.weights().fetch_block(layer, {})) {
         auto& kept = activations_[id];
         run([&kept, data = weight.get()] { std::memcpy(kept.data(), data, kept.size()); });
-        offloaded[id] = engine_.offload_activation(kept.data(), kept.size(), 0);
+        offloaded[id] = model_.activations().offload(kept.data(), kept.size(), 0);
         if (offloaded[id++]) run([&kept] { std::ranges::fill(kept, std::byte{0xff}); });
       }
     }
     while (id-- > 0) {
-      if (offloaded[id]) engine_.restore_activation(*offloaded[id], activations_[id].data(), 0);
+      if (offloaded[id]) model_.activations().restore(*offloaded[id], activations_[id].data(), 0);
       offloaded[id].reset();
       {
-        const Lease weight = engine_.fetch_weight(id, Access::kRead, {.backward = true});
+        const Lease weight = model_.weights().fetch(id, Access::kRead, {.backward = true});
         run([&kept = activations_[id], data = weight.get()] {
           EXPECT_EQ(std::memcmp(kept.data(), data, kept.size()), 0);
         });
       }
-      engine_.accumulate_gradient(id, activations_[id].data(), 0);
+      model_.gradients().accumulate(id, activations_[id].data(), 0);
     }
   }
 
@@ -160,7 +161,7 @@ class Job {
   TemporaryFolder folder_;
   std::vector<std::vector<std::byte>> activations_;
   LateGpu* gpu_;
-  Engine engine_;
+  Model model_;
 };
 
 TEST(Training, OverRamAndDiskMatchesTheFormula) {

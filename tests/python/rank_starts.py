@@ -118,9 +118,7 @@ def gpus_in_the_scripts_group(rank, port):
                 set_device=lambda device: state.update(current=device.index),
             ),
             mock.patch.object(torch.version, "cuda", "13.0"),
-            mock.patch(
-                "overspill._torch.interop.engine_options", side_effect=EOFError
-            ) as first_use,
+            mock.patch("overspill._torch.interop.budgets", side_effect=EOFError) as first_use,
             pytest.raises(EOFError),
         ):
             call(device=device)

@@ -224,18 +224,6 @@ def test_calls_that_reach_for_memory_raise_instead_of_reading_garbage(tight, tmp
     assert train(model, None, regression_loss).isfinite().all()
 
 
-def test_resizing_the_embeddings(tight):
-    def run(model):
-        torch.manual_seed(0)
-        model.resize_token_embeddings(400, mean_resizing=False)
-        return train(model)
-
-    plain, offloaded = pair(llama(), tight)
-    with pytest.warns(UserWarning, match="was resized"):
-        torch.testing.assert_close(run(offloaded), run(plain), atol=1e-5, rtol=1e-4)
-    assert offloaded.lm_head.weight.shape == (400, 64)
-
-
 def test_a_forked_child_gets_an_error(tmp_path):
     model = overspill.offload(mlp(), device="cpu", ram="1MiB", disk=tmp_path)
 

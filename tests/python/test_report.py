@@ -9,7 +9,7 @@ from matplotlib.image import imread
 import overspill
 from overspill._base.timeline import busy_shares
 from overspill._files.machine import cache
-from overspill._native import Engine
+from overspill._native import Pool
 from support import llama, mlp, train
 
 
@@ -96,8 +96,8 @@ def test_passes_and_steps_give_the_engines_warning(tight, monkeypatch):
     model = overspill.offload(mlp(), **tight)
     optimizer = overspill.AdamW(model.parameters())
     texts = ["at a step", "", "at a pass"]
-    monkeypatch.setattr(Engine, "is_losing_time", lambda _: True)
-    monkeypatch.setattr(Engine, "warning", lambda *_: texts.pop())
+    monkeypatch.setattr(Pool, "is_losing_time", lambda _: True)
+    monkeypatch.setattr(Pool, "warning", lambda *_: texts.pop())
     inputs = torch.ones(1, next(model.parameters()).shape[1], device=tight["device"])
     with pytest.warns(UserWarning, match="at a") as caught:
         (model(inputs) + model(inputs)).sum().backward()

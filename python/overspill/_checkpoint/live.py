@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._native import CheckpointWriter, DType, Engine, Error, Field, ParameterSpec, Section, Values
+from .._native import CheckpointWriter, DType, Error, Field, ParameterSpec, Section, Values
 from .._optim.adamw import AdamW
 from .._optim.settings import parameters_of
+from .._pool import Handle, choose_pool, open_pool
 from .._runtime.tracker import find_held, find_tracker
 from .._sharding.weight import ShardedTiling
 from .._tensors.optimizer_state import StateField
@@ -23,7 +24,7 @@ OUTSIDE = "the optimizer's own parameter "
 
 
 class Carrier(NamedTuple):
-    handle: Engine
+    handle: Handle
     device: torch.device
 
     @property
@@ -105,14 +106,14 @@ def held_in_engine(tensor: torch.Tensor) -> tuple[Tiling, Field] | None:
 
 
 def carrier_for(tensors: Sequence[torch.Tensor]) -> Carrier:
-    """An engine to move ordinary tensors: the job's own, or else one made for the purpose."""
+    """A handle to move ordinary tensors: the job's own, or else one in the automatic pool."""
     for tiling, _ in filter(None, map(held_in_engine, tensors)):
         return Carrier(tiling.handle, tiling.device)
     device = next((tensor.device for tensor in tensors if tensor.is_cuda), interop.CPU)
     # Staging buffers are sized by the largest parameter.
     largest = max([1, *(tensor.numel() for tensor in tensors)])
     specs = [ParameterSpec("the largest tensor", largest, DType.FLOAT32, [], True)]
-    return Carrier(Engine(specs, interop.engine_options(device, 0, "auto", None)), device)
+    return Carrier(Handle(open_pool(choose_pool(), device), specs), device)
 
 
 def is_within_reach(tensor: torch.Tensor, carrier: Carrier) -> bool:

@@ -1,4 +1,4 @@
-"""Telling an engine which weights of a transformers model each new token needs."""
+"""Telling the engine which weights of a transformers model each new token needs."""
 
 import math
 import statistics
@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 
 from .._files.pack import Pack, PackedLayer
-from .._native import Decoding, Engine, FileRange, PackedNeurons, ParameterSpec, RecordTable
+from .._native import Decoding, FileRange, PackedNeurons, ParameterSpec, RecordTable
+from .._pool import Handle, OpenPool
 from .._runtime.runtime import Runtime
 from .._runtime.structure import Parts
 from .._torch.interop import DTYPES
@@ -21,9 +22,12 @@ _USUAL_EXPERTS_PER_TOKEN = 8
 
 
 class Decoder:
-    """Call `describe` before the model's engine is made, and `install` after."""
+    """Call `describe` before the model joins its pool, and `install` after."""
 
-    def __init__(self, model: Any, sparsity: Sparsity | None = None) -> None:
+    def __init__(
+        self, model: Any, pool: OpenPool | None = None, sparsity: Sparsity | None = None
+    ) -> None:
+        self._pool = pool  # Whose disk and budgets decide whether a pack is used.
         self._model = model
         self._sparsity = sparsity
         # The engine's tables are these two in turn.
@@ -39,12 +43,14 @@ class Decoder:
         weights = _Weights(model, parts)
         rare = weights.only_in(_vocabularies(model)), weights.only_in(_encoder_modules(model))
         tables = self._expert_tables(weights)
-        if self._sparsity is not None:
+        if self._sparsity is not None and self._pool is not None:
             pack, mode = self._sparsity
             predicts = mode == "predicted"
             neurons = [_neuron_table(pack, layer, predicts, weights) for layer in pack.layers]
             parts.options.decoding = Decoding(*rare, neurons)
-            if mode or Engine.pack_is_faster(parts.specs, parts.options, _window_fractions(pack)):
+            if mode or Handle.pack_is_faster(
+                self._pool, parts.specs, parts.options, _window_fractions(pack)
+            ):
                 tables += neurons
                 self._packed = [
                     (layer, parts.add(_predictor_specs(layer)) if predicts else None)
@@ -77,7 +83,7 @@ class Decoder:
 
 
 class _Weights:
-    """A model's parameters as its engine will number them, and the modules that hold each."""
+    """A model's parameters as the engine will number them, and the modules that hold each."""
 
     def __init__(self, model: nn.Module, parts: Parts) -> None:
         self.model = model

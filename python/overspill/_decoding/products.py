@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._native import Access, Engine
+from .._native import Access
+from .._pool import Handle
 from .._runtime.tracker import find_held
 from .._torch import private
 from .._torch.interop import DTYPES
@@ -33,7 +34,7 @@ def are_few_vectors(inputs: torch.Tensor, columns: int, most: int) -> bool:
     )
 
 
-def multiply_vectors(handle: Engine, vectors: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+def multiply_vectors(handle: Handle, vectors: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     """`linear`, for what `are_few_vectors` accepts and a contiguous matrix of any dtype."""
     rows, columns = matrix.shape
     vectors = vectors.contiguous()

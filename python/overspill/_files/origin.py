@@ -35,6 +35,10 @@ class Origin(NamedTuple):
     ranges: Sequence[Range]
     values: Callable[[], torch.Tensor]
 
+    @classmethod
+    def of(cls, parameter: torch.Tensor) -> "Origin":
+        return cls(torch.empty_like(parameter, device="meta"), [], parameter.detach)
+
     def spec(self, name: str, rows: slice | None) -> ParameterSpec:
         begin, end = 0, self.like.numel()
         if rows is not None:

@@ -20,6 +20,7 @@ from .._models.generation_settings import as_list, read_generation_settings
 from .._models.language_classes import config_for, language_classes
 from .._models.loading.load import load
 from .._native import BudgetError, Error, FormatError
+from .._pool import Pool
 from .._runtime.report import trace
 from .._torch import interop
 from .settings import ModelSettings
@@ -157,6 +158,7 @@ class LanguageModel:
         offload_activations: interop.Choice = "auto",
         sparse: Any = None,
         kind: Any = None,
+        pool: Pool | None = None,
     ) -> Any:
         """The model without its adapter, which `adapt` puts on."""
         settings = self._settings
@@ -171,9 +173,7 @@ class LanguageModel:
             auto_class=auto_class,
             dtype=dtype,
             sparse=sparse,
-            gpu=settings.gpu,
-            ram=settings.ram,
-            disk=settings.disk,
+            pool=pool or Pool(settings.gpu, settings.ram, settings.disk),
             device=device,
             offload_activations=offload_activations,
             random_weights=settings.random_weights,

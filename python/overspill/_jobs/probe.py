@@ -22,7 +22,7 @@ _MISSING = {
 
 
 def run_probe(disk: list[Path] | None) -> Description:
-    folders = interop.engine_options(interop.CPU, None, None, disk).budgets.disk_folders
+    folders = interop.budgets(None, None, disk).disk_folders
     say("Measuring this machine. Other work on it would lower the figures.")
     return probe(folders)
 

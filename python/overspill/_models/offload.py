@@ -1,4 +1,4 @@
-"""Handing a module's weights to an engine."""
+"""Handing a module's weights to a pool."""
 
 import atexit
 from collections.abc import Callable
@@ -10,26 +10,23 @@ from torch import nn
 from .. import _native
 from .._files.origin import Origin
 from .._optim.other_optimizers import warn_of_other_optimizers
-from .._pickling import prefer_folder
+from .._pool import Handle, OpenPool, Pool, choose_pool, open_pool
 from .._runtime import structure
-from .._runtime.binding import adopt, watch_statistics
-from .._runtime.block import Block, Lookup
+from .._runtime.binding import watch_statistics
 from .._runtime.data_parallel import keep_to_one_card
 from .._runtime.encoders import keep_encoders_path
 from .._runtime.forward_pass import ForwardPass
 from .._runtime.gradients import take_assigned_gradients
 from .._runtime.parameter import share
+from .._runtime.roster import Roster, aliased_values
 from .._runtime.runtime import Runtime
 from .._runtime.tracker import find_tracker
 from .._sharding import order as ranks
 from .._sharding.ddp import refuse_ddp
 from .._sharding.devices import device_of_rank
 from .._sharding.sharding import Sharding
-from .._tensors.tiling import Tiling
-from .._tensors.weight import Weight
 from .._torch import gpu_memory, interop, private
-from .._torch.aliases import sole_owners
-from .._torch.enclosure import enclose, enclose_model
+from .._torch.enclosure import enclose_model
 from .save_pretrained import shape_saves
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -44,6 +41,7 @@ def offload(
     gpu: interop.Size | None = "auto",
     ram: interop.Size | None = "auto",
     disk: interop.Folders = None,
+    pool: Pool | None = None,
     device: interop.DeviceLike = None,
     blocks: structure.BlockChoice | None = None,
     offload_activations: interop.Choice = "auto",
@@ -54,85 +52,72 @@ def offload(
         gpu: The most GPU memory to hold, in bytes or as text such as "8GiB".
         ram: The most host memory to hold.
         disk: A folder for what fits in neither, or several to stripe across.
+        pool: Budgets to share with other models, in place of those three. Models that are given
+            neither a pool nor a size share an automatic one.
         device: Where the module computes. By default a GPU if there is one, and for a rank its own.
         blocks: The submodules whose weights move as a unit, or their classes or names.
         offload_activations: Whether what gradient checkpointing saves goes to RAM, and beyond
             that to disk. By default it does when memory is short.
     """
     compute_device = device_of_rank(device)
-    options = interop.engine_options(compute_device, gpu, ram, disk, offload_activations)
+    pool = choose_pool(pool, gpu, ram, disk)
+    options = interop.model_options(offload_activations)
     parameters = structure.without_aliases(structure.offloadable_parameters(module))
     if parameters:
         options.handed_over_from = interop.tier_of(next(iter(parameters.values())))
-    origins = {
-        name: Origin(torch.empty_like(parameter, device="meta"), [], parameter.detach)
-        for name, parameter in parameters.items()
-    }
+    origins = {name: Origin.of(parameter) for name, parameter in parameters.items()}
     # Moving to another device parts a tensor from its aliases in plain PyTorch too.
-    staying = [p for p in parameters.values() if p.device == compute_device]
-    aliased = {parameter: parameter.data for parameter in set(staying) - sole_owners(staying)}
-    runtime = attach(module, origins, compute_device, options, blocks)
+    aliased = aliased_values(p for p in parameters.values() if p.device == compute_device)
+    runtime = attach(module, origins, open_on_all_ranks(pool, compute_device), options, blocks)
     for parameter, values in aliased.items() if runtime.can_share else ():
         share(parameter, values)
     take_assigned_gradients(parameters.values())
     return module
 
 
+def open_on_all_ranks(pool: Pool, device: torch.device) -> OpenPool:
+    if (order := ranks.join()) is None:
+        return open_pool(pool, device)
+    with order.together("opening the pool"):
+        return open_pool(pool, device)
+
+
 def attach(
     module: nn.Module,
     origins: dict[str, Origin],
-    device: torch.device,
-    options: _native.EngineOptions,
+    pool: OpenPool,
+    options: _native.ModelOptions,
     choice: structure.BlockChoice | None,
     describe_decoding: DescribeDecoding | None = None,
 ) -> Runtime:
-    """Makes an engine for the parameters that `origins` names, and fills it one at a time."""
+    """Puts the parameters that `origins` names in the pool, one at a time."""
     keep_encoders_path(module)
-    if (order := ranks.join()) is None:
-        runtime = _attach_whole(module, origins, device, options, choice, describe_decoding)
-        _finish(module, runtime, options)
-    else:
-        sharding = Sharding(order, module, origins, options, choice)
-        runtime = sharding.attach(device)
-        _finish(module, runtime, options)
-        sharding.keep_in_order(runtime)
-    return runtime
-
-
-def _attach_whole(
-    module: nn.Module,
-    origins: dict[str, Origin],
-    device: torch.device,
-    options: _native.EngineOptions,
-    choice: structure.BlockChoice | None,
-    describe_decoding: DescribeDecoding | None,
-) -> Runtime:
-    parts = structure.Parts(module, origins, options, choice)
+    if (order := ranks.join()) is not None:
+        sharding = Sharding(order, module, origins, pool, options, choice)
+        sharded = sharding.attach()
+        _finish(module, sharded, Roster(module, sharded), options)
+        sharding.keep_in_order(sharded)
+        return sharded
+    parts = structure.Parts(module, origins, pool.room, options, choice)
     if describe_decoding is not None:
         describe_decoding(parts)
-    runtime = Runtime(_native.Engine(parts.specs, options), device)
-    with torch.inference_mode(False):
-        for name, origin in origins.items():
-            tiling = Tiling(
-                runtime.handle, parts.tiles[name], origin.like, device, runtime.addressed
-            )
-            if not origin.ranges:
-                tiling.write(_native.Field.WEIGHT, origin.values())
-            adopt(module.get_parameter(name), runtime, Weight(name, tiling))
-    for index, (block, parameters) in enumerate(parts.blocks.items()):
-        kind = Lookup if isinstance(block, nn.Embedding) and len(parameters) == 1 else Block
-        enclose(block, kind(runtime, index, parameters))
+    runtime = Runtime(Handle(pool, parts.specs, options), pool.device)
+    roster = Roster(module, runtime, len(parts.specs))
+    roster.fill(origins, parts.tiles)
+    roster.enclose(parts.blocks)
+    _finish(module, runtime, roster, options)
     return runtime
 
 
-def _finish(module: nn.Module, runtime: Runtime, options: _native.EngineOptions) -> None:
+def _finish(
+    module: nn.Module, runtime: Runtime, roster: Roster, options: _native.ModelOptions
+) -> None:
     device = runtime.device
-    prefer_folder(options.budgets.disk_folders)
-    runtime.scratch_folder = next(iter(options.budgets.disk_folders), "")
     watch_statistics(module)
     offloads_activations = options.activations != _native.Offloading.NEVER
-    enclose_model(module, ForwardPass(runtime, offloads_activations))
+    enclose_model(module, ForwardPass(runtime, roster, offloads_activations))
     _move_the_rest(module, device)
+    roster.close(module)
     shape_saves(module)
     warn_of_other_optimizers()
     refuse_ddp()
@@ -144,25 +129,26 @@ def _finish(module: nn.Module, runtime: Runtime, options: _native.EngineOptions)
 
 def check_budgets(
     skeleton: nn.Module,
-    options: _native.EngineOptions,
+    pool: OpenPool,
     choice: structure.BlockChoice | None,
     describe_decoding: DescribeDecoding | None = None,
 ) -> None:
-    """Raises what `attach` would about budgets and scratch, given a model on the meta device."""
+    """Raises what `attach` would about the budgets, given a model on the meta device."""
+    options = _native.ModelOptions()
     origins = {
         name: Origin(parameter, [], parameter.detach)
         for name, parameter in skeleton.named_parameters()
         if parameter.dtype in interop.DTYPES and parameter.numel() > 0
     }
     if (order := ranks.join()) is None:
-        parts = structure.Parts(skeleton, origins, options, choice)
+        parts = structure.Parts(skeleton, origins, pool.room, options, choice)
         if describe_decoding is not None:
             describe_decoding(parts)
-        _native.Engine.check(parts.specs, options)
+        Handle.check(pool, parts.specs, options)
         return
-    specs = Sharding(order, skeleton, origins, options, choice).specs
+    specs = Sharding(order, skeleton, origins, pool, options, choice).specs
     with order.together("checking the budgets"):
-        _native.Engine.check(specs, options)
+        Handle.check(pool, specs, options)
 
 
 def _move_the_rest(module: nn.Module, device: torch.device) -> None:

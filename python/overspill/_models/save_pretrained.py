@@ -158,7 +158,7 @@ def _make_room(state: dict[str, Any]) -> int | None:
     if all(w.is_at_hand() for w in weights):
         return None
     handle = weights[0].tiling.handle
-    handle.trim()
+    handle.pool.trim()
     return min(handle.report().budget_bytes["ram"] // 16, _MOST_SHARD_BYTES)
 
 

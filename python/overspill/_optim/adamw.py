@@ -9,6 +9,7 @@ import torch
 
 from .._native import Error
 from .._runtime.gradients import take_assigned_gradients
+from .._runtime.roster import settle_late
 from .._sharding import order as ranks
 from .._sharding.replicas import replicas_of
 from .._sharding.weight import together_if_sharded
@@ -59,6 +60,7 @@ class AdamW(torch.optim.Optimizer):
         for group in self.param_groups:
             hyperparameters(group, 1, False)
         self._homes = Homes(moments_dtype)
+        settle_late(parameters_of(self))
         trainable = [p for p in parameters_of(self) if p.requires_grad]
         make_room(trainable, moments_dtype, takes_over=False)
 

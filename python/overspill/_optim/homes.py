@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from .._pool import OpenPool, choose_pool, open_pool
 from .._runtime.parameter import SharedParameter, hand_to_engine
+from .._runtime.roster import settle_late
 from .._runtime.runtime import Runtime
 from .._runtime.tracker import Tracker, find_tracker
 from .._tensors.optimizer_state import (
@@ -26,6 +28,7 @@ class Homes(dict[torch.Tensor, StateHome]):
 
     def find(self, optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]) -> None:
         """Gives a home for its state to each parameter that the engine can update."""
+        settle_late(p for p in parameters if p not in self)
         starting = [p for p in dict.fromkeys(parameters) if not self._is_at_home(p)]
         make_room(starting, self.moments_dtype, takes_over=True)
         for parameter in starting:
@@ -34,20 +37,16 @@ class Homes(dict[torch.Tensor, StateHome]):
             else:
                 self.pop(parameter, None)
         if wanted := {p for p in starting if p not in self and engine_can_update(p)}:
-            # Others that will need a home later share the engine that is made now.
-            homeless = (
-                p for p in parameters_of(optimizer) if p not in self and not find_tracker(p)
-            )
-            self.update(
-                host_homes(
-                    [
-                        p
-                        for p in homeless
-                        if p in wanted or (p.requires_grad and engine_can_update(p))
-                    ],
-                    self.moments_dtype,
-                )
-            )
+            # Others that will need a home later get it now, since each time moves tensors.
+            homeless = [
+                p
+                for p in dict.fromkeys(parameters_of(optimizer))
+                if p not in self
+                and not find_tracker(p)
+                and (p in wanted or (p.requires_grad and engine_can_update(p)))
+            ]
+            for pool, group in _by_pool(homeless, parameters_of(optimizer)).items():
+                self.update(host_homes(group, self.moments_dtype, pool))
 
     def load(self, parameter: torch.Tensor, saved: dict[str, Any]) -> dict[str, Any]:
         if isinstance(parameter, SharedParameter):  # Or its masters would seem to be outdated.
@@ -61,6 +60,25 @@ class Homes(dict[torch.Tensor, StateHome]):
             return home.still_fits(parameter)
         tiling = tracker.weight.tiling
         return home.tiling is tiling and tiling.moments_dtype == self.moments_dtype
+
+
+def _by_pool(
+    homeless: Sequence[torch.Tensor], companions: Sequence[torch.Tensor]
+) -> dict[OpenPool, list[torch.Tensor]]:
+    """Each goes to its model's pool, or else to a companion's, or else to the automatic one."""
+    pools = settle_late(homeless)
+    trackers = filter(None, map(find_tracker, companions))
+    near = {
+        pool.device: pool for pool in (*pools.values(), *(t.runtime.handle.pool for t in trackers))
+    }
+    groups = defaultdict(list)
+    for parameter in homeless:
+        device = interop.resolve_device(parameter.device)
+        pool = pools.get(parameter)
+        if pool is None or pool.device != device:
+            pool = near.get(device) or open_pool(choose_pool(), device)
+        groups[pool].append(parameter)
+    return groups
 
 
 def is_for_the_engine(parameter: torch.Tensor) -> bool:

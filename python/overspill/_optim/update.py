@@ -10,7 +10,8 @@ import torch
 from torch.optim.adamw import adamw as pytorch_adamw
 
 from .. import _native
-from .._native import Engine, Error
+from .._native import Error
+from .._pool import Handle
 from .._runtime.lost_time import warn_of_lost_time
 from .._runtime.parameter import MOST_SHARED_BYTES, SharedParameter, hand_to_engine
 from .._runtime.tracker import find_tracker
@@ -48,8 +49,8 @@ class Update:
         self._take_state([p for parameters in by_handle.values() for p in parameters])
         for (handle, _), parameters in by_handle.items():
             self._step_engine(handle, parameters)
-        for handle in {handle for handle, _ in by_handle}:
-            warn_of_lost_time(handle)
+        for pool in {handle.pool for handle, _ in by_handle}:
+            warn_of_lost_time(pool)
 
     def _take_state(self, parameters: list[torch.Tensor]) -> None:
         """It may have been replaced or swapped, or have made way for another optimizer's."""
@@ -66,7 +67,7 @@ class Update:
             self._homes[parameter].pull(state)
         _warn_of_mirrors(states.values())
 
-    def _step_engine(self, handle: Engine, parameters: list[torch.Tensor]) -> None:
+    def _step_engine(self, handle: Handle, parameters: list[torch.Tensor]) -> None:
         steps, counts = [], []
         positions = self._positions()
         gradients: list[torch.Tensor] = []  # Kept until the engine has them.

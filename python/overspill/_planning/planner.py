@@ -20,6 +20,7 @@ from .._models.loss.chunked_loss import chunked_loss
 from .._models.recomputing import recompute_activations
 from .._models.towers import freeze_towers
 from .._native import FormatError
+from .._pool import Room
 from .._runtime.structure import Parts, outline_of
 from .._torch import interop
 from .counts.passes import Counts, count_pass
@@ -63,7 +64,7 @@ class Planner:
         }
         self._weights = list(named.values())
         self._outline = outline_of(base, [] if request.trains else _experts(base))
-        options = self._options(request.gpu, request.ram)
+        options = interop.model_options(request.offload_activations)
         parts = self._parts(base, named, options)
         self.model = _prepared(base, request)
         self._job = self._make_job(parts, named, options)
@@ -121,28 +122,29 @@ class Planner:
             self._traces[rows] = self.counts(batch).as_trace(self._tile_bytes)
         return self._traces[rows]
 
-    def _options(self, gpu: interop.Size, ram: interop.Size) -> _native.EngineOptions:
-        offloading = self.request.offload_activations
-        options = interop.engine_options(interop.CPU, gpu, ram, None, offloading)
+    def _room(self) -> Room:
+        """An automatic RAM budget would look at this machine, and not at the described one."""
+        ram = interop.budgets(None, self.request.ram, None).ram_bytes
+        options = _native.PoolOptions()
+        options.budgets = interop.budgets(
+            self.request.gpu,
+            _native.ram_for_blocks(self.machine.ram.available_bytes) if ram is None else ram,
+            None,
+        )
         if self.machine.gpu is not None:
             options.gpu, options.gpu_allowance_bytes = 0, self.machine.gpu.available_bytes
-        return options
+        return Room.within(options)
 
     def _parts(
-        self, base: nn.Module, named: dict[str, nn.Parameter], options: _native.EngineOptions
+        self, base: nn.Module, named: dict[str, nn.Parameter], options: _native.ModelOptions
     ) -> Parts:
-        """An automatic RAM budget would look at this machine, and not at the described one."""
-        ram = options.budgets.ram_bytes
-        automatic = _native.ram_for_blocks(self.machine.ram.available_bytes)
-        sized = self._options(self.request.gpu, automatic if ram is None else ram)
         origins = {name: Origin(p, [], p.detach) for name, p in named.items()}
-        parts = Parts(base, origins, sized, None)
+        parts = Parts(base, origins, self._room(), options, None)
         Decoder(base).describe(parts)
-        options.blocks, options.decoding = sized.blocks, sized.decoding
         return parts
 
     def _make_job(
-        self, parts: Parts, named: dict[str, nn.Parameter], options: _native.EngineOptions
+        self, parts: Parts, named: dict[str, nn.Parameter], options: _native.ModelOptions
     ) -> _native.Job:
         request, specs, held = self.request, list(parts.specs), set(self._weights)
         tensors = [[tile.id for tile in parts.tiles[name]] for name in named]
@@ -162,6 +164,7 @@ class Planner:
             specs,
             tensors,
             trainable,
+            interop.budgets(request.gpu, request.ram, None),
             options,
             interop.DTYPES[request.moments_dtype],
             request.accum,

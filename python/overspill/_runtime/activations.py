@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from .._native import Activation, Engine
+from .._native import Activation
+from .._pool import Handle
 from .._torch import private
 
 
@@ -30,7 +31,7 @@ def take_kept(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
 
 
 class _Offloaded:
-    def __init__(self, handle: Engine, activation: Activation, tensor: torch.Tensor) -> None:
+    def __init__(self, handle: Handle, activation: Activation, tensor: torch.Tensor) -> None:
         self._handle = handle
         self._activation = activation
         self._geometry = tensor.shape, tensor.stride()
@@ -65,7 +66,7 @@ def _is_worth_offloading(tensor: torch.Tensor, device: torch.device) -> bool:
     )
 
 
-def offloading_checkpoint_inputs(handle: Engine, device: torch.device) -> private.SavedTensorHooks:
+def offloading_checkpoint_inputs(handle: Handle, device: torch.device) -> private.SavedTensorHooks:
     # An encoder's output is an input of every decoder layer, and is offloaded once.
     by_identity: weakref.WeakValueDictionary[int, _Offloaded] = weakref.WeakValueDictionary()
 

@@ -24,7 +24,10 @@ class Block:
     def __init__(self, runtime: Runtime, index: int, parameters: Sequence[nn.Parameter]) -> None:
         self._runtime = runtime
         self._index = index
-        self._parameters = parameters
+        self.parameters = parameters
+
+    def has(self, parameters: Sequence[nn.Parameter]) -> bool:
+        return list(map(id, parameters)) == list(map(id, self.parameters))
 
     # A compiler skips this frame and the two below it, and sees only the module's own forward.
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
@@ -32,7 +35,7 @@ class Block:
         visit = _Visit(self._runtime)
         try:
             try:
-                visit.enter(self._index, self._parameters)
+                visit.enter(self._index, self.parameters)
                 return visit.own(forward(*args, **kwargs))
             finally:
                 visit.leave()
@@ -53,7 +56,7 @@ class Lookup(Block):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _reads_rows(self) -> bool:
-        tracker = find_held(self._parameters[0])
+        tracker = find_held(self.parameters[0]) if len(self.parameters) == 1 else None
         return tracker is not None and reads_rows(tracker.weight)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import threading
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from .._torch import gpu_memory, private
 from .activations import offloading_checkpoint_inputs
 from .lost_time import warn_of_lost_time
 from .parameter import MOST_SHARED_BYTES, take_back
+from .roster import Roster
 from .runtime import Runtime
 
 _enclosing_hooks = torch.compiler.disable(private.enclosing_saved_tensor_hooks)
@@ -23,13 +23,12 @@ _restore_hooks = torch.compiler.disable(private.restore_saved_tensor_hooks)
 class ForwardPass:
     """Wraps the forward method of the module that was offloaded."""
 
-    def __init__(self, runtime: Runtime, offloads_activations: bool) -> None:
+    def __init__(self, runtime: Runtime, roster: Roster, offloads_activations: bool) -> None:
+        self._roster = roster
         self._runtime = runtime
         self._offloads_activations = offloads_activations
         self._times_run_out = gpu_memory.times_run_out()
         self._has_run = False
-        self._turn = threading.RLock()
-        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -49,23 +48,24 @@ class ForwardPass:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _turn_to_take(self) -> contextlib.AbstractContextManager[Any]:
-        """Weights that have to be fetched have room for one pass at a time."""
-        self._threads.add(threading.current_thread())
-        is_free = len(self._threads) > 1 and self._runtime.is_all_resident()
-        return contextlib.nullcontext() if is_free else self._turn
+        pool = self._runtime.handle.pool
+        pool.threads.add(threading.current_thread())
+        is_free = len(pool.threads) > 1 and pool.is_all_resident()
+        return contextlib.nullcontext() if is_free else pool.pass_lock
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _begin(self, inputs: Any) -> None:
         handle, device = self._runtime.handle, self._runtime.device
         if not private.in_backward():
-            warn_of_lost_time(handle)
+            warn_of_lost_time(handle.pool)
+            self._roster.update()
             take_back(self._runtime)
             self._warn_of_shared_memory()
             self._runtime.begin_use()
             if self._times_run_out != gpu_memory.times_run_out():
                 self._times_run_out = gpu_memory.times_run_out()
                 torch.cuda.empty_cache()
-                handle.note_out_of_memory()
+                handle.pool.note_out_of_memory()
             if handle.begin_pass(_size_of(inputs)):
                 torch.cuda.empty_cache()
         # The caller's own hooks, if any, decide where activations go.

@@ -2,13 +2,13 @@
 
 import warnings
 
-from .._native import Engine
+from .._native import Pool
 from .ceilings import known_ceilings
 
 
-def warn_of_lost_time(handle: Engine) -> None:
+def warn_of_lost_time(pool: Pool) -> None:
     """For the start of each pass and the end of each step. The engine decides, and does so once."""
-    if handle.is_losing_time() and (text := handle.warning(known_ceilings())):
+    if pool.is_losing_time() and (text := pool.warning(known_ceilings())):
         warn_of_slowness(text)
 
 

@@ -18,7 +18,7 @@ from .._native import Error
 from .._tensors.holder import RECENT, Copy, Occupant
 from .._tensors.stored import StoredTensor, copy_behind
 from .._tensors.weight import Weight
-from .._torch import private
+from .._torch import private, registrations
 from .._torch.aliases import own_their_storage
 from .._torch.enclosure import is_computing
 from .._torch.patches import unpatched
@@ -246,12 +246,14 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
 
 
 def _release(parameter: nn.Parameter, values: torch.Tensor) -> None:
-    """Makes it an ordinary parameter again."""
-    warnings.warn(
-        f"{tracker_of(parameter).weight.name} was resized, so it now stays in memory, outside the "
-        "budgets. To offload it again, save the model and load that.",
-        stacklevel=4,
-    )
+    """Makes it an ordinary parameter, which joins its model again as a new one would."""
+    if not (tracker := tracker_of(parameter)).runtime.can_share:
+        warnings.warn(
+            f"{tracker.weight.name} was resized, so every rank now keeps all of it, outside the "
+            "budgets. To shard it again, save the model and load that.",
+            stacklevel=4,
+        )
+    registrations.note()
     parameter.grad = None
     _leave_group(parameter)
     del vars(parameter)["_overspill"]

@@ -1,4 +1,4 @@
-"""What an engine did: the report and the timeline."""
+"""What a pool did: the report and the timeline."""
 
 import contextlib
 import dataclasses
@@ -7,15 +7,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from .._base import timeline
 from .._base.errors import storage_errors
-from .._native import Engine, Error, format_bytes
-from .._tensors.optimizer_state import host_state_engines
+from .._native import Error, format_bytes
+from .._pool import Handle, OpenPool, Pool, pool_to_report_on
+from .._tensors.optimizer_state import host_states
 from .._torch import private
 from .ceilings import known_ceilings
+from .roster import outside_the_budgets, settle_late
 from .sharing import shared_bytes
 from .tracker import find_tracker
 
@@ -38,6 +39,7 @@ class Report:
     ceilings: dict[str, float] = dataclasses.field(default_factory=dict)
     cause: str = "none"
     shared_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
+    resident_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -66,19 +68,27 @@ class Report:
             f"  stalls     {', '.join(stalls) or 'none'}",
             *(f"  {'' if i else 'rates':<11}{self._rate(key)}" for i, key in enumerate(self.rates)),
             f"  using      {', '.join(using)}",
-            *self._sharing(),
+            *self._outside(),
             *self.advice,
         ]
         return "\n".join(lines)
 
-    def _sharing(self) -> Iterator[str]:
-        if names := list(self.shared_bytes):
-            more = f" and {len(names) - 1} more" * (len(names) > 1)
-            yield (
-                f"{format_bytes(sum(self.shared_bytes.values()))} ({names[0]}{more}) "
-                "stay outside the budgets, because other tensors refer to their memory. Delete "
-                "any view or state_dict of them that you no longer need."
-            )
+    def _outside(self) -> Iterator[str]:
+        reasons = (
+            (
+                self.shared_bytes,
+                "other tensors refer to their memory. Delete any view or state_dict of them that "
+                "you no longer need",
+            ),
+            (self.resident_bytes, "they are of a kind that cannot be offloaded"),
+        )
+        for sizes, reason in reasons:
+            if names := list(sizes):
+                more = f" and {len(names) - 1} more" * (len(names) > 1)
+                yield (
+                    f"{format_bytes(sum(sizes.values()))} ({names[0]}{more}) stay "
+                    f"outside the budgets, because {reason}."
+                )
 
     def _time(self, label: str, seconds: float) -> str:
         share = f" ({seconds / self.wall_seconds:.0%})" if self.wall_seconds else ""
@@ -91,34 +101,48 @@ class Report:
         return f"{key} {rate / 1e9:.3g} {unit}{against}"
 
 
-def _engine_of(model: nn.Module) -> tuple[Engine, torch.device]:
-    for tracker in filter(None, map(find_tracker, model.parameters())):
-        return tracker.runtime.handle, tracker.runtime.device
-    for parameter in model.parameters():
-        if parameter in host_state_engines:
-            return host_state_engines[parameter], parameter.device
-    raise Error("this model is not offloaded. Pass one from overspill.load or overspill.offload.")
+def _handles_of(model: nn.Module | Pool) -> tuple[OpenPool, list[Handle]]:
+    """Its pool, and what it has there: weights first, then the state of those that it keeps."""
+    if isinstance(model, Pool):
+        return pool_to_report_on(model), []
+    parameters = list(model.parameters())
+    handles = [tracker.runtime.handle for tracker in filter(None, map(find_tracker, parameters))]
+    states = [host_states[p] for p in parameters if p in host_states]
+    if not (handles or states):
+        raise Error(
+            "this model is not offloaded. Pass one from overspill.load or overspill.offload."
+        )
+    handles += filter(None, (handle() for _, handle in states))
+    return handles[0].pool if handles else states[0][0], list(dict.fromkeys(handles))
 
 
-def report(model: nn.Module) -> Report:
+def report(model: nn.Module | Pool) -> Report:
     """Where the memory and the time went, and what to change. Waits for any pending update."""
-    handle, _ = _engine_of(model)
+    parameters = {} if isinstance(model, Pool) else dict(model.named_parameters())
     # The report of a run that failed is still wanted.
     with contextlib.suppress(Error):
-        handle.synchronize()
-    measured = handle.report(known_ceilings())
-    names = [field.name for field in dataclasses.fields(Report) if field.name != "shared_bytes"]
-    shared = shared_bytes(model)
-    return Report(**{name: getattr(measured, name) for name in names}, shared_bytes=shared)
+        settle_late(parameters.values())
+    pool, handles = _handles_of(model)
+    with contextlib.suppress(Error):
+        pool.synchronize()
+    ceilings = known_ceilings()
+    measured = handles[0].report(ceilings, handles[1:]) if handles else pool.report(ceilings)
+    outside = outside_the_budgets(parameters) if any(map(find_tracker, parameters.values())) else {}
+    own: dict[str, Any] = {
+        "shared_bytes": {} if isinstance(model, Pool) else shared_bytes(model),
+        "resident_bytes": {n: p.numel() * p.element_size() for n, p in outside.items()},
+    }
+    names = [field.name for field in dataclasses.fields(Report) if field.name not in own]
+    return Report(**{name: getattr(measured, name) for name in names}, **own)
 
 
 @contextlib.contextmanager
-def trace(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[None]:
+def trace(model: nn.Module | Pool, path: str | os.PathLike[str]) -> Iterator[None]:
     """Records a timeline of the enclosed code to `path`.
 
     It is a picture if the name ends in .png, and otherwise JSON that Perfetto opens.
     """
-    handle, device = _engine_of(model)
+    pool, _ = _handles_of(model)
     encode = timeline.encoder_for(path)
 
     def write(contents: bytes, mode: str = "wb") -> None:
@@ -126,8 +150,8 @@ def trace(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[None]:
             file.write(contents)
 
     write(b"", "ab")  # So that a bad path fails before the work.
-    handle.start_trace()
+    pool.start_trace()
     try:
         yield
     finally:
-        write(encode(handle.stop_trace(private.current_stream(device))))
+        write(encode(pool.stop_trace(private.current_stream(pool.device))))

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from .._native import Engine, Memory
+from .._native import Memory
+from .._pool import Handle
 from .._tensors.holder import drop_unused_mirrors
 from .._tensors.tiling import Addressed
 from .._tensors.weight import Weight
@@ -20,9 +21,8 @@ class Runtime:
     """What the parameters of one offloaded model share. It lives for as long as any of them."""
 
     can_share = True  # Whether a parameter can be left over memory that is not the engine's.
-    scratch_folder = ""  # The first that was named.
 
-    def __init__(self, handle: Engine, device: torch.device) -> None:
+    def __init__(self, handle: Handle, device: torch.device) -> None:
         self.handle = handle
         self.device = device
         self._parameters: weakref.WeakKeyDictionary[Weight, weakref.ref[torch.Tensor]]
@@ -43,10 +43,6 @@ class Runtime:
         return self.handle.fetch_block(
             index, stream, private.in_backward(), torch.is_grad_enabled()
         )
-
-    def is_all_resident(self) -> bool:
-        tilings = [weight.tiling for weight in self._parameters]
-        return all(self.handle.is_resident(index) for tiling in tilings for index in tiling.indices)
 
     def expect_gradient(self, weight: Weight) -> None:
         """Makes room for all gradients when the first arrives, so that it takes one placement."""

@@ -8,6 +8,7 @@ from torch import nn
 from .. import _native
 from .._files.origin import Origin
 from .._native import Error
+from .._pool import Room
 from .._tensors.tiling import Tile
 from .._torch.aliases import overlapping
 from .._torch.interop import DTYPES
@@ -15,6 +16,15 @@ from .tracker import find_tracker
 
 BlockChoice = Iterable[nn.Module | type[nn.Module] | str] | type[nn.Module] | str
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def can_offload(parameter: torch.Tensor) -> bool:
+    return (
+        type(parameter) is nn.Parameter
+        and parameter.dtype in DTYPES
+        and parameter.layout == torch.strided
+        and parameter.numel() > 0
+    )
 
 
 def offloadable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -25,12 +35,7 @@ def offloadable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
             raise Error(f"{name} is already offloaded. Offload a model only once.")
         if parameter.is_meta or isinstance(parameter, nn.UninitializedParameter):
             raise Error(f"{name} has no values yet. Initialise it, or use overspill.load.")
-        if (
-            type(parameter) is nn.Parameter
-            and parameter.dtype in DTYPES
-            and parameter.layout == torch.strided
-            and parameter.numel() > 0
-        ):
+        if can_offload(parameter):
             found[name] = parameter
     return found
 
@@ -89,8 +94,46 @@ def blocks_of(module: nn.Module, room: int, choice: BlockChoice | None) -> Itera
     return automatic_blocks(module, most_bytes) if choice is None else chosen_blocks(module, choice)
 
 
-class Parts:
-    """A module's weights as the engine sees them: tiles, most of them whole, grouped in blocks.
+def blocks_for(
+    module: nn.Module, homeless: set[nn.Parameter], whole: set[nn.Parameter]
+) -> dict[nn.Module, list[nn.Parameter]]:
+    """The leaves that have some of `homeless`, and no other of `whole`, with those."""
+    found = {
+        leaf: [p for p in leaf.parameters() if p in whole] for leaf in automatic_blocks(module, 0)
+    }
+    return {leaf: own for leaf, own in found.items() if own and homeless.issuperset(own)}
+
+
+def only_looked_up(module: nn.Module, parameters: dict[str, nn.Parameter]) -> list[str]:
+    """The names of those that only embedding layers hold."""
+    others = (each for each in module.modules() if not isinstance(each, nn.Embedding))
+    used_whole = {p for each in others for p in each.parameters(recurse=False)}
+    return [name for name, parameter in parameters.items() if parameter not in used_whole]
+
+
+class Cut:
+    """Some of a module's weights as tiles, most of them whole, with ids from `first_id` on."""
+
+    def __init__(
+        self, module: nn.Module, origins: dict[str, Origin], room: Room, first_id: int = 0
+    ) -> None:
+        tiler = _native.Tiler(room.tier, room.bytes, _stacked_experts(module))
+        oversized = _oversized_weights(module, tiler) if origins else set()
+        self.specs: list[_native.ParameterSpec] = []
+        self.tiles: dict[str, list[Tile]] = {}
+        self.whole: dict[nn.Parameter, int] = {}
+        for name, origin in origins.items():
+            parameter = module.get_parameter(name)
+            self.tiles[name] = []
+            for rows in _rows_of_tiles(origin.like, tiler) if parameter in oversized else [None]:
+                self.tiles[name].append(Tile(first_id + len(self.specs), rows))
+                self.specs.append(origin.spec(name, rows))
+            if len(self.tiles[name]) == 1:
+                self.whole[parameter] = self.tiles[name][0].id
+
+
+class Parts(Cut):
+    """A module's weights as the engine sees them: tiles, grouped in blocks.
 
     Making it sets `options.blocks`.
     """
@@ -99,30 +142,16 @@ class Parts:
         self,
         module: nn.Module,
         origins: dict[str, Origin],
-        options: _native.EngineOptions,
+        room: Room,
+        options: _native.ModelOptions,
         choice: BlockChoice | None,
     ) -> None:
+        super().__init__(module, origins, room)
         self.options = options
-        room = _native.room_for_a_block(options)
-        tier = _native.Tier.RAM if options.gpu is None else _native.Tier.GPU
-        tiler = _native.Tiler(tier, room, _stacked_experts(module))
-        oversized = _oversized_weights(module, tiler)
-        self.specs: list[_native.ParameterSpec] = []
-        self.tiles: dict[str, list[Tile]] = {}
-        whole: dict[nn.Parameter, int] = {}
-        for name, origin in origins.items():
-            parameter = module.get_parameter(name)
-            self.tiles[name] = []
-            for rows in _rows_of_tiles(origin.like, tiler) if parameter in oversized else [None]:
-                self.tiles[name].append(Tile(len(self.specs), rows))
-                self.specs.append(origin.spec(name, rows))
-            if len(self.tiles[name]) == 1:
-                whole[parameter] = len(self.specs) - 1
-
-        found = blocks_of(module, room, choice)
-        members = {block: [p for p in block.parameters() if p in whole] for block in found}
+        found = blocks_of(module, room.bytes, choice)
+        members = {block: [p for p in block.parameters() if p in self.whole] for block in found}
         self.blocks = {block: parameters for block, parameters in members.items() if parameters}
-        options.blocks = [[whole[p] for p in parameters] for parameters in self.blocks.values()]
+        options.blocks = [[self.whole[p] for p in each] for each in self.blocks.values()]
 
     def add(self, specs: list[_native.ParameterSpec]) -> int:
         """Adds weights that are not the module's, and returns the number of the first."""

@@ -137,7 +137,7 @@ class Tracker:
         return gradient
 
     def _new_gradient(self) -> Gradient:
-        return Gradient(self.weight, self.runtime.scratch_folder)
+        return Gradient(self.weight)
 
 
 def find_tracker(tensor: Any) -> Tracker | None:

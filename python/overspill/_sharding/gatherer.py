@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from .._native import Access, Engine, Field, Forecast
+from .._native import Access, Field, Forecast
+from .._pool import Handle
 from .._tensors.stored import StoredTensor
 from .._tensors.tiling import Tiling
 from .._tensors.weight import Weight
@@ -44,7 +45,7 @@ class Gatherer:
     def __init__(
         self,
         order: Order,
-        handle: Engine,
+        handle: Handle,
         shards: Sequence[tuple[Share, Tiling]],
         blocks: Sequence[Sequence[int]],
     ) -> None:

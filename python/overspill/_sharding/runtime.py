@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from .._native import Engine, Error
+from .._native import Error
+from .._pool import Handle
 from .._runtime.runtime import Runtime
 from .._runtime.tracker import Tracker
 from .._tensors.gradient import Gradient
@@ -24,7 +25,7 @@ class ShardedRuntime(Runtime):
 
     def __init__(
         self,
-        handle: Engine,
+        handle: Handle,
         device: torch.device,
         order: Order,
         shares: dict[str, Share],

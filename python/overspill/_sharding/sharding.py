@@ -11,6 +11,7 @@ from torch import nn
 
 from .. import _native
 from .._files.origin import Origin
+from .._pool import Handle, OpenPool
 from .._runtime import structure
 from .._runtime.binding import adopt
 from .._runtime.block import Block
@@ -35,11 +36,12 @@ class Sharding:
         order: Order,
         module: nn.Module,
         origins: dict[str, Origin],
-        options: _native.EngineOptions,
+        pool: OpenPool,
+        options: _native.ModelOptions,
         choice: structure.BlockChoice | None,
     ) -> None:
         self._order, self._module, self._origins, self._options = order, module, origins, options
-        world = order.world
+        self._pool, world = pool, order.world
         shares = {name: Share(o.like, world.rank, world.size) for name, o in origins.items()}
         self._shares = {name: share for name, share in shares.items() if share.reaches_every_rank}
         self.specs = [
@@ -48,7 +50,7 @@ class Sharding:
         ]
         with order.unbroken:
             order.meet("the sharding of a model")
-            room = min(world.collect(_native.room_for_a_block(options)))
+            room = min(world.collect(pool.room.bytes))
         indices = {module.get_parameter(name): index for index, name in enumerate(self._shares)}
         found = structure.blocks_of(module, room, choice)
         members = {block: [p for p in block.parameters() if p in indices] for block in found}
@@ -57,12 +59,12 @@ class Sharding:
         options.reserved_bytes = reserve_bytes(list(self._shares.values()), options.blocks)
         order.meet(f"a model whose structure has the checksum {self._checksum():08x}")
 
-    def attach(self, device: torch.device) -> ShardedRuntime:
+    def attach(self) -> ShardedRuntime:
         """Weights that are not read from files get rank 0's values."""
         order, module, options = self._order, self._module, self._options
-        with order.together("making the engines"):
-            handle = _native.Engine(self.specs, options)
-        folder = next(iter(options.budgets.disk_folders), "")
+        with order.together("joining the pool"):
+            handle = Handle(self._pool, self.specs, options)
+        device, folder = self._pool.device, self._pool.folder
         runtime = ShardedRuntime(handle, device, order, self._shares, options.blocks, folder)
         with torch.inference_mode(False):
             for name in self._origins.keys() - self._shares.keys():

@@ -22,9 +22,8 @@ class Gradient(Occupant):
 
     _is_current = False
 
-    def __init__(self, weight: Weight, scratch_folder: str = "") -> None:
+    def __init__(self, weight: Weight) -> None:
         super().__init__(f"the gradient of {weight.name}", weight.like, weight.tiling)
-        self._scratch_folder = scratch_folder
         self._exposes_on = self.device  # For the kernel of a fused optimizer.
 
     def __del__(self) -> None:
@@ -69,7 +68,7 @@ class Gradient(Occupant):
         self.add(values)
 
     def in_a_file(self) -> torch.Tensor:
-        return aside.in_a_file(self.lease(Access.READ), self._scratch_folder)
+        return aside.in_a_file(self.lease(Access.READ), self.tiling.handle.pool.folder)
 
     def lasting(self) -> torch.Tensor:
         return self.set_aside().cpu()

@@ -2,7 +2,6 @@
 
 import math
 import weakref
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,8 +9,9 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _native
-from .._native import Access, Engine, Error, Field, FormatError, StorageError
+from .._native import Access, Error, Field, FormatError, StorageError
 from .._pickling import restore
+from .._pool import Handle, OpenPool
 from .._torch import interop, private
 from .holder import Copy, Gone, Holder, Occupant, with_mirrors
 from .mirror import Mirror, can_mirror
@@ -24,8 +24,9 @@ EXTRA = "master_extra"
 _MOMENTS = "exp_avg", "exp_avg_sq"
 _FIELDS = {"exp_avg": Field.EXP_AVG, "exp_avg_sq": Field.EXP_AVG_SQ, EXTRA: Field.MASTER_EXTRA}
 
-# For parameters that were never offloaded, the engine of their latest optimizer.
-host_state_engines = WeakIdKeyDictionary()
+# For parameters that were never offloaded: their latest optimizer's pool, and a weak reference to
+# its handle there.
+host_states = WeakIdKeyDictionary()
 
 
 class StateField(Occupant):
@@ -299,23 +300,19 @@ def engine_can_update(parameter: torch.Tensor) -> bool:
 
 
 def host_homes(
-    parameters: Sequence[torch.Tensor], moments_dtype: torch.dtype
+    parameters: Sequence[torch.Tensor], moments_dtype: torch.dtype, pool: OpenPool
 ) -> dict[torch.Tensor, StateHome]:
     """Homes on the host for the state of parameters that stay where they are (ZeRO-Offload)."""
-    by_device = defaultdict(list)
-    for parameter in parameters:
-        by_device[interop.resolve_device(parameter.device)].append(parameter)
+    specs = [
+        _native.ParameterSpec(f"parameter {i}", p.numel(), interop.DTYPES[p.dtype], [], True)
+        for i, p in enumerate(parameters)
+    ]
+    handle = Handle(pool, specs)
+    handle.prepare_training(range(len(specs)), True, interop.DTYPES[moments_dtype])
     homes = {}
-    for device, group in by_device.items():
-        specs = [
-            _native.ParameterSpec(f"parameter {i}", p.numel(), interop.DTYPES[p.dtype], [], True)
-            for i, p in enumerate(group)
-        ]
-        handle = Engine(specs, interop.engine_options(device, 0, "auto", None))
-        handle.prepare_training(range(len(group)), True, interop.DTYPES[moments_dtype])
-        for index, parameter in enumerate(group):
-            like = torch.empty_like(parameter, device="meta")
-            homes[parameter] = StateHome(Tiling(handle, [Tile(index, None)], like, device, {}))
-            homes[parameter].tiling.moments_dtype = moments_dtype
-            host_state_engines[parameter] = handle
+    for index, parameter in enumerate(parameters):
+        like = torch.empty_like(parameter, device="meta")
+        homes[parameter] = StateHome(Tiling(handle, [Tile(index, None)], like, pool.device, {}))
+        homes[parameter].tiling.moments_dtype = moments_dtype
+        host_states[parameter] = pool, weakref.ref(handle)
     return homes

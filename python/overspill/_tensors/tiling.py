@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._native import Engine, Field, release_mapped_pages
+from .._native import Field, release_mapped_pages
+from .._pool import Handle
 from .._torch import interop, private
 
 
@@ -37,7 +38,7 @@ class Tiling:
 
     def __init__(
         self,
-        handle: Engine,
+        handle: Handle,
         tiles: Sequence[Tile],
         like: torch.Tensor,
         device: torch.device,

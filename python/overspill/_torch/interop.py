@@ -48,37 +48,40 @@ def _limit(name: str, size: Size | None) -> int | None:
         raise BudgetError(f"{name}: {error}") from None
 
 
-def _offloading(choice: Choice) -> _native.Offloading:
-    if choice == "auto":
-        return _native.Offloading.WHEN_SHORT
-    if not isinstance(choice, bool):
-        raise Error(f'offload_activations is {choice!r}. Use True, False or "auto".')
-    return _native.Offloading.ALWAYS if choice else _native.Offloading.NEVER
+def model_options(offload_activations: Choice = "auto") -> _native.ModelOptions:
+    options = _native.ModelOptions()
+    if isinstance(offload_activations, bool):
+        always, never = _native.Offloading.ALWAYS, _native.Offloading.NEVER
+        options.activations = always if offload_activations else never
+    elif offload_activations != "auto":
+        raise Error(f'offload_activations is {offload_activations!r}. Use True, False or "auto".')
+    return options
 
 
-def engine_options(
-    device: torch.device,
-    gpu: Size | None,
-    ram: Size | None,
-    disk: Folders,
-    offload_activations: Choice = "auto",
-) -> _native.EngineOptions:
+def budgets(gpu: Size | None, ram: Size | None, disk: Folders) -> _native.Budgets:
     if disk is None or disk == "auto":
         disk = []
     folders = [disk] if isinstance(disk, str | os.PathLike) else disk
-    options = _native.EngineOptions()
-    options.budgets = _native.Budgets(
+    return _native.Budgets(
         _limit("gpu", gpu),
         _limit("ram", ram),
         [os.path.abspath(os.path.expanduser(folder)) for folder in folders],
     )
-    options.activations = _offloading(offload_activations)
+
+
+def gpu_allowance(device: torch.device) -> int:
+    """What the process's memory fraction leaves, beside what PyTorch holds."""
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(device).total_memory
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return max(0, allowed - torch.cuda.memory_reserved(device))
+
+
+def pool_options(device: torch.device, given: _native.Budgets) -> _native.PoolOptions:
+    options = _native.PoolOptions()
+    options.budgets = given
     if device.type == "cuda":
-        options.gpu = device.index
-        torch.cuda.empty_cache()
-        total = torch.cuda.get_device_properties(device).total_memory
-        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-        options.gpu_allowance_bytes = max(0, allowed - torch.cuda.memory_reserved(device))
+        options.gpu, options.gpu_allowance_bytes = device.index, gpu_allowance(device)
     return options
 
 

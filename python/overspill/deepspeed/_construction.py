@@ -45,7 +45,9 @@ def Init(
         return
     settings = read_config(config_dict_or_path or config or {}, _ANY, launched_count())
     budgets = settings.offload_arguments
-    options = interop.engine_options(interop.CPU, None, budgets.get("ram"), budgets.get("disk"))
+    options = interop.pool_options(
+        interop.CPU, interop.budgets(None, budgets.get("ram"), budgets.get("disk"))
+    )
     folder = next(iter(options.budgets.disk_folders), "")
     room_bytes = _native.room_for_a_block(options)
 

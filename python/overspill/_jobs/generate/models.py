@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 from ..._base.console import say, saying_warnings
 from ..._models.chat.replies import ReplyFormat
 from ..._models.rope import stretched_context
-from ..._native import BudgetError, Error, parse_bytes
+from ..._native import Error
+from ..._pool import Pool
 from ..._torch import interop
 from ..language_model import LanguageModel
-from ..settings import ModelSettings, is_auto
 from .draft_model import draft_arguments, obstacle_to_guessing
 from .room import Room
 from .settings import GenerateSettings
-
-_DRAFT_SHARE = 0.25  # Of each budget that is given.
 
 
 class Models(NamedTuple):
@@ -30,15 +28,13 @@ class Sources:
     def __init__(self, settings: GenerateSettings) -> None:
         self.device = interop.resolve_device(settings.device)
         self._dtype = interop.resolve_dtype(settings.dtype)
-        interop.engine_options(self.device, settings.gpu, settings.ram, settings.disk)
+        self._pool = Pool(settings.gpu, settings.ram, settings.disk)
         self._sparse = settings.sparse.value if settings.sparse else None
         self._draft = None
-        own: ModelSettings = settings
         if settings.draft is not None:
-            draft = dataclasses.replace(_with_share(settings, _DRAFT_SHARE), model=settings.draft)
+            draft = dataclasses.replace(settings, model=settings.draft)
             self._draft = LanguageModel(draft, may_have_encoder=True)
-            own = _with_share(settings, 1 - _DRAFT_SHARE)
-        self.main = LanguageModel(own, may_have_encoder=True)
+        self.main = LanguageModel(settings, may_have_encoder=True)
         self.reply_format = ReplyFormat(self.main.tokenizer, self.main.template)
         if self._draft is not None and self._draft.has_encoder != self.main.has_encoder:
             raise Error("the draft must have an encoder if the model does, and not otherwise")
@@ -53,19 +49,11 @@ class Sources:
         return min(asked, self.context - before) if self.context else asked
 
     def load(self) -> Models:
-        try:
-            with saying_warnings():
-                base = self.main.load(self._dtype, self.device, sparse=self._sparse)
-                if self.main.template is not None or self.main.adapter is not None:
-                    self.main.stop_at_end_of_answer(base)
-                return self._with_draft(self.main.adapt(base).eval())
-        except BudgetError as error:
-            if self._draft is None:
-                raise
-            raise BudgetError(
-                f"{error} That is one model's share: the draft gets {_DRAFT_SHARE:.0%} of each "
-                "budget, and the main model the rest."
-            ) from error
+        with saying_warnings():
+            base = self.main.load(self._dtype, self.device, sparse=self._sparse, pool=self._pool)
+            if self.main.template is not None or self.main.adapter is not None:
+                self.main.stop_at_end_of_answer(base)
+            return self._with_draft(self.main.adapt(base).eval())
 
     @functools.cached_property
     def context(self) -> int | None:
@@ -77,7 +65,9 @@ class Sources:
             return Models(model, None, {})
         if obstacle := obstacle_to_guessing(model):
             return _without_draft(model, f"the model's {obstacle}")
-        draft = self._draft.adapt(self._draft.load(self._dtype, self.device)).eval()
+        draft = self._draft.adapt(
+            self._draft.load(self._dtype, self.device, pool=self._pool)
+        ).eval()
         if obstacle := obstacle_to_guessing(draft):
             return _without_draft(model, f"its {obstacle}")
         if assistance := draft_arguments(model, self.main.tokenizer, draft, self._draft.tokenizer):
@@ -95,10 +85,3 @@ def _context(source: LanguageModel) -> int | None:
         return None
     taken = source.adapter.virtual_tokens if source.adapter else 0
     return max(source.context, stretched_context(source.text_config)) - taken
-
-
-def _with_share(settings: ModelSettings, share: float) -> ModelSettings:
-    def part(budget: str) -> str:
-        return budget if is_auto(budget) else str(int(parse_bytes(budget) * share))
-
-    return dataclasses.replace(settings, gpu=part(settings.gpu), ram=part(settings.ram))

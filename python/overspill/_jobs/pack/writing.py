@@ -27,6 +27,7 @@ from ..._models.loading.load import load
 from ..._models.loading.pretrained import skeleton_of
 from ..._models.offload import check_budgets
 from ..._native import BudgetError, Error, FormatError, format_bytes, parse_bytes
+from ..._pool import Pool, open_pool
 from ..._torch import interop
 from ..settings import is_auto
 from . import predictor
@@ -205,7 +206,7 @@ class _Packing:
     def _check_budgets(self, dtype: torch.dtype | None) -> None:
         """Before the weights are downloaded and read."""
         budgets, skeleton = self._budgets, self._skeleton
-        options = interop.engine_options(self._device, budgets.gpu, budgets.ram, budgets.disk)
+        pool = Pool(budgets.gpu, budgets.ram, budgets.disk)
         tier = "gpu" if self._device.type == "cuda" else "ram"
         budget = str(getattr(self._budgets, tier) or "auto")
         dtype = dtype or skeleton.config.dtype
@@ -218,7 +219,9 @@ class _Packing:
                 f"{-(-needed // 2**20)}MiB."
             )
         if dtype:
-            check_budgets(skeleton.to(dtype), options, None, Decoder(skeleton).describe)
+            check_budgets(
+                skeleton.to(dtype), open_pool(pool, self._device), None, Decoder(skeleton).describe
+            )
 
 
 def _pinned(model: str) -> PackSource:

@@ -57,7 +57,7 @@ class PlanResult:
 
 def run_plan(settings: PlanSettings) -> PlanResult:
     asked_dtype = interop.resolve_dtype(settings.dtype)
-    budgets = interop.engine_options(interop.CPU, settings.gpu, settings.ram, settings.disk).budgets
+    budgets = interop.budgets(settings.gpu, settings.ram, settings.disk)
     if settings.rank:
         require("peft", "lora", "planning LoRA")
     figures = settings.plot and require("matplotlib.figure", "plot", "--plot")

@@ -47,9 +47,7 @@ def plan_run(
     `rows` is an estimate of their count and width. The planner has the memory that is free now.
     """
     count, width = rows
-    folders = interop.engine_options(
-        device, settings.gpu, settings.ram, settings.disk
-    ).budgets.disk_folders
+    folders = interop.budgets(settings.gpu, settings.ram, settings.disk).disk_folders
     is_alone = roles.count() == 1  # A plan knows nothing of ranks, but for their share of RAM.
     probed = measure.cached_for(device, folders)
     rated = probed or (_glance(device, dtype) if is_alone else None)

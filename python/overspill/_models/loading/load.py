@@ -11,10 +11,11 @@ from ..._decoding.sparsity import Mode, settle_sparsity
 from ..._files.model.hub import one_commit
 from ..._files.origin import Origin, Range
 from ..._native import Error
+from ..._pool import Pool, choose_pool
 from ..._runtime.structure import BlockChoice, offloadable_parameters
 from ..._sharding.devices import device_of_rank
 from ..._torch import interop, private
-from ..offload import attach, check_budgets
+from ..offload import attach, check_budgets, open_on_all_ranks
 from .deferred import DeferredTensor
 from .pretrained import build_skeleton, load_deferred
 from .request import request_for
@@ -30,6 +31,7 @@ def load(
     gpu: interop.Size | None = "auto",
     ram: interop.Size | None = "auto",
     disk: interop.Folders = None,
+    pool: Pool | None = None,
     device: interop.DeviceLike = None,
     blocks: BlockChoice | None = None,
     offload_activations: interop.Choice = "auto",
@@ -47,13 +49,14 @@ def load(
         sparse: For a folder made by `overspill pack`. "exact" reads only the neurons that fire,
             "predicted" fewer bytes still at some loss, and "off" whole layers. By default, the
             faster of the two that lose nothing.
-        gpu, ram, disk, device, blocks, offload_activations: As for `offload`.
+        gpu, ram, disk, pool, device, blocks, offload_activations: As for `offload`.
         random_weights: Reads only the config, and makes weights up. For trying sizes and speeds.
         kwargs: Passed on to `from_pretrained`.
     """
     source = os.path.expanduser(source)
     compute_device = device_of_rank(device)
-    options = interop.engine_options(compute_device, gpu, ram, disk, offload_activations)
+    pool = choose_pool(pool, gpu, ram, disk)
+    options = interop.model_options(offload_activations)
     blocks = blocks if blocks is None or isinstance(blocks, str | type) else list(blocks)
     wants_info = kwargs.pop("output_loading_info", False)
     with torch.inference_mode(False):
@@ -67,18 +70,18 @@ def load(
             pack = None if random_weights else request.pack
             sparsity = settle_sparsity(skeleton, request.base, pack, sparse, skeleton.config.dtype)
             # Before any download. If only the weights tell their dtype, budgets are checked later.
+            opened = open_on_all_ranks(pool, compute_device)
             if skeleton.config.dtype is not None:
-                check_budgets(skeleton, options, blocks, Decoder(skeleton, sparsity).describe)
-            else:
-                scratch_only = interop.engine_options(compute_device, None, None, disk)
-                check_budgets(nn.Module(), scratch_only, None)
+                check_budgets(
+                    skeleton, opened, blocks, Decoder(skeleton, opened, sparsity).describe
+                )
             tensors: Tensors = SavedTensors(pack, kwargs.get("revision"))
             if random_weights:
                 tensors = RandomTensors(skeleton)
             loaded = load_deferred(request, tensors, is_checked=not random_weights)
         model = loaded.model
-        decoder, origins = Decoder(model, sparsity), _take_origins(model)
-        decoder.install(attach(model, origins, compute_device, options, blocks, decoder.describe))
+        decoder, origins = Decoder(model, opened, sparsity), _take_origins(model)
+        decoder.install(attach(model, origins, opened, options, blocks, decoder.describe))
         tensors.check_unchanged()
         info = loaded.finish(request)
     return (model, info) if wants_info else model

@@ -105,7 +105,7 @@ def supply(device: torch.device) -> _native.Supply:
     if device.type == "cpu":
         _native.release_freed_memory()
         return _native.host_memory()
-    allowed = interop.engine_options(device, None, None, None).gpu_allowance_bytes
+    allowed = interop.gpu_allowance(device)
     free, total = torch.cuda.mem_get_info(device)
     return _native.Supply(total, min(free, allowed))
 

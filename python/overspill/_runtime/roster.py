@@ -1,0 +1,197 @@
+"""Following the parameters that a model gains and loses after it was offloaded."""
+
+import weakref
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from .._files.origin import Origin
+from .._native import Field
+from .._pool import OpenPool
+from .._tensors.optimizer_state import host_states
+from .._tensors.tiling import Tile, Tiling
+from .._tensors.weight import Weight
+from .._torch import registrations
+from .._torch.aliases import sole_owners
+from .._torch.enclosure import enclose, is_computing
+from . import structure
+from .binding import adopt, watch_statistics
+from .block import Block, Lookup
+from .gradients import take_assigned_gradients
+from .parameter import share
+from .runtime import Runtime
+from .tracker import find_tracker
+
+_rosters: weakref.WeakSet["Roster"] = weakref.WeakSet()
+
+
+class Roster:
+    """A module's parameters and blocks, as its handle has them.
+
+    Parameters that come later, such as adapters, keep their own memory and count in the budget
+    while they are small. Larger ones are offloaded.
+    """
+
+    def __init__(self, module: nn.Module, runtime: Runtime, next_id: int = 0) -> None:
+        self._module = weakref.ref(module)
+        self._runtime = runtime
+        self._next_id = next_id
+        self._blocks: list[tuple[weakref.ref[nn.Module], weakref.ref[Block]]] = []
+        self._tilings: dict[tuple[int, ...], weakref.ref[Tiling]] = {}  # By their tiles' ids.
+        # By `id`, since tensors compare by value.
+        self._counted = weakref.WeakValueDictionary[int, torch.Tensor]()
+        self._left_out = weakref.WeakValueDictionary[int, torch.Tensor]()
+        self._counted_bytes = 0, 0
+        self._seen: tuple[int, int] | None = None
+        _rosters.add(self)
+
+    def fill(self, origins: dict[str, Origin], tiles: dict[str, list[Tile]]) -> None:
+        """Hands over these parameters, one at a time. The handle has their tiles."""
+        module, runtime = self._module(), self._runtime
+        assert module is not None
+        with torch.inference_mode(False):
+            for name, origin in origins.items():
+                tiling = Tiling(
+                    runtime.handle, tiles[name], origin.like, runtime.device, runtime.addressed
+                )
+                if not origin.ranges:
+                    tiling.write(Field.WEIGHT, origin.values())
+                adopt(module.get_parameter(name), runtime, Weight(name, tiling))
+                self._tilings[tuple(tiling.indices)] = weakref.ref(tiling, registrations.note)
+
+    def enclose(self, blocks: dict[nn.Module, list[nn.Parameter]]) -> None:
+        """These follow the earlier ones in the handle."""
+        for module, parameters in blocks.items():
+            kind = Lookup if isinstance(module, nn.Embedding) and len(parameters) == 1 else Block
+            block = kind(self._runtime, len(self._blocks), parameters)
+            enclose(module, block)
+            self._blocks.append((weakref.ref(module), weakref.ref(block)))
+
+    def close(self, module: nn.Module) -> None:
+        """What has not been handed over by now could not be."""
+        self._left_out.update({id(p): p for p in module.parameters() if find_tracker(p) is None})
+        self._seen = registrations.count(), 0
+
+    def settle(self, late: set[torch.Tensor]) -> dict[torch.Tensor, OpenPool]:
+        module = self._module()
+        own = late.intersection(module.parameters() if module is not None else ())
+        if own and not is_computing():
+            self.update()
+            self._count()  # Some may have been unfrozen.
+        return dict.fromkeys(own, self._runtime.handle.pool)
+
+    def counts(self, parameter: torch.Tensor) -> bool:
+        return id(parameter) in self._counted
+
+    def update(self) -> None:
+        """Call it between passes. It costs almost nothing unless some module has been changed."""
+        now = registrations.count(), len(self._counted)
+        if now == self._seen or (module := self._module()) is None:
+            return
+        late = {
+            name: p
+            for name, p in module.named_parameters()
+            if not (find_tracker(p) or id(p) in self._counted or id(p) in self._left_out)
+        }
+        # A script may yet move or fill the others.
+        ready = {n: p for n, p in late.items() if self._is_ready(p)}
+        self._free_departed()
+        joining = {} if self._count(ready.values()) else _offloadable(ready)
+        if self._runtime.can_share:  # Ranks would have to agree on new shards.
+            self._regroup(module, structure.without_aliases(joining))
+        outside = (p for p in ready.values() if not (find_tracker(p) or self.counts(p)))
+        self._left_out.update({id(p): p for p in outside})
+        self._seen = (now[0], len(self._counted)) if len(ready) == len(late) else None
+
+    def _count(self, late: Iterable[torch.Tensor] = ()) -> bool:
+        """Charges the budget for these and the earlier ones. Returns False if they are too many."""
+        wanted = {**self._counted, **{id(p): p for p in late}}
+        sizes = [(p.numel() * p.element_size(), p.requires_grad) for p in wanted.values()]
+        total = sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
+        if total != self._counted_bytes:
+            self._runtime.begin_use()
+            if not self._runtime.handle.count_callers(*total):
+                return False
+        self._counted.update(wanted)
+        self._counted_bytes = total
+        return True
+
+    def _free_departed(self) -> None:
+        for gone in [tiles for tiles, tiling in self._tilings.items() if tiling() is None]:
+            del self._tilings[gone]
+            for tile in gone:
+                self._runtime.handle.remove(tile)
+
+    def _is_ready(self, parameter: nn.Parameter) -> bool:
+        return parameter.device == self._runtime.device and not nn.parameter.is_lazy(parameter)
+
+    def _regroup(self, module: nn.Module, joining: dict[str, nn.Parameter]) -> None:
+        """Offloads `joining`, and gives each block the parameters that its module has now."""
+        runtime = self._runtime
+        origins = {name: Origin.of(parameter) for name, parameter in joining.items()}
+        cut = structure.Cut(module, origins, runtime.handle.pool.room, self._next_id)
+        ids = cut.whole | {
+            p: tracker.weight.tiling.first
+            for p in module.parameters()
+            if (tracker := find_tracker(p))
+            and tracker.runtime is runtime
+            and not tracker.weight.tiling.is_tiled
+        }
+        present = [(owner(), block()) for owner, block in self._blocks]
+        members = [
+            [p for p in owner.parameters() if p in ids] if owner else [] for owner, _ in present
+        ]
+        added = structure.blocks_for(module, set(cut.whole).difference(*members), set(ids))
+        if joining or any(b and not b.has(m) for (_, b), m in zip(present, members, strict=True)):
+            runtime.begin_use()
+            blocks = [[ids[p] for p in each] for each in (*members, *added.values())]
+            tables = structure.only_looked_up(module, joining)
+            runtime.handle.add(
+                cut.specs, blocks, [t.id for name in tables for t in cut.tiles[name]]
+            )
+            self._next_id += len(cut.specs)
+            for (_, block), parameters in zip(present, members, strict=True):
+                if block is not None:
+                    block.parameters = parameters
+            self.enclose(added)
+            aliased = aliased_values(joining.values())
+            self.fill(origins, cut.tiles)
+            for parameter, values in aliased.items():
+                share(parameter, values)
+            watch_statistics(module)
+            take_assigned_gradients(joining.values())
+
+
+def _offloadable(parameters: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+    """Not those whose optimizer already has state for them as they are."""
+    return {
+        name: p
+        for name, p in parameters.items()
+        if structure.can_offload(p) and not p.is_inference() and p not in host_states
+    }
+
+
+def outside_the_budgets(parameters: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+    """Those that are neither offloaded nor counted."""
+    rosters = list(_rosters)
+    return {
+        name: p
+        for name, p in parameters.items()
+        if find_tracker(p) is None and not any(roster.counts(p) for roster in rosters)
+    }
+
+
+def aliased_values(parameters: Iterable[nn.Parameter]) -> dict[nn.Parameter, torch.Tensor]:
+    """The memory of those that other tensors refer to."""
+    group = list(parameters)
+    return {parameter: parameter.data for parameter in set(group) - sole_owners(group)}
+
+
+def settle_late(parameters: Iterable[torch.Tensor]) -> dict[torch.Tensor, OpenPool]:
+    """Lets any of these that an offloaded model has gained join it. Returns those models' pools."""
+    late = {p for p in parameters if find_tracker(p) is None}
+    pools: dict[torch.Tensor, OpenPool] = {}
+    for roster in list(_rosters) if late else ():
+        pools |= roster.settle(late)
+    return pools

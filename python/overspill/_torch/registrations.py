@@ -1,0 +1,28 @@
+"""Noticing that some module, anywhere, may have other parameters than it had."""
+
+import functools
+from typing import Any
+
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
+
+_count = 0
+
+
+def note(*_: Any) -> None:
+    global _count
+    _count += 1
+
+
+def count() -> int:
+    """It changes whenever a module is given a parameter or a child, from the first call on."""
+    _watch()
+    return _count
+
+
+@functools.cache
+def _watch() -> None:
+    register_module_parameter_registration_hook(note)
+    register_module_module_registration_hook(note)

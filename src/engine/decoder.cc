@@ -1,0 +1,238 @@
+#include "engine/decoder.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "engine/pool_core.h"
+#include "kernels/products.h"
+#include "overspill/error.h"
+#include "records/experts.h"
+#include "records/pack_reader.h"
+
+namespace overspill {
+
+// One pass's request for a table's records. While it lives, no other thread moves weights or uses
+// the cache. It holds no turn between calls.
+class Decoder::Request {
+ public:
+  Request(Decoder& decoder, std::size_t table, Stream stream)
+      : pool_(decoder.pool_),
+        member_(decoder.member_),
+        index_(table),
+        table_(decoder.table_at(table)),
+        reader_(decoder.pack_readers_[table]),
+        stream_(stream) {
+    Turn(pool_.turns()).begin_request();
+  }
+  Request(const Request&) = delete;
+  Request& operator=(const Request&) = delete;
+  ~Request() {
+    // Reads that are still running must not outlive the model.
+    if (is_unfinished_) capture_error([this] { pool_.tiers().records().forget(); });
+    capture_error([this] { Turn(pool_.turns()).end_request(); });
+  }
+
+  // Returns false if the table is not served.
+  bool start(std::span<const std::int32_t> uses, std::size_t tokens) {
+    Turn turn(pool_.turns());
+    Records& records = pool_.tiers().records();
+    if (!records.serves(member_, table_)) return false;
+    if (uses.size() != table_.records || tokens == 0) {
+      throw Error("these records of " + table_.name + " cannot be read now");
+    }
+    if (!reader_) reader_ = stacks_ = records.read_stacks(member_, table_);
+    is_unfinished_ = true;
+    records.cache().begin({table_.name, reader_, member_.first_table + index_, uses, tokens,
+                           table_.pack.has_value(), stream_});
+    return true;
+  }
+
+  // Blocks until more are resident, and returns none after the last.
+  std::vector<RecordCache::Ready> next() {
+    Turn turn(pool_.turns());
+    RecordCache& cache = pool_.tiers().records().cache();
+    pool_.reporter().mark_compute(stream_, "");
+    auto ready = turn.wait([&] { return cache.next(); });
+    pool_.reporter().mark_compute(stream_, table_.name);
+    pool_.reporter().note_activity(member_);
+    is_unfinished_ = !ready.empty();
+    return ready;
+  }
+
+  [[nodiscard]] std::vector<std::byte*> parts_of(const RecordCache::Ready& record) const {
+    return stacks_ ? stacks_->parts_of(record) : std::vector{record.slot};
+  }
+
+ private:
+  PoolCore& pool_;
+  Member& member_;
+  std::size_t index_;
+  const RecordTable& table_;
+  std::shared_ptr<RecordReader> reader_;
+  std::shared_ptr<StackReader> stacks_;
+  Stream stream_;
+  bool is_unfinished_ = false;
+};
+
+void Decoder::open_packs() {
+  Tiers& tiers = pool_.tiers();
+  std::map<std::string, std::shared_ptr<File>> files;
+  for (const RecordTable& each : member_.tables()) {
+    auto& reader = pack_readers_.emplace_back();
+    if (!each.pack) continue;
+    auto& file = files[each.pack->path];
+    if (!file) file = File::open(each.pack->path, tiers.caching());
+    reader =
+        std::make_shared<PackReader>(tiers.processors(), tiers.disk(), tiers.transfer_buffers(),
+                                     file, each.name, each.records, *each.pack);
+  }
+}
+
+void Decoder::consider(Turn& turn, const Pass& pass) {
+  if (pass.with_gradients) return stop(turn);
+  member_.decoding.note_pass();
+  if (member_.decodes || !member_.options.decoding || !member_.decoding.is_on()) return;
+  // A weight that is leased could be written, behind its records' back.
+  const auto is_leased = [this](const Parameter& each) {
+    return each.has_weight() && pool_.store().leased(each.weight);
+  };
+  if (!member_.wants_to_decode() || std::ranges::any_of(member_.parameters, is_leased)) {
+    return member_.decoding.interrupt();
+  }
+  pool_.rearrange_soon();
+}
+
+void Decoder::stop(Turn& turn) {
+  const DecodingSwitch before = member_.decoding;
+  member_.decoding.interrupt();
+  if (!member_.decodes) return;
+  try {
+    pool_.arrange(turn);
+  } catch (...) {
+    if (member_.decodes) member_.decoding = before;
+    throw;
+  }
+}
+
+bool Decoder::make_room_for_whole(Turn& turn, Access access) {
+  try {
+    if (pool_.store().window_in_use()) {
+      member_.decoding.interrupt();
+      pool_.rearrange_soon();
+      throw BudgetError(
+          "a weight that is read in parts cannot be changed while others are in use. Change it "
+          "between passes, and drop any views of weights that you keep.");
+    }
+    stop(turn);
+    return true;
+  } catch (const BudgetError&) {
+    if (access != Access::kRead) throw;
+    return false;
+  }
+}
+
+bool Decoder::reads_rows(ParameterId id) const {
+  const Turn turn(pool_.turns());
+  return member_.decodes && pool_.store().streamed(member_.owned(id).weight);
+}
+
+void Decoder::read_rows(ParameterId id, std::size_t row_elements,
+                        std::span<const std::int64_t> rows, void* to) {
+  Turn turn(pool_.turns());
+  Parameter& parameter = member_.owned(id);
+  member_.note_forward_use(parameter);
+  const std::size_t row_bytes = row_elements * size_of(parameter.dtype);
+  std::vector<std::size_t> offsets;
+  for (const std::int64_t row : rows) {
+    if (row_bytes == 0 || static_cast<std::size_t>(row) >= parameter.bytes() / row_bytes) {
+      throw Error(parameter.name + " has no row " + std::to_string(row));
+    }
+    offsets.push_back(static_cast<std::size_t>(row) * row_bytes);
+  }
+  pool_.reporter().note_activity(member_);
+  StallMeter meter(pool_.processors(), 0);
+  const ExtentId weight = parameter.weight;
+  turn.wait([&] { pool_.store().gather(weight, offsets, row_bytes, Place::of(Address{to})); });
+  meter.charge(StallMeter::Reason::kLoad, parameter.name);
+}
+
+const RecordTable& Decoder::table_at(std::size_t index) const {
+  if (index >= member_.tables().size()) throw Error("there is no table " + std::to_string(index));
+  return member_.tables()[index];
+}
+
+bool Decoder::reads_records(std::size_t table) const {
+  const Turn turn(pool_.turns());
+  return pool_.tiers().records().serves(member_, table_at(table));
+}
+
+bool Decoder::read_records(std::size_t table, std::span<const std::int32_t> uses,
+                           std::size_t tokens, Stream stream, const UseRecords& use) {
+  Request request(*this, table, stream);
+  if (!request.start(uses, tokens)) return false;
+  // The slots' memory goes back to the pool's allocator.
+  const auto owner = std::make_shared<std::pair<std::shared_ptr<PoolCore>, std::shared_ptr<void>>>(
+      pool_.shared_from_this(), pool_.tiers().records().cache().memory());
+  for (auto ready = request.next(); !ready.empty(); ready = request.next()) {
+    std::vector<Record> records;
+    for (const RecordCache::Ready& each : ready) {
+      Record& record = records.emplace_back(Record{each.record, {}});
+      for (std::byte* part : request.parts_of(each)) record.parts.emplace_back(owner, part);
+    }
+    use(std::move(records));
+  }
+  return true;
+}
+
+bool Decoder::apply_experts(std::size_t table, const ExpertPass& pass, Stream stream) {
+  const ExpertLoop loop(pool_.processors(), pass, table_at(table).records);
+  return read_records(table, loop.uses(), pass.tokens, stream, [&](std::vector<Record> ready) {
+    std::vector<Expert> experts;
+    experts.reserve(ready.size());
+    for (Record& each : ready) experts.push_back({each.index, std::move(each.parts)});
+    loop.run(std::move(experts));
+  });
+}
+
+bool Decoder::apply_neurons(std::size_t table, std::span<const std::int32_t> uses,
+                            const NeuronPass& pass, Stream stream) {
+  const RecordTable& layer = table_at(table);
+  if (!layer.pack) throw Error(layer.name + " has no pack");
+  NeuronArgs args{pass.inputs,
+                  pass.scores,
+                  pass.first_bias,
+                  pass.up_bias,
+                  pass.outputs,
+                  static_cast<element::U32>(pass.tokens),
+                  static_cast<element::U32>(layer.pack->width),
+                  static_cast<element::U32>(layer.records),
+                  layer.pack->predicted,
+                  layer.pack->gated,
+                  0,
+                  {},
+                  {}};
+  const DType dtype = layer.pack->dtype;
+  Request request(*this, table, stream);
+  if (!request.start(uses, pass.tokens)) return false;
+  for (auto ready = request.next(); !ready.empty(); ready = request.next()) {
+    for (std::size_t first = 0; first < ready.size(); first += args.count) {
+      args.count = std::min<element::U32>(element::kMostNeurons, ready.size() - first);
+      for (std::size_t i = 0; i < args.count; ++i) {
+        args.neurons[i] = static_cast<element::U32>(ready[first + i].record);
+        args.records[i] = ready[first + i].slot;
+      }
+      pool_.processors().apply_neurons(stream, dtype, args);
+    }
+  }
+  return true;
+}
+
+void Decoder::multiply(const MatrixProducts& products) {
+  Processors& processors = pool_.processors();
+  Turn(pool_.turns()).wait([&] {
+    overspill::multiply(processors.kernels(), processors.workers(), products);
+  });
+}
+
+}  // namespace overspill

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "engine/lease.h"
+#include "records/tables.h"
+
+namespace overspill {
+
+class PoolCore;
+class RecordReader;
+class Turn;
+struct ExpertPass;
+struct MatrixProducts;
+struct Member;
+
+// Reads only the rows and records that a model's tokens use, and switches to and from that.
+class Decoder {
+ public:
+  Decoder(PoolCore& pool, Member& member) : pool_(pool), member_(member) {}
+
+  // Whether the model is decoding, and rows of this weight are better read than fetched.
+  [[nodiscard]] bool reads_rows(ParameterId id) const;
+  // Copies rows to `to` in RAM, end to end, and blocks.
+  void read_rows(ParameterId id, std::size_t row_elements, std::span<const std::int64_t> rows,
+                 void* to);
+
+  // Whether the three calls below would serve this table now. If not, they return false with
+  // nothing done, and the caller should fetch the table's weights.
+  [[nodiscard]] bool reads_records(std::size_t table) const;
+  struct Record {
+    std::size_t index = 0;
+    std::vector<std::shared_ptr<void>> parts;  // One for each of the table's weights.
+  };
+  using UseRecords = std::function<void(std::vector<Record>)>;
+  // Gives `use` the records that any of `tokens` tokens uses, a few at a time as they arrive. They
+  // hold for the work that it queues. No other thread moves weights meanwhile; if `use` does, this
+  // throws Error.
+  bool read_records(std::size_t table, std::span<const std::int32_t> uses, std::size_t tokens,
+                    Stream stream, const UseRecords& use);
+  // Runs the experts that the pass chose.
+  bool apply_experts(std::size_t table, const ExpertPass& pass, Stream stream);
+  // Runs the neurons that are used, from a table with a pack. Results do not depend on the cache.
+  bool apply_neurons(std::size_t table, std::span<const std::int32_t> uses, const NeuronPass& pass,
+                     Stream stream);
+
+  // In RAM, multiplies each of a few vectors by a matrix of its own.
+  void multiply(const MatrixProducts& products);
+
+  // ---- For the rest of the model, within its turn
+
+  // Once the model has joined. Throws FormatError or BudgetError.
+  void open_packs();
+  // A pass begins, which may start or end the decoding.
+  void consider(Turn& turn, const Pass& pass);
+  // Arranges for whole weights and gradients. Throws BudgetError, and then goes on decoding.
+  void stop(Turn& turn);
+  // Whether a weight that is read in parts can be fetched whole, once room has been made for it.
+  bool make_room_for_whole(Turn& turn, Access access);
+
+ private:
+  class Request;
+
+  // Throws Error if there is no such table.
+  [[nodiscard]] const RecordTable& table_at(std::size_t index) const;
+
+  PoolCore& pool_;
+  Member& member_;
+  std::vector<std::shared_ptr<RecordReader>> pack_readers_;  // By table; null for stacks.
+};
+
+}  // namespace overspill

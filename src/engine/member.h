@@ -1,0 +1,110 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "optim/state_layout.h"
+#include "placement/decoding_switch.h"
+#include "placement/options.h"
+#include "store/extent.h"
+#include "trace/recorder.h"
+
+namespace overspill {
+
+// One parameter's extents, and what decides where they live.
+struct Parameter {
+  std::string name;
+  std::size_t elements = 0;  // None once it has left.
+  DType dtype = DType::kFloat32;
+  bool external = false;
+  bool trainable = false;
+  bool awaits_weight = false;  // It has no source, and has not been written yet.
+  bool is_torn = false;        // A restore of its weight stopped part of the way.
+  // When it was first fetched since a step; updates follow this order.
+  std::uint64_t first_use = 0;
+
+  ExtentId weight = 0;
+  ExtentId gradient = 0;
+
+  struct State {
+    std::vector<ExtentId> chunks;  // None until it is optimized.
+    DType moments_dtype = DType::kFloat32;
+    std::size_t chunk_elements = kPageBytes;
+    bool has_moments = false;
+    bool has_master_extra = false;
+  };
+  State state;
+
+  // What the present arrangement made of it.
+  struct Arranged {
+    Tier weight_home = Tier::kDisk;
+    bool is_read_in_parts = false;       // There is no room to fetch it whole.
+    bool is_left_out_of_blocks = false;  // That, or it is better fetched by itself for each use.
+    std::vector<Tier> awaited_homes{};   // Of state that takes no memory yet.
+  };
+  Arranged arranged;
+
+  [[nodiscard]] bool has_weight() const { return !external && elements > 0; }
+  [[nodiscard]] std::size_t bytes() const { return elements * size_of(dtype); }
+  [[nodiscard]] StateLayout layout() const {
+    return {elements, dtype, state.moments_dtype, state.chunk_elements};
+  }
+  [[nodiscard]] std::vector<ExtentId> extents() const;
+  // Throws Error if it is torn.
+  void check_whole() const;
+};
+
+// When a model, or any model of a pool, has been in use.
+struct Activity {
+  std::optional<Counters> at_first;
+  double last_seconds = 0;
+  bool has_seen_backward = false;
+};
+
+// A model as its pool sees it. It is used only within a turn.
+struct Member : std::enable_shared_from_this<Member> {
+  // Adds parameters that have no extents yet. Throws Error if they or the blocks make no sense.
+  void describe(std::span<const ParameterSpec> specs, Blocks blocks);
+
+  // These throw Error if there is no such parameter; `owned` also if it has no weight here.
+  Parameter& parameter(ParameterId id);
+  Parameter& owned(ParameterId id);
+  [[nodiscard]] const std::vector<ParameterId>& block(std::size_t index) const;
+  [[nodiscard]] std::span<const RecordTable> tables() const;
+
+  void note_forward_use(Parameter& used);
+  // Parameters that joined later, such as adapters, can be trained without ending that.
+  [[nodiscard]] bool wants_to_decode() const;
+  [[nodiscard]] bool awaits_homes() const;
+
+  std::deque<Parameter> parameters;  // By id.
+  std::size_t first_late_id = 0;
+  ModelOptions options;
+  DecodingSwitch decoding;
+  // The caller's own weights and gradients that count in the compute tier's budget.
+  std::size_t callers_weight_bytes = 0;
+  std::size_t callers_gradient_bytes = 0;
+  bool state_is_in_use = false;
+  bool any_source_buffered = false;
+  // Whether it has begun any pass, and one with gradients.
+  bool has_run = false;
+  bool has_trained = false;
+
+  // What the present arrangement made of it.
+  bool decodes = false;
+  std::size_t first_table = 0;  // In the cache of records.
+
+  std::uint64_t uses = 0;
+  std::uint64_t uses_at_last_step = 0;
+  Counters at_joining;
+  Activity activity;
+};
+
+using Members = std::vector<Member*>;
+
+}  // namespace overspill

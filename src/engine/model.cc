@@ -1,0 +1,215 @@
+#include "engine/model.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "engine/pack_trial.h"
+#include "engine/pool_core.h"
+#include "overspill/error.h"
+
+namespace overspill {
+namespace {
+
+// The most of a budget that a model's caller may keep, as a divisor. Keeping small adapters is
+// faster than leasing them.
+constexpr std::size_t kCallersShare = 8;
+
+using OpenFiles = std::map<std::string, std::shared_ptr<File>>;
+
+Source open_source(const ParameterSpec& spec, Caching caching, OpenFiles& files) {
+  Source source{{}, spec.dtype};
+  std::size_t elements = 0;
+  for (const FileRange& range : spec.source) {
+    auto& file = files[range.path];
+    if (!file) file = File::open(range.path, caching);
+    const std::size_t room = saturating_sub(file->size_bytes(), range.offset_bytes);
+    if (range.elements > room / size_of(range.dtype)) {
+      throw FormatError(range.path + " ends before " + spec.name + " does. Download it again.");
+    }
+    source.ranges.push_back({file, range.offset_bytes, range.elements, range.dtype});
+    elements += range.elements;
+  }
+  if (!spec.source.empty() && elements != spec.elements) {
+    throw FormatError(spec.name + " has " + std::to_string(spec.elements) + " elements, but " +
+                      spec.source.front().path + " holds " + std::to_string(elements));
+  }
+  return source;
+}
+
+// The turn is exclusive. If it throws, the member has its earlier parameters.
+void join(Turn& turn, PoolCore& core, Member& member, std::span<const ParameterSpec> specs,
+          const Blocks& blocks) {
+  const std::size_t first = member.parameters.size();
+  Blocks blocks_before = first > 0 ? member.options.blocks : Blocks();
+  member.describe(specs, blocks);
+  std::vector<ExtentId> extents;
+  try {
+    OpenFiles files;
+    for (std::size_t i = 0; i < specs.size(); ++i) {
+      Parameter& added = member.parameters[first + i];
+      if (added.external) continue;
+      Source source = open_source(specs[i], core.tiers().caching(), files);
+      added.weight = core.store().add(added.name, added.bytes(), true, std::move(source));
+      added.gradient = core.store().add(added.name + ".grad", added.bytes(), true);
+      extents.insert(extents.end(), {added.weight, added.gradient});
+    }
+    core.arrange(turn);
+    for (const auto& [path, file] : files) member.any_source_buffered |= !file->direct();
+  } catch (...) {
+    member.parameters.resize(first);
+    member.options.blocks = std::move(blocks_before);
+    turn.wait([&] { core.store().remove(extents); });
+    throw;
+  }
+}
+
+// What a model would need by itself, and the budgets that it would share with the pool's members.
+std::pair<Workload, TierBytes> try_out(PoolCore& core, const std::vector<ParameterSpec>& parameters,
+                                       const ModelOptions& options) {
+  Member candidate;
+  candidate.options = options;
+  candidate.describe(parameters, options.blocks);
+  const Turn turn(core.turns());
+  Members all = core.members();
+  all.push_back(&candidate);
+  return {core.tiers().workload_of({&candidate}),
+          core.tiers().budgets_for(core.tiers().workload_of(all))};
+}
+
+}  // namespace
+
+struct Model::State {
+  explicit State(Pool joined) : pool(std::move(joined)), core(*pool.core_), member(core.admit()) {}
+
+  Pool pool;
+  PoolCore& core;
+  std::shared_ptr<Member> member;
+  Decoder decoder{core, *member};
+  Weights weights{core, *member, decoder};
+  Gradients gradients{core, *member};
+  Optimizer optimizer{core, *member, gradients};
+  Activations activations{core, *member};
+  Checkpoints checkpoints{core, *member};
+};
+
+Model::Model(const Pool& pool, const std::vector<ParameterSpec>& parameters,
+             const ModelOptions& options)
+    : state_(std::make_unique<State>(pool)) {
+  Member& member = *state_->member;
+  Turn turn(state_->core.turns());
+  turn.exclude_others();
+  member.options = options;
+  try {
+    join(turn, state_->core, member, parameters, options.blocks);
+  } catch (...) {
+    // Other threads may arrange before the member has left.
+    member.options = {};
+    throw;
+  }
+  member.first_late_id = parameters.size();
+  state_->decoder.open_packs();
+}
+
+Model::Model(Model&&) noexcept = default;
+Model& Model::operator=(Model&&) noexcept = default;
+Model::~Model() = default;
+
+void Model::check(const Pool& pool, const std::vector<ParameterSpec>& parameters,
+                  const ModelOptions& options) {
+  try_out(*pool.core_, parameters, options);
+}
+
+bool Model::pack_is_faster(const Pool& pool, const std::vector<ParameterSpec>& parameters,
+                           const ModelOptions& options, std::span<const double> window_fractions) {
+  const auto& decoding = options.decoding;
+  if (!decoding || decoding->tables.empty()) return false;
+  const auto& pack = decoding->tables.front().pack;
+  if (!pack) return false;
+  const auto [workload, budgets] = try_out(*pool.core_, parameters, options);
+  return records_are_faster(pool.core_->tiers(), workload, budgets, pack->path, window_fractions);
+}
+
+void Model::add(const std::vector<ParameterSpec>& parameters, const Blocks& blocks,
+                std::span<const ParameterId> looked_up) {
+  Member& member = *state_->member;
+  Turn turn(state_->core.turns());
+  turn.exclude_others();
+  std::vector<ParameterId> none;
+  auto& tables = member.options.decoding ? member.options.decoding->looked_up : none;
+  tables.insert(tables.end(), looked_up.begin(), looked_up.end());
+  try {
+    join(turn, state_->core, member, parameters, blocks);
+  } catch (...) {
+    tables.resize(tables.size() - looked_up.size());
+    throw;
+  }
+}
+
+void Model::remove(ParameterId id) {
+  Turn turn(state_->core.turns());
+  Member& member = *state_->member;
+  const std::vector<ExtentId> extents = std::exchange(member.parameter(id), {}).extents();
+  turn.wait([&] { state_->core.store().remove(extents); });
+  state_->core.rearrange_soon();
+}
+
+bool Model::count_callers(std::size_t weight_bytes, std::size_t gradient_bytes) {
+  PoolCore& core = state_->core;
+  Member& member = *state_->member;
+  Turn turn(core.turns());
+  turn.exclude_others();
+  if (weight_bytes > member.callers_weight_bytes) {
+    const Workload workload = core.tiers().workload_of(core.members());
+    const Tier tier = workload.compute_tier;
+    const std::size_t budget = core.tiers().budgets_for(workload)[index_of(tier)] +
+                               member.callers_weight_bytes + member.callers_gradient_bytes;
+    // With room for gradients, in case they are trained later.
+    if (2 * weight_bytes >
+        std::min(budget / kCallersShare, saturating_sub(budget, least_budget(tier, workload)))) {
+      return false;
+    }
+  }
+  std::swap(member.callers_weight_bytes, weight_bytes);
+  std::swap(member.callers_gradient_bytes, gradient_bytes);
+  try {
+    core.arrange(turn);
+  } catch (...) {
+    member.callers_weight_bytes = weight_bytes;
+    member.callers_gradient_bytes = gradient_bytes;
+    throw;
+  }
+  return true;
+}
+
+bool Model::begin_pass(const Pass& pass) {
+  PoolCore& core = state_->core;
+  Turn turn(core.turns());
+  const bool concludes = core.conclude_pass(turn);
+  const bool measures = core.begin_pass(*state_->member, pass);
+  state_->decoder.consider(turn, pass);
+  core.adapt(turn, concludes);
+  return measures;
+}
+
+Report Model::report(const Report::Rates& ceilings, std::span<const Model* const> others) const {
+  const Turn turn(state_->core.turns(), Turn::kGlance);
+  Members subjects{state_->member.get()};
+  for (const Model* other : others) {
+    Member* member = other->state_->member.get();
+    if (&other->state_->core == &state_->core && std::ranges::count(subjects, member) == 0) {
+      subjects.push_back(member);
+    }
+  }
+  return state_->core.reporter().report(ceilings, subjects);
+}
+
+Pool& Model::pool() const { return state_->pool; }
+Weights& Model::weights() const { return state_->weights; }
+Gradients& Model::gradients() const { return state_->gradients; }
+Optimizer& Model::optimizer() const { return state_->optimizer; }
+Decoder& Model::decoder() const { return state_->decoder; }
+Activations& Model::activations() const { return state_->activations; }
+Checkpoints& Model::checkpoints() const { return state_->checkpoints; }
+
+}  // namespace overspill

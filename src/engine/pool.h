@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "overspill/report.h"
+#include "placement/options.h"
+
+namespace overspill {
+
+class PoolCore;
+struct Hardware;
+
+// Byte budgets on the GPU, in RAM and on disk, which any number of models share.
+//
+// A pool and its models are thread-safe, and throw Error and its subclasses. Once a background
+// write or an update has failed, every call that needs data throws that error. They cannot be used
+// in a forked child, where destroying them does nothing.
+class Pool {
+ public:
+  // Checks the scratch folders. The budgets are checked as models join.
+  explicit Pool(const PoolOptions& options);
+  // For the library's own tests.
+  Pool(const PoolOptions& options, Hardware hardware);
+
+  // Blocks until all background work has finished.
+  void synchronize();
+  // Frees the memory that tensors pass through, until it is next needed.
+  void trim();
+  // The caller has run out of GPU memory, so an automatic budget shrinks before the next pass.
+  void note_out_of_memory();
+  // Whether every weight lives on the compute tier, so that passes do not compete for room.
+  [[nodiscard]] bool is_all_resident() const;
+  // Whether data has been lost, or this is a forked child.
+  [[nodiscard]] bool is_unusable() const;
+
+  // `ceilings` are the machine's best rates, as far as they are known.
+  [[nodiscard]] Report report(const Report::Rates& ceilings = {}) const;
+  // To be called at each pass and step. It is cheap, and says whether to ask for a `warning`.
+  bool is_losing_time();
+  // What the run is losing time to, if that is avoidable. Only one call ever returns any text.
+  std::string warning(const Report::Rates& ceilings);
+  void start_trace();
+  // Waits for background work, and returns the timeline as JSON that Perfetto opens.
+  std::string stop_trace(Stream stream);
+
+ private:
+  friend class Model;
+  std::shared_ptr<PoolCore> core_;
+};
+
+}  // namespace overspill

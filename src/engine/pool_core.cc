@@ -1,0 +1,166 @@
+#include "engine/pool_core.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "overspill/error.h"
+
+namespace overspill {
+namespace {
+
+// How many uses ahead the store is told about. Its window is the tighter limit.
+constexpr std::size_t kForecastLength = 192;
+
+}  // namespace
+
+std::shared_ptr<Member> PoolCore::admit() {
+  // A forked child has none of the threads that leaving would wait for.
+  std::shared_ptr<Member> member(new Member, [self = shared_from_this()](Member* leaving) {
+    if (self->turns_.in_forked_child()) return;
+    capture_error([&] { self->dismiss(*leaving); });
+    delete leaving;
+  });
+  member->at_joining = processors().recorder().counters();
+  const Turn turn(turns_);
+  members_.push_back(member.get());
+  return member;
+}
+
+void PoolCore::dismiss(Member& member) {
+  Turn turn(turns_);
+  std::erase(members_, &member);
+  std::vector<ExtentId> extents;
+  for (const Parameter& parameter : member.parameters) {
+    std::ranges::copy(parameter.extents(), std::back_inserter(extents));
+  }
+  if (extents.empty()) return;
+  turn.wait([&] { store().remove(extents); });
+  if (!members_.empty()) return rearrange_soon();
+  // No pass will come, so the window and the cache are freed now.
+  turn.exclude_others();
+  extents = tiers_.activations().shed_all(0);
+  turn.wait([&] { store().remove(extents); });
+  arrange(turn);
+}
+
+void PoolCore::arrange(Turn& turn) {
+  turn.exclude_others();
+  is_outdated_ = is_outdated_after_pass_ = false;
+  arrange(turn, tiers_.plan(members_));
+}
+
+void PoolCore::arrange(Turn& turn, Tiers::Plan plan) {
+  tiers_.arrange(turn, members_, std::move(plan));
+  is_outdated_ = is_outdated_after_pass_ = false;
+  std::vector<ExtentId> order;
+  for (const Member* member : members_) {
+    for (const Parameter& each : member->parameters) {
+      if (!each.has_weight() || each.arranged.is_read_in_parts) continue;
+      if (store().streamed(each.weight)) order.push_back(each.weight);
+    }
+  }
+  forecast_.seed(order);
+}
+
+void PoolCore::adapt(Turn& turn, bool pass_is_over) {
+  tiers_.budgeter().measure_gpu();
+  const bool is_called_for = is_outdated_ || (pass_is_over && is_outdated_after_pass_) ||
+                             tiers_.budgeter().gpu_budget_is_outdated(pass_is_over);
+  if (!tiers_.is_in_disarray() && (!is_called_for || turn.is_any_request_open())) return;
+  try {
+    arrange(turn);
+  } catch (const Error&) {
+    // The change was only an improvement, so the caller goes on if the earlier arrangement holds.
+    if (tiers_.is_in_disarray()) throw;
+    turn.wait([this] { store().drain(); });  // Throws again a failure that has lost data.
+  }
+}
+
+bool PoolCore::begin_pass(Member& member, const Pass& pass) {
+  Budgeter& budgeter = tiers_.budgeter();
+  budgeter.measure_gpu();
+  if (!(pass.with_gradients ? member.has_trained : member.has_run)) {
+    budgeter.gpu_share().meet_model(pass.with_gradients);
+  }
+  member.has_run = true;
+  member.has_trained |= pass.with_gradients;
+  return budgeter.gpu_share().begin_pass(pass, !budgeter.spills_from_gpu());
+}
+
+bool PoolCore::conclude_pass(Turn& turn) {
+  if (!std::exchange(backward_has_run_, false)) return false;
+  tiers_.budgeter().measure_gpu();
+  tiers_.budgeter().gpu_share().conclude();
+  const std::vector<ExtentId> unused = tiers_.activations().shed_idle();
+  if (!unused.empty()) {
+    turn.wait([&] { store().remove(unused); });
+    rearrange_after_pass();
+  }
+  return true;
+}
+
+std::vector<Lease> PoolCore::lease(Turn& turn, Member& member, std::span<const ExtentId> ids,
+                                   bool write, Context context, const std::string& name) {
+  if (tiers_.is_in_disarray()) arrange(turn);
+  for (const ExtentId id : ids) {
+    if (!store().streamed(id)) continue;
+    tiers_.restore_window(turn);
+    forecast_.observe(id, context.backward);
+  }
+  backward_has_run_ |= context.backward;
+  Budgeter& budgeter = tiers_.budgeter();
+  if (context.backward && budgeter.gpu_share().measuring()) budgeter.measure_gpu();
+  reporter_.note_activity(member, context.backward);
+  reporter_.mark_compute(context.stream, "");
+  const std::vector<ExtentId> upcoming = forecast_.next(kForecastLength);
+  const auto addresses =
+      turn.wait([&] { return store().acquire(ids, write, context.stream, upcoming); });
+  reporter_.mark_compute(context.stream, name);
+  reporter_.note_activity(member);
+
+  std::vector<Lease> leases;
+  leases.reserve(ids.size());
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    // The member keeps the pool alive.
+    leases.emplace_back(addresses[i], [this, owner = member.shared_from_this(), id = ids[i], write,
+                                       context](void*) {
+      if (!turns_.in_forked_child()) store().release(id, write, context.stream);
+    });
+  }
+  return leases;
+}
+
+void PoolCore::prefetch(Turn& turn, std::span<const ExtentId> wanted) {
+  tiers_.restore_window(turn);
+  // A forecast that agrees looks further ahead. One that does not would hold on to the room.
+  const std::vector<ExtentId> forecast = forecast_.next(kForecastLength);
+  const bool agrees = std::ranges::mismatch(wanted, forecast).in1 == wanted.end();
+  store().prefetch(agrees ? forecast : wanted);
+}
+
+void PoolCore::use_state(Turn& turn, Member& member) {
+  member.state_is_in_use = true;
+  if (!member.awaits_homes()) return;
+  turn.exclude_others();
+  Store::Homes homes;
+  for (Parameter& each : member.parameters) {
+    const std::vector<Tier> awaited = std::exchange(each.arranged.awaited_homes, {});
+    for (std::size_t i = 0; i < std::min(awaited.size(), each.state.chunks.size()); ++i) {
+      homes.emplace_back(each.state.chunks[i], awaited[i]);
+    }
+  }
+  tiers_.occupy(turn, homes);
+}
+
+void PoolCore::note_step() {
+  forecast_.observe_step();
+  store().prefetch(forecast_.next(kForecastLength));
+  processors().recorder().count_step();
+}
+
+void PoolCore::check_address(Address address, const std::string& name) {
+  if (address.tier == Tier::kRam || address.tier == processors().compute_tier()) return;
+  throw Error("the values of " + name + " must be in RAM or on the engine's GPU");
+}
+
+}  // namespace overspill

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/lease.h"
+#include "engine/member.h"
+#include "engine/reporter.h"
+#include "engine/tiers.h"
+#include "engine/turn.h"
+#include "placement/forecast.h"
+
+namespace overspill {
+
+// What the models of one pool share. It decides when their tensors are arranged anew, and leases
+// them. It lives for as long as any handle, member or lease.
+class PoolCore : public std::enable_shared_from_this<PoolCore> {
+ public:
+  PoolCore(Hardware hardware, PoolOptions options)
+      : tiers_(std::move(hardware), std::move(options)), reporter_(tiers_, members_) {}
+
+  Turns& turns() { return turns_; }
+  Tiers& tiers() { return tiers_; }
+  Store& store() { return tiers_.store(); }
+  Processors& processors() { return tiers_.processors(); }
+  Reporter& reporter() { return reporter_; }
+  [[nodiscard]] const Members& members() const { return members_; }
+
+  // A member with no parameters yet. It leaves, with all its extents, when the last copy is
+  // dropped, which must not happen within a turn.
+  std::shared_ptr<Member> admit();
+
+  // Plans homes anew, and moves everything there. If it throws, the earlier homes hold.
+  void arrange(Turn& turn);
+  // The same for a plan that was made in this turn, since it became exclusive.
+  void arrange(Turn& turn, Tiers::Plan plan);
+  // The arrangement no longer suits: before the next block, or else once the pass is over.
+  void rearrange_soon() { is_outdated_ = true; }
+  void rearrange_after_pass() { is_outdated_after_pass_ = true; }
+  [[nodiscard]] bool rearranges_soon() const { return is_outdated_; }
+  // Arranges again if that is called for, and possible.
+  void adapt(Turn& turn, bool pass_is_over);
+
+  // Returns true if the GPU's share is about to be measured. Follow it with `adapt`.
+  bool begin_pass(Member& member, const Pass& pass);
+  // If a backward pass has run since the last call, learns from it and returns true.
+  bool conclude_pass(Turn& turn);
+
+  // Tells the forecast of this use, then leases the extents.
+  std::vector<Lease> lease(Turn& turn, Member& member, std::span<const ExtentId> ids, bool write,
+                           Context context, const std::string& name);
+  // Starts fetching these, soonest first, in place of what was forecast.
+  void prefetch(Turn& turn, std::span<const ExtentId> wanted);
+  // Its optimizer state is about to be written, so any that takes no memory yet gets its homes.
+  void use_state(Turn& turn, Member& member);
+  // An optimizer's step has been started.
+  void note_step();
+
+  // Throws Error unless the pool can reach it.
+  void check_address(Address address, const std::string& name);
+
+ private:
+  void dismiss(Member& member);
+
+  Turns turns_;
+  Members members_;
+  Tiers tiers_;
+  Reporter reporter_;
+  Forecast forecast_;
+  bool backward_has_run_ = false;  // Since a pass was last concluded.
+  bool is_outdated_ = false;
+  bool is_outdated_after_pass_ = false;
+};
+
+}  // namespace overspill

@@ -1,0 +1,55 @@
+#include "engine/turn.h"
+
+#include "overspill/error.h"
+
+namespace overspill {
+
+Turn::Turn(Turns& turns, Kind kind) : turns_(turns) {
+  if (turns.in_forked_child()) {
+    throw Error(
+        "an offloaded model cannot be used in a forked process, such as a DataLoader worker. "
+        "Use it in the process that made it.");
+  }
+  lock_ = std::unique_lock(turns.mutex_);
+  turns.changed_.wait(lock_, [&] { return kind == kGlance || !turns.is_exclusive_; });
+}
+
+Turn::~Turn() {
+  if (!is_exclusive_) return;
+  turns_.is_exclusive_ = false;
+  turns_.changed_.notify_all();
+}
+
+void Turn::exclude_others() {
+  if (is_exclusive_) return;
+  turns_.changed_.wait(lock_, [this] {
+    return !turns_.is_exclusive_ && turns_.waiting_ == 0 &&
+           (!is_any_request_open() || turns_.requester_ == std::this_thread::get_id());
+  });
+  is_exclusive_ = turns_.is_exclusive_ = true;
+}
+
+void Turn::begin_request() {
+  if (turns_.requester_ == std::this_thread::get_id()) {
+    throw Error("a layer cannot ask for records while it is being given another layer's");
+  }
+  turns_.changed_.wait(lock_, [this] { return !turns_.is_exclusive_ && !is_any_request_open(); });
+  turns_.requester_ = std::this_thread::get_id();
+}
+
+void Turn::end_request() {
+  turns_.requester_ = {};
+  turns_.changed_.notify_all();
+}
+
+Turn::Absence::Absence(Turn& turn) : turn_(turn) {
+  ++turn.turns_.waiting_;
+  turn.lock_.unlock();
+}
+
+Turn::Absence::~Absence() {
+  turn_.lock_.lock();
+  if (--turn_.turns_.waiting_ == 0) turn_.turns_.changed_.notify_all();
+}
+
+}  // namespace overspill

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <sys/types.h>
+#include <unistd.h>
+
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+
+namespace overspill {
+
+// Decides which thread may work on a pool and its models.
+class Turns {
+ public:
+  [[nodiscard]] bool in_forked_child() const { return getpid() != process_; }
+
+ private:
+  friend class Turn;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::size_t waiting_ = 0;  // Turns that are inside `wait`.
+  bool is_exclusive_ = false;
+  std::thread::id requester_;
+  pid_t process_ = getpid();
+};
+
+// One call's right to read and change a pool's state. It is given up while the call waits for I/O,
+// so that other threads go on meanwhile. A thread has one at a time.
+class Turn {
+ public:
+  // A glance only reads, and so need not wait for an exclusive turn to end.
+  enum Kind : std::uint8_t { kOrdinary, kGlance };
+
+  // Throws Error in a forked child.
+  explicit Turn(Turns& turns, Kind kind = kOrdinary);
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn();
+
+  // Runs `work`, which may use only what is thread-safe. No extent changes its home meanwhile.
+  template <typename Work>
+  auto wait(const Work& work) {
+    const Absence absence(*this);
+    return work();
+  }
+
+  // For moving homes. Lets other threads finish their waits and their request, and then admits only
+  // glances until this turn ends. What was read before may have changed.
+  void exclude_others();
+
+  // A request for records spans several turns of one thread. Only one is open at a time, so this
+  // waits for another thread's. Throws Error if this thread has one open.
+  void begin_request();
+  void end_request();
+  [[nodiscard]] bool is_any_request_open() const { return turns_.requester_ != std::thread::id(); }
+
+ private:
+  class Absence {
+   public:
+    explicit Absence(Turn& turn);
+    Absence(const Absence&) = delete;
+    Absence& operator=(const Absence&) = delete;
+    ~Absence();
+
+   private:
+    Turn& turn_;
+  };
+
+  Turns& turns_;
+  std::unique_lock<std::mutex> lock_;
+  bool is_exclusive_ = false;
+};
+
+}  // namespace overspill

@@ -1,0 +1,90 @@
+#include "engine/weights.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/decoder.h"
+#include "engine/pool_core.h"
+#include "overspill/error.h"
+
+namespace overspill {
+
+std::vector<Lease> Weights::fetch_block(std::size_t block, Context context) {
+  Turn turn(pool_.turns());
+  if (context.with_gradients || context.backward) decoder_.stop(turn);
+  pool_.adapt(turn, false);
+  const std::vector<ParameterId>& ids = member_.block(block);
+  std::vector<Lease> leases(ids.size());
+  std::vector<std::size_t> positions;
+  std::vector<ExtentId> weights;
+  std::string name;
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    const Parameter& each = member_.parameters[ids[i]];
+    if (!each.has_weight() || each.arranged.is_left_out_of_blocks) continue;
+    member_.note_forward_use(member_.owned(ids[i]));
+    positions.push_back(i);
+    weights.push_back(each.weight);
+    // A block is called by the part of their names that its weights share.
+    if (weights.size() == 1) name = each.name;
+    name.erase(std::ranges::mismatch(name, each.name).in1, name.end());
+  }
+  if (name.ends_with('.')) name.pop_back();
+  auto fetched = pool_.lease(turn, member_, weights, false, context, name.empty() ? "block" : name);
+  for (std::size_t i = 0; i < fetched.size(); ++i) leases[positions[i]] = std::move(fetched[i]);
+  return leases;
+}
+
+void Weights::prefetch_blocks(std::span<const std::size_t> blocks) {
+  Turn turn(pool_.turns());
+  std::vector<ExtentId> wanted;
+  for (const std::size_t block : blocks) {
+    for (const ParameterId id : member_.block(block)) {
+      const ExtentId weight = member_.owned(id).weight;
+      if (pool_.store().streamed(weight)) wanted.push_back(weight);
+    }
+  }
+  pool_.prefetch(turn, wanted);
+}
+
+Lease Weights::fetch(ParameterId id, Access access, Context context) {
+  Turn turn(pool_.turns());
+  Parameter& parameter = member_.owned(id);
+  member_.note_forward_use(parameter);
+  if (parameter.arranged.is_read_in_parts && !decoder_.make_room_for_whole(turn, access)) {
+    return nullptr;
+  }
+  auto leases = pool_.lease(turn, member_, {&parameter.weight, 1}, access != Access::kRead, context,
+                            parameter.name);
+  if (access == Access::kWrite) parameter.state.has_master_extra = false;
+  return std::move(leases.front());
+}
+
+void Weights::write(ParameterId id, Address from, Stream stream) {
+  Turn turn(pool_.turns());
+  Tiers& tiers = pool_.tiers();
+  Parameter& parameter = member_.parameter(id);
+  pool_.check_address(from, parameter.name);
+  if (parameter.external) throw Error("the engine has no weight for " + parameter.name);
+  turn.wait([&] { tiers.processors().synchronize(stream); });
+  if (parameter.arranged.is_read_in_parts || parameter.awaits_weight) turn.exclude_others();
+  if (parameter.arranged.is_read_in_parts) turn.wait([&] { tiers.records().forget(); });
+  if (parameter.awaits_weight) {
+    tiers.occupy(turn, {{parameter.weight, parameter.arranged.weight_home}});
+  }
+  const ExtentId weight = parameter.weight;
+  const std::size_t bytes = parameter.bytes();
+  turn.wait([&] { tiers.store().write(weight, 0, bytes, Place::of(from)); });
+  parameter.awaits_weight = parameter.is_torn = parameter.state.has_master_extra = false;
+}
+
+bool Weights::is_as_loaded(ParameterId id) const {
+  const Turn turn(pool_.turns());
+  return pool_.store().matches_source(member_.owned(id).weight);
+}
+
+bool Weights::is_resident(ParameterId id) const {
+  const Turn turn(pool_.turns());
+  return !pool_.store().streamed(member_.owned(id).weight);
+}
+
+}  // namespace overspill

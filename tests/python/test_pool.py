@@ -1,0 +1,208 @@
+"""Several models under one set of budgets, and parameters that come and go."""
+
+import copy
+import gc
+import threading
+
+import peft
+import pytest
+import torch
+from torch import nn
+
+import overspill
+from support import (
+    adamw_for,
+    assert_same_weights,
+    assert_trains_alike,
+    device_of,
+    language_loss,
+    llama,
+    mlp,
+    pair,
+    regression_loss,
+    train,
+)
+
+
+@pytest.fixture
+def pooled(tight):
+    pool = overspill.Pool(tight["gpu"], tight["ram"], tight["disk"])
+    return {"device": tight["device"], "pool": pool}
+
+
+def placed(subject, role="weights"):
+    return sum(overspill.report(subject).placement_bytes[role].values())
+
+
+def bytes_of(model):
+    return sum(p.nbytes for p in model.parameters())
+
+
+def assert_within_budgets(subject):
+    report = overspill.report(subject)
+    assert all(report.peak_bytes[tier] <= budget for tier, budget in report.budget_bytes.items())
+    assert not report.resident_bytes
+
+
+def test_a_policy_and_its_reference_share_the_budgets(pooled, tight, tmp_path):
+    llama().save_pretrained(tmp_path)
+    policy, reference = (overspill.load(tmp_path, **pooled) for _ in range(2))
+    plain = type(policy).from_pretrained(tmp_path).to(pooled["device"])
+    references = {policy: reference, plain: copy.deepcopy(plain)}
+
+    def loss(model, step):
+        with torch.no_grad():
+            base = language_loss(references[model], step)
+        return (language_loss(model, step) - base / 2).square() / 10
+
+    assert_trains_alike(plain, policy, loss=loss)
+    pool = pooled["pool"]
+    assert (placed(policy), placed(pool)) == (bytes_of(plain), 2 * bytes_of(plain))
+    assert placed(reference, "optimizer") == 0 < placed(policy, "optimizer")
+    alone = overspill.report(overspill.offload(llama(), **tight))
+    assert overspill.report(pool).budget_bytes == alone.budget_bytes
+    assert_within_budgets(pool)
+
+
+def test_a_model_that_is_dropped_leaves_its_room_to_the_others(device, tmp_path):
+    pool = overspill.Pool("2MiB", "2MiB", tmp_path)
+    (plain, first), (_, second) = (pair(mlp(), {"device": device, "pool": pool}) for _ in range(2))
+    tier = "ram" if device == "cpu" else "gpu"
+    assert overspill.report(first).placement_bytes["weights"][tier] < bytes_of(plain)
+    del second
+    with torch.no_grad():
+        assert regression_loss(first, 0) == regression_loss(plain, 0)
+    assert (
+        overspill.report(first).placement_bytes["weights"][tier] == placed(pool) == bytes_of(plain)
+    )
+
+
+def test_a_model_that_does_not_fit_is_refused_and_the_others_go_on(pooled):
+    plain, model = pair(mlp(), pooled)
+    with pytest.raises(overspill.BudgetError, match="smallest budget"):
+        overspill.offload(nn.Conv1d(512, 512, 3), **pooled)
+    assert_trains_alike(plain, model, loss=regression_loss)
+
+
+def test_a_large_model_can_join_a_small_one_that_has_been_trained(device, tmp_path):
+    budgets = {"device": device, "pool": overspill.Pool("16MiB", "32MiB", tmp_path)}
+    small, large = pair(mlp(8), budgets), (plain := mlp(512, 8).to(device), copy.deepcopy(plain))
+    optimizers = [adamw_for(model) for model in small]
+    for steps in (range(2), range(2, 4)):
+        for model, optimizer in zip(small, optimizers, strict=True):
+            train(model, optimizer, lambda model, step: regression_loss(model, step, 8), steps)
+        if steps.start == 0:
+            overspill.offload(large[1], **budgets)
+    assert_same_weights(*small)
+    assert_trains_alike(*large, loss=lambda model, step: regression_loss(model, step, 512))
+    assert_within_budgets(budgets["pool"])
+
+
+def test_models_with_no_budgets_share_the_automatic_pool(device, tmp_path):
+    first, second = (overspill.offload(mlp(), device=device, disk=tmp_path) for _ in range(2))
+    private = overspill.offload(mlp(), device=device, ram="1GiB", disk=tmp_path)
+    tier = "ram" if device == "cpu" else "gpu"
+    peaks = [overspill.report(model).peak_bytes[tier] for model in (first, second, private)]
+    assert peaks[0] == peaks[1] >= peaks[2] + bytes_of(first)
+
+
+def test_a_draft_stays_whole_beside_a_model_that_streams(device, tmp_path):
+    for name, layers in {"main": 24, "draft": 1}.items():
+        llama(layers=layers).save_pretrained(tmp_path / name)
+    pool = overspill.Pool("2MiB", "3MiB", tmp_path)
+    main, draft = (
+        overspill.load(tmp_path / n, device=device, pool=pool) for n in ("main", "draft")
+    )
+    prompt = torch.arange(5, device=device)[None]
+    settings = {"max_new_tokens": 6, "do_sample": False, "use_cache": True}
+    expected = type(main).from_pretrained(tmp_path / "main").to(device).generate(prompt, **settings)
+    assert torch.equal(main.generate(prompt, assistant_model=draft, **settings), expected)
+    tier = "ram" if device == "cpu" else "gpu"
+    assert overspill.report(draft).placement_bytes["weights"][tier] == bytes_of(draft)
+    assert overspill.report(main).placement_bytes["weights"][tier] < bytes_of(main)
+
+
+def test_threads_run_two_models_of_a_tight_pool(pooled):
+    pairs, results = [pair(mlp(), pooled) for _ in range(2)], {}
+
+    @torch.no_grad()
+    def run(model):
+        results[model] = [float(regression_loss(model, step)) for step in range(10)]
+
+    threads = [threading.Thread(target=run, args=[model]) for each in pairs for model in each]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert all(results[plain] == results[model] for plain, model in pairs)
+
+
+def test_mistakes_with_a_pool_are_named(tmp_path):
+    with pytest.raises(overspill.BudgetError, match="ram"):
+        overspill.Pool(ram="lots")
+    with pytest.raises(overspill.Error, match="Give them to the Pool"):
+        overspill.offload(mlp(), pool=overspill.Pool(), ram="1GiB")
+    with pytest.raises(overspill.Error, match=r"Pass an overspill\.Pool"):
+        overspill.offload(mlp(), pool="8GiB")
+    empty = overspill.report(overspill.Pool(ram="1MiB"))
+    assert (empty.budget_bytes["ram"], empty.peak_bytes["ram"]) == (2**20, 0)
+
+
+@pytest.mark.parametrize("rank", [1, 48])
+def test_adapters_and_their_state_join_their_models_pool(tight, rank):
+    budgets = tight | {"gpu": "1MiB", "ram": "2MiB"}
+    models = []
+    for base in pair(llama(), budgets):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False)
+        models.append(peft.get_peft_model(base, config))
+    plain, model = models
+    optimizers = {each: adamw_for(each) for each in models}
+    assert_trains_alike(plain, model, lambda each: train(each, optimizers[each]))
+    adapters = [p for p in model.parameters() if p.requires_grad]
+    # Small ones keep their own memory.
+    assert {type(p) is nn.Parameter for p in adapters} == {rank == 1}
+    assert placed(model) == bytes_of(plain)
+    assert placed(model, "gradients") == sum(p.nbytes for p in adapters)
+    assert placed(model, "optimizer") >= 2 * placed(model, "gradients")
+    assert_within_budgets(model)
+
+    plain, model = plain.merge_and_unload(), model.merge_and_unload()
+    optimizers.clear()
+    del adapters, models
+    for _ in range(2):
+        gc.collect()
+        torch.testing.assert_close(language_loss(model, 0), language_loss(plain, 0))
+    assert (placed(model), placed(model, "optimizer")) == (bytes_of(plain), 0)
+
+
+@pytest.mark.parametrize(("tied", "words"), [(True, 384), (False, 384), (False, 9000)])
+def test_a_table_with_added_tokens_is_offloaded_again(tight, tied, words):
+    budgets = tight | {"gpu": "1MiB", "ram": "2MiB"} if words > 384 else tight
+    plain, model = pair(llama(tied=tied, vocabulary=words), budgets)
+    for each in (plain, model):
+        torch.manual_seed(1)
+        each.resize_token_embeddings(words + 2, mean_resizing=False)
+    assert_trains_alike(plain, model)
+    assert all(type(p) is not nn.Parameter for p in model.parameters())
+    assert placed(model) == bytes_of(plain)
+    assert_within_budgets(model)
+
+
+def test_a_new_head_joins_once_it_is_on_the_models_device(tight):
+    plain, model = pair(mlp(), tight)
+    for each in (plain, model):
+        each.append(nn.Linear(160, 160, device="meta"))
+        overspill.report(model)
+        torch.manual_seed(1)
+        each[-1].to_empty(device=device_of(each)).reset_parameters()
+    assert_trains_alike(plain, model, loss=regression_loss)
+    assert placed(model) == bytes_of(plain)
+
+
+def test_the_report_names_what_cannot_be_offloaded(tight):
+    model = mlp()
+    model.register_parameter("wide", nn.Parameter(torch.zeros(4, dtype=torch.float64)))
+    report = overspill.report(overspill.offload(model, **tight))
+    assert report.resident_bytes == {"wide": 32}
+    assert "32B (wide) stay outside the budgets" in str(report)
