@@ -165,7 +165,7 @@ class Planner {
   [[nodiscard]] bool spills_from_gpu() const { return arrangement_.placement.window_bytes > 0; }
 
   // Returns the caller's allocations from then on.
-  const std::vector<Allocation>& offload_if(bool is_short) {
+  const std::vector<MemoryEvent>& offload_if(bool is_short) {
     const Offloading choice = job_.options.activations;
     if (job_.trainable.empty() || choice == Offloading::kNever ||
         (choice == Offloading::kWhenShort && !is_short)) {

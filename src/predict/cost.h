@@ -67,7 +67,7 @@ struct Stage {
 };
 
 // An allocation by the caller, or with no bytes, its release.
-struct Allocation {
+struct MemoryEvent {
   std::size_t id = 0;
   std::size_t bytes = 0;
 };
@@ -77,8 +77,8 @@ struct Trace {
   double tokens = 1;
   std::vector<Stage> stages;
   std::vector<std::size_t> activation_bytes;  // Of those that can be offloaded.
-  std::vector<Allocation> keeping;            // If those stay where they are.
-  std::vector<Allocation> offloading;         // If they leave.
+  std::vector<MemoryEvent> keeping;           // If those stay where they are.
+  std::vector<MemoryEvent> offloading;        // If they leave.
 };
 
 struct Job {

@@ -98,7 +98,7 @@ class CachingAllocator {
 
 }  // namespace
 
-std::size_t live_peak(std::span<const Allocation> pass) {
+std::size_t live_peak(std::span<const MemoryEvent> pass) {
   std::map<std::size_t, std::size_t> sizes;
   std::size_t live = 0;
   std::size_t peak = 0;
@@ -110,19 +110,19 @@ std::size_t live_peak(std::span<const Allocation> pass) {
   return peak;
 }
 
-std::size_t stranded_in_heap(std::span<const Allocation> pass) {
+std::size_t stranded_in_heap(std::span<const MemoryEvent> pass) {
   constexpr std::size_t kAlwaysMappedBytes = 32 * kMiB;  // glibc's DEFAULT_MMAP_THRESHOLD_MAX.
   constexpr std::size_t kCachedSlivers = 7;              // Its TCACHE_FILL_COUNT.
   std::map<std::size_t, std::size_t> counts;             // By size.
   std::size_t stranded = 0;
-  for (const Allocation& each : pass) {
+  for (const MemoryEvent& each : pass) {
     if (each.bytes < kAlwaysMappedBytes && ++counts[each.bytes] <= kCachedSlivers)
       stranded += each.bytes;
   }
   return stranded;
 }
 
-std::size_t cached_peak(std::span<const Allocation> pass, std::size_t limit) {
+std::size_t cached_peak(std::span<const MemoryEvent> pass, std::size_t limit) {
   CachingAllocator allocator(limit);
   // The second pass finds other segments free than the first, and so may need more.
   for (int repeat = 0; repeat < 2; ++repeat) {

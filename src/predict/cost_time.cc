@@ -55,7 +55,7 @@ double missed_share(double cached, double needed) {
 }
 
 // A weight, a gradient or an activation.
-struct Item {
+struct PlayedExtent {
   double bytes = 0;
   double disk_bytes = 0;
   bool streamed = false;
@@ -65,7 +65,7 @@ struct Item {
   double home_ready = 0;  // When its home has its latest values.
   double slot_ready = 0;
   double slot_free = 0;
-  std::optional<std::list<Item*>::iterator> slot{};
+  std::optional<std::list<PlayedExtent*>::iterator> slot{};
 };
 
 class Player {
@@ -106,7 +106,7 @@ class Player {
     const auto on_disk =
         static_cast<double>(std::ranges::count(placement.activation_pieces, Tier::kDisk));
     for (const std::size_t bytes : trace.activation_bytes) {
-      Item& added = activations_.emplace_back();
+      PlayedExtent& added = activations_.emplace_back();
       added.bytes = static_cast<double>(bytes) * scale;
       added.disk_bytes = added.bytes * on_disk / static_cast<double>(workload.activation_pieces);
       added.streamed = has_gpu_ || on_disk > 0;
@@ -145,7 +145,7 @@ class Player {
   enum Total : std::uint8_t { kClock, kCompute, kUpdate, kRead, kWritten, kToGpu, kFromGpu, kAll };
   using Totals = std::valarray<double>;
 
-  [[nodiscard]] Item item(std::size_t bytes, Tier home) const {
+  [[nodiscard]] PlayedExtent item(std::size_t bytes, Tier home) const {
     const auto size = static_cast<double>(bytes);
     return {size, home == Tier::kDisk ? size : 0, bytes > 0 && home != workload_.compute_tier};
   }
@@ -161,7 +161,7 @@ class Player {
   }
 
   // Returns when they have come. Nothing can be fetched ahead of the router.
-  double read_experts(const Item& stack) {
+  double read_experts(const PlayedExtent& stack) {
     if (stack.needed_share == 0) return 0;
     const auto missing = [&](std::size_t cache_bytes) {
       const std::size_t slots = cache_bytes / workload_.record_bytes;
@@ -209,7 +209,7 @@ class Player {
     if (stage.call == Call::kGradient) {
       for (const ParameterId id : job_.tensors[stage.subject]) {
         // A copy reads once and writes once, and a sum reads twice.
-        Item& gradient = gradients_[id];
+        PlayedExtent& gradient = gradients_[id];
         change(gradient, accumulates, gradient.bytes * (accumulates ? 1.5 : 1) / copy_rate);
       }
     } else if (stage.call == Call::kRows && workload_.decodes) {
@@ -225,7 +225,7 @@ class Player {
       }
       return;
     } else if (stage.call != Call::kNone && !activations_.empty()) {
-      Item& activation = activations_[stage.subject];
+      PlayedExtent& activation = activations_[stage.subject];
       if (stage.call == Call::kOffload) {
         change(activation, false, activation.bytes / copy_rate);
       } else {
@@ -249,7 +249,7 @@ class Player {
   }
 
   // Writes to it in the window, and sends it home.
-  void change(Item& changed, bool reads, double seconds) {
+  void change(PlayedExtent& changed, bool reads, double seconds) {
     const double ready = std::max(acquire(changed, reads), changed.home_ready);
     double end = compute(ready, seconds, 0);
     if (changed.streamed) {
@@ -275,7 +275,7 @@ class Player {
   }
 
   // Returns when it is resident. It is fetched as soon as the window has room, in the order of use.
-  double acquire(Item& wanted, bool loads) {
+  double acquire(PlayedExtent& wanted, bool loads) {
     if (!wanted.streamed) return wanted.home_ready;
     if (wanted.slot) {
       window_.splice(window_.end(), window_, *wanted.slot);
@@ -293,7 +293,7 @@ class Player {
   }
 
   void evict() {
-    Item& oldest = *window_.front();
+    PlayedExtent& oldest = *window_.front();
     fetching_from_ = std::max(fetching_from_, oldest.slot_free);
     window_bytes_ -= oldest.bytes;
     oldest.slot.reset();
@@ -349,8 +349,8 @@ class Player {
 
   void update(ParameterId id) {
     awaits_update_[id] = false;
-    Item& weight = weights_[id];
-    const Item& gradient = gradients_[id];
+    PlayedExtent& weight = weights_[id];
+    const PlayedExtent& gradient = gradients_[id];
     const auto& chunks = workload_.parameters[id].state_bytes;
     const auto& homes = placement_.parameters[id].state;
     TierBytes state{};
@@ -384,16 +384,16 @@ class Player {
   double scale_;
   bool has_gpu_;
   std::vector<const std::vector<ParameterId>*> block_of_;
-  std::vector<Item> weights_;
-  std::vector<Item> gradients_;
-  std::vector<Item> activations_;
+  std::vector<PlayedExtent> weights_;
+  std::vector<PlayedExtent> gradients_;
+  std::vector<PlayedExtent> activations_;
 
   Resource gpu_, cores_, disk_, inward_, outward_, link_;
   Totals totals_ = Totals(kAll);
   double host_clock_ = 0;
   double unhindered_host_clock_ = 0;
 
-  std::list<Item*> window_;  // Least recently used first.
+  std::list<PlayedExtent*> window_;  // Least recently used first.
   double window_bytes_ = 0;
   double fetching_from_ = 0;
 

@@ -59,13 +59,13 @@ TEST(Resource, LaterWorkFillsTheGaps) {
 }
 
 TEST(CachedPeak, CountsWhatFragmentationStrands) {
-  const std::vector<Allocation> growing{{0, 40 * kMiB}, {0, 0}, {1, 60 * kMiB}, {1, 0}};
+  const std::vector<MemoryEvent> growing{{0, 40 * kMiB}, {0, 0}, {1, 60 * kMiB}, {1, 0}};
   EXPECT_EQ(live_peak(growing), 60 * kMiB);
   EXPECT_EQ(cached_peak(growing), 100 * kMiB);
   EXPECT_EQ(cached_peak(growing, 70 * kMiB), 60 * kMiB);
   // The halves share the first segment, and merge again.
-  const std::vector<Allocation> reusing{{0, 60 * kMiB}, {0, 0}, {1, 30 * kMiB}, {2, 30 * kMiB},
-                                        {1, 0},         {2, 0}, {3, 60 * kMiB}};
+  const std::vector<MemoryEvent> reusing{{0, 60 * kMiB}, {0, 0}, {1, 30 * kMiB}, {2, 30 * kMiB},
+                                         {1, 0},         {2, 0}, {3, 60 * kMiB}};
   EXPECT_EQ(cached_peak(reusing), 60 * kMiB);
 }
 

@@ -15,7 +15,7 @@ from ..._torch.interop import dtype_name
 
 aten = torch.ops.aten
 
-Allocation = tuple[int, int]  # An identity and its bytes, which are 0 when it is freed.
+MemoryEvent = tuple[int, int]  # An identity and its bytes, which are 0 when it is freed.
 ELEMENTWISE = "elementwise"
 _MOST_OPERATORS = 250_000  # Beyond this, the model loops over its tokens in Python.
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
@@ -25,7 +25,7 @@ _LOOKUPS = {"embedding", "gather", "index", "index_select", "nll_loss_forward"}
 
 @dataclasses.dataclass
 class Stage:
-    """As in src/plan/cost.h. Work is by kind, size, most size and whether it grows."""
+    """As in src/predict/cost.h. Work is by kind, size, most size and whether it grows."""
 
     call: Call
     subject: int
@@ -41,7 +41,7 @@ class Counter(private.DispatchMode):
     def __init__(self, weights: Sequence[torch.Tensor] = (), tokens: int = 0) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.stages = [Stage(Call.NONE, 0)]
-        self.allocations: list[Allocation] = []
+        self.allocations: list[MemoryEvent] = []
         self.tokens = tokens
         self._storages = [weight.untyped_storage() for weight in weights]
         self._weights = {id(storage): index for index, storage in enumerate(self._storages)}

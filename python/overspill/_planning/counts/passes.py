@@ -16,7 +16,7 @@ from ... import _native
 from ..._base.errors import first_line
 from ..._native import Call
 from ..._torch import private
-from .counter import ELEMENTWISE, Allocation, Counter, Stage
+from .counter import ELEMENTWISE, Counter, MemoryEvent, Stage
 from .stand_ins import as_on
 
 
@@ -25,8 +25,8 @@ class Counts:
     tokens: int
     stages: list[Stage]
     activation_bytes: list[int]
-    keeping: list[Allocation]
-    offloading: list[Allocation]
+    keeping: list[MemoryEvent]
+    offloading: list[MemoryEvent]
     why_rough: str | None  # If the model itself could not be followed.
 
     @property
@@ -182,7 +182,7 @@ class _CheckpointInputs:
             self._originals[self._counter.identity_of(copy)] = original
         return copy
 
-    def as_if_kept(self, allocations: list[Allocation]) -> list[Allocation]:
+    def as_if_kept(self, allocations: list[MemoryEvent]) -> list[MemoryEvent]:
         """An original then lives until its copy would have died."""
         originals = set(self._originals.values())
         return [
