@@ -85,6 +85,7 @@ void bind_values(nb::module_& module) {
       .def_ro("cause", &Report::cause)
       .def_ro("budget_bytes", &Report::budget_bytes)
       .def_ro("peak_bytes", &Report::peak_bytes)
+      .def_ro("process_peak_bytes", &Report::process_peak_bytes)
       .def_ro("placement_bytes", &Report::placement_bytes)
       .def_ro("moved_bytes", &Report::moved_bytes)
       .def_ro("stall_seconds", &Report::stall_seconds)

@@ -37,6 +37,8 @@ struct Report {
   // Why there is a bottleneck: none, no_pinning, slow_disk, no_room_to_prefetch,
   // unpredictable_order, small_batch, small_budget or model_too_large.
   std::string cause;
+  // The most that the whole process has held of gpu and ram, as the driver and the kernel count.
+  std::map<std::string, std::uint64_t> process_peak_bytes;
 };
 
 }  // namespace overspill

@@ -1,6 +1,7 @@
 #include "engine/budgeter.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "base/system.h"
 
@@ -113,12 +114,16 @@ void Budgeter::measure_ram() {
   ram_must_shrink_ = holds_too_much_ram();
 }
 
-void Budgeter::measure_gpu() {
+void Budgeter::measure() {
   if (!options_.budgets.ram_bytes) measure_ram();
   if (gpu_is_automatic()) gpu_share_.observe(gpu_room(), allocator_.usage(Tier::kGpu).used_bytes);
 }
 
-bool Budgeter::gpu_budget_is_outdated(bool may_grow) const {
+void Budgeter::observe_card() const {
+  if (processors_.gpu() != nullptr && !gpu_is_automatic()) std::ignore = processors_.gpu()->memory();
+}
+
+bool Budgeter::is_outdated(bool may_grow) const {
   if (ram_must_shrink_) return true;
   const auto learned = gpu_share_.budget();
   if (!learned || learned == refused_gpu_bytes_) return false;

@@ -30,9 +30,11 @@ class Budgeter {
   // The caller's passes will take this much more RAM, which an automatic budget is to leave free.
   void expect_in_ram(std::size_t callers_bytes);
   // Tells the automatic budgets how much room the caller is leaving now.
-  void measure_gpu();
+  void measure();
+  // Shows the process's peak what is on the card, which `measure` does only for an automatic budget.
+  void observe_card() const;
   // Whether one of them now differs enough from the arrangement's to be worth moving for.
-  [[nodiscard]] bool gpu_budget_is_outdated(bool may_grow) const;
+  [[nodiscard]] bool is_outdated(bool may_grow) const;
   // Whether activations should leave the compute tier.
   [[nodiscard]] bool offloads_activations(Offloading choice);
 

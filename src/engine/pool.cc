@@ -38,6 +38,12 @@ void Pool::note_out_of_memory() {
   core_->tiers().budgeter().gpu_share().note_out_of_memory();
 }
 
+void Pool::expect_in_ram(std::size_t bytes) {
+  Turn turn(core_->turns());
+  core_->tiers().budgeter().expect_in_ram(bytes);
+  core_->adapt(turn, false);
+}
+
 bool Pool::is_all_resident() const {
   const Turn turn(core_->turns(), Turn::kGlance);
   return std::ranges::all_of(core_->members(), [this](const Member* member) {

@@ -63,9 +63,9 @@ void PoolCore::arrange(Turn& turn, Tiers::Plan plan) {
 }
 
 void PoolCore::adapt(Turn& turn, bool pass_is_over) {
-  tiers_.budgeter().measure_gpu();
+  tiers_.budgeter().measure();
   const bool is_called_for = is_outdated_ || (pass_is_over && is_outdated_after_pass_) ||
-                             tiers_.budgeter().gpu_budget_is_outdated(pass_is_over);
+                             tiers_.budgeter().is_outdated(pass_is_over);
   if (!tiers_.is_in_disarray() && (!is_called_for || turn.is_any_request_open())) return;
   try {
     arrange(turn);
@@ -78,7 +78,7 @@ void PoolCore::adapt(Turn& turn, bool pass_is_over) {
 
 bool PoolCore::begin_pass(Member& member, const Pass& pass) {
   Budgeter& budgeter = tiers_.budgeter();
-  budgeter.measure_gpu();
+  budgeter.measure();
   if (!(pass.with_gradients ? member.has_trained : member.has_run)) {
     budgeter.gpu_share().meet_model(pass.with_gradients);
   }
@@ -89,7 +89,8 @@ bool PoolCore::begin_pass(Member& member, const Pass& pass) {
 
 bool PoolCore::conclude_pass(Turn& turn) {
   if (!std::exchange(backward_has_run_, false)) return false;
-  tiers_.budgeter().measure_gpu();
+  tiers_.budgeter().measure();
+  tiers_.budgeter().observe_card();
   tiers_.budgeter().gpu_share().conclude();
   const std::vector<ExtentId> unused = tiers_.activations().shed_idle();
   if (!unused.empty()) {
@@ -109,7 +110,7 @@ std::vector<Lease> PoolCore::lease(Turn& turn, Member& member, std::span<const E
   }
   backward_has_run_ |= context.backward;
   Budgeter& budgeter = tiers_.budgeter();
-  if (context.backward && budgeter.gpu_share().measuring()) budgeter.measure_gpu();
+  if (context.backward && budgeter.gpu_share().measuring()) budgeter.measure();
   reporter_.note_activity(member, context.backward);
   reporter_.mark_compute(context.stream, "");
   const std::vector<ExtentId> upcoming = forecast_.next(kForecastLength);

@@ -96,6 +96,7 @@ void add_memory(Report& report, Tiers& tiers, const Members& members) {
     report.budget_bytes[tier_name(tier)] =
         (tier == Tier::kGpu ? plan.gpu_bytes : plan.ram_bytes) + reserved;
     report.peak_bytes[tier_name(tier)] = tiers.peak_bytes(tier);
+    report.process_peak_bytes[tier_name(tier)] = tiers.budgeter().process_peak_bytes(tier);
   }
   report.peak_bytes["disk"] = tiers.scratch().peak_bytes();
   for (const char* role : {"weights", "gradients", "optimizer", "activations"}) {

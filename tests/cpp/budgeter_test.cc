@@ -48,8 +48,8 @@ struct Machine {
     callers_bytes = bytes;
     std::ignore = budgeter.offloads_activations(
         Offloading::kWhenShort);  // It looks, as the watch soon would.
-    budgeter.measure_gpu();
-    return budgeter.gpu_budget_is_outdated(false);
+    budgeter.measure();
+    return budgeter.is_outdated(false);
   }
 
   std::atomic<std::size_t> callers_bytes = 0;
@@ -101,7 +101,7 @@ TEST(AutomaticRam, MakesRoomForWhatIsExpectedAndAGivenBudgetNeverMoves) {
   Machine machine;
   machine.arrange();
   machine.budgeter.expect_in_ram(400 * kMiB);
-  EXPECT_TRUE(machine.budgeter.gpu_budget_is_outdated(false));
+  EXPECT_TRUE(machine.budgeter.is_outdated(false));
   machine.arrange();
   EXPECT_EQ(machine.measure().available_bytes, 400 * kMiB + ram_margin(400 * kMiB));
   EXPECT_FALSE(machine.must_move_after_taking(400 * kMiB));

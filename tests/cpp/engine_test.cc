@@ -69,6 +69,18 @@ TEST_F(Streaming, OnlyWhatDoesNotFitIsReadOnEachPass) {
   EXPECT_EQ(model.report().moved_bytes["disk_written"], 0);
 }
 
+TEST_F(Streaming, AnAutomaticBudgetMakesWayForWhatTheCallerExpectsToTake) {
+  constexpr std::size_t kFreeBytes = 1024 * kMiB;
+  Hardware hardware = hardware_with(nullptr, std::make_unique<LateDisk>());
+  hardware.measure_ram = [] { return HostMemory{kFreeBytes, kFreeBytes}; };
+  Pool pool({{.disk_folders = {folder_ / "scratch"}}}, std::move(hardware));
+  Model model = join(pool);
+  EXPECT_EQ(model.report().placement_bytes["weights"]["disk"], 0);
+  pool.expect_in_ram(kFreeBytes);
+  EXPECT_EQ(model.report().placement_bytes["weights"]["disk"], kWeights * kBytes);
+  forward(model);
+}
+
 TEST_F(Streaming, TheNextBlockIsFetchedWhileThisOneIsInUse) {
   std::atomic<bool> disk_is_gone = false;
   Model model = make(576 * kKiB, [&](IoOperation&) -> std::optional<std::int64_t> {

@@ -45,7 +45,7 @@ struct Setting {
   DType dtype = DType::kFloat32;
   std::size_t ram_bytes = 64 * kMiB;
   std::size_t gpu_bytes = 0;  // None means no GPU.
-  bool pinning = true;
+  std::size_t pinnable_bytes = SIZE_MAX;
   bool late_disk = false;
   bool serial = false;
   std::size_t threads = 2;
@@ -61,7 +61,7 @@ class Job {
   explicit Job(const Setting& setting)
       : setting_(setting),
         gpu_(setting.gpu_bytes > 0
-                 ? new LateGpu(setting.pinning,
+                 ? new LateGpu(true,
                                setting.gpu_bytes * (setting.pass_bytes.empty() ? 64 : 1))
                  : nullptr),
         model_(make_model()) {}
@@ -118,6 +118,7 @@ class Job {
       activations_.emplace_back(weight.size() * size_of(setting_.dtype));
     }
     folder_.write("model", contents);
+    if (gpu_ != nullptr) gpu_->cap_pinning(setting_.pinnable_bytes);
     auto io = setting_.late_disk ? std::make_unique<LateDisk>(setting_.fault) : select_io_backend();
     return {
         Pool({budgets}, hardware_with(std::unique_ptr<Gpu>(gpu_), std::move(io), setting_.threads)),
@@ -205,7 +206,8 @@ TEST_P(EveryDType, PlacementOverlapAndDelayNeverChangeABit) {
       {.ram_bytes = 1500 * kKiB, .late_disk = true, .serial = true},
       {.gpu_bytes = 64 * kMiB},
       {.gpu_bytes = 128 * kKiB},
-      {.gpu_bytes = 400 * kKiB, .pinning = false},
+      {.gpu_bytes = 400 * kKiB, .pinnable_bytes = 0},
+      {.ram_bytes = 4 * kMiB, .gpu_bytes = 400 * kKiB, .pinnable_bytes = 600 * kKiB},
       {.ram_bytes = 512 * kKiB, .gpu_bytes = 128 * kKiB, .late_disk = true},
       {.ram_bytes = 1200 * kKiB, .gpu_bytes = 1200 * kKiB, .late_disk = true},
       {.ram_bytes = 1200 * kKiB, .gpu_bytes = 1200 * kKiB, .late_disk = true, .serial = true},
@@ -220,7 +222,7 @@ TEST_P(EveryDType, PlacementOverlapAndDelayNeverChangeABit) {
     EXPECT_LE(report.peak_bytes["ram"], setting.ram_bytes);
     EXPECT_LE(report.peak_bytes["gpu"], setting.gpu_bytes);
     EXPECT_EQ(report.peak_bytes["disk"] > 0, setting.ram_bytes < 2 * kMiB);
-    EXPECT_EQ(report.features["pinned_memory"] == "refused", !setting.pinning);
+    EXPECT_EQ(report.features["pinned_memory"] == "refused", setting.pinnable_bytes != SIZE_MAX);
   }
 }
 

@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 import sys
 
 import numpy as np
@@ -7,6 +9,7 @@ import torch
 from matplotlib.image import imread
 
 import overspill
+from overspill._native import format_bytes
 from overspill._base.timeline import busy_shares
 from overspill._files.machine import cache
 from overspill._native import Pool
@@ -32,6 +35,24 @@ def test_the_report_accounts_for_every_byte(tight):
     assert 0 < sum(fields["stall_seconds"].values()) < fields["wall_seconds"]
     assert fields["bottleneck"] in {"compute", *fields["stall_seconds"]}
     assert report.advice[0] in str(report)
+
+
+def test_the_process_peak_has_what_is_outside_the_budgets(tight):
+    model, device = overspill.offload(llama(), **tight), tight["device"]
+    kept = torch.ones(2**26, dtype=torch.uint8, device=device)
+    train(model)
+    reserved = torch.cuda.memory_reserved() if device == "cuda" else 0
+    del kept
+    torch.cuda.empty_cache()
+
+    def kernels_figure():
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    before, report, after = kernels_figure(), overspill.report(model), kernels_figure()
+    peak = report.to_dict()["process_peak_bytes"]
+    assert before <= peak["ram"] <= after
+    assert peak["gpu"] > reserved if reserved else peak["gpu"] == 0
+    assert re.search(rf"budget .*\n  process peak .*{format_bytes(peak['ram'])}", str(report))
 
 
 def test_the_trace_has_each_lane_and_no_overlap_within_a_row(tight, tmp_path):

@@ -40,6 +40,7 @@ class Report:
     cause: str = "none"
     shared_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
     resident_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
+    process_peak_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -49,7 +50,7 @@ class Report:
 
         def row(label: str, sizes: Mapping[str, int]) -> str:
             cells = (format_bytes(sizes[tier]) if sizes.get(tier) else "-" for tier in tiers)
-            return f"  {label:<11}" + "".join(f"{cell:>12}" for cell in cells)
+            return f"  {label:<12}" + "".join(f"{cell:>12}" for cell in cells)
 
         roles = ["weights", "gradients", "optimizer"]
         roles += ["activations"] * any(self.placement_bytes["activations"].values())
@@ -59,10 +60,11 @@ class Report:
         using = [f"{key} {value}" for key, value in self.features.items()]
         lines = [
             f"overspill report: {self.wall_seconds:.1f} s, bottleneck: {self.bottleneck}{cause}",
-            " " * 13 + "".join(f"{tier:>12}" for tier in tiers),
+            " " * 14 + "".join(f"{tier:>12}" for tier in tiers),
             *(row(role, self.placement_bytes[role]) for role in roles),
             row("peak", self.peak_bytes),
             row("budget", self.budget_bytes),
+            row("process peak", self.process_peak_bytes),
             f"  moved      {', '.join(moved) or 'nothing'}",
             f"  time       {self._time('compute', self.compute_seconds)}",
             f"  stalls     {', '.join(stalls) or 'none'}",
@@ -114,6 +116,11 @@ def _handles_of(model: nn.Module | Pool) -> tuple[OpenPool, list[Handle]]:
         )
     handles += filter(None, (handle() for _, handle in states))
     return handles[0].pool if handles else states[0][0], list(dict.fromkeys(handles))
+
+
+def expect_activations(model: nn.Module, count: int) -> None:
+    """Makes an automatic RAM budget leave so many bytes free."""
+    _handles_of(model)[0].expect_in_ram(count)
 
 
 def report(model: nn.Module | Pool) -> Report:

@@ -58,8 +58,10 @@ class CudaGpu final : public Gpu {
   }
 
   [[nodiscard]] std::size_t process_peak_bytes() const override {
-    const auto [total_bytes, free_bytes] = memory();
-    return peak_.bytes(total_bytes - free_bytes);
+    // A card that has failed cannot say what it has free, and then the earlier peak stands.
+    GpuMemory now;
+    capture_error([&] { now = memory(); });
+    return peak_.bytes(now.total_bytes - now.free_bytes);
   }
 
   std::byte* allocate(std::size_t bytes) override {

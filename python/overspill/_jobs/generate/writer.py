@@ -9,6 +9,7 @@ from ..._base.console import say
 from ..._base.errors import first_line
 from ..._models.chat.replies import Reply, ReplyStream
 from ..._native import Error
+from ..._runtime.report import expect_activations
 from .draft_model import NO_GUESSES, has_steady_frequencies, obstacle_to_guessing
 from .kept_cache import KeptCache
 from .models import Models, Sources
@@ -54,7 +55,9 @@ class Writer:
 
     def reply(self, prompt: list[int]) -> Reply:
         allowed = self._sources.most_tokens(prompt)
-        most, _ = self._sources.room.fit(len(prompt), allowed)
+        most, activation_bytes = self._sources.room.fit(len(prompt), allowed)
+        if activation_bytes is not None:
+            expect_activations(self._model, activation_bytes)
         stream = ReplyStream(self._sources.reply_format, prompt)
 
         def show(token: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ..._base.console import say
 from ..._native import StorageError
 from ..._planning.text import count_of
-from ..._runtime.report import report
+from ..._runtime.report import expect_activations, report
 from ..._sharding import roles
 from ..._sharding.start import join_ranks
 from ..._torch import interop
@@ -23,7 +23,7 @@ from .holding import until_written
 from .job import TAUGHT_TOKENS, Job, prepare
 from .loop import run_steps
 from .metrics import Metrics
-from .micro_batch import FEWEST_STEPS, choose_batch
+from .micro_batch import FEWEST_STEPS, choose_batch, for_a_rank
 from .picture import draw
 from .progress import Progress
 from .rescue import Rescue
@@ -81,6 +81,8 @@ def _make_room(job: Job, batch: int, starts: bool) -> None:
     """The plan only guessed at the longest row, which is known now."""
     if roles.count() == 1:
         forecast.check_fits(job.planner, batch, starts)
+    if job.model.device.type == "cpu":
+        expect_activations(job.model, job.planner.memory(for_a_rank(batch)).activation_bytes)
 
 
 def _train(job: Job, settings: TrainSettings, run: Run, checkpoints: Checkpoints) -> TrainResult:
