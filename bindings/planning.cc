@@ -93,9 +93,10 @@ void bind_inputs(nb::module_& module) {
   nb::class_<cost::Trace>(module, "Trace").def("__init__", make_trace);
   nb::class_<cost::Job>(module, "Job")
       .def(nb::init<std::vector<ParameterSpec>, std::vector<Ids>, Ids, Budgets, ModelOptions, DType,
-                    std::size_t, std::optional<DType>, std::size_t>(),
+                    std::size_t, std::optional<DType>, std::size_t, std::vector<ParameterSpec>,
+                    std::vector<Ids>>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg().none(), nb::arg());
+           nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
 }
 
 }  // namespace
@@ -115,7 +116,7 @@ void bind_planning(nb::module_& module) {
       .def_ro("budget_bytes", &Prediction::budget_bytes)
       .def_ro("placement_bytes", &Prediction::placement_bytes)
       .def_ro("cache_bytes", &Prediction::cache_bytes)
-      .def_ro("external_bytes", &Prediction::external_bytes)
+      .def_ro("late_bytes", &Prediction::late_bytes)
       .def_ro("peak_bytes", &Prediction::peak_bytes)
       .def_ro("activation_bytes", &Prediction::activation_bytes)
       .def_ro("activation_room_bytes", &Prediction::activation_room_bytes)

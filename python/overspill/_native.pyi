@@ -437,6 +437,8 @@ class Job:
         micro_batches: int,
         stored_dtype: DType | None,
         loading_bytes: int,
+        late_parameters: Sequence[ParameterSpec],
+        late_blocks: Sequence[Sequence[int]],
         /,
     ) -> None: ...
 
@@ -452,7 +454,7 @@ class Prediction:
     placement_bytes: Final[dict[str, dict[str, int]]]
     peak_bytes: Final[dict[str, int]]
     cache_bytes: Final[dict[str, int]]
-    external_bytes: Final[dict[str, int]]
+    late_bytes: Final[dict[str, int]]
     activation_bytes: Final[int]
     activation_room_bytes: Final[int]
     missing_ram_bytes: Final[int]

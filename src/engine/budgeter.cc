@@ -120,7 +120,8 @@ void Budgeter::measure() {
 }
 
 void Budgeter::observe_card() const {
-  if (processors_.gpu() != nullptr && !gpu_is_automatic()) std::ignore = processors_.gpu()->memory();
+  if (processors_.gpu() != nullptr && !gpu_is_automatic())
+    std::ignore = processors_.gpu()->memory();
 }
 
 bool Budgeter::is_outdated(bool may_grow) const {

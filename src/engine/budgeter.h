@@ -31,7 +31,8 @@ class Budgeter {
   void expect_in_ram(std::size_t callers_bytes);
   // Tells the automatic budgets how much room the caller is leaving now.
   void measure();
-  // Shows the process's peak what is on the card, which `measure` does only for an automatic budget.
+  // Shows the process's peak what is on the card, which `measure` does only for an automatic
+  // budget.
   void observe_card() const;
   // Whether one of them now differs enough from the arrangement's to be worth moving for.
   [[nodiscard]] bool is_outdated(bool may_grow) const;

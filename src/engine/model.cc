@@ -11,10 +11,6 @@
 namespace overspill {
 namespace {
 
-// The most of a budget that a model's caller may keep, as a divisor. Keeping small adapters is
-// faster than leasing them.
-constexpr std::size_t kCallersShare = 8;
-
 using OpenFiles = std::map<std::string, std::shared_ptr<File>>;
 
 Source open_source(const ParameterSpec& spec, Caching caching, OpenFiles& files) {
@@ -164,11 +160,7 @@ bool Model::count_callers(std::size_t weight_bytes, std::size_t gradient_bytes) 
     const Tier tier = workload.compute_tier;
     const std::size_t budget = core.tiers().budgets_for(workload)[index_of(tier)] +
                                member.callers_weight_bytes + member.callers_gradient_bytes;
-    // With room for gradients, in case they are trained later.
-    if (2 * weight_bytes >
-        std::min(budget / kCallersShare, saturating_sub(budget, least_budget(tier, workload)))) {
-      return false;
-    }
+    if (!caller_may_keep(weight_bytes, budget, workload)) return false;
   }
   std::swap(member.callers_weight_bytes, weight_bytes);
   std::swap(member.callers_gradient_bytes, gradient_bytes);

@@ -72,6 +72,12 @@ std::size_t settle_budget(Tier tier, std::optional<std::size_t> given, Supply su
   return *given - reserved_bytes;
 }
 
+bool caller_may_keep(std::size_t weight_bytes, std::size_t budget_bytes, const Workload& workload) {
+  const std::size_t least = least_budget(workload.compute_tier, workload);
+  // With room for gradients, in case they are trained later.
+  return 2 * weight_bytes <= std::min(budget_bytes / 8, saturating_sub(budget_bytes, least));
+}
+
 // A weight that is not tiled needs room in the budget, and up to twice that for its gradient.
 std::size_t ram_for_blocks(std::size_t available_bytes) { return available_bytes / 5; }
 

@@ -33,6 +33,10 @@ std::size_t least_budget(Tier tier, const Workload& workload);
 std::size_t settle_budget(Tier tier, std::optional<std::size_t> given, Supply supply,
                           const Workload& workload, std::size_t reserved_bytes = 0);
 
+// Whether weights that a model gains, such as adapters, can keep their own memory and only count in
+// the budget where it computes. That is faster than leasing them.
+bool caller_may_keep(std::size_t weight_bytes, std::size_t budget_bytes, const Workload& workload);
+
 // The RAM budget that blocks are chosen for, if the real one is automatic.
 std::size_t ram_for_blocks(std::size_t available_bytes);
 

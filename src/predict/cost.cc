@@ -32,12 +32,21 @@ std::size_t coarsening(double bytes, std::size_t unit_bytes) {
   return 1 + static_cast<std::size_t>(bytes / static_cast<double>(unit_bytes) / kMostUnits);
 }
 
-std::size_t largest_elements(const Job& job, bool external) {
+std::size_t largest_elements(const Job& job) {
   std::size_t largest = 0;
-  for (const ParameterSpec& spec : job.parameters) {
-    if (spec.external == external) largest = std::max(largest, spec.elements);
-  }
+  for (const ParameterSpec& spec : job.parameters) largest = std::max(largest, spec.elements);
   return largest;
+}
+
+std::size_t bytes_of(const ParameterSpec& spec) { return spec.elements * size_of(spec.dtype); }
+
+Job with_late_parameters(Job job, bool caller_keeps_them) {
+  for (ParameterSpec& spec : job.late_parameters) {
+    spec.external = caller_keeps_them;
+    job.parameters.push_back(spec);
+  }
+  if (!caller_keeps_them && !job.late_parameters.empty()) job.options.blocks = job.late_blocks;
+  return job;
 }
 
 std::vector<std::size_t> chunks_of(const ParameterSpec& spec, DType moments, Staging staging) {
@@ -51,28 +60,24 @@ Workload as_loaded(const Job& job, const Capacity& capacity) {
   Workload workload{{}, job.options.blocks, capacity.gpu ? Tier::kGpu : Tier::kRam};
   for (const ParameterSpec& spec : job.parameters) {
     auto& needs = workload.parameters.emplace_back();
-    needs.weight_bytes = spec.external ? 0 : spec.elements * size_of(spec.dtype);
+    needs.weight_bytes = spec.external ? 0 : bytes_of(spec);
     needs.can_stay_in_source = job.stored_dtype.has_value();
   }
   return workload;
 }
 
-// Returns whether the engine updates anything.
-bool add_training(Workload& workload, const Job& job, Staging staging) {
+void add_training(Workload& workload, const Job& job, Staging staging) {
   double elements = 0;
   for (const ParameterId id : job.trainable)
     elements += static_cast<double>(job.parameters[id].elements);
   staging.unit_bytes *= coarsening(elements, staging.chunk_elements());
-  bool optimizes = false;
   for (const ParameterId id : job.trainable) {
-    if (job.parameters[id].external) continue;
     auto& needs = workload.parameters[id];
+    if (job.parameters[id].external) workload.reserved_bytes += 2 * bytes_of(job.parameters[id]);
     needs.gradient_bytes = needs.weight_bytes;
     needs.state_bytes = chunks_of(job.parameters[id], job.moments_dtype, staging);
     needs.can_stay_in_source = false;
-    optimizes = true;
   }
-  return optimizes;
 }
 
 Capacity counted_once(Capacity capacity, const Budgets& given) {
@@ -95,13 +100,15 @@ class Planner {
   Prediction predict(const std::optional<Rates>& rates) {
     load();
     if (!job_.trainable.empty()) {
+      admit_late_parameters();
       workload_ = as_loaded(job_, capacity_);
-      optimizes_ = add_training(workload_, job_, staging_);
+      add_training(workload_, job_, staging_);
+      optimizes_ = true;
+      state_waits_ = capacity_.gpu && !job_.budgets.gpu_bytes;
       result_.obstacles.clear();  // Training needs at least what loading does.
       settle_budgets();
       rearrange();
     }
-    add_external();
     if (capacity_.gpu) {
       run_on_gpu(*capacity_.gpu);
     } else {
@@ -118,12 +125,13 @@ class Planner {
  private:
   // A budget that is refused is an obstacle, and the plan goes on with the nearest that is not.
   std::size_t settle(Tier tier, std::optional<std::size_t> given, Supply supply) {
+    const std::size_t reserved = workload_.reserved_on(tier);
     try {
-      return settle_budget(tier, given, supply, workload_);
+      return settle_budget(tier, given, supply, workload_, reserved);
     } catch (const BudgetError& error) {
       if (result_.obstacles.empty()) result_.obstacles.emplace_back(error.what());
       return std::max(least_budget(tier, workload_),
-                      std::min(given.value_or(0), supply.total_bytes));
+                      saturating_sub(std::min(given.value_or(0), supply.total_bytes), reserved));
     }
   }
 
@@ -135,31 +143,37 @@ class Planner {
 
   void rearrange() {
     arrangement_ = arrange_within(workload_, gpu_budget_, ram_budget_, staging_.bytes(optimizes_));
-    for (std::size_t i = 0; i < peak_.size(); ++i) {
-      peak_[i] = std::max(peak_[i], arrangement_.needed[i]);
+    TierBytes held = arrangement_.needed;
+    for (ParameterId id = 0; state_waits_ && id < job_.parameters.size(); ++id) {
+      if (job_.parameters[id].external) continue;
+      const TierBytes state = state_of(id);
+      for (std::size_t i = 0; i < held.size(); ++i) held[i] -= state[i];
     }
+    for (std::size_t i = 0; i < held.size(); ++i) peak_[i] = std::max(peak_[i], held[i]);
+  }
+
+  [[nodiscard]] TierBytes state_of(ParameterId id) const {
+    const auto& chunks = workload_.parameters[id].state_bytes;
+    TierBytes state{};
+    for (std::size_t i = 0; i < chunks.size(); ++i) {
+      state[index_of(arrangement_.placement.parameters[id].state[i])] += chunks[i];
+    }
+    return state;
   }
 
   void load() {
     if (job_.options.decoding) describe_decoding(*job_.options.decoding, workload_);
     settle_budgets();
-    staging_ = Staging::within(ram_budget_, largest_elements(job_, false));
+    staging_ = Staging::within(ram_budget_, largest_elements(job_));
     rearrange();
     loading_bytes_ = arrangement_.needed[kRam] + job_.loading_bytes;
   }
 
-  // The caller holds these weights, and their state is in RAM in an engine of its own.
-  void add_external() {
-    const Staging staging =
-        Staging::within(capacity_.ram.available_bytes, largest_elements(job_, true));
-    for (const ParameterSpec& spec : job_.parameters) {
-      if (!spec.external) continue;
-      if (external_state_bytes_ == 0) external_state_bytes_ = staging.bytes(true);
-      external_bytes_ += spec.elements * size_of(spec.dtype);
-      for (const std::size_t bytes : chunks_of(spec, job_.moments_dtype, staging)) {
-        external_state_bytes_ += bytes;
-      }
-    }
+  void admit_late_parameters() {
+    std::size_t bytes = 0;
+    for (const ParameterSpec& spec : job_.late_parameters) bytes += bytes_of(spec);
+    const std::size_t budget = capacity_.gpu ? gpu_budget_ : ram_budget_;
+    job_ = with_late_parameters(std::move(job_), caller_may_keep(bytes, budget, workload_));
   }
 
   [[nodiscard]] bool spills_from_gpu() const { return arrangement_.placement.window_bytes > 0; }
@@ -188,28 +202,28 @@ class Planner {
 
   void run_on_cpu() {
     const Supply& ram = capacity_.ram;
-    const std::size_t room = saturating_sub(ram.available_bytes, external_bytes_);
+    const std::size_t room = saturating_sub(ram.available_bytes, workload_.reserved_bytes);
     const std::size_t free = saturating_sub(room, arrangement_.needed[kRam]);
     const std::size_t kept = live_peak(trace_.keeping);
     const auto& pass = offload_if(kept + std::max(ram.total_bytes / 10, ram_margin(kept)) > free);
     result_.activation_bytes = live_peak(pass);
     result_.activation_room_bytes = ram_left_by(0, saturating_sub(room, arrangement_.needed[kRam]));
     if (!job_.budgets.ram_bytes) {
-      const std::size_t left =
-          ram_left_by(result_.activation_bytes, saturating_sub(room, external_state_bytes_));
+      const std::size_t left = ram_left_by(result_.activation_bytes, room);
       ram_budget_ = std::max(std::min(ram_budget_, left), least_budget(Tier::kRam, workload_));
       rearrange();
     }
-    beside_[kRam] = result_.activation_bytes + external_bytes_;
+    beside_[kRam] = result_.activation_bytes + workload_.reserved_bytes;
     // An engine whose gradients go to disk keeps trimming the heap.
-    const bool trims = optimizes_ && std::ranges::any_of(job_.trainable, [&](ParameterId id) {
-                         return arrangement_.placement.parameters[id].gradient == Tier::kDisk;
-                       });
+    const bool trims = std::ranges::any_of(job_.trainable, [&](ParameterId id) {
+      return !job_.parameters[id].external &&
+             arrangement_.placement.parameters[id].gradient == Tier::kDisk;
+    });
     heap_hole_bytes_ = trims ? 0 : stranded_in_heap(pass);
   }
 
   void run_on_gpu(const Supply& card) {
-    const std::size_t room = saturating_sub(card.available_bytes, external_bytes_);
+    const std::size_t room = saturating_sub(card.available_bytes, workload_.reserved_bytes);
     const bool automatic = !job_.budgets.gpu_bytes;
     GpuShare share;
     const auto follow_share = [&] {
@@ -231,6 +245,7 @@ class Planner {
       share.observe(saturating_sub(room, cached_peak(pass)), arrangement_.needed[kGpu]);
       follow_share();
       if (!job_.trainable.empty()) share.conclude();
+      state_waits_ = false;
       follow_share();
     }
     result_.activation_room_bytes = saturating_sub(room, held);
@@ -243,7 +258,7 @@ class Planner {
                                   (automatic ? " or its length." : ", its length, or gpu."));
     }
     peak_[kGpu] = std::max(peak_[kGpu], arrangement_.needed[kGpu] + result_.activation_bytes);
-    beside_[kGpu] = external_bytes_;
+    beside_[kGpu] = workload_.reserved_bytes;
   }
 
   // Returns the most that the job adds to the process.
@@ -253,7 +268,7 @@ class Planner {
     const std::size_t held = capacity_.gpu ? peak_[kRam] : arrangement_.needed[kRam];
     const std::size_t with_ledger = std::min(held + PageLedger::overhead(peak_[kDisk]),
                                              std::max(held, arrangement_.ram_limit_bytes));
-    const std::size_t in_a_pass = with_ledger + beside_[kRam] + external_state_bytes_;
+    const std::size_t in_a_pass = with_ledger + beside_[kRam];
     const std::size_t at_rest = std::max(loading_bytes_, peak_[kRam]);
     const std::size_t needed =
         std::max(at_rest + ram_margin(0),
@@ -286,6 +301,7 @@ class Planner {
                                   ". Free some space, add a folder to disk, or raise ram.");
     }
     result_.budget_bytes = {{"gpu", gpu_budget_}, {"ram", arrangement_.ram_limit_bytes}};
+    result_.budget_bytes[tier_name(workload_.compute_tier)] += workload_.reserved_bytes;
     result_.peak_bytes = {{"gpu", capacity_.process_gpu_bytes + peak_[kGpu] + beside_[kGpu]},
                           {"ram", capacity_.process_ram_bytes + ram},
                           {"disk", peak_[kDisk]}};
@@ -296,19 +312,20 @@ class Planner {
     const Placement& placement = arrangement_.placement;
     result_.cache_bytes = {{"gpu", 0}, {"ram", placement.far_cache_bytes}, {"disk", 0}};
     result_.cache_bytes[tier_name(workload_.compute_tier)] += placement.near_cache_bytes;
-    result_.external_bytes = {{"gpu", 0}, {"ram", external_state_bytes_}, {"disk", 0}};
-    result_.external_bytes[tier_name(workload_.compute_tier)] += external_bytes_;
-    for (std::size_t i = 0; i < workload_.parameters.size(); ++i) {
-      const auto& needs = workload_.parameters[i];
-      const auto& homes = placement.parameters[i];
-      roles["weights"][tier_name(homes.weight)] += needs.weight_bytes;
-      roles["gradients"][tier_name(homes.gradient)] += needs.gradient_bytes;
-      TierBytes state{};
-      for (std::size_t chunk = 0; chunk < needs.state_bytes.size(); ++chunk) {
-        state[index_of(homes.state[chunk])] += needs.state_bytes[chunk];
-      }
+    result_.late_bytes = {{"gpu", 0}, {"ram", 0}, {"disk", 0}};
+    for (ParameterId id = 0; id < workload_.parameters.size(); ++id) {
+      const ParameterSpec& spec = job_.parameters[id];
+      const auto& homes = placement.parameters[id];
+      const char* weight = tier_name(spec.external ? workload_.compute_tier : homes.weight);
+      const bool is_late = id + job_.late_parameters.size() >= job_.parameters.size();
+      roles["weights"][weight] += bytes_of(spec);
+      if (is_late) result_.late_bytes[weight] += bytes_of(spec);
+      roles["gradients"][spec.external ? weight : tier_name(homes.gradient)] +=
+          spec.external ? bytes_of(spec) : workload_.parameters[id].gradient_bytes;
+      const TierBytes state = state_of(id);
       for (const Tier tier : {Tier::kGpu, Tier::kRam, Tier::kDisk}) {
         roles["optimizer"][tier_name(tier)] += state[index_of(tier)];
+        if (is_late) result_.late_bytes[tier_name(tier)] += state[index_of(tier)];
       }
     }
     for (const Tier tier : placement.activation_pieces) {
@@ -316,13 +333,14 @@ class Planner {
     }
   }
 
-  const Job& job_;
+  Job job_;
   const Trace& trace_;
   Capacity capacity_;
   double scale_;
   Workload workload_;
   Staging staging_;
   bool optimizes_ = false;
+  bool state_waits_ = false;  // It takes no memory until an automatic GPU budget has settled.
   std::size_t gpu_budget_ = 0;
   std::size_t ram_budget_ = 0;
   Arrangement arrangement_;
@@ -330,14 +348,17 @@ class Planner {
   TierBytes beside_{};  // What the caller adds to that.
   std::size_t loading_bytes_ = 0;
   std::size_t heap_hole_bytes_ = 0;
-  std::size_t external_bytes_ = 0;
-  std::size_t external_state_bytes_ = 0;
   Prediction result_;
 };
 
 void check_indices(const Job& job, const Trace& trace) {
+  const std::size_t early = job.parameters.size();
+  const std::size_t all = early + (job.trainable.empty() ? 0 : job.late_parameters.size());
+  const auto loaded = [&](const std::vector<ParameterId>& ids) {
+    return std::ranges::all_of(ids, [&](ParameterId id) { return id < early; });
+  };
   const auto known = [&](const std::vector<ParameterId>& ids) {
-    return std::ranges::all_of(ids, [&](ParameterId id) { return id < job.parameters.size(); });
+    return std::ranges::all_of(ids, [&](ParameterId id) { return id < all; });
   };
   const auto has_subject = [&](const Stage& stage) {
     const bool of_tensor = stage.call < Stage::Call::kOffload;
@@ -345,7 +366,8 @@ void check_indices(const Job& job, const Trace& trace) {
            stage.subject < (of_tensor ? job.tensors.size() : trace.activation_bytes.size());
   };
   if (!known(job.trainable) || !std::ranges::all_of(job.tensors, known) ||
-      !std::ranges::all_of(job.options.blocks, known) ||
+      !std::ranges::all_of(job.options.blocks, loaded) ||
+      !std::ranges::all_of(job.late_blocks, known) ||
       !std::ranges::all_of(trace.stages, has_subject)) {
     throw Error("the job to plan names a tensor that it does not have");
   }
@@ -362,9 +384,9 @@ Prediction predict(const Job& job, const Trace& trace, const Capacity& capacity,
 std::pair<ByTier, bool> least_budgets(const Job& job, const Capacity& capacity,
                                       const Outline& outline, bool tiled) {
   check_indices(job, {});
-  Workload workload = as_loaded(job, capacity);
-  const Staging staging{Staging::kMostUnitBytes};
-  add_training(workload, job, staging);
+  const Job whole = with_late_parameters(job, false);
+  Workload workload = as_loaded(whole, capacity);
+  add_training(workload, whole, Staging{Staging::kMostUnitBytes});
   std::size_t spilled = 0;
   for (const auto& needs : workload.parameters) {
     spilled +=

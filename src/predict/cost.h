@@ -91,6 +91,9 @@ struct Job {
   std::size_t micro_batches = 1;
   std::optional<DType> stored_dtype{};  // Of the weights, if they are in files.
   std::size_t loading_bytes = 0;        // What the caller holds in RAM while it writes a weight.
+  // These join after the others, as adapters do, and their ids follow the others'.
+  std::vector<ParameterSpec> late_parameters{};
+  std::vector<std::vector<ParameterId>> late_blocks{};  // All the blocks, if they are offloaded.
 };
 
 using ByName = std::map<std::string, double>;
@@ -108,8 +111,8 @@ struct Prediction {
   ByTier budget_bytes;
   std::map<std::string, ByTier> placement_bytes;  // By role.
   ByTier cache_bytes;                             // Of experts.
-  ByTier external_bytes;               // The caller's own weights, and their optimizer state.
-  ByTier peak_bytes;                   // Of the whole process.
+  ByTier late_bytes;  // The late parameters' part of the weights and the optimizer state.
+  ByTier peak_bytes;  // Of the whole process.
   std::uint64_t activation_bytes = 0;  // The caller's peak, on the compute tier.
   // What the budget leaves for that, short of making way for it.
   std::uint64_t activation_room_bytes = 0;

@@ -32,7 +32,7 @@ struct Machine {
     return {kRamBytes, saturating_sub(kRamBytes, used)};
   }
 
-  [[nodiscard]] std::size_t budget(Tier tier) const { return budgeter.budget(tier, {}, workload); }
+  [[nodiscard]] std::size_t budget(Tier tier) const { return budgeter.budget(tier, workload); }
 
   // Holds as much of the RAM budget as it may, up to `bytes`.
   void arrange(std::size_t bytes = SIZE_MAX) {

@@ -161,6 +161,14 @@ TEST(Cost, TheRoomForActivationsOnAGpuIsWhatTheFirstPassFinds) {
   EXPECT_NEAR(chain.predicted().activation_room_bytes, 192 * kMiB, 8 * kMiB);
 }
 
+TEST(Cost, StateDoesNotFillRamBeforeAnAutomaticGpuBudgetHasSettled) {
+  Chain chain({}, 1, true);
+  chain.capacity.gpu = Supply{600 * kMiB, 600 * kMiB};
+  Prediction plan = chain.predicted();
+  EXPECT_EQ(plan.placement_bytes["optimizer"]["ram"], 0);
+  EXPECT_LT(plan.peak_bytes["ram"], plan.placement_bytes["optimizer"]["gpu"] * 2 / 3);
+}
+
 TEST(Cost, AGpuThatSharesRamIsCountedOnce) {
   Chain chain({kGiB / 2, std::nullopt}, 1, true);
   const auto both = [&] {

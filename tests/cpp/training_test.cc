@@ -61,8 +61,7 @@ class Job {
   explicit Job(const Setting& setting)
       : setting_(setting),
         gpu_(setting.gpu_bytes > 0
-                 ? new LateGpu(true,
-                               setting.gpu_bytes * (setting.pass_bytes.empty() ? 64 : 1))
+                 ? new LateGpu(true, setting.gpu_bytes * (setting.pass_bytes.empty() ? 64 : 1))
                  : nullptr),
         model_(make_model()) {}
 
@@ -207,7 +206,7 @@ TEST_P(EveryDType, PlacementOverlapAndDelayNeverChangeABit) {
       {.gpu_bytes = 64 * kMiB},
       {.gpu_bytes = 128 * kKiB},
       {.gpu_bytes = 400 * kKiB, .pinnable_bytes = 0},
-      {.ram_bytes = 4 * kMiB, .gpu_bytes = 400 * kKiB, .pinnable_bytes = 600 * kKiB},
+      {.gpu_bytes = 400 * kKiB, .pinnable_bytes = 3 * kMiB},
       {.ram_bytes = 512 * kKiB, .gpu_bytes = 128 * kKiB, .late_disk = true},
       {.ram_bytes = 1200 * kKiB, .gpu_bytes = 1200 * kKiB, .late_disk = true},
       {.ram_bytes = 1200 * kKiB, .gpu_bytes = 1200 * kKiB, .late_disk = true, .serial = true},

@@ -54,13 +54,17 @@ def save_wide_config():
     ).save_pretrained("wide")
 
 
-@pytest.mark.parametrize("flags", [["--ram=3MiB"], ["--ram=1MiB"], ["--ram=1MiB", "--lora=2"]])
+@pytest.mark.parametrize(
+    "flags",
+    [["--ram=3MiB"], ["--ram=1MiB"], ["--ram=1MiB", "--lora=1"], ["--ram=1MiB", "--lora=32"]],
+)
 def test_training_places_what_the_plan_says(flags):
     planned = plan(*ON_A_CPU, "--seq=16", "--batch=2", *flags)
     report = result_of(train(*flags, "--steps=2", "--json"))["report"]
     assert planned["fits"]
     assert planned["placement_bytes"]["disk"] > 0
     assert planned["placement_bytes_by_role"] == report["placement_bytes"]
+    assert planned["budget_bytes"] == report["budget_bytes"]
     assert planned["peak_bytes"]["disk"] == pytest.approx(report["peak_bytes"]["disk"], rel=0.1)
 
 
@@ -181,7 +185,7 @@ def test_a_refused_budget_names_one_that_can_train():
     assert plan(*ON_A_CPU, "--seq=16", f"--ram={advised}", model="experts")["fits"]
 
 
-def test_an_adapter_has_a_row_of_its_own():
+def test_an_adapters_part_is_given():
     planned = plan("--machine=desktop", "--lora=4", "--seq=16")
     assert planned["adapter_bytes"]["gpu"] == 4 * planned["trained_parameters"]
     assert planned["adapter_bytes"]["ram"] >= 8 * planned["trained_parameters"]

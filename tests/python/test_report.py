@@ -1,7 +1,7 @@
 import json
 import re
-from pathlib import Path
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,10 +9,9 @@ import torch
 from matplotlib.image import imread
 
 import overspill
-from overspill._native import format_bytes
 from overspill._base.timeline import busy_shares
 from overspill._files.machine import cache
-from overspill._native import Pool
+from overspill._native import Pool, format_bytes
 from support import llama, mlp, train
 
 

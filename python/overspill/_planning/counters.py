@@ -27,13 +27,10 @@ def tabulate(plan: Plan) -> str:
     def budgets(sizes: Mapping[str, int]) -> str:
         return " ".join(f"--{tier} {format_bytes(sizes[tier])}" for tier in tiers[:-1])
 
-    roles = plan.placement_bytes_by_role | {
-        "expert cache": plan.expert_cache_bytes,
-        "adapter": plan.adapter_bytes,
-    }
+    roles = plan.placement_bytes_by_role | {"expert cache": plan.expert_cache_bytes}
     roles["activations"] = dict(roles["activations"])
     roles["activations"][tiers[0]] += plan.activation_bytes
-    order = "weights", "gradients", "optimizer", "expert cache", "adapter", "activations"
+    order = "weights", "gradients", "optimizer", "expert cache", "activations"
     smallest = budgets(plan.smallest_budget_bytes)
     if plan.smallest_untiled_budget_bytes != plan.smallest_budget_bytes:
         smallest += f", or without tiling weights, {budgets(plan.smallest_untiled_budget_bytes)}"

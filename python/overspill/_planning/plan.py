@@ -90,7 +90,7 @@ def make_plan(planner: Planner, batch: int) -> Plan:
         placement_bytes={tier: sum(role[tier] for role in roles.values()) for tier in TIERS},
         placement_bytes_by_role=roles,
         expert_cache_bytes=predicted.cache_bytes,
-        adapter_bytes=predicted.external_bytes,
+        adapter_bytes=predicted.late_bytes,
         activation_bytes=predicted.activation_bytes,
         peak_bytes=predicted.peak_bytes,
         step_seconds=timing.step_seconds,

@@ -21,7 +21,7 @@ from .._models.recomputing import recompute_activations
 from .._models.towers import freeze_towers
 from .._native import FormatError
 from .._pool import Room
-from .._runtime.structure import Parts, outline_of
+from .._runtime.structure import Cut, Parts, blocks_for, outline_of
 from .._torch import interop
 from .counts.passes import Counts, count_pass
 
@@ -57,22 +57,22 @@ class Planner:
         self.request = request
         self.machine = machine
         base = _skeleton(request)
-        named = {
-            name: p
-            for name, p in base.named_parameters()
-            if p.dtype in interop.DTYPES and p.numel() > 0
-        }
-        self._weights = list(named.values())
+        named = _offloadable(base)
         self._outline = outline_of(base, [] if request.trains else _experts(base))
         options = interop.model_options(request.offload_activations)
-        parts = self._parts(base, named, options)
+        parts = Parts(base, _origins(named), self._room(), options, None)
+        Decoder(base).describe(parts)
         self.model = _prepared(base, request)
-        self._job = self._make_job(parts, named, options)
+        early = set(named.values())
+        late = {n: p for n, p in _offloadable(self.model).items() if p not in early}
+        cut = Cut(self.model, _origins(late), self._room(), len(parts.specs))
+        self._tiles = {named[name]: tiles for name, tiles in parts.tiles.items()}
+        self._tiles |= {late[name]: tiles for name, tiles in cut.tiles.items()}
+        self._weights = list(self._tiles)
+        self._job = self._make_job(parts, cut)
         # A tiled weight's gradient is made a tile at a time.
         self._tile_bytes = {
-            p.nbytes: parts.tiles[name][0].of(p).nbytes
-            for name, p in named.items()
-            if len(parts.tiles[name]) > 1
+            p.nbytes: tiles[0].of(p).nbytes for p, tiles in self._tiles.items() if len(tiles) > 1
         }
         self._counts: dict[_Rows, Counts] = {}
         self._traces: dict[_Rows, _native.Trace] = {}
@@ -135,42 +135,35 @@ class Planner:
             options.gpu, options.gpu_allowance_bytes = 0, self.machine.gpu.available_bytes
         return Room.within(options)
 
-    def _parts(
-        self, base: nn.Module, named: dict[str, nn.Parameter], options: _native.ModelOptions
-    ) -> Parts:
-        origins = {name: Origin(p, [], p.detach) for name, p in named.items()}
-        parts = Parts(base, origins, self._room(), options, None)
-        Decoder(base).describe(parts)
-        return parts
-
-    def _make_job(
-        self, parts: Parts, named: dict[str, nn.Parameter], options: _native.ModelOptions
-    ) -> _native.Job:
-        request, specs, held = self.request, list(parts.specs), set(self._weights)
-        tensors = [[tile.id for tile in parts.tiles[name]] for name in named]
-        pairs = zip(self._weights, tensors, strict=True)
-        trainable = [index for p, indices in pairs if p.requires_grad for index in indices]
-        for name, p in self.model.named_parameters():
-            if p.requires_grad and p not in held:
-                trainable.append(len(specs))
-                specs.append(
-                    _native.ParameterSpec(name, p.numel(), interop.DTYPES[p.dtype], [], True)
-                )
+    def _make_job(self, parts: Parts, late: Cut) -> _native.Job:
+        request, ids = self.request, parts.whole | late.whole
+        members = [[p for p in block.parameters() if p in ids] for block in parts.blocks]
+        members += blocks_for(self.model, set(late.whole).difference(*members), set(ids)).values()
         declared = request.config.dtype or request.config.get_text_config().dtype
         stored = interop.DTYPES.get(declared, interop.DTYPES[request.dtype])
         # A random weight is made in fp32, and then converted.
         making = (4 * p.numel() + p.nbytes * (p.dtype != torch.float32) for p in self._weights)
         return _native.Job(
-            specs,
-            tensors,
-            trainable,
+            parts.specs,
+            [[tile.id for tile in tiles] for tiles in self._tiles.values()],
+            [tile.id for p, tiles in self._tiles.items() if p.requires_grad for tile in tiles],
             interop.budgets(request.gpu, request.ram, None),
-            options,
+            parts.options,
             interop.DTYPES[request.moments_dtype],
             request.accum,
             None if request.random_weights else stored,
             max(making) if request.random_weights else 0,
+            late.specs,
+            [[ids[p] for p in block] for block in members],
         )
+
+
+def _offloadable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {n: p for n, p in model.named_parameters() if p.dtype in interop.DTYPES and p.numel()}
+
+
+def _origins(named: dict[str, nn.Parameter]) -> dict[str, Origin]:
+    return {name: Origin(p, [], p.detach) for name, p in named.items()}
 
 
 def _skeleton(request: PlanRequest) -> Any:
