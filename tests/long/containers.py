@@ -26,7 +26,7 @@ JOBS = {
 _REFUSED = 2
 
 
-def save_inputs(folder: Path, hidden: int, layers: int) -> None:
+def save_inputs(folder: Path, args: argparse.Namespace) -> None:
     """A random Llama with a token for each byte, and text for it."""
     import tokenizers
     import transformers
@@ -39,10 +39,10 @@ def save_inputs(folder: Path, hidden: int, layers: int) -> None:
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<stop>")
     tokenizer.save_pretrained(folder / "model")
     config = transformers.LlamaConfig(
-        vocab_size=320,
-        hidden_size=hidden,
-        intermediate_size=2 * hidden,
-        num_hidden_layers=layers,
+        vocab_size=args.vocabulary,
+        hidden_size=args.hidden,
+        intermediate_size=2 * args.hidden,
+        num_hidden_layers=args.layers,
         num_attention_heads=8,
         eos_token_id=tokenizer.eos_token_id,
     )
@@ -81,12 +81,13 @@ def main() -> None:
     parser.add_argument("--limits", nargs="+", type=int, default=limits, metavar="MIB")
     parser.add_argument("--hidden", type=int, default=512)
     parser.add_argument("--layers", type=int, default=24)
+    parser.add_argument("--vocabulary", type=int, default=320)
     args = parser.parse_args()
     all_allowed = True
     with tempfile.TemporaryDirectory(dir=".") as name, parent_cgroup() as parent:
         folder = Path(name).absolute()
         # In another process, so that this one maps no library for the commands to share.
-        maker = multiprocessing.Process(target=save_inputs, args=[folder, args.hidden, args.layers])
+        maker = multiprocessing.Process(target=save_inputs, args=[folder, args])
         maker.start()
         maker.join()
         for job in args.jobs:

@@ -39,7 +39,7 @@ class Sources:
         if self._draft is not None and self._draft.has_encoder != self.main.has_encoder:
             raise Error("the draft must have an encoder if the model does, and not otherwise")
         self._max_new_tokens = settings.max_new_tokens
-        self.room = Room(self.main, settings, self._dtype, self.device)
+        self.room = Room(self.main, settings, self._dtype, self.device, self.context)
 
     def most_tokens(self, prompt: list[int]) -> int:
         """In a reply, within the flag and the model's context."""

@@ -1,6 +1,7 @@
 """Fitting a reply on the CPU into RAM, where running out kills the process."""
 
 import functools
+import sys
 
 import torch
 
@@ -28,6 +29,7 @@ class Room:
         settings: GenerateSettings,
         dtype: torch.dtype | None,
         device: torch.device,
+        context: int | None,
     ) -> None:
         self._request = PlanRequest(
             source.config,
@@ -38,6 +40,7 @@ class Room:
             random_weights=settings.random_weights,
             model_class=source.model_class,
         )
+        self._context = context or sys.maxsize
         self._is_on_cpu = device.type == "cpu"
         self._free_bytes = _native.host_memory().available_bytes
         self._budget_bytes = 0 if is_auto(settings.ram) else _native.parse_bytes(settings.ram)
@@ -54,16 +57,21 @@ class Room:
         if self._is_ample(prompt + reply):
             return reply, None
         for tokens in (reply, *halves(reply, _SHORTEST_REPLY)):
-            planner = self._planner.with_rows(prompt + tokens)
+            planner = self._for(prompt + tokens)
             if not planner.memory(1).missing_ram_bytes:
                 break
         shorter = (
-            (f"a prompt of {count:,} tokens", planner.with_rows(count + tokens), 1)
+            (f"a prompt of {count:,} tokens", self._for(count + tokens), 1)
             for count in halves(prompt, _SHORTEST_REPLY)
         )
         check_ram(planner, 1, shorter)
         # The KV cache grows slowly enough for an automatic budget to give way to it.
-        return tokens, planner.with_rows(prompt).memory(1).activation_bytes
+        return tokens, self._for(prompt).memory(1).activation_bytes
+
+    def _for(self, tokens: int) -> Planner:
+        """Rounded up, so that most turns of a chat need no new count."""
+        step = max(64, 2 ** tokens.bit_length() // 16)
+        return self._planner.with_rows(min(-(-tokens // step) * step, max(tokens, self._context)))
 
     def _is_ample(self, tokens: int) -> bool:
         ample = self._budget_bytes + _AMPLE_BYTES + tokens * _AMPLE_BYTES_FOR_A_TOKEN
