@@ -6,6 +6,7 @@
 import contextlib
 import copy
 import ctypes
+import io
 import random
 import sys
 import tempfile
@@ -13,6 +14,7 @@ import warnings
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import overspill
 from support import mlp, regression_loss
@@ -111,6 +113,19 @@ class Script:
         if not self.losses:
             p.requires_grad_(not p.requires_grad)
 
+    def transpose(self, p, _):
+        p.data = p.data.t()
+
+    def flatten_into_one_buffer(self, p, q):
+        self.kept.append(torch.cat([p.flatten(), q.flatten()]).detach())
+        nn.utils.vector_to_parameters(self.kept[-1], [p, q])
+
+    def pickle(self, p, _):
+        state = self._state(p) or {}
+        torch.save([p, p.grad, state.get("exp_avg")], file := io.BytesIO())
+        loaded = torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
+        self.seen += [each.detach() for each in loaded if each is not None]
+
     def convert(self, *_):
         self.model.double().float()
 
@@ -142,6 +157,14 @@ class Script:
 
     def backward(self, *_):
         (self.losses.pop() if self.losses else self._loss()).backward()
+
+    def backward_with_checkpointing(self, p, _):
+        rows = torch.ones(2, 160, device=p.device, requires_grad=True)
+        checkpoint(self.model, rows, use_reentrant=False).square().mean().backward()
+
+    def differentiate(self, p, _):
+        if p.requires_grad:
+            self.kept += torch.autograd.grad(self._loss(), p)
 
     def clear_gradients(self, *_):
         self.model.zero_grad()
@@ -248,6 +271,9 @@ class Script:
 CALLS = [name for name in vars(Script) if not name.startswith("_")]
 # Only these may raise `overspill.Error`, and they must then have changed nothing.
 MAY_BE_REFUSED = {"share_with_another", "convert"}
+# A weight keeps its memory order in the engine, so these tell that another was assigned.
+SEE_MEMORY_ORDER = {"keep_a_storage", "write_through_an_address"}
+CHANGE_MEMORY_ORDER = {"transpose", "flatten_into_one_buffer"}
 
 
 def _make(script, call, first, second):
@@ -272,6 +298,8 @@ def compare(seed, budgets, length=40):
     ours = Script(stock, lambda model: overspill.offload(model, **budgets), overspill.AdamW)
     # A few kinds of call at a time meet each other more often than all would.
     calls = [*choices.sample(CALLS, 12), "train", "backward"]
+    if SEE_MEMORY_ORDER.intersection(calls):
+        calls = [call for call in calls if call not in CHANGE_MEMORY_ORDER]
     history = []
     for turn in range(length):
         history.append(

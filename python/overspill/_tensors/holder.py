@@ -224,19 +224,26 @@ class Held(Holder):
     def leave_behind(self, tensors: Sequence[Any]) -> None:
         """Before other values take its place: `tensors` and its mirrors keep the present ones."""
         if tensors:
-            Copy(self.name, self.set_aside(), self.device).take_over(self, tensors)
+            if type(mirror := self._mirror_on(self.device)) is Mirror and not mirror.is_lease:
+                self.pull()
+                self.mirrors = tuple(each for each in self.mirrors if each is not mirror)
+                values = mirror.values
+            else:
+                values = self.set_aside()
+            Copy(self.name, values, self.device).take_over(self, tensors)
         self.mirrors = ()
 
     def exposed(self) -> torch.Tensor:
         self.pull()
-        if (mirror := self._mirror_to_expose()) is None:
+        # A second one would get the writes to the first only at the next `pull`.
+        if (mirror := self._mirror_on(self._exposes_on)) is None:
             with private.inference_mode(False):
                 self.add_mirror(mirror := Mirror(self._to_expose()))
         return mirror.values.detach()
 
-    def _mirror_to_expose(self) -> Mirror | None:
-        """A second one would get the writes to the first only at the next `pull`."""
-        form = self.like.dtype, self.like.stride(), 0, self._exposes_on
+    def _mirror_on(self, device: torch.device) -> Mirror | None:
+        """One that is laid out as the whole is."""
+        form = self.like.dtype, self.like.stride(), 0, device
         for mirror in self.mirrors:
             values = mirror.values
             if form == (values.dtype, values.stride(), values.storage_offset(), values.device):

@@ -204,8 +204,8 @@ class StateHome:
 
     def note_step(self, state: dict[str, Any], count: int) -> None:
         self.tiling.has_master_extra = self.tiling.like.dtype != torch.float32
-        if count < 2**24 and _is_a_count(step := state.get("step")):
-            state["step"] = step.fill_(count)
+        if count < 2**24 and _is_a_count(state.get("step")):
+            state["step"].fill_(count)
         else:
             state["step"] = step_count(count)
         for field in _fields_with_mirrors(state):

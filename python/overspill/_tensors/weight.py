@@ -87,7 +87,7 @@ class Weight(Held):
         return self.tiling.snapshot(Field.WEIGHT)
 
     def addressable(self) -> torch.Tensor:
-        if self._mirror_to_expose() or not self.is_at_hand():
+        if self._mirror_on(interop.CPU) or not self.is_at_hand():
             return super().addressable()
         self.pull()
         return self.tiling.pin(self.watched(self.lease(Access.READ)))
