@@ -21,14 +21,15 @@ from support import mlp, regression_loss
 
 
 class Script:
-    """A model, two optimizers and whatever a script keeps. Each public method is one call.
+    """Two models, two optimizers and whatever a script keeps. Each public method is one call.
 
-    It is given two parameters of one shape.
+    It is given two parameters of one shape, which may be the same.
     """
 
     def __init__(self, model, place, adamw):
         self.kept = list(model[1].state_dict().values())
-        self.model, self._adamw = place(model), adamw
+        self.other = place(copy.deepcopy(model))
+        self.model, self._adamw, self._place = place(model), adamw, place
         self.optimizers = [self._new_optimizer(), self._new_optimizer()]
         self.arrays, self.storages, self.states, self.losses, self.seen = [], [], [], [], []
 
@@ -42,6 +43,30 @@ class Script:
 
     def _state(self, p):
         return self.optimizers[0].state.get(p)
+
+    def _parameter(self, number):
+        model = self.model
+        matrices = [model[index][0].weight for index in (0, 1, 3)]
+        return [*matrices, model[1][0].bias, model[2].weight][number]
+
+    def _new_layer(self):
+        torch.manual_seed(len(self.seen))
+        return nn.Linear(160, 160).to(self.model[2].weight.device)
+
+    def _optimize_what_is_new(self):
+        for optimizer in self.optimizers:
+            known = {p for group in optimizer.param_groups for p in group["params"]}
+            if new := [p for p in self.model.parameters() if p not in known]:
+                optimizer.add_param_group({"params": new})
+
+    def _form(self):
+        """What a state dict must have in common with the optimizer that loads it."""
+        return [[p.shape for p in group["params"]] for group in self.optimizers[0].param_groups]
+
+    def _load(self, states):
+        for form, state in states:
+            if form == self._form():
+                self.optimizers[0].load_state_dict(state)
 
     def _keep_memory(self, tensor):
         if tensor.is_cpu:
@@ -102,7 +127,9 @@ class Script:
         p.data = earlier
         self.kept.append(earlier)
 
-    def share_with_another(self, p, q):
+    def share_with_another(self, _, q):
+        if q.shape != (p := self.model[0][0].weight).shape:
+            return
         p.data = q.data
         p.data = p.data.clone()
 
@@ -114,7 +141,8 @@ class Script:
             p.requires_grad_(not p.requires_grad)
 
     def transpose(self, p, _):
-        p.data = p.data.t()
+        if len(set(p.shape)) == 1:
+            p.data = p.data.t()
 
     def flatten_into_one_buffer(self, p, q):
         self.kept.append(torch.cat([p.flatten(), q.flatten()]).detach())
@@ -128,6 +156,50 @@ class Script:
 
     def convert(self, *_):
         self.model.double().float()
+
+    # Modules
+
+    def add_a_layer(self, *_):
+        self.model.append(self._new_layer())
+        self._optimize_what_is_new()
+
+    def delete_a_layer(self, *_):
+        if len(self.model) > 5:
+            del self.model[-1]
+
+    def replace_a_layer(self, *_):
+        self.model[1][0] = self._new_layer()
+        self._optimize_what_is_new()
+
+    def tie(self, *_):
+        self.model[1][0].weight = self.model[0][0].weight
+
+    def untie(self, *_):
+        self.model[1][0].weight = nn.Parameter(self.model[1][0].weight.detach().clone())
+        self._optimize_what_is_new()
+
+    def resize(self, *_):
+        first, second = self.model[3][0], self.model[4][0]
+        self.losses.clear()
+        for p, dim in ((first.weight, 0), (first.bias, 0), (second.weight, 1)):
+            p.grad = None
+            p.data = torch.cat([p.data, p.data.narrow(dim, 0, 4) / 2], dim)
+            for optimizer in self.optimizers:
+                optimizer.state.pop(p, None)
+
+    def train_the_other_model(self, *_):
+        self.other.zero_grad()
+        (regression_loss(self.other, 0) * self._loss()).backward()
+        self._adamw(self.other.parameters(), lr=1e-2, eps=1e-2).step()
+
+    def copy_from_the_other_model(self, p, _):
+        if p.shape == (160, 160):
+            p.data.copy_(self.other[3][0].weight.data)
+
+    def replace_the_other_model(self, *_):
+        self.other = self._place(
+            nn.Sequential(*(nn.Sequential(self._new_layer()) for _ in range(4)))
+        )
 
     # What is kept
 
@@ -220,18 +292,16 @@ class Script:
         self.optimizers = [self._new_optimizer(), self.optimizers[0]]
 
     def keep_the_state(self, *_):
-        self.states.append(self.optimizers[0].state_dict())
+        self.states.append((self._form(), self.optimizers[0].state_dict()))
 
     def copy_the_state(self, *_):
-        self.states.append(copy.deepcopy(self.optimizers[0].state_dict()))
+        self.states.append((self._form(), copy.deepcopy(self.optimizers[0].state_dict())))
 
     def load_the_last_state(self, *_):
-        for state in self.states[-1:]:
-            self.optimizers[0].load_state_dict(state)
+        self._load(self.states[-1:])
 
     def load_the_first_state(self, *_):
-        for state in self.states[:1]:
-            self.optimizers[0].load_state_dict(state)
+        self._load(self.states[:1])
 
     def keep_a_moment(self, p, _):
         if state := self._state(p):
@@ -255,8 +325,8 @@ class Script:
         self.optimizers[0].state.pop(p, None)
 
     def _values(self):
-        parameters = list(self.model.parameters())
-        states = [*(each.state_dict() for each in self.optimizers), *self.states]
+        parameters = [*self.model.parameters(), *self.other.parameters()]
+        states = [*(each.state_dict() for each in self.optimizers), *(s for _, s in self.states)]
         return {
             "arrays": [torch.tensor(array) for array in self.arrays],
             "storages": [torch.empty(0).set_(each.cpu()).clone() for each in self.storages],
@@ -278,9 +348,8 @@ CHANGE_MEMORY_ORDER = {"transpose", "flatten_into_one_buffer"}
 
 def _make(script, call, first, second):
     """Whether autograd refused it, because a weight that it had saved has changed."""
-    parameters = list(script.model.parameters())
     try:
-        getattr(script, call)(parameters[first], parameters[second])
+        getattr(script, call)(script._parameter(first), script._parameter(second))
     except RuntimeError as error:
         if "modified by an inplace operation" not in str(error):
             raise
@@ -289,22 +358,29 @@ def _make(script, call, first, second):
     return False
 
 
+def scripts(seed, budgets):
+    """The plain one, and one whose models share a pool."""
+    torch.manual_seed(seed)
+    budgets = dict(budgets)
+    device, pool = budgets.pop("device"), overspill.Pool(**budgets)
+    stock = mlp(layers=5).insert(2, nn.LayerNorm(160)).to(device)
+    return Script(copy.deepcopy(stock), lambda model: model, torch.optim.AdamW), Script(
+        stock, lambda model: overspill.offload(model, pool=pool, device=device), overspill.AdamW
+    )
+
+
 def compare(seed, budgets, length=40):
     """Returns the spilled model's script."""
     choices = random.Random(seed)
-    torch.manual_seed(seed)
-    stock = mlp(layers=5).insert(2, nn.LayerNorm(160)).to(budgets["device"])
-    plain = Script(copy.deepcopy(stock), lambda model: model, torch.optim.AdamW)
-    ours = Script(stock, lambda model: overspill.offload(model, **budgets), overspill.AdamW)
+    plain, ours = scripts(seed, budgets)
     # A few kinds of call at a time meet each other more often than all would.
-    calls = [*choices.sample(CALLS, 12), "train", "backward"]
+    calls = [*choices.sample(CALLS, 14), "train", "backward"]
     if SEE_MEMORY_ORDER.intersection(calls):
         calls = [call for call in calls if call not in CHANGE_MEMORY_ORDER]
     history = []
     for turn in range(length):
-        history.append(
-            (choices.choice(calls), *choices.sample(choices.choice([[0, 2], [3, 4]]), 2))
-        )
+        pair = choices.sample(choices.choice([[0, 1], [0, 1], [2, 2], [3, 4]]), 2)
+        history.append((choices.choice(calls), *pair))
         try:
             with contextlib.suppress(*[overspill.Error] * (history[-1][0] in MAY_BE_REFUSED)):
                 assert _make(ours, *history[-1]) == _make(plain, *history[-1])

@@ -211,7 +211,7 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
             f"{name} is offloaded, so its dtype and device are fixed, as is its shape while it "
             "runs. Convert the model before offloading it, or pass dtype and device to load."
         )
-    if not tracker.visits and weight.is_memory_in_use():
+    if weight.is_memory_in_use(private.get_data(parameter) if tracker.visits else None):
         raise Error(
             f"{name} is offloaded, and a storage or a view still refers to its memory, which "
             "could not keep the old values. Delete that first, or change the weight with copy_."

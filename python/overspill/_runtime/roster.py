@@ -18,6 +18,7 @@ from .._torch.enclosure import enclose, is_computing
 from . import structure
 from .binding import adopt, watch_statistics
 from .block import Block, Lookup
+from .encoders import keep_encoders_path
 from .gradients import take_assigned_gradients
 from .parameter import share
 from .runtime import Runtime
@@ -160,6 +161,7 @@ class Roster:
             for parameter, values in aliased.items():
                 share(parameter, values)
             watch_statistics(module)
+            keep_encoders_path(module)
             take_assigned_gradients(joining.values())
 
 

@@ -102,12 +102,14 @@ class Weight(Held):
         self.add_mirror(Mirror(lease.detach(), is_lease=True))
         return lease
 
-    def is_memory_in_use(self) -> bool:
-        """Whether a script still has a storage or a view of the engine's own memory."""
-        if self.mirrors:
-            self.tiling.unpin()
-            self.drop_unused_mirrors()
-        return any(mirror.is_lease for mirror in self.mirrors)
+    def is_memory_in_use(self, bound: torch.Tensor | None) -> bool:
+        """Whether a script has the engine's own memory, other than through the running block."""
+        if not self.mirrors:
+            return False
+        self.tiling.unpin()
+        self.drop_unused_mirrors()
+        leases = {private.storage_identity(each.values) for each in self.mirrors if each.is_lease}
+        return bool(leases if bound is None else leases - {private.storage_identity(bound)})
 
     def for_a_kernel(self) -> torch.Tensor:
         def fetch() -> torch.Tensor:
