@@ -383,10 +383,11 @@ def overflow_on_one_rank():
 
 
 def large_gradient():
+    """The reference is on the CPU. On a GPU, PyTorch squares it before it scales it down."""
     plain, sharded = pair(odd_sizes())
-    for model in (plain, sharded):
+    for model, rows in ((plain.cpu(), points(0).cpu()), (sharded, points(0))):
         optimizer = adamw_for(model, foreach=False)
-        (model(points(0)).mean() * 2e19).backward()
+        (model(rows).mean() * 2e19).backward()
         optimizer.step()
     assert_same_weights(sharded, plain, atol=1e-5)
 

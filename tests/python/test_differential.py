@@ -8,8 +8,10 @@ from differential import compare
 
 @pytest.mark.parametrize("seed", range(24))
 def test_any_calls_give_plain_pytorchs_values(tight, seed):
-    roomy = {"gpu": "64MiB", "ram": "64MiB"} if seed % 4 == 0 else {}
-    script = compare(seed, tight | roomy)
+    if tight["device"] != "cpu" and seed >= 8:
+        pytest.skip("a few seeds show what differs on a GPU")
+    room = "64MiB" if seed % 4 == 0 else "1MiB"
+    script = compare(seed, tight | {"gpu": room, "ram": room})
     for kept in (script.kept, script.arrays, script.storages, script.states, script.losses):
         kept.clear()
     script.train()

@@ -262,7 +262,9 @@ def test_a_new_optimizer_that_fails_or_is_never_used_leaves_the_earlier_state(tm
 
 
 def test_a_finite_gradient_whose_square_overflows_is_used(tight):
-    models = pair(mlp(layers=3), tight)
+    """The reference stays on the CPU. On a GPU, PyTorch squares it before it scales it down."""
+    plain = mlp(layers=3)
+    models = plain, overspill.offload(copy.deepcopy(plain), **tight)
     before = models[0][0][0].bias.clone()
     for model in models:
         optimizer = adamw_for(model, foreach=False)

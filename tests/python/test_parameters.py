@@ -5,6 +5,7 @@ import gc
 import io
 import multiprocessing
 import os
+import warnings
 from pathlib import Path
 
 import pytest
@@ -302,3 +303,16 @@ def test_deleting_a_model_gives_back_threads_and_files(tight, make):
     del model
     assert held() == before
     assert os.listdir(tight["disk"]) == []
+
+
+def test_a_transposed_weight_accumulates_gradients_in_its_own_order(tight):
+    stock = mlp()
+    stock[0][0].weight.data = stock[0][0].weight.data.T.contiguous().T
+    models = pair(stock, tight)
+    torch.set_warn_always(True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*layout contract")
+            assert_trains_alike(*models, loss=regression_loss, accumulate=2)
+    finally:
+        torch.set_warn_always(False)

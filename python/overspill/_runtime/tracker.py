@@ -50,9 +50,7 @@ class Tracker:
         self.stored = StoredTensor(weight)
         self.stored.is_parameter = True
         # What `data` is outside the block. Whatever gets past the guard raises.
-        self.placeholder = torch.empty((), dtype=weight.like.dtype, device=weight.device).expand(
-            weight.like.shape
-        )
+        self.placeholder = _without_memory(weight.like, weight.device)
         private.forbid_memory_access(self.placeholder, no_memory_message(weight.name))
         # Other tensors refer to its memory, so it keeps that, and the engine's copy may be stale.
         self.is_shared = False
@@ -138,6 +136,15 @@ class Tracker:
 
     def _new_gradient(self) -> Gradient:
         return Gradient(self.weight)
+
+
+def _without_memory(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if like.is_contiguous():
+        return torch.empty((), dtype=like.dtype, device=device).expand(like.shape)
+    # Autograd expects a gradient in the order of these strides, and otherwise warns.
+    tensor = torch.empty_like(like, device=device)
+    tensor.untyped_storage().resize_(0)
+    return tensor
 
 
 def find_tracker(tensor: Any) -> Tracker | None:

@@ -236,7 +236,10 @@ class Held(Holder):
     def exposed(self) -> torch.Tensor:
         self.pull()
         # A second one would get the writes to the first only at the next `pull`.
-        if (mirror := self._mirror_on(self._exposes_on)) is None:
+        mirror = self._mirror_on(self.device)
+        if mirror is None or mirror.is_lease:
+            mirror = self._mirror_on(self._exposes_on)
+        if mirror is None:
             with private.inference_mode(False):
                 self.add_mirror(mirror := Mirror(self._to_expose()))
         return mirror.values.detach()
