@@ -9,7 +9,7 @@ import torch
 
 from . import _native
 from ._native import Error
-from ._torch import interop
+from ._torch import gpu_fraction, interop
 
 
 class Pool:
@@ -115,7 +115,7 @@ def pool_to_report_on(pool: Pool) -> OpenPool:
 
 
 def _open_automatic(budgets: _native.Budgets, device: torch.device) -> OpenPool:
-    fraction = torch.cuda.get_per_process_memory_fraction(device) if device.type == "cuda" else 1
+    fraction = gpu_fraction.users_fraction(device) if device.type == "cuda" else 1
     key = device, tuple(budgets.disk_folders), fraction
     if (pool := _automatic.get(key)) is None or pool.is_unusable():
         pool = _automatic[key] = OpenPool(budgets, device)

@@ -93,6 +93,12 @@ std::size_t Budgeter::gpu_room() const {
   return saturating_sub(supply(Tier::kGpu, {}).available_bytes, gpu_off_limits_bytes_);
 }
 
+std::size_t Budgeter::gpu_floor() const {
+  if (!gpu_is_automatic()) return 0;
+  return std::min(allocator_.usage(Tier::kGpu).used_bytes,
+                  std::max(least_gpu_bytes_, gpu_share_.least_ceiling()));
+}
+
 void Budgeter::expect_in_ram(std::size_t callers_bytes) {
   ram_watch_.trim();
   ram_share_.expect(callers_bytes, share_of_ram({}).available_bytes);

@@ -41,6 +41,8 @@ class Budgeter {
 
   // What is free on the card or ours already, within the process's allowance.
   [[nodiscard]] std::size_t gpu_room() const;
+  // What an automatic GPU budget would go on holding, however much the caller took.
+  [[nodiscard]] std::size_t gpu_floor() const;
   [[nodiscard]] bool spills_from_gpu() const { return spills_from_gpu_; }
   GpuShare& gpu_share() { return gpu_share_; }
   // The most that the whole process has held, as the kernel or the driver counts it.

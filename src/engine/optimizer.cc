@@ -110,11 +110,11 @@ void Optimizer::prepare(Turn& turn, std::span<const ParameterId> ids,
   if (std::ranges::all_of(ids, is_ready)) return;
   turn.exclude_others();
   NewState state(pool_, member_, ids, moments);
-  Tiers::Plan plan = pool_.tiers().plan(pool_.members());
+  Tiers::Blueprint blueprint = pool_.tiers().draw_up(pool_.members());
   // State of another layout goes only now that the new is known to fit, and makes room for it.
   const std::vector<ExtentId> replaced = state.give_up_replaced();
   turn.wait([&] { pool_.store().remove(replaced); });
-  pool_.arrange(turn, std::move(plan));
+  pool_.arrange(turn, std::move(blueprint));
   state.keep();
 }
 
@@ -122,7 +122,7 @@ void Optimizer::check(std::span<const ParameterId> ids, DType moments) {
   Turn turn(pool_.turns());
   turn.exclude_others();
   const NewState state(pool_, member_, ids, moments);
-  std::ignore = pool_.tiers().plan(pool_.members());
+  std::ignore = pool_.tiers().draw_up(pool_.members());
 }
 
 void Optimizer::step(std::span<const ParameterStep> steps, Stream stream) {

@@ -38,6 +38,11 @@ void Pool::note_out_of_memory() {
   core_->tiers().budgeter().gpu_share().note_out_of_memory();
 }
 
+std::size_t Pool::gpu_floor() const {
+  const Turn turn(core_->turns());
+  return core_->tiers().budgeter().gpu_floor();
+}
+
 void Pool::expect_in_ram(std::size_t bytes) {
   Turn turn(core_->turns());
   core_->tiers().budgeter().expect_in_ram(bytes);

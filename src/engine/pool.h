@@ -29,6 +29,8 @@ class Pool {
   void trim();
   // The caller has run out of GPU memory, so an automatic budget shrinks before the next pass.
   void note_out_of_memory();
+  // What an automatic GPU budget cannot give up. A caller with a limit of its own must leave it.
+  [[nodiscard]] std::size_t gpu_floor() const;
   // The caller's passes will take this much more RAM, so an automatic budget makes way now.
   void expect_in_ram(std::size_t bytes);
   // Whether every weight lives on the compute tier, so that passes do not compete for room.

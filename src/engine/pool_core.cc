@@ -46,11 +46,11 @@ void PoolCore::dismiss(Member& member) {
 void PoolCore::arrange(Turn& turn) {
   turn.exclude_others();
   is_outdated_ = is_outdated_after_pass_ = false;
-  arrange(turn, tiers_.plan(members_));
+  arrange(turn, tiers_.draw_up(members_));
 }
 
-void PoolCore::arrange(Turn& turn, Tiers::Plan plan) {
-  tiers_.arrange(turn, members_, std::move(plan));
+void PoolCore::arrange(Turn& turn, Tiers::Blueprint blueprint) {
+  tiers_.arrange(turn, members_, std::move(blueprint));
   is_outdated_ = is_outdated_after_pass_ = false;
   std::vector<ExtentId> order;
   for (const Member* member : members_) {

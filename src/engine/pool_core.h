@@ -34,8 +34,8 @@ class PoolCore : public std::enable_shared_from_this<PoolCore> {
 
   // Plans homes anew, and moves everything there. If it throws, the earlier homes hold.
   void arrange(Turn& turn);
-  // The same for a plan that was made in this turn, since it became exclusive.
-  void arrange(Turn& turn, Tiers::Plan plan);
+  // The same for a blueprint that was made in this turn, since it became exclusive.
+  void arrange(Turn& turn, Tiers::Blueprint blueprint);
   // The arrangement no longer suits: before the next block, or else once the pass is over.
   void rearrange_soon() { is_outdated_ = true; }
   void rearrange_after_pass() { is_outdated_after_pass_ = true; }

@@ -31,15 +31,15 @@ void for_each_role(const Members& members, Tiers& tiers, const Visit& visit) {
 }
 
 // What the block that the median streamed byte belongs to needs of the window.
-std::size_t typical_block_bytes(const Tiers::Plan& plan) {
-  const Workload& workload = plan.workload;
+std::size_t typical_block_bytes(const Tiers::Blueprint& blueprint) {
+  const Workload& workload = blueprint.workload;
   std::vector<std::size_t> blocks;
   for (const auto& block : workload.blocks) {
     std::size_t& bytes = blocks.emplace_back(0);
     for (const ParameterId id : block) {
       const auto& needs = workload.parameters[id];
       if (needs.use != Use::kEveryToken) continue;
-      if (plan.placement.parameters[id].weight == workload.compute_tier) continue;
+      if (blueprint.placement.parameters[id].weight == workload.compute_tier) continue;
       const std::size_t own = padded(needs.weight_bytes);
       bytes = needs.is_fetched_alone ? std::max(bytes, own) : bytes + own;
     }
@@ -90,11 +90,11 @@ std::map<std::string, std::string> features_of(Tiers& tiers, const Members& memb
 }
 
 void add_memory(Report& report, Tiers& tiers, const Members& members) {
-  const Tiers::Plan& plan = tiers.present();
+  const Tiers::Blueprint& blueprint = tiers.present();
   for (const Tier tier : {Tier::kGpu, Tier::kRam}) {
-    const std::size_t reserved = plan.workload.reserved_on(tier);
+    const std::size_t reserved = blueprint.workload.reserved_on(tier);
     report.budget_bytes[tier_name(tier)] =
-        (tier == Tier::kGpu ? plan.gpu_bytes : plan.ram_bytes) + reserved;
+        (tier == Tier::kGpu ? blueprint.gpu_bytes : blueprint.ram_bytes) + reserved;
     report.peak_bytes[tier_name(tier)] = tiers.peak_bytes(tier);
     report.process_peak_bytes[tier_name(tier)] = tiers.budgeter().process_peak_bytes(tier);
   }
@@ -137,51 +137,52 @@ void Reporter::mark_compute(Stream stream, const std::string& name) {
                             });
 }
 
-Run Reporter::run_with(const Counters& counters, const Report::Rates& ceilings,
-                       const Activity& activity) const {
-  const Tiers::Plan& plan = tiers_.present();
-  Run run{.counters = counters,
-          .ceilings = ceilings,
-          .has_gpu = tiers_.processors().gpu() != nullptr,
-          .trains = activity.has_seen_backward || counters.steps > 0,
-          .pinning_refused = tiers_.allocator().pinning_refused()};
+Evidence Reporter::evidence_of(const Counters& counters, const Report::Rates& ceilings,
+                               const Activity& activity) const {
+  const Tiers::Blueprint& blueprint = tiers_.present();
+  Evidence evidence{.counters = counters,
+                    .ceilings = ceilings,
+                    .has_gpu = tiers_.processors().gpu() != nullptr,
+                    .trains = activity.has_seen_backward || counters.steps > 0,
+                    .pinning_refused = tiers_.allocator().pinning_refused()};
   for_each_role(members_, tiers_,
                 [&](const char*, Tier home, std::size_t bytes, bool may_live_on_gpu) {
-                  const auto count = [&](Run::Memory& memory, Tier tier) {
+                  const auto count = [&](Evidence::Memory& memory, Tier tier) {
                     memory.whole_bytes += footprint(tier, bytes);
                     if (home != tier) memory.spilled_bytes += bytes;
                   };
-                  if (run.has_gpu && may_live_on_gpu) count(run.gpu, Tier::kGpu);
-                  if (home != Tier::kGpu) count(run.ram, Tier::kRam);
+                  if (evidence.has_gpu && may_live_on_gpu) count(evidence.gpu, Tier::kGpu);
+                  if (home != Tier::kGpu) count(evidence.ram, Tier::kRam);
                 });
-  run.ram.whole_bytes = Staging::budget_leaving(run.ram.whole_bytes);
-  run.gpu.budget_bytes = plan.gpu_bytes;
-  run.ram.budget_bytes = plan.ram_bytes;
+  evidence.ram.whole_bytes = Staging::budget_leaving(evidence.ram.whole_bytes);
+  evidence.gpu.budget_bytes = blueprint.gpu_bytes;
+  evidence.ram.budget_bytes = blueprint.ram_bytes;
   // A card that has failed cannot say what it has free, and then nothing is.
   capture_error([&] {
     const Supply host = tiers_.budgeter().share_of_ram({});
-    run.ram.total_bytes = host.total_bytes;
-    run.ram.available_bytes = host.available_bytes;
-    if (!run.has_gpu) return;
+    evidence.ram.total_bytes = host.total_bytes;
+    evidence.ram.available_bytes = host.available_bytes;
+    if (!evidence.has_gpu) return;
     const Supply card = tiers_.budgeter().supply(Tier::kGpu, {});
-    run.gpu.available_bytes = tiers_.budgeter().gpu_room();
-    run.gpu.total_bytes =
-        card.total_bytes - saturating_sub(card.available_bytes, run.gpu.available_bytes);
+    evidence.gpu.available_bytes = tiers_.budgeter().gpu_room();
+    evidence.gpu.total_bytes =
+        card.total_bytes - saturating_sub(card.available_bytes, evidence.gpu.available_bytes);
   });
-  run.window_bytes = plan.placement.window_bytes;
-  run.block_bytes = typical_block_bytes(plan);
+  evidence.window_bytes = blueprint.placement.window_bytes;
+  evidence.block_bytes = typical_block_bytes(blueprint);
   // Decoding plans at least half a block on its way, and gives the window what it needs. Other
   // passes want a whole block, and give it no more than half of the room.
-  const bool decodes = plan.workload.decodes;
-  run.ample_window_bytes = decodes ? run.block_bytes * 3 / 2 : run.block_bytes * 2;
-  const std::size_t room = (decodes ? 2 : 4) * run.block_bytes;
-  run.prefetching_bytes = run.has_gpu ? footprint(Tier::kGpu, room) : Staging::budget_leaving(room);
+  const bool decodes = blueprint.workload.decodes;
+  evidence.ample_window_bytes = decodes ? evidence.block_bytes * 3 / 2 : evidence.block_bytes * 2;
+  const std::size_t room = (decodes ? 2 : 4) * evidence.block_bytes;
+  evidence.prefetching_bytes =
+      evidence.has_gpu ? footprint(Tier::kGpu, room) : Staging::budget_leaving(room);
   // Advice is in terms of the user's budget, which includes what is reserved.
-  Run::Memory& compute = run.has_gpu ? run.gpu : run.ram;
-  compute.budget_bytes += plan.workload.reserved_bytes;
-  compute.whole_bytes += plan.workload.reserved_bytes;
-  run.prefetching_bytes += plan.workload.reserved_bytes;
-  return run;
+  Evidence::Memory& compute = evidence.has_gpu ? evidence.gpu : evidence.ram;
+  compute.budget_bytes += blueprint.workload.reserved_bytes;
+  compute.whole_bytes += blueprint.workload.reserved_bytes;
+  evidence.prefetching_bytes += blueprint.workload.reserved_bytes;
+  return evidence;
 }
 
 Report Reporter::report(const Report::Rates& ceilings) const {
@@ -219,7 +220,7 @@ Report Reporter::report(const Report::Rates& ceilings, const Members& subjects,
                         {"to_device", all[Lane::kToDevice].bytes},
                         {"from_device", all[Lane::kFromDevice].bytes}};
   report.features = features_of(tiers_, subjects);
-  diagnose(run_with(in_use, ceilings, activity), report);
+  diagnose(evidence_of(in_use, ceilings, activity), report);
   return report;
 }
 
@@ -228,7 +229,7 @@ bool Reporter::is_losing_time() {
 }
 
 std::string Reporter::warning(const Report::Rates& ceilings) {
-  return watch_.warning(run_with(watch_.settled(), ceilings, activity_));
+  return watch_.warning(evidence_of(watch_.settled(), ceilings, activity_));
 }
 
 }  // namespace overspill

@@ -32,8 +32,8 @@ class Reporter {
   [[nodiscard]] Report report(const Report::Rates& ceilings, const Members& subjects,
                               const Counters& at_start, const Activity& activity) const;
   // The circumstances in which `counters` were counted.
-  [[nodiscard]] Run run_with(const Counters& counters, const Report::Rates& ceilings,
-                             const Activity& activity) const;
+  [[nodiscard]] Evidence evidence_of(const Counters& counters, const Report::Rates& ceilings,
+                                     const Activity& activity) const;
 
   Tiers& tiers_;
   const Members& members_;

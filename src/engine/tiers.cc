@@ -21,9 +21,9 @@ Tiers::Tiers(Hardware hardware, PoolOptions options)
       store_(processors_, allocator_, scratch_, mover_),
       activations_(store_),
       records_(processors_, allocator_, mover_, store_) {
-  plan_.staging.unit_bytes = 0;  // The first model decides what is of use.
-  plan_.gpu_bytes = processors_.gpu() != nullptr ? options_.budgets.gpu_bytes.value_or(0) : 0;
-  plan_.ram_bytes = options_.budgets.ram_bytes.value_or(0);
+  blueprint_.staging.unit_bytes = 0;  // The first model decides what is of use.
+  blueprint_.gpu_bytes = processors_.gpu() != nullptr ? options_.budgets.gpu_bytes.value_or(0) : 0;
+  blueprint_.ram_bytes = options_.budgets.ram_bytes.value_or(0);
 }
 
 Workload Tiers::workload_of(const Members& members) const {
@@ -72,32 +72,32 @@ Staging Tiers::staging_for(const Members& members, const Workload& workload,
   const Staging wanted = Staging::within(ram_bytes, largest);
   const std::size_t in_use =
       workload.compute_tier == Tier::kRam ? least_compute_bytes(workload) : 0;
-  const bool has_room = in_use + wanted.bytes(true) + plan_.staging.bytes(false) <= ram_bytes;
-  const bool grows = plan_.staging.unit_bytes == 0 ||
-                     (has_room && wanted.unit_bytes >= 2 * plan_.staging.unit_bytes);
-  return grows ? wanted : plan_.staging;
+  const bool has_room = in_use + wanted.bytes(true) + blueprint_.staging.bytes(false) <= ram_bytes;
+  const bool grows = blueprint_.staging.unit_bytes == 0 ||
+                     (has_room && wanted.unit_bytes >= 2 * blueprint_.staging.unit_bytes);
+  return grows ? wanted : blueprint_.staging;
 }
 
-Tiers::Plan Tiers::plan(const Members& members) {
-  Plan plan;
-  plan.workload = workload_of(members);
-  const Workload& workload = plan.workload;
+Tiers::Blueprint Tiers::draw_up(const Members& members) {
+  Blueprint blueprint;
+  blueprint.workload = workload_of(members);
+  const Workload& workload = blueprint.workload;
   const TierBytes budgets = budgets_for(workload);
-  plan.gpu_bytes = budgets[index_of(Tier::kGpu)];
-  plan.staging = staging_for(members, workload, budgets[index_of(Tier::kRam)]);
-  plan.optimizes = std::ranges::any_of(
+  blueprint.gpu_bytes = budgets[index_of(Tier::kGpu)];
+  blueprint.staging = staging_for(members, workload, budgets[index_of(Tier::kRam)]);
+  blueprint.optimizes = std::ranges::any_of(
       workload.parameters, [](const auto& needs) { return !needs.state_bytes.empty(); });
   // The old buffers go only once the new ones exist.
-  const bool grows = plan.staging.unit_bytes > plan_.staging.unit_bytes;
-  auto [placement, ram_bytes, needed] =
-      arrange_within(workload, plan.gpu_bytes, budgets[index_of(Tier::kRam)],
-                     plan.staging.bytes(plan.optimizes) + (grows ? plan_.staging.bytes(false) : 0));
+  const bool grows = blueprint.staging.unit_bytes > blueprint_.staging.unit_bytes;
+  auto [placement, ram_bytes, needed] = arrange_within(
+      workload, blueprint.gpu_bytes, budgets[index_of(Tier::kRam)],
+      blueprint.staging.bytes(blueprint.optimizes) + (grows ? blueprint_.staging.bytes(false) : 0));
   budgeter_.note_attempt();
   check_room(workload, needed);
-  plan.placement = std::move(placement);
-  plan.ram_bytes = ram_bytes;
-  list_homes(members, plan);
-  return plan;
+  blueprint.placement = std::move(placement);
+  blueprint.ram_bytes = ram_bytes;
+  list_homes(members, blueprint);
+  return blueprint;
 }
 
 // An automatic GPU budget is small until a pass has been measured. State that took its homes before
@@ -107,14 +107,14 @@ bool Tiers::state_can_wait(const Member& member) const {
          std::ranges::any_of(member.parameters, &Parameter::has_weight);
 }
 
-void Tiers::list_homes(const Members& members, Plan& plan) const {
-  auto homes = plan.placement.parameters.begin();
+void Tiers::list_homes(const Members& members, Blueprint& blueprint) const {
+  auto homes = blueprint.placement.parameters.begin();
   for (const Member* member : members) {
     const bool state_waits = state_can_wait(*member);
     for (const Parameter& parameter : member->parameters) {
       const auto add = [&](ExtentId id, Tier tier, bool waits) {
-        if (!waits) plan.homes.emplace_back(id, tier);
-        plan.spills_from_gpu |= tier != Tier::kGpu && !parameter.external;
+        if (!waits) blueprint.homes.emplace_back(id, tier);
+        blueprint.spills_from_gpu |= tier != Tier::kGpu && !parameter.external;
       };
       if (parameter.has_weight()) {
         add(parameter.weight, homes->weight, parameter.awaits_weight);
@@ -126,10 +126,12 @@ void Tiers::list_homes(const Members& members, Plan& plan) const {
       ++homes;
     }
     if (!member->wants_to_decode()) continue;
-    for (const RecordTable& table : member->tables()) plan.table_sizes.push_back(table.records);
+    for (const RecordTable& table : member->tables())
+      blueprint.table_sizes.push_back(table.records);
   }
-  for (std::size_t i = 0; i < plan.workload.activation_pieces; ++i) {
-    plan.homes.emplace_back(activations_.pieces()[i], plan.placement.activation_pieces[i]);
+  for (std::size_t i = 0; i < blueprint.workload.activation_pieces; ++i) {
+    blueprint.homes.emplace_back(activations_.pieces()[i],
+                                 blueprint.placement.activation_pieces[i]);
   }
 }
 
@@ -152,55 +154,55 @@ void Tiers::check_room(const Workload& workload, TierBytes needed) {
   }
 }
 
-void Tiers::arrange(Turn& turn, const Members& members, Plan plan) {
+void Tiers::arrange(Turn& turn, const Members& members, Blueprint blueprint) {
   turn.exclude_others();
-  // Extents have come and gone since the earlier plan was made, so its homes are looked up.
-  plan_.homes = plan.homes;
-  for (auto& [id, home] : plan_.homes) home = store_.home(id);
+  // Extents have come and gone since the earlier blueprint was made, so its homes are looked up.
+  blueprint_.homes = blueprint.homes;
+  for (auto& [id, home] : blueprint_.homes) home = store_.home(id);
   const Tier tier = processors_.compute_tier();
   const std::size_t peak_before = peak_bytes(tier);
   const bool can_go_back = !std::exchange(in_disarray_, true);
   try {
-    turn.wait([&] { carry_out(plan); });
+    turn.wait([&] { carry_out(blueprint); });
   } catch (...) {
     if (!can_go_back) throw;
-    turn.wait([&] { carry_out(plan_); });
+    turn.wait([&] { carry_out(blueprint_); });
     in_disarray_ = false;
     throw;
   }
   in_disarray_ = false;
-  if (plan.workload.reserved_bytes != plan_.workload.reserved_bytes) {
+  if (blueprint.workload.reserved_bytes != blueprint_.workload.reserved_bytes) {
     earlier_peaks_[index_of(tier)] = peak_before;
     allocator_.forget_peak(tier);
   }
-  plan_ = std::move(plan);
+  blueprint_ = std::move(blueprint);
   tell(members);
-  budgeter_.note_arrangement(plan_.workload, plan_.spills_from_gpu);
+  budgeter_.note_arrangement(blueprint_.workload, blueprint_.spills_from_gpu);
 }
 
-void Tiers::carry_out(const Plan& plan) {
-  const Workload& workload = plan.workload;
-  const Placement& placement = plan.placement;
+void Tiers::carry_out(const Blueprint& blueprint) {
+  const Workload& workload = blueprint.workload;
+  const Placement& placement = blueprint.placement;
   records_.drop_cache();
   window_is_due_ = true;
-  allocator_.set_limit(Tier::kGpu, plan.gpu_bytes);
-  allocator_.set_limit(Tier::kRam, plan.ram_bytes);
-  store_.vacate(plan.homes);
-  if (!plan.optimizes ||
-      (updater_ && updater_->buffer_bytes() < plan.staging.update_buffer_bytes())) {
+  allocator_.set_limit(Tier::kGpu, blueprint.gpu_bytes);
+  allocator_.set_limit(Tier::kRam, blueprint.ram_bytes);
+  store_.vacate(blueprint.homes);
+  if (!blueprint.optimizes ||
+      (updater_ && updater_->buffer_bytes() < blueprint.staging.update_buffer_bytes())) {
     updater_.reset();
   }
-  transfer_buffers_.grow(plan.staging.transfer_buffer_bytes());
-  if (plan.optimizes && !updater_) {
+  transfer_buffers_.grow(blueprint.staging.transfer_buffer_bytes());
+  if (blueprint.optimizes && !updater_) {
     updater_ = std::make_unique<Updater>(
         processors_, store_, mover_,
-        std::make_unique<StagingBuffers>(allocator_, plan.staging.update_buffer_bytes(),
+        std::make_unique<StagingBuffers>(allocator_, blueprint.staging.update_buffer_bytes(),
                                          Staging::kUpdateBuffers));
   }
   store_.skew_slots_from(skews_slots(workload, placement) ? kLeastSkewedBytes : SIZE_MAX);
   open_window(placement.window_bytes);
-  store_.occupy(plan.homes);
-  records_.make_cache(placement, plan.table_sizes, workload.record_bytes);
+  store_.occupy(blueprint.homes);
+  records_.make_cache(placement, blueprint.table_sizes, workload.record_bytes);
 }
 
 void Tiers::tell(const Members& members) const {
@@ -212,8 +214,8 @@ void Tiers::tell(const Members& members) const {
     tables += member->decodes ? member->tables().size() : 0;
     const bool state_waits = state_can_wait(*member);
     for (Parameter& parameter : member->parameters) {
-      const auto& needs = plan_.workload.parameters[index];
-      const auto& homes = plan_.placement.parameters[index++];
+      const auto& needs = blueprint_.workload.parameters[index];
+      const auto& homes = blueprint_.placement.parameters[index++];
       const bool streams = homes.weight != processors_.compute_tier();
       const bool in_parts = streams && needs.use >= Use::kLookedUp;
       parameter.arranged = {homes.weight, in_parts,
@@ -225,7 +227,7 @@ void Tiers::tell(const Members& members) const {
 
 std::size_t Tiers::peak_bytes(Tier tier) const {
   return std::max(earlier_peaks_[index_of(tier)],
-                  allocator_.usage(tier).peak_bytes + plan_.workload.reserved_on(tier));
+                  allocator_.usage(tier).peak_bytes + blueprint_.workload.reserved_on(tier));
 }
 
 void Tiers::occupy(Turn& turn, const Store::Homes& homes) {
@@ -255,7 +257,7 @@ void Tiers::release_window(Turn& turn) {
 void Tiers::restore_window(Turn& turn) {
   if (!window_is_due_ || store_.window_in_use()) return;
   turn.exclude_others();
-  turn.wait([this] { open_window(plan_.placement.window_bytes); });
+  turn.wait([this] { open_window(blueprint_.placement.window_bytes); });
 }
 
 void Tiers::open_window(std::size_t bytes) {

@@ -25,7 +25,7 @@ class Tiers {
   Tiers(Hardware hardware, PoolOptions options);
 
   // Where everything is to live, and within which limits.
-  struct Plan {
+  struct Blueprint {
     Workload workload;
     Placement placement;
     Staging staging;
@@ -41,13 +41,13 @@ class Tiers {
   // The GPU's and RAM's, less what is reserved. Throws BudgetError.
   [[nodiscard]] TierBytes budgets_for(const Workload& workload) const;
   // Moves nothing. Throws BudgetError if there is not enough memory or disk.
-  [[nodiscard]] Plan plan(const Members& members);
-  // Moves everything to where a plan made in this turn puts it, and tells the members. If that
-  // throws, it goes back to the earlier plan.
-  void arrange(Turn& turn, const Members& members, Plan plan);
+  [[nodiscard]] Blueprint draw_up(const Members& members);
+  // Moves everything to where a blueprint made in this turn puts it, and tells the members. If that
+  // throws, it goes back to the earlier blueprint.
+  void arrange(Turn& turn, const Members& members, Blueprint blueprint);
   // True if going back failed too. No data is lost, but nothing can be leased until it is arranged.
   [[nodiscard]] bool is_in_disarray() const { return in_disarray_; }
-  [[nodiscard]] const Plan& present() const { return plan_; }
+  [[nodiscard]] const Blueprint& present() const { return blueprint_; }
 
   // Gives homes to extents that have none yet, as far as there is room.
   void occupy(Turn& turn, const Store::Homes& homes);
@@ -80,9 +80,9 @@ class Tiers {
   [[nodiscard]] Staging staging_for(const Members& members, const Workload& workload,
                                     std::size_t ram_bytes) const;
   [[nodiscard]] bool state_can_wait(const Member& member) const;
-  void list_homes(const Members& members, Plan& plan) const;
+  void list_homes(const Members& members, Blueprint& blueprint) const;
   void check_room(const Workload& workload, TierBytes needed);
-  void carry_out(const Plan& plan);
+  void carry_out(const Blueprint& blueprint);
   void open_window(std::size_t bytes);
   void tell(const Members& members) const;
 
@@ -99,7 +99,7 @@ class Tiers {
   ActivationPieces activations_;
   Records records_;
   std::unique_ptr<Updater> updater_;
-  Plan plan_;
+  Blueprint blueprint_;
   TierBytes earlier_peaks_{};
   bool in_disarray_ = false;
   bool window_is_due_ = false;

@@ -11,7 +11,11 @@ Turn::Turn(Turns& turns, Kind kind) : turns_(turns) {
         "Use it in the process that made it.");
   }
   lock_ = std::unique_lock(turns.mutex_);
-  turns.changed_.wait(lock_, [&] { return kind == kGlance || !turns.is_exclusive_; });
+  // Busy threads would never all be done waiting at once, so those that want to exclude go first.
+  turns.changed_.wait(lock_, [&] {
+    return kind == kGlance || turns.requester_ == std::this_thread::get_id() ||
+           (!turns.is_exclusive_ && turns.excluding_ == 0);
+  });
 }
 
 Turn::~Turn() {
@@ -22,10 +26,12 @@ Turn::~Turn() {
 
 void Turn::exclude_others() {
   if (is_exclusive_) return;
+  ++turns_.excluding_;
   turns_.changed_.wait(lock_, [this] {
     return !turns_.is_exclusive_ && turns_.waiting_ == 0 &&
            (!is_any_request_open() || turns_.requester_ == std::this_thread::get_id());
   });
+  --turns_.excluding_;
   is_exclusive_ = turns_.is_exclusive_ = true;
 }
 

@@ -21,7 +21,8 @@ class Turns {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::size_t waiting_ = 0;  // Turns that are inside `wait`.
+  std::size_t waiting_ = 0;    // Turns that are inside `wait`.
+  std::size_t excluding_ = 0;  // Turns that are waiting to become exclusive.
   bool is_exclusive_ = false;
   std::thread::id requester_;
   pid_t process_ = getpid();

@@ -31,14 +31,14 @@ void GpuShare::observe(std::size_t room_bytes, std::size_t held_bytes) {
   most_room_ = std::max(most_room_, room_bytes);
   held_ = held_bytes;
   // Until a backward pass has been measured, the forward pass is all that hints at what it needs.
-  if (ceiling_ && measuring_ && !largest_) {
+  if (ceiling_ && is_wary_) {
     ceiling_ = std::min(
-        *ceiling_, std::max(saturating_sub(most_room_, kBackwardGrowth * need()), most_room_ / 16));
+        *ceiling_, std::max(saturating_sub(most_room_, kBackwardGrowth * need()), least_ceiling()));
   }
   // The pass is outgrowing its prediction, and may go on doing so.
   if (ceiling_ && room_bytes < held_bytes + tolerance()) {
     ceiling_ = std::min(
-        *ceiling_, std::max(saturating_sub(held_bytes, need() / 2 + margin()), most_room_ / 16));
+        *ceiling_, std::max(saturating_sub(held_bytes, need() / 2 + margin()), least_ceiling()));
   }
 }
 
@@ -62,14 +62,14 @@ bool GpuShare::begin_pass(const Pass& pass, bool holds_all) {
   } else if (!largest_ && !pass.with_gradients) {
     leaves = most_room_ / 4 * 3;
   } else if (!largest_) {
-    leaves = holds_all && held_ <= most_room_ / 2 ? most_room_ / 2 : most_room_ / 4;
+    is_wary_ = !holds_all || held_ > most_room_ / 2;
+    leaves = is_wary_ ? most_room_ / 4 : most_room_ / 2;
   } else if (is_new) {
     const double steps = std::ceil(std::log(growth(pass, *largest_)) / std::log(kGrowthStep));
     const double predicted = static_cast<double>(need() + margin()) * std::pow(kGrowthStep, steps);
     leaves -= static_cast<std::size_t>(std::min(predicted, static_cast<double>(leaves)));
   }
-  // Some is always kept, or there would be no room to fetch ahead.
-  ceiling_ = std::min(ceiling_.value_or(SIZE_MAX), std::max(leaves, most_room_ / 16));
+  ceiling_ = std::min(ceiling_.value_or(SIZE_MAX), std::max(leaves, least_ceiling()));
 
   if (!is_new || !pass.with_gradients) return false;
   const bool starts = !measuring_;
@@ -81,6 +81,7 @@ void GpuShare::conclude() {
   if (!ceiling_) return;
   if (measuring_) largest_ = covering(*measuring_, largest_);
   measuring_.reset();
+  is_wary_ = false;
   ceiling_ = most_room_;
 }
 

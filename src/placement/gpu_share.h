@@ -28,6 +28,8 @@ class GpuShare {
   [[nodiscard]] bool measuring() const { return measuring_.has_value(); }
   // Unset until a room has been observed and a pass begun.
   [[nodiscard]] std::optional<std::size_t> budget() const;
+  // No prediction takes this much away, or there would be no room to fetch ahead.
+  [[nodiscard]] std::size_t least_ceiling() const { return most_room_ / 16; }
   // How far the engine may be over the budget before it has to move anything.
   [[nodiscard]] std::size_t tolerance() const { return margin() / 2; }
 
@@ -41,6 +43,7 @@ class GpuShare {
   std::optional<Pass> largest_;  // Of those measured.
   std::optional<Pass> measuring_;
   std::optional<std::size_t> ceiling_;  // What the passes begun are predicted to leave.
+  bool is_wary_ = false;  // The first pass with gradients is running, on a card that is short.
   bool ran_out_ = false;
 };
 

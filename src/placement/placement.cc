@@ -66,31 +66,43 @@ class Filler {
   std::size_t room_;
 };
 
+bool trains_only_adapters(const Workload& workload) {
+  std::size_t all = 0;
+  std::size_t trained = 0;
+  for (const auto& needs : workload.parameters) {
+    all += needs.weight_bytes;
+    trained += needs.gradient_bytes;
+  }
+  return trained <= all / 8;
+}
+
 // Gives `room` bytes of `tier` to what is still on disk, and returns what is left.
 //
 // The GPU first takes whole parameters, state included, since only those can be updated there.
 // Otherwise the order is by traffic saved for each byte: weights, gradients, activations, state.
-// The state of external parameters goes before them all, because their step is not hidden.
+// The state of external parameters goes before them all, because their step is not hidden. So does
+// all that adapters need, which spares the disk any writes.
 std::size_t fill(const Workload& workload, Placement& placement, Tier tier, std::size_t room) {
   std::vector<Item> whole;
   std::vector<Item> weights;
   std::vector<Item> gradients;
   std::vector<Item> state;
-  std::vector<Item> external_state;
+  std::vector<Item> first;
+  const bool adapters = trains_only_adapters(workload);
   for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
     const auto& needs = workload.parameters[i];
     auto& homes = placement.parameters[i];
     const bool together = tier == Tier::kGpu && !needs.state_bytes.empty();
     if (together && needs.weight_bytes == 0) continue;
     if (together) whole.emplace_back();
+    const bool goes_first = needs.weight_bytes == 0 || (adapters && needs.gradient_bytes > 0);
     const auto next = [&](std::vector<Item>& list) -> Item& {
-      return together ? whole.back() : list.emplace_back();
+      return together ? whole.back() : (goes_first ? first : list).emplace_back();
     };
     next(weights).add(tier, needs.weight_bytes, homes.weight);
     next(gradients).add(tier, needs.gradient_bytes, homes.gradient);
     for (std::size_t chunk = 0; chunk < needs.state_bytes.size(); ++chunk) {
-      next(needs.weight_bytes > 0 ? state : external_state)
-          .add(tier, needs.state_bytes[chunk], homes.state[chunk]);
+      next(state).add(tier, needs.state_bytes[chunk], homes.state[chunk]);
     }
   }
   std::vector<Item> activations;
@@ -101,7 +113,7 @@ std::size_t fill(const Workload& workload, Placement& placement, Tier tier, std:
   }
   Filler filler(tier, room);
   filler.take_in_order(std::move(whole));
-  for (auto* list : {&external_state, &weights, &gradients, &activations, &state}) {
+  for (auto* list : {&first, &weights, &gradients, &activations, &state}) {
     filler.take_evenly(std::move(*list));
   }
   return filler.room();

@@ -48,7 +48,7 @@ struct Finding {
 // its work, and that a run takes no less than its compute or its busiest resource.
 class Examination {
  public:
-  explicit Examination(const Run& run)
+  explicit Examination(const Evidence& run)
       : run_(run),
         counters_(run.counters),
         wall_(counters_.seconds),
@@ -98,7 +98,7 @@ class Examination {
 
   [[nodiscard]] bool matters(double seconds) const { return seconds >= kNotableShare * wall_; }
   [[nodiscard]] double compute_seconds() const { return wall_ - stalled_; }
-  [[nodiscard]] const Run::Memory& compute_memory() const {
+  [[nodiscard]] const Evidence::Memory& compute_memory() const {
     return run_.has_gpu ? run_.gpu : run_.ram;
   }
 
@@ -128,7 +128,7 @@ class Examination {
   }
 
   // No more than an automatic budget takes, which leaves activations their room.
-  [[nodiscard]] std::uint64_t affordable(const Run::Memory& memory) const {
+  [[nodiscard]] std::uint64_t affordable(const Evidence::Memory& memory) const {
     return memory.available_bytes / 4 * (run_.trains && &memory == &compute_memory() ? 2 : 3);
   }
 
@@ -184,7 +184,7 @@ class Examination {
   }
 
   [[nodiscard]] std::optional<Finding> no_room_to_prefetch() const {
-    const Run::Memory& memory = compute_memory();
+    const Evidence::Memory& memory = compute_memory();
     if (run_.window_bytes >= run_.ample_window_bytes ||
         run_.prefetching_bytes <= memory.budget_bytes) {
       return {};
@@ -239,8 +239,8 @@ class Examination {
 
   // `relief_of(share)` is what it does to hold that share of what spills from `memory`.
   template <typename ReliefOf>
-  [[nodiscard]] std::optional<Finding> small_budget(const Run::Memory& memory, const char* name,
-                                                    const char* whole,
+  [[nodiscard]] std::optional<Finding> small_budget(const Evidence::Memory& memory,
+                                                    const char* name, const char* whole,
                                                     const ReliefOf& relief_of) const {
     const std::uint64_t raised = std::min(memory.whole_bytes, affordable(memory));
     if (memory.spilled_bytes == 0 || raised <= memory.budget_bytes) return {};
@@ -270,7 +270,7 @@ class Examination {
   // What remains when there is no backward pass, and so perhaps no more tokens to be had.
   [[nodiscard]] Finding streaming() const {
     const bool on_disk = disk_.stalled >= link_.stalled;
-    const Run::Memory& memory = on_disk ? run_.ram : run_.gpu;
+    const Evidence::Memory& memory = on_disk ? run_.ram : run_.gpu;
     const std::string cost = "Each pass " + std::string(on_disk ? "reads " : "copies ") +
                              "what it needs of the " + format_bytes(memory.spilled_bytes) +
                              (on_disk ? " on disk" : " outside the GPU") +
@@ -282,7 +282,7 @@ class Examination {
                                    " sets the pace. " + cost};
   }
 
-  const Run& run_;
+  const Evidence& run_;
   const Counters& counters_;
   double wall_;
   double stalled_;
@@ -311,7 +311,7 @@ void add_notes(Report& report) {
 
 }  // namespace
 
-void diagnose(const Run& run, Report& report) {
+void diagnose(const Evidence& run, Report& report) {
   const Examination examination(run);
   if (examination.stalls_matter()) {
     const std::vector<Finding> findings = examination.findings();
@@ -327,7 +327,7 @@ void diagnose(const Run& run, Report& report) {
   add_notes(report);
 }
 
-std::string avoidable_loss(const Run& run) {
+std::string avoidable_loss(const Evidence& run) {
   const Examination examination(run);
   if (!examination.stalls_matter()) return "";
   std::string remedies;

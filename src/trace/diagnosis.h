@@ -9,7 +9,7 @@
 namespace overspill {
 
 // A stretch of an engine's work, and its circumstances.
-struct Run {
+struct Evidence {
   struct Memory {
     std::uint64_t budget_bytes = 0;
     std::uint64_t spilled_bytes = 0;  // What would live here if the budget allowed.
@@ -33,12 +33,12 @@ struct Run {
 };
 
 // Fills in the bottleneck, its cause and the advice. It reads only the report's features.
-void diagnose(const Run& run, Report& report);
+void diagnose(const Evidence& run, Report& report);
 
 // A run that loses more than this share of its time to something avoidable is warned of it.
 inline constexpr double kWarningShare = 0.2;
 
 // That warning, or "". Avoidable means by another budget, batch or setting on the same machine.
-std::string avoidable_loss(const Run& run);
+std::string avoidable_loss(const Evidence& run);
 
 }  // namespace overspill

@@ -35,7 +35,7 @@ bool Watch::observe(const Counters& now) {
   return true;
 }
 
-std::string Watch::warning(const Run& run) {
+std::string Watch::warning(const Evidence& run) {
   // State that is only updated on the host has spilled too. It takes eight bytes an element or
   // more.
   const std::uint64_t state_bytes =

@@ -16,7 +16,7 @@ class Watch {
   // From the end of the warm-up to the last observation.
   [[nodiscard]] const Counters& settled() const { return settled_; }
   // The warning for `run`, whose counters are the settled ones, or "". It gives one at most.
-  std::string warning(const Run& run);
+  std::string warning(const Evidence& run);
 
  private:
   Counters warm_;

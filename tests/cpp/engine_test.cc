@@ -1,7 +1,9 @@
 #include <gtest/gtest.h>
 
+#include <array>
 #include <future>
 #include <numeric>
+#include <thread>
 
 #include "base/bytes.h"
 #include "engine/model.h"
@@ -19,6 +21,13 @@ class Streaming : public testing::Test {
  protected:
   static constexpr std::size_t kWeights = 20;
 
+  Streaming() {
+    for (ParameterId id = 0; id < kWeights; ++id) {
+      const std::vector<float> values(kElements, static_cast<float>(id));
+      folder_.write(std::to_string(id), {reinterpret_cast<const char*>(values.data()), kBytes});
+    }
+  }
+
   Pool pool_of(std::size_t ram_bytes, LateDisk::Fault fault = {}) {
     return {{{.ram_bytes = ram_bytes, .disk_folders = {folder_ / "scratch"}}},
             hardware_with(nullptr, std::make_unique<LateDisk>(std::move(fault)))};
@@ -32,9 +41,7 @@ class Streaming : public testing::Test {
     ModelOptions options;
     std::vector<ParameterSpec> specs;
     for (ParameterId id = 0; id < kWeights; ++id) {
-      const std::vector<float> values(kElements, static_cast<float>(id));
-      const auto path =
-          folder_.write(std::to_string(id), {reinterpret_cast<const char*>(values.data()), kBytes});
+      const std::string path = folder_ / std::to_string(id);
       specs.push_back(
           {"w" + std::to_string(id), kElements, DType::kFloat32, {{path, 0, kElements}}});
       options.blocks.push_back({id});
@@ -174,6 +181,91 @@ TEST_F(Streaming, TooManyLeasesAreAnErrorThatLosesNothing) {
   };
   EXPECT_THAT(lease_all, throws<BudgetError>("no room for w"));
   forward(model);
+}
+
+TEST_F(Streaming, AThreadThatWaitsForTheDiskHoldsUpNoOther) {
+  std::promise<void> reading;
+  std::promise<void> gate;
+  std::atomic<bool> gated = false;
+  const Pool pool = pool_of(2 * kMiB, [&, opened = gate.get_future().share()](IoOperation&) {
+    if (gated.exchange(false)) {
+      reading.set_value();
+      opened.wait();
+    }
+    return std::nullopt;
+  });
+  const Model waiting = join(pool);
+  const Model other = join(pool);
+  const auto first_with = [](const Model& model, bool residence) {
+    ParameterId id = 0;
+    while (model.weights().is_resident(id) != residence) ++id;
+    return id;
+  };
+  const ParameterId on_disk = first_with(waiting, false);
+  const ParameterId resident = first_with(other, true);
+
+  gated = true;
+  auto fetched = std::async(std::launch::async,
+                            [&] { return last_of(waiting.weights().fetch_block(on_disk, {})[0]); });
+  reading.get_future().wait();
+  EXPECT_EQ(last_of(other.weights().fetch_block(resident, {}).front()), resident);
+  EXPECT_GT(waiting.report().placement_bytes["weights"]["disk"], 0);
+  gate.set_value();
+  EXPECT_EQ(fetched.get(), on_disk);
+}
+
+TEST_F(Streaming, ModelsJoinTrainAndLeaveWhileOthersRun) {
+  const Pool pool = pool_of(2 * kMiB);
+  Model steady = join(pool);
+  Model second = join(pool);
+  const auto run_until_stopped = [](Model& model) {
+    return std::jthread([&](const std::stop_token& token) {
+      while (!token.stop_requested()) forward(model);
+    });
+  };
+  const std::array runners{run_until_stopped(steady), run_until_stopped(second)};
+  const std::vector<float> ones(kElements, 1);
+  for (int turn = 0; turn < 4; ++turn) {
+    const Model guest(pool, {{"guest", kElements}}, {});
+    guest.weights().write(0, {const_cast<float*>(ones.data())}, 0);
+    guest.gradients().accumulate(0, ones.data(), 0);
+    const ParameterStep step{0, {.lr = 0.5, .eps = 0, .weight_decay = 0}};
+    guest.optimizer().step({&step, 1}, 0);
+    EXPECT_NEAR(last_of(guest.weights().fetch(0, Access::kRead, {})), 0.5, 1e-5);
+  }
+  EXPECT_LE(pool.report().peak_bytes["ram"], 2 * kMiB);
+}
+
+TEST_F(Streaming, ParametersJoinAndLeaveAModel) {
+  Model model = make(kMiB);
+  const auto weight_bytes = [&] {
+    const auto tiers = model.report().placement_bytes["weights"];
+    return tiers.at("ram") + tiers.at("disk");
+  };
+  EXPECT_THAT([&] { model.add({{"huge", kMiB}}, {{0, kWeights}}); }, throws<BudgetError>("needs"));
+  forward(model);
+
+  model.add({{"late", kElements}}, {{3, kWeights}});
+  std::vector<float> values(kElements, 42);
+  model.weights().write(kWeights, {values.data()}, 0);
+  const Lease kept = model.weights().fetch(3, Access::kRead, {});
+  model.remove(3);
+  const std::vector<Lease> leases = model.weights().fetch_block(0, {});
+  EXPECT_EQ(leases[0], nullptr);
+  EXPECT_EQ(last_of(leases[1]), 42);
+  EXPECT_EQ(last_of(kept), 3);
+  EXPECT_EQ(weight_bytes(), kWeights * kBytes);
+}
+
+TEST_F(Streaming, ThePoolIsEmptyOnceItsLastModelHasLeft) {
+  const Pool pool = pool_of(kMiB);
+  for (int turn = 0; turn < 3; ++turn) {
+    Model model = join(pool);
+    model.optimizer().prepare(std::vector<ParameterId>{0, 1, 2});
+    forward(model);
+  }
+  EXPECT_EQ(pool.report().placement_bytes["weights"]["ram"], 0);
+  EXPECT_EQ(join(pool).report().placement_bytes, make(kMiB).report().placement_bytes);
 }
 
 TEST_F(Streaming, MistakesAreNamed) {

@@ -31,6 +31,23 @@ TEST(GpuShare, TheFirstPassGetsMostOfTheCard) {
   EXPECT_EQ(share.budget(), kCard / 4);
 }
 
+TEST(GpuShare, TheFirstBackwardPassGetsRoomBeforeItRuns) {
+  GpuShare share;
+  share.observe(kCard, 0);
+  share.begin_pass(tokens(1, 65536), false);
+  share.observe(kCard - 7 * kGiB, kCard / 4);
+  EXPECT_EQ(share.budget(), kCard - 21 * kGiB);
+  share.conclude();
+  EXPECT_GT(share.budget(), kCard / 2);
+}
+
+TEST(GpuShare, AnotherModelsFirstPassIsMeasuredAfresh) {
+  GpuShare share = trained();
+  share.meet_model(true);
+  EXPECT_TRUE(share.begin_pass(tokens(4, 1024), false));
+  EXPECT_EQ(share.budget(), kCard / 4);
+}
+
 TEST(GpuShare, AModelThatFitsInHalfStays) {
   GpuShare share;
   share.observe(kCard, kCard / 3);

@@ -5,6 +5,8 @@
 #include <span>
 
 #include "memory/footprint.h"
+#include "placement/arrangement.h"
+#include "placement/decoding_placement.h"
 #include "placement/placement.h"
 #include "placement/staging.h"
 
@@ -32,6 +34,43 @@ TEST(Placement, ResidentWeightsAreSpreadEvenly) {
   for (std::size_t first = 0; first < 100; first += 20) {
     const auto stretch = std::span(placement.parameters).subspan(first, 20);
     EXPECT_EQ(std::ranges::count(stretch, Tier::kRam, &Placement::Parameter::weight), 5);
+  }
+}
+
+TEST(Placement, AdaptersAreKeptBeforeFrozenWeights) {
+  Workload workload = equal_layers(100, Tier::kRam, false);
+  workload.append(equal_layers(3, Tier::kRam, true));
+  const Placement placement = place(workload, 0, 80 * kMiB);
+  for (const auto& homes : std::span(placement.parameters).last(3)) {
+    EXPECT_EQ(std::tuple(homes.weight, homes.gradient, homes.state.front()),
+              std::tuple(Tier::kRam, Tier::kRam, Tier::kRam));
+  }
+}
+
+TEST(Placement, ModelsThatTrainAndDecodeTogetherKeepWithinAnyBudgets) {
+  std::mt19937 random(0);
+  for (int turn = 0; turn < 400; ++turn) {
+    SCOPED_TRACE(turn);
+    const Tier tier = turn % 2 == 0 ? Tier::kRam : Tier::kGpu;
+    Workload all{{}, {}, tier};
+    for (std::size_t models = 1 + random() % 3; models > 0; --models) {
+      const bool trains = random() % 3 == 0;
+      Workload own = equal_layers(2 + random() % 20, tier, trains);
+      if (!trains) {
+        own.parameters[0].weight_bytes = own.parameters[1].weight_bytes = (1 + random() % 8) * kMiB;
+        if (random() % 2 == 0) own.parameters.push_back({kMiB, kMiB, {2 * kMiB}});
+        if (own.parameters.size() > own.blocks.size())
+          own.blocks.back().push_back(own.blocks.size());
+        describe_decoding({{0}, {}, {{"experts", 8, 2, {1}}}}, own);
+      }
+      all.append(std::move(own));
+    }
+    const std::size_t room = least_compute_bytes(all) + (random() % 3) * (random() % 40) * kMiB;
+    const std::size_t ram = tier == Tier::kRam ? room : random() % 100 * kMiB;
+    const auto [placement, limit, needed] = arrange_within(all, room, ram, 0);
+    EXPECT_LE(needed[index_of(tier)], room);
+    EXPECT_LE(needed[index_of(Tier::kRam)], ram);
+    EXPECT_GE(placement.window_bytes, largest_transit_bytes(all, placement, Use::kPromptOnly));
   }
 }
 

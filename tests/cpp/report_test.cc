@@ -21,7 +21,7 @@ using testing::HasSubstr;
 
 // ---- From counters that are made up
 
-Report diagnosed(const Run& run) {
+Report diagnosed(const Evidence& run) {
   Report report;
   diagnose(run, report);
   return report;
@@ -30,12 +30,12 @@ Report diagnosed(const Run& run) {
 auto advises(const std::string& text) { return Contains(HasSubstr(text)); }
 
 // 100 s on a CPU, with half of a model of 20 GiB on a disk that reads 1 GB/s, and no RAM to spare.
-Run decoding(double stalled = 90, double busy = 99) {
-  Run run{.ram = {10 * kGiB, 10 * kGiB, 20 * kGiB, 16 * kGiB, 13 * kGiB},
-          .window_bytes = 3 * kGiB,
-          .block_bytes = kGiB,
-          .ample_window_bytes = 2 * kGiB,
-          .prefetching_bytes = 6 * kGiB};
+Evidence decoding(double stalled = 90, double busy = 99) {
+  Evidence run{.ram = {10 * kGiB, 10 * kGiB, 20 * kGiB, 16 * kGiB, 13 * kGiB},
+               .window_bytes = 3 * kGiB,
+               .block_bytes = kGiB,
+               .ample_window_bytes = 2 * kGiB,
+               .prefetching_bytes = 6 * kGiB};
   run.counters.seconds = 100;
   run.counters[StallCause::kDiskRead] = stalled;
   run.counters[Lane::kDiskRead] = {static_cast<std::uint64_t>(busy * 1e9), 1000, busy};
@@ -44,8 +44,8 @@ Run decoding(double stalled = 90, double busy = 99) {
 }
 
 // The same over a link of 5 GB/s.
-Run decoding_on_gpu() {
-  Run run = decoding(0, 0);
+Evidence decoding_on_gpu() {
+  Evidence run = decoding(0, 0);
   run.has_gpu = true;
   run.gpu = std::exchange(run.ram, {});
   run.counters[StallCause::kLink] = 90;
@@ -54,7 +54,7 @@ Run decoding_on_gpu() {
 }
 
 TEST(Diagnosis, HiddenTransfersHaveNoCause) {
-  for (const auto& run : {decoding(9), overspill::Run{}}) {
+  for (const auto& run : {decoding(9), overspill::Evidence{}}) {
     EXPECT_EQ(diagnosed(run).bottleneck, "compute");
     EXPECT_EQ(diagnosed(run).cause, "none");
     EXPECT_EQ(avoidable_loss(run), "");
@@ -116,7 +116,7 @@ TEST(Diagnosis, PinningIsBlamedOnlyIfTheLinkFallsShort) {
 }
 
 TEST(Diagnosis, RoomToPrefetchIsBlamedOnlyIfOverlapWouldHelp) {
-  const auto cramped = [](overspill::Run run) {
+  const auto cramped = [](overspill::Evidence run) {
     run.window_bytes = run.ram.budget_bytes = kGiB;
     return run;
   };

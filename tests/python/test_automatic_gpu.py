@@ -1,6 +1,7 @@
 """gpu="auto" on a card that PyTorch's per-process fraction makes small."""
 
 import copy
+import gc
 import os
 
 import pytest
@@ -85,3 +86,15 @@ def test_the_step_after_running_out_of_gpu_memory_is_right():
         return train(model, optimizer, regression_loss, range(1, 4))
 
     assert_trains_alike(plain, model, run)
+
+
+def test_pytorchs_fraction_leaves_room_for_the_pool_while_that_lives(small_card):
+    small_card()
+    given = torch.cuda.get_per_process_memory_fraction()
+    model = overspill.offload(mlp(WIDTH), device="cuda")
+    loss_on(8)(model, 0).backward()
+    taken = (given - torch.cuda.get_per_process_memory_fraction()) * torch.cuda.mem_get_info()[1]
+    assert 32 * MIB < taken <= on_gpu(model)
+    del model
+    gc.collect()
+    assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(given)

@@ -251,6 +251,8 @@ def test_several_files_of_questions_and_answers():
 
 def test_lora_matches_plain_peft_and_merges_within_the_budgets(tight, monkeypatch, tmp_path):
     save_chat_model(model=llama(tied=False))
+    # Room for the adapters' state, which takes whole pages, and for little of the base.
+    tight["ram"] = "2MiB"
     models, start = [], command._start
     monkeypatch.setattr(
         command, "_start", lambda job, *rest: models.append(job.model) or start(job, *rest)

@@ -158,7 +158,7 @@ def test_a_draft_shares_the_budget_and_may_have_another_tokenizer():
     save_foreign_draft()
     result = result_of(generate("--prompt=a", "--draft=foreign", "--ram=8MiB", "--json"))
     assert result["token_ids"] == plain_reply(load("model"), turns("a"))
-    assert result["report"]["budget_bytes"]["ram"] == 6 * 2**20
+    assert result["report"]["budget_bytes"]["ram"] == 8 * 2**20
 
 
 @pytest.mark.parametrize("names", [("model", "wider"), ("wider", "model")], ids=str)

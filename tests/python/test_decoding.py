@@ -181,7 +181,7 @@ def layer_inputs(device, tokens):
 @torch.no_grad()
 def test_experts_give_the_same_bits_in_whatever_order_they_arrive(kind, device, tmp_path):
     saved(tmp_path, kind, MIXTURES[kind], device)
-    models = [overspill.load(tmp_path / kind, **budgets(device, n * 2**18)) for n in (5, 12)]
+    models = [overspill.load(tmp_path / kind, **budgets(device, n * 2**18)) for n in (6, 12)]
     for tokens in (1, 3, 9, 14, 18, 40):
         inputs = layer_inputs(device, tokens)
         first, *others = (each.model.layers[0].mlp.experts(*inputs) for each in models * 2)

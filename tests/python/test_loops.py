@@ -219,13 +219,15 @@ def test_a_plain_accelerate_loop(tight):
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])
 def test_lora_never_writes_the_base(tight, tmp_path, checkpointing):
     llama(layers=12).save_pretrained(tmp_path / "base")
+    # Room for the adapters' state, which takes whole pages, and for little of the base.
+    tight["ram"] = "3.5MiB" if tight["device"] == "cuda" else "2.75MiB"
     load = transformers.AutoModelForCausalLM.from_pretrained
     models = []
     for base in (load(tmp_path / "base"), overspill.load(tmp_path / "base", **tight)):
         if checkpointing:
             base.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
         torch.manual_seed(0)
-        config = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
+        config = peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM")
         models.append(peft.get_peft_model(base, config).to(tight["device"]).train())
     assert_trains_alike(*models)
     models[1].save_pretrained(tmp_path / "adapter")

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from .._jobs.settings import MomentsDtype
 
 _MEMORY = "Memory"
-Model = Annotated[
+ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
 ]
 Gpu = Annotated[

@@ -12,11 +12,11 @@ from .._base.console import Forgiving, printable
 from .._jobs.pack.settings import PackSettings
 from .data_options import AnswerField, PromptField, TextField
 from .invocation import import_libraries, reporting_mistakes, settings_among
-from .options import AsJson, Device, Disk, Dtype, Gpu, Model, Ram
+from .options import AsJson, Device, Disk, Dtype, Gpu, ModelName, Ram
 
 
 def pack(
-    model: Model,
+    model: ModelName,
     calibrate: Annotated[
         list[str],
         Option(

@@ -18,7 +18,7 @@ from .options import (
     Dtype,
     Gpu,
     GradientCheckpointing,
-    Model,
+    ModelName,
     Moments,
     Ram,
     Verbose,
@@ -26,7 +26,7 @@ from .options import (
 
 
 def plan(
-    model: Model,
+    model: ModelName,
     task: Annotated[JobKind, Option(help="What to plan.")] = JobKind.TRAIN,
     batch: Annotated[int, Option(min=1, max=2**20, metavar="N", help="Rows in a micro-batch.")] = 1,
     seq: Annotated[

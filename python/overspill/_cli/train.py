@@ -23,7 +23,7 @@ from .options import (
     Dtype,
     Gpu,
     GradientCheckpointing,
-    Model,
+    ModelName,
     Moments,
     Ram,
     RandomWeights,
@@ -38,7 +38,7 @@ _LORA = "LoRA"
 
 def train(
     context: typer.Context,
-    model: Model,
+    model: ModelName,
     data: Data,
     out: Annotated[Path, Option(metavar="DIR", help="Where to write the model and its metrics.")],
     text_field: TextField = None,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._torch import gpu_memory, private
+from .._torch import gpu_fraction, gpu_memory, private
 from .activations import offloading_checkpoint_inputs
 from .lost_time import warn_of_lost_time
 from .parameter import MOST_SHARED_BYTES, take_back
@@ -68,6 +68,7 @@ class ForwardPass:
                 handle.pool.note_out_of_memory()
             if handle.begin_pass(_size_of(inputs)):
                 torch.cuda.empty_cache()
+                gpu_fraction.set_aside(device, handle.pool, handle.pool.gpu_floor())
         # The caller's own hooks, if any, decide where activations go.
         if self._offloads_activations and torch.is_grad_enabled() and _enclosing_hooks() is None:
             private.push_saved_tensor_hooks(offloading_checkpoint_inputs(handle, device))

@@ -8,6 +8,7 @@ import torch
 
 from .. import _native
 from .._native import BudgetError, DType, Error
+from . import gpu_fraction
 from .devices import CPU as CPU
 from .devices import DeviceLike as DeviceLike
 from .devices import resolve_device as resolve_device
@@ -69,19 +70,11 @@ def budgets(gpu: Size | None, ram: Size | None, disk: Folders) -> _native.Budget
     )
 
 
-def gpu_allowance(device: torch.device) -> int:
-    """What the process's memory fraction leaves, beside what PyTorch holds."""
-    torch.cuda.empty_cache()
-    total = torch.cuda.get_device_properties(device).total_memory
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    return max(0, allowed - torch.cuda.memory_reserved(device))
-
-
 def pool_options(device: torch.device, given: _native.Budgets) -> _native.PoolOptions:
     options = _native.PoolOptions()
     options.budgets = given
     if device.type == "cuda":
-        options.gpu, options.gpu_allowance_bytes = device.index, gpu_allowance(device)
+        options.gpu, options.gpu_allowance_bytes = device.index, gpu_fraction.allowance(device)
     return options
 
 

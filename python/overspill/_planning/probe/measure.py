@@ -12,7 +12,7 @@ import torch
 
 from ... import _native
 from ..._files.machine.cache import VERSION, Description, cached_description, keep
-from ..._torch import interop
+from ..._torch import gpu_fraction, interop
 from ..._torch.precision import has_fast_bf16
 from .processor import Effort, Processor
 
@@ -105,7 +105,7 @@ def supply(device: torch.device) -> _native.Supply:
     if device.type == "cpu":
         _native.release_freed_memory()
         return _native.host_memory()
-    allowed = interop.gpu_allowance(device)
+    allowed = gpu_fraction.allowance(device)
     free, total = torch.cuda.mem_get_info(device)
     return _native.Supply(total, min(free, allowed))
 
