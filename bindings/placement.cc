@@ -1,4 +1,4 @@
-// The parts of placement that the front end uses without an engine.
+// The parts of placement that the front end uses without a pool.
 
 #include "bindings.h"
 #include "placement/forecast.h"

@@ -7,7 +7,7 @@
 
 namespace overspill {
 
-// What an engine has held, moved and waited for since it was made.
+// What a pool has held, moved and waited for since it was made.
 struct Report {
   // Bytes a second for disk_read, disk_write, to_device and from_device, and parameters a second
   // for host_update. What is not known is left out.

@@ -17,7 +17,7 @@ constexpr std::size_t size_of(DType dtype) { return dtype == DType::kFloat32 ? 4
 // A CUstream: the queue on which the caller computes. Ignored without a GPU.
 using Stream = std::uintptr_t;
 
-// A parameter's position in the list that its engine was made from.
+// A parameter's position in the list that its model was made from, or has been given since.
 using ParameterId = std::size_t;
 
 // Memory that the caller owns, in RAM or on the engine's GPU.
@@ -26,7 +26,7 @@ struct Address {
   Tier tier = Tier::kRam;
 };
 
-// What an engine keeps of a parameter between steps. The extra bits complete the fp32 master:
+// What the engine keeps of a parameter between steps. The extra bits complete the fp32 master:
 // its low halves for bf16, all of it for fp16, and nothing for fp32.
 enum class Field : std::uint8_t { kWeight, kExpAvg, kExpAvgSq, kMasterExtra };
 

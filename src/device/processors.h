@@ -16,7 +16,7 @@ namespace overspill {
 
 using RamGauge = std::function<HostMemory()>;
 
-// The hardware that an engine runs on. Tests put in parts that fail, or finish late.
+// The hardware that a pool runs on. Tests put in parts that fail, or finish late.
 struct Hardware {
   // The real machine, computing on CUDA device `gpu_ordinal` or else on the CPU.
   static Hardware detect(std::optional<int> gpu_ordinal);

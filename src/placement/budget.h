@@ -8,10 +8,10 @@
 
 namespace overspill {
 
-// One tier's memory, as an engine finds it.
+// One tier's memory, as a pool finds it.
 struct Supply {
   std::size_t total_bytes = 0;
-  std::size_t available_bytes = 0;  // Free, or held by this engine already.
+  std::size_t available_bytes = 0;  // Free, or held by this pool already.
 };
 
 struct Supplies {

@@ -5,7 +5,7 @@
 
 namespace overspill {
 
-// Says when an engine should be arranged for decoding: from the start, and again after some passes
+// Says when a model should be arranged for decoding: from the start, and again after some passes
 // without gradients. Each switch moves weights, so the wait doubles, up to a limit, when decoding
 // did not last.
 class DecodingSwitch {

@@ -1,4 +1,4 @@
-// Going through the arrangements that an engine would, from loading to a settled step.
+// Going through the arrangements that a pool would, from loading to a settled step.
 
 #include "predict/cost.h"
 

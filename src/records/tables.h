@@ -41,7 +41,7 @@ struct RecordTable {
 };
 
 // What a model that generates uses less than wholly for each token. While passes need no
-// gradients, an engine that is told this arranges itself to move as few bytes as it can.
+// gradients, a pool that is told this arranges itself to move as few bytes as it can.
 struct Decoding {
   std::vector<ParameterId> looked_up{};    // Embedding tables.
   std::vector<ParameterId> prompt_only{};  // Such as an encoder's.

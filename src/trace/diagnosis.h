@@ -8,7 +8,7 @@
 
 namespace overspill {
 
-// A stretch of an engine's work, and its circumstances.
+// A stretch of a pool's work, and its circumstances.
 struct Evidence {
   struct Memory {
     std::uint64_t budget_bytes = 0;

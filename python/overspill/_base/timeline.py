@@ -1,4 +1,4 @@
-"""Turning an engine's trace into a file: as it is, or drawn."""
+"""Turning the engine's trace into a file: as it is, or drawn."""
 
 import importlib
 import io

@@ -25,7 +25,7 @@ def check_same_names(saved: Manifest, theirs: Collection[str], ours: Collection[
 
 
 def check_form(saved: Manifest, index: int, like: torch.Tensor, in_engine: bool) -> None:
-    """An ordinary tensor can be filled in any order, and an engine's only as it is laid out."""
+    """An ordinary tensor can be filled in any order, and the engine's only as it is laid out."""
     entry, form = saved.tensors[index], Form.of(like)
     if entry.form != (form if in_engine else form._replace(order=entry.form.order)):
         raise mismatch(saved, f"{entry.name} is {entry.form} there, and {form} here")

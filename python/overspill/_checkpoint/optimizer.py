@@ -29,7 +29,7 @@ class OptimizerResume:
             )
         self._check_groups()
 
-        # What an engine holds goes straight there. The rest passes through `load_state_dict`.
+        # What the engine holds goes straight there. The rest passes through `load_state_dict`.
         self._streamed: dict[str, dict[str, int]] = {}
         self._plain = dict(state)
         for name, encoded in state.items():

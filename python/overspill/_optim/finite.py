@@ -10,7 +10,7 @@ from .._tensors.stored import StoredTensor
 
 
 def all_finite(gradients: Sequence[torch.Tensor]) -> bool:
-    """Those in an engine answer from the norm that it keeps, and move no data."""
+    """Those in the engine answer from the norm that it keeps, and move no data."""
     plain = []
     for gradient in gradients:
         holder = gradient.holder if isinstance(gradient, StoredTensor) else None

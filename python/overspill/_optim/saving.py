@@ -26,7 +26,7 @@ def state_to_save(optimizer: AdamW) -> dict[str, Any]:
 
 
 def engine_state_layout(optimizer: AdamW, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Meta tensors like those of the parameter's state, if an engine would hold that."""
+    """Meta tensors like those of the parameter's state, if the engine would hold that."""
     if not is_for_the_engine(parameter):
         return {}
     tracker = find_tracker(parameter)

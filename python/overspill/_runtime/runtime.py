@@ -1,4 +1,4 @@
-"""The state that ties a model's parameters to their engine."""
+"""The state that ties a model's parameters to the engine."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The state that ties a sharded model's parameters to their engine, and to the other ranks."""
+"""The state that ties a sharded model's parameters to the engine, and to the other ranks."""
 
 import weakref
 from collections.abc import Sequence

@@ -8,18 +8,24 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
-_count = 0
+
+class _Changes:
+    """Not a global number, because `note` is still called after Python has cleared those."""
+
+    count = 0
+
+    def note(self, *_: Any) -> None:
+        self.count += 1
 
 
-def note(*_: Any) -> None:
-    global _count
-    _count += 1
+_changes = _Changes()
+note = _changes.note
 
 
 def count() -> int:
     """It changes whenever a module is given a parameter or a child, from the first call on."""
     _watch()
-    return _count
+    return _changes.count
 
 
 @functools.cache

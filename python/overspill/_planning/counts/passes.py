@@ -61,7 +61,7 @@ def count_pass(
 ) -> Counts:
     """Trains if the model is in training mode. Otherwise it decodes after `length` tokens.
 
-    `weights` are those that an engine would hold.
+    `weights` are those that the engine would hold.
     """
     run = _train if model.training else _decode
     count = functools.partial(_count, model, weights, device_type, rows, length, packed)
@@ -154,7 +154,7 @@ def _handing_over_gradients(weights: Sequence[torch.Tensor], counter: Counter) -
 
 
 class _CheckpointInputs:
-    """Offloads them, as an engine may, and can tell what keeping them would have allocated."""
+    """Offloads them, as the engine may, and can tell what keeping them would have allocated."""
 
     def __init__(self, counter: Counter) -> None:
         self.sizes: list[int] = []
