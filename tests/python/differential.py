@@ -32,6 +32,7 @@ class Script:
         self.model, self._adamw, self._place = place(model), adamw, place
         self.optimizers = [self._new_optimizer(), self._new_optimizer()]
         self.arrays, self.storages, self.states, self.losses, self.seen = [], [], [], [], []
+        self._numbers = {}
 
     def _new_optimizer(self):
         return self._adamw(self.model.parameters(), lr=1e-2, eps=1e-2, foreach=False)
@@ -61,7 +62,10 @@ class Script:
 
     def _form(self):
         """What a state dict must have in common with the optimizer that loads it."""
-        return [[p.shape for p in group["params"]] for group in self.optimizers[0].param_groups]
+        groups = [group["params"] for group in self.optimizers[0].param_groups]
+        return [
+            [(self._numbers.setdefault(p, len(self._numbers)), p.shape) for p in g] for g in groups
+        ]
 
     def _load(self, states):
         for form, state in states:

@@ -3,6 +3,7 @@
 import copy
 import gc
 import threading
+from unittest import mock
 
 import peft
 import pytest
@@ -206,3 +207,16 @@ def test_the_report_names_what_cannot_be_offloaded(tight):
     report = overspill.report(overspill.offload(model, **tight))
     assert report.resident_bytes == {"wide": 32}
     assert "32B (wide) stay outside the budgets" in str(report)
+
+
+def test_modules_that_a_pass_makes_for_itself_cause_no_search_for_new_parameters(tight):
+    """Llama takes a slice of its layers, which is a new container."""
+    model = overspill.offload(llama(), **tight)
+    language_loss(model, 0)
+    with mock.patch.object(model, "named_parameters", wraps=model.named_parameters) as search:
+        tokens = torch.zeros((1, 2), dtype=torch.long, device=tight["device"])
+        model(tokens), model(tokens)
+        assert not search.called
+        model.model.norm.extra = nn.Linear(2, 2, device=tight["device"])
+        model(tokens)
+        assert search.called

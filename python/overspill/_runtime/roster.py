@@ -72,12 +72,15 @@ class Roster:
     def close(self, module: nn.Module) -> None:
         """What has not been handed over by now could not be."""
         self._left_out.update({id(p): p for p in module.parameters() if find_tracker(p) is None})
+        registrations.watch(module)
         self._seen = registrations.count(), 0
 
     def settle(self, late: set[torch.Tensor]) -> dict[torch.Tensor, OpenPool]:
         module = self._module()
         own = late.intersection(module.parameters() if module is not None else ())
         if own and not is_computing():
+            if not all(id(p) in self._counted or id(p) in self._left_out for p in own):
+                self._seen = None  # A container's `insert` registers nothing.
             self.update()
             self._count()  # Some may have been unfrozen.
         return dict.fromkeys(own, self._runtime.handle.pool)
@@ -90,6 +93,7 @@ class Roster:
         now = registrations.count(), len(self._counted)
         if now == self._seen or (module := self._module()) is None:
             return
+        registrations.watch(module)
         late = {
             name: p
             for name, p in module.named_parameters()

@@ -222,7 +222,9 @@ class StateHome:
             if (holder := _mirrored_by(values)) is None:
                 return values
             values = _tensor_of(holder)
-        return values if self._holds(key, values) or type(_whole_holder(values)) is Copy else None
+        source = _whole_holder(values)
+        is_near = isinstance(source, StateField) and source.tiling.handle is self.tiling.handle
+        return values if is_near or type(source) is Copy else None
 
     def _take(self, state: dict[str, Any], key: str, is_shared: bool) -> None:
         if self._holds(key, values := state.get(key)):

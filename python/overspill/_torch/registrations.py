@@ -1,8 +1,11 @@
-"""Noticing that some module, anywhere, may have other parameters than it had."""
+"""Noticing that some watched module may have other parameters than it had."""
 
 import functools
+import weakref
+from collections.abc import Hashable
 from typing import Any
 
+from torch import nn
 from torch.nn.modules.module import (
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
@@ -20,15 +23,26 @@ class _Changes:
 
 _changes = _Changes()
 note = _changes.note
+_watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def count() -> int:
-    """It changes whenever a module is given a parameter or a child, from the first call on."""
-    _watch()
+    """It changes whenever a watched module is given a parameter or a child."""
     return _changes.count
 
 
+def watch(model: nn.Module) -> None:
+    """Only its own modules: a pass makes others, as in `self.layers[:n]`."""
+    _register()
+    _watched.update(model.modules())
+
+
+def _note_if_watched(module: nn.Module, *_: Any) -> None:
+    if isinstance(module, Hashable) and module in _watched:
+        note()
+
+
 @functools.cache
-def _watch() -> None:
-    register_module_parameter_registration_hook(note)
-    register_module_module_registration_hook(note)
+def _register() -> None:
+    register_module_parameter_registration_hook(_note_if_watched)
+    register_module_module_registration_hook(_note_if_watched)
