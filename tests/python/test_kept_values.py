@@ -74,3 +74,20 @@ def test_two_models_that_load_one_state_each_go_on_from_it(tight):
     expected = train(plain, theirs, regression_loss, range(1, 4))
     for job in jobs:
         torch.testing.assert_close(train(*job, regression_loss, range(1, 4)), expected)
+
+
+def test_a_tiled_weight_and_its_gradient_keep_their_values(tmp_path):
+    def job(model):
+        rows = torch.linspace(-1, 1, 2048).view(2, 1024).requires_grad_()
+        model(rows).sum().backward()
+        gradient, array = model.weight.grad, model.weight.detach().numpy()
+        gradient.numpy()[-1] = 3
+        array[-1] = 0.5
+        model.zero_grad()
+        loss = model(rows).square().mean()
+        model.weight.data = model.weight.data * 2
+        loss.backward()
+        return rows.grad, gradient.clone(), torch.tensor(array), model.weight.grad.clone()
+
+    models = pair(torch.nn.Linear(1024, 1024), {"device": "cpu", "ram": "3MiB", "disk": tmp_path})
+    torch.testing.assert_close(*map(job, models))

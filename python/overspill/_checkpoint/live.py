@@ -13,7 +13,7 @@ from .._optim.settings import parameters_of
 from .._pool import Handle, choose_pool, open_pool
 from .._runtime.tracker import find_held, find_tracker
 from .._sharding.weight import ShardedTiling
-from .._tensors.optimizer_state import StateField
+from .._tensors.state_field import StateField
 from .._tensors.stored import StoredTensor
 from .._tensors.tiling import Tiling
 from .._tensors.weight import Weight

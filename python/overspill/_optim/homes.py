@@ -33,7 +33,7 @@ class Homes(dict[torch.Tensor, StateHome]):
         make_room(starting, self.moments_dtype, takes_over=True)
         for parameter in starting:
             if (tracker := find_tracker(parameter)) is not None:
-                self[parameter] = StateHome(tracker.weight.tiling)
+                self[parameter] = StateHome(tracker.weight.tiling, parameter)
             else:
                 self.pop(parameter, None)
         if wanted := {p for p in starting if p not in self and engine_can_update(p)}:

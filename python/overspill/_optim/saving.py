@@ -6,10 +6,8 @@ from typing import Any
 import torch
 
 from .._runtime.tracker import find_tracker
-from .._tensors.optimizer_state import (
-    EXTRA,
-    likes_of_state,
-)
+from .._tensors.optimizer_state import likes_of_state
+from .._tensors.state_field import EXTRA
 from .adamw import AdamW
 from .homes import is_for_the_engine
 from .settings import parameters_of

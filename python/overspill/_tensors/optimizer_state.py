@@ -1,4 +1,4 @@
-"""AdamW's state as the engine holds it."""
+"""Bringing an optimizer's state for one parameter into the engine."""
 
 import math
 import weakref
@@ -9,101 +9,20 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _native
-from .._native import Access, Error, Field, FormatError, StorageError
-from .._pickling import restore
+from .._native import Field, FormatError
 from .._pool import Handle, OpenPool
 from .._torch import interop, private
-from .holder import Copy, Gone, Holder, Occupant, with_mirrors
-from .mirror import Mirror, can_mirror
+from .holder import Copy, Holder
+from .mirror import can_mirror
+from .state_field import EXTRA, FIELDS, LoadedMoment, StateField, mirrored_by
 from .stored import StoredTensor
 from .tiling import Tile, Tiling, like_field
 
-# Larger state is saved to be streamed, since it may be resumed under any budget.
-_PLAIN_PICKLE_BYTES = 2**24
-EXTRA = "master_extra"
 _MOMENTS = "exp_avg", "exp_avg_sq"
-_FIELDS = {"exp_avg": Field.EXP_AVG, "exp_avg_sq": Field.EXP_AVG_SQ, EXTRA: Field.MASTER_EXTRA}
 
 # For parameters that were never offloaded: their latest optimizer's pool, and a weak reference to
 # its handle there.
 host_states = WeakIdKeyDictionary()
-
-
-class StateField(Occupant):
-    """A moment, or the bits that complete the fp32 master. Operations work on a copy."""
-
-    def __init__(self, tiling: Tiling, key: str) -> None:
-        self.field = _FIELDS[key]
-        super().__init__(key, tiling.like_field(self.field), tiling)
-        self.count_when_left: int | None = None  # See `_Loaded`.
-
-    def move_in(self, values: torch.Tensor | None) -> None:
-        """Takes the engine's place. Without values, the caller fills that."""
-        if (earlier := self.tiling.state.get(self.field)) is not None:
-            earlier.move_out()
-        if values is not None:
-            self.overwrite(values)
-        self.tiling.state[self.field] = self
-
-    def move_out(self) -> None:
-        if self.is_sharded:  # Only some ranks may still refer to it.
-            reason = "it is sharded, and other state has taken its place. Keep to one optimizer."
-            Gone(self, f"this optimizer state is gone: {reason}").take_over(self)
-        else:
-            try:
-                self.leave_behind(list(self.tensors.values()))
-            except StorageError:
-                raise
-            except Error as error:  # A failed `resume` has lost it already.
-                Gone(self, str(error)).take_over(self)
-        self.vacate()
-
-    def vacate(self) -> None:
-        if self.tiling.state.get(self.field) is self:
-            del self.tiling.state[self.field]
-
-    def in_a_file(self) -> torch.Tensor:
-        return self.tiling.snapshot(self.field)
-
-    def lasting(self) -> torch.Tensor:
-        return self.in_a_file()
-
-    def _to_expose(self) -> torch.Tensor:
-        return self.in_a_file()
-
-    def lease(self, access: Access) -> torch.Tensor:
-        return self.lasting().to(self.device)
-
-    def commit(self, whole: torch.Tensor) -> None:
-        self.tiling.write(self.field, whole)
-
-    def overwrite(self, values: torch.Tensor) -> None:
-        self.commit(values)
-
-    def reduce(self, values: torch.Tensor, protocol: Any) -> Any:
-        if self.tiling.handle.state_bytes() <= _PLAIN_PICKLE_BYTES:
-            return super().reduce(values, protocol)
-        return restore, (values,)
-
-
-class _Loaded(Mirror):
-    """A moment that `load_state_dict` was given, which PyTorch would go on updating in place.
-
-    It is left to any other optimizer that steps it, or the two would spoil each other's state.
-    """
-
-    def __init__(self, values: torch.Tensor, step: torch.Tensor, field: StateField) -> None:
-        super().__init__(values.detach())
-        self._step, self._count, self._field = step, int(step), weakref.ref(field)
-
-    def accept(self) -> None:
-        super().accept()
-        self._count = int(self._step)
-
-    def has_left(self) -> bool:
-        if (has_left := int(self._step) > self._count) and (field := self._field()) is not None:
-            field.count_when_left = self._count
-        return has_left
 
 
 def step_count(count: int) -> torch.Tensor:
@@ -130,24 +49,12 @@ def _tensor_of(holder: Holder) -> torch.Tensor:
         return StoredTensor(holder)
 
 
-def _mirrored_by(values: torch.Tensor) -> Holder | None:
-    """The state of which it is already a mirror."""
-    return next(
-        (
-            holder
-            for holder in with_mirrors()
-            for mirror in holder.mirrors
-            if isinstance(mirror, _Loaded) and mirror.values.is_set_to(values)
-        ),
-        None,
-    )
-
-
 class StateHome:
     """Where one optimizer's state for one parameter is updated."""
 
-    def __init__(self, tiling: Tiling) -> None:
+    def __init__(self, tiling: Tiling, parameter: torch.Tensor) -> None:
         self.tiling = tiling
+        tiling.parameter_id = id(parameter)
         self.seen_version = -1  # Of a parameter that was never offloaded, after its last update.
 
     def was_edited(self, parameter: torch.Tensor) -> bool:
@@ -191,7 +98,7 @@ class StateHome:
             self._take(state, key, is_shared and isinstance(values, StoredTensor))
             if is_shared and key != EXTRA and type(values) is torch.Tensor:
                 field = state[key].holder
-                field.add_mirror(_Loaded(values, step, field))
+                field.add_mirror(LoadedMoment(values, step, field))
         self.tiling.has_master_extra = EXTRA in self._keys()
         self.seen_version = -1
         return state
@@ -217,13 +124,16 @@ class StateHome:
             is_kept = (values.dtype, values.device) == (like.dtype, self.tiling.device)
             if not is_kept or self.tiling.is_sharded or not can_mirror(values):
                 return None
-            if (holder := _mirrored_by(values)) is not None:
+            if (holder := mirrored_by(values)) is not None:
                 holder.pull()
-            if (holder := _mirrored_by(values)) is None:
+            if (holder := mirrored_by(values)) is None:
                 return values
             values = _tensor_of(holder)
         source = _whole_holder(values)
-        is_near = isinstance(source, StateField) and source.tiling.handle is self.tiling.handle
+        is_near = isinstance(source, StateField) and (
+            source.tiling.handle is self.tiling.handle
+            or source.tiling.parameter_id == self.tiling.parameter_id
+        )
         return values if is_near or type(source) is Copy else None
 
     def _take(self, state: dict[str, Any], key: str, is_shared: bool) -> None:
@@ -253,7 +163,7 @@ class StateHome:
 
     def _holds(self, key: str, values: torch.Tensor | None) -> bool:
         holder = _whole_holder(values)
-        return holder is not None and holder is self.tiling.state.get(_FIELDS[key])
+        return holder is not None and holder is self.tiling.state.get(FIELDS[key])
 
     def _keys(self) -> list[str]:
         return _keys_for(self.tiling.like.dtype)
@@ -269,11 +179,11 @@ def _fields_with_mirrors(state: Mapping[str, Any]) -> list[StateField]:
 
 
 def _keys_for(dtype: torch.dtype) -> list[str]:
-    return [key for key in _FIELDS if key != EXTRA or dtype != torch.float32]
+    return [key for key in FIELDS if key != EXTRA or dtype != torch.float32]
 
 
 def likes_of_state(like: torch.Tensor, moments_dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    return {key: like_field(like, _FIELDS[key], moments_dtype) for key in _keys_for(like.dtype)}
+    return {key: like_field(like, FIELDS[key], moments_dtype) for key in _keys_for(like.dtype)}
 
 
 def check_saved_state(
@@ -282,7 +192,7 @@ def check_saved_state(
     for key in ("step", "exp_avg", "exp_avg_sq"):
         if key not in state:
             raise FormatError(f"the optimizer state of {name} has no {key}. Is it AdamW's?")
-    for key in _FIELDS:
+    for key in FIELDS:
         if key in state and state[key].shape != parameter.shape:
             raise FormatError(
                 f"the saved {key} of {name} has shape {list(state[key].shape)}, but the "
@@ -314,7 +224,8 @@ def host_homes(
     homes = {}
     for index, parameter in enumerate(parameters):
         like = torch.empty_like(parameter, device="meta")
-        homes[parameter] = StateHome(Tiling(handle, [Tile(index, None)], like, pool.device, {}))
-        homes[parameter].tiling.moments_dtype = moments_dtype
+        tiling = Tiling(handle, [Tile(index, None)], like, pool.device, {})
+        tiling.moments_dtype = moments_dtype
+        homes[parameter] = StateHome(tiling, parameter)
         host_states[parameter] = pool, weakref.ref(handle)
     return homes

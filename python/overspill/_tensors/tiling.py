@@ -49,6 +49,7 @@ class Tiling:
         self.moments_dtype = torch.float32
         self.loaded_checksum: int | None = None  # Of the weight as it was loaded, once known.
         self._addressed = addressed
+        self.parameter_id = 0  # Python's, once an optimizer has state for it.
         # The holders of the optimizer state that is in the engine.
         self.state: weakref.WeakValueDictionary[Field, Any] = weakref.WeakValueDictionary()
         self.tiles = tiles
