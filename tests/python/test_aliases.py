@@ -3,6 +3,7 @@
 import copy
 import io
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -249,6 +250,97 @@ class Binary(nn.Linear):
 def test_a_layer_that_swaps_its_weight_while_it_runs(tight):
     model = nn.Sequential(*(Binary(160, 160) for _ in range(12)))
     assert_trains_alike(*pair(model, tight), run=run)
+
+
+class Shrinking(nn.Linear):
+    def forward(self, inputs):
+        self.weight.data = self.weight.data.clamp_(-0.07, 0.07)
+        self.weight.data = assigned = self.weight.data * 0.9
+        assigned.mul_(1.2)
+        self.weight.data.add_(0.001)
+        return super().forward(inputs) + assigned[0]
+
+
+def test_a_weight_follows_what_its_layer_assigns_to_it(tight):
+    model = nn.Sequential(*(Shrinking(160, 160) for _ in range(12)))
+    assert_trains_alike(*pair(model, tight), run=run)
+
+
+@pytest.mark.parametrize("view", [lambda p: p.t(), lambda p: p.data[0], lambda p: p.detach().T])
+def test_a_layer_cannot_assign_to_a_weight_while_it_keeps_a_view(tight, view):
+    class Viewing(nn.Linear):
+        def forward(self, inputs):
+            kept = view(self.weight)
+            self.weight.data = self.weight.data * 2
+            return inputs @ kept
+
+    plain, offloaded = pair(nn.Sequential(*(Viewing(160, 160) for _ in range(12))), tight)
+    with pytest.raises(overspill.Error, match=r"0\.weight .* a view still refers"):
+        regression_loss(offloaded, 0)
+    assert_identical_weights(offloaded, plain)
+
+
+@pytest.mark.parametrize("assigns", [False, True])
+@pytest.mark.parametrize("is_one_array", [False, True])
+def test_weights_follow_the_arrays_that_they_were_made_of(tmp_path, is_one_array, assigns):
+    def job(model, offload):
+        model = offload(model) if assigns else model
+        arrays = [layer[0].weight.detach().numpy().copy() for layer in model]
+        arrays = np.stack(arrays) if is_one_array else arrays
+        for index, layer in enumerate(model):
+            layer[0].weight.data = torch.from_numpy(arrays[index])
+        run(model if assigns else offload(model))
+        arrays[3][:] *= 2
+        run(model)
+        return arrays
+
+    offloaded = copy.deepcopy(plain := mlp())
+    expected = job(plain, lambda model: model)
+    arrays = job(offloaded, lambda m: overspill.offload(m, device="cpu", ram="1MiB", disk=tmp_path))
+    np.testing.assert_allclose(arrays, expected, atol=2e-6)
+    assert len(shared_in(offloaded)) == 12
+    del arrays
+    assert_trains_alike(plain, offloaded, run=run)
+    assert not shared_in(offloaded)
+
+
+def test_only_weights_that_were_shared_before_can_be_shared_with_processes(tmp_path):
+    model = mlp()
+    model[0].share_memory()
+    run(overspill.offload(model, device="cpu", ram="1MiB", disk=tmp_path))
+    assert shared_in(model) == {"0.0.weight", "0.0.bias"}
+    assert model[0].share_memory()[0].weight.is_shared()
+    with pytest.raises(overspill.Error, match=r"1\.0\.weight .* other processes"):
+        model.share_memory()
+
+
+def test_a_weight_that_is_a_shared_mapping_goes_on_writing_its_file(tmp_path):
+    model, file = mlp(), str(tmp_path / "bias")
+    model[3][0].bias.data = torch.from_file(file, shared=True, size=160)
+    model[4][0].bias.data = torch.from_file(file, shared=False, size=160)
+    run(overspill.offload(model, device="cpu", ram="1MiB", disk=tmp_path))
+    assert shared_in(model) == {"3.0.bias"}
+    assert model[3][0].bias.any() and torch.from_file(file, size=160).equal(model[3][0].bias)
+
+
+def test_setting_one_tensor_to_another(tight):
+    first, _, second, *_ = overspill.offload(mlp(), **tight).parameters()
+    assert first.is_set_to(first.data)
+    assert not (first.is_set_to(second) or first.is_set_to(first.data.T))
+    with pytest.raises(overspill.Error, match=r"0\.0\.weight is offloaded"):
+        torch.empty(0, device=first.device).set_(first.data)
+
+
+def test_copies_share_memory_as_in_pytorch(tight):
+    def job(model):
+        weight = model[5][0].weight
+        shallow = copy.copy(weight), copy.copy(weight.data)
+        deep = copy.deepcopy([weight.data, weight.data, weight.data[3]])
+        deep[0].zero_()
+        run(model)
+        return [each.detach().clone() for each in (*shallow, *deep)]
+
+    torch.testing.assert_close(*map(job, pair(mlp(), tight)))
 
 
 def test_the_report_names_whatever_is_shared_until_it_is_let_go(tight):

@@ -10,6 +10,7 @@ import torch
 from .._native import BudgetError
 from .._tensors.holder import RECENT
 from .._torch import private
+from .._torch.aliases import has_other_users
 from .tracker import Tracker, find_tracker, tracker_of
 
 
@@ -55,7 +56,7 @@ def _take_if_let_go(parameter: torch.Tensor, tracker: Tracker) -> None:
     private.set_grad(parameter, alias)
     if (kept := original()) is not None:
         private.set_grad(parameter, kept)
-    elif private.users_of_storage(alias) == 1:
+    elif not has_other_users(alias):
         # A budget for inference may have no room, and must not fail over a stale gradient.
         with contextlib.suppress(BudgetError):
             private.set_grad(parameter, tracker.take_gradient(alias))

@@ -80,6 +80,14 @@ class OffloadedParameter(nn.Parameter):
             tracker.detached.append(detached)
         return detached
 
+    def share_memory_(self) -> OffloadedParameter:
+        tracker = tracker_of(self)
+        (self.data if tracker.is_shared else tracker.stored).share_memory_()
+        return self
+
+    def __copy__(self) -> nn.Parameter:
+        return nn.Parameter(self.data, self.requires_grad)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return nn.Parameter(self.data.clone(), self.requires_grad)
 
@@ -203,6 +211,9 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
         )
     if holder is weight and getattr(values, "is_whole", False) and not tracker.is_shared:
         return
+    is_lent = type(parameter) is LeasedParameter and not weight.is_sharded
+    if is_lent and _is_same_view(values, private.get_data(parameter)):
+        return
     resized = values.shape != parameter.shape
     if (values.dtype, values.device) != (parameter.dtype, parameter.device) or (
         resized and tracker.visits
@@ -211,7 +222,9 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
             f"{name} is offloaded, so its dtype and device are fixed, as is its shape while it "
             "runs. Convert the model before offloading it, or pass dtype and device to load."
         )
-    if weight.is_memory_in_use(private.get_data(parameter) if tracker.visits else None):
+    if weight.is_memory_in_use(private.get_data(parameter) if tracker.visits else None) or (
+        is_lent and tracker.has_views(private.get_data(parameter))
+    ):
         raise Error(
             f"{name} is offloaded, and a storage or a view still refers to its memory, which "
             "could not keep the old values. Delete that first, or change the weight with copy_."
@@ -220,6 +233,9 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
         holder.move_out()
     tracker.detach_aliases()
     weight.keep_casts()
+    is_in_a_pass = is_computing() or bool(tracker.visits)
+    if is_lent:
+        _end_loan(parameter)
     if not (resized or tracker.is_shared) and (copy := copy_behind(values, weight)) is not None:
         StoredTensor(weight).copy_(values)
         weight.take_over(copy)
@@ -234,7 +250,7 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
         return
     StoredTensor(weight).copy_(values)
     # In a pass, the graph would keep every such weight in memory.
-    is_lasting = not (values.is_inference() or is_computing() or tracker.visits)
+    is_lasting = not (values.is_inference() or is_in_a_pass)
     if tracker.is_shared or (
         tracker.runtime.can_share and is_lasting and type(values) is torch.Tensor
     ):
@@ -243,6 +259,22 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
         _take_back_from(tracker.runtime, itertools.islice(reversed(tracker.runtime.shared), RECENT))
     else:
         weight.follow(values)
+
+
+def _is_same_view(values: torch.Tensor, bound: torch.Tensor) -> bool:
+    return type(values) is torch.Tensor and values.dtype == bound.dtype and values.is_set_to(bound)
+
+
+def _end_loan(parameter: nn.Parameter) -> None:
+    """For the rest of its block each use is guarded, and so follows the tensor that it is given."""
+    tracker = tracker_of(parameter)
+    with rebinding:
+        parameter.__class__ = GuardedParameter
+        private.set_data(parameter, tracker.placeholder)
+        tracker.notice_writes(parameter)
+        tracker.data_aliases.clear()
+        tracker.detached.clear()
+        tracker.visits.clear()
 
 
 def _release(parameter: nn.Parameter, values: torch.Tensor) -> None:

@@ -94,6 +94,14 @@ class Tracker:
             self._saved = weakref.ref(saved := SavedValues())
         return saved
 
+    def has_views(self, bound: torch.Tensor) -> bool:
+        """Of its leased memory, other than those that `detach_aliases` can give the old values."""
+        storage = private.storage_identity(bound)
+        known = (*self.data_aliases, *self.detached, *(m.values for m in self.weight.mirrors))
+        # The two are `bound` and the parameter.
+        count = 2 + sum(private.storage_identity(each) == storage for each in known)
+        return private.users_of_storage(bound) > count
+
     def detach_aliases(self) -> None:
         """Before `data` is replaced: whatever referred to the old values keeps them."""
         weight = self.weight

@@ -12,6 +12,7 @@ import torch
 
 from .._native import Access, Error
 from .._torch import interop, private
+from .._torch.aliases import has_other_users
 from . import aside
 from .mirror import Mirror, can_mirror
 from .tiling import Tiling
@@ -138,7 +139,7 @@ class Holder(ABC):
             tensor.point_to(self)
         mirrors, other.mirrors = other.mirrors, ()
         if isinstance(other, Copy):
-            mirrors += (Mirror(other.values),) if private.users_of_storage(other.values) > 1 else ()
+            mirrors += (Mirror(other.values),) if has_other_users(other.values) else ()
         for mirror in mirrors:
             if not mirror.is_lease:
                 self.add_mirror(mirror)

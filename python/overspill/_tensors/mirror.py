@@ -4,6 +4,7 @@ import torch
 
 from .. import _native
 from .._torch import private
+from .._torch.aliases import has_other_users
 
 
 class Mirror:
@@ -15,7 +16,7 @@ class Mirror:
         self._checksum = _checksum_of(self.values)
 
     def is_in_use(self) -> bool:
-        return private.users_of_storage(self.values) > 1
+        return has_other_users(self.values)
 
     def was_written(self) -> bool:
         return _checksum_of(self.values) != self._checksum

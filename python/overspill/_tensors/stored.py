@@ -13,6 +13,7 @@ from .._torch.enclosure import is_computing
 from .._torch.tracebacks import dropping_locals
 from .holder import Copy, Holder, mirrored
 
+aten = torch.ops.aten
 _FUSED_OPTIMIZERS = ("_fused_adam", "_fused_adagrad", "_fused_sgd")
 # These treat each position in their lists independently.
 _LIST_OPERATORS = ("_foreach_", "_amp_foreach_", *_FUSED_OPTIMIZERS)
@@ -118,6 +119,10 @@ class StoredTensor(torch.Tensor):
                 return _view(operator, args, kwargs)
             if torch.Tag.inplace_view in operator.tags:
                 raise Error(f"{first.holder.name} is offloaded, so it cannot be reshaped in place")
+            if operator is aten.is_set_to.default and isinstance(args[1], StoredTensor):
+                return _place_of(first) == _place_of(args[1])
+        elif operator is aten.set_.source_Tensor:
+            raise Error(no_memory_message(args[1].holder.name))
         if not mirrored:
             return _run(operator, args, kwargs)
         for holder in _holders_among((args, kwargs)):
@@ -158,8 +163,22 @@ class StoredTensor(torch.Tensor):
     def __format__(self, format_spec: str) -> str:
         return format(self.fetch(), format_spec)
 
+    def share_memory_(self) -> StoredTensor:
+        if self.is_cpu:
+            raise Error(
+                f"{self.holder.name} is offloaded, so other processes cannot share it. Call "
+                "share_memory before offloading, or give them a copy."
+            )
+        return self
+
+    def __copy__(self) -> torch.Tensor:
+        return self.data
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self.detach().clone()
+        """Tensors that share memory, such as tied weights, have copies that do."""
+        if id(self.holder) not in memo:
+            memo[id(self.holder)] = StoredTensor(self.holder).clone()
+        return self.part_of(memo[id(self.holder)]).detach()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         self.holder.pull()
@@ -176,6 +195,10 @@ def copy_behind(values: torch.Tensor, successor: Holder) -> Copy | None:
         is_alike = (values.dtype, values.stride()) == (like.dtype, like.stride())
         return values.holder if is_alike and not successor.is_sharded else None
     return None
+
+
+def _place_of(tensor: StoredTensor) -> tuple[Any, ...]:
+    return tensor.holder, tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _holders_among(values: Any) -> set[Holder]:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 
 from . import private
+from .arrays import is_array_kept
 
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
@@ -32,11 +33,20 @@ def sole_owners(parameters: Iterable[_Tensor]) -> set[_Tensor]:
     return {each for each in owners if not private.is_saved_for_backward(each)}
 
 
+def has_other_users(tensor: torch.Tensor, known: int = 1) -> bool:
+    """Whether its memory can be reached other than through `known` tensors, itself included."""
+    return (
+        private.users_of_storage(tensor) > known
+        or is_array_kept(tensor)
+        or private.is_shared_with_processes(tensor)
+    )
+
+
 def own_their_storage(group: Collection[torch.Tensor]) -> bool:
     """Whether tensors that have one storage are all that do, and are separate parts of it."""
     return (
         bool(group)
-        and private.users_of_storage(next(iter(group))) <= len(group)
+        and not has_other_users(next(iter(group)), len(group))
         and (not overlapping(group) or _are_separate_columns(group))
     )
 

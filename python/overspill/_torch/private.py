@@ -185,6 +185,17 @@ def users_of_storage(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1 + is_kept
 
 
+def is_shared_with_processes(tensor: torch.Tensor) -> bool:
+    """By `share_memory_`, or through a file. A private mapping passes `is_shared` too."""
+    storage: Any = tensor.untyped_storage()
+    if storage.device.type != "cpu" or not storage.is_shared():
+        return False
+    try:
+        return storage.filename is not None or storage._get_shared_fd() >= 0
+    except RuntimeError:  # It is shared by name, under the `file_system` strategy.
+        return True
+
+
 def _references_to_storage(tensor: torch.Tensor) -> int:
     storage = tensor.untyped_storage()
     return sys.getrefcount(storage)
