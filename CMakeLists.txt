@@ -45,6 +45,7 @@ add_library(overspill STATIC
   src/engine/checkpoints.cc
   src/engine/decoder.cc
   src/engine/gradients.cc
+  src/engine/leaseholders.cc
   src/engine/member.cc
   src/engine/model.cc
   src/engine/optimizer.cc

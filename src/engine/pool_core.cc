@@ -27,7 +27,7 @@ std::shared_ptr<Member> PoolCore::admit() {
 }
 
 void PoolCore::dismiss(Member& member) {
-  Turn turn(turns_);
+  Turn turn(turns_, Turn::kUrgent);
   std::erase(members_, &member);
   std::vector<ExtentId> extents;
   for (const Parameter& parameter : member.parameters) {
@@ -113,9 +113,7 @@ std::vector<Lease> PoolCore::lease(Turn& turn, Member& member, std::span<const E
   if (context.backward && budgeter.gpu_share().measuring()) budgeter.measure();
   reporter_.note_activity(member, context.backward);
   reporter_.mark_compute(context.stream, "");
-  const std::vector<ExtentId> upcoming = forecast_.next(kForecastLength);
-  const auto addresses =
-      turn.wait([&] { return store().acquire(ids, write, context.stream, upcoming); });
+  const auto addresses = acquire(turn, ids, write, context);
   reporter_.mark_compute(context.stream, name);
   reporter_.note_activity(member);
 
@@ -124,11 +122,32 @@ std::vector<Lease> PoolCore::lease(Turn& turn, Member& member, std::span<const E
   for (std::size_t i = 0; i < ids.size(); ++i) {
     // The member keeps the pool alive.
     leases.emplace_back(addresses[i], [this, owner = member.shared_from_this(), id = ids[i], write,
-                                       context](void*) {
-      if (!turns_.in_forked_child()) store().release(id, write, context.stream);
+                                       context, holder = std::this_thread::get_id()](void*) {
+      if (turns_.in_forked_child()) return;
+      store().release(id, write, context.stream);
+      leaseholders_.end(holder);
     });
   }
   return leases;
+}
+
+std::vector<std::byte*> PoolCore::acquire(Turn& turn, std::span<const ExtentId> ids, bool write,
+                                          Context context) {
+  for (const auto since = Leaseholders::Clock::now();;) {
+    const std::vector<ExtentId> upcoming = forecast_.next(kForecastLength);
+    const auto attempt = leaseholders_.attempt(ids.size(), context.backward);
+    try {
+      return turn.wait([&] { return store().acquire(ids, write, context.stream, upcoming); });
+    } catch (const BudgetError&) {
+      leaseholders_.withdraw(attempt);
+      if (!turn.stand_aside([&] { return leaseholders_.await_room(attempt, since); })) throw;
+    } catch (...) {
+      leaseholders_.withdraw(attempt);
+      throw;
+    }
+    if (tiers_.is_in_disarray()) arrange(turn);
+    tiers_.restore_window(turn);
+  }
 }
 
 void PoolCore::prefetch(Turn& turn, std::span<const ExtentId> wanted) {

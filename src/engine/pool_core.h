@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/lease.h"
+#include "engine/leaseholders.h"
 #include "engine/member.h"
 #include "engine/reporter.h"
 #include "engine/tiers.h"
@@ -48,7 +49,8 @@ class PoolCore : public std::enable_shared_from_this<PoolCore> {
   // If a backward pass has run since the last call, learns from it and returns true.
   bool conclude_pass(Turn& turn);
 
-  // Tells the forecast of this use, then leases the extents.
+  // Tells the forecast of this use, then leases the extents. If other threads' leases leave no
+  // room, it stands aside until some end.
   std::vector<Lease> lease(Turn& turn, Member& member, std::span<const ExtentId> ids, bool write,
                            Context context, const std::string& name);
   // Starts fetching these, soonest first, in place of what was forecast.
@@ -63,8 +65,11 @@ class PoolCore : public std::enable_shared_from_this<PoolCore> {
 
  private:
   void dismiss(Member& member);
+  std::vector<std::byte*> acquire(Turn& turn, std::span<const ExtentId> ids, bool write,
+                                  Context context);
 
   Turns turns_;
+  Leaseholders leaseholders_;
   Members members_;
   Tiers tiers_;
   Reporter reporter_;

@@ -1,5 +1,7 @@
 #include "engine/turn.h"
 
+#include <utility>
+
 #include "overspill/error.h"
 
 namespace overspill {
@@ -10,18 +12,26 @@ Turn::Turn(Turns& turns, Kind kind) : turns_(turns) {
         "an offloaded model cannot be used in a forked process, such as a DataLoader worker. "
         "Use it in the process that made it.");
   }
-  lock_ = std::unique_lock(turns.mutex_);
+  enter(kind);
+}
+
+Turn::~Turn() { leave(); }
+
+void Turn::enter(Kind kind) {
+  lock_ = std::unique_lock(turns_.mutex_);
   // Busy threads would never all be done waiting at once, so those that want to exclude go first.
-  turns.changed_.wait(lock_, [&] {
-    return kind == kGlance || turns.requester_ == std::this_thread::get_id() ||
-           (!turns.is_exclusive_ && turns.excluding_ == 0);
+  turns_.changed_.wait(lock_, [&] {
+    return kind == kGlance || turns_.requester_ == std::this_thread::get_id() ||
+           (!turns_.is_exclusive_ && (kind == kUrgent || turns_.excluding_ == 0));
   });
 }
 
-Turn::~Turn() {
-  if (!is_exclusive_) return;
-  turns_.is_exclusive_ = false;
-  turns_.changed_.notify_all();
+void Turn::leave() {
+  if (std::exchange(is_exclusive_, false)) {
+    turns_.is_exclusive_ = false;
+    turns_.changed_.notify_all();
+  }
+  lock_ = {};
 }
 
 void Turn::exclude_others() {

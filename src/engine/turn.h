@@ -33,7 +33,9 @@ class Turns {
 class Turn {
  public:
   // A glance only reads, and so need not wait for an exclusive turn to end.
-  enum Kind : std::uint8_t { kOrdinary, kGlance };
+  // An urgent turn does not wait behind those that want to exclude. Destructors take one: their
+  // thread may hold a lock, such as Python's, that an open request needs in order to end.
+  enum Kind : std::uint8_t { kOrdinary, kUrgent, kGlance };
 
   // Throws Error in a forked child.
   explicit Turn(Turns& turns, Kind kind = kOrdinary);
@@ -46,6 +48,15 @@ class Turn {
   auto wait(const Work& work) {
     const Absence absence(*this);
     return work();
+  }
+
+  // Ends the turn for the length of `work`, which must not throw, and then takes an ordinary one.
+  template <typename Work>
+  auto stand_aside(const Work& work) {
+    leave();
+    const auto result = work();
+    enter(kOrdinary);
+    return result;
   }
 
   // For moving homes. Lets other threads finish their waits and their request, and then admits only
@@ -69,6 +80,9 @@ class Turn {
    private:
     Turn& turn_;
   };
+
+  void enter(Kind kind);
+  void leave();
 
   Turns& turns_;
   std::unique_lock<std::mutex> lock_;

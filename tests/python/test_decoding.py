@@ -1,5 +1,6 @@
 """Generating from models that do not fit: dense streaming, and experts read as records."""
 
+import gc
 import signal
 import threading
 import time
@@ -387,6 +388,32 @@ def test_threads_share_the_experts(tmp_path):
     for index in range(LAYERS):
         expected = plain.model.layers[index].mlp.experts(*inputs).detach()
         torch.testing.assert_close(results[index], [expected] * 20, atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_can_leave_while_one_reads_experts_and_another_waits_to_join(tmp_path, monkeypatch):
+    """It leaves with the GIL held, which the experts' gate needs."""
+    plain, tokens = saved(tmp_path, "mixtral", MIXTURES["mixtral"], "cpu"), torch.tensor([[7]])
+    pooled = {"device": "cpu", "pool": overspill.Pool(ram="2MiB")}
+    model = overspill.load(tmp_path / "mixtral", **pooled)
+    leaving = [overspill.offload(torch.nn.Linear(4, 4), **pooled)]
+    is_inside, has_left, apply_gate = threading.Event(), threading.Event(), private.apply_gate
+
+    def wait_inside(*args):
+        is_inside.set()
+        assert has_left.wait(20)
+        return apply_gate(*args)
+
+    monkeypatch.setattr(private, "apply_gate", wait_inside)
+    with ThreadPoolExecutor(2) as threads:
+        logits = threads.submit(torch.no_grad()(lambda: model(tokens).logits))
+        assert is_inside.wait(20)
+        joining = threads.submit(overspill.offload, torch.nn.Linear(4, 4), **pooled)
+        time.sleep(0.2)
+        leaving.clear()
+        gc.collect()
+        has_left.set()
+        joining.result()
+    torch.testing.assert_close(logits.result(), plain(tokens).logits, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("tied", [False, True])

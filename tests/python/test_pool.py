@@ -3,6 +3,8 @@
 import copy
 import gc
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import peft
@@ -136,6 +138,39 @@ def test_threads_run_two_models_of_a_tight_pool(pooled):
     for thread in threads:
         thread.join()
     assert all(results[plain] == results[model] for plain, model in pairs)
+
+
+def test_threads_train_models_of_a_tight_pool(pooled):
+    pairs = [pair(mlp(), pooled) for _ in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda each: train(each[1], loss=regression_loss), pairs))
+    for plain, model in pairs:
+        train(plain, loss=regression_loss)
+        assert_same_weights(model, plain)
+
+
+def test_threads_wait_for_room_to_call_a_models_parts(tight):
+    class Slow(nn.Linear):
+        def forward(self, inputs):
+            time.sleep(0.01)
+            return super().forward(inputs)
+
+    plain, model = pair(nn.ModuleList(Slow(160, 160) for _ in range(12)), tight)
+    inputs = torch.randn(160, device=tight["device"])
+    with ThreadPoolExecutor(len(model)) as threads:
+        actual = list(threads.map(lambda layer: layer(inputs), model))
+    torch.testing.assert_close(actual, [layer(inputs) for layer in plain])
+
+
+def test_parameters_join_once_when_threads_begin_passes_together(device, tmp_path):
+    budgets = {"device": device, "gpu": "4MiB", "ram": "4MiB", "disk": tmp_path}
+    plain, model = pair(mlp(layers=1), budgets)
+    plain.extend(mlp(layers=24).to(device))
+    model.extend(copy.deepcopy(plain[1:]))
+    with ThreadPoolExecutor(4) as threads:
+        actual = list(threads.map(lambda step: regression_loss(model, step), range(4)))
+    torch.testing.assert_close(actual, [regression_loss(plain, step) for step in range(4)])
+    assert placed(model) == bytes_of(plain)
 
 
 def test_mistakes_with_a_pool_are_named(tmp_path):

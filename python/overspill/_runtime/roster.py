@@ -1,5 +1,6 @@
 """Following the parameters that a model gains and loses after it was offloaded."""
 
+import threading
 import weakref
 from collections.abc import Iterable
 
@@ -45,6 +46,7 @@ class Roster:
         self._left_out = weakref.WeakValueDictionary[int, torch.Tensor]()
         self._counted_bytes = 0, 0
         self._seen: tuple[int, int] | None = None
+        self._updating = threading.RLock()  # Several threads may begin a pass at once.
         _rosters.add(self)
 
     def fill(self, origins: dict[str, Origin], tiles: dict[str, list[Tile]]) -> None:
@@ -90,6 +92,10 @@ class Roster:
 
     def update(self) -> None:
         """Call it between passes. It costs almost nothing unless some module has been changed."""
+        with self._updating:
+            self._update()
+
+    def _update(self) -> None:
         now = registrations.count(), len(self._counted)
         if now == self._seen or (module := self._module()) is None:
             return
