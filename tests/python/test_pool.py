@@ -236,6 +236,17 @@ def test_a_new_head_joins_once_it_is_on_the_models_device(tight):
     assert placed(model) == bytes_of(plain)
 
 
+def test_adapters_join_when_only_a_part_of_the_model_is_called(tight):
+    states = []
+    for base in pair(llama(), tight):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(base, config)
+        states.append(base.model(torch.arange(6, device=tight["device"])[None]).last_hidden_state)
+    torch.testing.assert_close(*states)
+    assert all(type(p) is not nn.Parameter for p in model.parameters())
+
+
 def test_the_report_names_what_cannot_be_offloaded(tight):
     model = mlp()
     model.register_parameter("wide", nn.Parameter(torch.zeros(4, dtype=torch.float64)))

@@ -9,6 +9,7 @@ from torch import nn
 from .._native import Memory
 from .._tensors.rows import reads_rows
 from .._torch import private
+from .._torch.enclosure import is_outermost
 from .._torch.tracebacks import drop_our_locals
 from .binding import bind, unbind
 from .guard import stand_in_for
@@ -35,7 +36,7 @@ class Block:
         visit = _Visit(self._runtime)
         try:
             try:
-                visit.enter(self._index, self.parameters)
+                visit.enter(self._index, self)
                 return visit.own(forward(*args, **kwargs))
             finally:
                 visit.leave()
@@ -72,9 +73,13 @@ class _Visit:
         self._cached_casts = torch.is_autocast_cache_enabled()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def enter(self, index: int, parameters: Sequence[nn.Parameter]) -> None:
+    def enter(self, index: int, block: Block) -> None:
+        # A program may call only parts of its model, so this does what a whole pass begins with.
+        if is_outermost() and not private.in_backward():
+            self._runtime.notice_new_parameters()
+        parameters = block.parameters
         if self._runtime.shared and not private.in_backward():
-            take_back(self._runtime, parameters)  # A program may call only parts of its model.
+            take_back(self._runtime, parameters)
         self._runtime.begin_use()
         leases = self._runtime.fetch_block(index)
         for parameter, lease in zip(parameters, leases, strict=True):

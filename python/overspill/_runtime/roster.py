@@ -47,6 +47,7 @@ class Roster:
         self._counted_bytes = 0, 0
         self._seen: tuple[int, int] | None = None
         self._updating = threading.RLock()  # Several threads may begin a pass at once.
+        runtime.update_roster = weakref.WeakMethod(self.update)
         _rosters.add(self)
 
     def fill(self, origins: dict[str, Origin], tiles: dict[str, list[Tile]]) -> None:

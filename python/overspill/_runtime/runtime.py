@@ -30,6 +30,7 @@ class Runtime:
         self._trainable: set[int] = set()
         self._escaped: list[tuple[weakref.WeakMethod[Callable[[], None]], Memory, object]] = []
         self.addressed: Addressed = {}
+        self.update_roster: weakref.WeakMethod[Callable[[], None]] | None = None
         # The parameters that have memory of their own: by their storage, and then by their id.
         self.shared: dict[int, weakref.WeakValueDictionary[int, torch.Tensor]] = {}
         # Those that a script has given a gradient of its own, by their id, with the latest last.
@@ -37,6 +38,10 @@ class Runtime:
 
     def register(self, parameter: torch.Tensor, weight: Weight) -> None:
         self._parameters[weight] = weakref.ref(parameter)
+
+    def notice_new_parameters(self) -> None:
+        if self.update_roster and (update := self.update_roster()):
+            update()
 
     def fetch_block(self, index: int) -> Sequence[Lease]:
         stream = private.current_stream(self.device)

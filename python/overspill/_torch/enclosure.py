@@ -51,6 +51,11 @@ def is_computing() -> bool:
     return bool(_running.enclosures) or private.running_backward_function() is not None
 
 
+def is_outermost() -> bool:
+    """Whether the running module was called by the script, and not by an enclosed one."""
+    return len(_running.enclosures) == 1
+
+
 class _Enclosure:
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module)
