@@ -27,6 +27,7 @@ import overspill
 import rank_jobs as jobs
 from overspill import deepspeed
 from overspill._sharding import leaving
+from overspill._sharding.devices import device_of_rank
 from support import assert_same_weights, mlp
 
 TIMEOUT = datetime.timedelta(seconds=3)
@@ -107,6 +108,9 @@ def gpus_in_the_scripts_group(rank, port):
     offload = functools.partial(overspill.offload, jobs.odd_sizes())
     load = functools.partial(overspill.load, ".")
 
+    def stop_once_chosen(device):
+        raise EOFError(device_of_rank(device))
+
     def chosen(device, visible=2, current=0, call=offload):
         state = {"current": current}
         with (
@@ -118,11 +122,12 @@ def gpus_in_the_scripts_group(rank, port):
                 set_device=lambda device: state.update(current=device.index),
             ),
             mock.patch.object(torch.version, "cuda", "13.0"),
-            mock.patch("overspill._torch.interop.budgets", side_effect=EOFError) as first_use,
-            pytest.raises(EOFError),
+            mock.patch("overspill._models.offload.device_of_rank", stop_once_chosen),
+            mock.patch("overspill._models.loading.load.device_of_rank", stop_once_chosen),
+            pytest.raises(EOFError) as stopped,
         ):
             call(device=device)
-        return first_use.call_args.args[0].index, state["current"]
+        return stopped.value.args[0].index, state["current"]
 
     assert chosen(None) == chosen("cuda") == chosen(None, call=load) == (rank, rank)
     assert chosen(None, current=1 - rank) == (1 - rank, 1 - rank)

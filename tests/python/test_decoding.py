@@ -213,7 +213,9 @@ def test_an_interrupt_among_the_experts_leaves_the_model_usable(tokens, device, 
     ours, theirs = (each.model.layers[0].mlp.experts for each in (model, plain))
     inputs = layer_inputs(device, tokens)
     with (
-        ours.act_fn.register_forward_hook(lambda *_: signal.raise_signal(signal.SIGINT)),
+        ours.act_fn.register_forward_hook(
+            lambda *_: signal.default_int_handler(signal.SIGINT, None)
+        ),
         pytest.raises(KeyboardInterrupt) as kept,
     ):
         ours(*inputs)
