@@ -300,6 +300,7 @@ def statuses_of(children, frozen):
 
 
 def main(names):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
     torch.set_num_threads(1)
     torch.optim.AdamW([torch.zeros(1)])  # It imports much.
     assert overspill.load  # So does this.
