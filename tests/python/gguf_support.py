@@ -1,0 +1,216 @@
+"""Small GGUF files, each with the plain transformers model that it stands for."""
+
+import dataclasses
+import itertools
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+import transformers as hf
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+STEMS = {
+    "llama": "Llama",
+    "qwen3": "Qwen3",
+    "qwen3moe": "Qwen3Moe",
+    "granite": "Granite",
+    "granitemoe": "GraniteMoe",
+    "gpt-oss": "GptOss",
+}
+QUANTIZED = "Q4_K", "Q6_K", "Q8_0", "MXFP4"
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+MERGES = ["Ġ t", "h e", "Ġt he", "Ġ Ġ", "1 2"]
+TOKENS = [*SPECIAL, *bytes_to_unicode().values(), *(pair.replace(" ", "") for pair in MERGES)]
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# Where a block has its fp16 scales, and sizes for them that give values near 0.05.
+_SCALES = {"Q4_K": {0: 1.5e-4, 2: 1.1e-3}, "Q6_K": {208: 4e-5}, "Q8_0": {0: 7e-4}}
+_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "model.layers": "blk",
+    "input_layernorm": "attn_norm",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.sinks": "attn_sinks.weight",
+    **{f"self_attn.{each}_proj": f"attn_{each}" for each in "qkv"},
+    **{f"self_attn.{each}_norm": f"attn_{each}_norm" for each in "qk"},
+    **{f"mlp.{each}_proj": f"ffn_{each}" for each in ("gate", "up", "down")},
+    **dict.fromkeys(["mlp.gate.", "mlp.router.", "block_sparse_moe.router."], "ffn_gate_inp."),
+}
+
+
+@dataclasses.dataclass
+class TinyGguf:
+    """Change `metadata` or `tensors` before `write`, for a file that is unusual or damaged."""
+
+    metadata: dict
+    tensors: dict  # By name: its bytes as an array of rows, and its encoding.
+    model: torch.nn.Module  # In fp32, with the values that `gguf` decodes.
+
+    def write(self, path, shards=1):
+        """Returns the path of the first shard."""
+        most = -(-len(self.tensors) // shards) if shards > 1 else 0
+        writer = gguf.GGUFWriter(path, "", split_max_tensors=most)
+        writer.kv_data[0].clear()
+        for key, value in self.metadata.items():
+            kind = gguf.GGUFValueType.get_type(value)
+            is_count = kind == gguf.GGUFValueType.INT32 and value >= 0
+            writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_count else kind)
+        for name, (rows, encoding) in self.tensors.items():
+            writer.add_tensor(name, rows, raw_dtype=gguf.GGMLQuantizationType[encoding])
+        first = writer.format_shard_names(Path(path))[0]
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return str(first)
+
+
+def random_rows(shape, encoding, rng):
+    """The bytes of a tensor. Any bytes with sane scales are valid blocks."""
+    kind = gguf.GGMLQuantizationType[encoding]
+    if encoding not in QUANTIZED:
+        return encode(rng.normal(0, 0.05, shape), encoding)
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (*shape[:-1], shape[-1] // values, size), np.uint8)
+    if encoding == "MXFP4":
+        blocks[..., 0] = rng.integers(120, 123, blocks.shape[:-1])
+    for at, scale in _SCALES.get(encoding, {}).items():
+        scales = scale * rng.uniform(0.5, 1.5, (*blocks.shape[:-1], 1))
+        blocks[..., at : at + 2] = scales.astype(np.float16).view(np.uint8)
+    return blocks.reshape(*shape[:-1], -1)
+
+
+def encode(values, encoding="F32"):
+    values = np.ascontiguousarray(values, np.float32)
+    return gguf.quantize(values, gguf.GGMLQuantizationType[encoding]).view(np.uint8)
+
+
+def decode(rows, encoding):
+    return torch.tensor(gguf.dequantize(rows, gguf.GGMLQuantizationType[encoding]))
+
+
+def tiny_config(architecture, **settings):
+    sizes = {
+        "vocab_size": len(TOKENS),
+        "hidden_size": 256,
+        "intermediate_size": 512,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "max_position_embeddings": 512,
+        "rms_norm_eps": 1e-5,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5e4},
+        "bos_token_id": 0,
+        "eos_token_id": 2,
+    }
+    granite = {"attention_multiplier": 0.1, "embedding_multiplier": 12.0}
+    granite |= {"residual_multiplier": 0.22, "logits_scaling": 6.0, "tie_word_embeddings": True}
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
+    qwen = {"num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": True}
+    yarn = {"rope_type": "yarn", "rope_theta": 15e4, "factor": 8.0, "truncate": False}
+    yarn["original_max_position_embeddings"] = 64
+    own = {
+        "qwen3": {"head_dim": 128},
+        "qwen3moe": qwen | {"moe_intermediate_size": 256},
+        "granite": granite,
+        "granitemoe": granite | experts,
+        "gpt-oss": experts | {"sliding_window": 4, "rope_parameters": yarn},
+    }.get(architecture, {})
+    return getattr(hf, f"{STEMS[architecture]}Config")(**sizes | own | settings)
+
+
+def tiny_gguf(architecture="llama", encodings=QUANTIZED, seed=0, **settings):
+    """Its matrices take `encodings` in turn. `settings` are those of the transformers config."""
+    model = hf.AutoModelForCausalLM.from_config(tiny_config(architecture, **settings)).eval()
+    rng, turns, tensors = np.random.default_rng(seed), itertools.cycle(encodings), {}
+
+    def add(name, shape):
+        if len(shape) > 1 and name.endswith("weight") and "gate_inp" not in name:
+            tensors[name] = random_rows(shape, encoding := next(turns), rng), encoding
+        else:
+            tensors[name] = encode(rng.normal("norm" in name, 0.2, shape)), "F32"
+        return decode(*tensors[name])
+
+    for name, parameter in model.named_parameters():
+        make = _expert_values if ".experts." in name else _values
+        parameter.data.copy_(make(architecture, model.config, name, parameter.shape, add))
+    return TinyGguf(_metadata(architecture, model.config), tensors, model)
+
+
+def _values(architecture, config, name, shape, add):
+    second_norm = "post_attention_norm" if architecture == "gpt-oss" else "ffn_norm"
+    for old, new in (_NAMES | {"post_attention_layernorm": second_norm}).items():
+        name = name.replace(old, new)
+    values = add(name, shape)
+    is_rotated = name.split(".")[-2] in ("attn_q", "attn_k")
+    if is_rotated and architecture in ("llama", "granite", "granitemoe"):
+        heads = values.unflatten(0, (-1, config.head_dim))
+        return torch.cat([heads[:, ::2], heads[:, 1::2]], 1).flatten(0, 1)
+    return values
+
+
+def _expert_values(architecture, _, name, shape, add):
+    is_bias = name.endswith("bias")
+    pattern = f"blk.{name.split('.')[2]}.ffn_{{}}_exps.{'bias' if is_bias else 'weight'}"
+    is_transposed = architecture == "gpt-oss" and not is_bias
+    count, rows, *columns = (shape[0], shape[2], shape[1]) if is_transposed else shape
+    if "down" in name:
+        values = add(pattern.format("down"), (count, rows, *columns))
+    else:
+        halves = [add(pattern.format(h), (count, rows // 2, *columns)) for h in ("gate", "up")]
+        values = torch.stack(halves, 2 if architecture == "gpt-oss" else 1).flatten(1, 2)
+    return values.mT if is_transposed else values
+
+
+def _metadata(architecture, config):
+    rope = config.rope_parameters
+    is_scaled = rope["rope_type"] in ("linear", "yarn")
+    settings = {
+        "block_count": "num_hidden_layers",
+        "context_length": "max_position_embeddings",
+        "embedding_length": "hidden_size",
+        "feed_forward_length": "intermediate_size",
+        "attention.head_count": "num_attention_heads",
+        "attention.head_count_kv": "num_key_value_heads",
+        "attention.key_length": "head_dim",
+        "attention.value_length": "head_dim",
+        "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+        "attention.sliding_window": "sliding_window",
+        "attention.scale": "attention_multiplier",
+        "embedding_scale": "embedding_multiplier",
+        "residual_scale": "residual_multiplier",
+        "logit_scale": "logits_scaling",
+        "expert_count": "num_experts" if architecture == "qwen3moe" else "num_local_experts",
+        "expert_used_count": "num_experts_per_tok",
+        "expert_feed_forward_length": (
+            "intermediate_size" if architecture == "gpt-oss" else "moe_intermediate_size"
+        ),
+    }
+    own = {key: getattr(config, name, None) for key, name in settings.items()} | {
+        "rope.freq_base": rope["rope_theta"],
+        "rope.scaling.type": is_scaled and rope["rope_type"],
+        "rope.scaling.factor": is_scaled and rope["factor"],
+        "rope.scaling.original_context_length": (
+            is_scaled and rope.get("original_max_position_embeddings")
+        ),
+    }
+    padding = [f"[PAD{token}]" for token in range(len(TOKENS), config.vocab_size)]
+    kinds = [3] * len(SPECIAL) + [1] * (len(TOKENS) - len(SPECIAL)) + [5] * len(padding)
+    return {
+        "general.architecture": architecture,
+        **{f"{architecture}.{key}": value for key, value in own.items() if value},
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "qwen2",
+        "tokenizer.ggml.tokens": TOKENS + padding,
+        "tokenizer.ggml.token_type": kinds,
+        "tokenizer.ggml.merges": MERGES,
+        "tokenizer.ggml.bos_token_id": 0,
+        "tokenizer.ggml.eos_token_id": 2,
+        "tokenizer.chat_template": TEMPLATE,
+    }
