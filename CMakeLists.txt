@@ -58,6 +58,9 @@ add_library(overspill STATIC
   src/engine/tiers.cc
   src/engine/turn.cc
   src/engine/weights.cc
+  src/gguf/cursor.cc
+  src/gguf/header.cc
+  src/gguf/metadata.cc
   src/io/backend.cc
   src/io/disk_queue.cc
   src/io/draft.cc

@@ -47,6 +47,7 @@ void bind_checkpoints(nb::module_& module, nb::class_<Model> model);
 void bind_checksums(nb::module_& module);
 void bind_drafts(nb::module_& module);
 void bind_experts(nb::class_<Model> model);
+void bind_gguf(nb::module_& module);
 void bind_loss_kernels(nb::module_& module);
 void bind_placement(nb::module_& module);
 void bind_planning(nb::module_& module);

@@ -114,6 +114,7 @@ NB_MODULE(_native, module) {
   overspill::bindings::bind_experts(model);
   overspill::bindings::bind_checksums(module);
   overspill::bindings::bind_drafts(module);
+  overspill::bindings::bind_gguf(module);
   overspill::bindings::bind_loss_kernels(module);
   overspill::bindings::bind_placement(module);
   overspill::bindings::bind_planning(module);
