@@ -45,6 +45,8 @@ class Cursor {
   [[noreturn]] void fail(const std::string& cause) const;
 
  private:
+  void fill(std::size_t bytes);
+
   const Source& source_;
   std::string part_ = "its header";
   std::uint64_t position_ = 0;

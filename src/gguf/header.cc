@@ -138,7 +138,7 @@ void place_tensors(std::vector<Tensor>& tensors, std::uint64_t alignment, std::u
                    const Cursor& cursor) {
   const std::uint64_t start = round_up(cursor.position(), alignment);
   const std::uint64_t room = saturating_sub(file_bytes, start);
-  std::ranges::stable_sort(tensors, {}, &Tensor::offset_bytes);
+  std::ranges::sort(tensors, {}, &Tensor::offset_bytes);
   for (const Tensor& tensor : tensors) {
     if (tensor.offset_bytes % alignment != 0) {
       cursor.fail(tensor.name + " does not start at a multiple of " + std::to_string(alignment) +

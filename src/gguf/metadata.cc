@@ -6,6 +6,9 @@ namespace overspill::gguf {
 namespace {
 
 constexpr std::uint64_t kLongestNameBytes = 1024;
+// A damaged length costs that much memory before the damage shows.
+constexpr std::uint64_t kLongestStringBytes = 40'000'000;  // Some files hold a tokenizer.json.
+constexpr std::uint64_t kLongestTokenBytes = 1'000'000;    // Or any string of an array.
 
 // As the format numbers them.
 enum class ValueType : std::uint32_t {  // NOLINT(performance-enum-size): the file's width.
@@ -35,9 +38,15 @@ std::vector<Wide> read_numbers(Cursor& cursor, std::uint64_t count) {
 
 std::vector<std::string> read_strings(Cursor& cursor, std::uint64_t count) {
   cursor.require(count, sizeof(std::uint64_t));
+  const std::uint64_t longest = count == 1 ? kLongestStringBytes : kLongestTokenBytes;
   std::vector<std::string> strings;
   for (std::uint64_t i = 0; i < count; ++i) {
-    strings.emplace_back(cursor.take(cursor.number<std::uint64_t>()));
+    const auto bytes = cursor.number<std::uint64_t>();
+    if (bytes > longest) {
+      cursor.fail(cursor.part() + " claims a string of " + std::to_string(bytes) +
+                  " bytes, and the limit is " + std::to_string(longest));
+    }
+    strings.emplace_back(cursor.take(bytes));
   }
   return strings;
 }

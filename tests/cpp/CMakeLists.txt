@@ -10,6 +10,7 @@ add_executable(engine_tests
   engine_test.cc
   fault_test.cc
   folder_draft_test.cc
+  gguf_test.cc
   gpu_share_test.cc
   kernels_test.cc
   plan_test.cc

@@ -15,6 +15,7 @@ from huggingface_hub import constants
 
 _FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 _API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+)(/.+)?)?")
+_RANGE = re.compile(r"bytes=(\d+)-(\d+)")
 
 
 class Hub(http.server.ThreadingHTTPServer):
@@ -25,6 +26,8 @@ class Hub(http.server.ThreadingHTTPServer):
         self.tokens = {}  # Of private repositories.
         self.requests = []
         self.downloads = []  # Names of files.
+        self.range_bytes = 0  # Served to requests for parts of files.
+        self.serves_ranges = True
         self.after_download = lambda name: None
 
     def push(self, repository, folder, branch="main"):
@@ -65,12 +68,16 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             ]
             info = {"id": repository, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
             return self.reply(200, body=json.dumps(tree if kind == "tree" else info).encode())
-        if name not in files:
+        if (name := urllib.parse.unquote(name)) not in files:
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{_hash(files[name])}"'}
+        if self.server.serves_ranges and (asked := _RANGE.fullmatch(self.headers.get("Range", ""))):
+            part = files[name][int(asked[1]) : int(asked[2]) + 1]
+            self.server.range_bytes += len(part)
+            return self.reply(206, headers, part)
         if self.command == "GET":
             self.server.downloads.append(name)
             self.server.after_download(name)
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{_hash(files[name])}"'}
         return self.reply(200, headers, files[name])
 
     do_HEAD = do_GET

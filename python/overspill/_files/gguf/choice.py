@@ -28,7 +28,7 @@ def models_among(names: Iterable[str]) -> dict[str, str]:
 def choose(place: str, names: Iterable[str], tag: str | None) -> str:
     """The file that `tag` is the name of, or a whole word in."""
     names = list(names)
-    if tag in names:
+    if tag in names and _ENDING.search(tag):
         return tag
     models = models_among(names)
     if not models:
@@ -37,7 +37,7 @@ def choose(place: str, names: Iterable[str], tag: str | None) -> str:
         return next(iter(models.values()))
     word = re.escape(_ENDING.sub("", tag or _DEFAULT_TAG))
     # From the closest match to the loosest. "UD-Q4_K_M" is another mix of types than "Q4_K_M".
-    for pattern in rf"(^|/){word}$", rf"(?<!UD)[-._]{word}$", rf"(^|[-._/]){word}($|[-./])":
+    for pattern in rf"(^|/){word}$", rf"(?<!UD)[-._ ]{word}$", rf"(^|[-._/ ]){word}($|[-./ ])":
         found = [file for model, file in models.items() if re.search(pattern, model, re.IGNORECASE)]
         if len(found) == 1:
             return found[0]
