@@ -1,0 +1,86 @@
+"""A GGUF file's rotary position embeddings, as transformers' `rope_parameters`."""
+
+import math
+from typing import Any
+
+import torch
+
+from ..._base.errors import storage_errors
+from ..._native import FormatError
+from .families import Family
+from .header import Gguf
+from .metadata import Metadata
+
+DIVISORS = "rope_freqs.weight"  # A tensor, of what each frequency is divided by.
+_KNOWN = """dimension_count freq_base scale_linear scaling.type scaling.factor scaling.finetuned
+    scaling.original_context_length scaling.yarn_attn_factor scaling.yarn_beta_fast
+    scaling.yarn_beta_slow scaling.yarn_truncate"""
+_LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LLAMA3_CONTEXT = 8192
+
+
+def rope_of(gguf: Gguf, family: Family, head_dim: int, context: int) -> dict[str, Any]:
+    """All that the header tells. `divided` adds the rest."""
+    rope = Metadata(gguf, f"{family.architecture}.rope.")
+    for key in sorted(set(rope.names()) - set(_KNOWN.split())):
+        raise rope.unsupported(key)
+    if rope.whole("dimension_count", head_dim) != head_dim:
+        raise rope.wrong("dimension_count", f"the size of a head, {head_dim}")
+    # Granite uses this key to turn them off.
+    if family.stem.startswith("Granite") and not rope.flag("scaling.finetuned", True):
+        raise rope.unsupported("scaling.finetuned")
+    base = {"rope_theta": rope.positive("freq_base", 10000.0)}
+    kind = rope.text("scaling.type", "linear")
+    if kind not in ("none", "linear", "yarn"):
+        raise rope.unsupported("scaling.type", "none, linear, yarn")
+    factor = rope.number("scaling.factor", None) or rope.number("scale_linear", None) or 1.0
+    if kind == "none" or factor == 1:
+        return base | {"rope_type": "default"}
+    if DIVISORS in gguf.tensors:
+        raise FormatError(f"{gguf.name} has both {DIVISORS} and {kind} scaling")
+    scaled = base | {"rope_type": kind, "factor": factor}
+    if kind == "linear":
+        return scaled
+    if attention_factor := rope.positive("scaling.yarn_attn_factor", None):
+        scaled["attention_factor"] = attention_factor
+    return scaled | {
+        "original_max_position_embeddings": rope.whole("scaling.original_context_length", context),
+        "beta_fast": rope.positive("scaling.yarn_beta_fast", 32.0),
+        "beta_slow": rope.positive("scaling.yarn_beta_slow", 1.0),
+        "truncate": rope.flag("scaling.yarn_truncate", not family.is_gpt_oss),
+    }
+
+
+def divided(gguf: Gguf, theta: float, head_dim: int, context: int) -> dict[str, Any]:
+    """Those of a file on a disk that has `DIVISORS`, as Llama 3's do."""
+    divisors = _read_divisors(gguf, head_dim // 2)
+    factor = float(divisors.max())
+    turns = _LLAMA3_CONTEXT / (2 * math.pi * theta ** (torch.arange(0, head_dim, 2) / head_dim))
+    low, high = _LLAMA3.values()
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    if context > _LLAMA3_CONTEXT and torch.allclose(divisors, 1 / ((1 - kept) / factor + kept)):
+        rope = {"rope_type": "llama3", "factor": factor} | _LLAMA3
+        return rope | {"rope_theta": theta, "original_max_position_embeddings": _LLAMA3_CONTEXT}
+    # With one list for all lengths and no scale for attention, LongRoPE does nothing but divide.
+    return {
+        "rope_type": "longrope",
+        "rope_theta": theta,
+        "short_factor": divisors.tolist(),
+        "long_factor": divisors.tolist(),
+        "factor": 1.0,
+        "attention_factor": 1.0,
+        "original_max_position_embeddings": context,
+    }
+
+
+def _read_divisors(gguf: Gguf, count: int) -> torch.Tensor:
+    tensor = gguf.tensors[DIVISORS]
+    if (tensor.encoding, tensor.shape) == ("F32", (count,)):
+        path, offset_bytes = tensor.plane
+        values = torch.zeros(count, dtype=torch.float32)
+        with storage_errors(f"cannot read {path}"), open(path, "rb") as file:
+            file.seek(offset_bytes)
+            file.readinto(values.numpy().data)
+        if ((values > 0) & values.isfinite()).all():
+            return values
+    raise FormatError(f"{DIVISORS} in {gguf.name} must be {count} positive numbers in F32")
