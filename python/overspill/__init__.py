@@ -11,6 +11,7 @@ if _typing.TYPE_CHECKING:
     from ._checkpoint.resume import resume
     from ._checkpoint.save import save
     from ._models.loading.load import load
+    from ._models.loading.tokenizer import load_tokenizer
     from ._models.loss.chunked_loss import chunked_loss
     from ._models.offload import offload
     from ._optim.adamw import AdamW
@@ -31,6 +32,7 @@ __all__ = [
     "chunked_loss",
     "gathered",
     "load",
+    "load_tokenizer",
     "offload",
     "report",
     "resume",
@@ -47,6 +49,7 @@ _MODULES = {
     "chunked_loss": "._models.loss.chunked_loss",
     "gathered": "._sharding.roles",
     "load": "._models.loading.load",
+    "load_tokenizer": "._models.loading.tokenizer",
     "offload": "._models.offload",
     "report": "._runtime.report",
     "resume": "._checkpoint.resume",

@@ -259,7 +259,7 @@ DAMAGE = {
     r"lacks absent\.safetensors": index_naming("absent.safetensors"),
     "outside its folder": index_naming("../elsewhere.safetensors"),
     "quantization_config": quantize,
-    "is GGUF": lambda f: (f / "model.safetensors").rename(f / "model.Q4_K_M.gguf"),
+    r"Q4_K_M\.gguf.*GGUF": lambda f: (f / "model.safetensors").rename(f / "model.Q4_K_M.gguf"),
     "holds more than weights": as_archive(lambda tensors: {"model": Payload()}),
     "does not hold a state dict": as_archive(lambda tensors: list(tensors.values())),
     r"before 1\.6": as_archive(dict, _use_new_zipfile_serialization=False),

@@ -151,7 +151,7 @@ def test_refusals_come_before_any_weights(hub, tmp_path):
     for message, arguments in [
         ("quantization_config", {"revision": "quantized"}),
         ("quantization_config", {"quantization_config": {"load_in_4bit": True}, "config": config}),
-        ("GGUF", {"gguf_file": "model.gguf"}),
+        ("no file named model.gguf", {"gguf_file": "model.gguf"}),
         ("ram", {"ram": "1KiB"}),
         ("takes no tp_plan", {"tp_plan": "auto"}),
         ("not a valid git identifier", {"revision": "absent"}),

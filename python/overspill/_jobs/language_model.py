@@ -12,19 +12,25 @@ import transformers
 
 from .._base.console import say
 from .._base.extras import require
+from .._files.gguf.config import config_of, float_dtype
+from .._files.gguf.generation import generation_config_of
+from .._files.gguf.location import find_gguf
+from .._files.gguf.weights import weights_of
 from .._files.model import checkpoint
+from .._files.model.quantization import is_quantized
 from .._models.adapters import applying as adapters
 from .._models.chat.chat_template import ChatTemplate
 from .._models.chat.fixed_time import AtFixedTime
 from .._models.generation_settings import as_list, read_generation_settings
 from .._models.language_classes import config_for, language_classes
 from .._models.loading.load import load
+from .._models.loading.tokenizer import has_saved_tokenizer
 from .._native import BudgetError, Error, FormatError
 from .._pool import Pool
 from .._runtime.report import trace
 from .._torch import interop
 from .settings import ModelSettings
-from .tokenizer import has_tokenizer, load_tokenizer
+from .tokenizer import load_tokenizer
 
 
 def quiet_transformers() -> None:
@@ -47,13 +53,16 @@ class LanguageModel:
         self._now = now
         quiet_transformers()
         self._settings = settings
-        self.adapter = adapter = adapters.find_adapter(settings.model)
+        self.gguf = find_gguf(os.path.expanduser(settings.model))
+        self.adapter = adapter = None if self.gguf else adapters.find_adapter(settings.model)
         self.name = os.path.expanduser(adapter.base if adapter else settings.model)
         self._hub = {"revision": adapter.base_revision} if adapter else {}
         if adapter:
             require("peft", "lora", f"the adapter {settings.model}")
         try:
-            self.config, _ = checkpoint.read_config(self.name, **self._hub)
+            if adapter and self.name != adapter.source:
+                self.gguf = find_gguf(self.name, **self._hub)
+            self.config = self._read_config()
         except FormatError as error:
             if adapter is None:
                 raise
@@ -69,8 +78,24 @@ class LanguageModel:
             )
         self.text_config = self.config.get_text_config()
         _check_shape(self.name, self.text_config)
-        generation = read_generation_settings(self.name, self.config, **self._hub)
+        if self.gguf:
+            generation = generation_config_of(self.gguf, self.config.vocab_size)
+        else:
+            generation = read_generation_settings(self.name, self.config, **self._hub)
         self.stop_tokens: list[int] = as_list(generation.eos_token_id)
+
+    def _read_config(self) -> Any:
+        if self.gguf is None:
+            return checkpoint.read_config(self.name, **self._hub)[0]
+        weights_of(self.gguf)  # Raises for tensors that do not fit.
+        return config_of(self.gguf)
+
+    @property
+    def is_quantized(self) -> bool:
+        return float_dtype(self.gguf) is None if self.gguf else is_quantized(self.config)
+
+    def check_writable(self, command: str) -> None:
+        check_writable(self.name, command, self.gguf is not None, self.is_quantized)
 
     @functools.cached_property
     def model_class(self) -> Any:
@@ -92,7 +117,9 @@ class LanguageModel:
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """The checkpoint's, if its config says."""
+        """The checkpoint's, if its config says. A quantized one has none."""
+        if self.is_quantized:
+            return None
         stored: torch.dtype | None = self.config.dtype or self.text_config.dtype
         return stored
 
@@ -108,7 +135,7 @@ class LanguageModel:
             return own
         # Some models' own tokenizers have a few tokens that the model lacks.
         with contextlib.suppress(FormatError):
-            if len(self.tokenizer) <= len(load_tokenizer(self.name, own, False, **self._hub)):
+            if len(self.tokenizer) <= len(self._base_tokenizer(may_be_absent=False)):
                 return own
         return len(self.tokenizer)
 
@@ -123,14 +150,20 @@ class LanguageModel:
     def has_tokenizer(self) -> bool:
         """Sound or damaged."""
         adapter = self.adapter
-        return bool(adapter and adapter.has_tokenizer) or has_tokenizer(self.name, **self._hub)
+        return bool(adapter and adapter.has_tokenizer) or has_saved_tokenizer(
+            self.name, **self._hub
+        )
 
     @functools.cached_property
     def tokenizer(self) -> Any:
         size = self.text_config.vocab_size
         if self.adapter and self.adapter.has_tokenizer:
             return load_tokenizer(self.adapter.source, size, may_be_absent=False)
-        return load_tokenizer(self.name, size, self._settings.random_weights, **self._hub)
+        return self._base_tokenizer(may_be_absent=self._settings.random_weights)
+
+    def _base_tokenizer(self, may_be_absent: bool) -> Any:
+        size = self.text_config.vocab_size
+        return load_tokenizer(self.gguf or self.name, size, may_be_absent, **self._hub)
 
     @functools.cached_property
     def template(self) -> ChatTemplate | None:
@@ -186,6 +219,15 @@ class LanguageModel:
         if self.adapter is None:
             return model
         return adapters.load_adapter(model, self.adapter, self.vocabulary, trainable)
+
+
+def check_writable(name: str, command: str, is_gguf: bool, is_quantized: bool) -> None:
+    """For the commands that write a model, or an adapter for it."""
+    if is_gguf or is_quantized:
+        raise Error(
+            f"{name} is {'quantized' if is_quantized else 'GGUF'}, and overspill {command} takes "
+            "only unquantized safetensors. Use that release of the model."
+        )
 
 
 def _check_shape(name: str, text_config: Any) -> None:

@@ -18,6 +18,7 @@ from .settings import ModelSettings
 def run_merge(settings: ModelSettings, out: Path) -> str:
     """Returns the base model's name."""
     source = LanguageModel(settings, may_have_encoder=True)
+    source.check_writable("merge")
     if source.adapter is None:
         raise Error(
             f"{settings.model} is a full model, not an adapter, so there is nothing to merge"

@@ -11,24 +11,23 @@ from .entry import FileEntry
 from .errors import explaining_failure
 from .hub import hub_arguments, one_commit
 from .limits import check_limits
-from .location import gguf, prepare_location
+from .location import prepare_location
+from .quantization import check_quantization
 
 
-def check_config(source: str, **kwargs: Any) -> None:
-    """Raises for a config that is missing, damaged or of a kind that cannot be offloaded."""
+def check_config(source: str, **kwargs: Any) -> dict[str, Any]:
+    """Its content. Raises if it is missing, damaged or of a kind that cannot be offloaded."""
     if not (source.endswith(".json") and os.path.isfile(source)):
         prepare_location(source, kwargs.get("subfolder"))
-    if kwargs.get("gguf_file"):
-        raise gguf(source)
     hub = hub_arguments(kwargs)
     path = os.path.join(source, hub.get("subfolder", ""), "config.json")
     if os.path.isdir(source) and not os.path.isfile(path):
         raise FormatError(f"{source} is not a model folder: it has no config.json")
     with explaining_failure(source):
         settings = transformers.PreTrainedConfig.get_config_dict(source, **hub)[0]
-        if any(each.get("quantization_config") for each in (settings, kwargs)):
-            raise quantized(source)
+        check_quantization(source, settings)
         check_limits(source, settings | kwargs)
+    return dict(settings)
 
 
 def read_config(source: str, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
@@ -39,8 +38,6 @@ def read_config(source: str, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         config, unused = transformers.AutoConfig.from_pretrained(
             source, return_unused_kwargs=True, **kwargs
         )
-        if getattr(config.get_text_config(decoder=True), "quantization_config", None):
-            raise quantized(source)
     if config.dtype is not None and not getattr(config.dtype, "is_floating_point", False):
         raise FormatError(
             f"the config.json of {source} gives dtype as {config.dtype}, which is not a "
@@ -66,10 +63,3 @@ def find_tensors(
             download_kwargs=hub,
         )
     return weights.read_entries(paths)
-
-
-def quantized(source: str) -> FormatError:
-    return FormatError(
-        f"{source} has a quantization_config, which overspill does not support. "
-        "Use the unquantized model."
-    )

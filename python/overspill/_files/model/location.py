@@ -3,7 +3,6 @@
 import contextlib
 import os
 
-from ..._base.errors import storage_errors
 from ..._native import FormatError, StorageError, recover_draft
 
 
@@ -13,29 +12,15 @@ def prepare_location(source: str, subfolder: str | None = None) -> None:
         _recover(source)
         if subfolder:
             _recover(os.path.join(source, subfolder))
-        if _holds_only_gguf(source):
-            raise gguf(source)
-    elif source.lower().endswith((".gguf", "-gguf", "_gguf")):
-        raise gguf(source)
     elif os.path.exists(source):
-        raise FormatError(f"{source} is a file. Give the model's folder, or its name on the hub.")
+        raise FormatError(
+            f"{source} is a file, but not GGUF. Give the model's folder, or its name on the hub."
+        )
     elif source.startswith((".", "/")) or source.count("/") > 1:
         raise FormatError(f"cannot find the model {source}: there is no such folder")
-
-
-def gguf(source: str) -> FormatError:
-    return FormatError(
-        f"{source} is GGUF, which overspill does not read. Use its safetensors release."
-    )
 
 
 def _recover(folder: str) -> None:
     # A folder that cannot be tidied holds a whole save, or lacks its config. It is never a mix.
     with contextlib.suppress(StorageError):
         recover_draft(folder)
-
-
-def _holds_only_gguf(folder: str) -> bool:
-    with storage_errors(f"cannot read {folder}"):
-        suffixes = {os.path.splitext(name)[1].lower() for name in os.listdir(folder)}
-    return ".gguf" in suffixes and not suffixes & {".safetensors", ".bin"}

@@ -14,6 +14,7 @@ import torch
 
 from ..._base.errors import storage_errors
 from ..._decoding.decoder import Decoder
+from ..._files.gguf.location import find_gguf
 from ..._files.model import checkpoint
 from ..._files.model.adapter import find_adapter_base
 from ..._files.model.hub import find_file
@@ -24,11 +25,13 @@ from ..._files.pack.manifest import LayerEntry, Manifest
 from ..._files.pack.reading import Pack, read_layers, read_pack
 from ..._files.pack.source import PackSource, difference, fingerprint
 from ..._models.loading.load import load
-from ..._models.loading.pretrained import skeleton_of
+from ..._models.loading.pretrained import build_skeleton
+from ..._models.loading.request import request_for
 from ..._models.offload import check_budgets
 from ..._native import BudgetError, Error, FormatError, format_bytes, parse_bytes
 from ..._pool import Pool, open_pool
 from ..._torch import interop
+from ..language_model import check_writable
 from ..settings import is_auto
 from . import predictor
 from .capture import Inputs, capture
@@ -75,9 +78,11 @@ def write_pack(
 
 def packable_skeleton(model: str) -> Any:
     """The model on the meta device. Raises if it has nothing to pack."""
-    if find_adapter_base(model) is not None:
+    if find_gguf(model) is None and find_adapter_base(model) is not None:
         raise Error(f"cannot pack {model}, which has an adapter. Merge it in with overspill merge.")
-    skeleton = skeleton_of(model)
+    request = request_for(model, None, {})
+    check_writable(model, "pack", request.gguf is not None, request.is_quantized)
+    skeleton = build_skeleton(request)
     if not relu_layers(skeleton):
         advice = " overspill generate streams it densely." * skeleton.can_generate()
         raise Error(f"cannot pack {model}. {why_not_sparse(skeleton)}{advice}")

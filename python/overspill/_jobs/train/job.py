@@ -58,6 +58,7 @@ def prepare(
     if settings.report_to is Dashboard.TENSORBOARD:
         require_tensorboard()
     source = LanguageModel(settings, now=began)
+    source.check_writable("train")
     selective = earlier is None or TAUGHT_TOKENS in earlier
     if not selective:
         source.model_class = _causal_class(source.config)

@@ -5,6 +5,7 @@ it finds the files of weights, and where it opens them.
 """
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,13 +13,13 @@ import torch
 import transformers
 from transformers import modeling_utils
 
-from ..._files.model import checkpoint
 from ..._files.model.errors import explaining_failure
 from ..._files.model.intercept import intercepting
+from ..._files.model.quantization import format_name, unsupported
 from ..._native import FormatError
 from . import hub_kernels
 from .completeness import check_complete, check_mostly_there, check_shapes
-from .request import LoadRequest, request_for
+from .request import LoadRequest
 from .saved_adapter import apply_adapter
 from .tensors import Tensors
 
@@ -53,10 +54,6 @@ class Loaded(NamedTuple):
 
 class _Built(BaseException):
     """Not an Exception, which a model's own `from_pretrained` might catch."""
-
-
-def skeleton_of(source: str, auto_class: Any = None) -> Any:
-    return build_skeleton(request_for(source, auto_class, {}))
 
 
 def build_skeleton(request: LoadRequest) -> Any:
@@ -121,7 +118,7 @@ def _run(request: LoadRequest, find: _Step, fill: _Step) -> Any:
         if not any(argument is paths for argument in args for paths in own):
             return original(*args, **kwargs)
         if args[3].is_quantized:
-            raise checkpoint.quantized(request.base)
+            raise unsupported(request.base, format_name(args[3].hf_quantizer.quantization_config))
         return fill(original, *args, **kwargs)
 
     with (
@@ -130,7 +127,19 @@ def _run(request: LoadRequest, find: _Step, fill: _Step) -> Any:
         intercepting(transformers.PreTrainedModel, "_load_pretrained_model", fill_own),
         _refusing_shards_of_ranks(),
     ):
-        return request.loader.from_pretrained(request.source, **request.arguments)
+        if request.gguf is None or request.base != request.source:
+            return request.loader.from_pretrained(request.source, **request.arguments)
+        # Given a name, it would look there for an adapter and for settings.
+        model = _model_class(request).from_pretrained(None, **request.arguments)
+    model.name_or_path = model.config.name_or_path = request.source
+    return model
+
+
+def _model_class(request: LoadRequest) -> Any:
+    if issubclass(request.loader, transformers.PreTrainedModel):
+        return request.loader
+    with torch.device("meta"):
+        return type(request.loader.from_config(copy.deepcopy(request.arguments["config"])))
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Settling which class's `from_pretrained` to call, and with what."""
 
+import copy
 import os
 import warnings
 from typing import Any, NamedTuple
@@ -8,11 +9,18 @@ import torch
 import transformers
 from torch import nn
 
+from ..._files.gguf.config import config_of, float_dtype
+from ..._files.gguf.generation import generation_config_of
+from ..._files.gguf.header import Gguf
+from ..._files.gguf.location import find_gguf
+from ..._files.gguf.weights import weights_of
 from ..._files.model import checkpoint
 from ..._files.model.adapter import AdapterBase, find_adapter_base
 from ..._files.model.errors import explaining_failure
 from ..._files.model.hub import hub_arguments, settle_revision
+from ..._files.model.limits import check_limits
 from ..._files.model.location import prepare_location
+from ..._files.model.quantization import check_quantization, format_name, is_quantized
 from ..._files.pack import Pack, is_pack, read_pack
 from ..._native import Error, FormatError
 from ..._torch import interop
@@ -43,46 +51,88 @@ class LoadRequest(NamedTuple):
     arguments: dict[str, Any]
     allows_new_head: bool
     applies_adapter: bool
+    gguf: Gguf | None  # The headers of `base`, if that is GGUF.
+    is_quantized: bool
 
 
-def request_for(source: str, auto_class: Any, kwargs: dict[str, Any]) -> LoadRequest:
+def request_for(
+    source: str, auto_class: Any, kwargs: dict[str, Any], device: torch.device = interop.CPU
+) -> LoadRequest:
     """Reads only configs, and raises for a model that cannot be offloaded."""
     kwargs = dict(kwargs)
     for name in _PLACEMENTS:
         if kwargs.pop(name, None) is not None:
             raise Error(f"overspill.load takes no {name}: gpu, ram and disk say where weights go")
+    if (quantization := kwargs.pop("quantization_config", None)) is not None:
+        raise FormatError(
+            f"overspill.load takes no quantization_config, and so cannot apply "
+            f"{format_name(quantization)}. It reads a model in the format of its files."
+        )
     kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))
     dtype = _dtype(kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None))
     given = kwargs.pop("adapter_kwargs", None)
     asked = hub_arguments(kwargs)
-    prepare_location(source, asked.get("subfolder"))
-    kwargs["revision"] = settle_revision(source, asked)
+    if (gguf := find_gguf(source, kwargs.pop("gguf_file", None), **asked)) is None:
+        prepare_location(source, asked.get("subfolder"))
+        kwargs["revision"] = settle_revision(source, asked)
     # The auto classes would look for an adapter with none of these, even if told to stay offline.
     of_adapter = hub_arguments(kwargs) | (given or {})
-    adapter = _usable(
-        find_adapter_base(source, **hub_arguments(of_adapter)), source, given is False
-    )
+    found = None if gguf else find_adapter_base(source, **hub_arguments(of_adapter))
+    adapter = _usable(found, source, given is False)
     base = adapter.base if adapter else source
     if adapter is not None:
         of_adapter["revision"] = adapter.revision
-        if base != source:
-            kwargs["revision"] = settle_revision(base, asked)
         if auto_class is None and given is not False and adapter.task in _HEADS:
             auto_class = getattr(transformers, _HEADS[adapter.task])
     try:
-        pack = read_pack(base) if is_pack(base) else None
-        loader, kwargs = _with_config(base, auto_class, kwargs)
+        if base != source and (gguf := find_gguf(base, **asked)) is None:
+            kwargs["revision"] = settle_revision(base, asked)
+        pack = read_pack(base) if gguf is None and is_pack(base) else None
+        loader, kwargs = _with_config(
+            base, auto_class, _from_gguf(gguf, kwargs) if gguf else kwargs
+        )
     except FormatError as error:
         if base == source:
             raise
         raise FormatError(
             f"{str(error).rstrip('.')}. It is the base model of the adapter {source}."
         ) from error
-    kwargs["dtype"] = dtype or (pack.dtype if pack else None)
+    config = kwargs["config"]
+    quantized = float_dtype(gguf) is None if gguf else is_quantized(config)
+    if quantized:
+        dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
+        # transformers would put layers of its own in place of the model's.
+        kwargs["config"] = copy.deepcopy(config)
+        vars(kwargs["config"]).pop("quantization_config", None)
+    kwargs["dtype"] = dtype or (pack.dtype if pack else None) or (gguf and float_dtype(gguf))
     kwargs["adapter_kwargs"] = of_adapter
-    return LoadRequest(
-        source, base, pack, loader, kwargs, auto_class is not None, given is not False
-    )
+    flags = auto_class is not None, given is not False
+    return LoadRequest(source, base, pack, loader, kwargs, *flags, gguf, quantized)
+
+
+def with_whole_rope(request: LoadRequest, fetched: Gguf) -> LoadRequest:
+    """A header on the hub does not tell all of it. One that the caller gave stays."""
+    config = copy.deepcopy(request.arguments["config"])
+    if request.gguf and config.rope_parameters == config_of(request.gguf).rope_parameters:
+        config.rope_parameters = config_of(fetched).rope_parameters
+    return request._replace(arguments=request.arguments | {"config": config})
+
+
+def _from_gguf(gguf: Gguf, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`kwargs` with its configs, unless they bring their own."""
+    weights_of(gguf)  # Raises for tensors that do not fit, before any is downloaded.
+    config = config_of(gguf)
+    if kwargs.get("generation_config") is None:
+        kwargs = kwargs | {"generation_config": generation_config_of(gguf, config.vocab_size)}
+    if kwargs.get("config") is not None:
+        return kwargs
+    check_limits(gguf.name, kwargs)
+    with explaining_failure(gguf.name):
+        config, unused = type(config).from_dict(
+            config.to_dict(), return_unused_kwargs=True, **kwargs
+        )
+    unused = {name: value for name, value in unused.items() if name in kwargs}
+    return unused | {"config": config, "trust_remote_code": kwargs["trust_remote_code"]}
 
 
 def _dtype(dtype: Any, older: Any) -> torch.dtype | None:
@@ -110,18 +160,16 @@ def _with_config(base: str, auto_class: Any, kwargs: dict[str, Any]) -> tuple[An
     config = kwargs.pop("config", None)
     is_model_class = auto_class is not None and issubclass(auto_class, nn.Module)
     if isinstance(config, transformers.PreTrainedConfig):
-        if kwargs.get("gguf_file") or kwargs.get("quantization_config"):
-            checkpoint.check_config(base, **kwargs)
-    elif is_model_class:  # It reads the config as its own class, which AutoConfig may not know.
-        checkpoint.check_config(os.fspath(config or base), **kwargs)
-    else:
+        check_quantization(base, config.to_dict())
+    # A model's class reads the config as its own class, which AutoConfig may not know.
+    elif not is_model_class or checkpoint.check_config(os.fspath(config or base), **kwargs).get(
+        "quantization_config"
+    ):
         for_files = hub_arguments(kwargs) | {
             name: kwargs[name] for name in ("trust_remote_code", "code_revision") if name in kwargs
         }
         config, unused = checkpoint.read_config(os.fspath(config or base), **kwargs)
         kwargs = unused | for_files
-    if getattr(config, "quantization_config", None):
-        raise checkpoint.quantized(base)
     with explaining_failure(base):
         loader = auto_class or _named_class(config, kwargs["trust_remote_code"])
     if issubclass(loader, nn.Module):

@@ -1,0 +1,46 @@
+"""Which quantized safetensors are read, going by their config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..._native import FormatError
+
+
+def is_quantized(config: Any) -> bool:
+    """Of a config that has passed `check_quantization`."""
+    return bool(getattr(config, "quantization_config", None))
+
+
+def check_quantization(source: str, settings: Mapping[str, Any]) -> None:
+    """`settings` is the content of a config.json. Only gpt-oss's MXFP4 passes."""
+    if (quantization := _quantization_of(settings)) is None:
+        return
+    name = format_name(quantization)
+    if (name, settings.get("model_type")) != ("mxfp4", "gpt_oss"):
+        raise unsupported(source, name)
+
+
+def unsupported(source: str, name: str) -> FormatError:
+    return FormatError(
+        f"{source} is quantized with {name}, by its quantization_config, and overspill does not "
+        "read that. It reads GGUF, and gpt-oss in MXFP4. Use one of those, or the unquantized "
+        "model."
+    )
+
+
+def format_name(quantization: Any) -> str:
+    """Such as "fp8", or "compressed-tensors (pack-quantized)"."""
+    fields = quantization.to_dict() if hasattr(quantization, "to_dict") else quantization
+    fields = fields if isinstance(fields, Mapping) else {}
+    method = fields.get("quant_method")
+    if fields.get("load_in_4bit") or fields.get("load_in_8bit"):  # Older ones name no method.
+        method = "bitsandbytes"
+    name = f"{getattr(method, 'value', method) or 'an unnamed method'!s:.40}"
+    detail = fields.get("format") or fields.get("quant_algo")
+    return f"{name} ({detail!s:.40})" if detail else name
+
+
+def _quantization_of(settings: Mapping[str, Any]) -> Any:
+    nested = (value for value in settings.values() if isinstance(value, Mapping))
+    found = (each.get("quantization_config") for each in (settings, *nested))
+    return next(filter(None, found), None)
