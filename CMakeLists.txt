@@ -58,6 +58,8 @@ add_library(overspill STATIC
   src/engine/tiers.cc
   src/engine/turn.cc
   src/engine/weights.cc
+  src/formats/encoding.cc
+  src/formats/matrix_form.cc
   src/gguf/cursor.cc
   src/gguf/header.cc
   src/gguf/metadata.cc
@@ -72,7 +74,10 @@ add_library(overspill STATIC
   src/io/thread_backend.cc
   src/io/uring_backend.cc
   src/kernels/cpu_dispatch.cc
-  src/kernels/products.cc
+  src/kernels/encoded.cc
+  src/kernels/gpu_rows.cc
+  src/kernels/neuron_products.cc
+  src/kernels/spread.cc
   src/memory/allocator.cc
   src/memory/page_sweeper.cc
   src/memory/ram_watch.cc

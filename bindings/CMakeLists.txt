@@ -9,6 +9,7 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   decoding.cc
   dlpack.cc
   drafts.cc
+  encodings.cc
   experts.cc
   gguf.cc
   loss_kernels.cc

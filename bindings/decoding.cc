@@ -3,7 +3,6 @@
 #include <span>
 
 #include "bindings.h"
-#include "kernels/products.h"
 
 namespace overspill::bindings {
 namespace {
@@ -47,14 +46,6 @@ bool apply_neurons(Model& model, std::size_t table, const HostArray<std::int32_t
       stream);
 }
 
-void multiply_vectors(Model& model, DType dtype, std::uintptr_t matrix, std::size_t rows,
-                      std::size_t columns, DType vector_dtype, std::size_t vectors,
-                      std::uintptr_t inputs, std::uintptr_t outputs) {
-  const std::vector<const void*> addresses(vectors, pointer_from(matrix));
-  model.decoder().multiply(
-      {dtype, addresses, rows, columns, pointer_from(inputs), pointer_from(outputs), vector_dtype});
-}
-
 }  // namespace
 
 void bind_decoding(nb::module_& module, nb::class_<Model> model) {
@@ -68,8 +59,7 @@ void bind_decoding(nb::module_& module, nb::class_<Model> model) {
       .def("reads_rows", of(&Model::decoder, &Decoder::reads_rows), NoGil())
       .def("read_rows", read_rows, NoGil())
       .def("reads_records", of(&Model::decoder, &Decoder::reads_records), NoGil())
-      .def("apply_neurons", apply_neurons, NoGil())
-      .def("multiply_vectors", multiply_vectors, NoGil());
+      .def("apply_neurons", apply_neurons, NoGil());
 }
 
 }  // namespace overspill::bindings

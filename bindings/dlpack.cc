@@ -29,7 +29,8 @@ struct Export {
 nb::object to_dlpack(std::shared_ptr<void> memory, const Layout& layout) {
   auto owner = std::make_unique<Export>(Export{{}, std::move(memory), layout});
   using Code = nb::dlpack::dtype_code;
-  const Code code = layout.dtype == DType::kBFloat16 ? Code::Bfloat : Code::Float;
+  const Code floats = layout.dtype == DType::kBFloat16 ? Code::Bfloat : Code::Float;
+  const Code code = layout.dtype == DType::kByte ? Code::UInt : floats;
   nb::dlpack::dltensor& tensor = owner->managed.tensor;
   tensor.data = owner->memory.get();
   tensor.device = {layout.gpu ? nb::device::cuda::value : nb::device::cpu::value,

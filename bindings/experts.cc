@@ -1,11 +1,15 @@
-// A layer of routed experts, with PyTorch's part as callbacks. Tensors cross as DLPack capsules.
+// A layer of routed experts, with PyTorch's part as callbacks. Values cross as DLPack capsules.
 
 #include "records/experts.h"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 
 #include <span>
+#include <tuple>
 #include <utility>
+#include <variant>
 
 #include "bindings.h"
 #include "dlpack.h"
@@ -15,9 +19,11 @@ namespace overspill::bindings {
 namespace {
 
 using Rows = std::span<const std::int64_t>;
-using Layouts = std::pair<Layout, Layout>;  // Of one expert's matrices: up, and down.
 using HostMatrix = nb::ndarray<nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Choices = nb::ndarray<const std::int64_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+// The inputs, the outputs, their dtype, and the most rows for each expert.
+using OnHost = std::tuple<HostMatrix, HostMatrix, DType, std::size_t>;
 
 nb::object copy_to_numpy(Rows rows) {
   // The copy is the callback's own, so it need not be read-only.
@@ -35,58 +41,64 @@ void* checked_data(const HostMatrix& matrix, std::size_t rows, std::size_t colum
   return matrix.data();
 }
 
-HostProducts::Shape shape_of(const Layout& matrix) {
-  return {static_cast<std::size_t>(matrix.shape.at(0)),
-          static_cast<std::size_t>(matrix.shape.at(1))};
-}
-
-HostProducts host_products(const Layouts& layouts, const Choices& choices, const HostMatrix& inputs,
-                           const HostMatrix& outputs, nb::handle activate) {
-  const DType dtype = layouts.first.dtype;
-  const auto up = shape_of(layouts.first);
-  const auto down = shape_of(layouts.second);
-  const auto call = [=](Rows rows, HostProducts::Values projected) {
+HostProducts host_products(const MatrixForm& up, const MatrixForm& down, const Choices& choices,
+                           const OnHost& on_host, nb::handle activate) {
+  const auto& [inputs, outputs, dtype, most_rows] = on_host;
+  const auto call = [&up, &down, dtype = dtype, activate](Rows rows,
+                                                          HostProducts::Values projected) {
     const nb::gil_scoped_acquire gil;
-    const auto width = static_cast<std::int64_t>(up.outputs);
+    const auto width = static_cast<std::int64_t>(up.rows());
     const Layout layout{dtype, {std::ssize(rows), width}, {width, 1}, std::nullopt};
     const auto activated = std::make_shared<HostMatrix>(nb::cast<HostMatrix>(
         activate(copy_to_numpy(rows), to_dlpack(std::move(projected), layout))));
     return HostProducts::Values(activated,
-                                checked_data(*activated, rows.size(), down.inputs, dtype));
+                                checked_data(*activated, rows.size(), down.columns(), dtype));
   };
-  return {dtype,
-          up,
+  return {up,
           down,
-          checked_data(inputs, choices.shape(0), up.inputs, dtype),
-          checked_data(outputs, choices.size(), down.outputs, dtype),
+          dtype,
+          most_rows,
+          checked_data(inputs, choices.shape(0), up.columns(), dtype),
+          checked_data(outputs, choices.size(), down.rows(), dtype),
           call};
 }
 
-bool apply_experts(Model& model, std::size_t table, const Layouts& layouts, const Choices& choices,
-                   const std::optional<std::pair<HostMatrix, HostMatrix>>& on_host,
-                   nb::handle activate, nb::handle compute, Stream stream) {
+// The experts are a table's, or else those of two leased stacks.
+using Leased = std::tuple<std::size_t, Memory, Memory>;
+
+bool apply_experts(Model& model, const std::variant<std::size_t, Leased>& experts,
+                   const MatrixForm& up, const MatrixForm& down, const Choices& choices,
+                   const std::optional<OnHost>& on_host, nb::handle activate, nb::handle compute,
+                   Stream stream) {
   const auto call = [&](const ExpertBatch& batch) {
     const nb::gil_scoped_acquire gil;
-    nb::list ups;
-    nb::list downs;
+    std::vector<std::size_t> indices;
+    std::vector<Memory> ups;
+    std::vector<Memory> downs;
     for (const Expert& expert : batch.experts) {
-      ups.append(to_dlpack(expert.matrices.at(0), layouts.first));
-      downs.append(to_dlpack(expert.matrices.at(1), layouts.second));
+      indices.push_back(expert.index);
+      ups.push_back({expert.matrices.at(0)});
+      downs.push_back({expert.matrices.at(1)});
     }
-    compute(copy_to_numpy(batch.rows), batch.row_counts, ups, downs);
+    compute(copy_to_numpy(batch.rows), batch.row_counts, indices, std::move(ups), std::move(downs));
   };
   ExpertPass pass{choices.shape(0), {choices.data(), choices.size()}, call};
-  if (on_host)
-    pass.host = host_products(layouts, choices, on_host->first, on_host->second, activate);
+  if (on_host) pass.host.emplace(host_products(up, down, choices, *on_host, activate));
   const nb::gil_scoped_release no_gil;
-  return model.decoder().apply_experts(table, pass, stream);
+  if (const auto* table = std::get_if<std::size_t>(&experts)) {
+    return model.decoder().apply_experts(*table, pass, stream);
+  }
+  const auto& [count, ups, downs] = std::get<Leased>(experts);
+  model.decoder().apply_experts({count, {{ups.data, up.bytes()}, {downs.data, down.bytes()}}},
+                                pass);
+  return true;
 }
 
 }  // namespace
 
 void bind_experts(nb::class_<Model> model) {
   const nb::arg arg;
-  model.def("apply_experts", apply_experts, arg, arg, arg, nb::arg().none(), arg, arg, arg);
+  model.def("apply_experts", apply_experts, arg, arg, arg, arg, nb::arg().none(), arg, arg, arg);
 }
 
 }  // namespace overspill::bindings

@@ -30,7 +30,8 @@ void bind_enums(nb::module_& module) {
   nb::enum_<DType>(module, "DType")
       .value("FLOAT32", DType::kFloat32)
       .value("BFLOAT16", DType::kBFloat16)
-      .value("FLOAT16", DType::kFloat16);
+      .value("FLOAT16", DType::kFloat16)
+      .value("BYTE", DType::kByte);
   nb::enum_<Access>(module, "Access")
       .value("READ", Access::kRead)
       .value("WRITE", Access::kWrite)
@@ -56,8 +57,20 @@ void bind_values(nb::module_& module) {
   nb::class_<Memory>(module, "Memory")
       .def("dlpack",
            [](const Memory& self, const Layout& layout) { return to_dlpack(self.data, layout); })
+      .def("address",
+           [](const Memory& self) { return reinterpret_cast<std::uintptr_t>(self.data.get()); })
       .def("__bool__", [](const Memory& self) { return self.data != nullptr; })
       .def("shared", [](const Memory& self) { return self.data.use_count() > 1; });
+  nb::class_<SnapshotWriter>(module, "SnapshotWriter")
+      .def(nb::init<std::size_t, std::string>(), NoGil())
+      .def(
+          "append",
+          [](SnapshotWriter& self, std::uintptr_t address, std::size_t bytes) {
+            self.append(pointer_from<std::byte>(address), bytes);
+          },
+          NoGil())
+      .def(
+          "finish", [](SnapshotWriter& self) { return Memory{self.finish()}; }, NoGil());
   nb::class_<Pass>(module, "Pass").def(nb::init<double, double, bool>());
   nb::class_<Address>(module, "Address")
       .def("__init__", [](Address* self, std::uintptr_t address, Tier tier) {
@@ -111,6 +124,7 @@ NB_MODULE(_native, module) {
   const auto model = overspill::bindings::bind_model(module);
   overspill::bindings::bind_checkpoints(module, model);
   overspill::bindings::bind_decoding(module, model);
+  overspill::bindings::bind_encodings(module, model);
   overspill::bindings::bind_experts(model);
   overspill::bindings::bind_checksums(module);
   overspill::bindings::bind_drafts(module);

@@ -1,7 +1,7 @@
-# Compiles the one kernel source for an instruction set. Contraction is off so that every target
+# Compiles the kernels for an instruction set. Contraction is off so that every target
 # rounds alike; the two -fno options change no result, and let the loops vectorise.
 function(overspill_cpu_target name)
-  add_library(kernels_${name} OBJECT src/kernels/cpu_target.cc)
+  add_library(kernels_${name} OBJECT src/kernels/cpu_rows.cc src/kernels/cpu_target.cc)
   target_include_directories(kernels_${name} PRIVATE include src)
   target_compile_definitions(kernels_${name} PRIVATE OVERSPILL_TARGET=${name})
   target_compile_options(kernels_${name} PRIVATE
@@ -11,6 +11,7 @@ endfunction()
 
 overspill_cpu_target(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  overspill_cpu_target(avx2 -mavx2)
-  overspill_cpu_target(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  overspill_cpu_target(avx2 -mavx2 -mfma -mf16c)
+  overspill_cpu_target(avx512
+    -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
 endif()

@@ -31,13 +31,13 @@ target_link_libraries(embed_ptx PRIVATE ${nvrtc_library})
 # NVRTC loads its built-ins from a second library beside it.
 cmake_path(GET nvrtc_library PARENT_PATH nvrtc_folder)
 set(ptx_source ${CMAKE_CURRENT_BINARY_DIR}/kernels_ptx.cc)
+file(GLOB kernel_headers src/formats/*.h src/kernels/*.h)
 add_custom_command(
   OUTPUT ${ptx_source}
   COMMAND ${CMAKE_COMMAND} -E env "LD_LIBRARY_PATH=${nvrtc_folder}:$ENV{LD_LIBRARY_PATH}"
           $<TARGET_FILE:embed_ptx> src/kernels/gpu_kernels.cu src ${ptx_source}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
-  DEPENDS embed_ptx src/kernels/gpu_kernels.cu src/kernels/element.h src/kernels/loss.h
-          src/kernels/neurons.h src/kernels/copies.h
+  DEPENDS embed_ptx src/kernels/gpu_kernels.cu src/base/portable.h ${kernel_headers}
   VERBATIM)
 # It does not exist until the build has run, and the batches are linted without one.
 set_source_files_properties(${ptx_source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -22,6 +22,7 @@ class DType(enum.Enum):
     FLOAT32 = 0
     BFLOAT16 = 1
     FLOAT16 = 2
+    BYTE = 3
 
 class Access(enum.Enum):
     READ = 0
@@ -44,7 +45,40 @@ class Layout:
         self, dtype: DType, shape: Sequence[int], strides: Sequence[int], gpu: int | None, /
     ) -> None: ...
 
+class Encoding:
+    name: str
+    group_values: int
+    group_bytes: int
+    scale_bytes: int
+    @staticmethod
+    def all() -> list[Encoding]: ...
+    @staticmethod
+    def find(name: str, /) -> Encoding | None: ...
+
+class MatrixForm:
+    rows: int
+    columns: int
+    bytes: int
+    grid_rows: int
+    @overload
+    def __init__(
+        self, bands: Sequence[tuple[str, int]], columns: int, weave: tuple[int, int], /
+    ) -> None: ...
+    @overload
+    def __init__(self, floats: DType, rows: int, columns: int, /) -> None: ...
+    def row_bytes(self, band: int, /) -> tuple[int, int]: ...
+    def one_row(self) -> MatrixForm | None: ...
+    def decode_in_ram(
+        self, stack: int, first: int, stop: int, outputs: int, dtype: DType, /
+    ) -> None: ...
+
+class SnapshotWriter:
+    def __init__(self, size: int, folder: str, /) -> None: ...
+    def append(self, address: int, size: int, /) -> None: ...
+    def finish(self) -> Memory: ...
+
 class Memory:
+    def address(self) -> int: ...
     def dlpack(self, layout: Layout, /) -> object: ...
     def __bool__(self) -> bool: ...
     def shared(self) -> bool: ...
@@ -270,12 +304,15 @@ class Model:
     def reads_records(self, table: int, /) -> bool: ...
     def apply_experts(
         self,
-        table: int,
-        layouts: tuple[Layout, Layout],
+        experts: int | tuple[int, Memory, Memory],
+        up: MatrixForm,
+        down: MatrixForm,
         choices: object,
-        on_host: tuple[object, object] | None,
+        on_host: tuple[object, object, DType, int] | None,
         activate: Callable[[NDArray[np.int64], object], object],
-        compute: Callable[[NDArray[np.int64], list[int], list[object], list[object]], None],
+        compute: Callable[
+            [NDArray[np.int64], list[int], list[int], list[Memory], list[Memory]], None
+        ],
         stream: int,
         /,
     ) -> bool: ...
@@ -292,16 +329,26 @@ class Model:
         stream: int,
         /,
     ) -> bool: ...
+    def decode_rows(
+        self,
+        form: MatrixForm,
+        stack: int,
+        first: int,
+        stop: int,
+        outputs: int,
+        dtype: DType,
+        stream: int,
+        /,
+    ) -> None: ...
     def multiply_vectors(
         self,
-        dtype: DType,
+        form: MatrixForm,
         matrix: int,
-        rows: int,
-        columns: int,
-        vector_dtype: DType,
         vectors: int,
         inputs: int,
         outputs: int,
+        dtype: DType,
+        stream: int,
         /,
     ) -> None: ...
     def fetch_weight(

@@ -10,9 +10,13 @@ namespace overspill {
 
 enum class Tier : std::uint8_t { kGpu, kRam, kDisk };
 
-enum class DType : std::uint8_t { kFloat32, kBFloat16, kFloat16 };
+// An encoded weight is kept as bytes, which are never converted, changed or trained.
+enum class DType : std::uint8_t { kFloat32, kBFloat16, kFloat16, kByte };
 
-constexpr std::size_t size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+constexpr std::size_t size_of(DType dtype) {
+  if (dtype == DType::kByte) return 1;
+  return dtype == DType::kFloat32 ? 4 : 2;
+}
 
 // A CUstream: the queue on which the caller computes. Ignored without a GPU.
 using Stream = std::uintptr_t;

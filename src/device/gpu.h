@@ -10,6 +10,7 @@
 #include "base/done.h"
 #include "base/types.h"
 #include "kernels/cpu_kernels.h"
+#include "kernels/encoded.h"
 #include "kernels/neurons.h"
 
 namespace overspill {
@@ -60,7 +61,9 @@ class Gpu {
   virtual void fence(Stream stream, Done done) = 0;
   // Queued on `stream`, behind the work that makes the addend.
   virtual void accumulate(Stream stream, DType dtype, const AccumulateArgs& args, SumDone done) = 0;
-  // Queued on `stream`. Throws Error.
+  // These three are queued on `stream`. They throw Error.
+  virtual void decode(Stream stream, const RowsToDecode& rows) = 0;
+  virtual void multiply(Stream stream, const MatrixProducts& products) = 0;
   virtual void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args) = 0;
   // Runs beside the caller's streams, in no order with them.
   virtual void adamw(DType dtype, const AdamWArgs& args, Done done) = 0;

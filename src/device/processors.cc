@@ -8,7 +8,7 @@
 
 #include "base/bytes.h"
 #include "base/system.h"
-#include "kernels/products.h"
+#include "kernels/neuron_products.h"
 
 namespace overspill {
 namespace {
@@ -67,6 +67,16 @@ void Processors::accumulate(Stream stream, DType dtype, const AccumulateArgs& ar
     sums[i] = kernels_.accumulate(dtype, args, begin, end);
   });
   done(std::accumulate(sums.begin(), sums.end(), 0.0), nullptr);
+}
+
+void Processors::decode(Stream stream, const RowsToDecode& rows) {
+  if (gpu_) return gpu_->decode(stream, rows);
+  overspill::decode(kernels_, workers_, rows);
+}
+
+void Processors::multiply(Stream stream, const MatrixProducts& products) {
+  if (gpu_) return gpu_->multiply(stream, products);
+  overspill::multiply(kernels_, workers_, products);
 }
 
 void Processors::apply_neurons(Stream stream, DType dtype, const NeuronArgs& args) {

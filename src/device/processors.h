@@ -47,6 +47,8 @@ class Processors {
   void copy_on(Stream stream, std::byte* to, const std::byte* from, std::size_t bytes);
   void fence(Stream stream, Done done);
   void accumulate(Stream stream, DType dtype, const AccumulateArgs& args, SumDone done);
+  void decode(Stream stream, const RowsToDecode& rows);
+  void multiply(Stream stream, const MatrixProducts& products);
   void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args);
 
   // Gpu::copy_each, on the timeline as `name`. It needs a GPU.

@@ -70,6 +70,7 @@ void Checkpoints::restore(std::span<const Values> values, std::span<const Sectio
   const auto scattered = locate(pool_, member_, values, false);
   if (sections.size() != values.size()) throw Error("each of the values needs one section");
   for (std::size_t i = 0; i < values.size(); ++i) {
+    for (const ParameterId id : values[i].ids) member_.parameters[id].check_changeable();
     from.check_bounds(sections[i], values[i].name);
     if (sections[i].bytes != scattered[i].bytes()) {
       from.throw_damaged(values[i].name + " has the wrong size");

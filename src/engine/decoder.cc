@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "engine/pool_core.h"
-#include "kernels/products.h"
+#include "kernels/encoded.h"
 #include "overspill/error.h"
 #include "records/experts.h"
 #include "records/pack_reader.h"
@@ -199,19 +199,19 @@ bool Decoder::apply_neurons(std::size_t table, std::span<const std::int32_t> use
                             const NeuronPass& pass, Stream stream) {
   const RecordTable& layer = table_at(table);
   if (!layer.pack) throw Error(layer.name + " has no pack");
-  NeuronArgs args{pass.inputs,
-                  pass.scores,
-                  pass.first_bias,
-                  pass.up_bias,
-                  pass.outputs,
-                  static_cast<element::U32>(pass.tokens),
-                  static_cast<element::U32>(layer.pack->width),
-                  static_cast<element::U32>(layer.records),
-                  layer.pack->predicted,
-                  layer.pack->gated,
-                  0,
-                  {},
-                  {}};
+  element::NeuronArgs args{pass.inputs,
+                           pass.scores,
+                           pass.first_bias,
+                           pass.up_bias,
+                           pass.outputs,
+                           static_cast<element::U32>(pass.tokens),
+                           static_cast<element::U32>(layer.pack->width),
+                           static_cast<element::U32>(layer.records),
+                           layer.pack->predicted,
+                           layer.pack->gated,
+                           0,
+                           {},
+                           {}};
   const DType dtype = layer.pack->dtype;
   Request request(*this, table, stream);
   if (!request.start(uses, pass.tokens)) return false;
@@ -228,11 +228,16 @@ bool Decoder::apply_neurons(std::size_t table, std::span<const std::int32_t> use
   return true;
 }
 
-void Decoder::multiply(const MatrixProducts& products) {
-  Processors& processors = pool_.processors();
-  Turn(pool_.turns()).wait([&] {
-    overspill::multiply(processors.kernels(), processors.workers(), products);
-  });
+void Decoder::apply_experts(const ExpertStacks& stacks, const ExpertPass& pass) {
+  ExpertLoop(pool_.processors(), pass, stacks.experts).run(stacks);
+}
+
+void Decoder::decode(const RowsToDecode& rows, Stream stream) {
+  Turn(pool_.turns()).wait([&] { pool_.processors().decode(stream, rows); });
+}
+
+void Decoder::multiply(const MatrixProducts& products, Stream stream) {
+  Turn(pool_.turns()).wait([&] { pool_.processors().multiply(stream, products); });
 }
 
 }  // namespace overspill

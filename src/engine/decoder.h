@@ -16,8 +16,10 @@ class PoolCore;
 class RecordReader;
 class Turn;
 struct ExpertPass;
+struct ExpertStacks;
 struct MatrixProducts;
 struct Member;
+struct RowsToDecode;
 
 // Reads only the rows and records that a model's tokens use, and switches to and from that.
 class Decoder {
@@ -49,8 +51,10 @@ class Decoder {
   bool apply_neurons(std::size_t table, std::span<const std::int32_t> uses, const NeuronPass& pass,
                      Stream stream);
 
-  // In RAM, multiplies each of a few vectors by a matrix of its own.
-  void multiply(const MatrixProducts& products);
+  // These work on memory that the caller has leased, where the model computes.
+  void apply_experts(const ExpertStacks& stacks, const ExpertPass& pass);
+  void decode(const RowsToDecode& rows, Stream stream);
+  void multiply(const MatrixProducts& products, Stream stream);
 
   // ---- For the rest of the model, within its turn
 

@@ -25,6 +25,7 @@ void Gradients::prepare(Turn& turn, std::span<const ParameterId> ids) {
   turn.exclude_others();
   std::vector<Parameter*> changed;
   for (const ParameterId id : ids) {
+    member_.parameter(id).check_changeable();
     if (!member_.parameter(id).trainable) changed.push_back(&member_.parameter(id));
   }
   for (Parameter* each : changed) each->trainable = true;

@@ -21,6 +21,11 @@ void Parameter::check_whole() const {
               "another checkpoint, or load the model again.");
 }
 
+void Parameter::check_changeable() const {
+  if (dtype == DType::kByte)
+    throw Error(name + " is quantized, so it cannot be trained or changed");
+}
+
 void Member::describe(std::span<const ParameterSpec> specs, Blocks blocks) {
   for (const ParameterSpec& spec : specs) {
     if (spec.elements == 0)

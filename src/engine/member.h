@@ -57,6 +57,8 @@ struct Parameter {
   [[nodiscard]] std::vector<ExtentId> extents() const;
   // Throws Error if it is torn.
   void check_whole() const;
+  // Throws Error if it is encoded.
+  void check_changeable() const;
 };
 
 // When a model, or any model of a pool, has been in use.

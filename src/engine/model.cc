@@ -17,6 +17,9 @@ Source open_source(const ParameterSpec& spec, Caching caching, OpenFiles& files)
   Source source{{}, spec.dtype};
   std::size_t elements = 0;
   for (const FileRange& range : spec.source) {
+    if ((range.dtype == DType::kByte) != (spec.dtype == DType::kByte)) {
+      throw Error(spec.name + " cannot be converted between bytes and floats as it is read");
+    }
     auto& file = files[range.path];
     if (!file) file = File::open(range.path, caching);
     const std::size_t room = saturating_sub(file->size_bytes(), range.offset_bytes);

@@ -22,6 +22,7 @@ class NewState {
     if (moments == DType::kFloat16) throw Error("moments must be fp32 or bf16");
     for (const ParameterId id : ids) {
       Parameter& each = member.parameter(id);
+      each.check_changeable();
       before_.try_emplace(&each, each.trainable, each.state);
     }
     for (const auto& [each, before] : before_) {

@@ -49,6 +49,7 @@ void Weights::prefetch_blocks(std::span<const std::size_t> blocks) {
 Lease Weights::fetch(ParameterId id, Access access, Context context) {
   Turn turn(pool_.turns());
   Parameter& parameter = member_.owned(id);
+  if (access != Access::kRead) parameter.check_changeable();
   member_.note_forward_use(parameter);
   if (parameter.arranged.is_read_in_parts && !decoder_.make_room_for_whole(turn, access)) {
     return nullptr;
@@ -63,6 +64,7 @@ void Weights::write(ParameterId id, Address from, Stream stream) {
   Turn turn(pool_.turns());
   Tiers& tiers = pool_.tiers();
   Parameter& parameter = member_.parameter(id);
+  parameter.check_changeable();
   pool_.check_address(from, parameter.name);
   if (parameter.external) throw Error("the engine has no weight for " + parameter.name);
   turn.wait([&] { tiers.processors().synchronize(stream); });

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the GPU kernel that makes many small copies takes. Like element.h, it includes nothing else.
+// What the GPU kernel that makes many small copies takes. NVRTC compiles it too.
 
 #include "kernels/element.h"
 

@@ -23,7 +23,10 @@ std::vector<const CpuKernels*> supported_cpu_kernels() {
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     targets.push_back(&avx512::kKernels);
   }
-  if (__builtin_cpu_supports("avx2")) targets.push_back(&avx2::kKernels);
+  // Every processor with these two has F16C, for which not every compiler can ask.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    targets.push_back(&avx2::kKernels);
+  }
 #endif
   targets.push_back(&baseline::kKernels);
   return targets;

@@ -12,6 +12,14 @@ namespace overspill {
 using element::AccumulateArgs;
 using element::AdamWArgs;
 
+// One encoding's kernels, for one row.
+struct RowKernels {
+  using U8 = element::U8;
+  void (*decode)(const U8* codes, const U8* scales, element::U32 columns, float* to);
+  // `inputs` must be filled up with zeros to a multiple of element::kSums.
+  float (*multiply)(const U8* codes, const U8* scales, element::U32 columns, const float* inputs);
+};
+
 // One instruction set's kernels. Each runs on the calling thread, over elements [begin, end).
 struct CpuKernels {
   const char* name;
@@ -28,6 +36,7 @@ struct CpuKernels {
                const void* upcoming);
   void (*add_scaled)(DType dtype, const void* weights, float factor, float* totals,
                      std::size_t elements, const void* upcoming);
+  const RowKernels* rows;  // By the encoding's index.
 };
 
 // The targets that this processor can run, fastest first.

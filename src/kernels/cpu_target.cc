@@ -135,7 +135,8 @@ void add_scaled(DType dtype, const void* weights, float factor, float* totals, s
 
 }  // namespace
 
+extern const RowKernels kRowKernels[];  // NOLINT(modernize-avoid-c-arrays)
 extern const CpuKernels kKernels{
-    OVERSPILL_NAME(OVERSPILL_TARGET), adamw, accumulate, convert, dot, add_scaled};
+    OVERSPILL_NAME(OVERSPILL_TARGET), adamw, accumulate, convert, dot, add_scaled, kRowKernels};
 
 }  // namespace overspill::OVERSPILL_TARGET

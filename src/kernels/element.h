@@ -1,29 +1,15 @@
 #pragma once
 
 // The arithmetic on one element, shared by every CPU target and the GPU so that all give the same
-// bits. It includes nothing, because NVRTC has no standard library, and it is free of branches,
-// so that loops over it vectorise.
+// bits. It is free of branches, so that loops over it vectorise.
 
-#ifdef __CUDACC__
-#define OVERSPILL_ELEMENT __device__ __forceinline__
-#else
-// Always inlined: the linker must never share one target's copy with another target.
-#define OVERSPILL_ELEMENT __attribute__((always_inline)) inline
-#endif
+#include "base/portable.h"
 
 namespace overspill::element {
 
-using U16 = unsigned short;
-using U32 = unsigned int;
-using U64 = unsigned long long;
-
 #ifdef __CUDACC__
-OVERSPILL_ELEMENT U32 bits_of(float value) { return __float_as_uint(value); }
-OVERSPILL_ELEMENT float float_of(U32 bits) { return __uint_as_float(bits); }
 OVERSPILL_ELEMENT float square_root(float value) { return __fsqrt_rn(value); }
 #else
-OVERSPILL_ELEMENT U32 bits_of(float value) { return __builtin_bit_cast(U32, value); }
-OVERSPILL_ELEMENT float float_of(U32 bits) { return __builtin_bit_cast(float, bits); }
 OVERSPILL_ELEMENT float square_root(float value) { return __builtin_sqrtf(value); }
 #endif
 

@@ -2,6 +2,7 @@
 
 #include "kernels/copies.h"
 #include "kernels/element.h"
+#include "kernels/gpu_lanes.h"
 #include "kernels/loss.h"
 #include "kernels/neurons.h"
 
@@ -178,6 +179,36 @@ __device__ __forceinline__ void add_neurons(const NeuronArgs& args) {
   args.outputs[token * args.width + column] = total;
 }
 
+// GpuLanes::kStep neighbouring threads take one row.
+__device__ U64 row_of_thread() {
+  return (U64{blockIdx.x} * kThreads + threadIdx.x) / GpuLanes::kStep;
+}
+
+template <typename Format>
+__device__ __forceinline__ void decode_rows(const RowArgs& args) {
+  const U64 row = row_of_thread();
+  if (row < args.band.rows) decode_lane<Format>(args, row, threadIdx.x % GpuLanes::kStep);
+}
+
+// Neighbours take the same row for each vector, and so read it once. Threads past the end repeat
+// the last product, since a whole warp must take part in the shuffles.
+template <typename Format>
+__device__ __forceinline__ void multiply_rows(const RowArgs& args) {
+  const U64 products = U64{args.band.rows} * args.vectors;
+  const U64 own = row_of_thread();
+  const U64 product = own < products ? own : products - 1;
+  const U32 row = product / args.vectors;
+  const U32 vector = product % args.vectors;
+  const U32 lane = threadIdx.x % GpuLanes::kStep;
+  float sum = multiply_lane<Format>(args, row, vector, lane);
+  for (U32 half = GpuLanes::kStep / 2; half > 0; half /= 2) {
+    sum += __shfl_down_sync(0xffffffffU, sum, half, GpuLanes::kStep);
+  }
+  if (lane == 0 && own < products) {
+    args.output(U64{vector} * args.matrix_rows + args.band.place_of(row), sum);
+  }
+}
+
 extern "C" __global__ void copy_words(CopyArgs args) {
   static_assert(sizeof(uint4) == kCopyWordBytes);
   const SmallCopy copy = args.copies[blockIdx.x];
@@ -201,5 +232,11 @@ extern "C" __global__ void copy_words(CopyArgs args) {
 OVERSPILL_KERNELS(Float32)
 OVERSPILL_KERNELS(BFloat16)
 OVERSPILL_KERNELS(Float16)
+
+#define OVERSPILL_ROW_KERNELS(Format)                                                    \
+  extern "C" __global__ void decode##Format(RowArgs args) { decode_rows<Format>(args); } \
+  extern "C" __global__ void multiply##Format(RowArgs args) { multiply_rows<Format>(args); }
+
+OVERSPILL_FORMATS(OVERSPILL_ROW_KERNELS)
 
 }  // namespace overspill::element

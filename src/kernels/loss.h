@@ -1,6 +1,6 @@
 #pragma once
 
-// What the GPU's cross-entropy kernels take. Like element.h, it includes nothing else.
+// What the GPU's cross-entropy kernels take. NVRTC compiles it too.
 
 #include "kernels/element.h"
 

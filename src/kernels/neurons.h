@@ -1,6 +1,6 @@
 #pragma once
 
-// What the kernels of a sparse feed-forward layer take. Like element.h, it includes nothing else.
+// What the kernels of a sparse feed-forward layer take. NVRTC compiles it too.
 
 #include "kernels/element.h"
 

@@ -6,26 +6,23 @@
 #include <string>
 #include <utility>
 
-#include "kernels/products.h"
+#include "kernels/encoded.h"
 #include "overspill/error.h"
 
 namespace overspill {
 namespace {
 
-// With more rows for each expert than this, the caller's matrix products are the faster.
-constexpr std::size_t kMostRowsForHostProducts = 2;
-
 // Multiplies each row of the batch by one of its expert's matrices.
 std::vector<std::byte> project(Processors& processors, const ExpertBatch& batch, std::size_t matrix,
-                               DType dtype, HostProducts::Shape shape, const void* inputs) {
+                               DType dtype, const MatrixForm& form, const void* inputs) {
   std::vector<const void*> matrices;
   for (std::size_t i = 0; i < batch.experts.size(); ++i) {
     matrices.insert(matrices.end(), batch.row_counts[i],
                     batch.experts[i].matrices.at(matrix).get());
   }
-  std::vector<std::byte> outputs(matrices.size() * shape.outputs * size_of(dtype));
+  std::vector<std::byte> outputs(matrices.size() * form.rows() * size_of(dtype));
   multiply(processors.kernels(), processors.workers(),
-           {dtype, matrices, shape.outputs, shape.inputs, inputs, outputs.data()});
+           {form, matrices, inputs, outputs.data(), dtype});
   return outputs;
 }
 
@@ -45,8 +42,8 @@ ExpertLoop::ExpertLoop(Processors& processors, const ExpertPass& pass, std::size
   }
   std::ranges::sort(rows_, {}, [&](std::int64_t row) { return std::pair(pass.choices[row], row); });
   std::exclusive_scan(uses_.begin(), uses_.end(), starts_.begin(), std::size_t{0});
-  has_few_rows_ =
-      rows_.size() <= kMostRowsForHostProducts * (experts - std::ranges::count(uses_, 0));
+  const std::size_t used = experts - std::ranges::count(uses_, 0);
+  runs_on_host_ = pass.host && rows_.size() <= pass.host->most_rows_per_expert * used;
 }
 
 void ExpertLoop::run(std::vector<Expert> ready) const {
@@ -56,14 +53,26 @@ void ExpertLoop::run(std::vector<Expert> ready) const {
     batch.row_counts.push_back(rows.size());
     batch.rows.insert(batch.rows.end(), rows.begin(), rows.end());
   }
-  if (pass_.host && has_few_rows_) return run_on_host(batch, *pass_.host);
+  if (pass_.host && runs_on_host_) return run_on_host(batch, *pass_.host);
   pass_.compute(batch);
+}
+
+void ExpertLoop::run(const ExpertStacks& all) const {
+  std::vector<Expert> used;
+  for (std::size_t index = 0; index < uses_.size(); ++index) {
+    if (uses_[index] == 0) continue;
+    Expert& expert = used.emplace_back(Expert{index, {}});
+    for (const auto& [stack, bytes] : all.stacks) {
+      expert.matrices.emplace_back(stack, static_cast<std::byte*>(stack.get()) + index * bytes);
+    }
+  }
+  if (!used.empty()) run(std::move(used));
 }
 
 void ExpertLoop::run_on_host(const ExpertBatch& batch, const HostProducts& host) const {
   const std::size_t rows_per_token = pass_.choices.size() / pass_.tokens;
-  const std::size_t input_bytes = host.up.inputs * size_of(host.dtype);
-  const std::size_t output_bytes = host.down.outputs * size_of(host.dtype);
+  const std::size_t input_bytes = host.up.columns() * size_of(host.dtype);
+  const std::size_t output_bytes = host.down.rows() * size_of(host.dtype);
 
   std::vector<std::byte> inputs(batch.rows.size() * input_bytes);
   for (std::size_t i = 0; i < batch.rows.size(); ++i) {

@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "device/processors.h"
@@ -21,6 +22,12 @@ struct Expert {
   std::vector<std::shared_ptr<void>> matrices;
 };
 
+// All of a layer's experts, each of whose matrices takes the same bytes of its stack.
+struct ExpertStacks {
+  std::size_t experts = 0;
+  std::vector<std::pair<std::shared_ptr<void>, std::size_t>> stacks;  // With those bytes.
+};
+
 // The experts that became ready together, and their work.
 struct ExpertBatch {
   std::vector<Expert> experts;
@@ -28,19 +35,17 @@ struct ExpertBatch {
   std::vector<std::int64_t> rows;       // Those of each expert in turn.
 };
 
-// What the engine needs to do a layer's products itself. All is contiguous, in RAM and of `dtype`.
+// What the engine needs to do a layer's products itself. Values are contiguous, in RAM and of
+// `dtype`.
 struct HostProducts {
-  struct Shape {
-    std::size_t outputs = 0;
-    std::size_t inputs = 0;
-  };
   using Values = std::shared_ptr<void>;
 
+  const MatrixForm& up;
+  const MatrixForm& down;
   DType dtype = DType::kFloat32;
-  Shape up;
-  Shape down;
-  const void* inputs = nullptr;  // For each token.
-  void* outputs = nullptr;       // For each row.
+  std::size_t most_rows_per_expert = 0;  // On average. With more, `compute` is the faster.
+  const void* inputs = nullptr;          // For each token.
+  void* outputs = nullptr;               // For each row.
   // Given these rows' products with the up matrices, returns their inputs to the down matrices.
   std::function<Values(std::span<const std::int64_t> rows, Values projected)> activate;
 };
@@ -66,6 +71,7 @@ class ExpertLoop {
   [[nodiscard]] std::span<const std::int32_t> uses() const { return uses_; }
   // Call it once for each expert that is used. Throws what the pass's functions do.
   void run(std::vector<Expert> ready) const;
+  void run(const ExpertStacks& all) const;
 
  private:
   void run_on_host(const ExpertBatch& batch, const HostProducts& host) const;
@@ -75,7 +81,7 @@ class ExpertLoop {
   std::vector<std::int32_t> uses_;
   std::vector<std::int64_t> rows_;   // By expert.
   std::vector<std::size_t> starts_;  // Of each expert's, in `rows_`.
-  bool has_few_rows_ = false;
+  bool runs_on_host_ = false;
 };
 
 }  // namespace overspill

@@ -2,11 +2,13 @@ find_package(GTest REQUIRED)
 
 add_executable(engine_tests
   fakes.cc
+  gpu_threads.cc
   system_calls.cc
   budgeter_test.cc
   checksum_test.cc
   cost_test.cc
   disk_test.cc
+  encoded_test.cc
   engine_test.cc
   fault_test.cc
   folder_draft_test.cc

@@ -9,7 +9,8 @@
 #include <utility>
 
 #include "base/bytes.h"
-#include "kernels/products.h"
+#include "gpu_threads.h"
+#include "kernels/neuron_products.h"
 
 namespace overspill {
 
@@ -120,6 +121,14 @@ void LateGpu::copy_each(Direction direction, std::vector<Copy> copies, Done done
     for (const Copy& each : copies) std::memcpy(each.to, each.from, each.bytes);
     done(nullptr);
   });
+}
+
+void LateGpu::decode(Stream /*stream*/, const RowsToDecode& rows) {
+  launch([launches = launches_for(rows)] { decode_as_a_gpu(launches); });
+}
+
+void LateGpu::multiply(Stream /*stream*/, const MatrixProducts& products) {
+  launch([launches = launches_for(products)] { multiply_as_a_gpu(launches); });
 }
 
 void LateGpu::apply_neurons(Stream /*stream*/, DType dtype, const NeuronArgs& args) {

@@ -9,7 +9,6 @@
 #include "base/checksum.h"
 #include "engine/model.h"
 #include "fakes.h"
-#include "kernels/products.h"
 #include "overspill/error.h"
 #include "placement/decoding_placement.h"
 #include "placement/sparse_choice.h"
@@ -206,40 +205,6 @@ TEST_P(Records, NeuronsGiveTheSameBitsThroughAnyCacheAndDamageIsFound) {
 }
 
 INSTANTIATE_TEST_SUITE_P(OnGpu, Records, testing::Bool());
-
-TEST(Products, AreRightAndTheSameOnEveryTarget) {
-  constexpr std::size_t kRows = 5;
-  constexpr std::size_t kColumns = 77;
-  std::vector<float> matrix(kRows * kColumns);
-  std::mt19937 random(0);
-  for (float& value : matrix) value = std::normal_distribution<float>()(random);
-  const std::array<const void*, 1> matrices{matrix.data()};
-  Workers threads("test", 2);
-  std::optional<std::array<float, kRows>> first;
-  for (const CpuKernels* kernels : supported_cpu_kernels()) {
-    std::array<float, kRows> outputs{};
-    multiply(*kernels, threads,
-             {DType::kFloat32, matrices, kRows, kColumns, matrix.data(), outputs.data()});
-    for (std::size_t row = 0; row < kRows; ++row) {
-      EXPECT_NEAR(outputs[row],
-                  std::inner_product(&matrix[0], &matrix[kColumns], &matrix[row * kColumns], 0.0),
-                  1e-4);
-    }
-    EXPECT_EQ(outputs, first.value_or(outputs)) << kernels->name;
-    first = outputs;
-  }
-}
-
-TEST(Products, TakeAMatrixNarrowerThanTheirVectors) {
-  const std::array<std::uint16_t, 4> one_to_four{0x3f80, 0x4000, 0x4040, 0x4080};
-  const std::array<const void*, 1> matrices{one_to_four.data()};
-  const std::array<float, 2> inputs{1001, 0.5};
-  std::array<float, 2> outputs{};
-  Workers threads("test", 1);
-  multiply(select_cpu_kernels(), threads,
-           {DType::kBFloat16, matrices, 2, 2, inputs.data(), outputs.data(), DType::kFloat32});
-  EXPECT_THAT(outputs, testing::ElementsAre(1002, 3005));
-}
 
 // The shapes of an 8B Llama, with its embedding first and its head last.
 Workload llama_for_decoding(Tier tier) {

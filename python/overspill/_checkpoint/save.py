@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._files.encoded import encoded_of
 from .._native import CheckpointWriter, Error
 from .._optim.adamw import AdamW
 from .._optim.saving import state_to_save
@@ -109,7 +110,8 @@ def _write(
                 name, Form.of(tensor if held is None else held[0].like_field(held[1])), 0, 0
             )
         )
-        if index < weight_count and held and not tensor.requires_grad and held[0].is_as_loaded():
+        is_frozen = not tensor.requires_grad or encoded_of(tensor) is not None
+        if index < weight_count and held and is_frozen and held[0].is_as_loaded():
             referenced[index] = name, tensor
         else:
             stored[index] = name, tensor

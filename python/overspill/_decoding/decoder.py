@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from .._files.encoded import encoded_of
 from .._files.pack import Pack, PackedLayer
 from .._native import Decoding, FileRange, PackedNeurons, ParameterSpec, RecordTable
 from .._pool import Handle, OpenPool
@@ -13,6 +14,7 @@ from .._runtime.runtime import Runtime
 from .._runtime.structure import Parts
 from .._torch.interop import DTYPES
 from .._torch.override import override
+from .encoded_linear import shorten_linear_layers
 from .experts import RoutedExperts, stack_names
 from .neurons import Predictor, SparseLayer, WholeLayerWarning
 from .products import take_over_products
@@ -31,7 +33,7 @@ class Decoder:
         self._model = model
         self._sparsity = sparsity
         # The engine's tables are these two in turn.
-        self._routed: list[tuple[nn.Module, tuple[str, str]]] = []
+        self._routed: list[nn.Module] = []
         self._packed: list[tuple[PackedLayer, int | None]] = []  # With where its predictor is.
 
     def describe(self, parts: Parts) -> None:
@@ -59,8 +61,14 @@ class Decoder:
         parts.options.decoding = Decoding(*rare, tables)
 
     def install(self, runtime: Runtime) -> None:
-        for table, (module, names) in enumerate(self._routed):
-            override(module, "forward", RoutedExperts(module, names, runtime, table))
+        tables = {module: table for table, module in enumerate(self._routed)}
+        for module in self._model.modules():
+            if (names := stack_names(module)) is None:
+                continue
+            if module in tables or any(encoded_of(module.get_parameter(name)) for name in names):
+                routed = RoutedExperts(module, names, runtime, tables.get(module))
+                override(module, "forward", routed)
+        shorten_linear_layers(self._model)
         if self._packed and runtime.device.type == "cpu":
             take_over_products(self._model)
         warning = WholeLayerWarning()
@@ -78,7 +86,7 @@ class Decoder:
                 in_use = getattr(module.config, "num_experts_per_tok", None)
                 in_use = in_use if isinstance(in_use, int) else _USUAL_EXPERTS_PER_TOKEN
                 tables.append(RecordTable(path, len(stacks[0]), in_use, weights.indices(stacks)))
-                self._routed.append((module, names))
+                self._routed.append(module)
         return tables
 
 

@@ -18,11 +18,13 @@ from torch.nn import functional
 from torch.utils.dlpack import to_dlpack
 from transformers.integrations import moe
 
+from .._native import Memory
 from .._runtime.runtime import Runtime
-from .._runtime.tracker import find_held, tracker_of
+from .._runtime.tracker import find_held
 from .._torch import interop, private
 from .._torch.override import ends_in_its_class
 from .._torch.patches import is_stock
+from .stacks import EncodedStack, Stack, stack_of
 
 _FLAGS = "has_gate", "has_bias", "is_transposed", "is_concatenated"
 _UNKNOWN_FLAGS = inspect.signature(moe.use_experts_implementation).parameters.keys() - {
@@ -56,28 +58,21 @@ def stack_names(module: nn.Module) -> tuple[str, str] | None:
 
 
 class RoutedExperts:
-    """Wraps the forward method of such a layer, whose experts are one of the engine's tables."""
+    """Wraps the forward method of such a layer, whose experts are encoded or are a table's.
+
+    The stock code would decode a whole stack, so encoded experts also come here when they are
+    resident, or when the pass needs gradients.
+    """
 
     def __init__(
-        self,
-        layer: nn.Module,
-        names: tuple[str, str],
-        runtime: Runtime,
-        table: int,
+        self, layer: Any, names: tuple[str, str], runtime: Runtime, table: int | None
     ) -> None:
         self._layer = weakref.ref(layer)
         self._names = names
-        self._stacks = [weakref.ref(getattr(layer, name)) for name in names]
+        self._up, self._down = (stack_of(getattr(layer, n), layer.is_transposed) for n in names)
+        self._is_encoded = EncodedStack in (type(self._up), type(self._down))
         self._runtime = runtime
         self._table = table
-        likes = [tracker_of(getattr(layer, name)).weight.like for name in names]
-        up, down = (like[0].contiguous() for like in likes)
-        self._layouts = (
-            interop.layout_of(up, runtime.device),
-            interop.layout_of(down, runtime.device),
-        )
-        self._dtype = down.dtype
-        self._width = down.shape[1 if layer.is_transposed else 0]
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -91,15 +86,21 @@ class RoutedExperts:
         layer = self._layer()
         stacks = [getattr(layer, name) for name in self._names]
         return (
-            not private.takes_derivatives()
+            not (
+                private.transforms_functions() if self._is_encoded else private.takes_derivatives()
+            )
             and private.operators_are_stock()
             and all(itertools.starmap(is_stock, private.EXPERT_PRODUCTS))
             and _runs_stock_code(layer)
             and ends_in_its_class(forward, layer, "forward")
-            and all(now is loaded() for now, loaded in zip(stacks, self._stacks, strict=True))
+            and stacks[0] is self._up.parameter()
+            and stacks[1] is self._down.parameter()
             and all(map(find_held, stacks))
-            and self._runtime.handle.reads_records(self._table)
+            and (self._is_encoded or self._reads_records())
         )
+
+    def _reads_records(self) -> bool:
+        return self._table is not None and self._runtime.handle.reads_records(self._table)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run(
@@ -109,26 +110,37 @@ class RoutedExperts:
         top_k_index: torch.Tensor,
         top_k_weights: torch.Tensor,
     ) -> torch.Tensor | None:
-        """None if another thread has just made the engine stop serving these records."""
+        """None if the engine has just stopped serving these records, or has no room for a stack."""
         tokens, chosen = top_k_index.shape
         if tokens == 0:
             return torch.zeros_like(hidden_states)
-        inputs = hidden_states.to(self._dtype).contiguous()
-        work = _ExpertPass(layer, self._names, inputs, top_k_index, self._width)
-        runs_on_host = not (layer.is_transposed or torch.is_autocast_enabled("cpu"))
-        is_served = self._runtime.handle.apply_experts(
-            self._table,
-            self._layouts,
-            to_dlpack(top_k_index.to("cpu", torch.int64).contiguous()),
-            (to_dlpack(inputs), to_dlpack(work.outputs))
-            if inputs.is_cpu and runs_on_host
-            else None,
-            work.activate,
-            work.compute,
-            private.current_stream(inputs.device),
+        up, down = self._up, self._down
+        inputs = hidden_states.to(down.dtype).contiguous()
+        work = _ExpertPass(layer, self._names, (up, down), inputs, top_k_index)
+        most_rows = min(up.most_rows_on_host, down.most_rows_on_host)
+        on_host = inputs.is_cpu and not (
+            torch.is_autocast_enabled("cpu") or torch.is_grad_enabled()
         )
-        if not is_served:
-            return None
+
+        def apply(experts: int | tuple[int, Memory, Memory]) -> bool:
+            return self._runtime.handle.apply_experts(
+                experts,
+                up.form,
+                down.form,
+                to_dlpack(top_k_index.to("cpu", torch.int64).contiguous()),
+                (to_dlpack(inputs), to_dlpack(work.outputs), interop.DTYPES[down.dtype], most_rows)
+                if on_host
+                else None,
+                work.activate,
+                work.compute,
+                private.current_stream(inputs.device),
+            )
+
+        table = self._table
+        if not (table is not None and not torch.is_grad_enabled() and apply(table)):
+            if not (self._is_encoded and (ups := up.fetch()) and (downs := down.fetch())):
+                return None
+            apply((up.experts, ups, downs))
         weighted = work.finish().view(tokens, chosen, -1) * top_k_weights.unsqueeze(-1)
         return weighted.sum(dim=1).to(hidden_states.dtype)
 
@@ -136,37 +148,45 @@ class RoutedExperts:
 class _ExpertPass:
     """PyTorch's part of one call of a layer. A row is one choice of one token.
 
-    The engine calls `activate` or `compute` for each batch of experts, with DLPack capsules.
+    The engine calls `activate` or `compute` for each batch of experts.
     """
 
     def __init__(
         self,
         layer: Any,
         names: tuple[str, str],
+        stacks: tuple[Stack, Stack],
         inputs: torch.Tensor,
         choices: torch.Tensor,
-        width: int,
     ) -> None:
         self._layer = layer
+        self._stacks = stacks
         self._inputs = inputs
         self._experts = choices.reshape(-1)  # By row. Any number past the last stands for none.
         self._rows_per_token = choices.shape[1]
         # Copies, since fetching one in the middle of the pass could move the cache.
         self._biases = [getattr(layer, f"{name}_bias").clone() for name in names if layer.has_bias]
-        self.outputs = inputs.new_zeros((len(self._experts), width))
+        self.outputs = inputs.new_zeros((len(self._experts), stacks[1].form.rows))
 
     def activate(self, rows: NDArray[np.int64], projected: Any) -> Any:
-        """For a batch whose products are the engine's."""
+        """For a batch whose products are the engine's. Values cross as DLPack capsules."""
         inner = self._activated(torch.from_dlpack(projected), rows)
         return to_dlpack(inner.to(self.outputs.dtype).contiguous())
 
     def compute(
-        self, rows: NDArray[np.int64], counts: list[int], ups: list[Any], downs: list[Any]
+        self,
+        rows: NDArray[np.int64],
+        counts: list[int],
+        experts: list[int],
+        ups: list[Memory],
+        downs: list[Memory],
     ) -> None:
         """`rows` has `counts` for each expert in turn."""
         indices = torch.from_numpy(rows).to(self._inputs.device, non_blocking=True)
-        projected = self._products(self._inputs[indices // self._rows_per_token], counts, ups)
-        outputs = self._products(self._activated(projected, indices), counts, downs)
+        up, down = self._stacks
+        inputs = self._inputs[indices // self._rows_per_token]
+        projected = up.products(inputs.split(counts), experts, ups)
+        outputs = down.products(self._activated(projected, indices).split(counts), experts, downs)
         self.outputs[indices] = outputs.to(self.outputs.dtype)
 
     def finish(self) -> torch.Tensor:
@@ -183,10 +203,3 @@ class _ExpertPass:
         if self._biases:
             projected += self._biases[0][self._experts[rows]]
         return private.apply_gate(layer, projected) if layer.has_gate else layer.act_fn(projected)
-
-    def _products(
-        self, inputs: torch.Tensor, counts: list[int], matrices: list[Any]
-    ) -> torch.Tensor:
-        product: Any = torch.matmul if self._layer.is_transposed else functional.linear
-        pairs = zip(inputs.split(counts), matrices, strict=True)
-        return torch.cat([product(rows, torch.from_dlpack(each)) for rows, each in pairs])

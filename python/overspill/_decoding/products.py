@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._native import Access
+from .._native import Access, MatrixForm
 from .._pool import Handle
 from .._runtime.tracker import find_held
 from .._torch import private
@@ -40,14 +40,13 @@ def multiply_vectors(handle: Handle, vectors: torch.Tensor, matrix: torch.Tensor
     vectors = vectors.contiguous()
     outputs = vectors.new_empty((*vectors.shape[:-1], rows))
     handle.multiply_vectors(
-        DTYPES[matrix.dtype],
+        MatrixForm(DTYPES[matrix.dtype], rows, columns),
         torch.Tensor.data_ptr(matrix),  # A parameter's own method would watch for writes.
-        rows,
-        columns,
-        DTYPES[vectors.dtype],
         vectors.numel() // columns,
         vectors.data_ptr(),
         outputs.data_ptr(),
+        DTYPES[vectors.dtype],
+        0,
     )
     return outputs
 

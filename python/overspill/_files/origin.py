@@ -7,6 +7,7 @@ import torch
 
 from .._native import FileRange, ParameterSpec
 from .._torch.interop import DTYPES
+from .encoded import Encoded
 
 
 class Range(NamedTuple):
@@ -34,6 +35,7 @@ class Origin(NamedTuple):
     like: torch.Tensor  # On the meta device, with the geometry to keep.
     ranges: Sequence[Range]
     values: Callable[[], torch.Tensor]
+    encoded: Encoded | None = None  # If the engine keeps it as its files have it.
 
     @classmethod
     def of(cls, parameter: torch.Tensor) -> "Origin":
@@ -44,6 +46,8 @@ class Origin(NamedTuple):
         if rows is not None:
             name = f"{name}[{rows.start}:{rows.stop}]"
             begin, end = rows.start * self.like.stride(0), rows.stop * self.like.stride(0)
+        if self.encoded is not None:
+            return self.encoded.tile(rows).spec(name)
         return self.spec_of_run(name, begin, end)
 
     def spec_of_run(self, name: str, begin: int, end: int) -> ParameterSpec:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from .. import _native
+from .._files.encoded import encoded_of
 from .._files.origin import Origin
 from .._optim.other_optimizers import warn_of_other_optimizers
 from .._pool import Handle, OpenPool, Pool, choose_pool, open_pool
@@ -136,7 +137,7 @@ def check_budgets(
     """Raises what `attach` would about the budgets, given a model on the meta device."""
     options = _native.ModelOptions()
     origins = {
-        name: Origin(parameter, [], parameter.detach)
+        name: Origin(parameter, [], parameter.detach, encoded_of(parameter))
         for name, parameter in skeleton.named_parameters()
         if parameter.dtype in interop.DTYPES and parameter.numel() > 0
     }

@@ -95,6 +95,7 @@ def make_room(
     """
     by_runtime: dict[Runtime, list[Tracker]] = defaultdict(list)
     for tracker in filter(None, map(find_tracker, parameters)):
+        tracker.weight.check_changeable()
         by_runtime[tracker.runtime].append(tracker)
     dtype = interop.DTYPES[moments_dtype]
     for runtime, trackers in by_runtime.items():

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from .._native import Memory
+from .._tensors.encoded import EncodedWeight
 from .._tensors.rows import reads_rows
 from .._torch import private
 from .._torch.enclosure import is_outermost
@@ -69,6 +70,7 @@ class _Visit:
         self._runtime = runtime
         self._resident: Resident = {}
         self._leases: list[tuple[nn.Parameter, Lease]] = []
+        self._encoded: list[EncodedWeight] = []
         self._enclosing_hooks = private.enclosing_saved_tensor_hooks()
         self._cached_casts = torch.is_autocast_cache_enabled()
 
@@ -84,7 +86,12 @@ class _Visit:
         leases = self._runtime.fetch_block(index)
         for parameter, lease in zip(parameters, leases, strict=True):
             # It is fetched when it is used, or it has memory of its own.
-            if (isinstance(lease, Memory) and not lease) or find_held(parameter) is None:
+            if (isinstance(lease, Memory) and not lease) or not (tracker := find_held(parameter)):
+                continue
+            if isinstance(tracker.weight, EncodedWeight) and isinstance(lease, Memory):
+                # It stays guarded, and each use decodes these bytes.
+                self._encoded.append(tracker.weight)
+                tracker.weight.lent[self] = lease
                 continue
             self._leases.append((parameter, lease))
             self._resident[bind(parameter, lease, self)] = parameter
@@ -112,3 +119,5 @@ class _Visit:
         while self._leases:
             unbind(*self._leases[-1], self)
             del self._leases[-1]
+        for weight in self._encoded:
+            weight.lent.pop(self, None)

@@ -62,10 +62,14 @@ class _Track(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, parameter: torch.Tensor) -> torch.Tensor:
-        return tracker_of(parameter).stored.detach()
+        tracker = tracker_of(parameter)
+        context.encoded = tracker.weight if tracker.weight.is_encoded else None
+        return tracker.stored.detach()
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        if context.encoded is not None:
+            context.encoded.check_changeable()
         return gradients[0]
 
 
@@ -125,7 +129,9 @@ def _addressable(parameter: torch.Tensor) -> torch.Tensor:
     weight.pull()
     if is_computing():
         return weight.for_a_kernel()
-    if weight.tiling.is_tiled:
+    if weight.is_encoded and weight.device == interop.CPU:
+        return weight.addressable()
+    if weight.tiling.is_tiled or weight.is_encoded:
         raise Error(no_memory_message(weight.name))
     access = Access.MAY_WRITE if parameter.requires_grad else Access.READ
     try:

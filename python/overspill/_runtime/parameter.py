@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._files.encoded import mark
 from .._native import Error
 from .._tensors.holder import RECENT, Copy, Occupant
 from .._tensors.stored import StoredTensor, copy_behind
@@ -289,6 +290,7 @@ def _release(parameter: nn.Parameter, values: torch.Tensor) -> None:
     parameter.grad = None
     _leave_group(parameter)
     del vars(parameter)["_overspill"]
+    mark(parameter, None)
     parameter.__class__ = nn.Parameter
     private.set_data(parameter, values)
 

@@ -10,6 +10,7 @@ from torch import nn
 from .._files.origin import Origin
 from .._native import Field
 from .._pool import OpenPool
+from .._tensors.encoded import EncodedWeight
 from .._tensors.optimizer_state import host_states
 from .._tensors.tiling import Tile, Tiling
 from .._tensors.weight import Weight
@@ -59,9 +60,7 @@ class Roster:
                 tiling = Tiling(
                     runtime.handle, tiles[name], origin.like, runtime.device, runtime.addressed
                 )
-                if not origin.ranges:
-                    tiling.write(Field.WEIGHT, origin.values())
-                adopt(module.get_parameter(name), runtime, Weight(name, tiling))
+                adopt(module.get_parameter(name), runtime, _weight_from(name, origin, tiling))
                 self._tilings[tuple(tiling.indices)] = weakref.ref(tiling, registrations.note)
 
     def enclose(self, blocks: dict[nn.Module, list[nn.Parameter]]) -> None:
@@ -174,6 +173,15 @@ class Roster:
             watch_statistics(module)
             keep_encoders_path(module)
             take_assigned_gradients(joining.values())
+
+
+def _weight_from(name: str, origin: Origin, tiling: Tiling) -> Weight:
+    if (encoded := origin.encoded) is not None:
+        forms = [encoded.tile(tile.rows).form for tile in tiling.tiles]
+        return EncodedWeight(name, tiling, forms, encoded.is_transposed)
+    if not origin.ranges:
+        tiling.write(Field.WEIGHT, origin.values())
+    return Weight(name, tiling)
 
 
 def _offloadable(parameters: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:

@@ -54,6 +54,8 @@ class Runtime:
         if weight.tiling.first not in self._trainable:
             alive = ((each, reference()) for each, reference in self._parameters.items())
             weights = [each for each, p in alive if p is not None and p.requires_grad]
+            for each in (weight, *weights):
+                each.check_changeable()
             trainable = {index for each in (weight, *weights) for index in each.tiling.indices}
             self.begin_use()
             self.handle.prepare_training(sorted(trainable), False, None)

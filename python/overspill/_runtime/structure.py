@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from .. import _native
+from .._files.encoded import stored_bytes
 from .._files.origin import Origin
 from .._native import Error
 from .._pool import Room
@@ -62,7 +63,7 @@ def automatic_blocks(
         yield module
         return
     if (callable_member or not children) and (
-        sum(p.nbytes for p in module.parameters()) <= most_bytes
+        sum(map(stored_bytes, module.parameters())) <= most_bytes
         or (not children and sum(p.dim() > 1 for p in module.parameters()) <= 1)
     ):
         yield module
@@ -125,7 +126,7 @@ class Cut:
         for name, origin in origins.items():
             parameter = module.get_parameter(name)
             self.tiles[name] = []
-            for rows in _rows_of_tiles(origin.like, tiler) if parameter in oversized else [None]:
+            for rows in _rows_of_tiles(origin, tiler) if parameter in oversized else [None]:
                 self.tiles[name].append(Tile(first_id + len(self.specs), rows))
                 self.specs.append(origin.spec(name, rows))
             if len(self.tiles[name]) == 1:
@@ -167,9 +168,9 @@ def outline_of(module: nn.Module, experts: list[list[nn.Parameter]]) -> _native.
     for leaf in automatic_blocks(module, 0):
         matrix = _matrix_of(leaf)
         weights = sorted(set(leaf.parameters()) - counted, key=lambda p: p is not matrix)
-        layers.append(_native.OutlineLayer([p.nbytes for p in weights], matrix is not None))
+        layers.append(_native.OutlineLayer(list(map(stored_bytes, weights)), matrix is not None))
         rest.difference_update(weights)
-    layers += [_native.OutlineLayer([p.nbytes], False) for p in rest]
+    layers += [_native.OutlineLayer([stored_bytes(p)], False) for p in rest]
     return _native.Outline(layers, list(map(_part_bytes, experts)))
 
 
@@ -180,7 +181,7 @@ def _matrix_of(layer: nn.Module) -> nn.Parameter | None:
 
 
 def _part_bytes(stacks: list[nn.Parameter]) -> list[int]:
-    return [stack.nbytes // max(len(stack), 1) for stack in stacks]
+    return [stored_bytes(stack) // max(len(stack), 1) for stack in stacks]
 
 
 def _stacked_experts(module: nn.Module) -> list[list[int]]:
@@ -194,15 +195,17 @@ def _oversized_weights(module: nn.Module, tiler: _native.Tiler) -> set[torch.Ten
         matrix
         for layer in module.modules()
         if (matrix := _matrix_of(layer)) is not None
-        and tiler.is_oversized([p.nbytes for p in layer.parameters(recurse=False)])
+        and tiler.is_oversized([stored_bytes(p) for p in layer.parameters(recurse=False)])
     }
 
 
-def _rows_of_tiles(like: torch.Tensor, tiler: _native.Tiler) -> list[slice | None]:
+def _rows_of_tiles(origin: Origin, tiler: _native.Tiler) -> list[slice | None]:
     """None stands for the whole."""
-    if like.dim() != 2 or not like.is_contiguous():
+    like, encoded = origin.like, origin.encoded
+    if like.dim() != 2 or not like.is_contiguous() or (encoded and not encoded.can_be_tiled):
         return [None]
-    step = tiler.rows_per_tile(like[0].nbytes)
+    grid = encoded.grid_rows if encoded else 1
+    step = grid * tiler.rows_per_tile(grid * (encoded or like).nbytes // len(like))
     if step >= len(like):
         return [None]
     return [slice(row, min(row + step, len(like))) for row in range(0, len(like), step)]

@@ -42,6 +42,10 @@ class Sharding:
     ) -> None:
         self._order, self._module, self._origins, self._options = order, module, origins, options
         self._pool, world = pool, order.world
+        for name in (name for name, origin in origins.items() if origin.encoded):
+            raise _native.Error(
+                f"{name} is quantized, so ranks cannot share it. Load this model in one process."
+            )
         shares = {name: Share(o.like, world.rank, world.size) for name, o in origins.items()}
         self._shares = {name: share for name, share in shares.items() if share.reaches_every_rank}
         self.specs = [

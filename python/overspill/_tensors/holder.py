@@ -43,6 +43,11 @@ class Holder(ABC):
     def lease(self, access: Access) -> torch.Tensor:
         """The whole, resident for as long as the result lives."""
 
+    def lease_view(self, view: Any) -> torch.Tensor:
+        """What one of its stored tensors stands for, to be read."""
+        values: torch.Tensor = view.part_of(self.lease(Access.READ))
+        return values
+
     def commit(self, whole: torch.Tensor) -> None:  # noqa: B027
         """Takes back what was leased for writing, where that was a copy."""
 

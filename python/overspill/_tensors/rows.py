@@ -14,14 +14,20 @@ def reads_rows(table: Weight) -> bool:
     )
 
 
-def look_up(table: Weight, ids: torch.Tensor) -> torch.Tensor:
-    """Reads each row that `ids` names once."""
+def distinct_rows(table: Weight, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """On the host: the rows that `ids` names, in order, and where among them each id is."""
     if ids.dtype not in (torch.int32, torch.int64):
         raise RuntimeError(f"the indices into {table.name} are {ids.dtype}, and must be integers")
-    words, width = table.like.shape
     wanted, positions = ids.cpu().long().unique(return_inverse=True)
-    if len(wanted) and not 0 <= wanted[0] <= wanted[-1] < words:
+    if len(wanted) and not 0 <= wanted[0] <= wanted[-1] < len(table.like):
         raise IndexError(f"index out of range in {table.name}")
+    return wanted, positions
+
+
+def look_up(table: Weight, ids: torch.Tensor) -> torch.Tensor:
+    """Reads each row that `ids` names once."""
+    words, width = table.like.shape
+    wanted, positions = distinct_rows(table, ids)
     rows = torch.empty((len(wanted), width), dtype=table.like.dtype, device="cpu")
     numbers = wanted.numpy()
     for tile in table.tiling.tiles:

@@ -101,7 +101,7 @@ class StoredTensor(torch.Tensor):
         return self._leased()
 
     def _leased(self) -> torch.Tensor:
-        return self.part_of(self.holder.lease(Access.READ))
+        return self.holder.lease_view(self)
 
     @classmethod
     @dropping_locals

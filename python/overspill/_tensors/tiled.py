@@ -12,6 +12,8 @@ from torch.nn import functional
 
 from .._torch import private
 from .._torch.patches import is_original, is_stock
+from . import encoded_products
+from .encoded_products import encoded_behind
 from .rows import look_up, reads_rows
 from .stored import StoredTensor, no_memory_message
 from .weight import Weight, weight_behind
@@ -169,6 +171,9 @@ def _tiled_weight(tensor: Any) -> Weight | None:
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+    if (encoded := encoded_behind(weight)) is not None:
+        is_usable = encoded.is_matrix and encoded_products.can_multiply(encoded, input)
+        return (encoded_products.linear if is_usable else private.stock_linear)(input, weight, bias)
     if isinstance(weight, StoredTensor) and not (torch.is_grad_enabled() or _tiled_weight(weight)):
         # The bias first, since there may be no room to lease both.
         bias = bias.clone() if isinstance(bias, StoredTensor) else bias
@@ -186,6 +191,10 @@ def _embedding(
         or not is_stock(torch, "embedding")
         or private.has_dispatch_mode()
     )
+    if (encoded := encoded_behind(weight)) is not None:
+        if needs_whole_table or not encoded_products.can_look_up(encoded):
+            return stock(input, weight, **options)
+        return encoded_products.Lookup.apply(input, weight)
     if table is not None and not needs_whole_table and reads_rows(table):
         return look_up(table, input)
     if not _tiled_weight(weight) or needs_whole_table:

@@ -25,11 +25,16 @@ class Cast:
 
 
 class Weight(Held):
+    is_encoded = False
+
     def __init__(self, name: str, tiling: Tiling) -> None:
         super().__init__(name, tiling.like, tiling)
         self._before_edit: torch.Tensor | None = None
         self.layout = tiling.layouts[tiling.first]
         self.casts: weakref.WeakSet[Cast] = weakref.WeakSet()
+
+    def check_changeable(self) -> None:
+        """Raises if it can be neither trained nor written."""
 
     def drop_casts(self) -> None:
         """Its block has ended, and did not change it."""

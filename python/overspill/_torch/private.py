@@ -305,6 +305,13 @@ def takes_derivatives() -> bool:
     return torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
 
 
+def transforms_functions() -> bool:
+    """Whether forward-mode derivatives or `torch.func` are at work."""
+    return (
+        torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    )
+
+
 def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 

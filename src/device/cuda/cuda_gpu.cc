@@ -12,6 +12,7 @@
 #include "device/cuda/small_copies.h"
 #include "device/gpu.h"
 #include "device/gpu_peak.h"
+#include "kernels/gpu_rows.h"
 #include "overspill/error.h"
 
 namespace overspill {
@@ -138,6 +139,14 @@ class CudaGpu final : public Gpu {
                  });
   }
 
+  void decode(Stream stream, const RowsToDecode& rows) override {
+    for (const RowLaunch& each : launches_for(rows)) launch(decode_, each, stream);
+  }
+
+  void multiply(Stream stream, const MatrixProducts& products) override {
+    for (const RowLaunch& each : launches_for(products)) launch(multiply_, each, stream);
+  }
+
   void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args) override {
     element::NeuronArgs copy = args;
     void* argument = &copy;
@@ -162,6 +171,12 @@ class CudaGpu final : public Gpu {
     CUstream stream;
     Workers watcher;
   };
+
+  void launch(const std::vector<CUfunction>& kernels, RowLaunch rows, Stream stream) const {
+    void* argument = &rows.args;
+    module_.launch(kernels[rows.encoding], ceil_div(rows.threads, KernelModule::kThreadsPerBlock),
+                   handle_of(stream), &argument);
+  }
 
   // Room for one kernel's per-block sums.
   double* take_sums() {
@@ -195,6 +210,8 @@ class CudaGpu final : public Gpu {
   KernelModule::Family accumulate_ = module_.find("accumulate");
   KernelModule::Family weigh_ = module_.find("weigh");
   KernelModule::Family add_ = module_.find("add");
+  std::vector<CUfunction> decode_ = module_.find_by_encoding("decode");
+  std::vector<CUfunction> multiply_ = module_.find_by_encoding("multiply");
   SmallCopies small_copies_{context_, module_};
   std::mutex mutex_;
   std::vector<double*> spare_sums_;

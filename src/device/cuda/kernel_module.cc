@@ -1,5 +1,7 @@
 #include "device/cuda/kernel_module.h"
 
+#include "formats/formats.h"
+
 namespace overspill {
 
 extern const char* const kKernelsPtx;
@@ -17,6 +19,12 @@ CUfunction KernelModule::find_one(const std::string& name) const {
 
 KernelModule::Family KernelModule::find(const std::string& name) const {
   return {find_one(name + "Float32"), find_one(name + "BFloat16"), find_one(name + "Float16")};
+}
+
+std::vector<CUfunction> KernelModule::find_by_encoding(const std::string& name) const {
+#define OVERSPILL_KERNEL(Format) find_one(name + #Format),
+  return {OVERSPILL_FORMATS(OVERSPILL_KERNEL)};
+#undef OVERSPILL_KERNEL
 }
 
 void KernelModule::launch(CUfunction kernel, std::size_t blocks, CUstream stream,

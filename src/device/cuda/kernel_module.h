@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <string>
+#include <vector>
 
 #include "base/types.h"
 #include "device/cuda/context.h"
@@ -23,6 +24,7 @@ class KernelModule {
 
   [[nodiscard]] CUfunction find_one(const std::string& name) const;
   [[nodiscard]] Family find(const std::string& name) const;
+  [[nodiscard]] std::vector<CUfunction> find_by_encoding(const std::string& name) const;
   void launch(CUfunction kernel, std::size_t blocks, CUstream stream, void** arguments) const;
   void launch(const Family& kernel, DType dtype, std::size_t blocks, CUstream stream,
               void** arguments) const;

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..._files.encoded import Encoded
 from ..._files.model.entry import FileEntry
 from ..._files.origin import Range, slice_ranges
 from ..._torch import private
@@ -27,6 +28,7 @@ _MOST_RANGES = 1 << 14
 class DeferredTensor(torch.Tensor):
     _compute: Callable[[], torch.Tensor]
     _ranges: list[Range] | None
+    _encoded: Encoded | None
     _viewed: DeferredTensor | None
     _changed: torch.Tensor | None  # Its values, once something has written to them.
 
@@ -39,10 +41,11 @@ class DeferredTensor(torch.Tensor):
         compute: Callable[[], torch.Tensor],
         ranges: list[Range] | None = None,
         viewed: DeferredTensor | None = None,
+        encoded: Encoded | None = None,
     ) -> DeferredTensor:
         tensor = private.make_wrapper(cls, like, _CPU)
         tensor._compute, tensor._ranges, tensor._viewed = compute, ranges, viewed
-        tensor._changed = None
+        tensor._encoded, tensor._changed = encoded, None
         return tensor
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -58,7 +61,7 @@ class DeferredTensor(torch.Tensor):
                 lambda: flat.evaluate().as_strided(entry.shape, entry.strides or ()).contiguous(),
             )
         ranges = [Range(entry.path, entry.offset_bytes, like.numel(), entry.dtype)]
-        return DeferredTensor(like, lambda: _read(entry), None if entry.member else ranges)
+        return DeferredTensor(like, lambda: read_entry(entry), None if entry.member else ranges)
 
     def evaluate(self) -> torch.Tensor:
         return self._compute() if self._changed is None else self._changed
@@ -67,6 +70,12 @@ class DeferredTensor(torch.Tensor):
         """The ranges that hold its elements in order, if there are such."""
         root = self._root()
         return self._ranges if root._changed is None and self.is_contiguous() else None
+
+    def encoded(self) -> Encoded | None:
+        """Its form in the files, unless its ranges would take no more room."""
+        if self._encoded is None or self._root()._changed is not None:
+            return None
+        return None if self.ranges() and self.nbytes <= self._encoded.nbytes else self._encoded
 
     def _root(self) -> DeferredTensor:
         return self if self._viewed is None else self._viewed._root()
@@ -110,7 +119,8 @@ class DeferredTensor(torch.Tensor):
         likes = _infer(operator, args, kwargs)
         viewed = args[0] if operator.is_view else None
         if isinstance(likes, torch.Tensor):
-            return DeferredTensor(likes, run, _ranges_of(operator, args, likes), viewed)
+            ranges, encoded = _ranges_of(operator, args, likes), _encoded_of(operator, args, likes)
+            return DeferredTensor(likes, run, ranges, viewed, encoded)
         if isinstance(likes, list):
             return [
                 DeferredTensor(like, lambda i=i: run()[i], None, viewed)
@@ -119,7 +129,7 @@ class DeferredTensor(torch.Tensor):
         return run()
 
 
-def _read(entry: FileEntry) -> torch.Tensor:
+def read_entry(entry: FileEntry) -> torch.Tensor:
     raw = torch.empty(entry.span * entry.dtype.itemsize, dtype=torch.uint8, device=_CPU)
     memory, start = raw.numpy().data, 0
     for chunk in entry.chunks():
@@ -161,6 +171,20 @@ def _ranges_of(
     # The engine converts once, from the file's dtype, so it cannot repeat an earlier rounding.
     rounded = ranges and any(part.dtype != args[0].dtype for part in ranges)
     return None if rounded and result.dtype != args[0].dtype else ranges
+
+
+def _encoded_of(
+    operator: private.Operator, args: Sequence[Any], result: torch.Tensor
+) -> Encoded | None:
+    """It survives only a copy, or one rounding."""
+    if operator not in _SAME_ORDER + _COPIES or not result.is_contiguous():
+        return None
+    source: DeferredTensor = args[0]
+    if (encoded := source._encoded) is None or source._root()._changed is not None:
+        return None
+    is_exact = source.dtype == torch.float32 or source.nbytes == encoded.nbytes
+    is_same = result.shape == source.shape and (is_exact or result.dtype == source.dtype)
+    return encoded if is_same else None
 
 
 def _interleave(tensors: Sequence[torch.Tensor], rows: int) -> list[Range] | None:

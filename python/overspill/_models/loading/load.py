@@ -8,6 +8,7 @@ from torch import nn
 
 from ..._decoding.decoder import Decoder
 from ..._decoding.sparsity import Mode, settle_sparsity
+from ..._files.encoded import mark
 from ..._files.model.hub import one_commit
 from ..._files.origin import Origin, Range
 from ..._native import Error
@@ -121,7 +122,8 @@ def _take_origins(model: nn.Module) -> dict[str, Origin]:
         if tensor is None:
             origins[name] = Origin(like, [], parameter.detach)
         else:
-            origins[name] = Origin(like, _file_ranges(tensor), tensor.evaluate)
+            mark(parameter, encoded := tensor.encoded())
+            origins[name] = Origin(like, _file_ranges(tensor), tensor.evaluate, encoded)
     return origins
 
 

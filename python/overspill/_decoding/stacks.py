@@ -1,0 +1,82 @@
+"""The matrices of a layer's experts, and PyTorch's products with them."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from .._native import MatrixForm, Memory
+from .._runtime.guard import stand_in_for
+from .._runtime.tracker import tracker_of
+from .._tensors import encoded_products
+from .._tensors.encoded import EncodedWeight, Packed
+from .._torch import interop
+
+
+class Stack:
+    """One matrix of each expert, in floats."""
+
+    def __init__(self, parameter: nn.Parameter, is_transposed: bool) -> None:
+        weight = tracker_of(parameter).weight
+        self.parameter = weakref.ref(parameter)
+        self.experts, self.dtype = len(weight.like), weight.like.dtype
+        matrix = weight.like[0].contiguous()
+        outputs, inputs = (matrix.T if is_transposed else matrix).shape
+        self.form = MatrixForm(interop.DTYPES[self.dtype], outputs, inputs)
+        # For each expert. With more, PyTorch's products are faster than the engine's.
+        self.most_rows_on_host = 0 if is_transposed else 2
+        self._layout = interop.layout_of(matrix, weight.device)
+        self._product: Any = torch.matmul if is_transposed else functional.linear
+
+    def fetch(self) -> Memory | None:
+        """None if only the stock code can use it whole."""
+        return None
+
+    def products(
+        self, inputs: Sequence[torch.Tensor], experts: list[int], matrices: list[Memory]
+    ) -> torch.Tensor:
+        """Of each expert's rows with its matrix, end to end."""
+        tensors = (interop.as_tensor(memory, self._layout) for memory in matrices)
+        return torch.cat(list(map(self._product, inputs, tensors)))
+
+
+class EncodedStack(Stack):
+    """Its stored rows are outputs, whichever way round the parameter has them."""
+
+    def __init__(self, parameter: nn.Parameter, is_transposed: bool) -> None:
+        super().__init__(parameter, is_transposed)
+        self.form = self._weight().form
+        self.most_rows_on_host = encoded_products.MOST_FUSED_VECTORS
+
+    def _weight(self) -> EncodedWeight:
+        parameter: Any = self.parameter()
+        weight: Any = tracker_of(parameter).weight
+        return weight  # type: ignore[no-any-return]
+
+    def fetch(self) -> Memory | None:
+        weight = self._weight()
+        return weight.fetch(weight.tiling.tiles[0]) or None
+
+    def products(
+        self, inputs: Sequence[torch.Tensor], experts: list[int], matrices: list[Memory]
+    ) -> torch.Tensor:
+        parameter: Any = self.parameter()
+        packed = [Packed(self.form, memory.address(), memory) for memory in matrices]
+        if not torch.is_grad_enabled():
+            weight, pairs = self._weight(), zip(packed, inputs, strict=True)
+            return torch.cat([encoded_products.multiply(weight, *pair) for pair in pairs])
+        stored, product = stand_in_for(parameter), encoded_products.Product.apply
+        return torch.cat(
+            [
+                product(rows, stored, (e, p))
+                for rows, e, p in zip(inputs, experts, packed, strict=True)
+            ]
+        )
+
+
+def stack_of(parameter: nn.Parameter, is_transposed: bool) -> Stack:
+    kind = EncodedStack if tracker_of(parameter).weight.is_encoded else Stack
+    return kind(parameter, is_transposed)

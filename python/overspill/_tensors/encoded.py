@@ -1,0 +1,170 @@
+"""A weight that the engine holds as its file has it, and that is decoded for each use."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .._native import Access, DType, Error, Layout, MatrixForm, Memory, SnapshotWriter
+from .._torch import interop, private
+from .tiling import Tile, Tiling
+from .weight import Weight
+
+# The most that is decoded at once for a product or a file. On a CPU it should stay in the cache.
+_PIECE_BYTES = {"cpu": 4 << 20, "cuda": 64 << 20}
+
+
+class Packed(NamedTuple):
+    """A matrix's bytes, or a stack's, where the model computes. They last as long as this does."""
+
+    form: MatrixForm
+    address: int
+    owner: Memory | torch.Tensor
+
+
+class EncodedWeight(Weight):
+    """It has its parameter's shape and dtype. It can be read, and never changed."""
+
+    is_encoded = True
+
+    def __init__(
+        self, name: str, tiling: Tiling, forms: Sequence[MatrixForm], is_transposed: bool
+    ) -> None:
+        super().__init__(name, tiling)
+        self.forms = dict(zip(tiling.indices, forms, strict=True))  # By tile.
+        self.form = forms[0]
+        self.is_transposed = is_transposed
+        self.is_matrix = self.like.shape[1:] == (self.form.columns,) and not is_transposed
+        self.matrices = (
+            1 if tiling.is_tiled else self.like.numel() // (self.form.rows * self.form.columns)
+        )
+        self.lent: dict[object, Memory] = {}  # By the calls of blocks that have fetched it.
+
+    def check_changeable(self) -> None:
+        raise Error(
+            f"{self.name} is quantized, so it cannot be trained or changed. Freeze it with "
+            "requires_grad_(False) and train an adapter, or load a copy that is not quantized."
+        )
+
+    def fetch(self, tile: Tile) -> Memory:
+        """Empty if it is read in parts, and there is no room for the whole."""
+        tiling = self.tiling
+        return next(iter(self.lent.copy().values()), None) or tiling.handle.fetch_weight(
+            tile.id, Access.READ, tiling.stream, private.in_backward()
+        )
+
+    def packed(self, tile: Tile) -> Packed:
+        form = self.forms[tile.id]
+        if memory := self.fetch(tile):
+            return Packed(form, memory.address(), memory)
+        return self.read(tile, form, self.matrices * form.bytes, np.zeros(1, np.int64))
+
+    def read(self, tile: Tile, form: MatrixForm, size: int, indices: Any) -> Packed:
+        """A copy of some runs of `size` bytes, for which the rest need not be fetched."""
+        copy = torch.empty(len(indices) * size, dtype=torch.uint8, device=interop.CPU)
+        self.tiling.handle.read_rows(tile.id, size, indices, copy.data_ptr())
+        copy = copy.to(self.device)
+        return Packed(form, copy.data_ptr(), copy)
+
+    def as_bytes(self, packed: Packed) -> torch.Tensor:
+        if isinstance(packed.owner, torch.Tensor):
+            return packed.owner
+        layout = Layout(
+            DType.BYTE,
+            [self.matrices * packed.form.bytes],
+            [1],
+            self.device.index if self.device.type == "cuda" else None,
+        )
+        return interop.as_tensor(packed.owner, layout)
+
+    def decode(self, packed: Packed, first: int, stop: int) -> torch.Tensor:
+        """Rows as they are stored, counted through a whole stack, but with any weave undone."""
+        dtype, tiling = self.like.dtype, self.tiling
+        rows = torch.empty((stop - first, packed.form.columns), dtype=dtype, device=self.device)
+        tiling.handle.decode_rows(
+            packed.form,
+            packed.address,
+            first,
+            stop,
+            rows.data_ptr(),
+            interop.DTYPES[dtype],
+            tiling.stream,
+        )
+        return rows
+
+    def pieces(self, packed: Packed) -> Iterator[tuple[slice, torch.Tensor]]:
+        """The rows of one matrix, a few at a time."""
+        form = packed.form
+        grid_bytes = form.grid_rows * form.columns * self.like.itemsize
+        step = form.grid_rows * max(1, _PIECE_BYTES[self.device.type] // grid_bytes)
+        for first in range(0, form.rows, step):
+            stop = min(first + step, form.rows)
+            yield slice(first, stop), self.decode(packed, first, stop)
+
+    def lease_tile(self, tile: Tile, access: Access = Access.READ) -> torch.Tensor:
+        values = self._matrices(self.packed(tile), 0, self.matrices)
+        return values.view(tile.of(self.like).shape)
+
+    def lease(self, access: Access) -> torch.Tensor:
+        if access != Access.READ:
+            self.mirrors = ()  # Or a write to one would be refused again at every use.
+            self.check_changeable()
+        return self.tiling.assemble(self.lease_tile)
+
+    def lease_view(self, view: Any) -> torch.Tensor:
+        """Decodes only the rows, or the matrices of a stack, that it reaches."""
+        form, tiles = self.form, self.tiling.tiles
+        if view.is_whole or view.dtype != self.like.dtype or view.numel() == 0:
+            return super().lease_view(view)
+        step = (form.grid_rows if self.is_matrix else form.rows) * form.columns
+        start = view.storage_offset()
+        last = start + sum((n - 1) * s for n, s in zip(view.shape, view.stride(), strict=True))
+        first, stop = start // step, last // step + 1
+        if self.is_matrix:
+            begin, end = first * form.grid_rows, stop * form.grid_rows
+            spans = ((tile, tile.rows or slice(0, form.rows)) for tile in tiles)
+            parts = [
+                self.decode(
+                    self.packed(tile), max(begin, s.start) - s.start, min(end, s.stop) - s.start
+                )
+                for tile, s in spans
+                if s.start < end and begin < s.stop
+            ]
+            values = parts[0] if len(parts) == 1 else torch.cat(parts)
+        else:
+            values = self._matrices(self.packed(tiles[0]), first, stop)
+        return values.as_strided(view.shape, view.stride(), start - first * step)
+
+    def _matrices(self, packed: Packed, first: int, stop: int) -> torch.Tensor:
+        form = packed.form
+        values = self.decode(packed, first * form.rows, stop * form.rows)
+        if self.is_transposed:
+            return values.view(-1, form.rows, form.columns).mT.contiguous()
+        return values
+
+    def in_a_file(self, folder: str = "") -> torch.Tensor:
+        writer = SnapshotWriter(self.like.nbytes, folder or self.tiling.handle.pool.folder)
+        for tile in self.tiling.tiles:
+            for piece in self._in_order(tile):
+                on_host = piece.cpu()
+                writer.append(on_host.data_ptr(), on_host.nbytes)
+        return interop.as_host_tensor(writer.finish(), self.like)
+
+    def _in_order(self, tile: Tile) -> Iterator[torch.Tensor]:
+        packed = self.packed(tile)
+        if self.is_matrix:
+            return (rows for _, rows in self.pieces(packed))
+        return (self._matrices(packed, index, index + 1) for index in range(self.matrices))
+
+    def lasting(self, folder: str = "") -> torch.Tensor:
+        self.pull()
+        return self.in_a_file(folder)
+
+    def is_at_hand(self) -> bool:
+        return False
+
+    def shortcut(
+        self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        return NotImplemented

@@ -1,0 +1,118 @@
+#pragma once
+
+// What one GPU thread does with encoded rows. It uses nothing of CUDA's, so tests can run it too.
+
+#include "kernels/element.h"
+#include "kernels/rows.h"
+
+namespace overspill::element {
+
+// kStep threads share a row, and each takes every kStep-th value.
+struct GpuLanes {
+  static constexpr U32 kStep = 16;
+  U32 lane;
+
+  // ---- Loads, of kStep consecutive values at any alignment
+
+  OVERSPILL_ELEMENT U32 bytes(const U8* at) const { return at[lane]; }
+  // Two to a byte, the low one first. Bits above the nibble may be set.
+  OVERSPILL_ELEMENT U32 nibbles(const U8* at) const { return at[lane / 2] >> (lane % 2 * 4); }
+  OVERSPILL_ELEMENT float signed_bytes(const U8* at) const {
+    return static_cast<signed char>(at[lane]);
+  }
+  OVERSPILL_ELEMENT float singles(const U8* at) const {
+    return float_of(load_u32(at + U64{4} * lane));
+  }
+  OVERSPILL_ELEMENT float halves(const U8* at) const { return half(at + U64{2} * lane); }
+  OVERSPILL_ELEMENT float bfloats(const U8* at) const {
+    return BFloat16::widen(load_u16(at + U64{2} * lane));
+  }
+
+  // ---- Arithmetic
+
+  // Of integers that are read as signed.
+  static OVERSPILL_ELEMENT float floats(U32 integers) {
+    return static_cast<float>(static_cast<int>(integers));
+  }
+  // The product must need no rounding, so that fusing the two operations changes no bit.
+  static OVERSPILL_ELEMENT float exact_product_less(float values, float factor, float less) {
+    return values * factor - less;
+  }
+  // A function of the low nibble, which some lanes tabulate: `map` if they can, and `cheap_map`
+  // only if a lookup is one instruction.
+  static OVERSPILL_ELEMENT auto map(auto function) {
+    return [function](U32 codes) { return function(codes & 15U); };
+  }
+  static OVERSPILL_ELEMENT auto cheap_map(auto function) { return map(function); }
+
+  // ---- What all lanes have in common
+
+  static OVERSPILL_ELEMENT float half(const U8* at) { return Float16::widen(load_u16(at)); }
+  // Eight signed bytes, each times `factor`.
+  struct Scaled {
+    U64 bytes;
+    float factor;
+    OVERSPILL_ELEMENT float operator[](U32 i) const {
+      return static_cast<float>(static_cast<signed char>(bytes >> 8 * i)) * factor;
+    }
+  };
+  static OVERSPILL_ELEMENT Scaled scaled(U64 bytes, float factor) { return {bytes, factor}; }
+  // Starts to fetch what lies some way past these bytes.
+  static OVERSPILL_ELEMENT void look_ahead(const U8* /*at*/, U32 /*bytes*/) {}
+};
+
+// In DType's order.
+enum class VectorType : U8 { kFloat32, kBFloat16, kFloat16 };
+
+struct RowArgs {
+  BandArgs band;
+  const void* inputs;  // For products: `vectors` of them, end to end.
+  void* outputs;
+  U32 vectors;
+  U32 matrix_rows;
+  VectorType type;  // Of the inputs and outputs.
+
+  [[nodiscard]] OVERSPILL_ELEMENT float input(U64 i) const {
+    if (type == VectorType::kFloat32) return static_cast<const float*>(inputs)[i];
+    const U16 bits = static_cast<const U16*>(inputs)[i];
+    return type == VectorType::kBFloat16 ? BFloat16::widen(bits) : Float16::widen(bits);
+  }
+  OVERSPILL_ELEMENT void output(U64 i, float value) const {
+    if (type == VectorType::kFloat32) {
+      static_cast<float*>(outputs)[i] = value;
+    } else {
+      static_cast<U16*>(outputs)[i] =
+          type == VectorType::kBFloat16 ? BFloat16::narrow(value) : Float16::narrow(value);
+    }
+  }
+};
+
+template <typename Format>
+OVERSPILL_ELEMENT void decode_lane(const RowArgs& args, U32 row, U32 lane) {
+  const BandArgs& band = args.band;
+  const U64 start = U64{band.place_of(row)} * band.columns;
+  for_each_value<Format>(GpuLanes{lane}, band.codes_of(row), band.scales_of(row), band.columns,
+                         [&](U32 first, U32 at, float value) {
+                           const U32 column = first + at + lane;
+                           if (column < band.columns) args.output(start + column, value);
+                         });
+}
+
+// Its two running sums, folded once. The row's threads fold the rest between them.
+template <typename Format>
+OVERSPILL_ELEMENT float multiply_lane(const RowArgs& args, U32 row, U32 vector, U32 lane) {
+  static_assert(kSums == 2 * GpuLanes::kStep);
+  const BandArgs& band = args.band;
+  const U64 start = U64{vector} * band.columns;
+  float low = 0;
+  float high = 0;
+  for_each_value<Format>(GpuLanes{lane}, band.codes_of(row), band.scales_of(row), band.columns,
+                         [&](U32 first, U32 at, float value) {
+                           const U32 column = first + at + lane;
+                           if (Format::kIsRagged && column >= band.columns) return;
+                           (at % kSums == 0 ? low : high) += value * args.input(start + column);
+                         });
+  return low + high;
+}
+
+}  // namespace overspill::element
