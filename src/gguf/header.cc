@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/bytes.h"
+#include "formats/encoding.h"
 #include "overspill/error.h"
 
 namespace overspill::gguf {
@@ -24,24 +25,6 @@ constexpr auto kTypeNames = std::to_array<std::string_view>(
      "IQ3_S", "IQ2_S",      "IQ4_XS",     "I8",         "I16",      "I32",      "I64",
      "F64",   "IQ1_M",      "BF16",       "Q4_0_4_4",   "Q4_0_4_8", "Q4_0_8_8", "TQ1_0",
      "TQ2_0", "IQ4_NL_4_4", "IQ4_NL_4_8", "IQ4_NL_8_8", "MXFP4",    "NVFP4",    "Q1_0"});
-
-struct Encoding {
-  std::string_view name;
-  std::size_t group_values;
-  std::size_t group_bytes;
-};
-
-const Encoding* find_encoding(std::string_view name) {
-  static constexpr auto kAll = std::to_array<Encoding>({{"F32", 1, 4},
-                                                        {"F16", 1, 2},
-                                                        {"BF16", 1, 2},
-                                                        {"Q8_0", 32, 34},
-                                                        {"MXFP4", 32, 17},
-                                                        {"Q4_K", 256, 144},
-                                                        {"Q6_K", 256, 210}});
-  const auto* found = std::ranges::find(kAll, name, &Encoding::name);
-  return found == kAll.end() ? nullptr : found;
-}
 
 void check_signature(const Source& source, Cursor& cursor) {
   const auto refuse = [&](const std::string& what) { throw FormatError(source.name + what); };
@@ -88,7 +71,8 @@ std::uint64_t alignment_of(const Metadata& metadata, const Cursor& cursor) {
   return numbers->front();
 }
 
-const Encoding& encoding_of(std::uint32_t type, const std::string& tensor, const Source& source) {
+const Encoding& supported_encoding(std::uint32_t type, const std::string& tensor,
+                                   const Source& source) {
   const bool is_known = type < kTypeNames.size();
   if (const Encoding* found = is_known ? find_encoding(kTypeNames[type]) : nullptr) return *found;
   std::string supported;
@@ -121,7 +105,8 @@ Tensor read_tensor(const Source& source, Cursor& cursor) {
     values *= size;
     tensor.shape.insert(tensor.shape.begin(), size);
   }
-  const Encoding& encoding = encoding_of(cursor.number<std::uint32_t>(), tensor.name, source);
+  const Encoding& encoding =
+      supported_encoding(cursor.number<std::uint32_t>(), tensor.name, source);
   tensor.encoding = encoding.name;
   if (const auto columns = dimensions == 0 ? 1 : tensor.shape.back();
       columns % encoding.group_values != 0) {
