@@ -12,7 +12,7 @@ from .tiling import Tile, Tiling
 from .weight import Weight
 
 # The most that is decoded at once for a product or a file. On a CPU it should stay in the cache.
-_PIECE_BYTES = {"cpu": 4 << 20, "cuda": 64 << 20}
+PIECE_BYTES = {"cpu": 4 << 20, "cuda": 64 << 20}
 
 
 class Packed(NamedTuple):
@@ -97,7 +97,7 @@ class EncodedWeight(Weight):
         """The rows of one matrix, a few at a time."""
         form = packed.form
         grid_bytes = form.grid_rows * form.columns * self.like.itemsize
-        step = form.grid_rows * max(1, _PIECE_BYTES[self.device.type] // grid_bytes)
+        step = form.grid_rows * max(1, PIECE_BYTES[self.device.type] // grid_bytes)
         for first in range(0, form.rows, step):
             stop = min(first + step, form.rows)
             yield slice(first, stop), self.decode(packed, first, stop)

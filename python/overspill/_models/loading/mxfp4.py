@@ -1,0 +1,91 @@
+"""gpt-oss as it ships: each stack of experts is a tensor of MXFP4 codes and one of their scales."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from ..._files.encoded import FLOAT_ENCODINGS, Band, Encoded, Plane
+from ..._files.model.entry import FileEntry
+from ..._native import FormatError
+from .deferred import DeferredTensor
+from .encoded import deferred_tensors
+
+_ENCODING = "MXFP4_PAIRS"
+_GROUP_VALUES, _GROUP_BYTES = 32, 16
+_STACKS = ("experts.gate_up_proj", "experts.down_proj")
+_NAMES_OF_FLOATS = {dtype: name for name, dtype in FLOAT_ENCODINGS.items()}
+
+
+def mxfp4_tensors(entries: dict[str, FileEntry]) -> dict[str, DeferredTensor]:
+    """Under the names of the model's parameters."""
+    weights, others = {}, {}
+    for name, entry in entries.items():
+        stack, _, part = name.rpartition("_")
+        if stack.endswith(_STACKS) and part in ("blocks", "scales"):
+            weights[stack] = _stack_in(entries, stack)
+        elif len(entry.shape) == 2 and entry.dtype in _NAMES_OF_FLOATS and _is_one_run(entry):
+            weights[name] = _matrix(entry.shape, entry.dtype, (_plane_of(entry),))
+        else:
+            others[name] = DeferredTensor.of(entry)
+    return others | deferred_tensors(weights)
+
+
+def mxfp4_weights(skeleton: nn.Module) -> dict[str, Encoded]:
+    """As far as a config tells, which is without their places. The other matrices are in bf16."""
+    weights = {}
+    for name, parameter in skeleton.named_parameters():
+        if name.endswith(_STACKS):
+            experts, columns, rows = parameter.shape
+            if columns % _GROUP_VALUES:
+                raise FormatError(
+                    f"{name} has {columns} inputs by its config, and MXFP4 needs a multiple of "
+                    f"{_GROUP_VALUES}"
+                )
+            weights[name] = _stack(experts, rows, columns, ())
+        elif parameter.dim() == 2 and parameter.numel() > 0:
+            weights[name] = _matrix(parameter.shape, torch.bfloat16, ())
+    return weights
+
+
+def _matrix(shape: Sequence[int], dtype: torch.dtype, planes: tuple[Plane, ...]) -> Encoded:
+    rows, columns = shape
+    return Encoded((rows, columns), (Band(_NAMES_OF_FLOATS[dtype], rows, planes),), columns)
+
+
+def _stack(experts: int, rows: int, columns: int, planes: tuple[Plane, ...]) -> Encoded:
+    band = Band(_ENCODING, rows, planes)
+    return Encoded((experts, columns, rows), (band,), columns, is_transposed=True)
+
+
+def _stack_in(entries: dict[str, FileEntry], name: str) -> Encoded:
+    codes, scales = (_bytes_in(entries, f"{name}_{part}") for part in ("blocks", "scales"))
+    if name in entries:
+        raise FormatError(f"{codes.path} has {name} both in MXFP4 and as it is")
+    if len(scales.shape) != 3 or codes.shape != (*scales.shape, _GROUP_BYTES):
+        raise FormatError(
+            f"{name}_blocks in {codes.path} has shape {list(codes.shape)}, and {name}_scales has "
+            f"{list(scales.shape)}. MXFP4 needs [experts, rows, groups, {_GROUP_BYTES}], and the "
+            "first three of those."
+        )
+    experts, rows, groups = scales.shape
+    return _stack(experts, rows, groups * _GROUP_VALUES, (_plane_of(codes), _plane_of(scales)))
+
+
+def _bytes_in(entries: dict[str, FileEntry], name: str) -> FileEntry:
+    if (entry := entries.get(name)) is None:
+        raise FormatError(f"the model's files have no tensor {name}. Download them again.")
+    if entry.dtype.itemsize != 1 or not _is_one_run(entry):
+        raise FormatError(
+            f"{name} in {entry.path} is {entry.dtype} of shape {list(entry.shape)}, and MXFP4 "
+            "needs contiguous bytes"
+        )
+    return entry
+
+
+def _is_one_run(entry: FileEntry) -> bool:
+    return entry.strides is None and entry.member is None and entry.span > 0
+
+
+def _plane_of(entry: FileEntry) -> Plane:
+    return Plane(entry.path, entry.offset_bytes)
