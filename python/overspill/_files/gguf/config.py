@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from ..._native import FormatError
+from ..encoded import FLOAT_ENCODINGS
 from .families import Family, family_of
 from .header import Gguf
 from .metadata import Metadata
@@ -14,7 +15,6 @@ from .rope import DIVISORS, divided, rope_of
 from .vocabulary import named_tokens
 
 EMBEDDINGS = "token_embd.weight"
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _MOST_LAYERS = 10_000
 _MOST_HEAD_DIM = 2**16
 
@@ -48,10 +48,10 @@ def config_of(gguf: Gguf) -> Any:
 def float_dtype(gguf: Gguf) -> torch.dtype | None:
     """That of its matrices, unless it is quantized. Norms and routers are always in F32."""
     encodings = {tensor.encoding for tensor in gguf.tensors.values()}
-    if not encodings <= _FLOATS.keys():
+    if not encodings <= FLOAT_ENCODINGS.keys():
         return None
     narrow = encodings - {"F32"}
-    return _FLOATS[narrow.pop()] if len(narrow) == 1 else torch.float32
+    return FLOAT_ENCODINGS[narrow.pop()] if len(narrow) == 1 else torch.float32
 
 
 def _sizes(gguf: Gguf, own: Metadata) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """Where each parameter of the transformers model lies in a GGUF file."""
 
+import math
 from typing import Any
 
-from ..._native import FormatError
-from ..encoded import Band, Encoded
+from ..._native import FormatError, MatrixForm
+from ..encoded import FLOAT_ENCODINGS, Band, Encoded, Plane
 from .config import EMBEDDINGS, config_of
 from .families import Family, family_of
 from .header import Gguf, GgufTensor
@@ -37,33 +38,41 @@ class _Tensors:
     def __init__(self, gguf: Gguf) -> None:
         self.prefix = ""
         self._gguf = gguf
-        self._left = set(gguf.tensors) - {DIVISORS}
+        self._left = {name: each for name, each in gguf.tensors.items() if name != DIVISORS}
 
     def has(self, name: str) -> bool:
-        return self.prefix + name in self._gguf.tensors
+        return self.prefix + name in self._left
+
+    def unfuse(self, name: str, rows: dict[str, int], columns: tuple[int, ...]) -> None:
+        """Puts tensors with these names and counts of rows in the place of one."""
+        fused = self._take(name, (sum(rows.values()), *columns))
+        path, offset_bytes = fused.plane
+        for part, count in rows.items():
+            if self.has(part):
+                raise FormatError(
+                    f"{self._gguf.name} has both {fused.name} and {self.prefix}{part}"
+                )
+            plane, shape = Plane(path, offset_bytes), (count, *columns)
+            self._left[self.prefix + part] = fused._replace(plane=plane, shape=shape)
+            offset_bytes += MatrixForm([(fused.encoding, count)], math.prod(columns), _PLAIN).bytes
 
     def band(self, name: str, shape: tuple[int, ...]) -> Band:
         tensor = self._take(name, shape)
         return Band(tensor.encoding, shape[-2], (tensor.plane,))
 
-    def column(self, name: str, shape: tuple[int, ...]) -> Band:
-        """Each value is a row, so that a weave can move it."""
+    def vectors(self, name: str, shape: tuple[int, ...]) -> Band:
+        """Each is a matrix of one row."""
         tensor = self._take(name, shape)
-        if tensor.encoding not in ("F32", "F16", "BF16"):
-            raise FormatError(
-                f"{tensor.name} in {self._gguf.name} is in {tensor.encoding}, and a bias must be "
-                "in a float type"
-            )
-        return Band(tensor.encoding, shape[-1], (tensor.plane,))
+        return Band(tensor.encoding, 1, (tensor.plane,))
 
     def matrix(self, name: str, shape: tuple[int, ...], weave: tuple[int, int] = _PLAIN) -> Encoded:
         return Encoded(shape, (self.band(name, shape),), shape[-1], weave)
 
     def vector(self, name: str, size: int, weave: tuple[int, int] = _PLAIN) -> Encoded:
-        if weave != _PLAIN:
-            return Encoded((size,), (self.column(name, (size,)),), 1, weave)
-        tensor = self._take(name, (size,))
-        return Encoded((size,), (Band(tensor.encoding, 1, (tensor.plane,)),), size)
+        band = self.vectors(name, (size,))
+        if weave == _PLAIN:
+            return Encoded((size,), (band,), size)
+        return Encoded((size,), (band._replace(rows=size),), 1, weave)  # A weave moves rows.
 
     def linear(
         self,
@@ -87,14 +96,18 @@ class _Tensors:
 
     def _take(self, name: str, shape: tuple[int, ...]) -> GgufTensor:
         name = self.prefix + name
-        if (tensor := self._gguf.tensors.get(name)) is None:
+        if (tensor := self._left.pop(name, None)) is None:
             raise FormatError(f"{self._gguf.name} has no tensor {name}")
         if _trimmed(tensor.shape) != _trimmed(shape):
             raise FormatError(
                 f"{name} in {self._gguf.name} has shape {list(tensor.shape)}, but its metadata "
                 f"needs {list(shape)}"
             )
-        self._left.remove(name)
+        if len(shape) == 1 and tensor.encoding not in FLOAT_ENCODINGS:
+            raise FormatError(
+                f"{name} in {self._gguf.name} is in {tensor.encoding}, and a vector must be in a "
+                "float type"
+            )
         return tensor
 
 
@@ -107,6 +120,10 @@ def _attention(family: Family, config: Any, tensors: _Tensors) -> dict[str, Enco
     hidden, head, has_bias = config.hidden_size, config.head_dim, config.attention_bias
     queries, keys = config.num_attention_heads * head, config.num_key_value_heads * head
     weave = (head // 2, 2) if family.interleaves_heads else _PLAIN
+    for kind, columns in ("weight", (hidden,)), ("bias", ()):
+        if tensors.has(f"attn_qkv.{kind}"):
+            rows = {f"attn_q.{kind}": queries, f"attn_k.{kind}": keys, f"attn_v.{kind}": keys}
+            tensors.unfuse(f"attn_qkv.{kind}", rows, columns)
     weights = {
         "input_layernorm.weight": tensors.vector("attn_norm.weight", hidden),
         **tensors.linear("self_attn.q_proj", "attn_q", (queries, hidden), has_bias, weave),
@@ -149,11 +166,10 @@ def _experts(family: Family, config: Any, tensors: _Tensors) -> dict[str, Encode
         "down_proj": tensors.matrix("ffn_down_exps.weight", (count, hidden, inner)),
     }
     if family.is_gpt_oss:  # Its matrices have inputs for rows, and its gate and up alternate.
-        weave = 2, inner
-        bands = tuple(tensors.column(f"{half}.bias", (count, inner)) for half in halves)
+        bands = tuple(tensors.vectors(f"{half}.bias", (count, inner)) for half in halves)
         own = {
-            "gate_up_proj": _transposed(gate_up._replace(weave=weave)),
-            "gate_up_proj_bias": Encoded((count, 2 * inner), bands, 1, weave),
+            "gate_up_proj": _transposed(gate_up._replace(weave=(2, inner))),
+            "gate_up_proj_bias": Encoded((count, 2 * inner), bands, inner, is_transposed=True),
             "down_proj": _transposed(own["down_proj"]),
             "down_proj_bias": tensors.matrix("ffn_down_exps.bias", (count, hidden)),
         }
