@@ -63,11 +63,7 @@ def request_for(
     for name in _PLACEMENTS:
         if kwargs.pop(name, None) is not None:
             raise Error(f"overspill.load takes no {name}: gpu, ram and disk say where weights go")
-    if (quantization := kwargs.pop("quantization_config", None)) is not None:
-        raise FormatError(
-            f"overspill.load takes no quantization_config, and so cannot apply "
-            f"{format_name(quantization)}. It reads a model in the format of its files."
-        )
+    quantization = kwargs.pop("quantization_config", None)
     kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))
     dtype = _dtype(kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None))
     given = kwargs.pop("adapter_kwargs", None)
@@ -99,6 +95,12 @@ def request_for(
         ) from error
     config = kwargs["config"]
     quantized = float_dtype(gguf) is None if gguf else is_quantized(config)
+    # Scripts for gpt-oss pass an Mxfp4Config, whose settings change none of its values.
+    if quantization is not None and not (quantized and format_name(quantization) == "mxfp4"):
+        raise FormatError(
+            f"overspill cannot apply the quantization_config for {format_name(quantization)} to "
+            f"{source}. It reads a model in the format of its files."
+        )
     if quantized:
         dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
         # transformers would put layers of its own in place of the model's.
