@@ -137,10 +137,15 @@ def tiny_gguf(architecture="llama", encodings=QUANTIZED, seed=0, **settings):
             tensors[name] = encode(rng.normal("norm" in name, 0.2, shape)), "F32"
         return decode(*tensors[name])
 
+    fill(model, architecture, add)
+    return TinyGguf(_metadata(architecture, model.config), tensors, model)
+
+
+def fill(model, architecture, values_of):
+    """`values_of` is given the name and shape of each tensor in a file of that model."""
     for name, parameter in model.named_parameters():
         make = _expert_values if ".experts." in name else _values
-        parameter.data.copy_(make(architecture, model.config, name, parameter.shape, add))
-    return TinyGguf(_metadata(architecture, model.config), tensors, model)
+        parameter.data.copy_(make(architecture, model.config, name, parameter.shape, values_of))
 
 
 def _values(architecture, config, name, shape, add):
