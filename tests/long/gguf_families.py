@@ -112,6 +112,8 @@ def check_vocabulary(tools: LlamaCpp, name: str) -> Iterator[Finding]:
     path = tools.source / f"models/ggml-vocab-{name}.gguf"
     tokenizer, texts = overspill.load_tokenizer(path), samples(tools, name)
     lines = Path(f"{path}.out").read_text().splitlines()
+    if name == "llama-spm":  # SentencePiece adds a first space to one, where transformers does not.
+        texts = [" " * text.startswith(" ") + text for text in texts]
     wrong = [
         text
         for text, line in zip(texts, lines, strict=True)

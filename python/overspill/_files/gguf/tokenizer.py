@@ -12,7 +12,6 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from transformers.tokenization_utils_base import generate_merges
 
 from ..._native import FormatError
-from .families import family_of
 from .header import Gguf
 from .metadata import Metadata
 from .vocabulary import Kind, named_tokens, tokenizer_metadata, tokens_of
@@ -110,7 +109,7 @@ def _splitting_of(gguf: Gguf) -> _Splitting:
     if (name := metadata.text("pre")) not in _SPLITTINGS:
         raise metadata.unsupported("pre", ", ".join(_SPLITTINGS))
     # The converter takes Granite 3's for Refact's, but Granite's own does not part digits.
-    if name == "refact" and family_of(gguf).stem.startswith("Granite"):
+    if name == "refact" and Metadata(gguf, "general.").text("architecture").startswith("granite"):
         return _Splitting()
     return _SPLITTINGS[name]
 

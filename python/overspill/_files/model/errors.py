@@ -25,7 +25,7 @@ def explaining_failure(source: str) -> Iterator[None]:
                 f"{source} needs code of its own to run. If you trust it, pass "
                 "trust_remote_code=True to overspill.load."
             ) from error
-        where = "" if os.path.isdir(source) else " from the hub (no folder has that name)"
+        where = "" if os.path.exists(source) else " from the hub (no folder has that name)"
         kind = "" if isinstance(error, OSError) else f"{type(error).__name__}: "
         cause = " ".join(str(error).split())[:500]
         if isinstance(error, KeyError):  # Its text is the key alone.
