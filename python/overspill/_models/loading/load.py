@@ -9,6 +9,8 @@ from torch import nn
 from ..._decoding.decoder import Decoder
 from ..._decoding.sparsity import Mode, settle_sparsity
 from ..._files.encoded import mark
+from ..._files.gguf.location import fetch_gguf
+from ..._files.gguf.weights import weights_of
 from ..._files.model.hub import one_commit
 from ..._files.origin import Origin, Range
 from ..._native import Error
@@ -18,9 +20,11 @@ from ..._sharding.devices import device_of_rank
 from ..._torch import interop, private
 from ..offload import attach, check_budgets, open_on_all_ranks
 from .deferred import DeferredTensor
+from .encoded import mark_encoded
+from .mxfp4 import mxfp4_weights
 from .pretrained import build_skeleton, load_deferred
-from .request import request_for
-from .tensors import RandomTensors, SavedTensors, Tensors
+from .request import request_for, with_whole_rope
+from .tensors import GgufTensors, RandomTensors, SavedTensors, Tensors
 
 
 def load(
@@ -39,20 +43,22 @@ def load(
     random_weights: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """Loads a model from a folder or the hub, offloaded, and returns the stock transformers class.
+    """Loads a model from a folder, a GGUF file or the hub, offloaded, as its transformers class.
 
     It is the model that `from_pretrained` gives, with any adapter. Weights are read in place from
     their files, and go to scratch only once they change.
 
     Args:
         auto_class: The class or auto class to load as. By default, the one that the config names.
-        dtype: By default, the checkpoint's.
+        dtype: By default, the checkpoint's. A quantized model computes in it, and by default in
+            float32 on a CPU and bfloat16 on a GPU.
         sparse: For a folder made by `overspill pack`. "exact" reads only the neurons that fire,
             "predicted" fewer bytes still at some loss, and "off" whole layers. By default, the
             faster of the two that lose nothing.
         gpu, ram, disk, pool, device, blocks, offload_activations: As for `offload`.
         random_weights: Reads only the config, and makes weights up. For trying sizes and speeds.
-        kwargs: Passed on to `from_pretrained`.
+        kwargs: Passed on to `from_pretrained`. `gguf_file` chooses among a repository's files, as
+            does a `source` such as "REPOSITORY:Q4_K_M".
     """
     source = os.path.expanduser(source)
     compute_device = device_of_rank(device)
@@ -62,7 +68,7 @@ def load(
     wants_info = kwargs.pop("output_loading_info", False)
     with torch.inference_mode(False):
         with one_commit():
-            request = request_for(source, auto_class, kwargs | {"dtype": dtype})
+            request = request_for(source, auto_class, kwargs | {"dtype": dtype}, compute_device)
             if random_weights and request.pack is not None and sparse in ("exact", "predicted"):
                 raise Error(
                     f"the pack in {source} holds real weights, so random ones cannot use it"
@@ -72,13 +78,19 @@ def load(
             sparsity = settle_sparsity(skeleton, request.base, pack, sparse, skeleton.config.dtype)
             # Before any download. If only the weights tell their dtype, budgets are checked later.
             opened = open_on_all_ranks(pool, compute_device)
+            if request.is_quantized and not random_weights:
+                gguf = request.gguf
+                mark_encoded(skeleton, weights_of(gguf) if gguf else mxfp4_weights(skeleton))
             if skeleton.config.dtype is not None:
                 check_budgets(
                     skeleton, opened, blocks, Decoder(skeleton, opened, sparsity).describe
                 )
-            tensors: Tensors = SavedTensors(pack, kwargs.get("revision"))
+            tensors: Tensors = SavedTensors(pack, kwargs.get("revision"), request.is_quantized)
             if random_weights:
                 tensors = RandomTensors(skeleton)
+            elif request.gguf is not None:
+                gguf = fetch_gguf(request.gguf)
+                request, tensors = with_whole_rope(request, gguf), GgufTensors(gguf)
             loaded = load_deferred(request, tensors, is_checked=not random_weights)
         model = loaded.model
         decoder, origins = Decoder(model, opened, sparsity), _take_origins(model)

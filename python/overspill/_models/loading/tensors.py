@@ -6,10 +6,14 @@ from typing import Any, Protocol
 
 import torch
 
+from ..._files.gguf.header import Gguf, read_gguf
+from ..._files.gguf.weights import weights_of
 from ..._files.model import weights
 from ..._files.model.entry import FileEntry
 from ..._files.pack import Pack, check_source
 from .deferred import DeferredTensor
+from .encoded import deferred_tensors
+from .mxfp4 import mxfp4_tensors
 
 Found = tuple[list[str], dict[str, Any] | None]  # The files' paths, and any index's metadata.
 
@@ -26,9 +30,10 @@ class Tensors(Protocol):
 class SavedTensors:
     """A pack has no copy of them, and names the model that does."""
 
-    def __init__(self, pack: Pack | None, revision: str | None) -> None:
+    def __init__(self, pack: Pack | None, revision: str | None, is_mxfp4: bool) -> None:
         self._pack = pack
         self._revision = revision
+        self._is_mxfp4 = is_mxfp4
         self._entries: dict[str, FileEntry] = {}
         self._versions: dict[str, tuple[int, int] | None] = {}
 
@@ -47,6 +52,8 @@ class SavedTensors:
     def open(self, paths: list[str]) -> dict[str, DeferredTensor]:
         """Some configs add files to those that were found."""
         self._read([path for path in paths if path not in self._versions])
+        if self._is_mxfp4:
+            return mxfp4_tensors(self._entries)
         return {name: DeferredTensor.of(entry) for name, entry in self._entries.items()}
 
     def check_unchanged(self) -> None:
@@ -55,6 +62,21 @@ class SavedTensors:
     def _read(self, paths: list[str]) -> None:
         self._versions |= weights.versions_of(paths)
         self._entries |= weights.read_entries(paths)
+
+
+class GgufTensors:
+    def __init__(self, gguf: Gguf) -> None:
+        self._versions = weights.versions_of(gguf.paths)
+        self._weights = weights_of(read_gguf(gguf.paths[0]))  # Again, as of those versions.
+
+    def find(self, resolver: Callable[..., Any], source: str, **arguments: Any) -> Found:
+        return [], None
+
+    def open(self, paths: list[str]) -> dict[str, DeferredTensor]:
+        return deferred_tensors(self._weights)
+
+    def check_unchanged(self) -> None:
+        weights.check_unchanged(self._versions)
 
 
 class RandomTensors:
