@@ -103,7 +103,7 @@ def test_the_dtype_is_the_files_unless_that_is_quantized(encodings, dtype):
     assert loaded(tiny_gguf(encodings=encodings)).dtype == dtype
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt-oss"])
+@pytest.mark.parametrize("architecture", ["llama", "granitemoe"])
 def test_a_file_of_floats_trains_and_saves(architecture):
     tiny = tiny_gguf(architecture, ["F32"])
     model = loaded(tiny)
@@ -113,6 +113,13 @@ def test_a_file_of_floats_trains_and_saves(architecture):
         optimizer.step()
     model.save_pretrained("saved")
     assert_same_logits(hf.AutoModelForCausalLM.from_pretrained("saved"), tiny.model)
+
+
+def test_gpt_oss_in_floats_runs_but_its_transposed_experts_do_not_train():
+    tiny = tiny_gguf("gpt-oss", ["F32"])
+    assert_same_logits(model := loaded(tiny), tiny.model)
+    with pytest.raises(overspill.Error, match=r"experts\.gate_up_proj .* cannot be trained"):
+        overspill.AdamW(model.parameters())
 
 
 def test_the_arguments_of_from_pretrained_apply():
