@@ -89,7 +89,7 @@ struct Job {
   ModelOptions options;
   DType moments_dtype = DType::kFloat32;
   std::size_t micro_batches = 1;
-  std::optional<DType> stored_dtype{};  // Of the weights, if they are in files.
+  std::optional<DType> stored_dtype{};  // Of the weights that are floats, if they are in files.
   std::size_t loading_bytes = 0;        // What the caller holds in RAM while it writes a weight.
   // These join after the others, as adapters do, and their ids follow the others'.
   std::vector<ParameterSpec> late_parameters{};

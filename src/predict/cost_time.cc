@@ -84,14 +84,15 @@ class Player {
     for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
       const auto& needs = workload.parameters[i];
       weights_.push_back(item(needs.weight_bytes, placement.parameters[i].weight));
+      const ParameterSpec& spec = job.parameters[i];
+      const std::optional<DType> stored =
+          spec.dtype == DType::kByte ? spec.dtype : job.stored_dtype;
       const bool is_read_straight = workload.decodes && !has_gpu_ &&
-                                    needs.weight_bytes >= kLeastSkewedBytes &&
-                                    job.stored_dtype == job.parameters[i].dtype;
-      if (needs.can_stay_in_source && job.stored_dtype && weights_.back().disk_bytes > 0 &&
+                                    needs.weight_bytes >= kLeastSkewedBytes && stored == spec.dtype;
+      if (needs.can_stay_in_source && stored && weights_.back().disk_bytes > 0 &&
           !is_read_straight) {
         weights_.back().is_staged = true;
-        weights_.back().disk_bytes =
-            bytes_from_source(job.parameters[i], *job.stored_dtype, staging);
+        weights_.back().disk_bytes = bytes_from_source(spec, *stored, staging);
       }
       weights_.back().in_parts = needs.use >= Use::kLookedUp && weights_.back().streamed;
       gradients_.push_back(item(needs.gradient_bytes, placement.parameters[i].gradient));

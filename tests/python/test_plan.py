@@ -13,6 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import overspill as library
 from cli_support import overspill, result_of
+from gguf_support import QUANTIZED, tiny_gguf
+from hub_support import serving
 from overspill._files.machine import cached_description, description
 from overspill._files.machine.description import Machine
 from overspill._jobs.language_model import LanguageModel
@@ -110,18 +112,76 @@ def test_decoding_reads_what_the_plan_says(experts):
     config = (transformers.MixtralConfig if experts else transformers.LlamaConfig)(**sizes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained("decoder")
     ram = "8MiB" if experts else "3MiB"
-    planned = plan(*ON_A_CPU, "--task=generate", "--seq=8", f"--ram={ram}", model="decoder")
+    planned = assert_decodes_as_planned("decoder", ram)
+    assert any("uniformly" in text for text in planned["assumptions"]) == experts
 
-    model = library.load("decoder", ram=ram, device="cpu")
+
+@pytest.mark.parametrize(
+    ("family", "encodings", "ram"),
+    [
+        ("llama", QUANTIZED, "1500KiB"),
+        ("llama", ["F16"], "3MiB"),
+        ("granitemoe", QUANTIZED, "4MiB"),
+        ("gpt-oss", QUANTIZED, "4MiB"),
+    ],
+)
+def test_a_gguf_file_decodes_as_its_plan_says(family, encodings, ram):
+    tiny_gguf(family, encodings, num_hidden_layers=4).write("m.gguf")
+    planned = assert_decodes_as_planned("m.gguf", ram)
+    weights = planned["placement_bytes_by_role"]["weights"]
+    assert weights["disk"] > 0
+    assert sum(weights.values()) == pytest.approx(Path("m.gguf").stat().st_size, rel=0.02)
+    assert planned["peak_bytes"]["disk"] == 0
+
+
+def test_a_gguf_model_on_the_hub_is_planned_from_its_header(monkeypatch, tmp_path):
+    Path("files").mkdir()
+    tiny_gguf("qwen3moe").write("files/m-Q4_K_M.gguf", shards=2)
+    with serving(monkeypatch, tmp_path / "home") as hub:
+        hub.push("someone/m", Path("files"))
+        planned = plan("--machine=laptop", model="someone/m:Q4_K_M")
+        assert not hub.downloads
+    assert planned == plan("--machine=laptop", model="files")
+    assert (planned["task"], planned["dtype"]) == ("generate", "bfloat16")
+
+
+def test_encoded_weights_take_the_same_arithmetic_and_less_time():
+    tiny = tiny_gguf("llama", ["Q4_K"])
+    tiny.write("m.gguf")
+    tiny.model.config.save_pretrained("floats")
+    for batch in 1, 16:
+        flags = *ON_A_CPU, "--task=generate", f"--batch={batch}"
+        encoded, floats = (plan(*flags, model=name) for name in ("m.gguf", "floats"))
+        assert encoded["flops"] == floats["flops"]
+        assert (encoded["step_seconds"] < floats["step_seconds"]) == (batch == 1)
+
+
+def test_gpt_oss_is_planned_in_mxfp4_from_its_config():
+    config = transformers.GptOssConfig(num_hidden_layers=2, num_local_experts=32)
+    config.quantization_config = {"quant_method": "mxfp4"}
+    config.save_pretrained("oss")
+    planned = plan("--machine=desktop", model="oss")
+    in_experts = 2 * 32 * 3 * 2880 * 2880
+    expected = in_experts * 17 // 32 + 2 * (planned["parameters"] - in_experts)
+    assert sum(planned["placement_bytes_by_role"]["weights"].values()) == expected
+    for flag in "--task=train", "--task=lora", "--lora=8":
+        refused = overspill("plan", "oss", "--machine=desktop", flag)
+        assert refused.exit_code != 0
+        assert "oss is quantized" in refused.stderr
+
+
+def assert_decodes_as_planned(name, ram):
+    planned = plan(*ON_A_CPU, "--task=generate", "--seq=8", f"--ram={ram}", model=name)
+    model = library.load(name, ram=ram, device="cpu")
     read = []
     with torch.no_grad():
-        for tokens in torch.randint(2048, (2, 40, 1, 1)):
+        for tokens in torch.randint(model.config.vocab_size, (2, 40, 1, 1)):
             for token in tokens:
                 model(token)
             read.append(library.report(model).moved_bytes["disk_read"])
     assert planned["placement_bytes_by_role"] == library.report(model).placement_bytes
     assert planned["moved_bytes"]["disk_read"] == pytest.approx((read[1] - read[0]) / 40, rel=0.15)
-    assert any("uniformly" in text for text in planned["assumptions"]) == experts
+    return planned
 
 
 def test_the_smallest_budget_runs_and_a_smaller_one_does_not():

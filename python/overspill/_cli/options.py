@@ -9,7 +9,12 @@ from .._jobs.settings import MomentsDtype
 
 _MEMORY = "Memory"
 ModelName = Annotated[
-    str, Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A name on the Hugging Face hub, a folder, or a .gguf file. NAME:Q4_K_M "
+        "picks one of the GGUF files there.",
+    ),
 ]
 Gpu = Annotated[
     str,

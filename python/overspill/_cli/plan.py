@@ -27,7 +27,12 @@ from .options import (
 
 def plan(
     model: ModelName,
-    task: Annotated[JobKind, Option(help="What to plan.")] = JobKind.TRAIN,
+    task: Annotated[
+        JobKind | None,
+        Option(
+            help="What to plan.", show_default="train, or generate for a GGUF or quantized model"
+        ),
+    ] = None,
     batch: Annotated[int, Option(min=1, max=2**20, metavar="N", help="Rows in a micro-batch.")] = 1,
     seq: Annotated[
         int | None,
@@ -74,7 +79,7 @@ def plan(
     verbose: Verbose = False,
     as_json: AsJson = False,
 ) -> None:
-    """Say whether a job fits, and how fast it would be. It reads only the model's config."""
+    """Say whether a job fits, and how fast it would be. It reads no weights."""
     settings = PlanSettings(**settings_among(locals()), trace=None)
     with reporting_mistakes():
         settings.check()

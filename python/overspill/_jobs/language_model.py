@@ -17,7 +17,7 @@ from .._files.gguf.generation import generation_config_of
 from .._files.gguf.location import find_gguf
 from .._files.gguf.weights import weights_of
 from .._files.model import checkpoint
-from .._files.model.quantization import is_quantized
+from .._files.model.quantization import compute_dtype, is_quantized
 from .._models.adapters import applying as adapters
 from .._models.chat.chat_template import ChatTemplate
 from .._models.chat.fixed_time import AtFixedTime
@@ -93,6 +93,10 @@ class LanguageModel:
     @property
     def is_quantized(self) -> bool:
         return float_dtype(self.gguf) is None if self.gguf else is_quantized(self.config)
+
+    def dtype_on(self, device_type: str) -> torch.dtype:
+        """What it generates in, unless the caller says."""
+        return compute_dtype(device_type) if self.is_quantized else self.dtype or torch.float32
 
     def check_writable(self, command: str) -> None:
         check_writable(self.name, command, self.gguf is not None, self.is_quantized)

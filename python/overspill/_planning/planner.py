@@ -12,10 +12,16 @@ from .. import _native
 from .._base.errors import first_line
 from .._decoding.decoder import Decoder
 from .._decoding.experts import stack_names
+from .._files.encoded import encoded_of
+from .._files.gguf.header import Gguf
+from .._files.gguf.weights import weights_of
 from .._files.machine.description import Machine
+from .._files.model.quantization import is_quantized
 from .._files.origin import Origin
 from .._models.adapters import lora
 from .._models.language_classes import config_for, language_classes
+from .._models.loading.encoded import mark_encoded
+from .._models.loading.mxfp4 import mxfp4_weights
 from .._models.loss.chunked_loss import chunked_loss
 from .._models.recomputing import recompute_activations
 from .._models.towers import freeze_towers
@@ -48,6 +54,7 @@ class PlanRequest:
     model_class: Any = None  # By default, the one that the commands load.
     adapter: Any = None  # PEFT's config, of an adapter that is trained further.
     packed_seq: int = 0  # The longest row that sequences share, which takes an attention mask.
+    gguf: Gguf | None = None  # If that is where the config is from.
 
 
 class Planner:
@@ -57,6 +64,8 @@ class Planner:
         self.request = request
         self.machine = machine
         base = _skeleton(request)
+        if not request.random_weights:
+            _mark_as_stored(base, request)
         named = _offloadable(base)
         self._outline = outline_of(base, [] if request.trains else _experts(base))
         options = interop.model_options(request.offload_activations)
@@ -139,8 +148,7 @@ class Planner:
         request, ids = self.request, parts.whole | late.whole
         members = [[p for p in block.parameters() if p in ids] for block in parts.blocks]
         members += blocks_for(self.model, set(late.whole).difference(*members), set(ids)).values()
-        declared = request.config.dtype or request.config.get_text_config().dtype
-        stored = interop.DTYPES.get(declared, interop.DTYPES[request.dtype])
+        stored = interop.DTYPES.get(_stored_dtype(request), interop.DTYPES[request.dtype])
         # A random weight is made in fp32, and then converted.
         making = (4 * p.numel() + p.nbytes * (p.dtype != torch.float32) for p in self._weights)
         return _native.Job(
@@ -163,7 +171,7 @@ def _offloadable(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _origins(named: dict[str, nn.Parameter]) -> dict[str, Origin]:
-    return {name: Origin(p, [], p.detach) for name, p in named.items()}
+    return {name: Origin(p, [], p.detach, encoded_of(p)) for name, p in named.items()}
 
 
 def _skeleton(request: PlanRequest) -> Any:
@@ -176,6 +184,21 @@ def _skeleton(request: PlanRequest) -> Any:
     except Exception as error:  # A bad setting in the config can raise anything.
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise FormatError(f"cannot load {request.config.name_or_path}: {cause}") from error
+
+
+def _mark_as_stored(base: nn.Module, request: PlanRequest) -> None:
+    if request.gguf is not None:
+        mark_encoded(base, weights_of(request.gguf))
+    elif is_quantized(request.config):
+        mark_encoded(base, mxfp4_weights(base))
+
+
+def _stored_dtype(request: PlanRequest) -> Any:
+    """Of the weights that are not encoded."""
+    if is_quantized(request.config):
+        return torch.bfloat16
+    declared = request.config.dtype or request.config.get_text_config().dtype
+    return declared or (request.gguf and torch.float32)
 
 
 def _prepared(base: Any, request: PlanRequest) -> Any:

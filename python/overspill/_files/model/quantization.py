@@ -3,12 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from ..._native import FormatError
 
 
 def is_quantized(config: Any) -> bool:
     """Of a config that has passed `check_quantization`."""
     return bool(getattr(config, "quantization_config", None))
+
+
+def compute_dtype(device_type: str) -> torch.dtype:
+    """What a quantized model computes in, unless the caller says."""
+    return torch.float32 if device_type == "cpu" else torch.bfloat16
 
 
 def check_quantization(source: str, settings: Mapping[str, Any]) -> None:

@@ -33,12 +33,13 @@ class Room:
     ) -> None:
         self._request = PlanRequest(
             source.config,
-            dtype or source.dtype or torch.float32,
+            dtype or source.dtype_on(device.type),
             trains=False,
             seq=1,
             ram=settings.ram,
             random_weights=settings.random_weights,
             model_class=source.model_class,
+            gguf=source.gguf,
         )
         self._context = context or sys.maxsize
         self._is_on_cpu = device.type == "cpu"

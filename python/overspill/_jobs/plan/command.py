@@ -65,10 +65,10 @@ def run_plan(settings: PlanSettings) -> PlanResult:
     seq = settings.seq or min(_DEFAULT_SEQ, source.context or _DEFAULT_SEQ)
     if source.context and source.context < seq:
         raise Error(f"--seq is {seq}, but {settings.model} takes at most {source.context} tokens")
+    trains = _trains(settings, source)
     machine = _machine(settings, budgets.disk_folders)
-    trains = settings.task is not JobKind.GENERATE
     adapter = lora_config(source.adapter) if trains and source.adapter else None
-    dtype = asked_dtype or source.dtype or torch.float32
+    dtype = asked_dtype or source.dtype_on(machine.device_type)
     if trains:
         dtype, note = choose_dtype(
             asked_dtype, source.dtype, machine.has_fast_bf16, machine.gpu is not None
@@ -89,12 +89,28 @@ def run_plan(settings: PlanSettings) -> PlanResult:
         random_weights=settings.random_weights,
         model_class=source.model_class,
         adapter=adapter,
+        gguf=source.gguf,
     )
     planner = Planner(request, machine)
     plan = make_plan(planner, settings.batch)
     if settings.plot is not None:
         _plot(figures, planner, plan, settings.plot)
     return PlanResult(plan, smallest_hiding_batch(planner, settings.batch))
+
+
+def _trains(settings: PlanSettings, source: LanguageModel) -> bool:
+    """Unless the flags say, a model that cannot be trained is planned for generating."""
+    if settings.task is JobKind.GENERATE:
+        return False
+    if source.gguf is None and not source.is_quantized:
+        return True
+    if settings.task is not None or settings.lora or settings.accum > 1:
+        raise Error(
+            f"{source.name} is {'quantized' if source.is_quantized else 'GGUF'}, and overspill "
+            "train takes only unquantized safetensors. Plan that release of the model, or give "
+            "--task generate."
+        )
+    return False
 
 
 def _machine(settings: PlanSettings, folders: list[str]) -> Machine:

@@ -19,7 +19,7 @@ class JobKind(str, enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class PlanSettings(ModelSettings):
-    task: JobKind
+    task: JobKind | None
     batch: int
     seq: int | None
     accum: int

@@ -20,7 +20,12 @@ from ..._files.model.errors import explaining_failure
 from ..._files.model.hub import hub_arguments, settle_revision
 from ..._files.model.limits import check_limits
 from ..._files.model.location import prepare_location
-from ..._files.model.quantization import check_quantization, format_name, is_quantized
+from ..._files.model.quantization import (
+    check_quantization,
+    compute_dtype,
+    format_name,
+    is_quantized,
+)
 from ..._files.pack import Pack, is_pack, read_pack
 from ..._native import Error, FormatError
 from ..._torch import interop
@@ -102,7 +107,7 @@ def request_for(
             f"{source}. It reads a model in the format of its files."
         )
     if quantized:
-        dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
+        dtype = dtype or compute_dtype(device.type)
         # transformers would put layers of its own in place of the model's.
         kwargs["config"] = copy.deepcopy(config)
         vars(kwargs["config"]).pop("quantization_config", None)

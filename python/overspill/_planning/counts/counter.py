@@ -9,7 +9,10 @@ from typing import Any
 
 import torch
 
+from ..._files.encoded import encoded_of
 from ..._native import Call
+from ..._tensors.encoded import PIECE_BYTES
+from ..._tensors.encoded_products import MOST_FUSED_VECTORS
 from ..._torch import private
 from ..._torch.interop import dtype_name
 
@@ -19,6 +22,7 @@ MemoryEvent = tuple[int, int]  # An identity and its bytes, which are 0 when it 
 ELEMENTWISE = "elementwise"
 _MOST_OPERATORS = 250_000  # Beyond this, the model loops over its tokens in Python.
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
+_FLOAT32_PRODUCTS = "matmul_float32"
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _LOOKUPS = {"embedding", "gather", "index", "index_select", "nll_loss_forward"}
 
@@ -38,7 +42,9 @@ class Stage:
 class Counter(private.DispatchMode):
     """A stage starts wherever an operator needs another of `weights` than the last."""
 
-    def __init__(self, weights: Sequence[torch.Tensor] = (), tokens: int = 0) -> None:
+    def __init__(
+        self, weights: Sequence[torch.Tensor] = (), tokens: int = 0, device_type: str = "cpu"
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.stages = [Stage(Call.NONE, 0)]
         self.allocations: list[MemoryEvent] = []
@@ -46,6 +52,12 @@ class Counter(private.DispatchMode):
         self._storages = [weight.untyped_storage() for weight in weights]
         self._weights = {id(storage): index for index, storage in enumerate(self._storages)}
         self._weight_shapes = {weight.shape for weight in weights}
+        self._bytes_per_value = {  # Of those that are encoded, by the storage's id.
+            id(storage): encoded.nbytes / weight.numel()
+            for weight, storage in zip(weights, self._storages, strict=True)
+            if (encoded := encoded_of(weight))
+        }
+        self._piece_bytes = PIECE_BYTES[device_type]
         self._live: dict[int, tuple[int, Any]] = {}  # By the storage's id.
         self._known: dict[Any, Any] = {}
         self._operators = 0
@@ -146,7 +158,16 @@ class Counter(private.DispatchMode):
         if self.tokens in sides:
             sides.remove(rows := self.tokens)
         key = f"matmul_{dtype_name(left.dtype)}", rows, max(1, min(sides)), True
-        self.stages[-1].work[key] += 2 * left.numel() * right.shape[-1]
+        work = self.stages[-1].work
+        if value_bytes := self._bytes_per_value.get(id(right.untyped_storage())):
+            # A product with one row only waits for memory, and takes 4 bytes for each 2 FLOPs.
+            work[_FLOAT32_PRODUCTS, 1, 1, False] += right.numel() * value_bytes / 2
+            if left.shape[-2] <= MOST_FUSED_VECTORS:
+                key = _FLOAT32_PRODUCTS, math.inf, math.inf, True
+            else:  # Its rows are decoded a piece at a time.
+                identity, size = len(self.allocations), min(right.nbytes, self._piece_bytes)
+                self.allocations += (identity, size), (identity, 0)
+        work[key] += 2 * left.numel() * right.shape[-1]
 
     def _track(self, storage: torch.UntypedStorage) -> None:
         key, identity = id(storage), len(self.allocations)

@@ -35,8 +35,9 @@ class Counts:
 
     @property
     def flops(self) -> float:
-        amounts = ((key[0], amount) for stage in self.stages for key, amount in stage.work.items())
-        return sum(amount for kind, amount in amounts if kind != ELEMENTWISE)
+        """What does not grow with the batch is the reading of weights, and not arithmetic."""
+        works = (each for stage in self.stages for each in stage.work.items())
+        return sum(amount for (kind, _, _, grows), amount in works if grows and kind != ELEMENTWISE)
 
     def as_trace(self, resized: Mapping[int, int]) -> _native.Trace:
         """`resized` gives other sizes to some allocations, by their own."""
@@ -82,7 +83,7 @@ def _count(
     run: Callable[[Any, torch.Tensor, Counter], None],
     why_rough: str | None,
 ) -> Counts:
-    counter = Counter(weights, rows * length)
+    counter = Counter(weights, rows * length, device_type)
     inputs = _CheckpointInputs(counter)
     with (
         warnings.catch_warnings(),
