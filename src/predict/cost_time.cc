@@ -46,6 +46,22 @@ double bytes_from_source(const ParameterSpec& spec, DType stored, Staging stagin
                              ceil_div(spec.elements, in_a_piece) * kPageBytes);
 }
 
+// Experts pass through staging unless each of their matrices is large enough to be read straight.
+std::vector<bool> large_enough_to_read_straight(const Job& job, const Workload& workload) {
+  std::vector<bool> large;
+  large.reserve(workload.parameters.size());
+  for (const auto& needs : workload.parameters)
+    large.push_back(needs.weight_bytes >= kLeastSkewedBytes);
+  if (!job.options.decoding) return large;
+  for (const RecordTable& table : job.options.decoding->tables) {
+    const bool all = std::ranges::all_of(table.weights, [&](ParameterId id) {
+      return workload.parameters[id].weight_bytes >= table.records * kLeastSkewedBytes;
+    });
+    for (const ParameterId id : table.weights) large[id] = all;
+  }
+  return large;
+}
+
 // The share of requests that a cache of recent records misses. It holds `cached` of them all, and
 // each pass needs `needed` of them, at random.
 double missed_share(double cached, double needed) {
@@ -81,14 +97,15 @@ class Player {
         has_gpu_(workload.compute_tier == Tier::kGpu),
         block_of_(job.parameters.size()),
         awaits_update_(job.parameters.size()) {
+    const std::vector<bool> is_large = large_enough_to_read_straight(job, workload);
     for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
       const auto& needs = workload.parameters[i];
       weights_.push_back(item(needs.weight_bytes, placement.parameters[i].weight));
       const ParameterSpec& spec = job.parameters[i];
       const std::optional<DType> stored =
           spec.dtype == DType::kByte ? spec.dtype : job.stored_dtype;
-      const bool is_read_straight = workload.decodes && !has_gpu_ &&
-                                    needs.weight_bytes >= kLeastSkewedBytes && stored == spec.dtype;
+      const bool is_read_straight =
+          workload.decodes && !has_gpu_ && is_large[i] && stored == spec.dtype;
       if (needs.can_stay_in_source && stored && weights_.back().disk_bytes > 0 &&
           !is_read_straight) {
         weights_.back().is_staged = true;

@@ -120,12 +120,13 @@ def test_decoding_reads_what_the_plan_says(experts):
     ("family", "encodings", "ram"),
     [
         ("llama", QUANTIZED, "1500KiB"),
-        ("llama", ["F16"], "3MiB"),
-        ("granitemoe", QUANTIZED, "4MiB"),
-        ("gpt-oss", QUANTIZED, "4MiB"),
+        ("qwen3", ["F16"], "3MiB"),
+        ("granitemoe", QUANTIZED, "2MiB"),
+        ("gpt-oss", QUANTIZED, "1800KiB"),
     ],
 )
 def test_a_gguf_file_decodes_as_its_plan_says(family, encodings, ram):
+    # The cache holds under one token's experts, since these small routers have favourites.
     tiny_gguf(family, encodings, num_hidden_layers=4).write("m.gguf")
     planned = assert_decodes_as_planned("m.gguf", ram)
     weights = planned["placement_bytes_by_role"]["weights"]
