@@ -179,7 +179,7 @@ FILES = [
     ],
 )
 def test_a_tag_is_a_whole_word_of_a_name(tag, file):
-    assert choose(NAME, FILES, tag) == file
+    assert choose(NAME, FILES, tag, "Q4_K_M") == file
 
 
 @pytest.mark.parametrize(
@@ -199,6 +199,9 @@ def test_a_folder_stands_for_gguf_only_if_it_has_no_other_weights(tmp_path):
     folder = tmp_path / "a [b]:c"
     paths = write(folder / "Q8_0" / "m-Q8_0.gguf")
     assert find_gguf(str(folder)).paths == tuple(paths)
+    write(folder / "other-Q4_K_M.gguf")
+    with pytest.raises(FormatError, match="several GGUF models"):
+        find_gguf(str(folder))
     (folder / "model.safetensors").touch()
     assert find_gguf(str(folder)) is None
     assert find_gguf(f"{folder}:Q8_0").paths == tuple(paths)
@@ -243,6 +246,7 @@ def test_the_hub_gives_headers_first_and_then_only_the_chosen_model(hub, shards,
 
     hub.range_bytes, hub.downloads = 0, []
     assert fetch_gguf(find_gguf(f"{NAME}:q4_k_m")).paths == fetched.paths
+    assert find_gguf(f"{NAME}:latest").paths == fetched.paths
     assert not (hub.downloads or hub.range_bytes)
     hub.requests.clear()
     assert find_gguf(NAME, local_files_only=True).paths == fetched.paths
@@ -266,6 +270,9 @@ def test_the_hub_refuses_before_any_download(hub, shards):
         find_gguf(NAME, "m.gguf")
     with pytest.raises(FormatError, match="cannot load the model someone/else"):
         find_gguf("someone/else:Q8_0")
+    for address in f"https://huggingface.co/{NAME}/blob/main/m.gguf", f"hf.co/{NAME}:Q8_0":
+        with pytest.raises(FormatError, match="is a web address"):
+            find_gguf(address)
     del hub.revisions[NAME]["main"][1][f"Q4_K_M/{Path(shards[1]).name}"]
     with pytest.raises(FormatError, match=r"cannot find .*00002-of-00002"):
         find_gguf(NAME)

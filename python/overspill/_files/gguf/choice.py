@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 from ..._native import FormatError
 
-_DEFAULT_TAG = "Q4_K_M"  # As in llama.cpp.
 _ENDING = re.compile(r"(-[0-9]{5}-of-[0-9]{5})?\.gguf\Z", re.IGNORECASE)
 # Hidden files, vision encoders and the statistics that quantizing uses.
 _NOT_A_MODEL = re.compile(r"(^|/)(\.|imatrix)|mmproj|\.imatrix\.gguf\Z", re.IGNORECASE)
@@ -25,8 +24,11 @@ def models_among(names: Iterable[str]) -> dict[str, str]:
     }
 
 
-def choose(place: str, names: Iterable[str], tag: str | None) -> str:
-    """The file that `tag` is the name of, or a whole word in."""
+def choose(place: str, names: Iterable[str], tag: str | None, usual: str | None = None) -> str:
+    """The file that `tag` is the name of, or a whole word in.
+
+    With no tag it is the only model, or else the one with the `usual` tag.
+    """
     names = list(names)
     if tag in names and _ENDING.search(tag):
         return tag
@@ -35,15 +37,17 @@ def choose(place: str, names: Iterable[str], tag: str | None) -> str:
         raise FormatError(f"{place} has no GGUF model")
     if tag is None and len(models) == 1:
         return next(iter(models.values()))
-    word = re.escape(_ENDING.sub("", tag or _DEFAULT_TAG))
+    if (tag := tag or usual) is None:
+        raise _undecided(place, "several GGUF models", models.values())
+    word = re.escape(_ENDING.sub("", tag))
     # From the closest match to the loosest. "UD-Q4_K_M" is another mix of types than "Q4_K_M".
     for pattern in rf"(^|/){word}$", rf"(?<!UD)[-._ ]{word}$", rf"(^|[-._/ ]){word}($|[-./ ])":
         found = [file for model, file in models.items() if re.search(pattern, model, re.IGNORECASE)]
         if len(found) == 1:
             return found[0]
         if found:
-            raise _undecided(place, f"several {tag or _DEFAULT_TAG} files", found)
-    raise _undecided(place, f"no {tag or _DEFAULT_TAG} file", models.values())
+            raise _undecided(place, f"several {tag} files", found)
+    raise _undecided(place, f"no {tag} file", models.values())
 
 
 def _undecided(place: str, has: str, files: Iterable[str]) -> FormatError:

@@ -18,6 +18,8 @@ from .header import Gguf, read_gguf
 from .repository import RemoteGguf, in_cache, on_hub
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_ADDRESS = re.compile(r"https?://|(hf|huggingface)\.co/")
+_USUAL_TAG = "Q4_K_M"  # As in llama.cpp. A folder has none, since it may hold unrelated models.
 
 
 def find_gguf(source: str, gguf_file: str | None = None, **kwargs: Any) -> Gguf | None:
@@ -37,6 +39,11 @@ def find_gguf(source: str, gguf_file: str | None = None, **kwargs: Any) -> Gguf 
     subfolder = arguments.pop("subfolder", "")
     if os.path.isdir(place):
         return _in_folder(os.path.join(place, subfolder) if subfolder else place, tag, gguf_file)
+    if _ADDRESS.match(source):
+        raise FormatError(
+            f"{source} is a web address. Give the model's name on the hub, as in OWNER/NAME, or "
+            "OWNER/NAME:Q4_K_M for a GGUF file."
+        )
     if source.lower().endswith(".gguf") and not gguf_file and not (tag and _is_name(place)):
         raise FormatError(f"cannot find the GGUF file {source}")
     if _is_name(place):
@@ -93,9 +100,8 @@ def _in_repository(
     if gguf_file and gguf_file not in names:
         choices = ", ".join(sorted(models_among(names).values())) or "none"
         raise FormatError(f"{place} has no file named {gguf_file}. Its GGUF models: {choices}.")
-    return repository.read(
-        posixpath.join(subfolder, gguf_file or choose(place, names, tag or None))
-    )
+    file = gguf_file or choose(place, names, None if tag in ("", "latest") else tag, _USUAL_TAG)
+    return repository.read(posixpath.join(subfolder, file))
 
 
 def _within(subfolder: str, names: Iterable[str]) -> list[str]:
