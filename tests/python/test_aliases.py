@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors import torch as safetensors
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
@@ -280,15 +281,29 @@ def test_a_layer_cannot_assign_to_a_weight_while_it_keeps_a_view(tight, view):
     assert_identical_weights(offloaded, plain)
 
 
+def from_a_buffer(array):
+    return torch.frombuffer(array, dtype=torch.float32).view(array.shape)
+
+
+BORROWINGS = {
+    "from_numpy": torch.from_numpy,
+    "from_dlpack": torch.from_dlpack,
+    "from a capsule": lambda array: torch.from_dlpack(array.__dlpack__()),
+    "frombuffer": from_a_buffer,
+    "from a memoryview": lambda array: from_a_buffer(memoryview(array)),
+}
+
+
 @pytest.mark.parametrize("assigns", [False, True])
 @pytest.mark.parametrize("is_one_array", [False, True])
-def test_weights_follow_the_arrays_that_they_were_made_of(tmp_path, is_one_array, assigns):
+@pytest.mark.parametrize("how", BORROWINGS)
+def test_weights_follow_the_arrays_that_they_were_made_of(tmp_path, how, is_one_array, assigns):
     def job(model, offload):
         model = offload(model) if assigns else model
         arrays = [layer[0].weight.detach().numpy().copy() for layer in model]
         arrays = np.stack(arrays) if is_one_array else arrays
         for index, layer in enumerate(model):
-            layer[0].weight.data = torch.from_numpy(arrays[index])
+            layer[0].weight.data = BORROWINGS[how](arrays[index])
         run(model if assigns else offload(model))
         arrays[3][:] *= 2
         run(model)
@@ -302,6 +317,37 @@ def test_weights_follow_the_arrays_that_they_were_made_of(tmp_path, is_one_array
     del arrays
     assert_trains_alike(plain, offloaded, run=run)
     assert not shared_in(offloaded)
+
+
+@pytest.mark.parametrize("lend", [lambda whole: whole, memoryview, np.frombuffer])
+def test_weights_in_one_buffer_follow_it_until_it_is_dropped(tmp_path, lend):
+    model, whole = mlp(), bytearray(12 * 640)
+    lender = lend(whole)
+    for index, (layer, _) in enumerate(model):
+        part = {"dtype": torch.float32, "count": 160, "offset": 640 * index}
+        layer.bias.data = torch.frombuffer(lender[:] if lender is not whole else whole, **part)
+    del lender
+    run(overspill.offload(model, device="cpu", ram="1MiB", disk=tmp_path))
+    assert any(whole) and whole[-640:] == model[11][0].bias.detach().numpy().tobytes()
+    del whole
+    run(model)
+    assert not shared_in(model)
+
+
+def test_memory_of_another_library_stays_shared_until_it_is_replaced(tmp_path):
+    model, source = mlp(), torch.zeros(160)
+    (bias := model[3][0].bias).data = torch.from_dlpack(source)
+    run(overspill.offload(model, device="cpu", ram="1MiB", disk=tmp_path))
+    assert source.any() and source.equal(bias) and shared_in(model) == {"3.0.bias"}
+    bias.data = bias.data.clone()
+    run(model)
+    assert not shared_in(model)
+
+
+def test_weights_from_safetensors_share_nothing(tmp_path):
+    model = mlp()
+    model.load_state_dict(safetensors.load(safetensors.save(model.state_dict())), assign=True)
+    assert not shared_in(overspill.offload(model, device="cpu", ram="1MiB", disk=tmp_path))
 
 
 def test_only_weights_that_were_shared_before_can_be_shared_with_processes(tmp_path):

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 
 from . import private
-from .arrays import is_array_kept
+from .lenders import is_lender_kept
 
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
@@ -37,7 +37,7 @@ def has_other_users(tensor: torch.Tensor, known: int = 1) -> bool:
     """Whether its memory can be reached other than through `known` tensors, itself included."""
     return (
         private.users_of_storage(tensor) > known
-        or is_array_kept(tensor)
+        or is_lender_kept(tensor)
         or private.is_shared_with_processes(tensor)
     )
 

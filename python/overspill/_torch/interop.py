@@ -12,6 +12,7 @@ from . import gpu_fraction
 from .devices import CPU as CPU
 from .devices import DeviceLike as DeviceLike
 from .devices import resolve_device as resolve_device
+from .lenders import note_engines_memory
 
 Size = int | float | str
 Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
@@ -93,7 +94,9 @@ def layout_of(like: torch.Tensor, device: torch.device) -> _native.Layout:
 
 def as_tensor(memory: _native.Memory, layout: _native.Layout) -> torch.Tensor:
     """A tensor that keeps `memory` alive for as long as it or any view of it lives."""
-    return torch.from_dlpack(memory.dlpack(layout))
+    tensor = torch.from_dlpack(memory.dlpack(layout))
+    note_engines_memory(tensor)
+    return tensor
 
 
 def as_host_tensor(memory: _native.Memory, like: torch.Tensor) -> torch.Tensor:
