@@ -2,6 +2,7 @@
 
 import ctypes
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -19,6 +20,8 @@ from support import (
 WRITES = {
     "array": lambda p: p.detach().numpy().__imul__(0.9),
     "array of data": lambda p: p.data.numpy().__imul__(0.9),
+    "array of a view": lambda p: p[3:].detach().numpy().__imul__(0.9),
+    "array of a transpose": lambda p: np.asarray(p.T.detach())[5].fill(0.1),
     "storage": lambda p: p.untyped_storage()[:64].fill_(0),
     "storage of data": lambda p: p.data.untyped_storage()[:64].fill_(0),
     "address": lambda p: ctypes.memset(p.data_ptr(), 0, 64),
@@ -46,6 +49,38 @@ def test_of_a_weight(tight, name, in_a_pass, frozen):
             WRITES[name](layer.weight)
             regression_loss(model, 0)
     assert_identical_weights(*models)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("to_array", [lambda view: view.numpy(), np.from_dlpack])
+@pytest.mark.parametrize("when", ["in the pass", "afterwards"])
+def test_through_a_view_that_a_layer_took(tmp_path, when, to_array, mode):
+    class Viewing(nn.Linear):
+        def forward(self, inputs):
+            self.row = self.weight[2]
+            if when == "in the pass":
+                to_array(vars(self).pop("row"))[:] += 0.5
+            return super().forward(inputs)
+
+    stock = nn.Sequential(Viewing(160, 160), *mlp()).requires_grad_(False)
+    models = pair(stock, {"device": "cpu", "ram": "1MiB", "disk": tmp_path})
+    before = stock[0].weight.clone()
+    for model in models:
+        for step in range(3):
+            with mode():
+                regression_loss(model, step)
+                if when == "afterwards":
+                    to_array(vars(model[0]).pop("row"))[:] += 0.5
+    assert_identical_weights(*models)
+    assert not before.equal(stock[0].weight)
+
+
+def test_the_compiler_still_traces_arrays():
+    overspill.offload(mlp(), device="cpu")
+    doubled = torch.compile(
+        lambda x: torch.from_numpy(x.numpy() * 2), backend="eager", fullgraph=True
+    )
+    assert doubled(torch.ones(3)).tolist() == [2, 2, 2]
 
 
 def test_reading_this_way_writes_nothing(tmp_path):

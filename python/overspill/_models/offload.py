@@ -13,6 +13,7 @@ from .._files.origin import Origin
 from .._optim.other_optimizers import warn_of_other_optimizers
 from .._pool import Handle, OpenPool, Pool, choose_pool, open_pool
 from .._runtime import structure
+from .._runtime.arrays import watch_arrays
 from .._runtime.binding import watch_statistics
 from .._runtime.data_parallel import keep_to_one_card
 from .._runtime.encoders import keep_encoders_path
@@ -115,6 +116,7 @@ def _finish(
 ) -> None:
     device = runtime.device
     watch_statistics(module)
+    watch_arrays(runtime)
     offloads_activations = options.activations != _native.Offloading.NEVER
     enclose_model(module, ForwardPass(runtime, roster, offloads_activations))
     _move_the_rest(module, device)

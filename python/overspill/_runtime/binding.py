@@ -88,5 +88,5 @@ def unbind(parameter: nn.Parameter, lease: Lease, visit: object) -> None:
             if isinstance(lease, Memory) and lease.shared():
                 # Writes through an escaped `data` would leave no trace, so they are assumed.
                 also = tracker.weight.lease(Access.MAY_WRITE) if gave_data else None
-                tracker.runtime.watch(tracker.notice_late_writes, lease, also)
+                tracker.runtime.watch(tracker, lease, also)
         tracker.visits.discard(visit)

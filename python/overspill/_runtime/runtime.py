@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -28,7 +29,8 @@ class Runtime:
         self._parameters: weakref.WeakKeyDictionary[Weight, weakref.ref[torch.Tensor]]
         self._parameters = weakref.WeakKeyDictionary()
         self._trainable: set[int] = set()
-        self._escaped: list[tuple[weakref.WeakMethod[Callable[[], None]], Memory, object]] = []
+        # For each view that has outlived its block: its tracker, its lease, and what else is kept.
+        self.escaped: list[tuple[weakref.ref[Any], Memory, object]] = []
         self.addressed: Addressed = {}
         self.update_roster: weakref.WeakMethod[Callable[[], None]] | None = None
         # The parameters that have memory of their own: by their storage, and then by their id.
@@ -38,6 +40,10 @@ class Runtime:
 
     def register(self, parameter: torch.Tensor, weight: Weight) -> None:
         self._parameters[weight] = weakref.ref(parameter)
+
+    def parameters(self) -> list[torch.Tensor]:
+        alive = (reference() for reference in list(self._parameters.values()))
+        return [parameter for parameter in alive if parameter is not None]
 
     def notice_new_parameters(self) -> None:
         if self.update_roster and (update := self.update_roster()):
@@ -61,9 +67,9 @@ class Runtime:
             self.handle.prepare_training(sorted(trainable), False, None)
             self._trainable |= trainable
 
-    def watch(self, notice_writes: Callable[[], None], lease: Memory, also_keep: object) -> None:
+    def watch(self, tracker: object, lease: Memory, also_keep: object) -> None:
         """A view of the weight has outlived its block, and could be written at any time."""
-        self._escaped.append((weakref.WeakMethod(notice_writes), lease, also_keep))
+        self.escaped.append((weakref.ref(tracker), lease, also_keep))
 
     def begin_use(self) -> None:
         """The model is about to run or be updated, so raw addresses expire."""
@@ -73,8 +79,8 @@ class Runtime:
 
     def settle(self) -> None:
         """Tells the engine of writes through escaped views, and lets go of what is unused."""
-        if self._escaped:
-            for reference, *_ in self._escaped:
-                if notice_writes := reference():
-                    notice_writes()
-            self._escaped = [entry for entry in self._escaped if entry[1].shared()]
+        if self.escaped:
+            for reference, *_ in self.escaped:
+                if (tracker := reference()) is not None:
+                    tracker.notice_late_writes()
+            self.escaped = [entry for entry in self.escaped if entry[1].shared()]

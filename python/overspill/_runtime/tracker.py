@@ -79,6 +79,10 @@ class Tracker:
             self._seen_version = version
             self.weight.push()
 
+    def watch(self, lent: torch.Tensor) -> None:
+        """Its leased memory may be written in a way that PyTorch does not record."""
+        self.weight.watched(lent)
+
     def forget_writes(self, parameter: torch.Tensor) -> None:
         """The engine has them already."""
         self._seen_version = private.version(parameter)

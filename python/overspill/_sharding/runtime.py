@@ -10,6 +10,7 @@ from .._pool import Handle
 from .._runtime.runtime import Runtime
 from .._runtime.tracker import Tracker
 from .._tensors.gradient import Gradient
+from .._tensors.mirror import Mirror
 from .._tensors.tiling import Tile, Tiling
 from .._tensors.weight import Weight
 from .._torch import private
@@ -68,10 +69,16 @@ class ShardedRuntime(Runtime):
 class ShardedTracker(Tracker):
     runtime: ShardedRuntime
     weight: ShardedWeight
+    _watched: Mirror | None = None
+
+    def watch(self, lent: torch.Tensor) -> None:
+        self._watched = self._watched or Mirror(lent, is_lease=True)
 
     def notice_writes(self, parameter: torch.Tensor) -> None:
         version = private.version(parameter)
-        if version != self._seen_version or any(map(private.version, self.data_aliases)):
+        watched, self._watched = self._watched, None
+        is_recorded = version != self._seen_version or any(map(private.version, self.data_aliases))
+        if is_recorded or (watched is not None and watched.was_written()):
             self._seen_version = version
             self.runtime.written_in_block = self.weight.name
 

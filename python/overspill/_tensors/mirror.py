@@ -49,4 +49,4 @@ def can_mirror(values: torch.Tensor) -> bool:
 def _checksum_of(values: torch.Tensor) -> int:
     """Taking a NumPy array also keeps the storage from being resized."""
     flat = private.in_memory_order(values).contiguous().view(-1)
-    return _native.checksum(flat.view(torch.uint8).cpu().numpy(), 0)
+    return _native.checksum(private.stock_numpy(flat.view(torch.uint8).cpu()), 0)

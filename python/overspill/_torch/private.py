@@ -24,6 +24,7 @@ MODULE_CALL = "_call_impl"  # What calling a module looks up on it, to run its h
 # Unlike the public one, it is entered and left natively, so Ctrl-C cannot come halfway.
 inference_mode = torch._C._InferenceMode
 stock_linear = torch._C._nn.linear
+stock_numpy = torch._C.TensorBase.numpy
 tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
 # What transformers' experts multiply with, besides `linear`.
@@ -176,6 +177,12 @@ def on_gpu_out_of_memory(callback: Callable[..., None]) -> None:
 
 def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
+
+
+def host_storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """None for a tensor that has no such thing."""
+    has_one = tensor.is_cpu and tensor.layout == torch.strided and torch._C._has_storage(tensor)
+    return torch.Tensor.untyped_storage(tensor) if has_one else None
 
 
 def users_of_storage(tensor: torch.Tensor) -> int:
