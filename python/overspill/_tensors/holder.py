@@ -32,6 +32,7 @@ class Holder(ABC):
 
     mirrors: tuple[Mirror, ...] = ()
     is_sharded = False
+    _pickled: weakref.ref[torch.UntypedStorage] | None = None
 
     def __init__(self, name: str, like: torch.Tensor, device: torch.device) -> None:
         self.name = name
@@ -57,7 +58,16 @@ class Holder(ABC):
 
     def reduce(self, values: torch.Tensor, protocol: Any) -> Any:
         """How lasting `values` are pickled."""
-        return values.__reduce_ex__(protocol)
+        return self.tied_as_pickled(values).__reduce_ex__(protocol)
+
+    def tied_as_pickled(self, values: torch.Tensor) -> torch.Tensor:
+        """Lasting values, in the storage that a pickler has for them, which it writes once."""
+        storage, earlier = values.untyped_storage(), self._pickled() if self._pickled else None
+        if earlier is None or not _bytes_of(earlier).equal(_bytes_of(storage)):
+            self._pickled = weakref.ref(storage)
+            return values
+        geometry = values.storage_offset(), values.shape, values.stride()
+        return values.new_empty(0).set_(earlier, *geometry)
 
     @abstractmethod
     def lasting(self) -> torch.Tensor:
@@ -148,6 +158,10 @@ class Holder(ABC):
         for mirror in mirrors:
             if not mirror.is_lease:
                 self.add_mirror(mirror)
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def with_mirrors() -> Iterator[Holder]:
