@@ -2,8 +2,10 @@
 
 import copy
 import io
+import pickle
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -387,6 +389,36 @@ def test_copies_share_memory_as_in_pytorch(tight):
         return [each.detach().clone() for each in (*shallow, *deep)]
 
     torch.testing.assert_close(*map(job, pair(mlp(), tight)))
+
+
+@pytest.mark.parametrize("ram", ["1MiB", "64MiB"])
+def test_torch_save_writes_tied_weights_once(tight, ram):
+    def saved(model):
+        state = model.state_dict()
+        torch.save((state, state["lm_head.weight"][5]), file := io.BytesIO())
+        state, row = torch.load(io.BytesIO(file.getvalue()))
+        row.zero_()
+        return state, file.tell()
+
+    (expected, size), (state, own_size) = map(saved, pair(llama(), tight | {"ram": ram}))
+    torch.testing.assert_close(state, expected, atol=0, rtol=0)
+    assert not state["model.embed_tokens.weight"][5].any() and own_size == size
+
+
+def test_a_weight_that_changes_is_pickled_anew(tight):
+    weight = overspill.offload(mlp(), **tight)[5][0].weight.data
+    earlier = weight.__reduce_ex__(2)
+    weight.fill_(3)
+    assert earlier and pickle.loads(pickle.dumps(weight)).eq(3).all()
+
+
+def test_saving_adapters_leaves_nothing_shared(tight, tmp_path):
+    config = peft.LoraConfig(r=64, target_modules="all-linear")
+    model = peft.get_peft_model(overspill.offload(llama(), **tight | {"ram": "2MiB"}), config)
+    language_loss(model, 0)
+    model.save_pretrained(tmp_path / "adapter")
+    assert all(type(p) is not nn.Parameter for p in model.parameters())
+    assert not shared_in(model)
 
 
 def test_the_report_names_whatever_is_shared_until_it_is_let_go(tight):

@@ -71,10 +71,13 @@ def _save(
 ) -> Any:
     """Of several ranks one writes, or another would wait for the folder and send no shards."""
     model = reference()
-    if (order := order_of(model.parameters())) is None:
-        return save(model, stock, *args, **kwargs)
-    with order.reading("save_pretrained"):
-        return save(model, stock, *args, **kwargs) if order.world.rank == 0 else None
+    order = order_of(model.parameters())
+    with contextlib.ExitStack() as stack:
+        for runtime in {each.runtime for each in map(find_tracker, model.parameters()) if each}:
+            stack.enter_context(runtime.lending_addresses())
+        if order is not None:
+            stack.enter_context(order.reading("save_pretrained"))
+        return None if order and order.world.rank else save(model, stock, *args, **kwargs)
 
 
 def _save_unchanged(_: Any, stock: _Save, /, *args: Any, **kwargs: Any) -> Any:

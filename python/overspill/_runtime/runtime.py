@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -76,6 +77,18 @@ class Runtime:
         self.addressed.clear()
         drop_unused_mirrors()
         self.settle()
+
+    @contextlib.contextmanager
+    def lending_addresses(self) -> Iterator[None]:
+        """Around code that keeps none of the raw addresses that it takes, which expire with it."""
+        earlier = {key: set(roles) for key, roles in self.addressed.items()}
+        try:
+            yield
+        finally:
+            for key, roles in list(self.addressed.items()):
+                for role in roles.keys() - earlier.get(key, ()):
+                    del roles[role]
+            drop_unused_mirrors()
 
     def settle(self) -> None:
         """Tells the engine of writes through escaped views, and lets go of what is unused."""
