@@ -72,8 +72,22 @@ def test_two_models_that_load_one_state_each_go_on_from_it(tight):
     for _, optimizer in jobs:
         optimizer.load_state_dict(saved)
     expected = train(plain, theirs, regression_loss, range(1, 4))
-    for job in jobs:
-        torch.testing.assert_close(train(*job, regression_loss, range(1, 4)), expected)
+    torch.testing.assert_close(train(*jobs[0], regression_loss, range(1, 4)), expected)
+    with pytest.warns(UserWarning, match="Another optimizer has stepped"):
+        torch.testing.assert_close(train(*jobs[1], regression_loss, range(1, 4)), expected)
+
+
+@pytest.mark.parametrize("source", ["plain", "offloaded"])
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_state_that_its_own_optimizer_goes_on_with_is_warned_of(tight, recwarn, source, goes_on):
+    plain, offloaded = pair(mlp(), tight)
+    first = plain if source == "plain" else offloaded
+    train(first, theirs := adamw_for(first), regression_loss, [0])
+    ours = adamw_for(second := overspill.offload(copy.deepcopy(first), **tight))
+    ours.load_state_dict(theirs.state_dict())
+    train(first, theirs, regression_loss, [1] * goes_on)
+    train(second, ours, regression_loss, [1, 2])
+    assert any("Another optimizer" in str(each.message) for each in recwarn) == goes_on
 
 
 def test_a_tiled_weight_and_its_gradient_keep_their_values(tmp_path):

@@ -1,6 +1,7 @@
 """Bringing an optimizer's state for one parameter into the engine."""
 
 import math
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -40,6 +41,15 @@ def _is_a_count(step: Any) -> bool:
     )
 
 
+def _warn_of_parting() -> None:
+    warnings.warn(
+        "Another optimizer has stepped with the state that this one loaded. This one goes on from "
+        "its own copy, where in plain PyTorch both would update the same tensors. Give "
+        "load_state_dict a copy.deepcopy of the state.",
+        stacklevel=1,
+    )
+
+
 def _whole_holder(values: Any) -> Holder | None:
     return values.holder if isinstance(values, StoredTensor) and values.is_whole else None
 
@@ -56,6 +66,8 @@ class StateHome:
         self.tiling = tiling
         tiling.parameter_id = id(parameter)
         self.seen_version = -1  # Of a parameter that was never offloaded, after its last update.
+        # A count that was loaded and not kept, which PyTorch would share, and its value then.
+        self._left_behind: tuple[weakref.ref[torch.Tensor], int] | None = None
 
     def was_edited(self, parameter: torch.Tensor) -> bool:
         """Whether a parameter that was never offloaded has changed since its last update."""
@@ -93,6 +105,9 @@ class StateHome:
         found = {key: self._to_share(key, saved[key]) for key in _MOMENTS}
         is_shared = _is_a_count(step) and all(each is not None for each in found.values())
         state |= found if is_shared else {"step": step_count(int(step))}
+        self._left_behind = None
+        if not is_shared and _is_a_count(step):
+            self._left_behind = weakref.ref(step), int(step)
         for key in self._keys():
             values = state.get(key)
             self._take(state, key, is_shared and isinstance(values, StoredTensor))
@@ -104,10 +119,17 @@ class StateHome:
         return state
 
     def pull(self, state: dict[str, Any]) -> None:
+        if self._left_behind is not None:
+            step, loaded_at = self._left_behind[0](), self._left_behind[1]
+            if step is None or int(step) > loaded_at:
+                self._left_behind = None
+                if step is not None:
+                    _warn_of_parting()
         for field in _fields_with_mirrors(state):
             field.pull()
             if (count := field.count_when_left) is not None:
                 state["step"], field.count_when_left = step_count(count), None
+                _warn_of_parting()
 
     def note_step(self, state: dict[str, Any], count: int) -> None:
         self.tiling.has_master_extra = self.tiling.like.dtype != torch.float32
