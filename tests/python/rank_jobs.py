@@ -280,6 +280,42 @@ def writes():
     assert_same_weights(sharded, other, atol=0, rtol=0)
 
 
+def kept_tensors():
+    plain = odd_sizes().to(DEVICE)
+    sharded = copy.deepcopy(plain)
+    kept = [[model[0].weight.data[2]] for model in (plain, sharded)]
+    overspill.offload(sharded, **budgets())
+    overspill.save("kept", sharded)
+    first = plain[0].weight[2].detach().clone()
+    for model, tensors in zip((plain, sharded), kept, strict=True):
+        flat = torch.linspace(-1, 1, 60, device=DEVICE)
+        with overspill.gathered():
+            nn.utils.vector_to_parameters(flat, model[2].parameters())
+        tensors += [flat] if rank() == 1 else []
+    del flat, tensors
+    assert_trains_alike(plain, sharded, data=points, loss=squared)
+    torch.testing.assert_close(*kept)
+    assert len(overspill.report(sharded).shared_bytes) == (3 if rank() == 1 else 1)
+    with overspill.deepspeed.zero.GatheredParameters(sharded.parameters(), modifier_rank=0):
+        for model in (plain, sharded) if rank() == 0 else (plain,):
+            model[2].weight.data.mul_(2)
+    torch.testing.assert_close(*kept)
+    overspill.resume("kept", sharded)
+    assert kept[1][0].equal(first)
+    kept.clear()
+    train(sharded, own, data=points, loss=squared)
+    assert not overspill.report(sharded).shared_bytes
+
+    class Writing(nn.Linear):
+        def forward(self, rows):
+            self.weight[1].detach().numpy()[:] = 0
+            return super().forward(rows)
+
+    if DEVICE == "cpu":
+        with pytest.raises(overspill.Error, match="changed in its own forward pass"):
+            overspill.offload(nn.Sequential(Writing(7, 11)), **budgets())(points(0))
+
+
 def writes_to_whole_parameters():
     plain, sharded = pair(odd_sizes())
     optimizer = adamw_for(sharded, sharded.parameters())

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from support import adamw_for, mlp, pair
+import overspill
+from support import adamw_for, mlp, pair, regression_loss
 
 
 def step(model, outputs):
@@ -64,3 +65,18 @@ def test_a_layer_that_changes_its_weight_only_in_a_later_call(tight):
     models = pair(mlp(), tight)
     results = (gradient_of_inputs(each, tight["device"], call_again) for each in models)
     torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [overspill.AdamW, torch.optim.SGD])
+@pytest.mark.parametrize("blocks", ["one", "one for each step", "one with no cache"])
+def test_a_pass_after_a_step_in_one_block_is_warned_of(tight, recwarn, kind, blocks):
+    model = overspill.offload(mlp(), **tight)
+    optimizer, losses = kind(model.parameters(), lr=0.01), []
+    for steps in (1, 1) if blocks == "one for each step" else (2,):
+        with torch.autocast(tight["device"], torch.bfloat16, cache_enabled="no" not in blocks):
+            for _ in range(steps):
+                losses.append(regression_loss(model, 0))
+                losses[-1].backward()
+                optimizer.step()
+    assert losses[1] < losses[0]
+    assert any("one autocast block" in str(each.message) for each in recwarn) == (blocks == "one")

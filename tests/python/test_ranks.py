@@ -29,7 +29,7 @@ ALONE_TOO = """tied_language_model gradient_checkpointing uneven_sizes idle_expe
     large_gradient autocast checkpoints""".split()  # noqa: SIM905
 SEVERAL = [*ALONE_TOO, "first_ranks_weights", "parting_ways", "deepspeed_engine"]
 SEVERAL += ["writes_to_whole_parameters", "writes_of_one_rank", "failed_backward_passes"]
-SEVERAL += ["replaced_forwards"]
+SEVERAL += ["replaced_forwards", "kept_tensors"]
 SLOW = {"deepspeed_engine", "writes", "gradient_checkpointing", "adapters", "generating_and_saving"}
 SLOW |= {"replaced_forwards"}
 COMPARED = ["command", "traffic", "automatic_budget"]

@@ -10,7 +10,7 @@ from torch import nn
 from .. import _native
 from .._files.encoded import encoded_of
 from .._files.origin import Origin
-from .._optim.other_optimizers import warn_of_other_optimizers
+from .._optim.other_optimizers import watch_optimizers
 from .._pool import Handle, OpenPool, Pool, choose_pool, open_pool
 from .._runtime import structure
 from .._runtime.arrays import watch_arrays
@@ -26,7 +26,9 @@ from .._runtime.tracker import find_tracker
 from .._sharding import order as ranks
 from .._sharding.ddp import refuse_ddp
 from .._sharding.devices import device_of_rank
+from .._sharding.roles import gathered
 from .._sharding.sharding import Sharding
+from .._sharding.weight import refresh_mirrors
 from .._torch import gpu_memory, interop, private
 from .._torch.enclosure import enclose_model
 from .save_pretrained import shape_saves
@@ -71,10 +73,22 @@ def offload(
     # Moving to another device parts a tensor from its aliases in plain PyTorch too.
     aliased = aliased_values(p for p in parameters.values() if p.device == compute_device)
     runtime = attach(module, origins, open_on_all_ranks(pool, compute_device), options, blocks)
-    for parameter, values in aliased.items() if runtime.can_share else ():
-        share(parameter, values)
+    if runtime.can_share:
+        for parameter, values in aliased.items():
+            share(parameter, values)
+    else:
+        _mirror(aliased)
     take_assigned_gradients(parameters.values())
     return module
+
+
+def _mirror(aliased: dict[nn.Parameter, torch.Tensor]) -> None:
+    """A sharded weight cannot stay in its memory, so that gets rank 0's values and each change."""
+    with gathered():
+        for parameter in list(aliased):
+            if (tracker := find_tracker(parameter)) is not None:
+                tracker.weight.follow(aliased.pop(parameter))
+        refresh_mirrors()
 
 
 def open_on_all_ranks(pool: Pool, device: torch.device) -> OpenPool:
@@ -122,7 +136,7 @@ def _finish(
     _move_the_rest(module, device)
     roster.close(module)
     shape_saves(module)
-    warn_of_other_optimizers()
+    watch_optimizers()
     refuse_ddp()
     if device.type == "cuda":
         keep_to_one_card(module)

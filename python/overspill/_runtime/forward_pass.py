@@ -11,10 +11,13 @@ import torch
 from .. import _native
 from .._torch import gpu_fraction, gpu_memory, private
 from .activations import offloading_checkpoint_inputs
+from .cast_cache import warn_of_stale_casts
 from .lost_time import warn_of_lost_time
 from .parameter import MOST_SHARED_BYTES, take_back
 from .roster import Roster
 from .runtime import Runtime
+from .sharing import shared_weight_bytes
+from .tracker import find_tracker
 
 _enclosing_hooks = torch.compiler.disable(private.enclosing_saved_tensor_hooks)
 _restore_hooks = torch.compiler.disable(private.restore_saved_tensor_hooks)
@@ -61,6 +64,7 @@ class ForwardPass:
             self._roster.update()
             take_back(self._runtime)
             self._warn_of_shared_memory()
+            warn_of_stale_casts(self._is_own)
             self._runtime.begin_use()
             if self._times_run_out != gpu_memory.times_run_out():
                 self._times_run_out = gpu_memory.times_run_out()
@@ -73,10 +77,14 @@ class ForwardPass:
         if self._offloads_activations and torch.is_grad_enabled() and _enclosing_hooks() is None:
             private.push_saved_tensor_hooks(offloading_checkpoint_inputs(handle, device))
 
+    def _is_own(self, parameter: torch.Tensor) -> bool:
+        tracker = find_tracker(parameter)
+        return tracker.runtime is self._runtime if tracker else self._roster.counts(parameter)
+
     def _warn_of_shared_memory(self) -> None:
-        groups = () if self._has_run else list(self._runtime.shared.values())
+        trackers = () if self._has_run else map(find_tracker, self._runtime.parameters())
         self._has_run = True
-        if (size := sum(p.nbytes for group in groups for p in group.values())) > MOST_SHARED_BYTES:
+        if (size := sum(map(shared_weight_bytes, filter(None, trackers)))) > MOST_SHARED_BYTES:
             warnings.warn(
                 f"{_native.format_bytes(size)} of weights stay outside the budgets, because other "
                 "tensors refer to their memory. Delete the state dict or the views that have them.",

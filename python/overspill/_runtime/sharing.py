@@ -8,7 +8,7 @@ from torch import nn
 from .._tensors.holder import Holder
 from .._tensors.stored import StoredTensor
 from .._torch.aliases import overlapping
-from .tracker import find_tracker
+from .tracker import Tracker, find_tracker
 
 
 def shared_bytes(model: nn.Module) -> dict[str, int]:
@@ -22,10 +22,14 @@ def shared_bytes(model: nn.Module) -> dict[str, int]:
     return sizes
 
 
+def shared_weight_bytes(tracker: Tracker) -> int:
+    return tracker.weight.like.nbytes if tracker.is_shared else _mirrored_bytes(tracker.weight)
+
+
 def _parts_of(parameter: torch.Tensor) -> Iterator[tuple[str, int]]:
     if (tracker := find_tracker(parameter)) is None:
         return
-    yield "", parameter.nbytes if tracker.is_shared else _mirrored_bytes(tracker.weight)
+    yield "", shared_weight_bytes(tracker)
     gradient = parameter.grad
     if isinstance(gradient, StoredTensor):
         yield ".grad", _mirrored_bytes(gradient.holder)

@@ -7,6 +7,7 @@ from typing import ParamSpec, TypeVar, cast
 
 from .._native import Error
 from .order import current
+from .weight import refresh_mirrors
 
 _Arguments = ParamSpec("_Arguments")
 _Value = TypeVar("_Value")
@@ -81,5 +82,8 @@ def written_by(rank: int) -> Iterator[None]:
     try:
         with gathered():
             yield
+            if outer is None and not order.is_running:
+                order.meet("the end of one rank's writes")
+                refresh_mirrors()
     finally:
         order.writer = outer

@@ -8,10 +8,13 @@ import torch
 from .. import _native
 from .._native import Access, Error, Field
 from .._runtime.tracker import find_tracker
+from .._tensors.holder import with_mirrors
+from .._tensors.mirror import Mirror
 from .._tensors.stored import StoredTensor, no_memory_message
 from .._tensors.tiling import Addressed, Tile, Tiling
 from .._tensors.weight import Weight
-from .._torch import interop
+from .._torch import interop, private
+from .._torch.aliases import own_their_storage
 from .gatherer import Gatherer
 from .order import Order, current
 from .share import Share
@@ -113,6 +116,28 @@ class ShardedWeight(Weight):
 
     def is_at_hand(self) -> bool:
         return False
+
+    def push(self, but: Mirror | None = None) -> None:
+        """Every change is made while the ranks serve each other, so any of them can gather."""
+        self.mirrors = tuple(each for each in self.mirrors if _is_kept(each))
+        if self.mirrors:
+            values = self.tiling.gather(Field.WEIGHT)
+            for mirror in self.mirrors:
+                mirror.refresh(values)
+
+
+def _is_kept(mirror: Mirror) -> bool:
+    """Mirrors that are parts of one buffer do not count as each other's users."""
+    storage = private.storage_identity(mirror.values)
+    others = (each.values for holder in with_mirrors() for each in holder.mirrors)
+    return not own_their_storage([v for v in others if private.storage_identity(v) == storage])
+
+
+def refresh_mirrors() -> None:
+    """Of sharded weights, after changes that this rank has not made itself."""
+    for holder in [each for each in with_mirrors() if isinstance(each, ShardedWeight)]:
+        holder.pull()
+        holder.push()
 
 
 def order_of(tensors: Iterable[torch.Tensor]) -> Order | None:

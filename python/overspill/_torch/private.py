@@ -23,6 +23,7 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 MODULE_CALL = "_call_impl"  # What calling a module looks up on it, to run its hooks and `forward`.
 # Unlike the public one, it is entered and left natively, so Ctrl-C cannot come halfway.
 inference_mode = torch._C._InferenceMode
+without_modes: Any = _python_dispatch._disable_current_modes
 stock_linear = torch._C._nn.linear
 stock_numpy = torch._C.TensorBase.numpy
 tree_map_only = _pytree.tree_map_only
