@@ -336,6 +336,15 @@ def test_weights_in_one_buffer_follow_it_until_it_is_dropped(tmp_path, lend):
     assert not shared_in(model)
 
 
+@pytest.mark.parametrize("mode", ["r+", "c"])
+def test_a_mapped_array_that_is_dropped_stays_only_if_it_writes_its_file(tmp_path, mode):
+    model, file = mlp(), tmp_path / "bias.npy"
+    np.save(file, np.zeros((2, 160), np.float32))
+    model[3][0].bias.data = torch.from_numpy(np.load(file, mmap_mode=mode)[1])
+    run(overspill.offload(model, device="cpu", ram="1MiB", disk=tmp_path))
+    assert bool(shared_in(model)) == np.load(file).any() == (mode == "r+")
+
+
 def test_memory_of_another_library_stays_shared_until_it_is_replaced(tmp_path):
     model, source = mlp(), torch.zeros(160)
     (bias := model[3][0].bias).data = torch.from_dlpack(source)

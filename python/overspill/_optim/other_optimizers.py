@@ -19,6 +19,7 @@ from .settings import parameters_of
 _seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _warn_once(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if isinstance(optimizer, AdamW) or optimizer in _seen:
         return
@@ -27,7 +28,7 @@ def _warn_once(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         warnings.warn(
             f"{type(optimizer).__name__} gives the right result on an offloaded model, but its "
             "state is outside the budget and its update is not overlapped. Use overspill.AdamW.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

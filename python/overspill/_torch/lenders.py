@@ -8,6 +8,7 @@ import ctypes
 import functools
 import gc
 import itertools
+import mmap
 import sys
 import weakref
 from collections.abc import Iterator
@@ -68,7 +69,9 @@ def _lenders_from(address: int) -> Iterator[int]:
     lender = _object_at(address)
     while lender is not None:
         yield id(lender)
-        if isinstance(lender, np.ndarray):
+        if isinstance(lender, np.memmap) and isinstance(lender.base, mmap.mmap):
+            lender = None  # It and its views have private references to their mapping.
+        elif isinstance(lender, np.ndarray):
             lender = lender.base
         elif isinstance(lender, memoryview):
             (shared_by_slices,) = gc.get_referents(lender)
@@ -81,6 +84,8 @@ def _lenders_from(address: int) -> Iterator[int]:
 def _is_kept(address: int) -> bool:
     lender = _object_at(address)
     if isinstance(lender, torch.Tensor) and private.users_of_storage(lender) > 1:
+        return True
+    if isinstance(lender, np.memmap) and lender.mode in ("r+", "w+"):  # Its file follows it.
         return True
     others = sys.getrefcount(lender) - 3  # Less one borrower's, this function's and the call's.
     loans = set().union(*_loans.values()) if others > 0 else ()
