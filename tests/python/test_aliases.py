@@ -404,8 +404,8 @@ def test_copies_share_memory_as_in_pytorch(tight):
 def test_torch_save_writes_tied_weights_once(tight, ram):
     def saved(model):
         state = model.state_dict()
-        torch.save((state, state["lm_head.weight"][5]), file := io.BytesIO())
-        state, row = torch.load(io.BytesIO(file.getvalue()))
+        torch.save((state, state["lm_head.weight"][5], model.lm_head.weight), file := io.BytesIO())
+        state, row, _ = torch.load(io.BytesIO(file.getvalue()))
         row.zero_()
         return state, file.tell()
 

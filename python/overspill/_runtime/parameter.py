@@ -93,7 +93,8 @@ class OffloadedParameter(nn.Parameter):
         return nn.Parameter(self.data.clone(), self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        values = tracker_of(self).weight.lasting()
+        weight = tracker_of(self).weight
+        values = weight.tied_as_pickled(weight.lasting())
         return nn.Parameter(values, self.requires_grad).__reduce_ex__(protocol)
 
 
