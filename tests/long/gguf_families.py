@@ -44,7 +44,7 @@ CASES = {
     "gpt-oss": ("gpt-oss", {"rope_parameters": YARN | {"truncate": True}}),
 }
 WINDOW = 128
-ROUNDING, LLAMA_CPP_ROUNDING = 1e-4, 1e-2  # As shares of the logits' deviation.
+ROUNDING, LLAMA_CPP_ROUNDING = 1e-4, 1e-3  # As shares of the logits' deviation.
 
 Finding = tuple[str, float, float]  # What was compared, the difference, and the most allowed.
 
@@ -87,8 +87,7 @@ def check_family(tools: LlamaCpp, folder: Path, architecture: str, settings: dic
     yield "F32", difference(logits, expected), ROUNDING
     ours = logits[0, WINDOW // 2 : -1].log_softmax(-1)
     yield "llama.cpp", difference(ours, scores.log_probabilities), LLAMA_CPP_ROUNDING
-    flags = "--fuse-qkv", "--fuse-gate-up-exps"
-    fused = tools.convert(folder / "model", folder / "fused.gguf", "f32", *flags)
+    fused = tools.convert(folder / "model", folder / "fused.gguf", "f32", "--fuse-qkv")
     yield "fused", difference(logits_of(fused), expected), ROUNDING
     for kind in "Q4_K_M", "MXFP4_MOE" if hasattr(plain.config, "num_experts_per_tok") else "Q8_0":
         path = tools.quantize(floats, kind)

@@ -79,14 +79,10 @@ def test_frequencies_are_divided_as_the_file_says(context, kind):
 @pytest.mark.parametrize("architecture", ["granitemoe", "gpt-oss"])
 def test_tensors_that_the_converter_fused_are_parted(architecture):
     tiny = tiny_gguf(architecture, ["Q6_K"], num_hidden_layers=1, attention_bias=True)
-    for pattern, parts, axis in [
-        ("attn_{}.weight", ["q", "k", "v"], 0),
-        ("attn_{}.bias", ["q", "k", "v"], 0),
-        ("ffn_{}_exps.weight", ["gate", "_up"], 1),
-    ]:
-        name = f"blk.0.{pattern}".format
-        rows, kinds = zip(*(tiny.tensors.pop(name(p.strip("_"))) for p in parts), strict=True)
-        tiny.tensors[name("".join(parts))] = np.concatenate(rows, axis), kinds[0]
+    for kind in "weight", "bias":
+        parts = [tiny.tensors.pop(f"blk.0.attn_{part}.{kind}") for part in "qkv"]
+        rows, encodings = zip(*parts, strict=True)
+        tiny.tensors[f"blk.0.attn_qkv.{kind}"] = np.concatenate(rows), encodings[0]
     assert_same_logits(loaded(tiny), tiny.model)
 
 

@@ -156,11 +156,8 @@ def _experts(family: Family, config: Any, tensors: _Tensors) -> dict[str, Encode
     hidden = config.hidden_size
     inner = getattr(config, "moe_intermediate_size", config.intermediate_size)
     halves = "ffn_gate_exps", "ffn_up_exps"
-    if tensors.has("ffn_gate_up_exps.weight"):
-        gate_up = tensors.matrix("ffn_gate_up_exps.weight", (count, 2 * inner, hidden))
-    else:
-        bands = tuple(tensors.band(f"{half}.weight", (count, inner, hidden)) for half in halves)
-        gate_up = Encoded((count, 2 * inner, hidden), bands, hidden)
+    bands = tuple(tensors.band(f"{half}.weight", (count, inner, hidden)) for half in halves)
+    gate_up = Encoded((count, 2 * inner, hidden), bands, hidden)
     own = {
         "gate_up_proj": gate_up,
         "down_proj": tensors.matrix("ffn_down_exps.weight", (count, hidden, inner)),
