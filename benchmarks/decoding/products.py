@@ -1,0 +1,86 @@
+"""How fast each encoding's kernel reads a matrix that is too large for the processor's cache.
+
+It multiplies by one vector, as decoding does, in turn with ggml's kernel and with a plain read of
+the same bytes. Each figure is the best of its runs, in GB/s of stored bytes.
+"""
+
+import argparse
+import functools
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from overspill._native import DType, Encoding, MatrixForm, ParameterSpec
+from overspill._pool import Handle, choose_pool, open_pool
+
+from .ggml import TYPES, Ggml
+
+# It has the same values in another order, so that rate is the one to compare with.
+_PEERS = {"MXFP4_PAIRS": "MXFP4"}
+
+
+def best_rates(size: int, runs: int, *works: Callable[[], object]) -> list[float]:
+    least = [float("inf")] * len(works)
+    for _ in range(runs):
+        for index, work in enumerate(works):
+            start = time.perf_counter()
+            work()
+            least[index] = min(least[index], time.perf_counter() - start)
+    return [size / seconds / 1e9 for seconds in least]
+
+
+def random_matrix(form: MatrixForm) -> torch.Tensor:
+    """Bytes that make no scale subnormal or infinite, wherever an encoding keeps it."""
+    pattern = torch.randint(0x30, 0x3C, (2**20 + 1,), dtype=torch.uint8)
+    return pattern.repeat(form.bytes // len(pattern) + 1)[: form.bytes].view(form.rows, -1)
+
+
+def multiply(handle: Handle, form: MatrixForm, matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
+    outputs = torch.empty(form.rows)
+    handle.multiply_vectors(form, matrix.data_ptr(), 1, vector.data_ptr(), outputs.data_ptr(), DType.FLOAT32, 0)
+    return outputs
+
+
+def measure(name: str, handle: Handle, ggml: Ggml | None, settings: argparse.Namespace) -> str:
+    row_bytes = MatrixForm([(name, 1)], settings.columns, (1, 1)).bytes
+    rows = settings.mebibytes * 2**20 // row_bytes // 64 * 64
+    form = MatrixForm([(name, rows)], settings.columns, (1, 1))
+    matrix, vector = random_matrix(form), torch.randn(form.columns)
+    ours = functools.partial(multiply, handle, form, matrix, vector)
+    rates = functools.partial(best_rates, form.bytes, settings.runs)
+    own, read = rates(ours, matrix.view(-1).view(torch.float32).sum)
+    theirs = 0.0
+    peer = _PEERS.get(name, name)
+    for run in ggml.products(peer, matrix, vector, settings.threads) if ggml and peer in TYPES else ():
+        error = (run() - (expected := ours())).double().norm() / expected.double().norm()
+        if peer == name and not error < 0.05:
+            raise SystemExit(f"ggml's product in {name} differs from ours by {error:.0%}")
+        again, rate = rates(ours, run)
+        own, theirs = max(own, again), max(theirs, rate)
+    beside = f"{theirs:.1f} | {own / theirs:.0%}" if theirs else " | "
+    return f"| {name} | {own:.1f} | {beside} | {read:.1f} | {own / read:.0%} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("encodings", nargs="*", default=[each.name for each in Encoding.all()])
+    parser.add_argument("--ggml", type=Path, help="the folder that has libggml-cpu.so")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--columns", type=int, default=4096)
+    parser.add_argument("--mebibytes", type=int, default=512)
+    parser.add_argument("--runs", type=int, default=10)
+    settings = parser.parse_args()
+    torch.set_num_threads(settings.threads)
+    pool = open_pool(choose_pool(), torch.device("cpu"))
+    handle = Handle(pool, [ParameterSpec("nothing", 1, DType.FLOAT32, [], True)])
+    ggml = settings.ggml and Ggml(settings.ggml)
+    print("| Encoding | overspill | ggml | Share of that | Plain read | Share of that |")
+    print("|---|---|---|---|---|---|")
+    for name in settings.encodings:
+        print(measure(name, handle, ggml, settings), flush=True)
+
+
+if __name__ == "__main__":
+    main()
