@@ -49,7 +49,9 @@ class Ggml:
             for context in (weights, work):
                 self._call("ggml_free", context)
 
-    def _runner(self, work: int, product: int, rows: int, threads: int) -> Callable[[], torch.Tensor]:
+    def _runner(
+        self, work: int, product: int, rows: int, threads: int
+    ) -> Callable[[], torch.Tensor]:
         graph = self._call("ggml_new_graph", work)
         self._call("ggml_build_forward_expand", graph, product)
         outputs = (ctypes.c_float * rows).from_address(self._call("ggml_get_data", product))

@@ -1,7 +1,8 @@
 """How fast each encoding's kernel reads a matrix that is too large for the processor's cache.
 
 It multiplies by one vector, as decoding does, in turn with ggml's kernel and with a plain read of
-the same bytes. Each figure is the best of its runs, in GB/s of stored bytes.
+the same bytes. Each figure is the best of its runs, in GB/s of stored bytes. In brackets is our
+share of it.
 """
 
 import argparse
@@ -37,9 +38,13 @@ def random_matrix(form: MatrixForm) -> torch.Tensor:
     return pattern.repeat(form.bytes // len(pattern) + 1)[: form.bytes].view(form.rows, -1)
 
 
-def multiply(handle: Handle, form: MatrixForm, matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
+def multiply(
+    handle: Handle, form: MatrixForm, matrix: torch.Tensor, vector: torch.Tensor
+) -> torch.Tensor:
     outputs = torch.empty(form.rows)
-    handle.multiply_vectors(form, matrix.data_ptr(), 1, vector.data_ptr(), outputs.data_ptr(), DType.FLOAT32, 0)
+    handle.multiply_vectors(
+        form, matrix.data_ptr(), 1, vector.data_ptr(), outputs.data_ptr(), DType.FLOAT32, 0
+    )
     return outputs
 
 
@@ -51,16 +56,20 @@ def measure(name: str, handle: Handle, ggml: Ggml | None, settings: argparse.Nam
     ours = functools.partial(multiply, handle, form, matrix, vector)
     rates = functools.partial(best_rates, form.bytes, settings.runs)
     own, read = rates(ours, matrix.view(-1).view(torch.float32).sum)
-    theirs = 0.0
+    theirs = []
     peer = _PEERS.get(name, name)
-    for run in ggml.products(peer, matrix, vector, settings.threads) if ggml and peer in TYPES else ():
+    for run in (
+        ggml.products(peer, matrix, vector, settings.threads) if ggml and peer in TYPES else ()
+    ):
         error = (run() - (expected := ours())).double().norm() / expected.double().norm()
         if peer == name and not error < 0.05:
             raise SystemExit(f"ggml's product in {name} differs from ours by {error:.0%}")
         again, rate = rates(ours, run)
-        own, theirs = max(own, again), max(theirs, rate)
-    beside = f"{theirs:.1f} | {own / theirs:.0%}" if theirs else " | "
-    return f"| {name} | {own:.1f} | {beside} | {read:.1f} | {own / read:.0%} |"
+        own = max(own, again)
+        theirs.append(rate)
+    others = [*(*theirs, 0, 0)[:2], read]
+    cells = [f"{rate:.1f} ({own / rate:.0%})" if rate else "" for rate in others]
+    return f"| {' | '.join([name, f'{own:.1f}', *cells])} |"
 
 
 def main() -> None:
@@ -76,8 +85,8 @@ def main() -> None:
     pool = open_pool(choose_pool(), torch.device("cpu"))
     handle = Handle(pool, [ParameterSpec("nothing", 1, DType.FLOAT32, [], True)])
     ggml = settings.ggml and Ggml(settings.ggml)
-    print("| Encoding | overspill | ggml | Share of that | Plain read | Share of that |")
-    print("|---|---|---|---|---|---|")
+    print("| Encoding | overspill | ggml, as stored | ggml, repacked | Plain read |")
+    print("|---|---|---|---|---|")
     for name in settings.encodings:
         print(measure(name, handle, ggml, settings), flush=True)
 

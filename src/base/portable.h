@@ -9,7 +9,7 @@
 #else
 // Always inlined: the linker must never share one target's copy with another target.
 #define OVERSPILL_ELEMENT __attribute__((always_inline)) inline
-#define OVERSPILL_UNROLL _Pragma("GCC unroll 16")
+#define OVERSPILL_UNROLL _Pragma("GCC unroll 32")
 #endif
 
 namespace overspill::element {

@@ -13,12 +13,19 @@ struct Floats : Format {
   static constexpr U32 kBytes = kValues * kValueBytes;
   static constexpr bool kIsRagged = true;
 
+  template <typename Lanes>
+  struct Unpacked {};
+
+  template <typename Lanes>
+  static OVERSPILL_ELEMENT void unpack(const Lanes& /*lanes*/, const U8* /*codes*/,
+                                       const U8* /*scales*/, Unpacked<Lanes>& /*to*/) {}
+
   template <typename Lanes, typename Emit>
-  static OVERSPILL_ELEMENT void decode(const Lanes& lanes, const U8* codes, const U8* /*scales*/,
-                                       const Emit& emit) {
+  static OVERSPILL_ELEMENT void decode(const Lanes& lanes, const U8* codes,
+                                       const Unpacked<Lanes>& /*unpacked*/, const Emit& emit) {
     OVERSPILL_UNROLL
     for (U32 at = 0; at < kValues; at += Lanes::kStep) {
-      emit(at, Self::load(lanes, codes + U64{kValueBytes} * at));
+      emit(Self::load(lanes, codes + U64{kValueBytes} * at));
     }
   }
 

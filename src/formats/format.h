@@ -1,12 +1,13 @@
 #pragma once
 
-// A format says how a group of consecutive values in a row is stored, once for every processor:
+// A format says how a group of consecutive values in a row is stored, once for every processor. It
+// has two steps, so that a processor can take the first for one group during the second for the
+// group before:
 //
-//   template <typename Lanes, typename Emit>
-//   static void decode(const Lanes& lanes, const U8* codes, const U8* scales, const Emit& emit);
+//   unpack(lanes, codes, scales, unpacked)  fills its `Unpacked<Lanes>`, such as the scales.
+//   decode(lanes, codes, unpacked, emit)    gives `emit` the values in order, `Lanes::kStep` at a
+//                                           time.
 //
-// It calls `emit(position, values)` for each `Lanes::kStep` values of the group. Positions that
-// are 32 apart must come in rising order, which fixes the order of a product's sums.
 // kernels/gpu_lanes.h says what `lanes` can do.
 
 #include "base/portable.h"

@@ -27,18 +27,25 @@ struct Mxfp4 : Format {
   static constexpr U32 kValues = 32;
   static constexpr U32 kBytes = 17;
 
+  template <typename Lanes>
+  using Unpacked = float;  // The scale.
+
+  template <typename Lanes>
+  static OVERSPILL_ELEMENT void unpack(const Lanes& /*lanes*/, const U8* codes,
+                                       const U8* /*scales*/, Unpacked<Lanes>& to) {
+    to = mxfp4::half_power(codes[0]);
+  }
+
   template <typename Lanes, typename Emit>
-  static OVERSPILL_ELEMENT void decode(const Lanes& lanes, const U8* codes, const U8* /*scales*/,
-                                       const Emit& emit) {
-    const auto value_of = Lanes::map([scale = mxfp4::half_power(codes[0])](auto code) {
+  static OVERSPILL_ELEMENT void decode(const Lanes& lanes, const U8* codes,
+                                       const Unpacked<Lanes>& scale, const Emit& emit) {
+    const auto value_of = Lanes::map([scale](auto code) {
       const auto sign = code >> 3;
       return Lanes::floats((mxfp4::doubled_magnitude(code) ^ (0U - sign)) + sign) * scale;
     });
     OVERSPILL_UNROLL
-    for (U32 at = 0; at < 16; at += Lanes::kStep) {
-      const auto pairs = lanes.bytes(codes + 1 + at);
-      emit(at, value_of(pairs));
-      emit(16 + at, value_of(pairs >> 4));
+    for (U32 at = 0; at < kValues; at += Lanes::kStep) {
+      emit(value_of(lanes.bytes(codes + 1 + at % 16) >> at / 16 * 4));
     }
   }
 };
@@ -51,16 +58,25 @@ struct Mxfp4Pairs : Format {
   static constexpr U32 kBytes = 16;
   static constexpr U32 kScaleBytes = 1;
 
+  template <typename Lanes>
+  using Unpacked = float;  // The scale.
+
+  template <typename Lanes>
+  static OVERSPILL_ELEMENT void unpack(const Lanes& /*lanes*/, const U8* /*codes*/,
+                                       const U8* scales, Unpacked<Lanes>& to) {
+    to = mxfp4::half_power(scales[0]);
+  }
+
   template <typename Lanes, typename Emit>
-  static OVERSPILL_ELEMENT void decode(const Lanes& lanes, const U8* codes, const U8* scales,
-                                       const Emit& emit) {
-    const auto value_of = Lanes::map([scale = mxfp4::half_power(scales[0])](auto code) {
+  static OVERSPILL_ELEMENT void decode(const Lanes& lanes, const U8* codes,
+                                       const Unpacked<Lanes>& scale, const Emit& emit) {
+    const auto value_of = Lanes::map([scale](auto code) {
       const auto signed_one = Lanes::floats(1U - (code >> 2 & 2U));
       return Lanes::floats(mxfp4::doubled_magnitude(code)) * signed_one * scale;
     });
     OVERSPILL_UNROLL
     for (U32 at = 0; at < kValues; at += Lanes::kStep) {
-      emit(at, value_of(lanes.nibbles(codes + at / 2)));
+      emit(value_of(lanes.nibbles(codes + at / 2)));
     }
   }
 };

@@ -19,29 +19,33 @@ struct Q4K : Format {
     return (first & 0x3f3f3f3fU) | U64{last} << 32;
   }
 
-  template <typename Lanes, typename Emit>
-  static OVERSPILL_ELEMENT void decode(const Lanes& lanes, const U8* codes, const U8* /*scales*/,
-                                       const Emit& emit) {
+  template <typename Lanes>
+  struct Unpacked {
+    typename Lanes::Scaled scales;
+    typename Lanes::Scaled minimums;
+  };
+
+  template <typename Lanes>
+  static OVERSPILL_ELEMENT void unpack(const Lanes& /*lanes*/, const U8* codes,
+                                       const U8* /*scales*/, Unpacked<Lanes>& to) {
     const U32 nibbles = load_u32(codes + 12);
-    const auto scales =
-        Lanes::scaled(six_bit_numbers(load_u32(codes + 4), nibbles), Lanes::half(codes));
-    const auto minimums =
-        Lanes::scaled(six_bit_numbers(load_u32(codes + 8), nibbles >> 4), Lanes::half(codes + 2));
-    const auto values_of_run = [&](U32 run) {
-      return Lanes::cheap_map([scale = scales[run], minimum = minimums[run]](auto code) {
-        return Lanes::exact_product_less(Lanes::floats(code), scale, minimum);
-      });
-    };
+    to.scales.set(six_bit_numbers(load_u32(codes + 4), nibbles), Lanes::half(codes));
+    to.minimums.set(six_bit_numbers(load_u32(codes + 8), nibbles >> 4), Lanes::half(codes + 2));
+  }
+
+  template <typename Lanes, typename Emit>
+  static OVERSPILL_ELEMENT void decode(const Lanes& lanes, const U8* codes,
+                                       const Unpacked<Lanes>& unpacked, const Emit& emit) {
     OVERSPILL_UNROLL
-    for (U32 run = 0; run < 8; run += 2) {
-      const auto low = values_of_run(run);
-      const auto high = values_of_run(run + 1);
-      const U8* shared = codes + 16 + U64{16} * run;
+    for (U32 run = 0; run < 8; ++run) {
+      const auto value_of = Lanes::cheap_map([&](auto code) {
+        return Lanes::exact_product_less(Lanes::floats(code), unpacked.scales[run],
+                                         unpacked.minimums[run]);
+      });
+      const U8* shared = codes + 16 + U64{32} * (run / 2);
       OVERSPILL_UNROLL
       for (U32 at = 0; at < 32; at += Lanes::kStep) {
-        const auto pairs = lanes.bytes(shared + at);
-        emit(32 * run + at, low(pairs));
-        emit(32 * run + 32 + at, high(pairs >> 4));
+        emit(value_of(lanes.bytes(shared + at) >> run % 2 * 4));
       }
     }
   }

@@ -10,13 +10,21 @@ struct Q8 : Format {
   static constexpr U32 kValues = 32;
   static constexpr U32 kBytes = 34;
 
+  template <typename Lanes>
+  using Unpacked = float;  // The scale.
+
+  template <typename Lanes>
+  static OVERSPILL_ELEMENT void unpack(const Lanes& /*lanes*/, const U8* codes,
+                                       const U8* /*scales*/, Unpacked<Lanes>& to) {
+    to = Lanes::half(codes);
+  }
+
   template <typename Lanes, typename Emit>
-  static OVERSPILL_ELEMENT void decode(const Lanes& lanes, const U8* codes, const U8* /*scales*/,
-                                       const Emit& emit) {
-    const float scale = Lanes::half(codes);
+  static OVERSPILL_ELEMENT void decode(const Lanes& lanes, const U8* codes,
+                                       const Unpacked<Lanes>& scale, const Emit& emit) {
     OVERSPILL_UNROLL
     for (U32 at = 0; at < kValues; at += Lanes::kStep) {
-      emit(at, lanes.signed_bytes(codes + 2 + at) * scale);
+      emit(lanes.signed_bytes(codes + 2 + at) * scale);
     }
   }
 };

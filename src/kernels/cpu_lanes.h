@@ -57,10 +57,6 @@ struct CpuLanes {
   static OVERSPILL_ELEMENT Floats bfloats(const U8* at) {
     return reinterpret_cast<Floats>(words(at) << 16);
   }
-  static OVERSPILL_ELEMENT Integers nibbles(const U8* at) {
-    const Vector<U64, kStep / 2> pairs = wide_bytes(at);
-    return reinterpret_cast<Integers>(pairs | pairs << 28);
-  }
   static OVERSPILL_ELEMENT auto untabulated(auto function) {
     return [function](Integers codes) { return function(codes & 15U); };
   }
@@ -69,21 +65,40 @@ struct CpuLanes {
     for (U32 line = 0; line < bytes; line += 64) __builtin_prefetch(at + 4096 + line, 0, 2);
   }
 
+  // From memory, a load can broadcast or widen with no help from the shuffle units.
+  static OVERSPILL_ELEMENT void keep(auto& unpacked) { asm("" : "+m"(unpacked)); }
+
+  static constexpr U32 kPackedStep = kStep < 8 ? 16 : 32;
+  using Packed = Vector<U32, kPackedStep / 4>;
+  static OVERSPILL_ELEMENT Packed packed_bytes(const U8* at) { return load<Packed>(at); }
+
+  template <U32 kCount>
+  struct SignedBytes {
+    alignas(kPackedStep) U8 all[kCount];  // NOLINT(modernize-avoid-c-arrays): see cpu_target.cc.
+    OVERSPILL_ELEMENT void set(U32 at, Packed packed, U8 bias) {
+      const auto less = reinterpret_cast<Vector<U8, kPackedStep>>(packed) - bias;
+      __builtin_memcpy(all + at, &less, sizeof(less));
+    }
+    OVERSPILL_ELEMENT Floats operator[](U32 at) const { return signed_bytes(all + at); }
+  };
+
   struct Scaled {
     float values[8];  // NOLINT(modernize-avoid-c-arrays): see cpu_target.cc.
     OVERSPILL_ELEMENT float operator[](U32 i) const { return values[i]; }
+    OVERSPILL_ELEMENT void set(U64 bytes, float factor) {
+#ifdef __AVX2__
+      const __m256i wide = _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(static_cast<long long>(bytes)));
+      _mm256_storeu_ps(values, _mm256_cvtepi32_ps(wide) * factor);
+#else
+      for (U32 i = 0; i < 8; ++i) {
+        values[i] = static_cast<float>(static_cast<signed char>(bytes >> 8 * i)) * factor;
+      }
+#endif
+    }
   };
 
 #ifdef __AVX2__
   static OVERSPILL_ELEMENT float half(const U8* at) { return _cvtsh_ss(load<U16>(at)); }
-  static OVERSPILL_ELEMENT Scaled scaled(U64 bytes, float factor) {
-    const __m256i numbers = _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(static_cast<long long>(bytes)));
-    Scaled scaled;
-    _mm256_storeu_ps(scaled.values, _mm256_cvtepi32_ps(numbers) * factor);
-    // Keeps them in memory, from where a load broadcasts one with no shuffle.
-    asm("" : "+m"(scaled));
-    return scaled;
-  }
 #endif
 
 #if defined(__AVX512F__)
@@ -93,8 +108,14 @@ struct CpuLanes {
   static OVERSPILL_ELEMENT Floats signed_bytes(const U8* at) {
     return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(at)));
   }
-  static OVERSPILL_ELEMENT Vector<U64, 8> wide_bytes(const U8* at) {
-    return reinterpret_cast<Vector<U64, 8>>(_mm512_cvtepu8_epi64(_mm_loadu_si64(at)));
+  static OVERSPILL_ELEMENT Integers nibbles(const U8* at) {
+    const __m512i both =
+        _mm512_mask_set1_epi32(_mm512_set1_epi32(load<int>(at)), 0xff00, load<int>(at + 4));
+    return reinterpret_cast<Integers>(both) >>
+           Integers{0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28};
+  }
+  static OVERSPILL_ELEMENT Floats multiply_add(Floats a, Floats b, Floats c) {
+    return _mm512_fmadd_ps(a, b, c);
   }
   static OVERSPILL_ELEMENT Integers words(const U8* at) {
     return reinterpret_cast<Integers>(_mm512_cvtepu16_epi32(load<__m256i>(at)));
@@ -120,8 +141,11 @@ struct CpuLanes {
   static OVERSPILL_ELEMENT Floats signed_bytes(const U8* at) {
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(at)));
   }
-  static OVERSPILL_ELEMENT Vector<U64, 4> wide_bytes(const U8* at) {
-    return reinterpret_cast<Vector<U64, 4>>(_mm256_cvtepu8_epi64(_mm_cvtsi32_si128(load<int>(at))));
+  static OVERSPILL_ELEMENT Integers nibbles(const U8* at) {
+    return load<U32>(at) >> Integers{0, 4, 8, 12, 16, 20, 24, 28};
+  }
+  static OVERSPILL_ELEMENT Floats multiply_add(Floats a, Floats b, Floats c) {
+    return _mm256_fmadd_ps(a, b, c);
   }
   static OVERSPILL_ELEMENT Integers words(const U8* at) {
     return reinterpret_cast<Integers>(_mm256_cvtepu16_epi32(load<__m128i>(at)));
@@ -151,9 +175,10 @@ struct CpuLanes {
   static OVERSPILL_ELEMENT Floats signed_bytes(const U8* at) {
     return floats((bytes(at) ^ 128U) - 128U);
   }
-  static OVERSPILL_ELEMENT Vector<U64, 2> wide_bytes(const U8* at) {
-    return Vector<U64, 2>{at[0], at[1]};
+  static OVERSPILL_ELEMENT Integers nibbles(const U8* at) {
+    return U32{load<U16>(at)} >> Integers{0, 4, 8, 12};
   }
+  static OVERSPILL_ELEMENT Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
   static OVERSPILL_ELEMENT Integers words(const U8* at) {
     return __builtin_convertvector(load<Vector<U16, kStep>>(at), Integers);
   }
@@ -165,13 +190,6 @@ struct CpuLanes {
   }
   static OVERSPILL_ELEMENT Floats exact_product_less(Floats values, float factor, float less) {
     return values * factor - less;
-  }
-  static OVERSPILL_ELEMENT Scaled scaled(U64 bytes, float factor) {
-    Scaled scaled;
-    for (U32 i = 0; i < 8; ++i) {
-      scaled.values[i] = static_cast<float>(static_cast<signed char>(bytes >> 8 * i)) * factor;
-    }
-    return scaled;
   }
   static OVERSPILL_ELEMENT auto map(auto function) {
     Vector<float, 16> table;

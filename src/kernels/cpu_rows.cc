@@ -8,20 +8,21 @@ namespace overspill::OVERSPILL_TARGET {
 namespace {
 
 using element::for_each_value;
-using element::kSums;
 using Floats = CpuLanes::Floats;
 
 template <typename Format>
 __attribute__((flatten)) void decode_row(const U8* codes, const U8* scales, U32 columns,
                                          float* to) {
-  const auto store = [=](U32 first, U32 at, Floats values) {
-    if (!Format::kIsRagged || first + at + kWidth <= columns) {
-      __builtin_memcpy(to + first + at, &values, sizeof(values));
-    } else {
-      for (U32 i = first + at; i < columns; ++i) to[i] = values[i - first - at];
+  U64 first = 0;
+  for_each_value<Format>(CpuLanes(), codes, scales, columns, [&](Floats values) {
+    if (!Format::kIsRagged || first + kWidth <= columns) {
+      __builtin_memcpy(to + first, &values, sizeof(values));
+    } else if (first < columns) {
+      const Floats last = values;
+      __builtin_memcpy(to + first, &last, (columns - first) * sizeof(float));
     }
-  };
-  for_each_value<Format>(CpuLanes(), codes, scales, columns, store);
+    first += kWidth;
+  });
 }
 
 template <U32 kCount>
@@ -43,18 +44,13 @@ OVERSPILL_ELEMENT float folded(const void* sums) {
 template <typename Format>
 __attribute__((flatten)) float multiply_row(const U8* codes, const U8* scales, U32 columns,
                                             const float* inputs) {
-  Floats sums[kSums / kWidth] = {};  // NOLINT(modernize-avoid-c-arrays): see cpu_target.cc.
-  const auto add = [&](U32 first, U32 at, Floats values) {
-    sums[at % kSums / kWidth] += values * load<Floats>(inputs + first + at);
-  };
-  for_each_value<Format>(CpuLanes(), codes, scales, columns, add);
-  OVERSPILL_UNROLL
-  for (U32 half = kSums / kWidth / 2; half > 0; half /= 2) {
-    OVERSPILL_UNROLL
-    for (U32 i = 0; i < half; ++i) sums[i] += sums[i + half];
-  }
-  const Floats last = sums[0];
-  return folded<kWidth>(&last);
+  element::Sums<CpuLanes> sums;
+  for_each_value<Format>(CpuLanes(), codes, scales, columns, [&](Floats values) {
+    sums.add_product(values, load<Floats>(inputs));
+    inputs += kWidth;
+  });
+  const Floats total = sums.folded();
+  return folded<kWidth>(&total);
 }
 
 }  // namespace

@@ -9,8 +9,12 @@ namespace overspill::element {
 
 #ifdef __CUDACC__
 OVERSPILL_ELEMENT float square_root(float value) { return __fsqrt_rn(value); }
+OVERSPILL_ELEMENT float fused_multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 #else
 OVERSPILL_ELEMENT float square_root(float value) { return __builtin_sqrtf(value); }
+OVERSPILL_ELEMENT float fused_multiply_add(float a, float b, float c) {
+  return __builtin_fmaf(a, b, c);
+}
 #endif
 
 // Rounding by addition would carry some NaN payloads into zero or infinity.

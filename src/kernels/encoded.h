@@ -1,7 +1,7 @@
 #pragma once
 
 // Work on matrices in the form in which they are stored. On the CPU it uses all cores. Sums have
-// one order, whatever the threads and the processor.
+// one order, whatever the threads.
 
 #include <cstddef>
 #include <span>

@@ -10,6 +10,7 @@ namespace overspill::element {
 // kStep threads share a row, and each takes every kStep-th value.
 struct GpuLanes {
   static constexpr U32 kStep = 16;
+  using Floats = float;
   U32 lane;
 
   // ---- Loads, of kStep consecutive values at any alignment
@@ -28,11 +29,28 @@ struct GpuLanes {
     return BFloat16::widen(load_u16(at + U64{2} * lane));
   }
 
+  // Of kPackedStep consecutive bytes, up to four in each integer.
+  static constexpr U32 kPackedStep = kStep;
+  OVERSPILL_ELEMENT U32 packed_bytes(const U8* at) const { return at[lane]; }
+
+  // Is set from packed bytes, each less `bias`, and read as floats.
+  template <U32 kCount>
+  struct SignedBytes {
+    int own[kCount / kStep];  // NOLINT(modernize-avoid-c-arrays): see base/portable.h.
+    OVERSPILL_ELEMENT void set(U32 at, U32 packed, U8 bias) {
+      own[at / kStep] = static_cast<int>(packed & 0xffU) - bias;
+    }
+    OVERSPILL_ELEMENT float operator[](U32 at) const { return static_cast<float>(own[at / kStep]); }
+  };
+
   // ---- Arithmetic
 
   // Of integers that are read as signed.
   static OVERSPILL_ELEMENT float floats(U32 integers) {
     return static_cast<float>(static_cast<int>(integers));
+  }
+  static OVERSPILL_ELEMENT float multiply_add(float a, float b, float c) {
+    return fused_multiply_add(a, b, c);
   }
   // The product must need no rounding, so that fusing the two operations changes no bit.
   static OVERSPILL_ELEMENT float exact_product_less(float values, float factor, float less) {
@@ -52,11 +70,13 @@ struct GpuLanes {
   struct Scaled {
     U64 bytes;
     float factor;
+    OVERSPILL_ELEMENT void set(U64 to_bytes, float to_factor) { *this = {to_bytes, to_factor}; }
     OVERSPILL_ELEMENT float operator[](U32 i) const {
       return static_cast<float>(static_cast<signed char>(bytes >> 8 * i)) * factor;
     }
   };
-  static OVERSPILL_ELEMENT Scaled scaled(U64 bytes, float factor) { return {bytes, factor}; }
+  // A hint that what a format has unpacked is best read from memory.
+  static OVERSPILL_ELEMENT void keep(auto& /*unpacked*/) {}
   // Starts to fetch what lies some way past these bytes.
   static OVERSPILL_ELEMENT void look_ahead(const U8* /*at*/, U32 /*bytes*/) {}
 };
@@ -91,28 +111,30 @@ template <typename Format>
 OVERSPILL_ELEMENT void decode_lane(const RowArgs& args, U32 row, U32 lane) {
   const BandArgs& band = args.band;
   const U64 start = U64{band.place_of(row)} * band.columns;
+  U32 column = lane;
+  const auto store = [&](float value) {
+    if (!Format::kIsRagged || column < band.columns) args.output(start + column, value);
+    column += GpuLanes::kStep;
+  };
   for_each_value<Format>(GpuLanes{lane}, band.codes_of(row), band.scales_of(row), band.columns,
-                         [&](U32 first, U32 at, float value) {
-                           const U32 column = first + at + lane;
-                           if (column < band.columns) args.output(start + column, value);
-                         });
+                         store);
 }
 
-// Its two running sums, folded once. The row's threads fold the rest between them.
+// Its own running sums, folded. The row's threads fold the rest between them.
 template <typename Format>
 OVERSPILL_ELEMENT float multiply_lane(const RowArgs& args, U32 row, U32 vector, U32 lane) {
-  static_assert(kSums == 2 * GpuLanes::kStep);
   const BandArgs& band = args.band;
   const U64 start = U64{vector} * band.columns;
-  float low = 0;
-  float high = 0;
+  U32 column = lane;
+  Sums<GpuLanes> sums;
+  const auto add = [&](float value) {
+    sums.add_product(value,
+                     !Format::kIsRagged || column < band.columns ? args.input(start + column) : 0);
+    column += GpuLanes::kStep;
+  };
   for_each_value<Format>(GpuLanes{lane}, band.codes_of(row), band.scales_of(row), band.columns,
-                         [&](U32 first, U32 at, float value) {
-                           const U32 column = first + at + lane;
-                           if (Format::kIsRagged && column >= band.columns) return;
-                           (at % kSums == 0 ? low : high) += value * args.input(start + column);
-                         });
-  return low + high;
+                         add);
+  return sums.folded();
 }
 
 }  // namespace overspill::element

@@ -7,8 +7,41 @@
 namespace overspill::element {
 
 // A product is summed in this many running sums, by position, and these are then folded in half
-// until one is left. So every processor gives the same bits.
-inline constexpr U32 kSums = 32;
+// until one is left. So AVX2, AVX-512 and the GPU give the same bits. The baseline rounds each
+// term too, since it has no fused multiply-add.
+inline constexpr U32 kSums = 64;
+
+// `kCount` vectors of running sums, which take turns. Unlike an array, they stay in registers.
+template <typename Lanes, U32 kCount = kSums / Lanes::kStep>
+struct Sums {
+  Sums<Lanes, kCount / 2> next;
+  Sums<Lanes, kCount / 2> other;
+
+  OVERSPILL_ELEMENT void add_product(typename Lanes::Floats a, typename Lanes::Floats b) {
+    next.add_product(a, b);
+    next.swap(other);
+  }
+  OVERSPILL_ELEMENT void swap(Sums& with) {
+    next.swap(with.next);
+    other.swap(with.other);
+  }
+  [[nodiscard]] OVERSPILL_ELEMENT auto folded() const { return next.folded() + other.folded(); }
+};
+
+template <typename Lanes>
+struct Sums<Lanes, 1> {
+  typename Lanes::Floats sum{};
+
+  OVERSPILL_ELEMENT void add_product(typename Lanes::Floats a, typename Lanes::Floats b) {
+    sum = Lanes::multiply_add(a, b, sum);
+  }
+  OVERSPILL_ELEMENT void swap(Sums& with) {
+    const auto own = sum;
+    sum = with.sum;
+    with.sum = own;
+  }
+  [[nodiscard]] OVERSPILL_ELEMENT auto folded() const { return sum; }
+};
 
 // One band of one matrix.
 struct BandArgs {
@@ -37,25 +70,40 @@ struct BandArgs {
   }
 };
 
-// Calls `emit(first, at, values)` for the values from `first + at` on, where `first` is a multiple
-// of kSums. A ragged row is filled up to one with zeros.
+// Gives `emit` a row's values in order. A ragged row is filled up with zeros, to a multiple of
+// kSums.
 template <typename Format, typename Lanes, typename Emit>
 OVERSPILL_ELEMENT void for_each_value(const Lanes& lanes, const U8* codes, const U8* scales,
                                       U32 columns, const Emit& emit) {
-  U32 first = 0;
-  const auto emit_from_first = [&](U32 at, auto values) { emit(first, at, values); };
-  for (; first + Format::kValues <= columns; first += Format::kValues) {
-    Lanes::look_ahead(codes, Format::kBytes);
-    Format::decode(lanes, codes, scales, emit_from_first);
-    codes += Format::kBytes;
-    scales += Format::kScaleBytes;
+  using Unpacked = typename Format::template Unpacked<Lanes>;
+  const U32 groups = columns / Format::kValues;
+  const auto unpack = [&](U64 ahead, Unpacked& to) {
+    Format::unpack(lanes, codes + ahead * Format::kBytes, scales + ahead * Format::kScaleBytes, to);
+    Lanes::keep(to);
+  };
+  Unpacked even;
+  Unpacked odd;
+  if (groups > 0) unpack(0, even);
+  U32 left = groups;
+  for (; left >= 2; left -= 2) {
+    Lanes::look_ahead(codes, 2 * Format::kBytes);
+    unpack(1, odd);
+    Format::decode(lanes, codes, even, emit);
+    if (left > 2) unpack(2, even);
+    Format::decode(lanes, codes + Format::kBytes, odd, emit);
+    codes += 2 * Format::kBytes;
+    scales += 2 * Format::kScaleBytes;
   }
   if constexpr (Format::kIsRagged) {
-    if (first == columns) return;
-    U8 last[Format::kBytes] = {};  // NOLINT(modernize-avoid-c-arrays)
-    const U32 bytes = (columns - first) * (Format::kBytes / Format::kValues);
+    static_assert(2 * Format::kValues == kSums);
+    const U32 bytes = columns % kSums * (Format::kBytes / Format::kValues);
+    if (bytes == 0) return;
+    U8 last[2 * Format::kBytes] = {};  // NOLINT(modernize-avoid-c-arrays): see base/portable.h.
     for (U32 i = 0; i < bytes; ++i) last[i] = codes[i];
-    Format::decode(lanes, last, scales, emit_from_first);
+    Format::decode(lanes, last, even, emit);
+    Format::decode(lanes, last + Format::kBytes, even, emit);
+  } else if (left > 0) {
+    Format::decode(lanes, codes, even, emit);
   }
 }
 

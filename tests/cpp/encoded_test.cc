@@ -55,6 +55,18 @@ std::vector<float> floats_in(const Bytes& bytes) {
   return values;
 }
 
+// With the sum of its terms' magnitudes.
+std::pair<double, double> exact_product(const float* row, const float* inputs,
+                                        std::size_t columns) {
+  double sum = 0;
+  double magnitude = 1e-35;
+  for (std::size_t column = 0; column < columns; ++column) {
+    sum += double{row[column]} * inputs[column];
+    magnitude += std::abs(double{row[column]} * inputs[column]);
+  }
+  return {sum, magnitude};
+}
+
 // Null stands for the GPU's code.
 std::vector<const CpuKernels*> processors() {
   auto all = supported_cpu_kernels();
@@ -65,7 +77,7 @@ std::vector<const CpuKernels*> processors() {
 std::vector<MatrixForm> forms_to_try() {
   std::vector<MatrixForm> forms;
   for (const Encoding& encoding : encodings()) {
-    for (const std::size_t groups : {1, 9, 77}) {
+    for (const std::size_t groups : {1, 2, 9, 77, 128}) {
       forms.push_back({{{&encoding, 3}}, groups * encoding.group_values, {}});
     }
     // The second band starts at an odd address.
@@ -89,7 +101,7 @@ TEST(Encoded, DecodesToTheSameBitsOnEveryProcessor) {
   }
 }
 
-TEST(Encoded, ProductsAreThoseOfTheDecodedValuesAndTheSameOnEveryProcessor) {
+TEST(Encoded, ProductsAreThoseOfTheDecodedValuesAndTheSameWhereverTheyAreFused) {
   std::mt19937 random(1);
   for (const MatrixForm& form : forms_to_try()) {
     const std::size_t columns = form.columns();
@@ -104,21 +116,19 @@ TEST(Encoded, ProductsAreThoseOfTheDecodedValuesAndTheSameOnEveryProcessor) {
     for (float& input : inputs) input = std::normal_distribution<float>()(random);
 
     const MatrixProducts products{form, matrices, inputs.data()};
-    const auto outputs = multiplied(&select_cpu_kernels(), products);
-    for (std::size_t i = 0; i < outputs.size(); ++i) {
-      const std::size_t vector = i / form.rows();
-      const float* row = &values[(chosen.at(vector) * form.rows() + i % form.rows()) * columns];
-      double sum = 0;
-      double magnitude = 1e-35;
-      for (std::size_t column = 0; column < columns; ++column) {
-        const double term = double{row[column]} * inputs[vector * columns + column];
-        sum += term;
-        magnitude += std::abs(term);
+    const auto on_gpu = multiplied(nullptr, products);
+    for (const CpuKernels* kernels : supported_cpu_kernels()) {
+      const auto outputs = multiplied(kernels, products);
+      for (std::size_t i = 0; i < outputs.size(); ++i) {
+        const std::size_t vector = i / form.rows();
+        const float* row = &values[(chosen.at(vector) * form.rows() + i % form.rows()) * columns];
+        const auto [sum, magnitude] = exact_product(row, &inputs[vector * columns], columns);
+        EXPECT_NEAR(outputs[i], sum, 2e-6 * magnitude) << form.bands().back().encoding->name;
       }
-      EXPECT_NEAR(outputs[i], sum, 2e-6 * magnitude) << form.bands().back().encoding->name;
+      if (kernels->name != std::string("baseline")) {
+        EXPECT_EQ(outputs, on_gpu) << kernels->name;
+      }
     }
-    for (const CpuKernels* kernels : processors())
-      EXPECT_EQ(multiplied(kernels, products), outputs);
   }
 }
 
