@@ -81,9 +81,10 @@ OVERSPILL_ELEMENT void for_each_value(const Lanes& lanes, const U8* codes, const
     Format::unpack(lanes, codes + ahead * Format::kBytes, scales + ahead * Format::kScaleBytes, to);
     Lanes::keep(to);
   };
+  if (groups == 0 && !Format::kIsRagged) return;
   Unpacked even;
   Unpacked odd;
-  if (groups > 0) unpack(0, even);
+  unpack(0, even);
   U32 left = groups;
   for (; left >= 2; left -= 2) {
     Lanes::look_ahead(codes, 2 * Format::kBytes);
