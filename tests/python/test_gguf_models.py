@@ -185,6 +185,7 @@ def test_an_adapter_applies_to_its_gguf_base():
         ("llama.block_count", 1, r"the tensor blk\.1\."),
         ("llama.block_count", "2", "block_count as '2'"),
         ("llama.embedding_length", 2**30, r"token_embd.weight in .* has shape \[264, 256\]"),
+        ("llama.embedding_length", 3, "hidden size"),
         ("llama.attention.head_count", 0, "head_count as 0"),
         ("llama.attention.head_count_kv", 3, "head_count_kv"),
         ("llama.attention.head_count_kv", [2, 4], "head_count_kv"),

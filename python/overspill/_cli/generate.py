@@ -17,7 +17,8 @@ def generate(
         str,
         Argument(
             metavar="MODEL",
-            help="A name on the Hugging Face hub, or the folder of a model, adapter or pack.",
+            help="A name on the Hugging Face hub, a .gguf file, or the folder of a model, adapter "
+            "or pack. NAME:Q4_K_M picks one of the GGUF files there.",
         ),
     ],
     prompt: Annotated[

@@ -199,7 +199,7 @@ class LanguageModel:
     ) -> Any:
         """The model without its adapter, which `adapt` puts on."""
         settings = self._settings
-        say(f"Loading {self.name}")
+        say(f"Loading {self.gguf.name if self.gguf else self.name}")
         auto_class = kind or self.model_class
         if config_for(auto_class, self.config) is not self.config:
             auto_class = transformers.AutoModelForCausalLM  # It picks out the text layers' config.

@@ -7,6 +7,7 @@ import transformers
 
 from ..._native import FormatError
 from ..encoded import FLOAT_ENCODINGS
+from ..model.errors import explaining_failure
 from .families import Family, family_of
 from .header import Gguf
 from .metadata import Metadata
@@ -31,18 +32,19 @@ def config_of(gguf: Gguf) -> Any:
     if DIVISORS in gguf.tensors and not isinstance(gguf, RemoteGguf):
         rope = divided(gguf, rope["rope_theta"], head_dim, context)
     tokens = named_tokens(gguf, settings["vocab_size"])
-    return getattr(transformers, f"{family.stem}Config")(
-        architectures=[f"{family.stem}ForCausalLM"],
-        name_or_path=gguf.name,
-        dtype=float_dtype(gguf),
-        rope_parameters=rope,
-        rms_norm_eps=own.number("attention.layer_norm_rms_epsilon"),
-        tie_word_embeddings="output.weight" not in gguf.tensors,
-        attention_bias="blk.0.attn_output.bias" in gguf.tensors or family.is_gpt_oss,
-        bos_token_id=tokens["bos"],
-        eos_token_id=tokens["eos"],
-        **settings,
-    )
+    settings |= {
+        "architectures": [f"{family.stem}ForCausalLM"],
+        "name_or_path": gguf.name,
+        "dtype": float_dtype(gguf),
+        "rope_parameters": rope,
+        "rms_norm_eps": own.number("attention.layer_norm_rms_epsilon"),
+        "tie_word_embeddings": "output.weight" not in gguf.tensors,
+        "attention_bias": "blk.0.attn_output.bias" in gguf.tensors or family.is_gpt_oss,
+        "bos_token_id": tokens["bos"],
+        "eos_token_id": tokens["eos"],
+    }
+    with explaining_failure(gguf.name):  # Each class has checks of its own.
+        return getattr(transformers, f"{family.stem}Config")(**settings)
 
 
 def float_dtype(gguf: Gguf) -> torch.dtype | None:

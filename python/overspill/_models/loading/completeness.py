@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..._files.gguf.config import config_of
 from ..._files.model.hub import hub_arguments
 from ..._native import FormatError
 from .request import LoadRequest
@@ -45,7 +46,8 @@ def _weights_as_saved(request: LoadRequest, model: Any) -> set[str]:
     """Under the checkpoint's own config, if that alone makes such a model."""
     with contextlib.suppress(Exception), torch.device("meta"):
         hub = hub_arguments(request.arguments)
-        model = type(model)(type(model.config).from_pretrained(request.base, **hub))
+        kind, gguf = type(model.config), request.gguf
+        model = type(model)(config_of(gguf) if gguf else kind.from_pretrained(request.base, **hub))
     return _weights_of(model)
 
 
