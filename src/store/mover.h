@@ -51,7 +51,7 @@ class Mover {
   // ---- From the user's files (mover_sources.cc)
 
   void copy_from_source(const Transfer& transfer, Done done);
-  void read_source_piece(const Source::Range& range, DType dtype, const Transfer& piece,
+  void read_source_piece(const Source::Range& range, DType dtype, std::vector<Transfer> pieces,
                          std::byte* buffer, Done done);
 
   // Runs `use` on a staging buffer, and gives the buffer back before calling `done`.

@@ -2,6 +2,7 @@
 // values taken from there, unless their target lies as far into a page as they do.
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -10,6 +11,9 @@
 
 namespace overspill {
 namespace {
+
+// A shorter range among others is staged, since then it may share a read with its neighbours.
+constexpr std::size_t kLeastDirectBytes = 64 * kKiB;
 
 // Plans the reads of one transfer. Positions count the transfer's elements.
 class SourceReads {
@@ -28,10 +32,12 @@ class SourceReads {
       skip -= skipped;
       position += count;
     }
+    join_neighbours();
   }
 
   std::vector<DiskRequest> direct;
-  std::vector<std::pair<Source::Range, Transfer>> staged;
+  // Each range is read at once, and fills its pieces in turn.
+  std::vector<std::pair<Source::Range, std::vector<Transfer>>> staged;
 
  private:
   static Source::Range slice(Source::Range range, std::size_t first, std::size_t count) {
@@ -50,7 +56,7 @@ class SourceReads {
     const std::uint64_t high =
         position + range.elements == elements_ ? padded(end) : round_down(end, kPageBytes);
     if (transfer_.to.kind != Place::Kind::kSkewed || range.dtype != dtype_ || low >= high ||
-        begin % element_bytes != 0 ||
+        begin % element_bytes != 0 || end - begin < std::min(kLeastDirectBytes, transfer_.bytes) ||
         reinterpret_cast<std::uintptr_t>(to) % kPageBytes != begin % kPageBytes) {
       return stage(range, position);
     }
@@ -61,16 +67,42 @@ class SourceReads {
     stage(slice(range, range.elements - tail, tail), position + range.elements - tail);
   }
 
-  void stage(const Source::Range& range, std::size_t position) {
-    // A conversion keeps the buffer's second half for its output.
-    const std::size_t step = range.dtype == dtype_
-                                 ? (buffer_bytes_ - kPageBytes) / size_of(dtype_)
+  // A conversion keeps the buffer's second half for its output.
+  [[nodiscard]] std::size_t most_staged(const Source::Range& range) const {
+    return range.dtype == dtype_ ? (buffer_bytes_ - kPageBytes) / size_of(dtype_)
                                  : (buffer_bytes_ / 2 - kPageBytes) / size_of(DType::kFloat32);
+  }
+
+  void stage(const Source::Range& range, std::size_t position) {
+    const std::size_t step = most_staged(range);
     for (std::size_t at = 0; at < range.elements; at += step) {
       const std::size_t count = std::min(step, range.elements - at);
-      staged.emplace_back(slice(range, at, count), transfer_.part((position + at) * size_of(dtype_),
-                                                                  count * size_of(dtype_)));
+      const Transfer piece =
+          transfer_.part((position + at) * size_of(dtype_), count * size_of(dtype_));
+      staged.push_back({slice(range, at, count), {piece}});
     }
+  }
+
+  // A weight's rows may lie together in their file, but in another order.
+  void join_neighbours() {
+    auto apart = std::exchange(staged, {});
+    std::ranges::sort(apart, {}, [](const auto& each) {
+      return std::tie(each.first.file, each.first.offset_bytes);
+    });
+    for (auto& [range, pieces] : apart) {
+      if (staged.empty() || !can_join(staged.back().first, range)) {
+        staged.emplace_back(std::move(range), std::move(pieces));
+        continue;
+      }
+      staged.back().first.elements += range.elements;
+      staged.back().second.push_back(std::move(pieces.front()));
+    }
+  }
+
+  [[nodiscard]] bool can_join(const Source::Range& first, const Source::Range& next) const {
+    return first.file == next.file && first.dtype == next.dtype &&
+           first.offset_bytes + first.elements * size_of(first.dtype) == next.offset_bytes &&
+           first.elements + next.elements <= most_staged(first);
   }
 
   const Transfer& transfer_;
@@ -112,22 +144,27 @@ void Mover::copy_from_source(const Transfer& transfer, Done done) {
   }
 }
 
-void Mover::read_source_piece(const Source::Range& range, DType dtype, const Transfer& piece,
+void Mover::read_source_piece(const Source::Range& range, DType dtype, std::vector<Transfer> pieces,
                               std::byte* buffer, Done done) {
   const std::size_t skew = range.offset_bytes % kPageBytes;
   const std::size_t needed = skew + range.elements * size_of(range.dtype);
-  Transfer out = piece;
-  out.from = Place::staging(buffer + skew);
+  const Transfer piece = pieces.front();
+  std::byte* converted = buffer + staging_.buffer_bytes() / 2;
+  std::byte* next_values = range.dtype == dtype ? buffer + skew : converted;
+  for (Transfer& each : pieces) {
+    each.from = Place::staging(next_values);
+    next_values += each.bytes;
+  }
 
-  std::function<void(Done)> deliver = [this, out](Done next) {
-    copy_directly(out, std::move(next));
+  std::function<void(Done)> deliver = [this, pieces = std::move(pieces)](Done next) {
+    const Done piece_done = after_all(pieces.size(), std::move(next));
+    for (const Transfer& each : pieces) copy_directly(each, piece_done);
   };
   if (range.dtype != dtype) {
-    out.from = Place::staging(buffer + staging_.buffer_bytes() / 2);
-    deliver = [this, out, range, dtype, values = buffer + skew](Done next) {
-      processors_.workers().submit([this, out, range, dtype, values, next = std::move(next)] {
-        processors_.kernels().convert(dtype, out.from.data, range.dtype, values, range.elements);
-        copy_directly(out, next);
+    deliver = [=, this, copy = std::move(deliver), values = buffer + skew](Done next) {
+      processors_.workers().submit([=, this, next = std::move(next)] {
+        processors_.kernels().convert(dtype, converted, range.dtype, values, range.elements);
+        copy(next);
       });
     };
   }

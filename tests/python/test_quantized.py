@@ -98,6 +98,15 @@ def test_a_token_reads_only_its_experts(load, tmp_path):
     assert 0 < read < os.path.getsize(tmp_path / "model.gguf") / 12
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@torch.no_grad()
+def test_floats_whose_rows_are_in_another_order_are_read_once(load, tmp_path, dtype):
+    model, plain = load("llama", "1MiB", dtype, encodings=["F16"], num_key_value_heads=4)
+    assert_close(logits_of(model), logits_of(plain), 0.02)
+    assert 0.8 < moved_bytes(model)["disk_read"] / os.path.getsize(tmp_path / "model.gguf") < 1.25
+    assert_identical_weights(model, plain)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @torch.no_grad()
 def test_it_computes_in_16_bits(load, dtype):
