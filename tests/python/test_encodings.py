@@ -64,7 +64,7 @@ def test_any_bytes_decode_as_gguf_decodes_them(handle, encoding):
 
 
 def test_gpt_oss_decodes_as_transformers_decodes_it(handle):
-    # It computes 2^128, the last exponent, as infinity. That byte is a NaN by the standard.
+    # Every exponent but 255, which stands for no number.
     scales = torch.arange(255, dtype=torch.uint8).repeat(9).view(1, 45, 51)
     codes = torch.randint(256, (*scales.shape, 16), dtype=torch.uint8)
     form = MatrixForm([("MXFP4_PAIRS", 45)], 51 * 32, (1, 1))

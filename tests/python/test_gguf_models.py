@@ -126,7 +126,7 @@ def test_the_arguments_of_from_pretrained_apply():
     assert_same_logits(model, tiny.model)
     assert_same_logits(loaded(tiny, config=tiny.model.config), tiny.model)
     assert type(loaded(tiny, auto_class=hf.AutoModel)) is hf.LlamaModel
-    assert loaded(tiny, random_weights=True).config.rms_norm_eps == 1e-5
+    assert loaded(tiny_gguf(encodings=["F16"]), random_weights=True).config.rms_norm_eps == 1e-5
 
 
 def test_generation_settings_come_from_the_file():

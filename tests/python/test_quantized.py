@@ -98,13 +98,17 @@ def test_a_token_reads_only_its_experts(load, tmp_path):
     assert 0 < read < os.path.getsize(tmp_path / "model.gguf") / 12
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @torch.no_grad()
-def test_floats_whose_rows_are_in_another_order_are_read_once(load, tmp_path, dtype):
-    model, plain = load("llama", "1MiB", dtype, encodings=["F16"], num_key_value_heads=4)
+def test_floats_whose_rows_are_in_another_order_are_read_once(load, tmp_path):
+    model, plain = load("llama", "2MiB", torch.float16, encodings=["F16"], head_dim=128)
     assert_close(logits_of(model), logits_of(plain), 0.02)
-    assert 0.8 < moved_bytes(model)["disk_read"] / os.path.getsize(tmp_path / "model.gguf") < 1.25
-    assert_identical_weights(model, plain)
+    assert 1 < moved_bytes(model)["disk_read"] / os.path.getsize(tmp_path / "model.gguf") < 1.25
+    assert_identical_weights(*load("llama", "2MiB", torch.float32, encodings=["F16"]))
+
+
+def test_random_weights_cannot_stand_for_packed_ones(tmp_path):
+    with pytest.raises(overspill.Error, match="random weights would be floats"):
+        overspill.load(tiny_gguf().write(tmp_path / "model.gguf"), random_weights=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

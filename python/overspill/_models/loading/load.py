@@ -23,7 +23,7 @@ from .deferred import DeferredTensor
 from .encoded import mark_encoded
 from .mxfp4 import mxfp4_weights
 from .pretrained import build_skeleton, load_deferred
-from .request import request_for, with_whole_rope
+from .request import LoadRequest, request_for, with_whole_rope
 from .tensors import GgufTensors, RandomTensors, SavedTensors, Tensors
 
 
@@ -69,16 +69,14 @@ def load(
     with torch.inference_mode(False):
         with one_commit():
             request = request_for(source, auto_class, kwargs | {"dtype": dtype}, compute_device)
-            if random_weights and request.pack is not None and sparse in ("exact", "predicted"):
-                raise Error(
-                    f"the pack in {source} holds real weights, so random ones cannot use it"
-                )
+            if random_weights:
+                _check_random_weights(request, sparse)
             skeleton = build_skeleton(request)
             pack = None if random_weights else request.pack
             sparsity = settle_sparsity(skeleton, request.base, pack, sparse, skeleton.config.dtype)
             # Before any download. If only the weights tell their dtype, budgets are checked later.
             opened = open_on_all_ranks(pool, compute_device)
-            if request.is_quantized and not random_weights:
+            if request.is_quantized:
                 gguf = request.gguf
                 mark_encoded(skeleton, weights_of(gguf) if gguf else mxfp4_weights(skeleton))
             if skeleton.config.dtype is not None:
@@ -98,6 +96,18 @@ def load(
         tensors.check_unchanged()
         info = loaded.finish(request)
     return (model, info) if wants_info else model
+
+
+def _check_random_weights(request: LoadRequest, sparse: Mode | None) -> None:
+    if request.pack is not None and sparse in ("exact", "predicted"):
+        raise Error(
+            f"the pack in {request.source} holds real weights, so random ones cannot use it"
+        )
+    if request.is_quantized:
+        raise Error(
+            f"{request.source} is quantized, and random weights would be floats of several times "
+            "its size. To learn its needs without downloading it, use overspill plan."
+        )
 
 
 def _take_origins(model: nn.Module) -> dict[str, Origin]:
