@@ -124,7 +124,7 @@ struct CpuLanes {
     return _mm512_cvtph_ps(load<__m256i>(at));
   }
   static OVERSPILL_ELEMENT Floats exact_product_less(Floats values, float factor, float less) {
-    return _mm512_fmsub_ps(values, _mm512_set1_ps(factor), _mm512_set1_ps(less));
+    return values * factor - less;  // Each of the two can broadcast from memory at no cost.
   }
   static OVERSPILL_ELEMENT auto map(auto function) {
     const Floats table = function(Integers{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});

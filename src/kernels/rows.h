@@ -21,7 +21,7 @@ struct Sums {
     next.add_product(a, b);
     next.swap(other);
   }
-  OVERSPILL_ELEMENT void swap(Sums& with) {
+  OVERSPILL_ELEMENT void swap(Sums& with) noexcept {
     next.swap(with.next);
     other.swap(with.other);
   }
@@ -35,7 +35,7 @@ struct Sums<Lanes, 1> {
   OVERSPILL_ELEMENT void add_product(typename Lanes::Floats a, typename Lanes::Floats b) {
     sum = Lanes::multiply_add(a, b, sum);
   }
-  OVERSPILL_ELEMENT void swap(Sums& with) {
+  OVERSPILL_ELEMENT void swap(Sums& with) noexcept {
     const auto own = sum;
     sum = with.sum;
     with.sum = own;

@@ -12,7 +12,7 @@ from .._native import MatrixForm, Memory
 from .._runtime.guard import stand_in_for
 from .._runtime.tracker import tracker_of
 from .._tensors import encoded_products
-from .._tensors.encoded import EncodedWeight, Packed
+from .._tensors.encoded import EncodedWeight, Fetched
 from .._torch import interop
 
 
@@ -58,21 +58,21 @@ class EncodedStack(Stack):
 
     def fetch(self) -> Memory | None:
         weight = self._weight()
-        return weight.fetch(weight.tiling.tiles[0]) or None
+        return weight.memory_of(weight.tiling.tiles[0]) or None
 
     def products(
         self, inputs: Sequence[torch.Tensor], experts: list[int], matrices: list[Memory]
     ) -> torch.Tensor:
         parameter: Any = self.parameter()
-        packed = [Packed(self.form, memory.address(), memory) for memory in matrices]
+        fetched = [Fetched(self.form, memory.address(), memory) for memory in matrices]
         if not torch.is_grad_enabled():
-            weight, pairs = self._weight(), zip(packed, inputs, strict=True)
+            weight, pairs = self._weight(), zip(fetched, inputs, strict=True)
             return torch.cat([encoded_products.multiply(weight, *pair) for pair in pairs])
         stored, product = stand_in_for(parameter), encoded_products.Product.apply
         return torch.cat(
             [
                 product(rows, stored, (e, p))
-                for rows, e, p in zip(inputs, experts, packed, strict=True)
+                for rows, e, p in zip(inputs, experts, fetched, strict=True)
             ]
         )
 

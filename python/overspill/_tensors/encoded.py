@@ -15,7 +15,7 @@ from .weight import Weight
 PIECE_BYTES = {"cpu": 4 << 20, "cuda": 64 << 20}
 
 
-class Packed(NamedTuple):
+class Fetched(NamedTuple):
     """A matrix's bytes, or a stack's, where the model computes. They last as long as this does."""
 
     form: MatrixForm
@@ -47,44 +47,44 @@ class EncodedWeight(Weight):
             "requires_grad_(False) and train an adapter, or load a copy that is not quantized."
         )
 
-    def fetch(self, tile: Tile) -> Memory:
+    def memory_of(self, tile: Tile) -> Memory:
         """Empty if it is read in parts, and there is no room for the whole."""
         tiling = self.tiling
         return next(iter(self.lent.copy().values()), None) or tiling.handle.fetch_weight(
             tile.id, Access.READ, tiling.stream, private.in_backward()
         )
 
-    def packed(self, tile: Tile) -> Packed:
+    def fetch(self, tile: Tile) -> Fetched:
         form = self.forms[tile.id]
-        if memory := self.fetch(tile):
-            return Packed(form, memory.address(), memory)
+        if memory := self.memory_of(tile):
+            return Fetched(form, memory.address(), memory)
         return self.read(tile, form, self.matrices * form.bytes, np.zeros(1, np.int64))
 
-    def read(self, tile: Tile, form: MatrixForm, size: int, indices: Any) -> Packed:
+    def read(self, tile: Tile, form: MatrixForm, size: int, indices: Any) -> Fetched:
         """A copy of some runs of `size` bytes, for which the rest need not be fetched."""
         copy = torch.empty(len(indices) * size, dtype=torch.uint8, device=interop.CPU)
         self.tiling.handle.read_rows(tile.id, size, indices, copy.data_ptr())
         copy = copy.to(self.device)
-        return Packed(form, copy.data_ptr(), copy)
+        return Fetched(form, copy.data_ptr(), copy)
 
-    def as_bytes(self, packed: Packed) -> torch.Tensor:
-        if isinstance(packed.owner, torch.Tensor):
-            return packed.owner
+    def as_bytes(self, fetched: Fetched) -> torch.Tensor:
+        if isinstance(fetched.owner, torch.Tensor):
+            return fetched.owner
         layout = Layout(
             DType.BYTE,
-            [self.matrices * packed.form.bytes],
+            [self.matrices * fetched.form.bytes],
             [1],
             self.device.index if self.device.type == "cuda" else None,
         )
-        return interop.as_tensor(packed.owner, layout)
+        return interop.as_tensor(fetched.owner, layout)
 
-    def decode(self, packed: Packed, first: int, stop: int) -> torch.Tensor:
+    def decode(self, fetched: Fetched, first: int, stop: int) -> torch.Tensor:
         """Rows as they are stored, counted through a whole stack, but with any weave undone."""
         dtype, tiling = self.like.dtype, self.tiling
-        rows = torch.empty((stop - first, packed.form.columns), dtype=dtype, device=self.device)
+        rows = torch.empty((stop - first, fetched.form.columns), dtype=dtype, device=self.device)
         tiling.handle.decode_rows(
-            packed.form,
-            packed.address,
+            fetched.form,
+            fetched.address,
             first,
             stop,
             rows.data_ptr(),
@@ -93,17 +93,17 @@ class EncodedWeight(Weight):
         )
         return rows
 
-    def pieces(self, packed: Packed) -> Iterator[tuple[slice, torch.Tensor]]:
+    def pieces(self, fetched: Fetched) -> Iterator[tuple[slice, torch.Tensor]]:
         """The rows of one matrix, a few at a time."""
-        form = packed.form
+        form = fetched.form
         grid_bytes = form.grid_rows * form.columns * self.like.itemsize
         step = form.grid_rows * max(1, PIECE_BYTES[self.device.type] // grid_bytes)
         for first in range(0, form.rows, step):
             stop = min(first + step, form.rows)
-            yield slice(first, stop), self.decode(packed, first, stop)
+            yield slice(first, stop), self.decode(fetched, first, stop)
 
     def lease_tile(self, tile: Tile, access: Access = Access.READ) -> torch.Tensor:
-        values = self._matrices(self.packed(tile), 0, self.matrices)
+        values = self._matrices(self.fetch(tile), 0, self.matrices)
         return values.view(tile.of(self.like).shape)
 
     def lease(self, access: Access) -> torch.Tensor:
@@ -126,19 +126,19 @@ class EncodedWeight(Weight):
             spans = ((tile, tile.rows or slice(0, form.rows)) for tile in tiles)
             parts = [
                 self.decode(
-                    self.packed(tile), max(begin, s.start) - s.start, min(end, s.stop) - s.start
+                    self.fetch(tile), max(begin, s.start) - s.start, min(end, s.stop) - s.start
                 )
                 for tile, s in spans
                 if s.start < end and begin < s.stop
             ]
             values = parts[0] if len(parts) == 1 else torch.cat(parts)
         else:
-            values = self._matrices(self.packed(tiles[0]), first, stop)
+            values = self._matrices(self.fetch(tiles[0]), first, stop)
         return values.as_strided(view.shape, view.stride(), start - first * step)
 
-    def _matrices(self, packed: Packed, first: int, stop: int) -> torch.Tensor:
-        form = packed.form
-        values = self.decode(packed, first * form.rows, stop * form.rows)
+    def _matrices(self, fetched: Fetched, first: int, stop: int) -> torch.Tensor:
+        form = fetched.form
+        values = self.decode(fetched, first * form.rows, stop * form.rows)
         if self.is_transposed:
             return values.view(-1, form.rows, form.columns).mT.contiguous()
         return values
@@ -152,10 +152,10 @@ class EncodedWeight(Weight):
         return interop.as_host_tensor(writer.finish(), self.like)
 
     def _in_order(self, tile: Tile) -> Iterator[torch.Tensor]:
-        packed = self.packed(tile)
+        fetched = self.fetch(tile)
         if self.is_matrix:
-            return (rows for _, rows in self.pieces(packed))
-        return (self._matrices(packed, index, index + 1) for index in range(self.matrices))
+            return (rows for _, rows in self.pieces(fetched))
+        return (self._matrices(fetched, index, index + 1) for index in range(self.matrices))
 
     def lasting(self, folder: str = "") -> torch.Tensor:
         self.pull()

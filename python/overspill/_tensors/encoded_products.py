@@ -7,7 +7,7 @@ import torch
 
 from .._torch import private
 from .._torch.interop import DTYPES
-from .encoded import EncodedWeight, Packed
+from .encoded import EncodedWeight, Fetched
 from .rows import distinct_rows, reads_rows
 from .weight import weight_behind
 
@@ -34,9 +34,9 @@ def can_multiply(weight: EncodedWeight, inputs: torch.Tensor) -> bool:
     )
 
 
-def multiply(weight: EncodedWeight, packed: Packed, inputs: torch.Tensor) -> torch.Tensor:
+def multiply(weight: EncodedWeight, fetched: Fetched, inputs: torch.Tensor) -> torch.Tensor:
     """`linear` with one matrix. It takes no derivatives."""
-    form, tiling = packed.form, weight.tiling
+    form, tiling = fetched.form, weight.tiling
     shape, vectors = (*inputs.shape[:-1], form.rows), inputs.numel() // form.columns
     if (
         0 < vectors <= MOST_FUSED_VECTORS
@@ -46,7 +46,7 @@ def multiply(weight: EncodedWeight, packed: Packed, inputs: torch.Tensor) -> tor
         inputs, outputs = inputs.resolve_neg().contiguous(), inputs.new_empty(shape)
         tiling.handle.multiply_vectors(
             form,
-            packed.address,
+            fetched.address,
             vectors,
             inputs.data_ptr(),
             outputs.data_ptr(),
@@ -54,7 +54,7 @@ def multiply(weight: EncodedWeight, packed: Packed, inputs: torch.Tensor) -> tor
             tiling.stream,
         )
         return outputs
-    parts = ((at, private.stock_linear(inputs, rows)) for at, rows in weight.pieces(packed))
+    parts = ((at, private.stock_linear(inputs, rows)) for at, rows in weight.pieces(fetched))
     return _side_by_side(parts, shape)
 
 
@@ -62,8 +62,8 @@ def multiply_whole(weight: EncodedWeight, inputs: torch.Tensor) -> torch.Tensor:
     """As `multiply`, for a weight that is one matrix."""
     tiles = weight.tiling.tiles
     if len(tiles) == 1:
-        return multiply(weight, weight.packed(tiles[0]), inputs)
-    parts = ((tile.rows, multiply(weight, weight.packed(tile), inputs)) for tile in tiles)
+        return multiply(weight, weight.fetch(tiles[0]), inputs)
+    parts = ((tile.rows, multiply(weight, weight.fetch(tile), inputs)) for tile in tiles)
     return _side_by_side(parts, (*inputs.shape[:-1], len(weight.like)))
 
 
@@ -94,7 +94,7 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, inputs: torch.Tensor, stored: Any, matrix: tuple[int, Packed] | None
+        context: Any, inputs: torch.Tensor, stored: Any, matrix: tuple[int, Fetched] | None
     ) -> torch.Tensor:
         weight = stored.holder
         context.index = None if matrix is None else matrix[0]
@@ -110,14 +110,14 @@ class Product(torch.autograd.Function):
         if context.needs_input_grad[0]:
             total = gradient.new_zeros((), dtype=torch.float32)
             for tile in weight.tiling.tiles:
-                packed = weight.packed(tile)
-                packed = packed._replace(
-                    address=packed.address + (context.index or 0) * packed.form.bytes
+                fetched = weight.fetch(tile)
+                fetched = fetched._replace(
+                    address=fetched.address + (context.index or 0) * fetched.form.bytes
                 )
                 own = gradient[..., tile.rows or slice(None)]
-                for at, rows in weight.pieces(packed):
+                for at, rows in weight.pieces(fetched):
                     total = total + (own[..., at] @ rows.to(gradient.dtype)).float()
-                del packed  # There may be no room for the next beside it.
+                del fetched  # There may be no room for the next beside it.
             of_inputs = total.to(context.dtype)
         return of_inputs, _no_gradient(context, weight), None
 
@@ -151,11 +151,11 @@ class Lookup(torch.autograd.Function):
             if len(own) == 0:
                 continue
             if reads_rows(table) and not table.lent:
-                packed = table.read(tile, row, row.bytes, own.numpy())
+                fetched = table.read(tile, row, row.bytes, own.numpy())
             else:
-                copy = table.as_bytes(table.packed(tile)).view(-1, row.bytes)[own]
-                packed = Packed(row, copy.data_ptr(), copy)
-            parts.append(table.decode(packed, 0, len(own)))
+                copy = table.as_bytes(table.fetch(tile)).view(-1, row.bytes)[own]
+                fetched = Fetched(row, copy.data_ptr(), copy)
+            parts.append(table.decode(fetched, 0, len(own)))
         return torch.cat(parts)[positions.to(table.device)]
 
     @staticmethod
