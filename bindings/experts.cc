@@ -63,8 +63,9 @@ HostProducts host_products(const MatrixForm& up, const MatrixForm& down, const C
           call};
 }
 
-// The experts are a table's, or else those of two leased stacks.
-using Leased = std::tuple<std::size_t, Memory, Memory>;
+// The experts are a table's, or else so many in two leased stacks. With no stacks, `compute` gets
+// no matrices, and must fetch them itself.
+using Leased = std::pair<std::size_t, std::optional<std::pair<Memory, Memory>>>;
 
 bool apply_experts(Model& model, const std::variant<std::size_t, Leased>& experts,
                    const MatrixForm& up, const MatrixForm& down, const Choices& choices,
@@ -77,6 +78,7 @@ bool apply_experts(Model& model, const std::variant<std::size_t, Leased>& expert
     std::vector<Memory> downs;
     for (const Expert& expert : batch.experts) {
       indices.push_back(expert.index);
+      if (expert.matrices.empty()) continue;
       ups.push_back({expert.matrices.at(0)});
       downs.push_back({expert.matrices.at(1)});
     }
@@ -88,9 +90,11 @@ bool apply_experts(Model& model, const std::variant<std::size_t, Leased>& expert
   if (const auto* table = std::get_if<std::size_t>(&experts)) {
     return model.decoder().apply_experts(*table, pass, stream);
   }
-  const auto& [count, ups, downs] = std::get<Leased>(experts);
-  model.decoder().apply_experts({count, {{ups.data, up.bytes()}, {downs.data, down.bytes()}}},
-                                pass);
+  const auto& [count, stacks] = std::get<Leased>(experts);
+  ExpertStacks all{count, {}};
+  if (stacks) all.stacks = {{stacks->first.data, up.bytes()}, {stacks->second.data, down.bytes()}};
+  if (!stacks) pass.host.reset();
+  model.decoder().apply_experts(all, pass);
   return true;
 }
 

@@ -1,4 +1,4 @@
-"""ggml's own product of a matrix with one vector, from a build of llama.cpp with shared libraries."""
+"""ggml's product of a matrix with one vector, from a build of llama.cpp with shared libraries."""
 
 import ctypes
 import itertools

@@ -304,7 +304,7 @@ class Model:
     def reads_records(self, table: int, /) -> bool: ...
     def apply_experts(
         self,
-        experts: int | tuple[int, Memory, Memory],
+        experts: int | tuple[int, tuple[Memory, Memory] | None],
         up: MatrixForm,
         down: MatrixForm,
         choices: object,

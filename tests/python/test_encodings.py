@@ -7,11 +7,11 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import overspill
+from conftest import needs_gpu
 from gguf_support import QUANTIZED, decode
 from overspill._native import DType, Encoding, MatrixForm, ParameterSpec
 from overspill._pool import Handle, choose_pool, open_pool
 from overspill._torch import interop, private
-from conftest import needs_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")
 DTYPES = torch.float32, torch.bfloat16, torch.float16

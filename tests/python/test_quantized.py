@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import os
+import re
 
 import peft
 import pytest
@@ -204,6 +205,31 @@ def test_gradients_pass_through_packed_weights(load, device, architecture, room,
         for each in load(architecture, room, **settings)
     ]
     assert_close(*gradients, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("gpt-oss", MANY_EXPERTS),
+        ("qwen3moe", {"num_experts": 16}),
+        ("llama", {"intermediate_size": 8192, "mlp_bias": True, "num_hidden_layers": 1}),
+    ],
+)
+def test_gradients_fit_in_the_smallest_budget_that_is_advised(tmp_path, architecture, settings):
+    tiny = tiny_gguf(architecture, **settings)
+    path, inputs = tiny.write(tmp_path / "model.gguf"), torch.randn(1, 6, 256, requires_grad=True)
+
+    def gradient(model):
+        return torch.autograd.grad(model(inputs_embeds=inputs).logits.square().mean(), inputs)[0]
+
+    room = "512KiB"
+    for _ in range(4):
+        try:
+            actual = gradient(overspill.load(path, device="cpu", ram=room))
+            break
+        except overspill.BudgetError as error:
+            room = re.search('works is ram="(.*)"', str(error))[1]
+    assert_close(actual, gradient(tiny.model), 1e-3)
 
 
 def test_an_adapter_trains_on_it_and_resumes(load, tmp_path):

@@ -70,7 +70,7 @@ class RoutedExperts:
         self._layer = weakref.ref(layer)
         self._names = names
         self._up, self._down = (stack_of(getattr(layer, n), layer.is_transposed) for n in names)
-        self._is_encoded = EncodedStack in (type(self._up), type(self._down))
+        self._is_encoded = type(self._up) is type(self._down) is EncodedStack
         self._runtime = runtime
         self._table = table
 
@@ -110,7 +110,7 @@ class RoutedExperts:
         top_k_index: torch.Tensor,
         top_k_weights: torch.Tensor,
     ) -> torch.Tensor | None:
-        """None if the engine has just stopped serving these records, or has no room for a stack."""
+        """None if another thread has just made the engine stop serving these records."""
         tokens, chosen = top_k_index.shape
         if tokens == 0:
             return torch.zeros_like(hidden_states)
@@ -122,7 +122,7 @@ class RoutedExperts:
             torch.is_autocast_enabled("cpu") or torch.is_grad_enabled()
         )
 
-        def apply(experts: int | tuple[int, Memory, Memory]) -> bool:
+        def apply(experts: int | tuple[int, tuple[Memory, Memory] | None]) -> bool:
             return self._runtime.handle.apply_experts(
                 experts,
                 up.form,
@@ -138,9 +138,11 @@ class RoutedExperts:
 
         table = self._table
         if not (table is not None and not torch.is_grad_enabled() and apply(table)):
-            if not (self._is_encoded and (ups := up.fetch()) and (downs := down.fetch())):
+            if not self._is_encoded:
                 return None
-            apply((up.experts, ups, downs))
+            # There may be no room to fetch one beside the other.
+            ups, downs = up.if_resident(), down.if_resident()
+            apply((up.experts, (ups, downs) if ups and downs else None))
         weighted = work.finish().view(tokens, chosen, -1) * top_k_weights.unsqueeze(-1)
         return weighted.sum(dim=1).to(hidden_states.dtype)
 

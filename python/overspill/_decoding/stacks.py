@@ -31,8 +31,8 @@ class Stack:
         self._layout = interop.layout_of(matrix, weight.device)
         self._product: Any = torch.matmul if is_transposed else functional.linear
 
-    def fetch(self) -> Memory | None:
-        """None if only the stock code can use it whole."""
+    def if_resident(self) -> Memory | None:
+        """All of it, if it is encoded and that takes no more room."""
         return None
 
     def products(
@@ -56,17 +56,21 @@ class EncodedStack(Stack):
         weight: Any = tracker_of(parameter).weight
         return weight  # type: ignore[no-any-return]
 
-    def fetch(self) -> Memory | None:
+    def if_resident(self) -> Memory | None:
         weight = self._weight()
-        return weight.memory_of(weight.tiling.tiles[0]) or None
+        is_resident = weight.lent or weight.tiling.handle.is_resident(weight.tiling.first)
+        return weight.memory_of(weight.tiling.tiles[0]) if is_resident else None
 
     def products(
         self, inputs: Sequence[torch.Tensor], experts: list[int], matrices: list[Memory]
     ) -> torch.Tensor:
+        """With no `matrices`, it fetches the whole stack."""
         parameter: Any = self.parameter()
+        weight = self._weight()
         fetched = [Fetched(self.form, memory.address(), memory) for memory in matrices]
+        fetched = fetched or list(map(weight.fetch(weight.tiling.tiles[0]).matrix, experts))
         if not torch.is_grad_enabled():
-            weight, pairs = self._weight(), zip(fetched, inputs, strict=True)
+            pairs = zip(fetched, inputs, strict=True)
             return torch.cat([encoded_products.multiply(weight, *pair) for pair in pairs])
         stored, product = stand_in_for(parameter), encoded_products.Product.apply
         return torch.cat(

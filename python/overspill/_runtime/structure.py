@@ -149,7 +149,9 @@ class Parts(Cut):
     ) -> None:
         super().__init__(module, origins, room)
         self.options = options
-        found = blocks_of(module, room.bytes, choice)
+        # A bias that stayed leased could split the room that its layer's tiles need.
+        tiled = {module.get_parameter(name) for name in origins}.difference(self.whole)
+        found = (b for b in blocks_of(module, room.bytes, choice) if _matrix_of(b) not in tiled)
         members = {block: [p for p in block.parameters() if p in self.whole] for block in found}
         self.blocks = {block: parameters for block, parameters in members.items() if parameters}
         options.blocks = [[self.whole[p] for p in each] for each in self.blocks.values()]

@@ -22,6 +22,9 @@ class Fetched(NamedTuple):
     address: int
     owner: Memory | torch.Tensor
 
+    def matrix(self, index: int) -> "Fetched":
+        return self._replace(address=self.address + index * self.form.bytes)
+
 
 class EncodedWeight(Weight):
     """It has its parameter's shape and dtype. It can be read, and never changed."""

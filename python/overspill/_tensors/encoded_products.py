@@ -97,7 +97,7 @@ class Product(torch.autograd.Function):
         context: Any, inputs: torch.Tensor, stored: Any, matrix: tuple[int, Fetched] | None
     ) -> torch.Tensor:
         weight = stored.holder
-        context.index = None if matrix is None else matrix[0]
+        context.index = 0 if matrix is None else matrix[0]
         context.weight, context.dtype = weight, inputs.dtype
         if matrix is None:
             return multiply_whole(weight, inputs)
@@ -110,10 +110,7 @@ class Product(torch.autograd.Function):
         if context.needs_input_grad[0]:
             total = gradient.new_zeros((), dtype=torch.float32)
             for tile in weight.tiling.tiles:
-                fetched = weight.fetch(tile)
-                fetched = fetched._replace(
-                    address=fetched.address + (context.index or 0) * fetched.form.bytes
-                )
+                fetched = weight.fetch(tile).matrix(context.index)
                 own = gradient[..., tile.rows or slice(None)]
                 for at, rows in weight.pieces(fetched):
                     total = total + (own[..., at] @ rows.to(gradient.dtype)).float()
