@@ -270,6 +270,27 @@ def test_autocast_modes_and_forward_derivatives_see_it_as_plain(load, device, ar
         assert_same_tangents(*models)
 
 
+@pytest.mark.parametrize(("architecture", "settings"), [("llama", WIDE), ("gpt-oss", MANY_EXPERTS)])
+def test_loading_the_values_that_it_has_is_no_change(load, architecture, settings):
+    model, plain = load(architecture, "2MiB", **settings)
+    state = plain.state_dict()
+    model.load_state_dict(model.state_dict())
+    model.load_state_dict({name: value.bfloat16() for name, value in state.items()})
+    model.load_state_dict(state)
+    assert_identical_weights(model, plain)
+    state["lm_head.weight"][-1, -1] += 1
+    with pytest.raises(RuntimeError, match=r"lm_head\.weight is quantized"):
+        model.load_state_dict(state)
+
+
+@torch.no_grad()
+def test_a_model_without_its_head_is_as_small(tmp_path):
+    tiny = tiny_gguf("granitemoe")
+    path = tiny.write(tmp_path / "model.gguf")
+    model = overspill.load(path, device="cpu", ram="2MiB", auto_class=hf.AutoModel)
+    assert_close(model(PROMPT).last_hidden_state, tiny.model.model(PROMPT).last_hidden_state)
+
+
 def test_tokens_can_be_added(load):
     models = load(tie_word_embeddings=True)
     for each in models:

@@ -148,17 +148,20 @@ class EncodedWeight(Weight):
 
     def in_a_file(self, folder: str = "") -> torch.Tensor:
         writer = SnapshotWriter(self.like.nbytes, folder or self.tiling.handle.pool.folder)
-        for tile in self.tiling.tiles:
-            for piece in self._in_order(tile):
-                on_host = piece.cpu()
-                writer.append(on_host.data_ptr(), on_host.nbytes)
+        for piece in self._in_order():
+            on_host = piece.cpu()
+            writer.append(on_host.data_ptr(), on_host.nbytes)
         return interop.as_host_tensor(writer.finish(), self.like)
 
-    def _in_order(self, tile: Tile) -> Iterator[torch.Tensor]:
-        fetched = self.fetch(tile)
-        if self.is_matrix:
-            return (rows for _, rows in self.pieces(fetched))
-        return (self._matrices(fetched, index, index + 1) for index in range(self.matrices))
+    def _in_order(self) -> Iterator[torch.Tensor]:
+        """All of its values, in pieces that each span some of its first dimension."""
+        for tile in self.tiling.tiles:
+            fetched = self.fetch(tile)
+            if self.is_matrix:
+                yield from (rows for _, rows in self.pieces(fetched))
+            else:
+                yield from (self._matrices(fetched, at, at + 1) for at in range(self.matrices))
+            del fetched  # There may be no room for the next beside it.
 
     def lasting(self, folder: str = "") -> torch.Tensor:
         self.pull()
@@ -170,4 +173,19 @@ class EncodedWeight(Weight):
     def shortcut(
         self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
-        return NotImplemented
+        """Loading the values that it has is no change. PEFT saves some beside an adapter."""
+        is_copy = operator is torch.ops.aten.copy_.default and args[1].shape == self.like.shape
+        return args[0] if is_copy and self._has_values(args[1]) else NotImplemented
+
+    def _has_values(self, values: torch.Tensor) -> bool:
+        """In the narrower of the two dtypes."""
+        if values.dtype not in interop.DTYPES or values.layout != torch.strided:
+            return False
+        dtype, first = min(values.dtype, self.like.dtype, key=lambda each: each.itemsize), 0
+        for piece in self._in_order():
+            own = piece.view(-1, *self.like.shape[1:])
+            given = values[first : first + len(own)].to(own.device, dtype)
+            if not torch.equal(own.to(dtype), given):
+                return False
+            first += len(own)
+        return True

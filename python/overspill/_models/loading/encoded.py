@@ -20,8 +20,12 @@ def deferred_tensors(weights: dict[str, Encoded]) -> dict[str, DeferredTensor]:
 def mark_encoded(skeleton: nn.Module, weights: dict[str, Encoded]) -> None:
     """Gives a model on the meta device the sizes that it will have in the engine."""
     is_quantized = any(weight.is_quantized for weight in weights.values())
+    prefix = getattr(
+        skeleton, "base_model_prefix", ""
+    )  # A model with no head has names without it.
     for name, parameter in skeleton.named_parameters():
-        if (weight := weights.get(name)) is not None and weight.shape == parameter.shape:
+        weight = weights.get(name) or weights.get(f"{prefix}.{name}")
+        if weight is not None and weight.shape == parameter.shape:
             saves_room = _may_save_room(weight, is_quantized) and weight.nbytes < parameter.nbytes
             mark(parameter, weight if _must_stay(weight, is_quantized) or saves_room else None)
 
