@@ -9,6 +9,7 @@ from tokenizers import pre_tokenizers
 
 import overspill
 from gguf_support import TEMPLATE, TOKENS, TinyGguf, tiny_gguf
+from hub_support import serving
 
 TEXTS = [
     "",
@@ -132,6 +133,16 @@ def test_sentencepiece_tokens_are_llamas(tmp_path, has_scores, has_prefix):
     )
     settings = {"add_bos_token": True, "add_prefix_space": has_prefix}
     assert_same(tokenizer, hf.LlamaTokenizer(vocab=vocabulary, merges=merges, **settings))
+
+
+def test_a_large_vocabulary_asks_nothing_of_the_hub(tmp_path, monkeypatch):
+    tiny = tiny_gguf()
+    tiny.metadata["tokenizer.ggml.tokens"] += [f"word{n}" for n in range(100_000)]
+    tiny.metadata["tokenizer.ggml.token_type"] += [1] * 100_000
+    monkeypatch.chdir(tmp_path)
+    with serving(monkeypatch, tmp_path) as hub:
+        assert overspill.load_tokenizer(tiny.write("m.gguf")).name_or_path == "m.gguf"
+    assert hub.requests == []
 
 
 def test_templates_and_settings(tmp_path):

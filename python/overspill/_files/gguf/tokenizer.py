@@ -90,7 +90,6 @@ def tokenizer_of(gguf: Gguf, **settings: Any) -> Any:
         ]
     )
     own = {
-        "name_or_path": gguf.name,
         "bos_token": spelled["bos"],
         "eos_token": spelled["eos"],
         "unk_token": spelled["unknown"],
@@ -101,7 +100,10 @@ def tokenizer_of(gguf: Gguf, **settings: Any) -> Any:
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **own | settings)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **own | settings)
+    # Given it earlier, transformers would look a large vocabulary's name up on the hub.
+    tokenizer.name_or_path = gguf.name
+    return tokenizer
 
 
 def _splitting_of(gguf: Gguf) -> _Splitting:
