@@ -66,7 +66,7 @@ def main() -> None:
         "the budget changes no token": tight["token_ids"] == ample["token_ids"],
         "the answers are right": "Paris" in tight["text"] and "Seine" in tight["text"],
         "the budget is kept": tight["report"]["peak_bytes"]["ram"] <= budget,
-        "nothing is written": tight["report"]["moved_bytes"]["disk_write"] == 0,
+        "nothing is written": tight["report"]["moved_bytes"]["disk_written"] == 0,
     }
     for claim, holds in verdicts.items():
         print(f"{'ok' if holds else 'FAILED'}: {claim}")
