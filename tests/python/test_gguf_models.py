@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
 import overspill
 from cli_support import overspill as command
@@ -161,6 +162,21 @@ def test_a_file_on_the_hub_is_found_by_name_or_by_type(tmp_path, monkeypatch):
         assert [path.name for path in tmp_path.glob("hub/**/*.gguf")] == ["tiny-Q4_K_M.gguf"]
 
 
+def test_an_adapter_records_which_file_its_base_is(tmp_path, monkeypatch):
+    import peft
+
+    (folder := tmp_path / "files" / "large").mkdir(parents=True)
+    tiny_gguf(seed=1).write("files/m-Q4_K_M.gguf")
+    (tiny := tiny_gguf()).write(folder / "m-Q8_0.gguf")
+    with serving(monkeypatch, tmp_path) as hub:
+        hub.push("some/tiny", folder.parent)
+        for source in "files", "some/tiny", "some/tiny":  # The last is in the cache.
+            base = overspill.load(source, gguf_file="large/m-Q8_0.gguf", device="cpu")
+            adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"]))
+            adapted.save_pretrained("adapter")
+            assert_same_logits(overspill.load("adapter", device="cpu"), tiny.model)
+
+
 def test_an_adapter_applies_to_its_gguf_base():
     import peft
 
@@ -282,6 +298,21 @@ def test_other_formats_are_refused_by_name(tmp_path, quantization, name):
         for auto_class in None, hf.LlamaForCausalLM:
             with pytest.raises(overspill.FormatError, match=f"quantized with .*{name}"):
                 overspill.load(tmp_path, auto_class=auto_class)
+
+
+def test_fp8_is_refused_even_if_the_config_does_not_tell(tmp_path, monkeypatch):
+    tiny_gguf().model.save_pretrained(folder := tmp_path / "model")
+    name, tensors = "model.layers.0.mlp.up_proj.weight", load_file(folder / "model.safetensors")
+    tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor(2.0)}
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(overspill.FormatError, match=f"float8_e4m3fn, by its tensor {name}_scale"):
+        overspill.load(folder)
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    with serving(monkeypatch, tmp_path) as hub:
+        hub.push("some/tiny", folder)
+        with pytest.raises(overspill.FormatError, match=r"modelopt \(FP8\)"):
+            overspill.load("some/tiny")
+    assert "model.safetensors" not in hub.downloads
 
 
 def test_load_tokenizer_takes_a_folder_too():

@@ -58,6 +58,21 @@ def fetch_gguf(gguf: Gguf) -> Gguf:
     return gguf.repository.download(gguf.paths) if isinstance(gguf, RemoteGguf) else gguf
 
 
+def exact_name(source: str, gguf: Gguf) -> str:
+    """A source that stands for the very model that `source` gave, with no other argument."""
+    if os.path.isfile(source):
+        return source
+    place = source if os.path.isdir(source) or ":" not in source else source.rpartition(":")[0]
+    if os.path.isdir(place):
+        return gguf.paths[0]
+    if isinstance(gguf, RemoteGguf):
+        return f"{place}:{gguf.paths[0].removeprefix(f'{place}/')}"
+    _, _, file = (
+        gguf.paths[0].rpartition(f"--{place.replace('/', '--')}/snapshots/")[2].partition("/")
+    )
+    return f"{place}:{file}"
+
+
 def _is_name(text: str) -> bool:
     return _REPOSITORY.fullmatch(text) is not None
 

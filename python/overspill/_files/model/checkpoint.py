@@ -12,7 +12,7 @@ from .errors import explaining_failure
 from .hub import hub_arguments, one_commit
 from .limits import check_limits
 from .location import prepare_location
-from .quantization import check_quantization
+from .quantization import check_not_modelopt, check_quantization
 
 
 def check_config(source: str, **kwargs: Any) -> dict[str, Any]:
@@ -26,6 +26,8 @@ def check_config(source: str, **kwargs: Any) -> dict[str, Any]:
     with explaining_failure(source):
         settings = transformers.PreTrainedConfig.get_config_dict(source, **hub)[0]
         check_quantization(source, settings)
+        if not os.path.isfile(source):
+            check_not_modelopt(source, **hub)
         check_limits(source, settings | kwargs)
     return dict(settings)
 

@@ -1,11 +1,16 @@
 """Which quantized safetensors are read, going by their config."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..._native import FormatError
+from .hub import EVEN_OFFLINE, find_file
+
+_MODELOPT = "hf_quant_config.json"
 
 
 def is_quantized(config: Any) -> bool:
@@ -27,9 +32,17 @@ def check_quantization(source: str, settings: Mapping[str, Any]) -> None:
         raise unsupported(source, name)
 
 
-def unsupported(source: str, name: str) -> FormatError:
+def check_not_modelopt(source: str, **hub: Any) -> None:
+    """NVIDIA's ModelOpt may say what it did only in a file of its own."""
+    if (path := find_file(source, _MODELOPT, **EVEN_OFFLINE, **hub)) is not None:
+        fields = json.loads(Path(path).read_bytes())
+        if algorithm := fields.get("quantization", fields).get("quant_algo"):
+            raise unsupported(source, f"modelopt ({algorithm!s:.40})", f"its {_MODELOPT}")
+
+
+def unsupported(source: str, name: str, sign: str = "its quantization_config") -> FormatError:
     return FormatError(
-        f"{source} is quantized with {name}, by its quantization_config, and overspill does not "
+        f"{source} is quantized with {name}, by {sign}, and overspill does not "
         "read that. It reads GGUF, and gpt-oss in MXFP4. Use one of those, or the unquantized "
         "model."
     )

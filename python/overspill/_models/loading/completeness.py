@@ -1,18 +1,32 @@
 """Refusing a checkpoint that does not fill its model. transformers would make the rest up."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from ..._files.gguf.config import config_of
 from ..._files.model.hub import hub_arguments
+from ..._files.model.quantization import unsupported
 from ..._native import FormatError
 from .request import LoadRequest
 
 # Published checkpoints leave these out: a summary that their head does not use, and what takes the
 # place of inputs that are masked in training.
 _OPTIONAL = {"pooler", "masked_spec_embed", "mask_token"}
+_SCALES = {"weight_scale", "weight_scale_inv", "scale_weight", "scale", "SCB"}
+
+
+def check_no_scales(
+    request: LoadRequest, saved: Mapping[str, torch.Tensor], unused: set[str]
+) -> None:
+    """Some quantized files do not say so in their config. Their codes would pass for values."""
+    scales = [name for name in unused if name.rpartition(".")[2] in _SCALES]
+    narrow = {each.dtype for each in saved.values() if each.itemsize == 1} - {torch.bool}
+    if scales and narrow:
+        kind = min(map(str, narrow)).removeprefix("torch.")
+        raise unsupported(request.base, kind, f"its tensor {min(scales)}")
 
 
 def check_complete(request: LoadRequest, model: Any, missing: set[str]) -> None:

@@ -13,12 +13,13 @@ import torch
 import transformers
 from transformers import modeling_utils
 
+from ..._files.gguf.location import exact_name
 from ..._files.model.errors import explaining_failure
 from ..._files.model.intercept import intercepting
 from ..._files.model.quantization import format_name, unsupported
 from ..._native import FormatError
 from . import hub_kernels
-from .completeness import check_complete, check_mostly_there, check_shapes
+from .completeness import check_complete, check_mostly_there, check_no_scales, check_shapes
 from .request import LoadRequest
 from .saved_adapter import apply_adapter
 from .tensors import Tensors
@@ -87,8 +88,9 @@ def load_deferred(request: LoadRequest, tensors: Tensors, is_checked: bool) -> L
     last_steps += ["set_use_kernels"] if hub_kernels.are_chosen(request.arguments) else []
 
     def fill(original: Any, model: Any, _: Any, paths: list[str], settings: Any) -> Any:
-        info, offload_index = original(model, tensors.open(paths), paths, settings)
+        info, offload_index = original(model, saved := tensors.open(paths), paths, settings)
         if is_checked:
+            check_no_scales(request, saved, info.unexpected_keys)
             check_shapes(request, info, settings.ignore_mismatched_sizes)
             check_mostly_there(request, model, info.missing_keys)
         found.append(Loaded(model, info, _postpone(model, *last_steps)))
@@ -131,7 +133,8 @@ def _run(request: LoadRequest, find: _Step, fill: _Step) -> Any:
             return request.loader.from_pretrained(request.source, **request.arguments)
         # Given a name, it would look there for an adapter and for settings.
         model = _model_class(request).from_pretrained(None, **request.arguments)
-    model.name_or_path = model.config.name_or_path = request.source
+    # An adapter finds its base by this name.
+    model.name_or_path = model.config.name_or_path = exact_name(request.source, request.gguf)
     return model
 
 
