@@ -287,6 +287,7 @@ def test_commands_that_write_a_model_refuse_a_quantized_one(name, model):
         ({"quant_method": "fp8"}, "fp8"),
         ({"quant_method": "awq", "bits": 4}, "awq"),
         ({"load_in_4bit": True}, "bitsandbytes"),
+        ({"bits": 4, "group_size": 64}, "MLX"),
         ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "pack-quantized"),
         ({"quant_method": "mxfp4"}, "mxfp4"),  # Only gpt-oss's is read.
     ],

@@ -19,6 +19,8 @@ from support import DoubledProducts, assert_identical_weights, assert_same_tange
 
 PROMPT = torch.arange(3, 203, 10)[None]
 MANY_EXPERTS = {"num_local_experts": 16, "intermediate_size": 256}
+# In the first layer, only the experts' down matrices are floats.
+MIXED = {"encodings": ["Q8_0"] * 7 + ["F32"]}
 # The embedding table is as large as the smallest budget here, so it is cut into tiles.
 WIDE = {"vocab_size": 16384}
 
@@ -67,6 +69,8 @@ def moved_bytes(model):
         ("llama", "2MiB", WIDE | {"tie_word_embeddings": True}),
         ("granitemoe", None, {}),
         ("granitemoe", "2MiB", MANY_EXPERTS),
+        ("granitemoe", None, MIXED),
+        ("granitemoe", "5MiB", MIXED),
         ("gpt-oss", None, {}),
         ("gpt-oss", "2MiB", MANY_EXPERTS),
     ],
@@ -196,7 +200,12 @@ def test_training_or_changing_a_packed_weight_is_refused_and_harms_nothing(load,
 
 @pytest.mark.parametrize(
     ("architecture", "room", "settings"),
-    [("llama", "2MiB", WIDE), ("qwen3moe", "2MiB", {}), ("gpt-oss", None, {})],
+    [
+        ("llama", "2MiB", WIDE),
+        ("qwen3moe", "2MiB", {}),
+        ("gpt-oss", None, {}),
+        ("granitemoe", "5MiB", MIXED),
+    ],
 )
 def test_gradients_pass_through_packed_weights(load, device, architecture, room, settings):
     inputs = torch.randn(2, 6, 256, device=device, requires_grad=True)

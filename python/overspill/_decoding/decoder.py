@@ -65,7 +65,7 @@ class Decoder:
         for module in self._model.modules():
             if (names := stack_names(module)) is None:
                 continue
-            if module in tables or all(encoded_of(module.get_parameter(name)) for name in names):
+            if module in tables or any(encoded_of(module.get_parameter(name)) for name in names):
                 routed = RoutedExperts(module, names, runtime, tables.get(module))
                 override(module, "forward", routed)
         shorten_linear_layers(self._model)

@@ -70,7 +70,7 @@ class RoutedExperts:
         self._layer = weakref.ref(layer)
         self._names = names
         self._up, self._down = (stack_of(getattr(layer, n), layer.is_transposed) for n in names)
-        self._is_encoded = type(self._up) is type(self._down) is EncodedStack
+        self._is_encoded = EncodedStack in (type(self._up), type(self._down))
         self._runtime = runtime
         self._table = table
 

@@ -38,8 +38,10 @@ class Stack:
     def products(
         self, inputs: Sequence[torch.Tensor], experts: list[int], matrices: list[Memory]
     ) -> torch.Tensor:
-        """Of each expert's rows with its matrix, end to end."""
-        tensors = (interop.as_tensor(memory, self._layout) for memory in matrices)
+        """Of each expert's rows with its matrix, end to end. It fetches any that are not given."""
+        parameter: Any = self.parameter()
+        tensors = [interop.as_tensor(memory, self._layout) for memory in matrices]
+        tensors = tensors or [parameter[expert] for expert in experts]
         return torch.cat(list(map(self._product, inputs, tensors)))
 
 
@@ -64,7 +66,6 @@ class EncodedStack(Stack):
     def products(
         self, inputs: Sequence[torch.Tensor], experts: list[int], matrices: list[Memory]
     ) -> torch.Tensor:
-        """With no `matrices`, it fetches the whole stack."""
         parameter: Any = self.parameter()
         weight = self._weight()
         fetched = [Fetched(self.form, memory.address(), memory) for memory in matrices]

@@ -91,7 +91,7 @@ class _Visit:
             if isinstance(tracker.weight, EncodedWeight) and isinstance(lease, Memory):
                 # It stays guarded, and each use decodes these bytes.
                 self._encoded.append(tracker.weight)
-                tracker.weight.lent[self] = lease
+                tracker.weight.lent[self] = lease, tracker.weight.tiling.stream
                 continue
             self._leases.append((parameter, lease))
             self._resident[bind(parameter, lease, self)] = parameter

@@ -42,7 +42,8 @@ class EncodedWeight(Weight):
         self.matrices = (
             1 if tiling.is_tiled else self.like.numel() // (self.form.rows * self.form.columns)
         )
-        self.lent: dict[object, Memory] = {}  # By the calls of blocks that have fetched it.
+        # By the calls of blocks that have fetched it, with the stream that each lease follows.
+        self.lent: dict[object, tuple[Memory, int]] = {}
 
     def check_changeable(self) -> None:
         raise Error(
@@ -52,10 +53,11 @@ class EncodedWeight(Weight):
 
     def memory_of(self, tile: Tile) -> Memory:
         """Empty if it is read in parts, and there is no room for the whole."""
-        tiling = self.tiling
-        return next(iter(self.lent.copy().values()), None) or tiling.handle.fetch_weight(
-            tile.id, Access.READ, tiling.stream, private.in_backward()
-        )
+        handle, stream = self.tiling.handle, self.tiling.stream
+        for memory, own_stream in self.lent.copy().values():
+            if own_stream == stream:
+                return memory
+        return handle.fetch_weight(tile.id, Access.READ, stream, private.in_backward())
 
     def fetch(self, tile: Tile) -> Fetched:
         form = self.forms[tile.id]
@@ -141,9 +143,12 @@ class EncodedWeight(Weight):
 
     def _matrices(self, fetched: Fetched, first: int, stop: int) -> torch.Tensor:
         form = fetched.form
-        values = self.decode(fetched, first * form.rows, stop * form.rows)
-        if self.is_transposed:
-            return values.view(-1, form.rows, form.columns).mT.contiguous()
+        if not self.is_transposed:
+            return self.decode(fetched, first * form.rows, stop * form.rows)
+        shape = stop - first, form.columns, form.rows
+        values = torch.empty(shape, dtype=self.like.dtype, device=self.device)
+        for index in range(first, stop):
+            values[index - first] = self.decode(fetched.matrix(index), 0, form.rows).T
         return values
 
     def in_a_file(self, folder: str = "") -> torch.Tensor:

@@ -55,6 +55,8 @@ def format_name(quantization: Any) -> str:
     method = fields.get("quant_method")
     if fields.get("load_in_4bit") or fields.get("load_in_8bit"):  # Older ones name no method.
         method = "bitsandbytes"
+    elif method is None and fields.keys() >= {"bits", "group_size"}:  # Nor does MLX.
+        method = "MLX"
     name = f"{getattr(method, 'value', method) or 'an unnamed method'!s:.40}"
     detail = fields.get("format") or fields.get("quant_algo")
     return f"{name} ({detail!s:.40})" if detail else name
