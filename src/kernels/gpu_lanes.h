@@ -40,7 +40,10 @@ struct GpuLanes {
     OVERSPILL_ELEMENT void set(U32 at, U32 packed, U8 bias) {
       own[at / kStep] = static_cast<int>(packed & 0xffU) - bias;
     }
-    OVERSPILL_ELEMENT float operator[](U32 at) const { return static_cast<float>(own[at / kStep]); }
+    OVERSPILL_ELEMENT float operator[](U32 at) const {
+      const int value = own[at / kStep];
+      return static_cast<float>(value);
+    }
   };
 
   // ---- Arithmetic
