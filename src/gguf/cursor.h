@@ -35,7 +35,7 @@ class Cursor {
 
   template <typename T>
   T number() {
-    T value;
+    T value{};
     take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
