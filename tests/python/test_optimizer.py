@@ -249,6 +249,8 @@ def test_a_new_optimizer_that_fails_or_is_never_used_leaves_the_earlier_state(tm
     spared, model = job(copy.deepcopy(stock)), job(stock, ram="1MiB", disk=tmp_path)
     overspill.AdamW(model[0].parameters())
     too_large = overspill.offload(mlp(), device="cpu", ram="1MiB", disk=tmp_path)
+    # This waits for the last step's writes. Unlike a full disk, the limit would fail those too.
+    overspill.save(tmp_path / "checkpoint", *model)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
     try:
