@@ -12,8 +12,8 @@ from .._runtime.tracker import find_held
 from .._tensors.encoded import EncodedWeight
 from .._tensors.encoded_products import can_multiply, multiply_whole
 from .._torch import private
-from .._torch.override import ends_in_its_class, override
-from .._torch.patches import is_stock
+from .._torch.override import override
+from .products import runs_stock_linear
 
 
 def shorten_linear_layers(model: nn.Module) -> None:
@@ -36,12 +36,10 @@ class _EncodedLinear:
         if not (
             isinstance(weight, EncodedWeight)
             and weight.is_matrix
-            and type(module) is nn.Linear
             and not private.takes_derivatives()
             and private.operators_are_stock()
             and can_multiply(weight, input)
-            and is_stock(nn.Linear, "forward")
-            and ends_in_its_class(forward, module, "forward")
+            and runs_stock_linear(module, forward)
         ):
             return forward(input)
         outputs, bias = multiply_whole(weight, input), module.bias

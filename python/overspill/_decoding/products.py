@@ -51,6 +51,15 @@ def multiply_vectors(handle: Handle, vectors: torch.Tensor, matrix: torch.Tensor
     return outputs
 
 
+def runs_stock_linear(module: nn.Module, forward: Callable[..., Any]) -> bool:
+    """Whether `forward` ends in `nn.Linear`'s own, which a product of ours may then replace."""
+    return (
+        type(module) is nn.Linear
+        and is_stock(nn.Linear, "forward")
+        and ends_in_its_class(forward, module, "forward")
+    )
+
+
 def take_over_products(model: nn.Module) -> None:
     """Only in fp32: in 16 bits, other rounding would often change a token."""
     for module in model.modules():
@@ -67,7 +76,7 @@ class _Linear:
         module: Any = self._module()
         weight: Any = private.own_parameters(module).get("weight")
         tracker = None if weight is None else find_held(weight)
-        if tracker is None or tracker.weight.tiling.is_tiled or type(module) is not nn.Linear:
+        if tracker is None or tracker.weight.tiling.is_tiled:
             return forward(input)
         like = tracker.weight.like
         if not (
@@ -76,8 +85,7 @@ class _Linear:
             and are_few_vectors(input, like.shape[1], most=1)
             and input.dtype == like.dtype
             and tracker.runtime.device.type == "cpu"
-            and is_stock(nn.Linear, "forward")
-            and ends_in_its_class(forward, module, "forward")
+            and runs_stock_linear(module, forward)
         ):
             return forward(input)
         if not tracker.visits:

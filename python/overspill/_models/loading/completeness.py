@@ -10,6 +10,7 @@ from ..._files.gguf.config import config_of
 from ..._files.model.hub import hub_arguments
 from ..._files.model.quantization import unsupported
 from ..._native import FormatError
+from ..._torch.interop import dtype_name
 from .request import LoadRequest
 
 # Published checkpoints leave these out: a summary that their head does not use, and what takes the
@@ -25,7 +26,7 @@ def check_no_scales(
     scales = [name for name in unused if name.rpartition(".")[2] in _SCALES]
     narrow = {each.dtype for each in saved.values() if each.itemsize == 1} - {torch.bool}
     if scales and narrow:
-        kind = min(map(str, narrow)).removeprefix("torch.")
+        kind = min(map(dtype_name, narrow))
         raise unsupported(request.base, kind, f"its tensor {min(scales)}")
 
 

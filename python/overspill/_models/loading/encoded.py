@@ -20,9 +20,8 @@ def deferred_tensors(weights: dict[str, Encoded]) -> dict[str, DeferredTensor]:
 def mark_encoded(skeleton: nn.Module, weights: dict[str, Encoded]) -> None:
     """Gives a model on the meta device the sizes that it will have in the engine."""
     is_quantized = any(weight.is_quantized for weight in weights.values())
-    prefix = getattr(
-        skeleton, "base_model_prefix", ""
-    )  # A model with no head has names without it.
+    # A model with no head has names without it.
+    prefix = getattr(skeleton, "base_model_prefix", "")
     for name, parameter in skeleton.named_parameters():
         weight = weights.get(name) or weights.get(f"{prefix}.{name}")
         if weight is not None and weight.shape == parameter.shape:
