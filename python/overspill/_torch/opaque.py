@@ -1,0 +1,46 @@
+"""The engine's own work on tensors, of which PyTorch's dispatcher sees nothing.
+
+A layer that is being recorded for replay must be told of it.
+"""
+
+import threading
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
+
+
+class _Listening(threading.local):
+    listener: Callable[[Callable[..., Any], tuple[torch.Tensor, ...], bool], Any] | None = None
+
+
+listening = _Listening()
+UNRECORDED: set[CodeType] = set()
+
+
+def call(function: Callable[..., _Result], *tensors: torch.Tensor, capturable: bool) -> _Result:
+    """`function(*tensors)`. A replay calls it again, without the code that led up to it.
+
+    It changes none of `tensors` and keeps none. It returns None, a new tensor or a tuple of them,
+    whose shapes depend on shapes alone. A recording keeps `function` until the pool is arranged
+    again, so that must hold no lease, and no module except weakly. The layer's resident weights
+    stay at their addresses for as long, and are leased during each replay.
+
+    Args:
+        capturable: Whether it can be part of a CUDA graph: on a GPU it only allocates with
+            PyTorch, and queues work on the stream that is current when it is called.
+    """
+    if (listener := listening.listener) is None:
+        return function(*tensors)
+    result: _Result = listener(function, tensors, capturable)
+    return result
+
+
+def unrecorded(function: _Function) -> _Function:
+    """Marks bookkeeping that a replay has no need of. It must be the innermost decorator."""
+    UNRECORDED.add(function.__code__)
+    return function
