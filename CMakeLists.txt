@@ -77,6 +77,7 @@ add_library(overspill STATIC
   src/kernels/encoded.cc
   src/kernels/gpu_rows.cc
   src/kernels/neuron_products.cc
+  src/kernels/row_products.cc
   src/kernels/spread.cc
   src/memory/allocator.cc
   src/memory/page_sweeper.cc

@@ -65,6 +65,9 @@ class Gpu {
   virtual void decode(Stream stream, const RowsToDecode& rows) = 0;
   virtual void multiply(Stream stream, const MatrixProducts& products) = 0;
   virtual void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args) = 0;
+  // These two also only launch kernels on `stream`, and so can be captured. They throw Error.
+  virtual void multiply_pairs(Stream stream, const PairProducts& products) = 0;
+  virtual void multiply_dense(Stream stream, const DenseProducts& products) = 0;
   // Runs beside the caller's streams, in no order with them.
   virtual void adamw(DType dtype, const AdamWArgs& args, Done done) = 0;
 };

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/bytes.h"
+#include "kernels/row_products.h"
 #include "kernels/spread.h"
 #include "overspill/error.h"
 
@@ -20,25 +21,14 @@ constexpr std::size_t kStretchValues = 2048;
 // A thread that takes this many in a row finds most of them fetched ahead.
 constexpr std::size_t kProductTaskValues = kMiB / 2;
 constexpr std::size_t kTasksPerThread = 8;
-constexpr std::size_t kLineValues = 16;
 
 // The stored rows `first` up to `stop` of a matrix, with places that count from `first`.
 void add_bands(const MatrixForm& form, const U8* matrix, std::size_t first, std::size_t stop,
                void* outputs, std::vector<BandRows>& to) {
   for (const MatrixForm::Band& band : form.bands()) {
-    const std::size_t begin = std::max(first, band.first_row);
-    const std::size_t end = std::min(stop, band.first_row + band.rows);
-    if (begin >= end) continue;
-    const U8* codes = matrix + band.offset;
-    const U8* scales = codes + band.rows * band.row_bytes;
-    const std::size_t skipped = begin - band.first_row;
-    const BandArgs args{
-        codes + skipped * band.row_bytes,     scales + skipped * band.row_scale_bytes,
-        static_cast<U32>(band.row_bytes),     static_cast<U32>(band.row_scale_bytes),
-        static_cast<U32>(begin - first),      static_cast<U32>(end - begin),
-        static_cast<U32>(form.columns()),     static_cast<U32>(form.weave().down),
-        static_cast<U32>(form.weave().across)};
-    to.push_back({*band.encoding, args, outputs});
+    BandArgs args = rows_of_band(form, band, matrix, first, stop);
+    args.first_row -= first;
+    if (args.rows > 0) to.push_back({*band.encoding, args, outputs});
   }
 }
 
@@ -46,9 +36,13 @@ void* after(void* values, DType dtype, std::size_t elements) {
   return static_cast<std::byte*>(values) + elements * size_of(dtype);
 }
 
+const void* after(const void* values, DType dtype, std::size_t elements) {
+  return static_cast<const std::byte*>(values) + elements * size_of(dtype);
+}
+
 // Calls `body(band, row)` for all rows of all bands, in tasks of up to `step` rows.
-template <typename Band, typename Body>
-void for_each_row(Workers& threads, const std::vector<Band>& bands, std::size_t step,
+template <typename Body>
+void for_each_row(Workers& threads, const std::vector<BandRows>& bands, std::size_t step,
                   const Body& body) {
   std::vector<std::size_t> ends;  // Of each band's tasks.
   ends.reserve(bands.size());
@@ -89,6 +83,24 @@ std::size_t run_length(std::span<const void* const> matrices, std::size_t first)
 
 }  // namespace
 
+BandArgs rows_of_band(const MatrixForm& form, const MatrixForm::Band& band, const void* matrix,
+                      std::size_t first, std::size_t stop) {
+  const std::size_t begin = std::clamp(first, band.first_row, band.first_row + band.rows);
+  const std::size_t end = std::clamp(stop, begin, band.first_row + band.rows);
+  const U8* codes = static_cast<const U8*>(matrix) + band.offset;
+  const U8* scales = codes + band.rows * band.row_bytes;
+  const std::size_t skipped = begin - band.first_row;
+  return {codes + skipped * band.row_bytes,
+          scales + skipped * band.row_scale_bytes,
+          static_cast<U32>(band.row_bytes),
+          static_cast<U32>(band.row_scale_bytes),
+          static_cast<U32>(begin),
+          static_cast<U32>(end - begin),
+          static_cast<U32>(form.columns()),
+          static_cast<U32>(form.weave().down),
+          static_cast<U32>(form.weave().across)};
+}
+
 std::vector<BandRows> bands_of(const RowsToDecode& rows) {
   const MatrixForm& form = rows.form;
   const std::size_t grid = form.grid_rows();
@@ -106,18 +118,15 @@ std::vector<BandRows> bands_of(const RowsToDecode& rows) {
   return bands;
 }
 
-std::vector<ProductRows> bands_of(const MatrixProducts& products) {
-  const MatrixForm& form = products.form;
-  std::vector<ProductRows> all;
-  std::vector<BandRows> bands;
-  for (std::size_t first = 0, count = 0; first < products.matrices.size(); first += count) {
-    count = run_length(products.matrices, first);
-    bands.clear();
-    add_bands(form, static_cast<const U8*>(products.matrices[first]), 0, form.rows(),
-              after(products.outputs, products.dtype, first * form.rows()), bands);
-    for (const BandRows& band : bands) all.push_back({band, first, count});
+std::vector<DenseProducts> runs_of(const MatrixProducts& products) {
+  const auto& [form, matrices, inputs, outputs, dtype] = products;
+  std::vector<DenseProducts> runs;
+  for (std::size_t first = 0; first < matrices.size(); first += runs.back().vectors) {
+    runs.push_back({form, matrices[first], nullptr, run_length(matrices, first),
+                    after(inputs, dtype, first * form.columns()),
+                    after(outputs, dtype, first * form.rows()), dtype});
   }
-  return all;
+  return runs;
 }
 
 void decode(const CpuKernels& kernels, Workers& threads, const RowsToDecode& rows) {
@@ -129,30 +138,27 @@ void multiply(const CpuKernels& kernels, Workers& threads, const MatrixProducts&
   const std::size_t vectors = products.matrices.size();
   const std::size_t rows = products.form.rows();
   const std::size_t columns = products.form.columns();
-  // Each input is filled up with zeros, and starts a cache line.
-  const std::size_t stride = round_up(columns, element::kSums);
-  std::vector<float> memory(vectors * stride + kLineValues);
-  float* inputs = memory.data() + kLineValues -
-                  reinterpret_cast<std::uintptr_t>(memory.data()) / sizeof(float) % kLineValues;
-  for (std::size_t i = 0; i < vectors; ++i) {
-    const auto* from = static_cast<const std::byte*>(products.inputs);
-    kernels.convert(DType::kFloat32, inputs + i * stride, products.dtype,
-                    from + i * columns * size_of(products.dtype), columns);
-  }
-  std::vector<float> outputs(vectors * rows);
-  const std::size_t share = vectors * rows * columns / (kTasksPerThread * (threads.size() + 1));
-  const std::size_t step =
-      std::max(indices_per_task(columns), std::min(share, kProductTaskValues) / (columns + 1));
-  for_each_row(threads, bands_of(products), step, [&](const ProductRows& band, U32 row) {
-    const BandArgs& args = band.args;
-    const auto multiply_row = kernels.rows[band.encoding.index].multiply;
-    for (std::size_t i = band.first_vector; i < band.first_vector + band.vectors; ++i) {
-      outputs[i * rows + args.place_of(row)] =
-          multiply_row(args.codes_of(row), args.scales_of(row), args.columns, inputs + i * stride);
-    }
+  PreparedVectors prepared(kernels);
+  prepared.reset(products.form, products.dtype, vectors);
+  std::vector<VectorUse> uses(vectors);
+  spread(threads, vectors, columns, [&](std::size_t i) {
+    prepared.prepare(i, after(products.inputs, products.dtype, i * columns));
+    uses[i] = {i, after(products.outputs, products.dtype, i * rows)};
   });
-  kernels.convert(products.dtype, products.outputs, DType::kFloat32, outputs.data(),
-                  outputs.size());
+  std::vector<std::span<const VectorUse>> runs;
+  for (std::size_t first = 0; first < vectors; first += runs.back().size()) {
+    runs.emplace_back(&uses[first], run_length(products.matrices, first));
+  }
+  const std::size_t share = runs.size() * rows * columns / (kTasksPerThread * (threads.size() + 1));
+  const std::size_t step = round_up(
+      std::max(indices_per_task(columns), std::min(share, kProductTaskValues) / (columns + 1)),
+      kRowsPerTile);
+  const std::size_t tasks_per_run = ceil_div(rows, step);
+  run_tasks(threads, runs.size() * tasks_per_run, [&](std::size_t task) {
+    const std::span<const VectorUse> run = runs[task / tasks_per_run];
+    const std::size_t first = task % tasks_per_run * step;
+    prepared.multiply(products.form, products.matrices[run[0].index], first, first + step, run);
+  });
 }
 
 }  // namespace overspill

@@ -190,22 +190,20 @@ __device__ __forceinline__ void decode_rows(const RowArgs& args) {
   if (row < args.band.rows) decode_lane<Format>(args, row, threadIdx.x % GpuLanes::kStep);
 }
 
-// Neighbours take the same row for each vector, and so read it once. Threads past the end repeat
-// the last product, since a whole warp must take part in the shuffles.
+// Neighbours take the same row for each vector, and so read it once.
 template <typename Format>
-__device__ __forceinline__ void multiply_rows(const RowArgs& args) {
-  const U64 products = U64{args.band.rows} * args.vectors;
-  const U64 own = row_of_thread();
-  const U64 product = own < products ? own : products - 1;
-  const U32 row = product / args.vectors;
-  const U32 vector = product % args.vectors;
+__device__ __forceinline__ void multiply_rows(const ProductArgs& all) {
+  const U32 row = row_of_thread() / all.rows.vectors;
+  const U32 pair = row_of_thread() % all.rows.vectors;
   const U32 lane = threadIdx.x % GpuLanes::kStep;
-  float sum = multiply_lane<Format>(args, row, vector, lane);
+  const RowArgs args = all.for_pair(pair);
+  const bool is_wanted = row < args.band.rows;
+  float sum = is_wanted ? multiply_lane<Format>(args, row, pair / all.pairs_per_input, lane) : 0;
   for (U32 half = GpuLanes::kStep / 2; half > 0; half /= 2) {
     sum += __shfl_down_sync(0xffffffffU, sum, half, GpuLanes::kStep);
   }
-  if (lane == 0 && own < products) {
-    args.output(U64{vector} * args.matrix_rows + args.band.place_of(row), sum);
+  if (lane == 0 && is_wanted) {
+    args.output(U64{pair} * args.matrix_rows + args.band.place_of(row), sum);
   }
 }
 
@@ -235,7 +233,7 @@ OVERSPILL_KERNELS(Float16)
 
 #define OVERSPILL_ROW_KERNELS(Format)                                                    \
   extern "C" __global__ void decode##Format(RowArgs args) { decode_rows<Format>(args); } \
-  extern "C" __global__ void multiply##Format(RowArgs args) { multiply_rows<Format>(args); }
+  extern "C" __global__ void multiply##Format(ProductArgs args) { multiply_rows<Format>(args); }
 
 OVERSPILL_FORMATS(OVERSPILL_ROW_KERNELS)
 

@@ -110,6 +110,32 @@ struct RowArgs {
   }
 };
 
+// See PairProducts and DenseProducts. The band's addresses are set by `for_pair`.
+struct ProductArgs {
+  RowArgs rows;
+  const U8* const* matrices;  // Null if all pairs have `matrix`.
+  const U8* matrix;
+  const U32* stored_rows;
+  U64 codes_offset;
+  U64 scales_offset;
+  U32 pairs_per_input;
+
+  // With no rows if the pair is skipped.
+  [[nodiscard]] OVERSPILL_ELEMENT RowArgs for_pair(U32 pair) const {
+    RowArgs own = rows;
+    BandArgs& band = own.band;
+    const U8* start = matrices != nullptr ? matrices[pair] : matrix;
+    const U32 stop = start == nullptr ? 0 : stored_rows != nullptr ? *stored_rows : ~0U;
+    if (stop < band.first_row + band.rows) {
+      band.rows = stop > band.first_row ? stop - band.first_row : 0;
+    }
+    if (band.rows == 0) return own;
+    band.codes = start + codes_offset;
+    band.scales = start + scales_offset;
+    return own;
+  }
+};
+
 template <typename Format>
 OVERSPILL_ELEMENT void decode_lane(const RowArgs& args, U32 row, U32 lane) {
   const BandArgs& band = args.band;

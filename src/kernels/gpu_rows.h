@@ -10,13 +10,19 @@
 
 namespace overspill {
 
-struct RowLaunch {
+template <typename Args>
+struct Launch {
   std::size_t encoding;  // Its index.
-  element::RowArgs args;
+  Args args;
   std::size_t threads;
 };
+using RowLaunch = Launch<element::RowArgs>;
+using ProductLaunch = Launch<element::ProductArgs>;
 
 std::vector<RowLaunch> launches_for(const RowsToDecode& rows);
-std::vector<RowLaunch> launches_for(const MatrixProducts& products);
+// Neighbouring bands of one encoding share a launch, unless it keeps its scales apart.
+std::vector<ProductLaunch> launches_for(const PairProducts& products);
+std::vector<ProductLaunch> launches_for(const DenseProducts& products);
+std::vector<ProductLaunch> launches_for(const MatrixProducts& products);
 
 }  // namespace overspill

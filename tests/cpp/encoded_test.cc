@@ -7,10 +7,12 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <future>
 #include <random>
 
 #include "fakes.h"
 #include "gpu_threads.h"
+#include "kernels/row_products.h"
 #include "overspill/error.h"
 
 namespace overspill::encoded_test {
@@ -131,6 +133,94 @@ TEST(Encoded, ProductsAreThoseOfTheDecodedValuesAndTheSameWhereverTheyAreFused) 
     }
   }
 }
+
+// Two matrices and two vectors, with all four products, in a GPU that is made of host memory.
+class Shares : public testing::TestWithParam<DType> {
+ protected:
+  static constexpr std::uint8_t kUntouched = 0xab;
+
+  Shares() {
+    std::vector<float> values(2 * form.columns());
+    for (float& value : values) value = std::normal_distribution<float>()(random);
+    kernels.convert(dtype, inputs.data(), DType::kFloat32, values.data(), values.size());
+  }
+
+  // Of the stored rows `first` up to `stop`, cut from the whole product.
+  Bytes expected(std::size_t matrix, std::size_t vector, std::size_t first, std::size_t stop) {
+    const std::array<const void*, 1> matrices{&stack[matrix * form.bytes()]};
+    Bytes product(output_bytes);
+    multiply_as_a_gpu(launches_for(
+        MatrixProducts{form, matrices, &inputs[vector * input_bytes], product.data(), dtype}));
+    for (std::size_t row = 0; row < form.rows(); ++row) {
+      const std::size_t place = row % 21 * 2 + row / 21;
+      if (row < first || row >= stop)
+        std::fill_n(&product[place * size_of(dtype)], size_of(dtype), kUntouched);
+    }
+    return product;
+  }
+
+  Bytes output(std::size_t index) {
+    return {outputs.begin() + index * output_bytes, outputs.begin() + (index + 1) * output_bytes};
+  }
+
+  void wait_for_gpu() {
+    std::promise<void> finished;
+    gpu.fence(0, [&](const std::exception_ptr&) { finished.set_value(); });
+    finished.get_future().wait();
+  }
+
+  const CpuKernels& kernels = select_cpu_kernels();
+  const DType dtype = GetParam();
+  const MatrixForm form{{{find_encoding("Q4_K"), 9},
+                         {find_encoding("Q4_K"), 12},
+                         {find_encoding("BF16"), 2},
+                         {find_encoding("MXFP4_PAIRS"), 19}},
+                        512,
+                        {2, 21}};
+  const std::size_t input_bytes = form.columns() * size_of(dtype);
+  const std::size_t output_bytes = form.rows() * size_of(dtype);
+  std::mt19937 random{2};
+  const Bytes stack = random_stack(form, 2, random);
+  Bytes inputs = Bytes(2 * input_bytes);
+  Bytes outputs = Bytes(4 * output_bytes, kUntouched);
+  LateGpu gpu;
+};
+
+TEST_P(Shares, TheHostMultipliesAnyRangeOfRowsByAnyOfItsVectors) {
+  if (kernels.name == std::string("baseline")) GTEST_SKIP() << "it has no fused multiply-add";
+  PreparedVectors prepared(kernels);
+  prepared.reset({DType::kFloat32, 1, 77}, DType::kFloat32, 1);
+  prepared.reset(form, dtype, 2);
+  for (const std::size_t i : {0, 1}) prepared.prepare(i, &inputs[i * input_bytes]);
+  const std::array<VectorUse, 2> uses{{{1, outputs.data()}, {0, &outputs[output_bytes]}}};
+  prepared.multiply(form, stack.data(), 5, 40, uses);
+  EXPECT_EQ(output(0), expected(0, 1, 5, 40));
+  EXPECT_EQ(output(1), expected(0, 0, 5, 40));
+}
+
+TEST_P(Shares, TheGpuFindsEachPairsMatrixAndSkipsThoseWithNone) {
+  const std::uint8_t* first = stack.data();
+  const std::array<const void*, 4> matrices{first, nullptr, nullptr, first};
+  const PairProducts products{form, matrices.data(), form.bytes(),   4,
+                              2,    inputs.data(),   outputs.data(), dtype};
+  EXPECT_EQ(launches_for(products).size(), 3U);
+  gpu.multiply_pairs(0, products);
+  wait_for_gpu();
+  for (std::size_t pair = 0; pair < 4; ++pair) {
+    EXPECT_EQ(output(pair), expected(1, pair / 2, 0, matrices.at(pair) != nullptr ? 42 : 0));
+  }
+}
+
+TEST_P(Shares, TheGpuStopsAtTheRowThatItReads) {
+  for (const std::uint32_t stop : {0, 1, 21, 22, 30, 42, 1000}) {
+    gpu.multiply_dense(0, {form, stack.data(), &stop, 2, inputs.data(), outputs.data(), dtype});
+    wait_for_gpu();
+    for (const std::size_t i : {0, 1}) EXPECT_EQ(output(i), expected(0, i, 0, stop)) << stop;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Encoded, Shares,
+                         testing::Values(DType::kFloat32, DType::kBFloat16, DType::kFloat16));
 
 TEST(Encoded, AWeaveTransposesEachGridOfRows) {
   const std::array<float, 12> stored{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11};

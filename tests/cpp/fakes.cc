@@ -131,6 +131,14 @@ void LateGpu::multiply(Stream /*stream*/, const MatrixProducts& products) {
   launch([launches = launches_for(products)] { multiply_as_a_gpu(launches); });
 }
 
+void LateGpu::multiply_pairs(Stream /*stream*/, const PairProducts& products) {
+  launch([launches = launches_for(products)] { multiply_as_a_gpu(launches); });
+}
+
+void LateGpu::multiply_dense(Stream /*stream*/, const DenseProducts& products) {
+  launch([launches = launches_for(products)] { multiply_as_a_gpu(launches); });
+}
+
 void LateGpu::apply_neurons(Stream /*stream*/, DType dtype, const NeuronArgs& args) {
   launch([=, this] { overspill::apply_neurons(select_cpu_kernels(), compute_, dtype, args); });
 }

@@ -89,6 +89,8 @@ class LateGpu final : public Gpu {
   void copy_each(Direction direction, std::vector<Copy> copies, Done done) override;
   void decode(Stream stream, const RowsToDecode& rows) override;
   void multiply(Stream stream, const MatrixProducts& products) override;
+  void multiply_pairs(Stream stream, const PairProducts& products) override;
+  void multiply_dense(Stream stream, const DenseProducts& products) override;
   void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args) override;
   void copy_on(Stream stream, std::byte* to, const std::byte* from, std::size_t bytes) override;
   void fence(Stream stream, Done done) override;

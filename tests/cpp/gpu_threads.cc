@@ -18,15 +18,17 @@ void decode_as_a_gpu(const std::vector<RowLaunch>& launches) {
   }
 }
 
-void multiply_as_a_gpu(const std::vector<RowLaunch>& launches) {
+void multiply_as_a_gpu(const std::vector<ProductLaunch>& launches) {
   const std::array kernels{OVERSPILL_FORMATS(OVERSPILL_MULTIPLY)};
-  for (const auto& [encoding, args, threads] : launches) {
+  for (const auto& [encoding, all, threads] : launches) {
     for (std::size_t product = 0; product < threads / kThreadsPerRow; ++product) {
-      const element::U32 row = product / args.vectors;
-      const element::U32 vector = product % args.vectors;
+      const element::U32 row = product / all.rows.vectors;
+      const element::U32 vector = product % all.rows.vectors;
+      const element::RowArgs args = all.for_pair(vector);
+      if (row >= args.band.rows) continue;
       std::array<float, kThreadsPerRow> sums{};
       for (std::size_t lane = 0; lane < sums.size(); ++lane) {
-        sums[lane] = kernels.at(encoding)(args, row, vector, lane);
+        sums[lane] = kernels.at(encoding)(args, row, vector / all.pairs_per_input, lane);
       }
       for (std::size_t half = sums.size() / 2; half > 0; half /= 2) {
         for (std::size_t lane = 0; lane < half; ++lane) sums[lane] += sums[lane + half];

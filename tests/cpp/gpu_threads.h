@@ -9,6 +9,6 @@
 namespace overspill {
 
 void decode_as_a_gpu(const std::vector<RowLaunch>& launches);
-void multiply_as_a_gpu(const std::vector<RowLaunch>& launches);
+void multiply_as_a_gpu(const std::vector<ProductLaunch>& launches);
 
 }  // namespace overspill

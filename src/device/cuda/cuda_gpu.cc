@@ -140,11 +140,19 @@ class CudaGpu final : public Gpu {
   }
 
   void decode(Stream stream, const RowsToDecode& rows) override {
-    for (const RowLaunch& each : launches_for(rows)) launch(decode_, each, stream);
+    launch(decode_, launches_for(rows), stream);
   }
 
   void multiply(Stream stream, const MatrixProducts& products) override {
-    for (const RowLaunch& each : launches_for(products)) launch(multiply_, each, stream);
+    launch(multiply_, launches_for(products), stream);
+  }
+
+  void multiply_pairs(Stream stream, const PairProducts& products) override {
+    launch(multiply_, launches_for(products), stream);
+  }
+
+  void multiply_dense(Stream stream, const DenseProducts& products) override {
+    launch(multiply_, launches_for(products), stream);
   }
 
   void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args) override {
@@ -172,10 +180,14 @@ class CudaGpu final : public Gpu {
     Workers watcher;
   };
 
-  void launch(const std::vector<CUfunction>& kernels, RowLaunch rows, Stream stream) const {
-    void* argument = &rows.args;
-    module_.launch(kernels[rows.encoding], ceil_div(rows.threads, KernelModule::kThreadsPerBlock),
-                   handle_of(stream), &argument);
+  template <typename Args>
+  void launch(const std::vector<CUfunction>& kernels, std::vector<Launch<Args>> launches,
+              Stream stream) const {
+    for (auto& [encoding, args, threads] : launches) {
+      void* argument = &args;
+      module_.launch(kernels[encoding], ceil_div(threads, KernelModule::kThreadsPerBlock),
+                     handle_of(stream), &argument);
+    }
   }
 
   // Room for one kernel's per-block sums.
