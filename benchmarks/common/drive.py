@@ -14,7 +14,6 @@ from pathlib import Path
 _REQUEST_BYTES = 2**20
 _DEPTH = 32
 _WARM_UP_SECONDS = 1
-_TIMED_SECONDS = 4
 
 
 def kernel_counters() -> dict[str, int]:
@@ -43,7 +42,7 @@ def measure_rates(folder: str, file_bytes: int = 3 * 2**30) -> dict[str, float]:
     return rates
 
 
-def sustained_read_rate(files: list[Path]) -> float:
+def sustained_read_rate(files: list[Path], seconds: float = 4) -> float:
     """Bytes a second for direct reads of the files, in a loop, with 32 requests in flight.
 
     The start is left out, since a drive that is throttled allows a burst after a pause.
@@ -64,12 +63,12 @@ def sustained_read_rate(files: list[Path]) -> float:
         while True:
             file, offset = next(requests)
             size = os.preadv(file, [buffers[index]], offset)
-            seconds = time.perf_counter() - start
-            if seconds >= _TIMED_SECONDS:
+            elapsed = time.perf_counter() - start
+            if elapsed >= seconds:
                 return total
-            total += size if seconds >= 0 else 0
+            total += size if elapsed >= 0 else 0
 
-    rate = _run_lanes(lane) / _TIMED_SECONDS
+    rate = _run_lanes(lane) / seconds
     for file in opened:
         os.close(file)
     return rate

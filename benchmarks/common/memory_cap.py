@@ -1,12 +1,17 @@
 """A cap on memory that counts the page cache: a child of this process's cgroup, version 1 or 2."""
 
+import concurrent.futures
 import contextlib
+import ctypes
 import dataclasses
+import mmap
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+ADVICE = "Run under `systemd-run --user --scope -p Delegate=yes`, or as root with cgroup version 1"
 _ROOT = Path("/sys/fs/cgroup")
+_CROWD_BYTES = 2**26
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +66,32 @@ def new_cap(parent: Path, limit_bytes: int) -> Iterator[Cap]:
         cap = Cap(folder, limit_bytes)
         cap.enforce()
         yield cap
+
+
+@contextlib.contextmanager
+def crowding(left_bytes: int) -> Iterator[None]:
+    """A cap for a machine without cgroups or swap: takes all available memory but `left_bytes`."""
+
+    def figure(key: str) -> int:
+        lines = Path("/proc/meminfo").read_text().splitlines()
+        return 1024 * int(dict(line.split(":") for line in lines)[key].split()[0])
+
+    def take(_: int) -> mmap.mmap:
+        memory = mmap.mmap(-1, _CROWD_BYTES, flags=mmap.MAP_PRIVATE)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        ctypes.CDLL(None).memset(ctypes.byref(ctypes.c_char.from_buffer(memory)), 1, _CROWD_BYTES)
+        return memory
+
+    if figure("SwapTotal"):
+        raise SystemExit("taking memory caps nothing on a machine with swap")
+    taken: list[mmap.mmap] = []
+    with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        while (count := (figure("MemAvailable") - left_bytes) // _CROWD_BYTES) > 0:
+            taken += threads.map(take, range(count))
+    try:
+        yield
+    finally:
+        taken.clear()
 
 
 def evict(files: Iterable[Path]) -> None:

@@ -1,16 +1,15 @@
 """Decodes greedily at 16 bits in several systems, each in a process of its own, from a cold start.
 
     python -m benchmarks.decoding.compare 8B overspill accelerate:tokens=5 --gpu 8 --ram 24
-    python -m benchmarks.decoding.compare 1B overspill accelerate llama.cpp --ram 1/2
+    python -m benchmarks.decoding.compare 1B overspill accelerate --ram 1/2
     python -m benchmarks.decoding.compare OLMoE:num_hidden_layers=6 overspill --gpu 2 --ram 1/3
 
 The model is a folder, a name on the hub, or a shape for random weights: tiny, 1B, 3B, 8B, 16B or
 OLMoE. After a colon, a shape takes changes to its config.
 
-A system is overspill, accelerate, llama.cpp or plain, which is transformers with no budget and the
-reference for logits. After a colon it takes its own tokens, and llama.cpp its threads. llama.cpp
-runs on the CPU, and needs llama-server on the PATH and the gguf package. cuDNN's attention is off
-for all, as in `overspill generate`, unless a system is given cudnn=1.
+A system is overspill, accelerate or plain, which is transformers with no budget and the reference
+for logits. After a colon it takes its own tokens. cuDNN's attention is off for all, as in
+`overspill generate`, unless a system is given cudnn=1.
 
 Where the model exceeds the budgets, each system runs under the same cap on memory, page cache
 included: the RAM budget plus an allowance for the runtime. What a system does not need of the
@@ -25,7 +24,6 @@ import json
 import multiprocessing
 import os
 import pickle
-import shutil
 import sys
 import tempfile
 import time
@@ -33,13 +31,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..common import drive, memory_cap
+from ..common import drive, gpu_memory, memory_cap
 from ..common.forking import fork_after_importing
-from . import limits, llama_cpp, summary
+from . import limits, summary
 from .job import Job, Model
 from .summary import GIB, Result
 
-SYSTEMS = ("plain", "overspill", "accelerate", "llama.cpp")
+SYSTEMS = ("plain", "overspill", "accelerate")
 
 
 def split_settings(text: str) -> tuple[str, dict[str, int]]:
@@ -48,25 +46,19 @@ def split_settings(text: str) -> tuple[str, dict[str, int]]:
     return name, {key: int(value) for key, value in pairs}
 
 
-def own_path(args: argparse.Namespace, suffix: str = "") -> Path:
+def own_path(args: argparse.Namespace) -> Path:
     name = "".join(c if c.isalnum() or c in "._" else "-" for c in args.model)
-    return args.models / (name + suffix)
+    return args.models / name
 
 
 def prepare(args: argparse.Namespace) -> tuple[Model, dict[str, Any] | None]:
     from . import models
 
     model = models.prepare(*split_settings(args.model), own_path(args))
-    if "llama.cpp" in args.names and not own_path(args, ".gguf").exists():
-        from . import to_gguf
-
-        to_gguf.convert(model, own_path(args, ".gguf"))
     return model, limits.link() if args.gpu else None
 
 
 def decode(name: str, job: Job, settings: dict[str, int]) -> Result:
-    if name == "llama.cpp":
-        return llama_cpp.llama_cpp(job, **settings)
     if job.cap:
         job.cap.join()
 
@@ -82,34 +74,25 @@ def _call(to: str, function: Callable[..., Any], *arguments: Any) -> None:
 
 def in_process(function: Callable[..., Any], *arguments: Any, gpu: bool = False) -> tuple[Any, int]:
     """The function's result, or None if it failed, and its peak GPU memory by the driver."""
-    if gpu:
-        import pynvml
-
-        pynvml.nvmlInit()
-        card = pynvml.nvmlDeviceGetHandleByIndex(0)
-
-    def used() -> int:
-        return pynvml.nvmlDeviceGetMemoryInfo(card).used if gpu else 0
-
-    idle = peak = used()
+    meter, peak = gpu_memory.Meter(gpu), 0
     with tempfile.NamedTemporaryFile("rb") as file:
         child = multiprocessing.Process(target=_call, args=(file.name, function, *arguments))
         child.start()
         try:
             while child.is_alive():
-                peak = max(peak, used())
+                peak = max(peak, meter.used_bytes())
                 child.join(0.02 if gpu else None)
         finally:
             child.join()
         pickled = file.read()
     if child.exitcode < 0:
         print(f"ended by signal {-child.exitcode}; 9 may mean too small an allowance", flush=True)
-    return pickle.loads(pickled) if pickled else None, peak - idle
+    return pickle.loads(pickled) if pickled else None, peak
 
 
 def measure(system: str, job: Job, args: argparse.Namespace, cgroup: Path | None) -> Result | None:
     name, settings = split_settings(system)
-    files = [job.gguf] if name == "llama.cpp" else job.model.files()
+    files = job.model.files()
     spills = name != "plain" and job.model.total_bytes > job.gpu_bytes + job.ram_bytes
     with contextlib.ExitStack() as stack:
         cap = None
@@ -154,7 +137,7 @@ def compare(args: argparse.Namespace, cgroup: Path | None, scratch: Path) -> Non
         for size in (args.gpu or "0", args.ram)
     )
     logits = scratch / "logits.pt" if "plain" in args.names else None
-    job = Job(model, own_path(args, ".gguf"), args.tokens, gpu, ram, None, scratch, logits)
+    job = Job(model, args.tokens, gpu, ram, None, scratch, logits)
     print(
         f"{args.model}: {model.total_bytes / GIB:.2f} GiB of "
         f"{'random' if model.random_weights else 'pretrained'} weights, ready in "
@@ -196,7 +179,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--allowance", type=float, help="GiB: 0.5, or 2 with a GPU")
     parser.add_argument("--no-cap", action="store_true", help="peers then have all the page cache")
     parser.add_argument(
-        "--models", type=Path, default=Path("build/models"), help="keeps random weights and GGUF"
+        "--models", type=Path, default=Path("build/models"), help="keeps random weights"
     )
     parser.add_argument("--out", type=Path, help="a JSON Lines file to add the results to")
     args = parser.parse_args()
@@ -207,8 +190,6 @@ def parse_arguments() -> argparse.Namespace:
         if settings.get("tokens", args.tokens) < 2:
             parser.error("timing starts at the first token, so it takes at least 2")
         args.names.append(name)
-    if "llama.cpp" in args.names and (args.gpu or not shutil.which(llama_cpp.PROGRAM)):
-        parser.error(f"llama.cpp needs {llama_cpp.PROGRAM} on the PATH, and no --gpu")
     if args.allowance is None:
         args.allowance = 2.0 if args.gpu else 0.5
     return args
@@ -232,8 +213,7 @@ def main() -> None:
                     pass
             except OSError as error:
                 raise SystemExit(
-                    f"cannot make a cgroup: {error}. Run under `systemd-run --user --scope -p "
-                    "Delegate=yes`, as root with cgroup version 1, or with --no-cap."
+                    f"cannot make a cgroup: {error}. {memory_cap.ADVICE}, or --no-cap"
                 ) from None
         compare(args, cgroup, Path(stack.enter_context(tempfile.TemporaryDirectory())))
 

@@ -29,7 +29,6 @@ class Model:
 @dataclasses.dataclass(frozen=True)
 class Job:
     model: Model
-    gguf: Path
     tokens: int
     gpu_bytes: int  # 0 where the CPU computes.
     ram_bytes: int

@@ -51,7 +51,7 @@ def prepare(name: str, changes: dict[str, int], own_folder: Path) -> Model:
     if is_random:
         prompt = random.Random(0).sample(range(config.vocab_size), _RANDOM_PROMPT_TOKENS)
     else:
-        prompt = _real_prompt(folder)
+        prompt = real_prompt(transformers.AutoTokenizer.from_pretrained(folder))
     shapes = _parameter_shapes(config)
     sizes = {key: 2 * math.prod(shape) for key, shape in shapes.items()}
     expert_bytes = sum(size for key, size in sizes.items() if ".experts." in key)
@@ -67,8 +67,7 @@ def prepare(name: str, changes: dict[str, int], own_folder: Path) -> Model:
     )
 
 
-def _real_prompt(folder: Path) -> list[int]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+def real_prompt(tokenizer: Any) -> list[int]:
     if not tokenizer.chat_template:
         return tokenizer(PROMPT)["input_ids"]
     # Without a system message, some templates write today's date into their own.

@@ -1,0 +1,89 @@
+"""overspill's side: one load, and then each work through the stock `generate`."""
+
+import gc
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+import overspill
+
+from .job import Clock, Job, Result, Work
+
+# transformers imports this lazily. Doing it here overlaps it with the writing of the model.
+_ = transformers.LlamaForCausalLM
+
+
+def run(job: Job) -> Iterator[Result]:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # As `overspill generate` does.
+    device = "cuda" if job.gpu_bytes else "cpu"
+    began = time.perf_counter()
+    model = overspill.load(job.path, device=device, **job.settings)
+    model.generation_config = transformers.GenerationConfig(pad_token_id=0)  # Greedy, endless.
+    common = {
+        "load_seconds": time.perf_counter() - began,
+        "settings": job.settings,
+        "version": f"torch {torch.__version__}, transformers {transformers.__version__}",
+    }
+    # A full collection takes Python almost half a second, and would land in one step.
+    gc.collect()
+    gc.freeze()
+    for work in job.works:
+        tokens = torch.from_numpy(work.tokens).to(device)
+        clock = Clock(work, lambda: _moved_bytes(model))
+        chosen = (_read_prompts if work.name == "prompt" else _decode)(model, work, tokens, clock)
+        result = clock.result() | {"chosen": chosen}
+        yield common | result | {"report": overspill.report(model).to_dict()}
+
+
+def _moved_bytes(model: Any) -> dict[str, int]:
+    moved = overspill.report(model).moved_bytes
+    return {key: moved[key] for key in ("disk_read", "to_device")}
+
+
+def _generate(model: Any, prompts: torch.Tensor, count: int, **options: Any) -> torch.Tensor:
+    mask = torch.ones_like(prompts)
+    return model.generate(input_ids=prompts, attention_mask=mask, max_new_tokens=count, **options)
+
+
+def _read_prompts(model: Any, work: Work, tokens: torch.Tensor, clock: Clock) -> list[list[int]]:
+    chosen = []
+    for step, prompts in enumerate(tokens):
+        if step == work.warm_up_steps:
+            clock.end_warm_up()
+        chosen.append(_generate(model, prompts, 1)[:, -1].tolist())
+        clock.end_step()
+    return chosen
+
+
+def _decode(model: Any, work: Work, tokens: torch.Tensor, clock: Clock) -> list[list[int]]:
+    prompts = tokens[0] if work.text is None else tokens.new_tensor([work.text])
+    guide = _Guide(work, tokens, clock)
+    _generate(model, prompts, len(tokens), logits_processor=[guide])
+    if len(guide.chosen) != len(tokens):
+        raise RuntimeError(f"{len(guide.chosen)} steps were taken, of {len(tokens)}")
+    return torch.stack(guide.chosen).tolist()
+
+
+class _Guide(transformers.LogitsProcessor):
+    """Notes each step's likeliest tokens, and then makes the work's next ones win."""
+
+    def __init__(self, work: Work, tokens: torch.Tensor, clock: Clock) -> None:
+        self.chosen: list[torch.Tensor] = []
+        self._work = work
+        self._tokens = tokens
+        self._clock = clock
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self.chosen.append(scores.argmax(-1))
+        done = len(self.chosen)
+        if scores.is_cuda and done in (self._work.warm_up_steps, len(self._tokens)):
+            torch.cuda.current_stream().synchronize()
+        self._clock.end_step()
+        if done == self._work.warm_up_steps:
+            self._clock.end_warm_up()
+        if self._work.text is None and done < len(self._tokens):
+            return scores.scatter(1, self._tokens[done], torch.inf)
+        return scores
