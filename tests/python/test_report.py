@@ -9,7 +9,7 @@ import torch
 from matplotlib.image import imread
 
 import overspill
-from overspill._base.timeline import busy_shares
+from overspill._base.timeline import busy_fractions
 from overspill._files.machine import cache
 from overspill._native import Pool, format_bytes
 from support import llama, mlp, train
@@ -138,7 +138,7 @@ def test_a_png_shows_the_lanes_that_were_busy(tight, tmp_path, trains):
 
 def test_a_lane_is_as_high_as_it_was_busy():
     spans = [(2.5, 3.0), (0.5, 2.0), (1.0, 1.25), (1.5, 2.25), (4.5, 4.5)]
-    assert busy_shares(spans, np.arange(6.0)) == pytest.approx([0.5, 1, 0.75, 0, 0])
+    assert busy_fractions(spans, np.arange(6.0)) == pytest.approx([0.5, 1, 0.75, 0, 0])
 
 
 def test_a_png_is_refused_at_once_without_matplotlib(tmp_path, monkeypatch):

@@ -73,10 +73,10 @@ def draw(trace: str, title: str = "") -> bytes:
 def _draw_panel(panel: Any, lanes: dict[str, Intervals], start: float, end: float) -> None:
     edges = np.linspace(start, end, _COLUMNS + 1)
     rows = range(0, -len(lanes), -1)
-    shares = []
+    fractions = []
     for row, (name, spans) in zip(rows, lanes.items(), strict=True):
-        busy = busy_shares(spans, edges)
-        shares.append(f"{busy.mean():.0%}")
+        busy = busy_fractions(spans, edges)
+        fractions.append(f"{busy.mean():.0%}")
         panel.axhspan(row - 0.38, row + 0.38, color="#f1f2f4", linewidth=0, zorder=0)
         panel.stairs(
             row - 0.38 + 0.76 * busy, edges, baseline=row - 0.38, fill=True, color=_LANES[name][1]
@@ -84,14 +84,14 @@ def _draw_panel(panel: Any, lanes: dict[str, Intervals], start: float, end: floa
     panel.set(xlim=(start, end), ylim=(0.5 - len(lanes), 0.5), xlabel="seconds")
     panel.set_yticks(rows, [_LANES[name][0] for name in lanes])
     totals = panel.secondary_yaxis("right")
-    totals.set_yticks(rows, shares)
+    totals.set_yticks(rows, fractions)
     totals.set_ylabel("share of the time")
     for axes in (panel, totals):
         axes.tick_params(axis="y", length=0)
         axes.spines[["top", "left", "right"]].set_visible(False)
 
 
-def busy_shares(spans: Intervals, edges: np.ndarray) -> np.ndarray:
+def busy_fractions(spans: Intervals, edges: np.ndarray) -> np.ndarray:
     """How much of the time between each two edges the spans cover. They may overlap."""
     if not spans:
         return np.zeros(len(edges) - 1)
@@ -101,5 +101,5 @@ def busy_shares(spans: Intervals, edges: np.ndarray) -> np.ndarray:
     after = np.cumsum(ends - starts)
     times = np.column_stack([starts, ends]).ravel()
     covered = np.column_stack([after - (ends - starts), after]).ravel()
-    shares: np.ndarray = np.diff(np.interp(edges, times, covered)) / np.diff(edges)
-    return shares
+    fractions: np.ndarray = np.diff(np.interp(edges, times, covered)) / np.diff(edges)
+    return fractions

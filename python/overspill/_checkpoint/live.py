@@ -144,8 +144,8 @@ def _values_at(name: str, tiling: Tiling, field: Field) -> Values:
     values = Values(name, tiling.indices, field)
     if isinstance(tiling, ShardedTiling):
         like = tiling.like_field(field)
-        values.bytes_before = tiling.share.begin * like.itemsize
-        values.bytes_after = like.nbytes - tiling.share.end * like.itemsize
+        values.bytes_before = tiling.portion.begin * like.itemsize
+        values.bytes_after = like.nbytes - tiling.portion.end * like.itemsize
     return values
 
 

@@ -26,7 +26,7 @@ class Batch(NamedTuple):
         return int((self.labels[:, 1:] != IGNORED).sum())
 
 
-def share_of(batch: Batch, rank: int, ranks: int) -> Batch | None:
+def rows_of_rank(batch: Batch, rank: int, ranks: int) -> Batch | None:
     """One rank's rows, or None if there are too few to go round."""
     return (
         _select(batch, slice(rank, None, ranks), slice(None)) if rank < len(batch.tokens) else None

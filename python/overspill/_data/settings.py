@@ -52,18 +52,18 @@ class DataSettings(FieldSettings):
 
     @functools.cached_property
     def evaluation(self) -> list[Path] | float | None:
-        """Files, or the share of the data to hold out."""
+        """Files, or the fraction of the data to hold out."""
         if not self.eval_data:
             return None
         given, *others = self.eval_data
         if others or os.path.exists(os.path.expanduser(given)) or set(given) & set("*?["):
             return find_files("--eval-data", self.eval_data, [self.out])
         try:
-            share = float(given.removesuffix("%")) / (100 if given.endswith("%") else 1)
+            fraction = float(given.removesuffix("%")) / (100 if given.endswith("%") else 1)
         except ValueError:
-            share = math.nan
-        if not 0 < share < 1:
+            fraction = math.nan
+        if not 0 < fraction < 1:
             raise FormatError(
                 f"--eval-data is {given}, which is neither a file nor a fraction between 0 and 1"
             )
-        return share
+        return fraction

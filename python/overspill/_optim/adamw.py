@@ -85,8 +85,8 @@ class AdamW(torch.optim.Optimizer):
         listed = Counter(parameters_of(self))
         with together_if_sharded(listed, f"a step with {len(work)} gradients"):
             # As in PyTorch, a parameter is updated as many times as it is listed.
-            for turn in range(max(listed.values(), default=0)):
-                self._update({p: each for p, each in work.items() if listed[p] > turn})
+            for repeat in range(max(listed.values(), default=0)):
+                self._update({p: each for p, each in work.items() if listed[p] > repeat})
         return loss
 
     def _update(self, work: dict[torch.Tensor, Work]) -> None:

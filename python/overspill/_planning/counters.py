@@ -6,7 +6,7 @@ from .._native import format_bytes
 from .plan import TIERS, Plan
 from .text import duration, figure
 
-_TAKING_TURNS = (
+_ALTERNATING = (
     "not all of that overlaps: the update has only a forward pass, and fetching needs room"
 )
 
@@ -44,7 +44,7 @@ def tabulate(plan: Plan) -> str:
             f"{figure(flops['needed'])} to keep up with this compute"
             for route, flops in plan.flops_per_byte.items()
         },
-        **({"waits": _TAKING_TURNS} if _waits_though_it_is_busiest(plan) else {}),
+        **({"waits": _ALTERNATING} if _waits_though_it_is_busiest(plan) else {}),
         "smallest": smallest,
     }
     if plan.terabytes_written_per_day:

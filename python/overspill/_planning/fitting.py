@@ -7,8 +7,8 @@ from .planner import Planner
 
 Alternative = tuple[str, Planner, int]  # Its flags, its planner and its batch.
 
-_USABLE_SHARE = 0.8  # Of the room for activations. Batches of other shapes fragment the rest.
-_USABLE_SHARE_IF_ROUGH = 0.25  # A rough count leaves out what happens between the products.
+_USABLE = 0.8  # Of the room for activations. Batches of other shapes fragment the rest.
+_USABLE_IF_ROUGH = 0.25  # A rough count leaves out what happens between the products.
 _VARIATION_BYTES = 2**24  # In what a process holds, from one start to the next.
 
 
@@ -17,8 +17,8 @@ def largest_batch(planner: Planner, most: int) -> int:
     batch = most
     while batch > 1:
         predicted = planner.memory(batch)
-        share = _USABLE_SHARE if planner.counts(batch).why_rough is None else _USABLE_SHARE_IF_ROUGH
-        room, needed = int(share * predicted.activation_room_bytes), predicted.activation_bytes
+        fraction = _USABLE if planner.counts(batch).why_rough is None else _USABLE_IF_ROUGH
+        room, needed = int(fraction * predicted.activation_room_bytes), predicted.activation_bytes
         if needed <= room:
             break
         # Counting is slow. Activations shrink no faster than the batch, so few that fit are missed.

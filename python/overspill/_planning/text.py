@@ -96,8 +96,8 @@ def _memory(plan: Plan) -> str:
 def _limit(plan: Plan) -> str:
     if plan.bottleneck == "compute":
         return f"Memory and the disk keep up, so the {_processor(plan)} sets the speed."
-    share = plan.busy_seconds["compute"] / plan.step_seconds
-    working = f"{share:.0%}" if share >= 0.01 else "under 1%"
+    fraction = plan.busy_seconds["compute"] / plan.step_seconds
+    working = f"{fraction:.0%}" if fraction >= 0.01 else "under 1%"
     return (
         f"The speed is limited by {_LIMITS[plan.bottleneck]}. The model itself runs for {working} "
         "of the time."
@@ -112,10 +112,10 @@ def _wear(plan: Plan, steps: int | None) -> list[str]:
     text = f"This run writes {format_bytes(total)} to the drive."
     if steps is None:
         text = f"Each step writes {format_bytes(each)} to the drive."
-    if (share := total / 1e12 / RATED_TERABYTES) >= _NOTABLE_WEAR:
+    if (fraction := total / 1e12 / RATED_TERABYTES) >= _NOTABLE_WEAR:
         subject = "That is" if steps else f"{_TYPICAL_STEPS:,} steps come to"
         text += (
-            f" {subject} {share:,.0%} of what a consumer SSD is rated for in its life. To write "
+            f" {subject} {fraction:,.0%} of what a consumer SSD is rated for in its life. To write "
             "less, raise --ram or --batch, or use --moments-dtype bfloat16 or --lora."
         )
     return [text]

@@ -37,24 +37,24 @@ def _card_of(model: nn.Module) -> int | None:
 def _forward(
     reference: Callable[[], Any], stock: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Runs each card's share of the batch in turn, so the outputs are what they would have been."""
+    """Runs each card's part of the batch in turn, so the outputs are what they would have been."""
     wrapper = reference()
     card, count = _card_of(wrapper.module), len(wrapper.device_ids)
     if card is None or count < 2:
         return stock(*args, **kwargs)
     warnings.warn(
-        f"An offloaded model runs on one card, so cuda:{card} takes all {count} shares of "
+        f"An offloaded model runs on one card, so cuda:{card} takes all {count} parts of "
         "DataParallel's batch. To use every card, start the script with torchrun. For one card's "
         "batch, set CUDA_VISIBLE_DEVICES.",
         stacklevel=1,
     )
     positional, named = wrapper.scatter(args, kwargs, [card] * count)
-    outputs = _in_turn(wrapper.module, positional or [()], named or [{}])
+    outputs = _one_by_one(wrapper.module, positional or [()], named or [{}])
     return wrapper.gather(outputs, wrapper.output_device)
 
 
-def _in_turn(model: nn.Module, positional: Sequence[Any], named: Sequence[Any]) -> list[Any]:
-    # As with replicas, only the first share updates buffers such as batch norm's statistics.
+def _one_by_one(model: nn.Module, positional: Sequence[Any], named: Sequence[Any]) -> list[Any]:
+    # As with replicas, only the first part updates buffers such as batch norm's statistics.
     copies = [{name: b.clone() for name, b in model.named_buffers()} for _ in positional[1:]]
     return [
         torch.func.functional_call(model, buffers, args, kwargs)

@@ -12,10 +12,10 @@ from .._tensors.stored import StoredTensor
 from .._tensors.tiling import Tiling
 from .._tensors.weight import Weight
 from .._torch import interop, private
+from .agenda import Task
 from .collective import Collective
 from .order import Order
-from .share import Share
-from .turns import Task
+from .portion import Portion
 
 
 class _Kind(enum.IntEnum):
@@ -29,9 +29,9 @@ class _Kind(enum.IntEnum):
 _Wholes = dict[int, torch.Tensor]  # By parameter.
 
 
-def reserve_bytes(shares: Sequence[Share], blocks: Sequence[Sequence[int]]) -> int:
+def reserve_bytes(portions: Sequence[Portion], blocks: Sequence[Sequence[int]]) -> int:
     """The unit in use and the next, a gradient on its way out, and Gloo's copy of one tensor."""
-    sizes = [share.gathered_bytes for share in shares]
+    sizes = [portion.gathered_bytes for portion in portions]
     largest = max(sizes, default=0)
     return 2 * max([largest, *(sum(sizes[i] for i in block) for block in blocks)]) + 2 * largest
 
@@ -46,11 +46,11 @@ class Gatherer:
         self,
         order: Order,
         handle: Handle,
-        shards: Sequence[tuple[Share, Tiling]],
+        shards: Sequence[tuple[Portion, Tiling]],
         blocks: Sequence[Sequence[int]],
     ) -> None:
         self.order = order
-        self._number = order.turns.add(self)
+        self._number = order.agenda.add(self)
         self._handle = handle
         self._shards = shards
         self._block_count = len(blocks)
@@ -78,16 +78,16 @@ class Gatherer:
 
     def field(self, index: int, field: Field) -> torch.Tensor:
         """A new copy, where the model computes."""
-        whole: torch.Tensor = self.order.turns.ask(Task(self._number, field.value, index))
+        whole: torch.Tensor = self.order.agenda.ask(Task(self._number, field.value, index))
         return whole
 
     def gradient(self, index: int) -> torch.Tensor:
-        whole: torch.Tensor = self.order.turns.ask(Task(self._number, _Kind.GRADIENT, index))
+        whole: torch.Tensor = self.order.agenda.ask(Task(self._number, _Kind.GRADIENT, index))
         return whole
 
     def write(self, index: int, whole: torch.Tensor) -> None:
         """Gives every rank its shard of this one's new values for a weight."""
-        self.order.turns.ask(
+        self.order.agenda.ask(
             Task(self._number, _Kind.WRITE, index, 0, self.order.world.rank), whole
         )
 
@@ -119,16 +119,16 @@ class Gatherer:
 
     def _take_write(self, index: int, source: int, whole: torch.Tensor | None) -> None:
         self._drop_ahead()
-        share, tiling = self._shards[index]
+        portion, tiling = self._shards[index]
         if whole is None:
-            whole = share.whole_in(share.allocate(share.like.dtype, tiling.device))
+            whole = portion.whole_in(portion.allocate(portion.like.dtype, tiling.device))
         self.order.world.broadcast(whole, source)
-        StoredTensor(Weight("a shard", tiling)).copy_(share.of(whole))
+        StoredTensor(Weight("a shard", tiling)).copy_(portion.of(whole))
 
     def _ask_for(self, unit: int) -> None:
         # Odd, so that in the backward pass it comes just before its own gradients.
         position = 2 * max(self._units[unit]) + 1
-        self.order.turns.ask(Task(self._number, _Kind.UNIT, unit, private.in_backward(), position))
+        self.order.agenda.ask(Task(self._number, _Kind.UNIT, unit, private.in_backward(), position))
 
     def _take(self, unit: int, backward: bool) -> _Wholes:
         if self._ahead is not None and self._ahead[0] == unit:
@@ -170,7 +170,7 @@ class Gatherer:
 
     def _start(self, index: int, own: torch.Tensor) -> Collective:
         """The shard is copied into place, so that its lease need not outlast the collective."""
-        share, tiling = self._shards[index]
-        pieces = share.allocate(own.dtype, tiling.device)
-        pieces[share.begin : share.end] = own
+        portion, tiling = self._shards[index]
+        pieces = portion.allocate(own.dtype, tiling.device)
+        pieces[portion.begin : portion.end] = own
         return self.order.world.start_gather(pieces)

@@ -15,9 +15,9 @@ from .._tensors.gradient import NORMS, SCALINGS, Gradient
 from .._tensors.holder import Gone
 from .._tensors.stored import StoredTensor
 from .._torch import interop, private
+from .agenda import Task
 from .collective import Collective
 from .order import Order
-from .turns import Task
 from .weight import ShardedTiling, ShardedWeight
 
 
@@ -26,7 +26,7 @@ class Reducer:
 
     def __init__(self, order: Order, tilings: Sequence[ShardedTiling]) -> None:
         self._order = order
-        self._number = order.turns.add(self)
+        self._number = order.agenda.add(self)
         self._tilings = tilings
         self.parameters: list[Callable[[], torch.Tensor | None]] = []  # Weak references.
         self._pending: tuple[ShardedTiling, Collective] | None = None
@@ -35,7 +35,7 @@ class Reducer:
 
     def add_mean(self, index: int, values: torch.Tensor) -> None:
         """A rank that has no gradient for this parameter counts as zeros."""
-        self._order.turns.ask(Task(self._number, 0, index, True, 2 * index), values)
+        self._order.agenda.ask(Task(self._number, 0, index, True, 2 * index), values)
 
     def add_own(self, tiling: ShardedTiling, part: torch.Tensor) -> None:
         tiling.handle.accumulate_gradient(tiling.first, part.data_ptr(), tiling.stream)
@@ -52,14 +52,14 @@ class Reducer:
         self.rest()
         tiling = self._tilings[task.index_in_service]
         values = given if is_own else self._make_way(tiling.first)
-        share = tiling.share
-        pieces = share.allocate(tiling.like.dtype, tiling.device)
+        portion = tiling.portion
+        pieces = portion.allocate(tiling.like.dtype, tiling.device)
         if values is None:
             pieces.zero_()
         else:
             pieces[tiling.like.numel() :] = 0
             # Divided first, since the sum of fp16 gradients could overflow.
-            share.whole_in(pieces).copy_(values.detach().to_dense()).div_(share.ranks)
+            portion.whole_in(pieces).copy_(values.detach().to_dense()).div_(portion.ranks)
         self._pending = tiling, self._order.world.start_scattered_sum(pieces)
         self._order.unfinished[self._number] = self._measure
 

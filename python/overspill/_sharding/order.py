@@ -9,7 +9,7 @@ from torch import distributed
 
 from .._native import Error
 from .._torch import private
-from .turns import GATHER, Turns
+from .agenda import GATHER, Agenda
 from .world import ROLL_CALL_SECONDS, World
 
 _Value = TypeVar("_Value")
@@ -19,8 +19,8 @@ FEWEST_RANKS = 2  # Tests lower it, to take the sharded path through NCCL on one
 class Order:
     def __init__(self) -> None:
         self.world = World()
-        self.turns = Turns(self.world, _is_current)
-        self.meet, self.unbroken = self.turns.meet, self.turns.unbroken
+        self.agenda = Agenda(self.world, _is_current)
+        self.meet, self.unbroken = self.agenda.meet, self.agenda.unbroken
         # Collectives to run when the ranks next end something together, by service.
         self.unfinished: dict[int, Callable[[], None]] = {}
         self.after_backward: list[Callable[[], None]] = []
@@ -58,7 +58,7 @@ class Order:
         finally:
             self._calls = calls
         if is_outermost:
-            self.turns.linger("the end of a forward pass")
+            self.agenda.linger("the end of a forward pass")
         return result
 
     @contextlib.contextmanager
@@ -71,10 +71,10 @@ class Order:
         depth = self._depth
         try:
             self._depth = depth + 1
-            with contextlib.nullcontext() if depth else self.turns.showing_life():
+            with contextlib.nullcontext() if depth else self.agenda.showing_life():
                 yield
         except Exception as error:
-            self.turns.fail(what, error)
+            self.agenda.fail(what, error)
             raise
         finally:
             self._depth = depth
@@ -87,7 +87,7 @@ class Order:
         """As `together`, for what scripts often do on one rank, with the rest in a barrier."""
         if self.is_serving:
             return contextlib.nullcontext()
-        if not self.turns.call_roll(what):
+        if not self.agenda.call_roll(what):
             raise Error(
                 f"{what} needs the shards of all {self.world.size} ranks, but not all of them "
                 f"called it within {ROLL_CALL_SECONDS:g} s. Call it on every rank. Or {GATHER}, "
@@ -97,7 +97,7 @@ class Order:
 
     def note_backward(self) -> None:
         """In a backward pass, makes this rank stay at its end for the others' gradients."""
-        passes = self.turns.passes
+        passes = self.agenda.passes
         if not passes.is_new():
             return
 
@@ -110,7 +110,7 @@ class Order:
                 for action in self.after_backward:
                     action()
 
-        passes.open(self.turns.round, end)
+        passes.open(self.agenda.round, end)
 
     def _finish(self) -> None:
         while self.unfinished:
@@ -131,8 +131,8 @@ def current() -> Order | None:
     return _orders.get(distributed.group.WORLD) if _orders and rank_count() else None
 
 
-def _is_current(turns: Turns) -> bool:
-    return (order := current()) is not None and order.turns is turns
+def _is_current(agenda: Agenda) -> bool:
+    return (order := current()) is not None and order.agenda is agenda
 
 
 def join() -> Order | None:

@@ -78,8 +78,8 @@ class Replicas:
                 parameter.grad = torch.zeros_like(parameter)
             elif parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
-            share = parameter.grad.div_(world.size).contiguous()
-            collectives.append((parameter.grad, world.start_sum(share)))
+            portion = parameter.grad.div_(world.size).contiguous()
+            collectives.append((parameter.grad, world.start_sum(portion)))
             sums.append(parameter.sum(dtype=torch.promote_types(parameter.dtype, torch.float64)))
         for gradient, collective in collectives:
             gradient.copy_(collective.finish())

@@ -37,16 +37,16 @@ def on_first(function: Callable[_Arguments, _Value]) -> Callable[_Arguments, _Va
     """
 
     @functools.wraps(function)
-    def shared(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Value:
+    def on_all(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Value:
         order = current()
         if order is None or order.is_serving:
             return function(*args, **kwargs) if rank() == 0 else cast(_Value, None)
         results: list[_Value] = []
         with order.together(function.__name__, lambda: results.extend(collect(own))):
-            own = shared(*args, **kwargs)
+            own = on_all(*args, **kwargs)
         return results[0]
 
-    return shared
+    return on_all
 
 
 @contextlib.contextmanager

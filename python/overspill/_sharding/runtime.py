@@ -17,7 +17,7 @@ from .._torch import private
 from .gatherer import Gatherer
 from .gradient import Reducer, ShardedGradient, is_sharded
 from .order import Order
-from .share import Share
+from .portion import Portion
 from .weight import ShardedTiling, ShardedWeight
 
 
@@ -29,22 +29,24 @@ class ShardedRuntime(Runtime):
         handle: Handle,
         device: torch.device,
         order: Order,
-        shares: dict[str, Share],
+        portions: dict[str, Portion],
         blocks: Sequence[Sequence[int]],
         scratch_folder: str,
     ) -> None:
         super().__init__(handle, device)
         shards = [
             (
-                share,
-                Tiling(handle, [Tile(index, None)], share.of(share.like), device, self.addressed),
+                portion,
+                Tiling(
+                    handle, [Tile(index, None)], portion.of(portion.like), device, self.addressed
+                ),
             )
-            for index, share in enumerate(shares.values())
+            for index, portion in enumerate(portions.values())
         ]
         self._gatherer = Gatherer(order, handle, shards, blocks)
         self.tilings = [
-            ShardedTiling(name, share, shard, self._gatherer, self.addressed, scratch_folder)
-            for name, (share, shard) in zip(shares, shards, strict=True)
+            ShardedTiling(name, portion, shard, self._gatherer, self.addressed, scratch_folder)
+            for name, (portion, shard) in zip(portions, shards, strict=True)
         ]
         self.reducer = Reducer(order, self.tilings)
         self.written_in_block: str | None = None

@@ -22,9 +22,9 @@ from .._torch.enclosure import enclose
 from .._torch.override import override
 from .gatherer import reserve_bytes
 from .order import Order
+from .portion import Portion
 from .replicas import copy_from_rank, replicas_of
 from .runtime import ShardedRuntime, ShardedTracker
-from .share import Share
 from .weight import ShardedWeight
 
 
@@ -44,23 +44,25 @@ class Sharding:
         self._pool, world = pool, order.world
         for name in (name for name, origin in origins.items() if origin.encoded):
             raise _native.Error(
-                f"{name} is quantized, so ranks cannot share it. Load this model in one process."
+                f"{name} is quantized, so ranks cannot shard it. Load this model in one process."
             )
-        shares = {name: Share(o.like, world.rank, world.size) for name, o in origins.items()}
-        self._shares = {name: share for name, share in shares.items() if share.reaches_every_rank}
+        portions = {name: Portion(o.like, world.rank, world.size) for name, o in origins.items()}
+        self._portions = {
+            name: portion for name, portion in portions.items() if portion.reaches_every_rank
+        }
         self.specs = [
-            origins[name].spec_of_run(name, share.begin, share.end)
-            for name, share in self._shares.items()
+            origins[name].spec_of_run(name, portion.begin, portion.end)
+            for name, portion in self._portions.items()
         ]
         with order.unbroken:
             order.meet("the sharding of a model")
             room = min(world.collect(pool.room.bytes))
-        indices = {module.get_parameter(name): index for index, name in enumerate(self._shares)}
+        indices = {module.get_parameter(name): index for index, name in enumerate(self._portions)}
         found = structure.blocks_of(module, room, choice)
         members = {block: [p for p in block.parameters() if p in indices] for block in found}
         self._blocks = {block: parameters for block, parameters in members.items() if parameters}
         options.blocks = [[indices[p] for p in each] for each in self._blocks.values()]
-        options.reserved_bytes = reserve_bytes(list(self._shares.values()), options.blocks)
+        options.reserved_bytes = reserve_bytes(list(self._portions.values()), options.blocks)
         order.meet(f"a model whose structure has the checksum {self._checksum():08x}")
 
     def attach(self) -> ShardedRuntime:
@@ -69,13 +71,13 @@ class Sharding:
         with order.together("joining the pool"):
             handle = Handle(self._pool, self.specs, options)
         device, folder = self._pool.device, self._pool.folder
-        runtime = ShardedRuntime(handle, device, order, self._shares, options.blocks, folder)
+        runtime = ShardedRuntime(handle, device, order, self._portions, options.blocks, folder)
         with torch.inference_mode(False):
-            for name in self._origins.keys() - self._shares.keys():
+            for name in self._origins.keys() - self._portions.keys():
                 module.get_parameter(name).data = self._origins[name].values()
             for tiling in runtime.tilings:
                 if not (origin := self._origins[tiling.name]).ranges:
-                    part = tiling.share.of(self._first_ranks_values(origin, device))
+                    part = tiling.portion.of(self._first_ranks_values(origin, device))
                     tiling.shard.write(_native.Field.WEIGHT, part)
                 weight = ShardedWeight(tiling.name, tiling)
                 adopt(module.get_parameter(tiling.name), runtime, weight, ShardedTracker)

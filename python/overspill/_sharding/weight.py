@@ -17,7 +17,7 @@ from .._torch import interop, private
 from .._torch.aliases import own_their_storage
 from .gatherer import Gatherer
 from .order import Order, current
-from .share import Share
+from .portion import Portion
 
 
 class ShardedTiling(Tiling):
@@ -28,17 +28,17 @@ class ShardedTiling(Tiling):
     def __init__(
         self,
         name: str,
-        share: Share,
+        portion: Portion,
         shard: Tiling,
         gatherer: Gatherer,
         addressed: Addressed,
         scratch_folder: str,
     ) -> None:
         self.shard = shard
-        super().__init__(shard.handle, shard.tiles, share.like, shard.device, addressed)
+        super().__init__(shard.handle, shard.tiles, portion.like, shard.device, addressed)
         self.layouts = shard.layouts
         self.name = name
-        self.share = share
+        self.portion = portion
         self.gatherer = gatherer
         self.order = gatherer.order
         self._scratch_folder = scratch_folder
@@ -60,7 +60,7 @@ class ShardedTiling(Tiling):
         self.shard.moments_dtype = value
 
     def start_of(self, tile: Tile) -> int:
-        return self.share.begin
+        return self.portion.begin
 
     def gather(self, field: Field) -> torch.Tensor:
         """A copy of the whole, where the model computes."""
@@ -82,14 +82,14 @@ class ShardedTiling(Tiling):
             self.shard.write(field, self.own_part(values, self.like_field(field)))
 
     def write_for_all(self, weight: torch.Tensor) -> None:
-        if self.order.writer == self.share.rank:
+        if self.order.writer == self.portion.rank:
             self.gatherer.write(self.first, interop.conform(weight, self.like, self.device))
 
     def own_part(self, values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         """Of values that are about to be written. No rank writes while another is still reading."""
         self.order.require_service(self.name)
         where = self.device if values.device == self.device else interop.CPU
-        part = self.share.of(interop.conform(values, like, where))
+        part = self.portion.of(interop.conform(values, like, where))
         self.order.meet(f"a write to {self.name}")
         return part
 

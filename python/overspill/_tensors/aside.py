@@ -9,14 +9,14 @@ from .. import _native
 from .._torch import interop
 from .tiling import Tiling
 
-_SHARE_OF_BUDGET = 16
+_PARTS_OF_BUDGET = 16
 _bytes_in_memory: Counter[torch.device] = Counter()
 
 
 def has_room(tiling: Tiling, size: int) -> bool:
     """Whether a copy can stay in memory. Otherwise it goes to a file, which takes almost none."""
     budget = tiling.handle.report().budget_bytes["ram" if tiling.device == interop.CPU else "gpu"]
-    return _bytes_in_memory[tiling.device] + size <= budget // _SHARE_OF_BUDGET
+    return _bytes_in_memory[tiling.device] + size <= budget // _PARTS_OF_BUDGET
 
 
 def in_memory(values: torch.Tensor) -> torch.Tensor:

@@ -198,8 +198,8 @@ def _schedule(entries: Entries, auto: Auto) -> Schedule | None:
 
     ends: dict[str, Any] = {}
     if kind is SchedulerType.COSINE:
-        ends["start_share"] = entries.number(prefix + "warmup_min_ratio", 0.0)
-        ends["end_share"] = entries.number(prefix + "cos_min_ratio", 1e-4)
+        ends["start_fraction"] = entries.number(prefix + "warmup_min_ratio", 0.0)
+        ends["end_fraction"] = entries.number(prefix + "cos_min_ratio", 1e-4)
     else:
         ends["start_rates"] = entries.numbers(prefix + "warmup_min_lr", 0.0, 0.0)
         # Unlike WarmupLR, WarmupDecayLR does not default to the optimizer's rate.

@@ -75,12 +75,12 @@ class DeepSpeedEngine(Configured):
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> torch.Tensor:
-        """Adds the gradient of the loss over the steps of accumulation, and returns that share."""
+        """Adds the gradient of the loss over the steps of accumulation, and returns that part."""
         self._require_optimizer()
-        share = loss / self._settings.accumulation if scale_wrt_gas else loss
+        scaled = loss / self._settings.accumulation if scale_wrt_gas else loss
         with self._unbroken("engine.backward"):
-            self._accumulator.add(share * self._loss_scale.value, retain_graph)
-        return share
+            self._accumulator.add(scaled * self._loss_scale.value, retain_graph)
+        return scaled
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -29,9 +29,9 @@ class Schedule:
     # One value for all parameter groups, or one each. With no peak, it is the optimizer's rate.
     start_rates: tuple[float, ...] = (0.0,)
     peak_rates: tuple[float, ...] = ()
-    # The cosine schedule's ends, as shares of the optimizer's rate.
-    start_share: float = 0.0
-    end_share: float = 0.0
+    # The cosine schedule's ends, as fractions of the optimizer's rate.
+    start_fraction: float = 0.0
+    end_fraction: float = 0.0
 
     def for_run(self, total_steps: int, warmup_steps: int) -> "Schedule":
         """Fills in the lengths that are "auto"."""
@@ -43,15 +43,17 @@ class Schedule:
 
     def rates(self, updates: int, optimizer_rates: Sequence[float]) -> list[float]:
         """Each group's rate for the next update, when `updates` have been made."""
-        share = self._share_of_peak(updates)
+        fraction = self._fraction_of_peak(updates)
         if self.kind is SchedulerType.COSINE:
-            return [rate * share for rate in optimizer_rates]
+            return [rate * fraction for rate in optimizer_rates]
         groups = len(optimizer_rates)
         starts = self._for_each(groups, self.start_rates, "warmup_min_lr")
         peaks = self._for_each(groups, self.peak_rates or optimizer_rates, "warmup_max_lr")
-        return [start + (peak - start) * share for start, peak in zip(starts, peaks, strict=True)]
+        return [
+            start + (peak - start) * fraction for start, peak in zip(starts, peaks, strict=True)
+        ]
 
-    def _share_of_peak(self, updates: int) -> float:
+    def _fraction_of_peak(self, updates: int) -> float:
         if self.warmup_steps is None or self.total_steps is None:
             key = "warmup_num_steps" if self.warmup_steps is None else "total_num_steps"
             raise FormatError(
@@ -64,11 +66,11 @@ class Schedule:
         step, warmup = updates - 1, max(2, self.warmup_steps)
         if step < warmup:
             rise = math.log(step + 1, warmup) if self.logarithmic else step / warmup
-            return self.start_share + (1 - self.start_share) * rise
+            return self.start_fraction + (1 - self.start_fraction) * rise
         span = max(1, self.total_steps - warmup)
         if self.kind is SchedulerType.COSINE:
             wave = (1 + math.cos(math.pi * min(1, (updates - warmup) / span))) / 2
-            return self.end_share + (1 - self.end_share) * wave
+            return self.end_fraction + (1 - self.end_fraction) * wave
         return max(0, self.total_steps - step) / span if self.kind is SchedulerType.LINEAR else 1.0
 
     def _for_each(self, groups: int, rates: Sequence[float], key: str) -> list[float]:

@@ -55,9 +55,9 @@ def divided(gguf: Gguf, theta: float, head_dim: int, context: int) -> dict[str, 
     """Those of a file on a disk that has `DIVISORS`, as Llama 3's do."""
     divisors = _read_divisors(gguf, head_dim // 2)
     factor = float(divisors.max())
-    turns = _LLAMA3_CONTEXT / (2 * math.pi * theta ** (torch.arange(0, head_dim, 2) / head_dim))
+    cycles = _LLAMA3_CONTEXT / (2 * math.pi * theta ** (torch.arange(0, head_dim, 2) / head_dim))
     low, high = _LLAMA3.values()
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    kept = ((cycles - low) / (high - low)).clamp(0, 1)
     if context > _LLAMA3_CONTEXT and torch.allclose(divisors, 1 / ((1 - kept) / factor + kept)):
         rope = {"rope_type": "llama3", "factor": factor} | _LLAMA3
         return rope | {"rope_theta": theta, "original_max_position_embeddings": _LLAMA3_CONTEXT}

@@ -6,16 +6,16 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_turn = threading.RLock()
+_lock = threading.RLock()
 
 
 @contextlib.contextmanager
 def intercepting(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
     """Calls `around(original, *args, **kwargs)` for a module's function or a static method.
 
-    Other threads get the original. Those that intercept too wait for their turn.
+    Other threads get the original. Those that intercept too wait until it ends.
     """
-    with _turn:
+    with _lock:
         stored, original = inspect.getattr_static(owner, name), getattr(owner, name)
         thread = threading.get_ident()
 

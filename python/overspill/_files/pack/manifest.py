@@ -127,11 +127,11 @@ def _fault_in(manifest: Manifest) -> str | None:
     if not 0 < len({layer.paths.name for layer in manifest.layers}) == len(manifest.layers):
         return "it has no layers, or has one twice"
     for layer in manifest.layers:
-        *shares, windows = layer.quality
+        *fractions, windows = layer.quality
         if (
             min(layer.neurons, layer.width, layer.rank) < 1
             or len(windows) != len(WINDOWS)
-            or not all(0 <= share <= 1 for share in (*shares, *windows))
+            or not all(0 <= fraction <= 1 for fraction in (*fractions, *windows))
         ):
             return f"a figure for {layer.paths.name} is out of range"
     return None

@@ -48,7 +48,7 @@ class PackedLayer:
     active_fraction: float
     predicted_fraction: float
     recall: float
-    false_positive_rate: float  # The share of silent neurons that are predicted.
+    false_positive_rate: float  # The fraction of silent neurons that are predicted.
     window_fractions: tuple[float, ...]  # For each of layout.WINDOWS.
 
     @property
@@ -69,7 +69,7 @@ class Pack:
 
     @property
     def recall(self) -> float:
-        """The share of all the firing neurons that the predictors find."""
+        """The fraction of all the firing neurons that the predictors find."""
         firing = [layer.neurons * layer.active_fraction for layer in self.layers]
         found = sum(count * layer.recall for count, layer in zip(firing, self.layers, strict=True))
         return found / sum(firing) if any(firing) else 1.0

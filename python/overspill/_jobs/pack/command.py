@@ -64,10 +64,12 @@ class PackResult:
     def _in_window(self, index: int) -> float:
         return self._mean(lambda layer: layer.window_fractions[index])
 
-    def _mean(self, share: Callable[[PackedLayer], float]) -> float:
+    def _mean(self, fraction: Callable[[PackedLayer], float]) -> float:
         """Over all neurons."""
         layers = self.pack.layers
-        return sum(share(each) * each.neurons for each in layers) / sum(e.neurons for e in layers)
+        return sum(fraction(each) * each.neurons for each in layers) / sum(
+            e.neurons for e in layers
+        )
 
 
 def run_packing(settings: PackSettings) -> PackResult:

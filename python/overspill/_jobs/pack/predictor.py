@@ -16,7 +16,7 @@ from .capture import BATCH_ROWS, Inputs
 from .neurons import Neurons
 from .samples import Splits
 
-_MOST_SHARE = 1 / 6  # Of a layer's bytes, for its predictor.
+_MOST_FRACTION = 1 / 6  # Of a layer's bytes, for its predictor.
 _RANK_STEPS = (1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)  # Of the largest rank.
 _RECORD_COST = 4  # A byte of predicted records, cached or read, against a byte of predictor.
 _SHRINKAGE = 0.1  # Of the covariance towards its diagonal, for directions that the text lacks.
@@ -36,7 +36,7 @@ class PredictorWeights(NamedTuple):
 
 
 def largest_rank(shape: LayerShape) -> int:
-    elements = _MOST_SHARE * shape.neurons * shape.record_bytes / shape.predictor_dtype.itemsize
+    elements = _MOST_FRACTION * shape.neurons * shape.record_bytes / shape.predictor_dtype.itemsize
     return min(_round_rank(elements / (shape.neurons + shape.width)), shape.width)
 
 
@@ -182,7 +182,7 @@ def _train(
 def _threshold(
     predictor: PredictorWeights, neurons: Neurons, batches: Iterable[torch.Tensor], recall: float
 ) -> tuple[float, float]:
-    """The highest that reaches the recall, and the share of neurons that score above it."""
+    """The highest that reaches the recall, and the fraction of neurons that score above it."""
     firing = torch.zeros(_BINS, dtype=torch.int64, device=predictor.c.device)
     every, lowest, width = firing.clone(), 0.0, 2 * _SCORE_LIMIT / _BINS
     for batch in batches:

@@ -82,7 +82,7 @@ class _Sampler:
         """The first of each file in turn, up to the most tokens."""
         taken, left = [], self._most
         sources = [itertools.chain.from_iterable(map(self._samples_of, each)) for each in files]
-        for sample in _in_turns(sources):
+        for sample in _interleaved(sources):
             taken.append(sample._replace(tokens=sample.tokens[:left]))
             if (left := left - len(sample.tokens)) <= 0:
                 break
@@ -140,11 +140,11 @@ class _Sampler:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
-def _in_turns(sources: Sequence[Iterator[Sample]]) -> Iterator[Sample]:
+def _interleaved(sources: Sequence[Iterator[Sample]]) -> Iterator[Sample]:
     """A few at a time, since each holds a file open."""
     for first in range(0, len(sources), _FILES_AT_A_TIME):
-        for turn in itertools.zip_longest(*sources[first : first + _FILES_AT_A_TIME]):
-            yield from filter(None, turn)
+        for one_of_each in itertools.zip_longest(*sources[first : first + _FILES_AT_A_TIME]):
+            yield from filter(None, one_of_each)
 
 
 def _rows(pieces: Iterable[list[int]], length: int) -> Iterator[list[int]]:

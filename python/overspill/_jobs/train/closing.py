@@ -86,9 +86,9 @@ def _speed(result: TrainResult) -> list[str]:
     speed = f"Training ran at {result.tokens_per_second:,.0f} tokens a second"
     if result.report.bottleneck == "compute":
         return [f"{speed}, and hardly ever waited for memory or the disk."]
-    share = sum(result.report.stall_seconds.values()) / result.report.wall_seconds
+    fraction = sum(result.report.stall_seconds.values()) / result.report.wall_seconds
     waited = (
-        f"{speed}, and spent {share:.0%} of its time waiting for weights to be moved or updated."
+        f"{speed}, and spent {fraction:.0%} of its time waiting for weights to be moved or updated."
     )
     return [waited, *result.report.advice]
 

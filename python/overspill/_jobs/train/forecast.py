@@ -48,7 +48,7 @@ def plan_run(
     """
     count, width = rows
     folders = interop.budgets(settings.gpu, settings.ram, settings.disk).disk_folders
-    is_alone = roles.count() == 1  # A plan knows nothing of ranks, but for their share of RAM.
+    is_alone = roles.count() == 1  # A plan knows nothing of ranks, but for their part of RAM.
     probed = measure.cached_for(device, folders)
     rated = probed or (_glance(device, dtype) if is_alone else None)
 

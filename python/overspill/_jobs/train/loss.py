@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import torch
 
-from ..._data.batches import Batch, in_parts, share_of, without_padding
+from ..._data.batches import Batch, in_parts, rows_of_rank, without_padding
 from ..._models.rope import length_that_changes_positions
 from ..._sharding import roles
 
@@ -44,10 +44,10 @@ def _own_parts(model: Any, batch: Batch) -> Iterator[tuple[Batch, int]]:
 
 def _own_rows(batch: Batch) -> tuple[Batch, int]:
     """And how many of their tokens count. A rank with none runs another's, to stay in step."""
-    own = share_of(batch, roles.rank(), roles.count())
+    own = rows_of_rank(batch, roles.rank(), roles.count())
     if own is not None:
         return own, own.targets
-    return share_of(batch, 0, len(batch.tokens)) or batch, 0
+    return rows_of_rank(batch, 0, len(batch.tokens)) or batch, 0
 
 
 def _mean_loss(model: Any, batch: Batch) -> torch.Tensor:

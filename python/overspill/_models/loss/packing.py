@@ -32,8 +32,8 @@ def _try(model: Any, row: torch.Tensor) -> bool:
         values: torch.Tensor = model(**inputs, use_cache=False).logits[0, -_SECOND:].float()
         return values - values.mean(-1, keepdim=True)
 
-    def differs(actual: torch.Tensor, share: float) -> bool:
-        return not (actual - alone).norm() <= share * alone.norm()
+    def differs(actual: torch.Tensor, fraction: float) -> bool:
+        return not (actual - alone).norm() <= fraction * alone.norm()
 
     rounding = max(torch.finfo(model.dtype).eps, 1e-4)
     with torch.no_grad():

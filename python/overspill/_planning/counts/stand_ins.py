@@ -124,8 +124,8 @@ def experts_used(experts: int, per_token: int, tokens: int) -> float:
 
 def _evenly_routed(module: nn.Module, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Each expert that is used gets the same number of rows."""
-    shares = cast(torch.Tensor, (*args, *kwargs.values())[-1])
-    tokens, per_token = shares.shape
+    routing = cast(torch.Tensor, (*args, *kwargs.values())[-1])
+    tokens, per_token = routing.shape
     stacks = [p for p in module.parameters(recurse=False) if p.dim() == 3]
     used = round(experts_used(len(stacks[0]), per_token, tokens))
     chosen = torch.empty(tokens * per_token, dtype=torch.long, device="meta")
@@ -137,5 +137,5 @@ def _evenly_routed(module: nn.Module, hidden: torch.Tensor, *args: Any, **kwargs
         gate, up = inner.chunk(2, -1)
         inner = functional.silu(gate) * up
     outer = (inner @ (last.mT if last.shape[2] == inner.shape[2] else last)).flatten(0, 1)[chosen]
-    weighted = outer.view(tokens, per_token, -1) * shares.unsqueeze(-1)
+    weighted = outer.view(tokens, per_token, -1) * routing.unsqueeze(-1)
     return weighted.sum(1).to(hidden.dtype).view(hidden.shape)

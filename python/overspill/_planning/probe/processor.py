@@ -140,12 +140,12 @@ class Processor:
     def _products(self, weights: list[torch.Tensor], rows: int) -> _Trial:
         """Those of a linear layer: forward only for a few rows, and otherwise backward too."""
         inputs = self._random(rows, len(weights[0]), dtype=weights[0].dtype)
-        turns, trains = itertools.cycle(weights), rows > _MOST_ROWS_DECODED
+        rotation, trains = itertools.cycle(weights), rows > _MOST_ROWS_DECODED
 
         def work() -> None:
-            outputs = functional.linear(inputs, next(turns))
+            outputs = functional.linear(inputs, next(rotation))
             if trains:
-                outputs.mm(next(turns))
+                outputs.mm(next(rotation))
                 outputs.T.mm(inputs)
 
         return work, (6 if trains else 2) * rows * weights[0].numel()

@@ -51,8 +51,8 @@ class _Meeting(enum.IntEnum):
     FAILED = -3
 
 
-class Turns:
-    def __init__(self, world: World, is_current: Callable[["Turns"], bool]) -> None:
+class Agenda:
+    def __init__(self, world: World, is_current: Callable[["Agenda"], bool]) -> None:
         """`is_current` tells whether its process group is still the default one."""
         self._world, self._is_current = world, is_current
         self._exchange = Rounds(world.new_group("gloo"), world.timeout, len(Task._fields))
@@ -63,7 +63,7 @@ class Turns:
         self._numbers = itertools.count()
         self.passes = BackwardPasses()
         self.round = 0
-        self._round_of_shared_error = -1
+        self._round_of_common_error = -1
         self._is_broken = False
 
     def add(self, service: Service) -> int:
@@ -72,7 +72,7 @@ class Turns:
         return number
 
     def ask(self, task: Task, given: Any = None) -> Any:
-        """Serves other ranks' tasks until it is this one's turn, and returns its result."""
+        """Serves other ranks' tasks until this one's is chosen, and returns its result."""
         with self.unbroken:
             while True:
                 chosen = _first_of(self._post(task))
@@ -93,7 +93,7 @@ class Turns:
 
     def fail(self, occasion: str, error: Exception) -> None:
         """Makes the other ranks raise it too, unless it came from them."""
-        if not self._is_broken and self._round_of_shared_error != self.round:
+        if not self._is_broken and self._round_of_common_error != self.round:
             with self.unbroken:
                 self._wait(_Meeting.FAILED, occasion, error)
 
@@ -125,17 +125,17 @@ class Turns:
             for service in list(self._services.values()):
                 service.rest()
             if _Meeting.FAILED in kinds:
-                self._share_error(error)
+                self._spread_error(error)
                 return
             if kind == _Meeting.LOOSE or len(set(posted)) == 1:
                 return
             if _Meeting.LOOSE not in kinds:
-                self._round_of_shared_error = self.round
+                self._round_of_common_error = self.round
                 self.passes.take_failures()
                 raise _parted(self._world.collect(occasion))
 
-    def _share_error(self, error: Exception | None) -> None:
-        self._round_of_shared_error = self.round
+    def _spread_error(self, error: Exception | None) -> None:
+        self._round_of_common_error = self.round
         self.passes.take_failures()
         errors = self._world.collect(error and (type(error).__name__, str(error)))
         if error is None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 
-class Share(NamedTuple):
+class Portion(NamedTuple):
     """A run of the elements, in their order in memory. The last rank's may be shorter."""
 
     like: torch.Tensor  # The whole parameter, on the meta device.
