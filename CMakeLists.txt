@@ -65,11 +65,11 @@ add_library(overspill STATIC
   src/gguf/metadata.cc
   src/io/backend.cc
   src/io/disk_queue.cc
-  src/io/draft.cc
   src/io/file.cc
-  src/io/folder_draft.cc
   src/io/folders.cc
   src/io/page_ledger.cc
+  src/io/pending_file.cc
+  src/io/pending_folder.cc
   src/io/scratch.cc
   src/io/thread_backend.cc
   src/io/uring_backend.cc

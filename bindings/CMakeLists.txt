@@ -8,7 +8,6 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   checksums.cc
   decoding.cc
   dlpack.cc
-  drafts.cc
   encodings.cc
   experts.cc
   gguf.cc
@@ -17,6 +16,7 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   module.cc
   placement.cc
   planning.cc
+  saves.cc
   pool.cc)
 set_target_properties(_native PROPERTIES UNITY_BUILD ${OVERSPILL_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(_native PRIVATE ../src)

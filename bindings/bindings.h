@@ -45,7 +45,7 @@ nb::class_<Model> bind_model(nb::module_& module);
 void bind_decoding(nb::module_& module, nb::class_<Model> model);
 void bind_checkpoints(nb::module_& module, nb::class_<Model> model);
 void bind_checksums(nb::module_& module);
-void bind_drafts(nb::module_& module);
+void bind_saves(nb::module_& module);
 void bind_encodings(nb::module_& module, nb::class_<Model> model);
 void bind_experts(nb::class_<Model> model);
 void bind_gguf(nb::module_& module);

@@ -127,7 +127,7 @@ NB_MODULE(_native, module) {
   overspill::bindings::bind_encodings(module, model);
   overspill::bindings::bind_experts(model);
   overspill::bindings::bind_checksums(module);
-  overspill::bindings::bind_drafts(module);
+  overspill::bindings::bind_saves(module);
   overspill::bindings::bind_gguf(module);
   overspill::bindings::bind_loss_kernels(module);
   overspill::bindings::bind_placement(module);

@@ -31,12 +31,12 @@ static_assert(sizeof(Header) == kPageBytes);
 
 }  // namespace
 
-CheckpointWriter::CheckpointWriter(const std::string& path) : draft_(path) {
-  if (select_caching() == Caching::kDirectIfPossible) draft_.file().try_direct();
+CheckpointWriter::CheckpointWriter(const std::string& path) : pending_(path) {
+  if (select_caching() == Caching::kDirectIfPossible) pending_.file().try_direct();
 }
 
 std::uint64_t CheckpointWriter::extend(std::uint64_t bytes) {
-  if (bytes > 0) draft_.file().reserve(end_, bytes);
+  if (bytes > 0) pending_.file().reserve(end_, bytes);
   return std::exchange(end_, end_ + bytes);
 }
 
@@ -49,10 +49,10 @@ void CheckpointWriter::commit(const std::string& manifest) {
   Header header{
       .manifest_checksum = checksum(text), .manifest_offset = end_, .manifest_bytes = text.size()};
   header.own_checksum = header.expected_checksum();
-  draft_.file().use_page_cache();
+  pending_.file().use_page_cache();
   file().write(text.data(), text.size(), end_);
   file().write(reinterpret_cast<const std::byte*>(&header), sizeof(header), 0);
-  draft_.publish();
+  pending_.publish();
 }
 
 CheckpointReader::CheckpointReader(const std::string& path)

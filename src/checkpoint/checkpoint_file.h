@@ -6,7 +6,7 @@
 
 #include "base/bytes.h"
 #include "base/types.h"
-#include "io/draft.h"
+#include "io/pending_file.h"
 
 namespace overspill {
 
@@ -20,14 +20,14 @@ class CheckpointWriter {
  public:
   explicit CheckpointWriter(const std::string& path);
 
-  [[nodiscard]] const File& file() const { return draft_.file(); }
+  [[nodiscard]] const File& file() const { return pending_.file(); }
   // Reserves whole pages after those reserved so far, and returns their offset.
   std::uint64_t extend(std::uint64_t bytes);
   // Call it once every reserved page has been written.
   void commit(const std::string& manifest);
 
  private:
-  Draft draft_;
+  PendingFile pending_;
   std::uint64_t end_ = kPageBytes;
 };
 

@@ -11,10 +11,10 @@ add_executable(engine_tests
   encoded_test.cc
   engine_test.cc
   fault_test.cc
-  folder_draft_test.cc
   gguf_test.cc
   gpu_share_test.cc
   kernels_test.cc
+  pending_folder_test.cc
   plan_test.cc
   ranks_test.cc
   records_test.cc

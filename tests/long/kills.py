@@ -81,7 +81,7 @@ def main() -> None:
 
     generator = random.Random(0)
     losses: dict[int, float] = {}
-    drafts = 0
+    leftovers = 0
     with tempfile.TemporaryDirectory(dir=args.folder) as name:
         folder = Path(name)
         for _ in range(args.kills):
@@ -91,7 +91,7 @@ def main() -> None:
             losses.update(results)
             if left := os.listdir(folder / "scratch"):
                 raise SystemExit(f"scratch was left: {left}")
-            drafts += len(os.listdir(folder / "checkpoint")) - 1
+            leftovers += len(os.listdir(folder / "checkpoint")) - 1
 
         # This job is still updating when the process exits.
         global uninterrupted
@@ -101,7 +101,7 @@ def main() -> None:
                 raise SystemExit(f"step {step} had loss {losses[step]}, and not {loss}")
     print(
         f"{args.kills} kills over {max(losses) + 1} steps: every loss is identical, no scratch was "
-        f"left, and {drafts} drafts waited for the next save to remove them"
+        f"left, and {leftovers} leftovers waited for the next save to remove them"
     )
 
 

@@ -8,7 +8,7 @@ import transformers
 
 import overspill
 from load_support import CAUSAL, save_adapter, saved
-from overspill._base.drafts import drafting
+from overspill._base.saves import pending_folder
 from overspill._models.adapters.applying import find_adapter
 from support import assert_identical_weights
 
@@ -56,8 +56,8 @@ def test_a_whole_save_loads_though_it_cannot_be_tidied(tmp_path):
 def test_a_save_in_progress_is_left_alone(tmp_path):
     folder = saved(tmp_path / "model")
     old, new = (CAUSAL.from_pretrained(each) for each in (folder, saved(tmp_path / "new", seed=1)))
-    with drafting(folder) as draft:
-        new.save_pretrained(draft)
+    with pending_folder(folder) as pending:
+        new.save_pretrained(pending)
         assert_identical_weights(overspill.load(folder, device="cpu"), old)
     assert_identical_weights(overspill.load(folder, device="cpu"), new)
 
@@ -69,8 +69,8 @@ def test_a_save_that_ends_during_a_load_is_not_mixed_in(tmp_path):
         @classmethod
         def from_pretrained(cls, *args, **kwargs):
             model = super().from_pretrained(*args, **kwargs)
-            with drafting(folder) as draft:
-                saved(draft, seed=1)
+            with pending_folder(folder) as pending:
+                saved(pending, seed=1)
             return model
 
     with pytest.raises(overspill.StorageError, match="changed while it was being loaded"):

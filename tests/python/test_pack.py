@@ -13,7 +13,7 @@ import transformers
 
 import cli_support
 from overspill import BudgetError, FormatError, StorageError, _native
-from overspill._base.drafts import replace_file
+from overspill._base.saves import replace_file
 from overspill._files.model.checkpoint import find_tensors
 from overspill._files.pack import check_source, files, is_pack, manifest, read_pack
 from overspill._files.pack.feed_forward import FeedForward, relu_layers, why_not_sparse

@@ -9,8 +9,8 @@ from pathlib import Path
 import filelock
 
 from .._base.console import say
-from .._base.drafts import drafting
 from .._base.errors import storage_errors
+from .._base.saves import pending_folder
 from .._native import StorageError
 from .._sharding import roles
 
@@ -39,8 +39,8 @@ def locking(out: Path, command: str = "train") -> Iterator[None]:
                 raise
             say(f"Cannot lock {out}: {error.strerror}. Do not start a second run in it.")
     try:
-        # An empty draft clears what a killed save left, whose links would be taken for a model.
-        with contextlib.suppress(StorageError), drafting(out):
+        # An empty save clears what a killed save left, whose links would be taken for a model.
+        with contextlib.suppress(StorageError), pending_folder(out):
             pass
         yield
     finally:

@@ -40,8 +40,8 @@ def run_merge(settings: ModelSettings, out: Path) -> str:
         say(f"Merging {settings.model}")
         merged = _merged(source, base)
         say(f"Saving the merged model to {out}")
-        with saving(out, tokenizer, originals) as draft:
-            write_model(merged, originals, draft)
+        with saving(out, tokenizer, originals) as pending:
+            write_model(merged, originals, pending)
     return source.name
 
 

@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from .._base.drafts import drafting
+from .._base.saves import pending_folder
 from .._files.pack import is_pack
 from .._native import StorageError
 from .._runtime.tracker import find_tracker
@@ -94,17 +94,17 @@ def _save_whole(model: Any, stock: _Save, /, *args: Any, **kwargs: Any) -> Any:
     folder = _folder_at(args[0] if args else kwargs.pop(name))
     with (
         _uploading_afterwards(model, folder, kwargs),
-        drafting(folder, variant=kwargs.get("variant")) as draft,
+        pending_folder(folder, variant=kwargs.get("variant")) as pending,
     ):
-        copy_card(folder, draft)
-        path = os.fspath(draft)
+        copy_card(folder, pending)
+        path = os.fspath(pending)
         return stock(path, *args[1:], **kwargs) if args else stock(**{name: path}, **kwargs)
 
 
-def copy_card(folder: str | Path, draft: Path) -> None:
+def copy_card(folder: str | Path, pending: Path) -> None:
     """PEFT adds to the card that it finds."""
     if (card := Path(folder, "README.md")).is_file():
-        shutil.copyfile(card, draft / card.name)
+        shutil.copyfile(card, pending / card.name)
 
 
 def _save_within_budgets(model: Any, stock: _Save, /, *args: Any, **kwargs: Any) -> Any:
@@ -128,9 +128,9 @@ def _save_within_budgets(model: Any, stock: _Save, /, *args: Any, **kwargs: Any)
         with (
             model.register_state_dict_post_hook(substitute),
             _uploading_afterwards(model, folder, options),
-            drafting(folder, variant=options.get("variant")) as draft,
+            pending_folder(folder, variant=options.get("variant")) as pending,
         ):
-            return stock(os.fspath(draft), **options)
+            return stock(os.fspath(pending), **options)
     finally:
         is_saving = False  # Ctrl-C may have kept the hook from being removed.
 
@@ -143,7 +143,7 @@ def _folder_at(path: str | os.PathLike[str]) -> str:
 
 @contextlib.contextmanager
 def _uploading_afterwards(model: Any, folder: str, options: dict[str, Any]) -> Iterator[None]:
-    """With `push_to_hub`, the stock code would upload the draft, and a failure would discard it."""
+    """`push_to_hub` would upload the pending folder, which a failure would then discard."""
     if not options.get("push_to_hub"):
         yield
         return

@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 from transformers.trainer_utils import rotate_checkpoints
 
-from .._base.drafts import drafting
+from .._base.saves import pending_folder
 from .._checkpoint import live, manifest, tree
 from .._checkpoint.resume import resume
 from .._checkpoint.save import save
@@ -71,9 +71,9 @@ class CheckpointingTrainer(transformers.Trainer):
             super()._save(output_dir, state_dict)
             return
         folder = Path(output_dir or self.args.output_dir or "")
-        with drafting(folder) as draft:
-            copy_card(folder, draft)
-            super()._save(str(draft), state_dict)
+        with pending_folder(folder) as pending:
+            copy_card(folder, pending)
+            super()._save(str(pending), state_dict)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from .._base.drafts import replace_file
+from .._base.saves import replace_file
 from .._native import FormatError, StorageError
 from .._sharding.roles import on_first
 

@@ -7,7 +7,7 @@ import platform
 from pathlib import Path
 from typing import Any
 
-from ..._base.drafts import replace_file
+from ..._base.saves import replace_file
 from ..._native import StorageError
 
 Description = dict[str, Any]  # docs/planning.md lists its fields.

@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-from ..._native import FormatError, StorageError, recover_draft
+from ..._native import FormatError, StorageError, recover_save
 
 
 def prepare_location(source: str, subfolder: str | None = None) -> None:
@@ -23,4 +23,4 @@ def prepare_location(source: str, subfolder: str | None = None) -> None:
 def _recover(folder: str) -> None:
     # A folder that cannot be tidied holds a whole save, or lacks its config. It is never a mix.
     with contextlib.suppress(StorageError):
-        recover_draft(folder)
+        recover_save(folder)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ..._base.drafts import replace_file
+from ..._base.saves import replace_file
 from ..._files.pack import manifest
 from ..._files.pack.layout import (
     MANIFEST_NAME,

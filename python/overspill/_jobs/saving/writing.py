@@ -9,22 +9,22 @@ from typing import Any
 import safetensors
 import transformers
 
-from ..._base.drafts import drafting
+from ..._base.saves import pending_folder
 from ..._native import StorageError
 from .originals import Originals
 
 
 @contextlib.contextmanager
 def saving(folder: Path, tokenizer: Any, originals: Originals) -> Iterator[Path]:
-    """A draft of `folder` to write weights in. The drive's failures are raised as StorageError."""
+    """A pending folder to write weights in. The drive's failures are raised as StorageError."""
     try:
-        with drafting(folder) as draft:
-            yield draft
+        with pending_folder(folder) as pending:
+            yield pending
             if tokenizer is not None:
-                tokenizer.save_pretrained(draft)
-            originals.copy_processor(draft)
+                tokenizer.save_pretrained(pending)
+            originals.copy_processor(pending)
             if os.path.lexists(folder / "README.md"):  # It may be the user's. PEFT's is a blank.
-                (draft / "README.md").unlink(missing_ok=True)
+                (pending / "README.md").unlink(missing_ok=True)
     except Exception as error:
         # The tokenizers library reports a full drive with the base class.
         if not (
@@ -35,17 +35,17 @@ def saving(folder: Path, tokenizer: Any, originals: Originals) -> Iterator[Path]
         raise StorageError(f"cannot write to {folder}: {cause}") from error
 
 
-def write_model(model: Any, originals: Originals, draft: Path) -> None:
+def write_model(model: Any, originals: Originals, pending: Path) -> None:
     # transformers loads generation settings that it then refuses to save.
     generation, model.generation_config = model.generation_config, transformers.GenerationConfig()
     try:
-        model.save_pretrained(draft)
+        model.save_pretrained(pending)
     finally:
         model.generation_config = generation
-    generation.to_json_file(draft / "generation_config.json")
-    originals.add_unused_tensors(model, draft)
+    generation.to_json_file(pending / "generation_config.json")
+    originals.add_unused_tensors(model, pending)
 
 
-def write_adapter(adapted: Any, originals: Originals, draft: Path) -> None:
+def write_adapter(adapted: Any, originals: Originals, pending: Path) -> None:
     # Left to decide, PEFT asks the hub whether the vocabulary has changed.
-    adapted.save_pretrained(draft, save_embedding_layers=originals.adapter_has_tables)
+    adapted.save_pretrained(pending, save_embedding_layers=originals.adapter_has_tables)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..._base import schema
-from ..._base.drafts import replace_file
 from ..._base.errors import storage_errors
+from ..._base.saves import replace_file
 from ..._native import FormatError
 from ..._sharding import roles
 from .progress import Progress

@@ -35,10 +35,10 @@ def save(job: Job, settings: TrainSettings, run: Run, checkpoints: Checkpoints) 
     def write(what: str, size: int, writer: Callable[..., None], model: Any, to: Path) -> None:
         @roles.on_first
         def attempt() -> None:
-            with saving(to, job.tokenizer, job.originals) as draft:
-                writer(model, job.originals, draft)
+            with saving(to, job.tokenizer, job.originals) as pending:
+                writer(model, job.originals, pending)
                 if to == out:
-                    run_file.write(draft, dataclasses.replace(run, finished=True))
+                    run_file.write(pending, dataclasses.replace(run, finished=True))
 
         say(f"Saving {what} to {to}")
         until_written(what, out, 2 * size + _SMALL_FILES_BYTES, attempt)

@@ -1,4 +1,4 @@
-#include "io/draft.h"
+#include "io/pending_file.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -16,12 +16,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kDraftMark = ".draft-";
+// Killed saves of any release are found by it.
+constexpr const char* kTemporaryMark = ".draft-";
 
-// A draft that is still being written is locked.
-void remove_abandoned_drafts(const fs::path& path) {
+// A file that is still being written is locked.
+void remove_abandoned(const fs::path& path) {
   std::error_code error;
-  const std::string prefix = path.filename().string() + kDraftMark;
+  const std::string prefix = path.filename().string() + kTemporaryMark;
   for (fs::directory_iterator entry(path.parent_path(), error), end; !error && entry != end;
        entry.increment(error)) {
     if (!entry->path().filename().string().starts_with(prefix)) continue;
@@ -36,11 +37,11 @@ void remove_abandoned_drafts(const fs::path& path) {
 
 }  // namespace
 
-Draft::Draft(const fs::path& path)
+PendingFile::PendingFile(const fs::path& path)
     : path_(absolute_path(path)),
-      temporary_(path_.string() + kDraftMark + std::to_string(std::random_device()())) {
+      temporary_(path_.string() + kTemporaryMark + std::to_string(std::random_device()())) {
   make_folders(path_.parent_path());
-  remove_abandoned_drafts(path_);
+  remove_abandoned(path_);
   // An unnamed file can be given a name only through /proc.
   int descriptor = access("/proc/self/fd", X_OK) != 0
                        ? -1
@@ -54,11 +55,11 @@ Draft::Draft(const fs::path& path)
   flock(descriptor, LOCK_EX | LOCK_NB);
 }
 
-Draft::~Draft() {
+PendingFile::~PendingFile() {
   if (has_temporary_name_) unlink(temporary_.c_str());
 }
 
-void Draft::publish() {
+void PendingFile::publish() {
   // A second try could succeed after the data has been lost, so there is none.
   if (fsync(file_->descriptor()) != 0) file_->fail("sync", errno);
   const std::string self = "/proc/self/fd/" + std::to_string(file_->descriptor());

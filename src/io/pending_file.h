@@ -10,14 +10,14 @@ namespace overspill {
 // A file that takes the place of `path` all at once, or not at all. Throws StorageError.
 //
 // It has no name until then, so a kill leaves nothing. Where the file system cannot do that, it has
-// a temporary one, and the next draft for `path` removes what a kill left.
-class Draft {
+// a temporary one, and the next save to `path` removes what a kill left.
+class PendingFile {
  public:
   // Makes the folders that `path` needs.
-  explicit Draft(const std::filesystem::path& path);
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
-  ~Draft();
+  explicit PendingFile(const std::filesystem::path& path);
+  PendingFile(const PendingFile&) = delete;
+  PendingFile& operator=(const PendingFile&) = delete;
+  ~PendingFile();
 
   [[nodiscard]] File& file() const { return *file_; }
   // Once it returns, the file survives a power loss.

@@ -2,9 +2,9 @@
 #include <nanobind/stl/function.h>
 
 #include "bindings.h"
-#include "io/draft.h"
-#include "io/folder_draft.h"
 #include "io/folders.h"
+#include "io/pending_file.h"
+#include "io/pending_folder.h"
 
 namespace overspill::bindings {
 namespace {
@@ -12,44 +12,44 @@ namespace {
 namespace fs = std::filesystem;
 
 // A context manager. Ctrl-C could stop one in Python from letting go of the folder's lock.
-struct Drafting {
+struct FolderSave {
   fs::path folder;
   std::function<std::vector<std::string>(fs::path)> find_superseded;
-  std::unique_ptr<FolderDraft> draft{};
+  std::unique_ptr<PendingFolder> pending{};
 
   fs::path enter() {
-    draft = std::make_unique<FolderDraft>(folder);
-    return draft->path();
+    pending = std::make_unique<PendingFolder>(folder);
+    return pending->path();
   }
 
   void exit(const nb::args& error) {
     const bool publishes = error[0].is_none();
     const nb::gil_scoped_release released;
-    const std::unique_ptr<FolderDraft> ending = std::move(draft);
+    const std::unique_ptr<PendingFolder> ending = std::move(pending);
     if (publishes && ending) ending->publish(find_superseded(ending->path()));
   }
 };
 
 // `write` is given the file's descriptor.
 void replace_file(const fs::path& path, const std::function<void(int)>& write) {
-  Draft draft(path);
-  write(draft.file().descriptor());
-  draft.publish();
+  PendingFile pending(path);
+  write(pending.file().descriptor());
+  pending.publish();
 }
 
 }  // namespace
 
-void bind_drafts(nb::module_& module) {
-  nb::class_<Drafting>(module, "Drafting")
+void bind_saves(nb::module_& module) {
+  nb::class_<FolderSave>(module, "FolderSave")
       .def("__init__",
-           [](Drafting* self, fs::path folder, decltype(Drafting::find_superseded) find) {
-             new (self) Drafting{std::move(folder), std::move(find)};
+           [](FolderSave* self, fs::path folder, decltype(FolderSave::find_superseded) find) {
+             new (self) FolderSave{std::move(folder), std::move(find)};
            })
-      .def("__enter__", &Drafting::enter, NoGil())
-      .def("__exit__", &Drafting::exit);
+      .def("__enter__", &FolderSave::enter, NoGil())
+      .def("__exit__", &FolderSave::exit);
   module.def("replace_file", replace_file, NoGil());
   module.def("sync_path", sync_path, NoGil());
-  module.def("recover_draft", FolderDraft::recover, NoGil());
+  module.def("recover_save", PendingFolder::recover, NoGil());
 }
 
 }  // namespace overspill::bindings

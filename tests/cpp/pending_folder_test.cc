@@ -1,4 +1,4 @@
-#include "io/folder_draft.h"
+#include "io/pending_folder.h"
 
 #include <gtest/gtest.h>
 
@@ -11,7 +11,7 @@
 #include "overspill/error.h"
 #include "system_calls.h"
 
-namespace overspill::folder_draft_test {
+namespace overspill::pending_folder_test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -37,7 +37,7 @@ bool is_tidy(const fs::path& folder) {
 }
 
 // The parameter says whether the file system has links.
-class FolderDrafts : public testing::TestWithParam<bool> {
+class PendingFolders : public testing::TestWithParam<bool> {
  protected:
   void write_the_old_save() {
     fs::remove_all(out_);
@@ -48,11 +48,11 @@ class FolderDrafts : public testing::TestWithParam<bool> {
   }
 
   void save() {
-    FolderDraft draft(out_);
+    PendingFolder pending(out_);
     for (const auto& [name, contents] : new_) {
-      if (name != "notes") root_.write(draft.path() / name, contents);
+      if (name != "notes") root_.write(pending.path() / name, contents);
     }
-    draft.publish({"stale"});
+    pending.publish({"stale"});
   }
 
   static int refuse_links(const SystemCall& call) {
@@ -70,7 +70,7 @@ class FolderDrafts : public testing::TestWithParam<bool> {
   fs::path out_ = root_ / "out";
 };
 
-TEST_P(FolderDrafts, AKillAtAnyCallLeavesTheOldSaveOrTheNew) {
+TEST_P(PendingFolders, AKillAtAnyCallLeavesTheOldSaveOrTheNew) {
   write_the_old_save();
   std::vector<fs::path> killed;
   {
@@ -87,16 +87,16 @@ TEST_P(FolderDrafts, AKillAtAnyCallLeavesTheOldSaveOrTheNew) {
   std::set<Files> seen;
   for (const fs::path& folder : killed) {
     SCOPED_TRACE(folder);
-    if (!GetParam() && !fs::exists(folder / "config.json")) FolderDraft::recover(folder);
+    if (!GetParam() && !fs::exists(folder / "config.json")) PendingFolder::recover(folder);
     const Files found = *seen.insert(read_all(folder)).first;
-    { const FolderDraft next(folder); }
+    { const PendingFolder next(folder); }
     EXPECT_EQ(read_all(folder), found);
     EXPECT_TRUE(is_tidy(folder));
   }
   EXPECT_THAT(seen, testing::UnorderedElementsAre(old_, new_));
 }
 
-TEST_P(FolderDrafts, AFailureAtAnyCallLeavesTheOldSaveOrTheNew) {
+TEST_P(PendingFolders, AFailureAtAnyCallLeavesTheOldSaveOrTheNew) {
   for (int turn = 0, calls_left = -1; calls_left < 0; ++turn) {
     SCOPED_TRACE(turn);
     write_the_old_save();
@@ -112,25 +112,25 @@ TEST_P(FolderDrafts, AFailureAtAnyCallLeavesTheOldSaveOrTheNew) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(WithLinks, FolderDrafts, testing::Bool());
+INSTANTIATE_TEST_SUITE_P(WithLinks, PendingFolders, testing::Bool());
 
-TEST(FolderDraft, NeverTakesTheNameOfAFolder) {
+TEST(PendingFolder, NeverTakesTheNameOfAFolder) {
   const TemporaryFolder root;
   root.write("out/name/kept", "mine");
-  FolderDraft draft(root / "out");
-  root.write(draft.path() / "name", "new");
-  EXPECT_THROW(draft.publish({}), StorageError);
+  PendingFolder pending(root / "out");
+  root.write(pending.path() / "name", "new");
+  EXPECT_THROW(pending.publish({}), StorageError);
   EXPECT_EQ(read_all(root / "out"), (Files{{"name/kept", "mine"}}));
 }
 
-TEST(FolderDraft, SavesToOneFolderTakeTurns) {
+TEST(PendingFolder, SavesToOneFolderTakeTurns) {
   const TemporaryFolder root;
   const auto save_often = [&](const char* contents) {
     for (int i = 0; i < 5; ++i) {
-      FolderDraft draft(root / "out");
-      EXPECT_TRUE(fs::is_empty(draft.path()));
-      for (const char* name : {"first", "second"}) root.write(draft.path() / name, contents);
-      draft.publish({});
+      PendingFolder pending(root / "out");
+      EXPECT_TRUE(fs::is_empty(pending.path()));
+      for (const char* name : {"first", "second"}) root.write(pending.path() / name, contents);
+      pending.publish({});
       EXPECT_EQ(read_all(root / "out"), (Files{{"first", contents}, {"second", contents}}));
     }
   };
@@ -139,4 +139,4 @@ TEST(FolderDraft, SavesToOneFolderTakeTurns) {
 }
 
 }  // namespace
-}  // namespace overspill::folder_draft_test
+}  // namespace overspill::pending_folder_test

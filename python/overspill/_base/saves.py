@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .. import _native
-from .._native import Drafting
+from .._native import FolderSave
 from .errors import storage_errors
 
 _ADAPTER = [r"adapter_model\.(safetensors|bin)"]
@@ -24,11 +24,11 @@ def replace_file(path: Path, contents: bytes | Callable[[BinaryIO], object]) -> 
         _native.replace_file(path, write)
 
 
-def drafting(folder: str | os.PathLike[str], variant: str | None = None) -> Drafting:
+def pending_folder(folder: str | os.PathLike[str], variant: str | None = None) -> FolderSave:
     """An empty folder, whose files enter `folder` all at once if the block ends without an error.
 
-    At that moment a model's earlier weights vanish, if the draft has weights of that `variant`, and
-    likewise an adapter's. Other files stay. Another draft of the same folder waits for this one.
+    At that moment a model's earlier weights vanish, if the save has weights of that `variant`, and
+    likewise an adapter's. Other files stay. Another save to the same folder waits for this one.
     """
     suffix = re.escape(f".{variant}" if variant else "")
     weights = [
@@ -36,11 +36,13 @@ def drafting(folder: str | os.PathLike[str], variant: str | None = None) -> Draf
         rf"model\.safetensors\.index{suffix}\.json",
     ]
 
-    def find_superseded(draft: Path) -> list[str]:
-        renewed = [each for kind in (weights, _ADAPTER) if _matching(draft, kind) for each in kind]
+    def find_superseded(pending: Path) -> list[str]:
+        renewed = [
+            each for kind in (weights, _ADAPTER) if _matching(pending, kind) for each in kind
+        ]
         return _matching(Path(folder), renewed)
 
-    return Drafting(folder, find_superseded)
+    return FolderSave(folder, find_superseded)
 
 
 def _matching(folder: Path, patterns: Collection[str]) -> list[str]:

@@ -20,13 +20,13 @@ namespace overspill {
 // Where the file system has no links, the old files leave before the new ones come, and configs are
 // the first out and the last in. A kill then leaves no model there until `recover`, but never a
 // mix.
-class FolderDraft {
+class PendingFolder {
  public:
-  // Makes `folder`, waits for any other draft of it, and recovers from one that was killed.
-  explicit FolderDraft(const std::filesystem::path& folder);
-  FolderDraft(const FolderDraft&) = delete;
-  FolderDraft& operator=(const FolderDraft&) = delete;
-  ~FolderDraft();
+  // Makes `folder`, waits for any other save to it, and recovers from one that was killed.
+  explicit PendingFolder(const std::filesystem::path& folder);
+  PendingFolder(const PendingFolder&) = delete;
+  PendingFolder& operator=(const PendingFolder&) = delete;
+  ~PendingFolder();
 
   // An empty folder, for the caller to fill. It may be given subfolders.
   [[nodiscard]] std::filesystem::path path() const { return work_ / "new"; }
@@ -34,7 +34,7 @@ class FolderDraft {
   // a power loss.
   void publish(const std::vector<std::string>& superseded);
 
-  // Finishes or undoes what a killed draft began, unless the folder is not ours to write.
+  // Finishes or undoes what a killed save began, unless the folder is not ours to write.
   static void recover(const std::filesystem::path& folder);
 
  private:

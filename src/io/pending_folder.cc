@@ -1,4 +1,4 @@
-#include "io/folder_draft.h"
+#include "io/pending_folder.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -73,7 +73,7 @@ std::vector<fs::path> with_configs_last(const std::set<fs::path>& names) {
 
 }  // namespace
 
-FolderDraft::FolderDraft(const fs::path& folder)
+PendingFolder::PendingFolder(const fs::path& folder)
     : folder_(absolute_path(folder)), work_(folder_ / kWorkFolder) {
   make_folders(folder_);
   lock();
@@ -81,27 +81,27 @@ FolderDraft::FolderDraft(const fs::path& folder)
   make_folders(path());
 }
 
-FolderDraft::~FolderDraft() {
+PendingFolder::~PendingFolder() {
   try {
     settle();
   } catch (const std::exception&) {
-    return;  // What is left reads as a whole save, and the next draft tries again.
+    return;  // What is left reads as a whole save, and the next save tries again.
   }
   unlink((work_ / "lock").c_str());
   lock_.reset();  // On NFS, a file that is open keeps its folder from being removed.
   rmdir(work_.c_str());
 }
 
-void FolderDraft::recover(const fs::path& folder) {
+void PendingFolder::recover(const fs::path& folder) {
   const fs::path work = folder / kWorkFolder;
   const bool has_moved_files = type_of(work / "current") == fs::file_type::directory ||
                                (is_there(work / "old") && !is_there(work / "current"));
-  if (has_moved_files && access(work.c_str(), W_OK) == 0) const FolderDraft draft(folder);
+  if (has_moved_files && access(work.c_str(), W_OK) == 0) const PendingFolder pending(folder);
 }
 
-void FolderDraft::lock() {
+void PendingFolder::lock() {
   const fs::path path = work_ / "lock";
-  // The draft that was waited for removes the lock, and its folder, as it ends.
+  // The save that was waited for removes the lock, and its folder, as it ends.
   while (true) {
     if (mkdir(work_.c_str(), 0777) != 0 && errno != EEXIST) throw_unwritable(folder_, errno);
     const int descriptor = ::open(path.c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0666);
@@ -120,19 +120,19 @@ void FolderDraft::lock() {
   sync_path(folder_);
 }
 
-fs::path FolderDraft::link_target(const fs::path& name) const {
+fs::path PendingFolder::link_target(const fs::path& name) const {
   std::error_code error;  // A subfolder may itself be a link.
   const fs::path work = fs::relative(work_, (folder_ / name).parent_path(), error);
   return work / "current" / name;
 }
 
-void FolderDraft::point(const fs::path& link, const fs::path& target) const {
+void PendingFolder::point(const fs::path& link, const fs::path& target) const {
   const fs::path temporary = work_ / "link";
   if (symlink(target.c_str(), temporary.c_str()) != 0) throw_unwritable(link, errno);
   move_entry(temporary, link);
 }
 
-bool FolderDraft::keep_by_links(const Names& names) const {
+bool PendingFolder::keep_by_links(const Names& names) const {
   for (const fs::path& name : names) {
     const fs::path from = folder_ / name;
     const fs::path to = work_ / "old" / name;
@@ -148,7 +148,7 @@ bool FolderDraft::keep_by_links(const Names& names) const {
   return symlink("old", (work_ / "current").c_str()) == 0;
 }
 
-void FolderDraft::publish(const std::vector<std::string>& superseded) {
+void PendingFolder::publish(const std::vector<std::string>& superseded) {
   Names names = files_under(path());
   for (const fs::path& name : names) sync_path(path() / name);
   sync_names(path(), names);
@@ -180,7 +180,7 @@ void FolderDraft::publish(const std::vector<std::string>& superseded) {
 }
 
 // Whatever `current` leads to is the folder's true contents. Until it exists, the old files are.
-void FolderDraft::settle() const {
+void PendingFolder::settle() const {
   const fs::path kept = work_ / (is_there(work_ / "current") ? "current" : "old");
   Names names;
   for (const char* side : {"old", "new", "current"}) names.merge(files_under(work_ / side));
