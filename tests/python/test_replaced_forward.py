@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import types
+import weakref
 
 import peft
 import pytest
@@ -11,7 +12,7 @@ import transformers
 
 import overspill
 from conftest import needs_gpu
-from support import assert_trains_alike, language_loss, llama, pair, train
+from support import assert_identical_weights, assert_trains_alike, language_loss, llama, pair, train
 
 
 class _OnTheCard:
@@ -218,3 +219,23 @@ def test_with_no_network_only_kernels_that_were_asked_for_are_needed(tmp_path, h
     assert_trains_alike(plain, model.eval().train())
     with pytest.raises(ValueError, match="not verified"):
         overspill.load(tmp_path, use_kernels=True)
+
+
+def test_a_method_keeps_its_model_alive_and_no_longer(tight, tmp_path):
+    (plain := llama().to(tight["device"])).save_pretrained(tmp_path / "base")
+    tokens = torch.arange(6, device=tight["device"])[None]
+
+    def load():
+        return overspill.load(tmp_path / "base", **tight)
+
+    load().save_pretrained(tmp_path / "copy")
+    assert_identical_weights(type(plain).from_pretrained(tmp_path / "copy"), plain)
+    peft.get_peft_model(load(), peft.LoraConfig()).save_pretrained(tmp_path / "adapter")
+    assert len(peft.load_peft_weights(str(tmp_path / "adapter"))) == 24
+    embed, forward = load().model.embed_tokens.forward, overspill.chunked_loss(load()).forward
+    torch.testing.assert_close(embed(tokens), plain.model.embed_tokens(tokens))
+    expected = plain(tokens, labels=tokens).loss
+    torch.testing.assert_close(forward(tokens, labels=tokens).loss, expected)
+    model = weakref.ref(forward.__self__)
+    del forward
+    assert model() is None

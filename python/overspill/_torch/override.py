@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,6 +27,7 @@ class Override:
         self._owner = weakref.ref(owner)
         self.earlier = vars(owner).get(name)
         self.around = around
+        self.kept_owner: object = None  # Once nothing else refers to it.
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -74,6 +76,21 @@ def override(owner: object, name: str, around: Callable[..., Any]) -> None:
     vars(owner)[name] = Override(owner, name, around)
     if isinstance(owner, torch.nn.Module) and "__getstate__" not in vars(owner):
         override(owner, "__getstate__", _state_without_overrides)
+        if not hasattr(type(owner), "__del__"):
+            setattr(type(owner), "__del__", _live_on_in_methods)  # noqa: B010
+
+
+def _live_on_in_methods(owner: object, is_ending: Callable[[], bool] = sys.is_finalizing) -> None:
+    """A bound method keeps its object alive, as in `load(name).save_pretrained(folder)`.
+
+    So a dying module gives itself to its overrides, and takes copies in their place. Unless a
+    caller has one, they die at once and the module with them. Weak references to it stay good.
+    """
+    for name, method in () if is_ending() else list(vars(owner).items()):
+        if type(method) is Override and method.__self__ is owner:
+            vars(owner)[name] = copy = object.__new__(Override)
+            vars(copy).update(vars(method))
+            method.kept_owner = owner
 
 
 def _state_without_overrides(stock: Callable[[], Any]) -> Any:
