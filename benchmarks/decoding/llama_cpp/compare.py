@@ -210,6 +210,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if not args.gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with contextlib.ExitStack() as stack:

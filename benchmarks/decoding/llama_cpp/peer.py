@@ -7,6 +7,8 @@ import re
 import time
 from collections.abc import Iterator
 
+import numpy as np
+
 from ...common import gpu_memory
 from .job import Clock, Job, Result, Work
 from .library import Context, Library, Model
@@ -42,6 +44,7 @@ class _Peer:
         self._layout = Layout(job.path)
         self._gpu = gpu_memory.Meter(bool(job.gpu_bytes))
         self._library = Library(job.settings["folder"])
+        self._generator = np.random.default_rng(0)
         self._placement: Placement | None = None
         self.methods = ["cpu"]
         if job.gpu_bytes:
@@ -78,7 +81,7 @@ class _Peer:
             rivals = [dataclasses.replace(best, **{key: value}) for value in values]
             for each in rivals if len(rivals) > 1 else ():
                 if each not in speeds:
-                    trial = self._run(work, each, options["trial_seconds"])
+                    trial = self._run(self._varied(work), each, options["trial_seconds"])
                     speeds[each] = 1 / trial["step_seconds"]["median"] * work.tokens_per_step
             best = max(rivals, key=lambda each: speeds.get(each, 0))
         tuning_seconds = time.perf_counter() - began
@@ -94,6 +97,11 @@ class _Peer:
             "trials": [vars(each) | {"tokens_per_second": speed} for each, speed in speeds.items()],
             "version": self._library.description(),
         }
+
+    def _varied(self, work: Work) -> Work:
+        """With other tokens, or each run would find the last one's experts in the page cache."""
+        tokens = self._generator.integers(self._model.vocabulary, size=work.tokens.shape)
+        return dataclasses.replace(work, tokens=tokens, text=None)
 
     def _fit_cache(self, work: Work, settings: _Settings) -> int:
         """All that is left, by the driver's count after a few steps with a smaller one."""
