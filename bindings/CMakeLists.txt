@@ -14,6 +14,7 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   loss_kernels.cc
   model.cc
   module.cc
+  patterns.cc
   placement.cc
   planning.cc
   saves.cc

@@ -80,6 +80,10 @@ void restore_activation(Model& model, const OffloadedActivation& activation, std
 
 nb::class_<Model> bind_model(nb::module_& module) {
   const nb::class_<OffloadedActivation> activation(module, "Activation");
+  nb::class_<Holding>(module, "Holding")
+      .def_ro("addresses", &Holding::addresses)
+      .def_ro("arrangement", &Holding::arrangement)
+      .def("end", [](Holding& holding) { holding.lease.reset(); });
   nb::class_<ModelOptions>(module, "ModelOptions")
       .def(nb::init<>())
       .def_rw("blocks", &ModelOptions::blocks)
@@ -99,6 +103,8 @@ nb::class_<Model> bind_model(nb::module_& module) {
            nb::arg("others") = std::vector<const Model*>(), NoGil())
       .def("fetch_block", fetch_block, arg, arg, arg, nb::arg() = false, NoGil())
       .def("fetch_weight", fetch_weight, NoGil())
+      .def("hold_resident", of(&Model::weights, &Weights::hold_resident), arg, nb::arg().none(),
+           arg, NoGil())
       .def("write", write, NoGil())
       .def("is_as_loaded", of(&Model::weights, &Weights::is_as_loaded), NoGil())
       .def("is_resident", of(&Model::weights, &Weights::is_resident), NoGil())

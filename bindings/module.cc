@@ -55,6 +55,10 @@ void bind_values(nb::module_& module) {
       .def(nb::init<DType, Sizes, Sizes, std::optional<int>>(), nb::arg(), nb::arg(), nb::arg(),
            none);
   nb::class_<Memory>(module, "Memory")
+      .def_static("unowned",
+                  [](std::uintptr_t address) {
+                    return Memory{{std::shared_ptr<void>(), pointer_from(address)}};
+                  })
       .def("dlpack",
            [](const Memory& self, const Layout& layout) { return to_dlpack(self.data, layout); })
       .def("address",
@@ -130,6 +134,7 @@ NB_MODULE(_native, module) {
   overspill::bindings::bind_saves(module);
   overspill::bindings::bind_gguf(module);
   overspill::bindings::bind_loss_kernels(module);
+  overspill::bindings::bind_patterns(module);
   overspill::bindings::bind_placement(module);
   overspill::bindings::bind_planning(module);
   module.def("describe_card", [] { return overspill::describe_card(); });

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "base/types.h"
 
@@ -16,6 +17,13 @@ enum class Access : std::uint8_t {
   kRead,
   kWrite,     // A weight's fp32 master starts again from the new values.
   kMayWrite,  // Changes are kept, and so are the master's extra bits.
+};
+
+// One lease on several weights that live on the compute tier.
+struct Holding {
+  Lease lease;
+  std::vector<std::uintptr_t> addresses;
+  std::uint64_t arrangement = 0;  // How many times the pool has been arranged.
 };
 
 // The caller's situation when it asks for a tensor.

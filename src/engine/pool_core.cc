@@ -50,6 +50,7 @@ void PoolCore::arrange(Turn& turn) {
 }
 
 void PoolCore::arrange(Turn& turn, Tiers::Blueprint blueprint) {
+  ++arrangements_;  // One that fails may have moved things too.
   tiers_.arrange(turn, members_, std::move(blueprint));
   is_outdated_ = is_outdated_after_pass_ = false;
   std::vector<ExtentId> order;
@@ -129,6 +130,24 @@ std::vector<Lease> PoolCore::lease(Turn& turn, Member& member, std::span<const E
     });
   }
   return leases;
+}
+
+Holding PoolCore::hold(Turn& turn, Member& member, std::vector<ExtentId> ids,
+                       std::optional<Stream> stream, const std::string& name) {
+  Holding holding;
+  reporter_.note_activity(member);
+  for (const std::byte* address : acquire(turn, ids, false, {stream.value_or(0)})) {
+    holding.addresses.push_back(reinterpret_cast<std::uintptr_t>(address));
+  }
+  holding.arrangement = arrangements_;
+  holding.lease = {nullptr, [this, owner = member.shared_from_this(), ids = std::move(ids), stream,
+                             holder = std::this_thread::get_id()](void*) {
+                     if (turns_.in_forked_child()) return;
+                     store().release_together(ids, stream);
+                     for (std::size_t i = 0; i < ids.size(); ++i) leaseholders_.end(holder);
+                   }};
+  if (stream) reporter_.mark_compute(*stream, name);
+  return holding;
 }
 
 std::vector<std::byte*> PoolCore::acquire(Turn& turn, std::span<const ExtentId> ids, bool write,

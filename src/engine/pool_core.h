@@ -53,6 +53,10 @@ class PoolCore : public std::enable_shared_from_this<PoolCore> {
   // room, it stands aside until some end.
   std::vector<Lease> lease(Turn& turn, Member& member, std::span<const ExtentId> ids, bool write,
                            Context context, const std::string& name);
+  // As `lease`, for reading extents that are not streamed. With no stream, the lease ends as soon
+  // as it is dropped.
+  Holding hold(Turn& turn, Member& member, std::vector<ExtentId> ids, std::optional<Stream> stream,
+               const std::string& name);
   // Starts fetching these, soonest first, in place of what was forecast.
   void prefetch(Turn& turn, std::span<const ExtentId> wanted);
   // Its optimizer state is about to be written, so any that takes no memory yet gets its homes.
@@ -74,6 +78,7 @@ class PoolCore : public std::enable_shared_from_this<PoolCore> {
   Tiers tiers_;
   Reporter reporter_;
   Forecast forecast_;
+  std::uint64_t arrangements_ = 0;
   bool backward_has_run_ = false;  // Since a pass was last concluded.
   bool is_outdated_ = false;
   bool is_outdated_after_pass_ = false;

@@ -34,6 +34,24 @@ std::vector<Lease> Weights::fetch_block(std::size_t block, Context context) {
   return leases;
 }
 
+Holding Weights::hold_resident(const std::vector<ParameterId>& ids, std::optional<Stream> stream,
+                               const std::string& name) {
+  Turn turn(pool_.turns());
+  if (stream) pool_.adapt(turn, false);
+  std::vector<std::size_t> positions;
+  std::vector<ExtentId> weights;
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    const Parameter& each = member_.owned(ids[i]);
+    if (each.arranged.is_read_in_parts || pool_.store().streamed(each.weight)) continue;
+    positions.push_back(i);
+    weights.push_back(each.weight);
+  }
+  Holding holding = pool_.hold(turn, member_, std::move(weights), stream, name);
+  const auto held = std::exchange(holding.addresses, std::vector<std::uintptr_t>(ids.size()));
+  for (std::size_t i = 0; i < held.size(); ++i) holding.addresses[positions[i]] = held[i];
+  return holding;
+}
+
 void Weights::prefetch_blocks(std::span<const std::size_t> blocks) {
   Turn turn(pool_.turns());
   std::vector<ExtentId> wanted;

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "engine/lease.h"
@@ -21,6 +23,10 @@ class Weights {
   // Blocks until the weights are resident and up to date, and starts fetching what should follow.
   // While the model decodes, a weight that is read in parts or fetched alone gets a null lease.
   std::vector<Lease> fetch_block(std::size_t block, Context context);
+  // Leases those that live on the compute tier. The others get the address 0. A caller that keeps
+  // the pool from being arranged gives no stream, which spares the lease its fence.
+  Holding hold_resident(const std::vector<ParameterId>& ids, std::optional<Stream> stream,
+                        const std::string& name);
   // Starts fetching these blocks, soonest first, in place of what was forecast.
   void prefetch_blocks(std::span<const std::size_t> blocks);
   // Asking for all of a weight that is read in parts ends the decoding. If there is still no room

@@ -148,6 +148,24 @@ void Store::release(ExtentId id, bool write, Stream stream) {
   });
 }
 
+void Store::release_together(std::vector<ExtentId> ids, std::optional<Stream> stream) {
+  {
+    const Lock lock(mutex_);
+    for (const ExtentId id : ids) ++extents_[id].releasing;
+    ++background_work_;
+  }
+  auto finish = [this, ids = std::move(ids)](std::exception_ptr error) {
+    const Lock lock(mutex_);
+    for (const ExtentId id : ids) {
+      --extents_[id].releasing;
+      --extents_[id].leases;
+      start_save_if_due(extents_[id]);
+    }
+    finish_background_work(std::move(error));
+  };
+  stream ? processors_.fence(*stream, std::move(finish)) : finish(nullptr);
+}
+
 void Store::prefetch(std::span<const ExtentId> upcoming) {
   const Lock lock(mutex_);
   want(upcoming);

@@ -44,6 +44,8 @@ class Store {
                                   std::span<const ExtentId> upcoming);
   // Ends one lease once the work now on `stream` has finished, and sends any changes home.
   void release(ExtentId id, bool write, Stream stream);
+  // The same for readers' leases, with one fence for all. With no stream, they end at once.
+  void release_together(std::vector<ExtentId> ids, std::optional<Stream> stream);
   void prefetch(std::span<const ExtentId> upcoming);
   // Makes it undefined, so that it is neither loaded nor saved until it is next written.
   void discard(ExtentId id);

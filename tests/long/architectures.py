@@ -10,6 +10,7 @@ import multiprocessing
 import resource
 import tempfile
 import warnings
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -21,6 +22,7 @@ import overspill
 
 from .tiny_configs import tiny_config
 
+Check = Callable[[str, str, str, Connection], tuple[str, str]]
 SECONDS_FOR_EACH = 90
 MATCHES, FAILS, DIFFERS, NO_BASELINE = (
     "matches",
@@ -90,21 +92,21 @@ def compare(name: str, device: str, folder: str, progress: Connection) -> tuple[
     return MATCHES, ""
 
 
-def work(name: str, device: str, folder: str, results: Connection) -> None:
+def work(check: Check, name: str, device: str, folder: str, results: Connection) -> None:
     if device == "cpu":
         resource.setrlimit(resource.RLIMIT_DATA, (6 * 2**30, 6 * 2**30))
     try:
-        results.send(compare(name, device, folder, results))
+        results.send(check(name, device, folder, results))
     except Exception as error:
         results.send((NO_BASELINE, f"{type(error).__name__}: {error}"))
 
 
-def outcome(name: str, device: str) -> tuple[str, str]:
+def outcome(check: Check, name: str, device: str) -> tuple[str, str]:
     """Each runs in a process of its own, so that a crash or a hang is only a result."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder:
-        process = context.Process(target=work, args=(name, device, folder, sender))
+        process = context.Process(target=work, args=(check, name, device, folder, sender))
         process.start()
         process.join(SECONDS_FOR_EACH)
         process.kill()
@@ -115,8 +117,8 @@ def outcome(name: str, device: str) -> tuple[str, str]:
     return result
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(check: Check = compare, description: str = __doc__) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("names", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
@@ -132,7 +134,7 @@ def main() -> None:
 
     counts: collections.Counter[str] = collections.Counter()
     for name in args.names:
-        verdict, reason = outcome(name, args.device)
+        verdict, reason = outcome(check, name, args.device)
         counts[verdict] += 1
         print(f"{name}: {verdict}", " ".join(reason.split())[:240], flush=True)
     print(f"transformers {transformers.__version__}, torch {torch.__version__}: {dict(counts)}")

@@ -1,5 +1,6 @@
 """A short way from a linear layer to the products with its encoded weight."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +9,11 @@ import torch
 from torch import nn
 
 from .._files.encoded import encoded_of
+from .._native import Memory
 from .._runtime.tracker import find_held
 from .._tensors.encoded import EncodedWeight
-from .._tensors.encoded_products import can_multiply, multiply_whole
-from .._torch import private
+from .._tensors.encoded_products import can_multiply, multiply, multiply_whole
+from .._torch import opaque, private
 from .._torch.override import override
 from .products import runs_stock_linear
 
@@ -42,5 +44,16 @@ class _EncodedLinear:
             and runs_stock_linear(module, forward)
         ):
             return forward(input)
-        outputs, bias = multiply_whole(weight, input), module.bias
+        outputs, bias = _product(weight, input), module.bias
         return outputs if bias is None else outputs.add_(bias)
+
+
+def _product(weight: EncodedWeight, inputs: torch.Tensor) -> torch.Tensor:
+    tiling = weight.tiling
+    if tiling.is_tiled or not (
+        opaque.listening.listener and tiling.handle.is_resident(tiling.first)
+    ):
+        return opaque.call(functools.partial(multiply_whole, weight), inputs, capturable=False)
+    fetched = weight.fetch(tiling.tiles[0])
+    unleased = fetched._replace(owner=Memory.unowned(fetched.address))
+    return opaque.call(functools.partial(multiply, weight, unleased), inputs, capturable=True)

@@ -21,7 +21,7 @@ from transformers.integrations import moe
 from .._native import Memory
 from .._runtime.runtime import Runtime
 from .._runtime.tracker import find_held
-from .._torch import interop, private
+from .._torch import interop, opaque, private
 from .._torch.override import ends_in_its_class
 from .._torch.patches import is_stock
 from .stacks import EncodedStack, Stack, stack_of
@@ -76,9 +76,21 @@ class RoutedExperts:
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        applies = len(args) + len(kwargs) == 3 and self._applies(forward)
-        result = self._run(self._layer(), *args, **kwargs) if applies else None
-        return forward(*args, **kwargs) if result is None else result
+        if len(args) + len(kwargs) == 3 and self._applies(forward):
+            return self._call(*args, **kwargs)
+        return forward(*args, **kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _call(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        operands = hidden_states, top_k_index, top_k_weights
+        return opaque.call(self._run_or_fetch, *operands, capturable=False)
+
+    def _run_or_fetch(self, *operands: torch.Tensor) -> torch.Tensor:
+        layer: Any = self._layer()
+        result = self._run(layer, *operands)
+        return type(layer).forward(layer, *operands) if result is None else result
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _applies(self, forward: Callable[..., Any]) -> bool:
@@ -102,7 +114,6 @@ class RoutedExperts:
     def _reads_records(self) -> bool:
         return self._table is not None and self._runtime.handle.reads_records(self._table)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run(
         self,
         layer: Any,

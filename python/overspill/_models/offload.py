@@ -122,6 +122,10 @@ def attach(
     roster.fill(origins, parts.tiles)
     roster.enclose(parts.blocks)
     _finish(module, runtime, roster, options)
+    if getattr(module, "can_generate", bool)():
+        from .._decoding.replay.layer import replay_layers  # It imports transformers.
+
+        replay_layers(module, runtime)
     return runtime
 
 

@@ -11,6 +11,7 @@ from .._tensors.encoded import EncodedWeight
 from .._tensors.rows import reads_rows
 from .._torch import private
 from .._torch.enclosure import is_outermost
+from .._torch.opaque import unrecorded
 from .._torch.tracebacks import drop_our_locals
 from .binding import bind, unbind
 from .guard import stand_in_for
@@ -66,6 +67,7 @@ class _Visit:
     """One call of a block. It can be left however far entering it got, and left again."""
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @unrecorded
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._resident: Resident = {}
@@ -75,6 +77,7 @@ class _Visit:
         self._cached_casts = torch.is_autocast_cache_enabled()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @unrecorded
     def enter(self, index: int, block: Block) -> None:
         # A program may call only parts of its model, so this does what a whole pass begins with.
         if is_outermost() and not private.in_backward():
@@ -101,6 +104,7 @@ class _Visit:
             private.push_saved_tensor_hooks(saving_by_reference(self._resident))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @unrecorded
     def own(self, result: Any) -> Any:
         """A returned view of a weight, such as positions, would keep all of it resident."""
         if type(result) in (tuple, list):
@@ -112,6 +116,7 @@ class _Visit:
         return whole.as_strided(result.shape, result.stride(), result.storage_offset())
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @unrecorded
     def leave(self) -> None:
         private.restore_saved_tensor_hooks(self._enclosing_hooks)
         torch.set_autocast_cache_enabled(self._cached_casts)

@@ -41,6 +41,8 @@ class Report:
     shared_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
     resident_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
     process_peak_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
+    replayed: list[str] = dataclasses.field(default_factory=list)
+    not_replayed: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -70,10 +72,19 @@ class Report:
             f"  stalls     {', '.join(stalls) or 'none'}",
             *(f"  {'' if i else 'rates':<11}{self._rate(key)}" for i, key in enumerate(self.rates)),
             f"  using      {', '.join(using)}",
+            *self._replays(),
             *self._outside(),
             *self.advice,
         ]
         return "\n".join(lines)
+
+    def _replays(self) -> Iterator[str]:
+        if layers := len(self.replayed) + len(self.not_replayed):
+            yield f"  replayed   {len(self.replayed)} of {layers} layers"
+        for reason in dict.fromkeys(self.not_replayed.values()):
+            names = [name for name, own in self.not_replayed.items() if own == reason]
+            more = f" So do {len(names) - 1} more." * (len(names) > 1)
+            yield f"{names[0]} decodes through Python, which is slower, because {reason}.{more}"
 
     def _outside(self) -> Iterator[str]:
         reasons = (
@@ -135,7 +146,11 @@ def report(model: nn.Module | Pool) -> Report:
     ceilings = known_ceilings()
     measured = handles[0].report(ceilings, handles[1:]) if handles else pool.report(ceilings)
     outside = outside_the_budgets(parameters) if any(map(find_tracker, parameters.values())) else {}
+    runtimes = dict.fromkeys(t.runtime for t in map(find_tracker, parameters.values()) if t)
+    reasons = {name: why for each in runtimes for name, why in each.not_replayed.items()}
     own: dict[str, Any] = {
+        "replayed": [name for name, why in reasons.items() if why == ""],
+        "not_replayed": {name: why for name, why in reasons.items() if why},
         "shared_bytes": {} if isinstance(model, Pool) else shared_bytes(model),
         "resident_bytes": {n: p.numel() * p.element_size() for n, p in outside.items()},
     }

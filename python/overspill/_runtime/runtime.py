@@ -38,6 +38,8 @@ class Runtime:
         self.shared: dict[int, weakref.WeakValueDictionary[int, torch.Tensor]] = {}
         # Those that a script has given a gradient of its own, by their id, with the latest last.
         self.assigned: dict[int, weakref.ref[torch.Tensor]] = {}
+        # By layer: why it is not replayed, "" if it is, or None if it has not decoded.
+        self.not_replayed: dict[str, str | None] = {}
 
     def register(self, parameter: torch.Tensor, weight: Weight) -> None:
         self._parameters[weight] = weakref.ref(parameter)

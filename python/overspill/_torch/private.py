@@ -1,4 +1,4 @@
-"""Every use of a name that PyTorch keeps private, so that a change there breaks only this file."""
+"""The uses of names that PyTorch keeps private, apart from those in `dispatch`."""
 
 import contextlib
 import datetime
@@ -326,12 +326,13 @@ def has_dispatch_mode() -> bool:
 
 def operators_are_stock() -> bool:
     """False under a mode, a tracer or a patched `linear`, which would miss the engine's work."""
-    function_modes = torch.overrides._get_current_function_mode_stack()
-    return (
-        all(isinstance(mode, _device.DeviceContext) for mode in function_modes)
-        and not (has_dispatch_mode() or torch._C._is_tracing())
-        and functional.linear is stock_linear
-    )
+    if torch._C._len_torch_function_stack() or has_dispatch_mode():
+        modes = torch.overrides._get_current_function_mode_stack()
+        for mode in (*modes, *_python_dispatch._get_current_dispatch_mode_stack()):
+            # A passive one is recording a layer, and is told of that work.
+            if not (isinstance(mode, _device.DeviceContext) or hasattr(mode, "is_passive")):
+                return False
+    return not torch._C._is_tracing() and functional.linear is stock_linear
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:

@@ -1,0 +1,165 @@
+"""Making one CUDA graph of each run of steps between a program's breaks."""
+
+import contextlib
+import dataclasses
+import itertools
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import transformers
+from transformers import cache_utils
+
+from ..._torch import dispatch, private
+from ..._torch.patches import is_original
+from .observer import update_cache, without_collection
+from .program import Kind, Program, Refusal, Step, Value, as_function, mapped, values_in
+
+# Given a function, it returns what runs that again, and the tensors which each run then fills.
+Capture = Callable[[Callable[[], Any]], tuple[Callable[[], None], Any]]
+
+_COPYING_LAYERS = "DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer"
+_COPYING_UPDATES = {
+    kind.update
+    for kind in (getattr(cache_utils, name) for name in _COPYING_LAYERS)
+    if is_original(kind.update, kind, "update")
+}
+_STOCK_UPDATE = is_original(transformers.Cache.update, transformers.Cache, "update") and (
+    transformers.Cache.update
+)
+
+
+def graphs_for(device: torch.device) -> Capture | None:
+    return _CudaGraphs(device) if device.type == "cuda" else None
+
+
+class _CudaGraphs:
+    """One model's graphs. Those of one stream never overlap, so they share their memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._streams: dict[int, tuple[torch.cuda.Stream, weakref.WeakSet[Any]]] = {}
+
+    def __call__(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        stream = private.current_stream(self._device)
+        if stream not in self._streams:
+            self._streams[stream] = torch.cuda.Stream(self._device), weakref.WeakSet()
+        side, alive = self._streams[stream]
+        graph = torch.cuda.CUDAGraph()
+        # A finalizer could make calls that a capture forbids.
+        with without_collection(), torch.cuda.device(self._device), torch.cuda.stream(side):
+            sibling = next(iter(alive), None)
+            try:
+                try:
+                    # The engine's threads go on using the GPU meanwhile.
+                    graph.capture_begin(sibling and sibling.pool(), "thread_local")
+                    results = function()
+                except BaseException:
+                    with contextlib.suppress(RuntimeError), warnings.catch_warnings():
+                        warnings.simplefilter("ignore")
+                        graph.capture_end()
+                    raise
+                graph.capture_end()
+            except RuntimeError as error:
+                del self._streams[stream]
+                cause = str(error).partition("\n")[0]
+                raise Refusal(f"CUDA could not capture it ({cause})") from None
+        alive.add(graph)
+        return graph.replay, results
+
+
+def with_graphs(program: Program, capture: Capture, device: torch.device) -> Program:
+    """The same program. What its graphs read and write become its constants."""
+    static = dict(program.constants)
+    copies: dict[int, int] = {}  # The numbers of static copies, by those of the originals.
+    fresh = itertools.count(-1, -1)
+    steps: list[Step] = []
+
+    def copied(thing: Any) -> Any:
+        is_copied = isinstance(thing, Value) and thing.number in copies
+        return Value(copies[thing.number], thing.view) if is_copied else thing
+
+    def passed(thing: Any) -> Any:
+        is_argument = isinstance(thing, Value) and thing.number < program.arguments
+        return thing if is_argument else copied(thing)
+
+    def add_graph(run: list[Step], wanted: set[int]) -> None:
+        made = _numbers(step.results for step in run)
+        incoming = sorted(_numbers((s.args, s.kwargs) for s in run) - made - {*static, *copies})
+        for number in incoming:
+            (shape, strides, _), dtype = program.layouts[number]
+            buffer = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            if not private.is_dense(buffer):
+                raise Refusal("it is given a tensor that is not dense")
+            copies[number] = next(fresh)
+            static[copies[number]] = buffer.zero_()
+        if incoming:
+            operands = [copied(Value(n)) for n in incoming], [Value(n) for n in incoming]
+            steps.append(Step(Kind.BREAK, dispatch.copy_each, operands, {}, None))
+        outgoing = sorted(made & wanted)
+        inner = [_with_operands(step, copied) for step in run]
+        function = as_function((), inner, [Value(number) for number in outgoing], static)
+        replay, results = capture(function)
+        static.update(zip(outgoing, results, strict=True))
+        # The function has the tensors whose addresses are in the graph.
+        steps.append(Step(Kind.BREAK, _Kept(replay, function).replay, (), {}, None))
+
+    done = 0
+    for is_break, group in itertools.groupby(program.steps, lambda step: step.kind is Kind.BREAK):
+        run = list(group)
+        done += len(run)
+        if is_break:
+            steps += [_guarding_the_cache(_with_operands(step, passed)) for step in run]
+        else:
+            later = ((step.args, step.kwargs) for step in program.steps[done:])
+            add_graph(run, _numbers([*later, program.result]))
+
+    def escaping(thing: Any) -> Any:
+        """The next replay must not change what this one returns."""
+        value = passed(thing)
+        if not isinstance(value, Value) or value.number not in static:
+            return value
+        own = Value(next(fresh))
+        steps.append(Step(Kind.BREAK, torch.clone, (value,), {}, own))
+        return own
+
+    result = mapped(escaping, program.result)
+    return dataclasses.replace(program, steps=steps, result=result, constants=static)
+
+
+class _Kept:
+    def __init__(self, replay: Callable[[], None], function: object) -> None:
+        self._replay, self._function = replay, function
+
+    def replay(self) -> None:
+        self._replay()
+
+
+def _numbers(trees: Iterable[Any]) -> set[int]:
+    return {value.number for value in values_in(list(trees))}
+
+
+def _with_operands(step: Step, change: Callable[[Any], Any]) -> Step:
+    args, kwargs = mapped(change, (step.args, step.kwargs))
+    return dataclasses.replace(step, args=args, kwargs=kwargs)
+
+
+def _guarding_the_cache(step: Step) -> Step:
+    is_update = step.function is update_cache
+    return dataclasses.replace(step, function=_update_with_copies) if is_update else step
+
+
+def _update_with_copies(cache: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Unless the cache is known to keep none of the tensors that it is given."""
+    try:
+        is_safe = (
+            cache.update.__func__ is _STOCK_UPDATE
+            and cache.layers[args[2]].update.__func__ in _COPYING_UPDATES
+        )
+    except (AttributeError, LookupError, TypeError):
+        is_safe = False
+    if not is_safe:
+        args, kwargs = private.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+    return cache.update(*args, **kwargs)

@@ -1,0 +1,133 @@
+"""What recording and replaying operators needs of PyTorch's internals."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .private import Operator, operator_name
+
+_C: Any = torch._C
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_INDEXING = "index", "index_put", "index_put_", "_index_put_impl_"
+_CHANGES_STORAGE = "resize_", "resize_as_", "set_"
+
+address = _C.TensorBase.data_ptr  # A parameter's own method would watch for writes.
+share_storage = _C._is_alias_of
+push_dispatch_mode = _C._push_on_torch_dispatch_stack
+# Falsy unless `torch.compile` is at work on the frames that this thread enters.
+compiler_callback = _C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def pop_passive_dispatch_mode() -> None:
+    count = _C._len_torch_dispatch_stack()
+    if count and hasattr(_C._get_dispatch_stack_at(count - 1), "is_passive"):
+        _C._pop_torch_dispatch_stack(None)
+
+
+def push_modes(functions: object, operators: object) -> None:
+    """For this thread alone. Entering a dispatch mode would also set flags for all threads."""
+    _C._push_on_torch_function_stack(functions)
+    push_dispatch_mode(operators)
+
+
+def pop_passive_modes() -> None:
+    """However far `push_modes` got."""
+    pop_passive_dispatch_mode()
+    count = _C._len_torch_function_stack()
+    if count and hasattr(_C._get_function_stack_at(count - 1), "is_passive"):
+        _C._pop_torch_function_stack()
+
+
+def is_composite(operator: Operator, device: torch.device) -> bool:
+    """Whether it only calls other operators."""
+    has_kernel = operator.has_kernel_for_dispatch_key
+    own = _C.DispatchKey.CUDA if device.type == "cuda" else _C.DispatchKey.CPU
+    name = operator.name()
+    return bool(
+        _C._dispatch_has_kernel(name)
+        and _C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
+        and not (has_kernel(own) or has_kernel(_C.DispatchKey.CompositeExplicitAutograd))
+    )
+
+
+def call_composite(operator: Operator, args: Any, kwargs: Any) -> Any:
+    """Unlike `decompose`, it never takes a version in Python, whose bits might differ."""
+    return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def entry_of(operator: Operator) -> Callable[..., Any]:
+    """The same call, without a Python frame."""
+    return operator._op
+
+
+def why_not_repeatable(operator: Operator, args: Sequence[Any]) -> str:
+    """Empty if the same shapes always lead to the same work."""
+    tags, name = operator.tags, operator_name(operator)
+    if operator.namespace not in ("aten", "transformers"):
+        return "is not one of PyTorch's operators"
+    if torch.Tag.nondeterministic_seeded in tags:
+        return "is random"
+    if torch.Tag.data_dependent_output in tags:
+        return "gives Python a tensor's values"
+    if name in _INDEXING:
+        masks = torch.bool, torch.uint8
+        is_dynamic = any(each is not None and each.dtype in masks for each in args[1])
+    else:
+        is_dynamic = torch.Tag.dynamic_output_shape in tags or name in _CHANGES_STORAGE
+    return "gives a shape that depends on values" if is_dynamic else ""
+
+
+def changes_only_geometry(operator: Operator) -> bool:
+    return torch.Tag.inplace_view in operator.tags
+
+
+def can_be_captured(operator: Operator) -> bool:
+    """Grouped products read their sizes on the host, except for some cards and dtypes."""
+    return operator.namespace == "aten" and operator_name(operator) != "_grouped_mm"
+
+
+def without_autocast(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _C._DisableAutocast():
+        return function(*args, **kwargs)
+
+
+def settings_of_operators(device: torch.device) -> tuple[Any, ...]:
+    """All that can change which operators some code calls, or which kernels those queue."""
+    modes = range(_C._len_torch_function_stack())
+    common = (
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
+        torch.get_default_dtype(),
+        modes and [_C._get_function_stack_at(at).device for at in modes],
+    )
+    if device.type != "cuda":
+        return common
+    return (
+        *common,
+        _C._get_fp32_precision_getter("cuda", "matmul"),
+        _C._get_cublas_allow_bf16_reduced_precision_reduction(),
+        _C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        _C._get_cublas_allow_fp16_accumulation(),
+        _C._get_blas_preferred_backend(),
+        _C._get_deterministic_algorithms(),
+    )
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """With one kernel, where it can."""
+    if len(targets) == 1:
+        targets[0].copy_(sources[0])
+    else:
+        torch._foreach_copy_(targets, sources)
+
+
+def hooks_within(layer: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Those that its forward method would run, each with a name for its owner."""
+    shared = torch.nn.modules.module
+    for hooks in shared._global_forward_hooks, shared._global_forward_pre_hooks:
+        yield from (("every module", hook) for hook in hooks.values())
+    for name, module in layer.named_modules():
+        for hooks in (module._forward_hooks, module._forward_pre_hooks) if name else ():
+            yield from ((f"its {name}", hook) for hook in hooks.values())
