@@ -1,11 +1,13 @@
-"""Under autocast a backward pass uses the forward pass's weights, even if they have changed."""
+"""Weights that change under autocast: between a pass and its backward pass, or within one block."""
+
+import copy
 
 import pytest
 import torch
 from torch import nn
 
 import overspill
-from support import adamw_for, mlp, pair, regression_loss
+from support import adamw_for, device_of, mlp, pair, regression_loss
 
 
 def step(model, outputs):
@@ -67,16 +69,85 @@ def test_a_layer_that_changes_its_weight_only_in_a_later_call(tight):
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("kind", [overspill.AdamW, torch.optim.SGD])
-@pytest.mark.parametrize("blocks", ["one", "one for each step", "one with no cache"])
-def test_a_pass_after_a_step_in_one_block_is_warned_of(tight, recwarn, kind, blocks):
-    model = overspill.offload(mlp(), **tight)
-    optimizer, losses = kind(model.parameters(), lr=0.01), []
-    for steps in (1, 1) if blocks == "one for each step" else (2,):
-        with torch.autocast(tight["device"], torch.bfloat16, cache_enabled="no" not in blocks):
-            for _ in range(steps):
-                losses.append(regression_loss(model, 0))
-                losses[-1].backward()
-                optimizer.step()
-    assert losses[1] < losses[0]
-    assert any("one autocast block" in str(each.message) for each in recwarn) == (blocks == "one")
+def two_passes(model, change, mode=torch.enable_grad, **settings):
+    with torch.autocast(device_of(model).type, torch.bfloat16, **settings):
+        change(model, regression_loss(model, 0))
+        with mode():
+            return regression_loss(model, 0)
+
+
+def stock_step(model, loss):
+    loss.backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("change", [step, stock_step, scale, load, assign])
+def test_a_cast_that_pytorch_would_take_from_its_cache_is_refused(tight, change, mode):
+    plain, model = pair(mlp(), tight)
+    stale = two_passes(plain, change, mode)
+    assert stale == two_passes(copy.deepcopy(model), lambda *_: None)
+    with pytest.raises(overspill.Error, match=r"0\.0\.\w+ has changed .* cache_enabled=False"):
+        two_passes(model, change, mode)
+    for settings in {"cache_enabled": False}, {}:
+        losses = (
+            two_passes(each, change if settings else lambda *_: None, **settings)
+            for each in (plain, model)
+        )
+        torch.testing.assert_close(*losses, atol=0.01, rtol=0.02)
+
+
+@pytest.mark.parametrize("kind", ["tiled", "outside its block", "changed by its layer"])
+def test_so_is_that_of_any_other_weight(tmp_path, kind):
+    model = {
+        "tiled": nn.Sequential(nn.Linear(160, 8000, bias=False), nn.AdaptiveAvgPool1d(160)),
+        "outside its block": mlp(),
+        "changed by its layer": nn.Sequential(Shrinking(160, 160)),
+    }[kind]
+    overspill.offload(model, device="cpu", ram="3MiB", disk=tmp_path)
+    if kind == "outside its block":
+        model.forward = lambda inputs: inputs @ model[3][0].weight
+    with pytest.raises(overspill.Error, match="has changed since it was used"):
+        two_passes(model, (lambda *_: None) if "changed" in kind else scale)
+
+
+class Uncached(nn.Linear):
+    """Autocast keeps none of these casts, and reading `data` is no change."""
+
+    def __init__(self):
+        super().__init__(160, 160)
+        self.viewed, self.converted, self.frozen = (nn.Parameter(torch.eye(160)) for _ in range(3))
+        self.frozen.requires_grad_(False)
+
+    def forward(self, inputs):
+        outputs = super().forward(inputs) * self.weight.data.abs().max()
+        return outputs @ self.viewed.t() @ self.converted.to(torch.bfloat16) @ self.frozen
+
+
+def test_changes_that_the_cache_would_not_hide_take_effect(tight):
+    def change(model, _):
+        for name, parameter in model.named_parameters():
+            if name.startswith("0.") or not name.endswith(("weight", "bias")):
+                parameter.data.mul_(3)
+
+    models = pair(
+        nn.Sequential(nn.LayerNorm(160), Uncached()), tight | {"gpu": "2MiB", "ram": "2MiB"}
+    )
+    torch.testing.assert_close(*(two_passes(each, change) for each in models), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["added", "shared"])
+def test_a_parameter_with_memory_of_its_own_is_cached_as_in_pytorch(tight, kind):
+    def job(model):
+        layer = model[3][0]
+        kept = [torch.ones(160, device=tight["device"])]
+        if kind == "added":
+            layer.bias = nn.Parameter(kept[0])
+        else:
+            layer.bias.data = kept[0]
+        inside = two_passes(model, lambda *_: kept.pop().data.mul_(2))
+        return inside, two_passes(model, lambda *_: None)
+
+    expected, actual = map(job, pair(mlp(), tight | {"gpu": "1MiB"}))
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0)
+    assert expected[0] != expected[1]

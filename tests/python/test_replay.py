@@ -124,6 +124,17 @@ def test_autocast(replaying):
     assert_replayed(replaying[0])
 
 
+def test_a_write_inside_one_autocast_block_is_refused(backend):
+    model, _ = twins(backend, dtype=torch.float32)
+    with torch.autocast(backend, torch.float16):
+        generate(model, PROMPT[:, :1], tokens=8)
+    assert_replayed(model)
+    with torch.autocast(backend, torch.float16), pytest.raises(overspill.Error, match="up_proj"):
+        generate(model, PROMPT[:, :1], tokens=8)
+        model.model.layers[1].mlp.up_proj.weight.data.mul_(2)
+        generate(model, PROMPT[:, :1], tokens=8)
+
+
 def test_what_escapes_is_not_overwritten(backend):
     class Keeping(hf.DynamicCache):
         def update(self, keys, values, *args, **kwargs):

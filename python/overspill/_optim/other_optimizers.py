@@ -6,12 +6,8 @@ import weakref
 from typing import Any
 
 import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._runtime import cast_cache
 from .._runtime.tracker import find_tracker
 from .adamw import AdamW
 from .settings import parameters_of
@@ -32,12 +28,6 @@ def _warn_once(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         )
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _note_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    cast_cache.note_step(p for group in optimizer.param_groups for p in group["params"])
-
-
 @functools.cache
 def watch_optimizers() -> None:
-    register_optimizer_step_post_hook(_note_step)
     register_optimizer_step_pre_hook(_warn_once)

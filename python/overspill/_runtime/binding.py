@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 
+import torch
 from torch import nn
 
 from .._native import Access, Memory
 from .._tensors.weight import Weight
-from .._torch import interop, private
+from .._torch import cast_cache, interop, private
 from .gradients import capture_gradient
 from .parameter import GuardedParameter, LeasedParameter, rebinding
 from .runtime import Lease, Runtime
@@ -67,6 +69,15 @@ def bind(parameter: nn.Parameter, lease: Lease, visit: object) -> int:
 
 def _is_guarded(parameter: nn.Parameter) -> bool:
     return type(parameter) is GuardedParameter
+
+
+def note_autocast(parameters: Iterable[nn.Parameter], cache: cast_cache.Marker) -> None:
+    """At the end of a block. A write that it has made counts as later than its casts."""
+    for parameter in parameters:
+        private.allow_in_cast_cache(parameter)
+        tracker = None if _is_guarded(parameter) else find_tracker(parameter)
+        if tracker is not None and parameter.requires_grad and parameter.dtype == torch.float32:
+            tracker.weight.note_use(cache)
 
 
 def unbind(parameter: nn.Parameter, lease: Lease, visit: object) -> None:

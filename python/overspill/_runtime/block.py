@@ -9,11 +9,11 @@ from torch import nn
 from .._native import Memory
 from .._tensors.encoded import EncodedWeight
 from .._tensors.rows import reads_rows
-from .._torch import private
+from .._torch import cast_cache, private
 from .._torch.enclosure import is_outermost
 from .._torch.opaque import unrecorded
 from .._torch.tracebacks import drop_our_locals
-from .binding import bind, unbind
+from .binding import bind, note_autocast, unbind
 from .guard import stand_in_for
 from .parameter import take_back
 from .runtime import Lease, Runtime
@@ -74,7 +74,8 @@ class _Visit:
         self._leases: list[tuple[nn.Parameter, Lease]] = []
         self._encoded: list[EncodedWeight] = []
         self._enclosing_hooks = private.enclosing_saved_tensor_hooks()
-        self._cached_casts = torch.is_autocast_cache_enabled()
+        self._cache = cast_cache.in_use(runtime.device)
+        self._parameters: Sequence[nn.Parameter] = ()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @unrecorded
@@ -82,7 +83,7 @@ class _Visit:
         # A program may call only parts of its model, so this does what a whole pass begins with.
         if is_outermost() and not private.in_backward():
             self._runtime.notice_new_parameters()
-        parameters = block.parameters
+        self._parameters = parameters = block.parameters
         if self._runtime.shared and not private.in_backward():
             take_back(self._runtime, parameters)
         self._runtime.begin_use()
@@ -96,10 +97,12 @@ class _Visit:
                 self._encoded.append(tracker.weight)
                 tracker.weight.lent[self] = lease, tracker.weight.tiling.stream
                 continue
+            if self._cache is not None:
+                if tracker.weight.is_outdated_in(self._cache):
+                    continue  # It stays guarded, so that a cast of it is seen.
+                private.keep_from_cast_cache(parameter)
             self._leases.append((parameter, lease))
             self._resident[bind(parameter, lease, self)] = parameter
-        # Autocast's cache would keep a copy of every weight.
-        torch.set_autocast_cache_enabled(False)
         if torch.is_grad_enabled():
             private.push_saved_tensor_hooks(saving_by_reference(self._resident))
 
@@ -119,7 +122,8 @@ class _Visit:
     @unrecorded
     def leave(self) -> None:
         private.restore_saved_tensor_hooks(self._enclosing_hooks)
-        torch.set_autocast_cache_enabled(self._cached_casts)
+        if self._cache is not None:
+            note_autocast(self._parameters, self._cache)
         # A traceback keeps this object, and must not keep the leases with it.
         while self._leases:
             unbind(*self._leases[-1], self)

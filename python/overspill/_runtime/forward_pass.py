@@ -11,7 +11,6 @@ import torch
 from .. import _native
 from .._torch import gpu_fraction, gpu_memory, private
 from .activations import offloading_checkpoint_inputs
-from .cast_cache import warn_of_stale_casts
 from .lost_time import warn_of_lost_time
 from .parameter import MOST_SHARED_BYTES, take_back
 from .roster import Roster
@@ -64,7 +63,6 @@ class ForwardPass:
             self._roster.update()
             take_back(self._runtime)
             self._warn_of_shared_memory()
-            warn_of_stale_casts(self._is_own)
             self._runtime.begin_use()
             if self._times_run_out != gpu_memory.times_run_out():
                 self._times_run_out = gpu_memory.times_run_out()
@@ -76,10 +74,6 @@ class ForwardPass:
         # The caller's own hooks, if any, decide where activations go.
         if self._offloads_activations and torch.is_grad_enabled() and _enclosing_hooks() is None:
             private.push_saved_tensor_hooks(offloading_checkpoint_inputs(handle, device))
-
-    def _is_own(self, parameter: torch.Tensor) -> bool:
-        tracker = find_tracker(parameter)
-        return tracker.runtime is self._runtime if tracker else self._roster.counts(parameter)
 
     def _warn_of_shared_memory(self) -> None:
         trackers = () if self._has_run else map(find_tracker, self._runtime.parameters())

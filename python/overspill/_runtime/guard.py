@@ -10,7 +10,7 @@ import torch
 from .._native import Access, BudgetError, Error
 from .._tensors import tiled
 from .._tensors.stored import no_memory_message
-from .._torch import interop, private
+from .._torch import cast_cache, interop, private
 from .._torch.enclosure import is_computing
 from .._torch.tracebacks import dropping_locals
 from .tracker import tracker_of
@@ -26,6 +26,7 @@ _METADATA = frozenset(
     """.split()  # noqa: SIM905
 )
 _READS_MEMORY = frozenset({"numpy", "tolist", "__array__", "__dlpack__", "__format__", "__repr__"})
+_CONVERTS = frozenset({"to", "type", "type_as", "half", "bfloat16"})
 _GIVES_ADDRESS = frozenset({"data_ptr", "untyped_storage", "storage", "__cuda_array_interface__"})
 
 
@@ -91,11 +92,15 @@ def _call_with_stand_ins(
     kwargs: dict[str, Any],
 ) -> Any:
     originals: dict[int, torch.Tensor] = {}
+    name = private.function_name(function)
 
     def replace(parameter: torch.Tensor) -> torch.Tensor:
         stand_in = stand_in_for(parameter)
-        vars(stand_in)["is_operand"] = private.function_name(function) != "detach"
+        vars(stand_in)["is_operand"] = name != "detach"
         vars(stand_in)["is_parameter"] = True
+        cache = cast_cache.in_use(stand_in.device) if stand_in.dtype == torch.float32 else None
+        if cache is not None and parameter.requires_grad and name not in _CONVERTS:
+            vars(stand_in)["cast_cache"] = cache
         originals[id(stand_in)] = parameter
         return stand_in
 

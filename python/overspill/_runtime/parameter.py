@@ -190,7 +190,7 @@ def _take_back_from(runtime: Runtime, storages: Iterable[int]) -> None:
 def _take_back(parameter: torch.Tensor, group: MutableMapping[int, torch.Tensor]) -> None:
     tracker = tracker_of(parameter)
     if tracker.is_shared:
-        if private.is_saved_for_backward(parameter):
+        if private.is_saved_for_backward(parameter) or tracker.weight.may_be_cached():
             return
         hand_to_engine(parameter)
         tracker.forget_writes(parameter)
@@ -252,7 +252,7 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
         return
     StoredTensor(weight).copy_(values)
     # In a pass, the graph would keep every such weight in memory.
-    is_lasting = not (values.is_inference() or is_in_a_pass)
+    is_lasting = not (values.is_inference() or is_in_a_pass or weight.may_be_cached())
     if tracker.is_shared or (
         tracker.runtime.can_share and is_lasting and type(values) is torch.Tensor
     ):

@@ -72,9 +72,10 @@ class Tracker:
     def notice_writes(self, parameter: torch.Tensor) -> None:
         """While the weight is leased, passes on any in-place change made to it directly."""
         version = private.version(parameter)
-        # Writes through `data` and then NumPy leave no trace, so trainable weights assume them.
-        through_data = any(parameter.requires_grad or private.version(a) for a in self.data_aliases)
-        if version != self._seen_version or through_data:
+        is_recorded = version != self._seen_version or any(map(private.version, self.data_aliases))
+        # Native code can write to `data` and leave no trace, so trainable weights assume that.
+        if is_recorded or (self.data_aliases and parameter.requires_grad):
+            self.weight.has_changed |= is_recorded
             self.weight.lease(Access.MAY_WRITE)
             self._seen_version = version
             self.weight.push()
@@ -89,6 +90,7 @@ class Tracker:
 
     def count_change(self, parameter: torch.Tensor) -> None:
         self.weight.tiling.note_change()
+        self.weight.has_changed = True
         torch.autograd.graph.increment_version((parameter, self.stored))
         self._seen_version = private.version(parameter)
         self.weight.push()

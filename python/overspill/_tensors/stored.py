@@ -36,6 +36,8 @@ class StoredTensor(torch.Tensor):
     is_operand = False
     # Whether it stands for the parameter itself, and so gets whatever is assigned to `data`.
     is_parameter = False
+    # If so, the cache in which autocast would keep a cast of it.
+    cast_cache: torch.Tensor | None = None
 
     __torch_function__ = private.no_torch_function
 

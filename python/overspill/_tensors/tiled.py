@@ -16,7 +16,7 @@ from . import encoded_products
 from .encoded_products import encoded_behind
 from .rows import look_up, reads_rows
 from .stored import StoredTensor, no_memory_message
-from .weight import Weight, weight_behind
+from .weight import Weight, note_cast, weight_behind
 
 aten = torch.ops.aten
 _Rows = Callable[[slice], torch.Tensor]
@@ -174,6 +174,8 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     if (encoded := encoded_behind(weight)) is not None:
         is_usable = encoded.is_matrix and encoded_products.can_multiply(encoded, input)
         return (encoded_products.linear if is_usable else private.stock_linear)(input, weight, bias)
+    note_cast(weight)
+    note_cast(bias)
     if isinstance(weight, StoredTensor) and not (torch.is_grad_enabled() or _tiled_weight(weight)):
         # The bias first, since there may be no room to lease both.
         bias = bias.clone() if isinstance(bias, StoredTensor) else bias

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._native import Access, Field
-from .._torch import interop, private
+from .._native import Access, Error, Field
+from .._torch import cast_cache, interop, private
 from .holder import Held
 from .mirror import Mirror
 from .stored import StoredTensor
@@ -26,6 +26,9 @@ class Cast:
 
 class Weight(Held):
     is_encoded = False
+    # The cache in which plain PyTorch may have a cast of it, and whether it has changed since.
+    cached_in: cast_cache.Marker | None = None
+    has_changed = False
 
     def __init__(self, name: str, tiling: Tiling) -> None:
         super().__init__(name, tiling.like, tiling)
@@ -47,8 +50,21 @@ class Weight(Held):
             if cast.values is None and cast.is_current():
                 cast.values = fetch().to(cast.dtype)
 
-    def keep_casts(self) -> None:
+    def note_use(self, cache: cast_cache.Marker) -> None:
+        if self.cached_in is not cache:
+            self.cached_in, self.has_changed = cache, False
+
+    def is_outdated_in(self, cache: cast_cache.Marker | None) -> bool:
+        return self.has_changed and cache is not None and self.cached_in is cache
+
+    def may_be_cached(self) -> bool:
+        if self.cached_in is not None and not cast_cache.has(self.cached_in):
+            self.cached_in = None
+        return self.cached_in is not None
+
+    def keep_casts(self, is_certain: bool = True) -> None:
         """It is changing, so they can never be dropped again."""
+        self.has_changed |= is_certain
         if self.casts:
             if self.is_sharded:  # Only some ranks may need them, and those cannot gather alone.
                 for cast in self.casts:
@@ -67,7 +83,7 @@ class Weight(Held):
     def lease(self, access: Access) -> torch.Tensor:
         tiling = self.tiling
         if access != Access.READ:
-            self.keep_casts()
+            self.keep_casts(is_certain=access == Access.WRITE)
             tiling.note_change()
         compares = access == Access.WRITE and tiling.has_master_extra
         access = Access.READ if tiling.is_tiled else Access.MAY_WRITE if compares else access
@@ -143,6 +159,8 @@ class Weight(Held):
         self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         """Loading new values need not fetch the old ones."""
+        if operator is private.CAST and kwargs.get("dtype") in (torch.bfloat16, torch.float16):
+            note_cast(args[0])
         copies = operator is torch.ops.aten.copy_.default and type(args[1]) is torch.Tensor
         if copies and not self.tiling.has_master_extra:
             self.keep_casts()
@@ -155,3 +173,16 @@ def weight_behind(value: Any) -> Weight | None:
     """The weight that `value` stands for, in whole or in part, if it does."""
     holder = value.holder if isinstance(value, StoredTensor) else None
     return holder if isinstance(holder, Weight) else None
+
+
+def note_cast(value: Any) -> None:
+    """Autocast is casting an operand, which may stand for a parameter that it would cache."""
+    if (weight := weight_behind(value)) is None or value.cast_cache is None:
+        return
+    if weight.is_outdated_in(value.cast_cache):
+        raise Error(
+            f"{weight.name} has changed since it was used in this autocast block, so plain PyTorch "
+            "would compute with its cached copy of the old values, which overspill does not keep. "
+            "End the block before the step or the write, or pass cache_enabled=False."
+        )
+    weight.note_use(value.cast_cache)

@@ -229,6 +229,15 @@ def leaf_that_was_cast(tensor: torch.Tensor) -> torch.Tensor | None:
     return getattr(node.next_functions[0][0], "variable", None)
 
 
+def keep_from_cast_cache(tensor: torch.Tensor) -> None:
+    """As PyTorch does for the outputs of a CUDA graph, whose values change too."""
+    torch._C._set_cached_tensors_enabled(True)
+    torch._C._add_cached_tensor(tensor)
+
+
+allow_in_cast_cache = torch._C._remove_cached_tensor
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
@@ -374,6 +383,7 @@ def hide_from_compiler(cls: type[torch.Tensor]) -> None:
         config._config["nontraceable_tensor_subclasses"].default.add(cls)
 
 
+CAST = torch.ops.aten._to_copy.default
 FOREACH_NORM = torch.ops.aten._foreach_norm.Scalar
 FOREACH_ZERO = torch.ops.aten._foreach_zero_.default
 FOREACH_SCALINGS = torch.ops.aten._foreach_mul_.Tensor, torch.ops.aten._foreach_mul_.Scalar

@@ -16,9 +16,9 @@ from transformers import Cache
 
 from ..._native import Holding, Pattern
 from ..._runtime.runtime import Runtime
-from ..._runtime.tracker import find_tracker
+from ..._runtime.tracker import find_held, find_tracker
 from ..._tensors.weight import Weight
-from ..._torch import dispatch, opaque, private
+from ..._torch import cast_cache, dispatch, opaque, private
 from ..._torch.override import override
 from .assumptions import CodeState, LayerState, arguments_pattern, code_state
 from .checking import repeats
@@ -153,6 +153,11 @@ class ReplayedLayer:
             return self._drop(recording)
         if recording.hooks and any(collects() for collects in recording.hooks):
             return _NOT_REPLAYED
+        if (cache := cast_cache.in_use(runtime.device)) is not None:
+            for weight in recording.weights:
+                weight.note_use(cache)
+            if any(weight.is_outdated_in(cache) for weight in recording.weights):
+                return _NOT_REPLAYED
         runtime.begin_use()
         for weight in recording.weights:
             if weight.mirrors:
@@ -224,6 +229,10 @@ class _Attempt:
         self._pattern = arguments_pattern(self._given)
         self._arguments = self._pattern.match(self._given) or []
         self._state = LayerState(layer)
+        ordinary = (each for each in self._state.tensors if not find_held(each))
+        is_cached = any(each.requires_grad and each.dtype == torch.float32 for each in ordinary)
+        if is_cached and cast_cache.in_use(shared.runtime.device) is not None:
+            raise Refusal("autocast caches the casts of its adapters")
         trackers = filter(None, map(find_tracker, self._state.tensors))
         own = (each for each in trackers if each.runtime is shared.runtime and not each.is_shared)
         self._weights = [tracker.weight for tracker in own]
