@@ -93,6 +93,10 @@ class Script:
     def keep_a_storage(self, p, _):
         self.storages.append(p.data.untyped_storage())
 
+    def give_the_data_to_another_tensor(self, p, _):
+        self.kept.append(torch.empty(0, device=p.device))
+        self.kept[-1].data = p.data
+
     def write(self, p, _):
         p.data.add_(0.01)
 

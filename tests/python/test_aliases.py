@@ -2,6 +2,7 @@
 
 import copy
 import io
+import mmap
 import pickle
 
 import numpy as np
@@ -345,6 +346,19 @@ def test_a_mapped_array_that_is_dropped_stays_only_if_it_writes_its_file(tmp_pat
     assert bool(shared_in(model)) == np.load(file).any() == (mode == "r+")
 
 
+@pytest.mark.parametrize("flags", [mmap.MAP_SHARED, mmap.MAP_PRIVATE])
+def test_so_does_a_raw_mapping(tmp_path, flags):
+    model, file = mlp(), tmp_path / "bias"
+    file.write_bytes(bytes(640))
+    with file.open("r+b") as opened:
+        mapping = mmap.mmap(opened.fileno(), 0, flags)
+    (bias := model[3][0].bias).data = torch.frombuffer(mapping, dtype=torch.float32)
+    del mapping
+    run(overspill.offload(model, device="cpu", ram="1MiB", disk=tmp_path))
+    follows = file.read_bytes() == bias.detach().clone().numpy().tobytes()
+    assert bool(shared_in(model)) == follows == (flags == mmap.MAP_SHARED)
+
+
 def test_memory_of_another_library_stays_shared_until_it_is_replaced(tmp_path):
     model, source = mlp(), torch.zeros(160)
     (bias := model[3][0].bias).data = torch.from_dlpack(source)
@@ -386,6 +400,35 @@ def test_setting_one_tensor_to_another(tight):
     assert not (first.is_set_to(second) or first.is_set_to(first.data.T))
     with pytest.raises(overspill.Error, match=r"0\.0\.weight is offloaded"):
         torch.empty(0, device=first.device).set_(first.data)
+
+
+def test_an_ordinary_tensor_that_is_given_a_weights_data_shares_it(tight):
+    def job(model):
+        other, row = (
+            nn.Parameter(torch.empty(0, device=tight["device"])),
+            torch.empty(0).to(tight["device"]),
+        )
+        other.data, row.data = model[5][0].weight, model[5][0].weight.data[3]
+        run(model)
+        other.square().sum().backward()
+        torch.optim.SGD([other], lr=0.1).step()
+        run(model)
+        return other.detach().clone(), row.clone(), values_of(model)
+
+    plain, offloaded = pair(mlp(), tight)
+    torch.testing.assert_close(job(offloaded), job(plain))
+    run(offloaded)
+    assert not shared_in(offloaded)
+
+
+def test_swap_tensors_is_refused_only_for_what_is_offloaded(tight):
+    weight = overspill.offload(mlp(), **tight)[0][0].weight
+    first, second = torch.zeros_like(weight), torch.ones_like(weight)
+    for operands in (weight, first), (first, weight.data):
+        with pytest.raises(overspill.Error, match=r"0\.0\.weight .* swap_tensors"):
+            torch.utils.swap_tensors(*operands)
+    torch.utils.swap_tensors(first, second)
+    assert first.all() and not second.any()
 
 
 def test_copies_share_memory_as_in_pytorch(tight):

@@ -209,15 +209,8 @@ def test_a_mask_after_each_step_keeps_small_updates_elsewhere(tight, dtype):
 def test_calls_that_reach_for_memory_raise_instead_of_reading_garbage(tight, tmp_path):
     model = overspill.offload(mlp(layers=40), **tight)
     weight = model[1][0].weight
-
-    def share(values):
-        other = torch.empty_like(weight.clone()).detach()
-        other.data = values
-        return other + 1
-
-    for call in (lambda: torch.tensor(weight), lambda: share(weight), lambda: share(weight.data)):
-        with pytest.raises(RuntimeError, match=r"1\.0\.weight is offloaded"):
-            call()
+    with pytest.raises(RuntimeError, match=r"1\.0\.weight is offloaded"):
+        torch.tensor(weight)
     with pytest.raises(overspill.Error, match="cannot share memory"):
         weight.data = model[2][0].weight.data
     with pytest.raises(overspill.BudgetError, match="use state_dict"):

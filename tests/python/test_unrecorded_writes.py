@@ -1,16 +1,21 @@
 """Writes that PyTorch does not record reach the engine."""
 
+import contextlib
 import ctypes
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.overrides import BaseTorchFunctionMode
 
 import overspill
+from conftest import needs_gpu
 from support import (
     adamw_for,
     assert_identical_weights,
+    assert_same_weights,
     mlp,
     pair,
     regression_loss,
@@ -26,6 +31,8 @@ WRITES = {
     "storage of data": lambda p: p.data.untyped_storage()[:64].fill_(0),
     "address": lambda p: ctypes.memset(p.data_ptr(), 0, 64),
     "address of data": lambda p: ctypes.memset(p.data.data_ptr(), 0, 64),
+    "address of a view": lambda p: ctypes.memset(p[3].data_ptr(), 0, 64),
+    "storage of a view": lambda p: p.detach().T.untyped_storage()[:64].fill_(0),
 }
 
 
@@ -33,7 +40,7 @@ WRITES = {
 @pytest.mark.parametrize("in_a_pass", [False, True])
 @pytest.mark.parametrize("name", WRITES)
 def test_of_a_weight(tight, name, in_a_pass, frozen):
-    if tight["device"] != "cpu" and (in_a_pass or "storage" not in name):
+    if tight["device"] != "cpu" and "storage" not in name:
         pytest.skip("the host cannot write a GPU's memory")
 
     class Writing(nn.Linear):
@@ -75,12 +82,144 @@ def test_through_a_view_that_a_layer_took(tmp_path, when, to_array, mode):
     assert not before.equal(stock[0].weight)
 
 
+def at(address, count, device):
+    """What a kernel sees. PyTorch cannot tell whose memory it is."""
+    if device == "cpu":
+        memory = (ctypes.c_float * count).from_address(int(address))
+        return torch.frombuffer(memory, dtype=torch.float32)
+    interface = {"data": (int(address), False), "version": 2, "shape": (count,), "typestr": "<f4"}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+
+
+def halve_by_address(tensor):
+    at(tensor.data_ptr(), 160, tensor.device.type).mul_(0.5)
+
+
+def halve_with_triton(tensor):
+    pytest.importorskip("triton")
+    import triton_support as kernels
+
+    kernels.halve[(1,)](tensor, 128)
+
+
+class Halving(torch.autograd.Function):
+    @staticmethod
+    def forward(context, inputs, weight, halve):
+        context.save_for_backward(weight)
+        context.halve = halve
+        return inputs.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        context.halve(context.saved_tensors[0][7])
+        return gradient, None, None
+
+
+def assert_kernel_writes_are_kept(tight, halve, frozen):
+    class Writing(nn.Linear):
+        def forward(self, inputs):
+            for operand in (self.weight, self.weight[3], self.weight.data[4], self.bias):
+                halve(operand)
+            halve(self.others[0].weight[5])
+            return super().forward(Halving.apply(inputs, self.weight, halve))
+
+    stock = nn.Sequential(*(Writing(160, 160) for _ in range(12))).requires_grad_(not frozen)
+    for index, layer in enumerate(stock):
+        layer.others = [stock[index - 6]]
+    models, before = pair(stock, tight), stock[0].weight.detach().clone()
+    inputs = torch.ones(2, 160, device=tight["device"], requires_grad=True)
+    for model in models:
+        for _ in range(2):
+            model(inputs).sum().backward()
+        halve(model[0].weight)
+        halve(model[0].weight[8])
+        if halve is halve_with_triton:
+            halve(model[0].weight.data[9])
+    assert_identical_weights(*models)
+    assert stock[0].weight[(3, 4, 5, 7), 0].equal(before[(3, 4, 5, 7), 0] / 4)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_by_a_kernel_in_either_pass(tight, frozen):
+    assert_kernel_writes_are_kept(tight, halve_by_address, frozen)
+
+
+@needs_gpu
+def test_by_triton(tmp_path):
+    budgets = {"device": "cuda", "gpu": "512KiB", "ram": "600KiB", "disk": tmp_path}
+    assert_kernel_writes_are_kept(budgets, halve_with_triton, frozen=False)
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, BaseTorchFunctionMode])
+def test_a_kernel_that_only_reads_writes_nothing(tight, mode):
+    model = overspill.offload(mlp().requires_grad_(False), **tight)
+    for layer, _ in model:
+        layer.register_forward_hook(lambda own, *_: None if own.weight[1].data_ptr() else 0)
+    regression_loss(model, 0)
+    before = overspill.report(model).moved_bytes
+    with mode():
+        regression_loss(model, 0)
+    after = overspill.report(model).moved_bytes
+    assert all(after[lane] == before[lane] for lane in ("disk_written", "from_device"))
+
+
+class Pointing(nn.Linear):
+    kept = None
+
+    def forward(self, inputs):
+        if self.kept is not None:
+            self.kept.append(self.weight.data_ptr())
+        return super().forward(inputs).tanh()
+
+
+@pytest.mark.parametrize("room", ["2MiB", "64MiB"])
+@pytest.mark.parametrize("taken", ["of it", "of a view", "of its data", "in a pass"])
+def test_an_address_that_is_kept_follows_its_weight(tight, taken, room):
+    if (tight["device"], taken) == ("cuda", "of its data"):
+        pytest.skip("that is the host's, for code that saves")
+
+    def job(model):
+        train(model, optimizer := adamw_for(model), regression_loss, [0])
+        layer, seen = model[15], []
+        if taken == "in a pass":
+            layer.kept = []
+            regression_loss(model, 0)
+            address = vars(layer).pop("kept").pop()
+        else:
+            sources = {"of it": layer.weight, "of a view": layer.weight[:9]}
+            address = sources.get(taken, layer.weight.data).data_ptr()
+        address = 1280 + address - 640
+        for step in range(3):
+            train(model, optimizer, regression_loss, [step])
+            seen.append(at(address, 160, tight["device"]).clone())
+            at(address, 160, tight["device"]).mul_(2)
+        return seen
+
+    stock = nn.Sequential(*(Pointing(160, 160) for _ in range(24)))
+    models = pair(stock, tight | {"gpu": room, "ram": room})
+    torch.testing.assert_close(*map(job, models))
+    assert_same_weights(*models, atol=1e-5)
+    regression_loss(models[1], 0)
+    assert not overspill.report(models[1]).shared_bytes
+
+
+def test_more_kept_addresses_than_fit_are_refused(tight, monkeypatch):
+    monkeypatch.setattr(Pointing, "kept", [])
+    model = overspill.offload(nn.Sequential(*(Pointing(160, 160) for _ in range(24))), **tight)
+    with pytest.raises(overspill.BudgetError, match="views"):
+        regression_loss(model, 0)
+    assert len(set(Pointing.kept)) == len(Pointing.kept) > 1
+
+
 def test_the_compiler_still_traces_arrays():
     overspill.offload(mlp(), device="cpu")
-    doubled = torch.compile(
-        lambda x: torch.from_numpy(x.numpy() * 2), backend="eager", fullgraph=True
-    )
-    assert doubled(torch.ones(3)).tolist() == [2, 2, 2]
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def scaled(x):
+        x.data = x.data * 2
+        return torch.from_numpy(x.numpy() * x.untyped_storage().size())
+
+    assert scaled(torch.ones(3)).tolist() == [24, 24, 24]
 
 
 def test_reading_this_way_writes_nothing(tmp_path):

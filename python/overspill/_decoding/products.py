@@ -41,7 +41,7 @@ def multiply_vectors(handle: Handle, vectors: torch.Tensor, matrix: torch.Tensor
     outputs = vectors.new_empty((*vectors.shape[:-1], rows))
     handle.multiply_vectors(
         MatrixForm(DTYPES[matrix.dtype], rows, columns),
-        torch.Tensor.data_ptr(matrix),  # A parameter's own method would watch for writes.
+        matrix.data_ptr(),
         vectors.numel() // columns,
         vectors.data_ptr(),
         outputs.data_ptr(),

@@ -13,13 +13,13 @@ from .._files.origin import Origin
 from .._optim.other_optimizers import watch_optimizers
 from .._pool import Handle, OpenPool, Pool, choose_pool, open_pool
 from .._runtime import structure
-from .._runtime.arrays import watch_arrays
 from .._runtime.binding import watch_statistics
 from .._runtime.data_parallel import keep_to_one_card
 from .._runtime.encoders import keep_encoders_path
 from .._runtime.forward_pass import ForwardPass
 from .._runtime.gradients import take_assigned_gradients
 from .._runtime.parameter import share
+from .._runtime.raw_memory import watch_raw_memory
 from .._runtime.roster import Roster, aliased_values
 from .._runtime.runtime import Runtime
 from .._runtime.tracker import find_tracker
@@ -134,7 +134,7 @@ def _finish(
 ) -> None:
     device = runtime.device
     watch_statistics(module)
-    watch_arrays(runtime)
+    watch_raw_memory()
     offloads_activations = options.activations != _native.Offloading.NEVER
     enclose_model(module, ForwardPass(runtime, roster, offloads_activations))
     _move_the_rest(module, device)

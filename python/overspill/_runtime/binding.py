@@ -60,7 +60,7 @@ def bind(parameter: nn.Parameter, lease: Lease, visit: object) -> int:
         tracker.visits.add(visit)
         tracker.weight.make_casts(lambda: values)
         if _is_guarded(parameter):
-            private.set_data(parameter, values)
+            private.set_data(parameter, tracker.lend(values))
             parameter.__class__ = LeasedParameter
             if tracker.statistic and not parameter.requires_grad and tracker.statistic.may_change():
                 tracker.weight.watched(values)

@@ -9,6 +9,7 @@ import torch
 
 from .._native import Access, BudgetError, Error
 from .._tensors import tiled
+from .._tensors.pointer import Pointer
 from .._tensors.stored import no_memory_message
 from .._torch import cast_cache, interop, private
 from .._torch.enclosure import is_computing
@@ -45,7 +46,9 @@ def call_guarded(
         with private.without_torch_function():
             return function(*args, **kwargs)
     if name in _GIVES_ADDRESS:
-        return function(_addressable(args[0]), *args[1:], **kwargs)
+        whole = _addressable(args[0])
+        result = function(whole, *args[1:], **kwargs)
+        return Pointer(result, whole) if name == "data_ptr" else result
     if name in _READS_MEMORY:
         return getattr(stand_in_for(args[0]), name)(*args[1:], **kwargs)
     if name == "to":
@@ -141,7 +144,10 @@ def _addressable(parameter: torch.Tensor) -> torch.Tensor:
     access = Access.MAY_WRITE if parameter.requires_grad else Access.READ
     try:
         values = weight.tiling.keep_addressed("parameter", lambda: weight.lease(access))
-        return values if parameter.requires_grad else weight.tiling.pin(weight.watched(values))
+        if not parameter.requires_grad:
+            return weight.tiling.pin(weight.watched(values))
+        tracker.runtime.unwatched[values.untyped_storage()] = weight
+        return values
     except BudgetError:
         tracker.runtime.begin_use()
         raise BudgetError(

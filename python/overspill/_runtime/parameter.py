@@ -101,19 +101,6 @@ class OffloadedParameter(nn.Parameter):
 class LeasedParameter(OffloadedParameter):
     """Inside its block's forward pass: an ordinary tensor over leased memory, at no extra cost."""
 
-    # These, `data` and `detach` lead to writes that PyTorch does not record.
-    def numpy(self, *args: Any, **kwargs: Any) -> Any:
-        _watch(self)
-        return super().numpy(*args, **kwargs)
-
-    def untyped_storage(self) -> torch.UntypedStorage:
-        _watch(self)
-        return super().untyped_storage()
-
-    def data_ptr(self) -> int:
-        _watch(self)
-        return super().data_ptr()
-
 
 def _refuse_new_parameter(parameter: torch.Tensor, caller: FrameType) -> None:
     """PyTorch would raise too, about the class of what `detach` returns."""
@@ -125,7 +112,7 @@ def _refuse_new_parameter(parameter: torch.Tensor, caller: FrameType) -> None:
 
 
 def _watch(parameter: torch.Tensor) -> None:
-    """Only in RAM. A GPU would have to stop for it, and there it is kernels that read this way."""
+    """Native code could write what `data` or `detach` returns. A GPU would have to stop for it."""
     if (
         not torch.compiler.is_compiling()
         and type(parameter) is LeasedParameter

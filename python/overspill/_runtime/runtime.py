@@ -11,7 +11,7 @@ import torch
 
 from .._native import Memory
 from .._pool import Handle
-from .._tensors.holder import drop_unused_mirrors
+from .._tensors.holder import RECENT, drop_unused_mirrors, mirrored
 from .._tensors.tiling import Addressed
 from .._tensors.weight import Weight
 from .._torch import private
@@ -33,6 +33,8 @@ class Runtime:
         # For each view that has outlived its block: its tracker, its lease, and what else is kept.
         self.escaped: list[tuple[weakref.ref[Any], Memory, object]] = []
         self.addressed: Addressed = {}
+        # Leases for writing that were given out by address. Few are kept until the next use.
+        self.unwatched = weakref.WeakKeyDictionary[torch.UntypedStorage, Weight]()
         self.update_roster: weakref.WeakMethod[Callable[[], None]] | None = None
         # The parameters that have memory of their own: by their storage, and then by their id.
         self.shared: dict[int, weakref.WeakValueDictionary[int, torch.Tensor]] = {}
@@ -75,8 +77,11 @@ class Runtime:
         self.escaped.append((weakref.ref(tracker), lease, also_keep))
 
     def begin_use(self) -> None:
-        """The model is about to run or be updated, so raw addresses expire."""
+        """The model is about to run or be updated, so addresses that nobody has kept expire."""
         self.addressed.clear()
+        while self.unwatched:
+            storage, weight = self.unwatched.popitem()
+            weight.watched(weight.over(storage))
         drop_unused_mirrors()
         self.settle()
 
@@ -94,6 +99,8 @@ class Runtime:
 
     def settle(self) -> None:
         """Tells the engine of writes through escaped views, and lets go of what is unused."""
+        if mirrored and private.in_backward():  # A kernel's operand must not keep its lease.
+            drop_unused_mirrors(RECENT)
         if self.escaped:
             for reference, *_ in self.escaped:
                 if (tracker := reference()) is not None:

@@ -131,7 +131,7 @@ def saving_by_reference(resident: Resident) -> private.SavedTensorHooks:
         elif find_held(parameter) is None:
             return private.get_data(parameter)
         else:
-            values = _fetch(tracker.weight)
+            values = tracker.lend(_fetch(tracker.weight))
         return (
             values if saved.values is None else values.to(saved.dtype).as_strided(*saved.geometry)
         )

@@ -80,8 +80,14 @@ class Tracker:
             self._seen_version = version
             self.weight.push()
 
+    def lend(self, values: torch.Tensor) -> torch.Tensor:
+        """Marks the memory under a lease as this weight's, for `watch_if_lent`."""
+        vars(values.untyped_storage())["_overspill"] = weakref.ref(self)
+        return values
+
     def watch(self, lent: torch.Tensor) -> None:
         """Its leased memory may be written in a way that PyTorch does not record."""
+        self.weight.drop_unused_mirrors()
         self.weight.watched(lent)
 
     def forget_writes(self, parameter: torch.Tensor) -> None:
@@ -159,6 +165,17 @@ def _without_memory(like: torch.Tensor, device: torch.device) -> torch.Tensor:
     tensor = torch.empty_like(like, device=device)
     tensor.untyped_storage().resize_(0)
     return tensor
+
+
+def watch_if_lent(view: torch.Tensor) -> torch.Tensor | None:
+    """Keeps any write to the weight of which it is a view, and returns that weight's memory."""
+    storage = private.storage_of(view)
+    reference = getattr(storage, "_overspill", None)
+    if storage is None or reference is None or (tracker := reference()) is None:
+        return None
+    whole: torch.Tensor = tracker.weight.over(storage)
+    tracker.watch(whole)
+    return whole
 
 
 def find_tracker(tensor: Any) -> Tracker | None:

@@ -74,7 +74,10 @@ class ShardedTracker(Tracker):
     _watched: Mirror | None = None
 
     def watch(self, lent: torch.Tensor) -> None:
-        self._watched = self._watched or Mirror(lent, is_lease=True)
+        if self.visits:
+            self._watched = self._watched or Mirror(lent.detach(), is_lease=True)
+        else:
+            super().watch(lent)
 
     def notice_writes(self, parameter: torch.Tensor) -> None:
         version = private.version(parameter)

@@ -85,6 +85,10 @@ class Holder(ABC):
         """As `addressable`, for a kernel of the model's that is about to read it on the device."""
         return self.addressable()
 
+    def aliased(self) -> torch.Tensor:
+        """As `exposed`, where the model computes."""
+        return self.for_a_kernel()
+
     def shortcut(
         self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
@@ -112,8 +116,7 @@ class Holder(ABC):
             self.add_mirror(Mirror(values.detach()))
 
     def add_mirror(self, mirror: Mirror) -> None:
-        for holder in list(itertools.islice(with_mirrors(), RECENT)):
-            holder.drop_unused_mirrors()
+        drop_unused_mirrors(RECENT)
         self.mirrors += (mirror,)
         mirrored.pop(id(self), None)
         mirrored[id(self)] = weakref.ref(self)
@@ -174,8 +177,8 @@ def with_mirrors() -> Iterator[Holder]:
             mirrored.pop(key, None)
 
 
-def drop_unused_mirrors() -> None:
-    for holder in with_mirrors() if mirrored else ():
+def drop_unused_mirrors(latest: int | None = None) -> None:
+    for holder in list(itertools.islice(with_mirrors(), latest)) if mirrored else ():
         holder.drop_unused_mirrors()
 
 
@@ -262,6 +265,13 @@ class Held(Holder):
         if mirror is None:
             with private.inference_mode(False):
                 self.add_mirror(mirror := Mirror(self._to_expose()))
+        return mirror.values.detach()
+
+    def aliased(self) -> torch.Tensor:
+        self.pull()
+        if (mirror := self._mirror_on(self.device)) is None or mirror.is_lease:
+            with private.inference_mode(False):
+                self.add_mirror(mirror := Mirror(self.set_aside().to(self.device)))
         return mirror.values.detach()
 
     def _mirror_on(self, device: torch.device) -> Mirror | None:

@@ -5,6 +5,7 @@ import torch
 from .. import _native
 from .._torch import private
 from .._torch.aliases import has_other_users
+from .._torch.enclosure import is_computing
 
 
 class Mirror:
@@ -13,13 +14,18 @@ class Mirror:
     def __init__(self, values: torch.Tensor, is_lease: bool = False) -> None:
         self.values = values.detach() if values.requires_grad else values
         self.is_lease = is_lease  # It is the engine's own memory.
-        self._checksum = _checksum_of(self.values)
+        # A pass cannot wait for the host to sum what is on a GPU, so it compares with a copy there.
+        self._is_copied = is_lease and values.is_cuda and is_computing()
+        self._accepted: torch.Tensor | int
+        Mirror.accept(self)
 
     def is_in_use(self) -> bool:
         return has_other_users(self.values)
 
     def was_written(self) -> bool:
-        return _checksum_of(self.values) != self._checksum
+        if isinstance(self._accepted, torch.Tensor):
+            return not torch.equal(_bytes_of(self.values), self._accepted)
+        return _checksum_of(self.values) != self._accepted
 
     def has_left(self) -> bool:
         """Once it was written: whether that has parted it from the engine's values."""
@@ -27,7 +33,8 @@ class Mirror:
 
     def accept(self) -> None:
         """The engine has what it holds."""
-        self._checksum = _checksum_of(self.values)
+        values = self.values
+        self._accepted = _bytes_of(values).clone() if self._is_copied else _checksum_of(values)
 
     def refresh(self, values: torch.Tensor) -> None:
         with private.inference_mode(self.values.is_inference()), torch.no_grad():
@@ -46,7 +53,10 @@ def can_mirror(values: torch.Tensor) -> bool:
     )
 
 
+def _bytes_of(values: torch.Tensor) -> torch.Tensor:
+    return private.in_memory_order(values).contiguous().view(-1).view(torch.uint8)
+
+
 def _checksum_of(values: torch.Tensor) -> int:
     """Taking a NumPy array also keeps the storage from being resized."""
-    flat = private.in_memory_order(values).contiguous().view(-1)
-    return _native.checksum(private.stock_numpy(flat.view(torch.uint8).cpu()), 0)
+    return _native.checksum(private.stock_numpy(_bytes_of(values).cpu()), 0)

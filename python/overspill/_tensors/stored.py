@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from .._torch import private
 from .._torch.enclosure import is_computing
 from .._torch.tracebacks import dropping_locals
 from .holder import Copy, Holder, mirrored
+from .pointer import Pointer
 
 aten = torch.ops.aten
 _FUSED_OPTIMIZERS = ("_fused_adam", "_fused_adagrad", "_fused_sgd")
@@ -138,9 +140,9 @@ class StoredTensor(torch.Tensor):
 
     def data_ptr(self) -> int:
         """A kernel gets memory where the model computes, and code that saves gets the host's."""
-        computes = (self.is_operand and not self.is_cpu) or is_computing()
+        computes = is_computing() or (not self.is_cpu and (self.is_operand or _triton_asks()))
         whole = self.holder.for_a_kernel() if computes else self.holder.addressable()
-        return self.part_of(whole).data_ptr()
+        return Pointer(self.part_of(whole).data_ptr(), whole)
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return self.holder.addressable().untyped_storage()
@@ -197,6 +199,13 @@ def copy_behind(values: torch.Tensor, successor: Holder) -> Copy | None:
         is_alike = (values.dtype, values.stride()) == (like.dtype, like.stride())
         return values.holder if is_alike and not successor.is_sharded else None
     return None
+
+
+def _triton_asks() -> bool:
+    """From a method. Triton calls it directly, or from a function that it has generated."""
+    caller = sys._getframe(2)
+    frames = filter(None, (caller, caller.f_back))
+    return any(each.f_globals.get("__name__", "").startswith("triton.") for each in frames)
 
 
 def _place_of(tensor: StoredTensor) -> tuple[Any, ...]:

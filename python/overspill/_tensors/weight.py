@@ -113,6 +113,12 @@ class Weight(Held):
         self.pull()
         return self.tiling.pin(self.watched(self.lease(Access.READ)))
 
+    def over(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        """The whole, given the storage of a lease."""
+        with private.inference_mode(False):
+            empty = torch.empty(0, dtype=self.like.dtype, device=storage.device)
+            return empty.set_(storage, 0, self.like.shape, self.like.stride())
+
     def watched(self, lease: torch.Tensor) -> torch.Tensor:
         """Leased memory, of which any change is kept."""
         for mirror in self.mirrors:
@@ -136,8 +142,10 @@ class Weight(Held):
         def fetch() -> torch.Tensor:
             values = self.lease(Access.READ)
             # A lease that is kept would take the room of the weights that come next.
-            return values if self.tiling.handle.is_resident(self.tiling.first) else values.clone()
+            is_resident = self.tiling.handle.is_resident(self.tiling.first)
+            return self.watched(values if is_resident else values.clone())
 
+        self.pull()
         return self.tiling.keep_for_a_kernel(fetch)
 
     def is_at_hand(self) -> bool:

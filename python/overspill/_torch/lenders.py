@@ -12,6 +12,7 @@ import mmap
 import sys
 import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ _CAPTURED, _CLOSURE = 1, 4
 _VERSIONED, _UNVERSIONED = 1, 6
 # Each storage's chain of lenders, as the ids of a borrower and of what that refers to.
 _loans = weakref.WeakKeyDictionary[torch.UntypedStorage, set[tuple[int, int]]]()
+_is_written_through = weakref.WeakKeyDictionary[mmap.mmap, bool]()
 _engines_deleter: list[int] = []
 
 
@@ -87,9 +89,21 @@ def _is_kept(address: int) -> bool:
         return True
     if isinstance(lender, np.memmap) and lender.mode in ("r+", "w+"):  # Its file follows it.
         return True
+    if isinstance(lender, mmap.mmap) and _writes_through(lender):
+        return True
     others = sys.getrefcount(lender) - 3  # Less one borrower's, this function's and the call's.
     loans = set().union(*_loans.values()) if others > 0 else ()
     return others > 0 and others >= sum(lent == address for _, lent in loans)
+
+
+def _writes_through(mapping: mmap.mmap) -> bool:
+    """To a file or to other processes. Only the kernel remembers how it was made."""
+    if mapping not in _is_written_through:
+        start = 0 if mapping.closed else np.frombuffer(mapping, np.uint8).ctypes.data
+        lines = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
+        spans = (each[0].split(b"-") for each in lines if each[1][1::2] == b"ws")
+        _is_written_through[mapping] = any(int(a, 16) <= start < int(b, 16) for a, b in spans)
+    return _is_written_through[mapping]
 
 
 @functools.cache

@@ -20,6 +20,7 @@ SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Te
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+has_function_mode = torch._C._is_torch_function_mode_enabled
 MODULE_CALL = "_call_impl"  # What calling a module looks up on it, to run its hooks and `forward`.
 # Unlike the public one, it is entered and left natively, so Ctrl-C cannot come halfway.
 inference_mode = torch._C._InferenceMode
@@ -44,6 +45,15 @@ def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     """`tensor.data = data`, past any override in its class."""
     with without_torch_function():
         _DATA.__set__(tensor, data)
+
+
+def wrap_data_setter(convert: Callable[[Any], Any]) -> None:
+    """From now on `tensor.data = values` assigns `convert(values)`."""
+
+    def assign(tensor: torch.Tensor, values: Any) -> None:
+        _DATA.__set__(tensor, convert(values))
+
+    setattr(torch.Tensor, "data", property(_DATA.__get__, assign))  # noqa: B010
 
 
 def get_grad(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -180,10 +190,10 @@ def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
 
 
-def host_storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """None for a tensor that has no such thing."""
-    has_one = tensor.is_cpu and tensor.layout == torch.strided and torch._C._has_storage(tensor)
-    return torch.Tensor.untyped_storage(tensor) if has_one else None
+    has_one = tensor.layout == torch.strided and torch._C._has_storage(tensor)
+    return torch._C.TensorBase.untyped_storage(tensor) if has_one else None
 
 
 def users_of_storage(tensor: torch.Tensor) -> int:

@@ -1,0 +1,78 @@
+"""Wrapping the calls of PyTorch's that reach a tensor's memory with no operator.
+
+A view of a leased weight is an ordinary tensor, and PyTorch records no write to its array, its
+storage or its address. A subclass or a mode would slow every operation, so these are wrapped.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._native import Error
+from .._tensors.pointer import Pointer
+from .._tensors.stored import StoredTensor
+from .._torch import private
+from .parameter import GuardedParameter, LeasedParameter
+from .tracker import find_tracker, watch_if_lent
+
+# The modules that write through an address only where they say so.
+_TRUSTED = "overspill.", "torch._dynamo.", "torch._inductor.", "torch._functorch."
+
+
+class _Call(threading.local):
+    is_open = False  # A mode makes the call again, from its own module.
+
+
+_call = _Call()
+
+
+@functools.cache
+def watch_raw_memory() -> None:
+    for name in ("numpy", "__dlpack__", "untyped_storage", "data_ptr"):
+        setattr(torch.Tensor, name, _watching(getattr(torch.Tensor, name)))
+    private.wrap_data_setter(_with_memory)
+    torch.utils.swap_tensors = _refusing(torch.utils.swap_tensors)
+
+
+def _watching(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def watching(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or type(tensor) not in (torch.Tensor, LeasedParameter):
+            return method(tensor, *args, **kwargs)
+        is_trusted = sys._getframe(1).f_globals.get("__name__", "").startswith(_TRUSTED)
+        if _call.is_open or (is_trusted and not private.has_function_mode()):
+            return method(tensor, *args, **kwargs)
+        try:
+            _call.is_open = True
+            whole = None if is_trusted else watch_if_lent(tensor)
+            result = method(tensor, *args, **kwargs)
+        finally:
+            _call.is_open = False
+        return Pointer(result, whole) if whole is not None and type(result) is int else result
+
+    return watching
+
+
+def _with_memory(values: Any) -> Any:
+    """What `other.data = values` gives an ordinary tensor."""
+    values = values.data if isinstance(values, GuardedParameter) else values
+    return values.part_of(values.holder.aliased()) if isinstance(values, StoredTensor) else values
+
+
+def _refusing(swap: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(swap)
+    def refusing(t1: torch.Tensor, t2: torch.Tensor) -> None:
+        for tensor in (t1, t2):
+            stored = tracker.stored if (tracker := find_tracker(tensor)) else tensor
+            if isinstance(stored, StoredTensor):
+                raise Error(
+                    f"{stored.holder.name} is offloaded, so swap_tensors cannot take it. Assign "
+                    "its data, or use copy_."
+                )
+        swap(t1, t2)
+
+    return refusing
