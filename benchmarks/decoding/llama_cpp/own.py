@@ -40,7 +40,7 @@ def run(job: Job) -> Iterator[Result]:
 
 def _moved_bytes(model: Any) -> dict[str, int]:
     moved = overspill.report(model).moved_bytes
-    return {key: moved[key] for key in ("disk_read", "to_device")}
+    return {key: moved.get(key, 0) for key in ("disk_read", "to_device", "host_products")}
 
 
 def _generate(model: Any, prompts: torch.Tensor, count: int, **options: Any) -> torch.Tensor:
