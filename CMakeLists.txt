@@ -54,6 +54,7 @@ add_library(overspill STATIC
   src/engine/pool_core.cc
   src/engine/records.cc
   src/engine/reporter.cc
+  src/engine/splitter.cc
   src/engine/tensor_store.cc
   src/engine/tiers.cc
   src/engine/turn.cc
@@ -102,8 +103,13 @@ add_library(overspill STATIC
   src/records/experts.cc
   src/records/pack_reader.cc
   src/records/record_cache.cc
+  src/records/record_cache_in_place.cc
   src/records/shelf.cc
   src/records/stack_reader.cc
+  src/split/crew.cc
+  src/split/host_part.cc
+  src/split/server.cc
+  src/split/server_answers.cc
   src/store/activation_pieces.cc
   src/store/mover.cc
   src/store/mover_sources.cc

@@ -17,8 +17,9 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   patterns.cc
   placement.cc
   planning.cc
+  pool.cc
   saves.cc
-  pool.cc)
+  splitting.cc)
 set_target_properties(_native PROPERTIES UNITY_BUILD ${OVERSPILL_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(_native PRIVATE ../src)
 target_link_libraries(_native PRIVATE overspill)

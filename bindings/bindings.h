@@ -53,5 +53,6 @@ void bind_loss_kernels(nb::module_& module);
 void bind_patterns(nb::module_& module);
 void bind_placement(nb::module_& module);
 void bind_planning(nb::module_& module);
+void bind_splitting(nb::module_& module, nb::class_<Model> model);
 
 }  // namespace overspill::bindings

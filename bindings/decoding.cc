@@ -54,7 +54,8 @@ void bind_decoding(nb::module_& module, nb::class_<Model> model) {
   nb::class_<RecordTable>(module, "RecordTable")
       .def(nb::init<std::string, std::size_t, std::size_t, Ids>())
       .def(nb::init<std::string, std::size_t, std::size_t, Ids, PackedNeurons, Ids>());
-  nb::class_<Decoding>(module, "Decoding").def(nb::init<Ids, Ids, std::vector<RecordTable>>());
+  nb::class_<Decoding>(module, "Decoding")
+      .def(nb::init<Ids, Ids, std::vector<RecordTable>, bool, Ids>());
   model.def_static("pack_is_faster", pack_is_faster, NoGil())
       .def("reads_rows", of(&Model::decoder, &Decoder::reads_rows), NoGil())
       .def("read_rows", read_rows, NoGil())

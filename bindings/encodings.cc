@@ -50,6 +50,15 @@ void decode_rows(Model& model, const MatrixForm& form, std::uintptr_t stack, std
                          stream);
 }
 
+void decode_matrices(Model& model, const MatrixForm& form,
+                     const std::vector<std::uintptr_t>& matrices, std::uintptr_t outputs,
+                     DType dtype, Stream stream) {
+  for (const std::uintptr_t matrix : matrices) {
+    decode_rows(model, form, matrix, 0, form.rows(), outputs, dtype, stream);
+    outputs += form.rows() * form.columns() * size_of(dtype);
+  }
+}
+
 void multiply_vectors(Model& model, const MatrixForm& form, std::uintptr_t matrix,
                       std::size_t vectors, std::uintptr_t inputs, std::uintptr_t outputs,
                       DType dtype, Stream stream) {
@@ -78,7 +87,9 @@ void bind_encodings(nb::module_& module, nb::class_<Model> model) {
       .def("row_bytes", row_bytes)
       .def("one_row", one_row)
       .def("decode_in_ram", decode_in_ram, NoGil());
-  model.def("decode_rows", decode_rows, NoGil()).def("multiply_vectors", multiply_vectors, NoGil());
+  model.def("decode_rows", decode_rows, NoGil())
+      .def("decode_matrices", decode_matrices, NoGil())
+      .def("multiply_vectors", multiply_vectors, NoGil());
 }
 
 }  // namespace overspill::bindings

@@ -31,7 +31,7 @@ target_link_libraries(embed_ptx PRIVATE ${nvrtc_library})
 # NVRTC loads its built-ins from a second library beside it.
 cmake_path(GET nvrtc_library PARENT_PATH nvrtc_folder)
 set(ptx_source ${CMAKE_CURRENT_BINARY_DIR}/kernels_ptx.cc)
-file(GLOB kernel_headers src/formats/*.h src/kernels/*.h)
+file(GLOB kernel_headers src/formats/*.h src/kernels/*.h src/kernels/*.cu)
 add_custom_command(
   OUTPUT ${ptx_source}
   COMMAND ${CMAKE_COMMAND} -E env "LD_LIBRARY_PATH=${nvrtc_folder}:$ENV{LD_LIBRARY_PATH}"
@@ -43,6 +43,6 @@ add_custom_command(
 set_source_files_properties(${ptx_source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_sources(overspill PRIVATE
   src/device/cuda/context.cc src/device/cuda/cuda_gpu.cc src/device/cuda/cuda_loss_kernels.cc
-  src/device/cuda/driver.cc src/device/cuda/kernel_module.cc src/device/cuda/small_copies.cc
-  ${ptx_source})
+  src/device/cuda/driver.cc src/device/cuda/kernel_module.cc src/device/cuda/pinned_ranges.cc
+  src/device/cuda/small_copies.cc ${ptx_source})
 target_include_directories(overspill SYSTEM PRIVATE ${cuda_include})

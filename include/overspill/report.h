@@ -9,8 +9,8 @@ namespace overspill {
 
 // What a pool has held, moved and waited for since it was made.
 struct Report {
-  // Bytes a second for disk_read, disk_write, to_device and from_device, and parameters a second
-  // for host_update. What is not known is left out.
+  // Bytes a second for disk_read, disk_write, to_device, from_device and host_products, and
+  // parameters a second for host_update. What is not known is left out.
   using Rates = std::map<std::string, double>;
 
   // From the first use of a weight to the last.
@@ -20,7 +20,8 @@ struct Report {
   std::map<std::string, std::uint64_t> peak_bytes;
   // By role (weights, gradients, optimizer, activations), then by tier.
   std::map<std::string, std::map<std::string, std::uint64_t>> placement_bytes;
-  // disk_read, disk_written, to_device, from_device.
+  // disk_read, disk_written, to_device, from_device, and host_products once the host's cores have
+  // multiplied by weights in RAM for a GPU.
   std::map<std::string, std::uint64_t> moved_bytes;
   // Time for which compute stood idle: disk_read, disk_write, link, host_update, unpredicted_fetch.
   std::map<std::string, double> stall_seconds;

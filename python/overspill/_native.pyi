@@ -159,9 +159,19 @@ class RecordTable:
         /,
     ) -> None: ...
 
+LEAST_SPLIT_BYTES: Final[int]
+MOST_SPLIT_PAIRS: Final[int]
+MOST_SPLIT_TOKENS: Final[int]
+
 class Decoding:
     def __init__(
-        self, looked_up: Sequence[int], prompt_only: Sequence[int], tables: Sequence[RecordTable], /
+        self,
+        looked_up: Sequence[int],
+        prompt_only: Sequence[int],
+        tables: Sequence[RecordTable],
+        can_split: bool,
+        multiplied: Sequence[int],
+        /,
     ) -> None: ...
 
 class PoolOptions:
@@ -371,6 +381,38 @@ class Model:
         inputs: int,
         outputs: int,
         dtype: DType,
+        stream: int,
+        /,
+    ) -> None: ...
+    def decode_matrices(
+        self, form: MatrixForm, matrices: Sequence[int], outputs: int, dtype: DType, stream: int, /
+    ) -> None: ...
+    def multiply_pairs(
+        self,
+        form: MatrixForm,
+        dtype: DType,
+        pairs: int,
+        pairs_per_input: int,
+        inputs: int,
+        outputs: int,
+        matrices: int,
+        stream: int,
+        /,
+    ) -> None: ...
+    def begin_split(self, stream: int, /) -> bool: ...
+    def end_split(self) -> None: ...
+    def is_splitting(self, stream: int, /) -> bool: ...
+    def splits(self, index: int, form: MatrixForm, pairs: int, dtype: DType, /) -> bool: ...
+    def split_product(
+        self,
+        index: int,
+        form: MatrixForm,
+        dtype: DType,
+        pairs: int,
+        pairs_per_input: int,
+        inputs: int,
+        outputs: int,
+        choices: int,
         stream: int,
         /,
     ) -> None: ...

@@ -11,6 +11,7 @@
 #include "base/types.h"
 #include "kernels/cpu_kernels.h"
 #include "kernels/encoded.h"
+#include "kernels/mailbox.h"
 #include "kernels/neurons.h"
 
 namespace overspill {
@@ -50,6 +51,9 @@ class Gpu {
   virtual bool pin(std::byte* data, std::size_t bytes) = 0;
   virtual void unpin(std::byte* data) noexcept = 0;
 
+  // Where kernels find these bytes of RAM, or null if they are not pinned. It never waits.
+  [[nodiscard]] virtual const std::byte* reach(const std::byte* data, std::size_t bytes) const = 0;
+
   // Copies in one direction finish in order. One copy must not span two pinned ranges.
   virtual void copy(Direction direction, std::byte* to, const std::byte* from, std::size_t bytes,
                     Done done) = 0;
@@ -59,6 +63,8 @@ class Gpu {
   virtual void copy_on(Stream stream, std::byte* to, const std::byte* from, std::size_t bytes) = 0;
   // Calls back once the work now queued on `stream` has finished.
   virtual void fence(Stream stream, Done done) = 0;
+  // Blocks until then, with less delay than a fence. Throws Error.
+  virtual void synchronize(Stream stream) = 0;
   // Queued on `stream`, behind the work that makes the addend.
   virtual void accumulate(Stream stream, DType dtype, const AccumulateArgs& args, SumDone done) = 0;
   // These three are queued on `stream`. They throw Error.
@@ -68,6 +74,10 @@ class Gpu {
   // These two also only launch kernels on `stream`, and so can be captured. They throw Error.
   virtual void multiply_pairs(Stream stream, const PairProducts& products) = 0;
   virtual void multiply_dense(Stream stream, const DenseProducts& products) = 0;
+  // See kernels/mailbox.h. The mailbox is at one address for host and GPU. All three throw Error.
+  virtual element::Mailbox& mailbox() = 0;
+  virtual void ask(Stream stream, const element::AskArgs& args) = 0;
+  virtual void collect(Stream stream, const element::CollectArgs& args) = 0;
   // Runs beside the caller's streams, in no order with them.
   virtual void adamw(DType dtype, const AdamWArgs& args, Done done) = 0;
 };

@@ -41,7 +41,8 @@ class Decoder::Request {
     if (uses.size() != table_.records || tokens == 0) {
       throw Error("these records of " + table_.name + " cannot be read now");
     }
-    if (!reader_) reader_ = stacks_ = records.read_stacks(member_, table_);
+    if (!reader_)
+      reader_ = stacks_ = records.read_stacks(member_, table_, pool_.processors().compute_tier());
     is_unfinished_ = true;
     records.cache().begin({table_.name, reader_, member_.first_table + index_, uses, tokens,
                            table_.pack.has_value(), stream_});
@@ -238,6 +239,12 @@ void Decoder::decode(const RowsToDecode& rows, Stream stream) {
 
 void Decoder::multiply(const MatrixProducts& products, Stream stream) {
   Turn(pool_.turns()).wait([&] { pool_.processors().multiply(stream, products); });
+}
+
+void Decoder::multiply(const PairProducts& products, Stream stream) {
+  Gpu* gpu = pool_.processors().gpu();
+  if (gpu == nullptr) throw Error("only a GPU multiplies by matrices that it finds itself");
+  Turn(pool_.turns()).wait([&] { gpu->multiply_pairs(stream, products); });
 }
 
 }  // namespace overspill

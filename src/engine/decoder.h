@@ -19,6 +19,7 @@ struct ExpertPass;
 struct ExpertStacks;
 struct MatrixProducts;
 struct Member;
+struct PairProducts;
 struct RowsToDecode;
 
 // Reads only the rows and records that a model's tokens use, and switches to and from that.
@@ -55,6 +56,8 @@ class Decoder {
   void apply_experts(const ExpertStacks& stacks, const ExpertPass& pass);
   void decode(const RowsToDecode& rows, Stream stream);
   void multiply(const MatrixProducts& products, Stream stream);
+  // Throws Error without a GPU.
+  void multiply(const PairProducts& products, Stream stream);
 
   // ---- For the rest of the model, within its turn
 

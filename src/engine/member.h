@@ -45,6 +45,7 @@ struct Parameter {
     Tier weight_home = Tier::kDisk;
     bool is_read_in_parts = false;       // There is no room to fetch it whole.
     bool is_left_out_of_blocks = false;  // That, or it is better fetched by itself for each use.
+    bool is_split = false;               // Split passes multiply by it where it lives, in RAM.
     std::vector<Tier> awaited_homes{};   // Of state that takes no memory yet.
   };
   Arranged arranged;
@@ -100,6 +101,7 @@ struct Member : std::enable_shared_from_this<Member> {
   // What the present arrangement made of it.
   bool decodes = false;
   std::size_t first_table = 0;  // In the cache of records.
+  bool splits = false;          // It is in a split pass.
 
   std::uint64_t uses = 0;
   std::uint64_t uses_at_last_step = 0;

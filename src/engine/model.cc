@@ -6,6 +6,7 @@
 
 #include "engine/pack_trial.h"
 #include "engine/pool_core.h"
+#include "engine/splitter.h"
 #include "overspill/error.h"
 
 namespace overspill {
@@ -85,6 +86,7 @@ struct Model::State {
   PoolCore& core;
   std::shared_ptr<Member> member;
   Decoder decoder{core, *member};
+  Splitter splitter{core, *member};
   Weights weights{core, *member, decoder};
   Gradients gradients{core, *member};
   Optimizer optimizer{core, *member, gradients};
@@ -148,8 +150,8 @@ void Model::add(const std::vector<ParameterSpec>& parameters, const Blocks& bloc
 void Model::remove(ParameterId id) {
   Turn turn(state_->core.turns());
   Member& member = *state_->member;
-  const std::vector<ExtentId> extents = std::exchange(member.parameter(id), {}).extents();
-  turn.wait([&] { state_->core.store().remove(extents); });
+  turn.interrupt_request();
+  state_->core.tiers().remove(turn, std::exchange(member.parameter(id), {}).extents());
   state_->core.rearrange_soon();
 }
 
@@ -203,6 +205,7 @@ Pool& Model::pool() const { return state_->pool; }
 Weights& Model::weights() const { return state_->weights; }
 Gradients& Model::gradients() const { return state_->gradients; }
 Optimizer& Model::optimizer() const { return state_->optimizer; }
+Splitter& Model::splitter() const { return state_->splitter; }
 Decoder& Model::decoder() const { return state_->decoder; }
 Activations& Model::activations() const { return state_->activations; }
 Checkpoints& Model::checkpoints() const { return state_->checkpoints; }

@@ -14,6 +14,8 @@
 
 namespace overspill {
 
+class Splitter;
+
 // One model's parameters in a pool. They leave it once this handle and their leases are gone.
 class Model {
  public:
@@ -57,6 +59,7 @@ class Model {
   [[nodiscard]] Gradients& gradients() const;
   [[nodiscard]] Optimizer& optimizer() const;
   [[nodiscard]] Decoder& decoder() const;
+  [[nodiscard]] Splitter& splitter() const;
   [[nodiscard]] Activations& activations() const;
   [[nodiscard]] Checkpoints& checkpoints() const;
 

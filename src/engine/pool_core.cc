@@ -34,7 +34,7 @@ void PoolCore::dismiss(Member& member) {
     std::ranges::copy(parameter.extents(), std::back_inserter(extents));
   }
   if (extents.empty()) return;
-  turn.wait([&] { store().remove(extents); });
+  tiers_.remove(turn, extents);
   if (!members_.empty()) return rearrange_soon();
   // No pass will come, so the window and the cache are freed now.
   turn.exclude_others();

@@ -56,8 +56,8 @@ bool Records::serves(const Member& member, const RecordTable& table) const {
          std::ranges::all_of(table.assumed, is_fit);
 }
 
-std::shared_ptr<StackReader> Records::read_stacks(const Member& member,
-                                                  const RecordTable& table) const {
+std::shared_ptr<StackReader> Records::read_stacks(const Member& member, const RecordTable& table,
+                                                  Tier tier) const {
   const auto& parameters = member.parameters;
   std::vector<std::size_t> part_bytes;
   part_bytes.reserve(table.weights.size());
@@ -71,8 +71,7 @@ std::shared_ptr<StackReader> Records::read_stacks(const Member& member,
                       layout.offsets[i]});
   }
   const Place::Kind in_ram = layout.is_skewed ? Place::Kind::kSkewed : Place::Kind::kForeign;
-  return std::make_shared<StackReader>(mover_,
-                                       processors_.gpu() != nullptr ? Place::Kind::kGpu : in_ram,
+  return std::make_shared<StackReader>(mover_, tier == Tier::kGpu ? Place::Kind::kGpu : in_ram,
                                        table.name, std::move(stacks));
 }
 

@@ -30,9 +30,10 @@ class Records {
   // Whether there is a cache, and the table's records are those of the weights as they are now.
   // Any turn may ask.
   [[nodiscard]] bool serves(const Member& member, const RecordTable& table) const;
-  // For a table that has no pack.
+  // For a table that has no pack. Its slots are on `tier`.
   [[nodiscard]] std::shared_ptr<StackReader> read_stacks(const Member& member,
-                                                         const RecordTable& table) const;
+                                                         const RecordTable& table, Tier tier) const;
+  [[nodiscard]] RecordCache* find_cache() const { return cache_.get(); }
   // Throws Error if there is none.
   RecordCache& cache();
 

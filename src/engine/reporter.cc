@@ -62,6 +62,7 @@ Report::Rates achieved_rates(const Counters& counters) {
   add("to_device", Lane::kToDevice, counters[Lane::kToDevice].bytes);
   add("from_device", Lane::kFromDevice, counters[Lane::kFromDevice].bytes);
   add("host_update", Lane::kUpdate, counters.updated_on_host);
+  add("host_products", Lane::kHostProducts, counters[Lane::kHostProducts].bytes);
   return rates;
 }
 
@@ -219,6 +220,9 @@ Report Reporter::report(const Report::Rates& ceilings, const Members& subjects,
                         {"disk_written", all[Lane::kDiskWrite].bytes},
                         {"to_device", all[Lane::kToDevice].bytes},
                         {"from_device", all[Lane::kFromDevice].bytes}};
+  if (const auto bytes = all[Lane::kHostProducts].bytes; bytes > 0) {
+    report.moved_bytes["host_products"] = bytes;
+  }
   report.features = features_of(tiers_, subjects);
   diagnose(evidence_of(in_use, ceilings, activity), report);
   return report;

@@ -220,9 +220,19 @@ void Tiers::tell(const Members& members) const {
       const bool in_parts = streams && needs.use >= Use::kLookedUp;
       parameter.arranged = {homes.weight, in_parts,
                             in_parts || (streams && needs.is_fetched_alone)};
+      parameter.arranged.is_split = needs.can_split && homes.weight == Tier::kRam && streams;
       if (state_waits) parameter.arranged.awaited_homes = homes.state;
     }
   }
+}
+
+SplitServer* Tiers::split_server(Turn& turn) {
+  if (!std::exchange(has_tried_to_split_, true)) {
+    capture_error([&] {
+      split_server_ = turn.wait([this] { return std::make_unique<SplitServer>(processors_); });
+    });
+  }
+  return split_server_.get();
 }
 
 std::size_t Tiers::peak_bytes(Tier tier) const {
@@ -233,6 +243,13 @@ std::size_t Tiers::peak_bytes(Tier tier) const {
 void Tiers::occupy(Turn& turn, const Store::Homes& homes) {
   turn.exclude_others();
   turn.wait([&] { store_.occupy(homes); });
+}
+
+void Tiers::remove(Turn& turn, std::span<const ExtentId> extents) {
+  turn.wait([&] {
+    if (RecordCache* cache = records_.find_cache()) cache->await_promotions();
+    store_.remove(extents);
+  });
 }
 
 void Tiers::stream_sections(Turn& turn, Stream stream,

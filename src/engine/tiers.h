@@ -12,6 +12,7 @@
 #include "optim/updater.h"
 #include "placement/arrangement.h"
 #include "placement/staging.h"
+#include "split/server.h"
 #include "store/activation_pieces.h"
 #include "store/store.h"
 
@@ -51,6 +52,8 @@ class Tiers {
 
   // Gives homes to extents that have none yet, as far as there is room.
   void occupy(Turn& turn, const Store::Homes& homes);
+  // Frees weights, gradients or state that nothing will ask for again.
+  void remove(Turn& turn, std::span<const ExtentId> extents);
   // Brings the store to rest after the work on `stream`, then runs `use` as a wait.
   void stream_sections(Turn& turn, Stream stream, const std::function<void(SectionStream&)>& use);
   void release_window(Turn& turn);
@@ -73,6 +76,8 @@ class Tiers {
   ActivationPieces& activations() { return activations_; }
   Records& records() { return records_; }
   Budgeter& budgeter() { return budgeter_; }
+  // For the thread with the open request, on a GPU. Null if there was no memory for it.
+  SplitServer* split_server(Turn& turn);
   // Exists while the arrangement includes optimizer state.
   Updater& updater() { return *updater_; }
 
@@ -99,6 +104,8 @@ class Tiers {
   ActivationPieces activations_;
   Records records_;
   std::unique_ptr<Updater> updater_;
+  std::unique_ptr<SplitServer> split_server_;
+  bool has_tried_to_split_ = false;
   Blueprint blueprint_;
   TierBytes earlier_peaks_{};
   bool in_disarray_ = false;

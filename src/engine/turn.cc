@@ -36,6 +36,7 @@ void Turn::leave() {
 
 void Turn::exclude_others() {
   if (is_exclusive_) return;
+  interrupt_request();
   ++turns_.excluding_;
   turns_.changed_.wait(lock_, [this] {
     return !turns_.is_exclusive_ && turns_.waiting_ == 0 &&
@@ -45,16 +46,24 @@ void Turn::exclude_others() {
   is_exclusive_ = turns_.is_exclusive_ = true;
 }
 
-void Turn::begin_request() {
+void Turn::interrupt_request() {
+  if (turns_.requester_ != std::this_thread::get_id()) return;
+  if (const auto give_way = std::exchange(turns_.give_way_, {})) give_way(*this);
+}
+
+void Turn::begin_request(std::function<void(Turn&)> give_way) {
+  interrupt_request();
   if (turns_.requester_ == std::this_thread::get_id()) {
     throw Error("a layer cannot ask for records while it is being given another layer's");
   }
   turns_.changed_.wait(lock_, [this] { return !turns_.is_exclusive_ && !is_any_request_open(); });
   turns_.requester_ = std::this_thread::get_id();
+  turns_.give_way_ = std::move(give_way);
 }
 
 void Turn::end_request() {
   turns_.requester_ = {};
+  turns_.give_way_ = {};
   turns_.changed_.notify_all();
 }
 

@@ -6,10 +6,13 @@
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <mutex>
 #include <thread>
 
 namespace overspill {
+
+class Turn;
 
 // Decides which thread may work on a pool and its models.
 class Turns {
@@ -25,6 +28,7 @@ class Turns {
   std::size_t excluding_ = 0;  // Turns that are waiting to become exclusive.
   bool is_exclusive_ = false;
   std::thread::id requester_;
+  std::function<void(Turn&)> give_way_;
   pid_t process_ = getpid();
 };
 
@@ -64,8 +68,11 @@ class Turn {
   void exclude_others();
 
   // A request for records spans several turns of one thread. Only one is open at a time, so this
-  // waits for another thread's. Throws Error if this thread has one open.
-  void begin_request();
+  // waits for another thread's. Throws Error if this thread has one open that cannot give way.
+  // `give_way` ends the request early, when its own thread wants another or wants to exclude.
+  void begin_request(std::function<void(Turn&)> give_way = {});
+  // Ends this thread's request, if it has one that can give way.
+  void interrupt_request();
   void end_request();
   [[nodiscard]] bool is_any_request_open() const { return turns_.requester_ != std::thread::id(); }
 

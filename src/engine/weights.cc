@@ -21,6 +21,7 @@ std::vector<Lease> Weights::fetch_block(std::size_t block, Context context) {
   for (std::size_t i = 0; i < ids.size(); ++i) {
     const Parameter& each = member_.parameters[ids[i]];
     if (!each.has_weight() || each.arranged.is_left_out_of_blocks) continue;
+    if (member_.splits && each.arranged.is_split) continue;
     member_.note_forward_use(member_.owned(ids[i]));
     positions.push_back(i);
     weights.push_back(each.weight);
@@ -68,6 +69,7 @@ Lease Weights::fetch(ParameterId id, Access access, Context context) {
   Turn turn(pool_.turns());
   Parameter& parameter = member_.owned(id);
   if (access != Access::kRead) parameter.check_changeable();
+  if (access != Access::kRead && parameter.arranged.is_split) turn.interrupt_request();
   member_.note_forward_use(parameter);
   if (parameter.arranged.is_read_in_parts && !decoder_.make_room_for_whole(turn, access)) {
     return nullptr;
@@ -85,6 +87,7 @@ void Weights::write(ParameterId id, Address from, Stream stream) {
   parameter.check_changeable();
   pool_.check_address(from, parameter.name);
   if (parameter.external) throw Error("the engine has no weight for " + parameter.name);
+  if (parameter.arranged.is_split) turn.interrupt_request();
   turn.wait([&] { tiers.processors().synchronize(stream); });
   if (parameter.arranged.is_read_in_parts || parameter.awaits_weight) turn.exclude_others();
   if (parameter.arranged.is_read_in_parts) turn.wait([&] { tiers.records().forget(); });

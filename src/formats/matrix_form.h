@@ -19,16 +19,22 @@ class MatrixForm {
     std::size_t offset = 0;
     std::size_t row_bytes = 0;
     std::size_t row_scale_bytes = 0;
+
+    bool operator==(const Band&) const = default;
   };
   // Each run of `down * across` stored rows is such a grid, and the matrix has its transpose.
   struct Weave {
     std::size_t down = 1;
     std::size_t across = 1;
+
+    bool operator==(const Weave&) const = default;
   };
 
   // Throws FormatError if the rows do not divide into groups or weaves, or are absurdly many.
   MatrixForm(std::vector<Band> bands, std::size_t columns, Weave weave);
   MatrixForm(DType floats, std::size_t rows, std::size_t columns);
+
+  bool operator==(const MatrixForm&) const = default;
 
   [[nodiscard]] const std::vector<Band>& bands() const { return bands_; }
   [[nodiscard]] Weave weave() const { return weave_; }

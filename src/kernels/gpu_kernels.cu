@@ -3,6 +3,7 @@
 #include "kernels/copies.h"
 #include "kernels/element.h"
 #include "kernels/gpu_lanes.h"
+#include "kernels/gpu_mailbox.cu"
 #include "kernels/loss.h"
 #include "kernels/neurons.h"
 

@@ -106,7 +106,11 @@ std::size_t DecodingPlanner::stream_at_most(std::size_t bytes_per_block) {
   for (const Ids& group : groups_) {
     std::size_t left = bytes_per_block;
     for (const ParameterId id : group) {
-      const bool is_trifle = bytes(id) <= std::min(kSmallWeightBytes, bytes_per_block / 64);
+      // A layer can be replayed only if all that the host cannot multiply by is on the GPU.
+      const bool is_fetched = tier_ == Tier::kGpu && !workload_.parameters[id].can_split;
+      const bool is_trifle =
+          bytes(id) <=
+          std::min(is_fetched ? kLeastSplitBytes : kSmallWeightBytes, bytes_per_block / 64);
       const bool streams = !is_trifle && padded(bytes(id)) <= left;
       home(id) = streams ? Tier::kDisk : tier_;
       left -= streams ? padded(bytes(id)) : 0;
@@ -216,6 +220,11 @@ void describe_decoding(const Decoding& decoding, Workload& workload) {
   }
   for (const ParameterId id : decoding.prompt_only) mark(id, Use::kPromptOnly);
   for (const ParameterId id : decoding.looked_up) mark(id, Use::kLookedUp);
+  for (const ParameterId id : decoding.multiplied) {
+    check(id);
+    auto& needs = workload.parameters[id];
+    needs.can_split = decoding.can_split && needs.decodes && needs.use == Use::kEveryToken;
+  }
   for (const RecordTable& table : decoding.tables) {
     for (const ParameterId id : table.assumed) check(id);
     std::vector<std::size_t> parts;

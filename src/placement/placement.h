@@ -27,6 +27,7 @@ struct Workload {
     std::vector<std::size_t> state_bytes{};  // By chunk.
     Use use = Use::kEveryToken;
     bool is_fetched_alone = false;    // By the operator that uses it, and not with its block.
+    bool can_split = false;           // A split pass can multiply by it in RAM.
     bool can_stay_in_source = false;  // On disk, its weight takes no scratch.
     bool decodes = false;             // Its model does, and it is not trained.
     std::size_t model = 0;

@@ -16,6 +16,8 @@ namespace {
 // A use counts half as much after this many passes. Going by the last use alone would miss every
 // time once a token needs more records than fit.
 constexpr double kHalfLifePasses = 16;
+// With this many tokens, nearly every expert is used, whichever are in demand.
+constexpr std::size_t kLeastSweepTokens = 128;
 // Reading further ahead would not help the disk, and would displace records that are in demand.
 constexpr std::size_t kMostAheadBytes = 64 * kMiB;
 constexpr std::size_t kLeastAheadRecords = 8;
@@ -44,9 +46,11 @@ RecordCache::~RecordCache() { clear(); }
 
 void RecordCache::begin(Request request) {
   give_up();
+  await_promotions();
   const Lock lock(mutex_);
   request_ = std::move(request);
   has_request_ = true;
+  if (!is_sweep()) sweep_slots_.clear();
   note_uses();
   // Hits are held from the start, as far as that leaves room for the misses before them.
   std::size_t spare = near_.capacity() - std::max<std::size_t>(1, near_.capacity() / 8);
@@ -163,7 +167,7 @@ void RecordCache::load_more() {
   for (; started_ < items_.size() && ahead_ < most_ahead && !error_; ++started_) {
     Item& item = items_[started_];
     if (item.state != State::kWaiting || pin_if_present(item)) continue;
-    const auto slot = near_.coldest();
+    const auto slot = is_sweep() ? slot_for_sweep(2 * most_ahead) : near_.coldest();
     if (!slot) break;
     take_slot(*slot, item, loads);
   }
@@ -180,6 +184,23 @@ void RecordCache::load_more() {
                           });
 }
 
+bool RecordCache::is_sweep() const {
+  return request_.tokens >= kLeastSweepTokens && !request_.in_order;
+}
+
+// A prompt uses most records of each table in turn, so the coldest are those that it needs next.
+// What it misses therefore passes through a few slots, and leaves the others as they are.
+std::optional<Shelf::Slot> RecordCache::slot_for_sweep(std::size_t most_slots) {
+  const auto coldest = near_.coldest();
+  if (!coldest || near_.key_in(*coldest) == Shelf::kNone) return coldest;
+  const bool has_enough = sweep_slots_.size() >= most_slots;
+  const auto is_free = [this](Shelf::Slot slot) { return !near_.is_pinned(slot); };
+  const auto reused = std::ranges::find_if(sweep_slots_, is_free);
+  if (has_enough) return reused != sweep_slots_.end() ? std::optional(*reused) : std::nullopt;
+  if (std::ranges::count(sweep_slots_, *coldest) == 0) sweep_slots_.push_back(*coldest);
+  return coldest;
+}
+
 void RecordCache::take_slot(Shelf::Slot slot, Item& item, Loads& loads) {
   const Shelf::Key key = key_of(item.record);
   std::byte* data = near_.data(slot);
@@ -190,7 +211,9 @@ void RecordCache::take_slot(Shelf::Slot slot, Item& item, Loads& loads) {
   } else {
     loads.from_home.push_back({item.record, data});
   }
-  if (const auto refuge = far_.coldest(); refuge && far_.heat_in(*refuge) < near_.heat_in(slot)) {
+  const auto refuge = far_.coldest();
+  if (refuge && far_.heat_in(*refuge) < near_.heat_in(slot) &&
+      (!is_sweep() || far_.key_in(*refuge) == Shelf::kNone)) {
     far_.pin(*refuge);
     far_.assign(*refuge, near_.key_in(slot));
     loads.displaced.push_back({far_.data(*refuge), data, slot_bytes_});

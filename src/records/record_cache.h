@@ -22,14 +22,24 @@ namespace overspill {
 // request, however small the cache.
 class RecordCache {
  public:
+  // One part of every record of a table, whose weight lives in RAM.
+  struct HomeInRam {
+    const std::byte* data = nullptr;
+    std::size_t bytes = 0;  // Of each record's.
+    std::size_t offset_in_slot = 0;
+
+    [[nodiscard]] const std::byte* of(std::size_t record) const { return data + record * bytes; }
+  };
   struct Request {
     std::string name;
     std::shared_ptr<RecordReader> reader;
     std::size_t table = 0;
-    std::span<const std::int32_t> uses;  // For each record of the table, by how many tokens.
+    std::span<const std::int32_t> uses{};  // For each record of the table, by how many tokens.
     std::size_t tokens = 1;
     bool in_order = false;  // Otherwise records come as they are ready, so hits come first.
     Stream stream = 0;      // On which they will be used.
+    // For `locate`, if all of the table lives in RAM.
+    std::shared_ptr<const std::vector<HomeInRam>> homes{};
   };
   using Ready = RecordReader::Target;
 
@@ -47,6 +57,27 @@ class RecordCache {
   std::vector<Ready> next();
   // Forgets every record, since their homes are about to change. `next` then throws Error.
   void clear();
+
+  // ---- With a GPU, for passes that use records where they lie (record_cache_in_place.cc)
+
+  struct Located {
+    std::size_t record = 0;
+    const std::byte* slot = nullptr;  // Null if it is at its home.
+    Tier tier = Tier::kRam;
+  };
+  // Before such a pass. Blocks until earlier requests have ended.
+  void rest();
+  // Returns the records that are in memory, and starts to read the others into RAM. All stay in
+  // place until the next call, or `promote`. These two never wait for the GPU or call its driver.
+  std::vector<Located> locate(Request request);
+  // Blocks until more have been read, and returns none after the last. Call it until then.
+  std::vector<Located> await_reads();
+  // Once the GPU has finished the pass. Starts to move there the hottest records that it used.
+  void promote();
+  // Any thread may call this, and must before it frees a weight that `promote` could be reading.
+  void await_promotions();
+  // How many records one call of `locate` can hold in RAM.
+  [[nodiscard]] std::size_t most_located() const { return far_.capacity() / 2; }
 
   // Keeps the slots' memory alive.
   [[nodiscard]] std::shared_ptr<void> memory() const { return near_.allocation(); }
@@ -72,6 +103,25 @@ class RecordCache {
     std::vector<Ready> from_home;
   };
 
+  struct UsedInRam {
+    Shelf::Key key = 0;
+    std::size_t record = 0;
+    std::shared_ptr<const std::vector<HomeInRam>> homes;
+  };
+  struct Promotion {
+    Shelf::Key key = 0;
+    Shelf::Slot from = Shelf::kNone;
+    Shelf::Slot to = 0;
+    Shelf::Key displaced = Shelf::kNone;
+    Shelf::Slot refuge = Shelf::kNone;
+  };
+  struct Promotions {
+    std::vector<Promotion> moves;
+    std::vector<Copy> down;
+    std::vector<Copy> up;
+  };
+
+  void finish_promotions(std::span<const Promotion> moves, bool succeeded);
   void release_given();
   void give_up();
 
@@ -80,11 +130,16 @@ class RecordCache {
   void note_uses();
   bool pin_if_present(Item& item);
   void load_more();
+  [[nodiscard]] bool is_sweep() const;
+  std::optional<Shelf::Slot> slot_for_sweep(std::size_t most_slots);
   void take_slot(Shelf::Slot slot, Item& item, Loads& loads);
   void fill(const Loads& loads);
   void arrive(std::span<const Ready> records, std::exception_ptr error);
   std::vector<Ready> collect();
   void finish_work(std::exception_ptr error);
+  void read_into_ram(std::span<const std::size_t> records);
+  void unpin_located();
+  void plan_promotion(const UsedInRam& used, Shelf::Slot slot, Promotions& promotions);
 
   Processors& processors_;
   std::size_t slot_bytes_;
@@ -102,8 +157,16 @@ class RecordCache {
   std::size_t finished_ = 0;  // Every item before this has been given.
   std::size_t ahead_ = 0;     // Missing ones that have a slot, and have not been given.
   std::vector<Shelf::Slot> given_;
+  std::vector<Shelf::Slot> sweep_slots_;
   std::size_t background_work_ = 0;
   std::exception_ptr error_;
+
+  std::vector<Shelf::Slot> located_;  // Pinned, on the far shelf.
+  std::size_t reading_ = 0;
+  std::vector<Located> arrived_;
+  std::exception_ptr read_error_;
+  std::vector<UsedInRam> used_in_ram_;  // In this pass.
+  bool is_promoting_ = false;
 };
 
 }  // namespace overspill

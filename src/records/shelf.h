@@ -29,6 +29,9 @@ class Shelf {
   [[nodiscard]] std::byte* data(Slot slot) const {
     return allocation_->data() + slot * slot_bytes_;
   }
+  [[nodiscard]] Slot slot_at(const std::byte* data) const {
+    return static_cast<Slot>((data - allocation_->data()) / slot_bytes_);
+  }
   // Both give kNone if there is none.
   [[nodiscard]] Slot slot_of(Key key) const { return slot_of_[key]; }
   [[nodiscard]] Key key_in(Slot slot) const { return slots_[slot].key; }
@@ -41,6 +44,7 @@ class Shelf {
   void assign(Slot slot, Key key);
   void pin(Slot slot) { ++slots_[slot].pins; }
   void unpin(Slot slot);
+  [[nodiscard]] bool is_pinned(Slot slot) const { return slots_[slot].pins > 0; }
   // Empties and unpins every slot.
   void clear();
 

@@ -22,6 +22,7 @@ class StackReader final : public RecordReader {
       : mover_(mover), slot_kind_(slot_kind), name_(std::move(name)), stacks_(std::move(stacks)) {}
 
   void read(std::vector<Target> targets, Arrived arrived) override;
+  [[nodiscard]] const std::vector<Stack>& stacks() const { return stacks_; }
   // Where in its slot each part of the record is.
   [[nodiscard]] std::vector<std::byte*> parts_of(const Target& target) const;
 

@@ -46,7 +46,13 @@ struct Decoding {
   std::vector<ParameterId> looked_up{};    // Embedding tables.
   std::vector<ParameterId> prompt_only{};  // Such as an encoder's.
   std::vector<RecordTable> tables{};
+  // Whether the caller makes split passes, and the matrices that it then has the engine multiply.
+  bool can_split = false;
+  std::vector<ParameterId> multiplied{};
 };
+
+// A smaller matrix crosses the link in less time than it takes to ask the host for a product.
+inline constexpr std::size_t kLeastSplitBytes = std::size_t{1} << 20;
 
 // Tokens on their way through a packed layer. All is fp32, contiguous, and where the engine
 // computes.

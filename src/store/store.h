@@ -81,6 +81,9 @@ class Store {
   // null. It may be used, and with `write` filled, only while the store is left at rest.
   std::byte* home_in_ram(ExtentId id, bool write);
 
+  // Its home, if that is in RAM and no change is on its way there, or null.
+  [[nodiscard]] const std::byte* current_home_in_ram(ExtentId id) const;
+
   // Blocking copies out of and into an extent. `offset` is a multiple of the page size. The first
   // write to an extent with a source leaves the rest of it undefined.
   void read(ExtentId id, std::size_t offset, std::size_t bytes, Place to);

@@ -75,6 +75,13 @@ std::byte* Store::home_in_ram(ExtentId id, bool write) {
   return extent.memory.data();
 }
 
+const std::byte* Store::current_home_in_ram(ExtentId id) const {
+  const Lock lock(mutex_);
+  const Extent& extent = extents_[id];
+  const bool changes = extent.writers > 0 || extent.dirty || extent.saving || extent.reserved;
+  return extent.home() == Tier::kRam && !changes ? extent.memory.data() : nullptr;
+}
+
 Place Store::place_of_home(ExtentId id) const {
   const Lock lock(mutex_);
   rethrow_failure();

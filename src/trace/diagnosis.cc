@@ -78,6 +78,23 @@ class Examination {
            kAwaited[longest_stall()] + ".";
   }
 
+  [[nodiscard]] bool host_products_matter() const {
+    return host_seconds() > 0 && matters(host_seconds());
+  }
+
+  [[nodiscard]] std::string host_products() const {
+    std::string text = "The host's cores spent " + percent(std::min(1.0, host_seconds() / wall_)) +
+                       " of the time on products with weights in RAM, which they read at " +
+                       tenths(bytes(Lane::kHostProducts) / host_seconds() / 1e9) + " GB/s.";
+    const std::uint64_t raised = std::min(run_.gpu.whole_bytes, affordable(run_.gpu));
+    if (raised <= run_.gpu.budget_bytes) return text;
+    const double share = static_cast<double>(raised - run_.gpu.budget_bytes) /
+                         static_cast<double>(run_.gpu.whole_bytes - run_.gpu.budget_bytes);
+    if (!matters(share * host_seconds())) return text;
+    return text + " Raise gpu from " + format_bytes(run_.gpu.budget_bytes) + " to " +
+           format_bytes(raised) + ", which is free, for " + gain(share * host_seconds()) + ".";
+  }
+
   // Faults come first, since they make any batch or budget look too small. Never empty.
   [[nodiscard]] std::vector<Finding> findings() const {
     std::vector<Finding> found;
@@ -97,6 +114,7 @@ class Examination {
   };
 
   [[nodiscard]] bool matters(double seconds) const { return seconds >= kNotableShare * wall_; }
+  [[nodiscard]] double host_seconds() const { return counters_[Lane::kHostProducts].busy_seconds; }
   [[nodiscard]] double compute_seconds() const { return wall_ - stalled_; }
   [[nodiscard]] const Evidence::Memory& compute_memory() const {
     return run_.has_gpu ? run_.gpu : run_.ram;
@@ -323,6 +341,10 @@ void diagnose(const Evidence& run, Report& report) {
     report.bottleneck = "compute";
     report.cause = "none";
     report.advice = {"Compute waited less than a tenth of the time: transfers are hidden."};
+  }
+  if (examination.host_products_matter()) {
+    if (!examination.stalls_matter()) report.advice.clear();
+    report.advice.push_back(examination.host_products());
   }
   add_notes(report);
 }

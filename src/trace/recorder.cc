@@ -59,6 +59,17 @@ Done Recorder::track(Lane lane, std::string_view name, std::size_t bytes, Done d
   };
 }
 
+void Recorder::add_work(Lane lane, std::size_t bytes, double seconds) {
+  const std::scoped_lock lock(mutex_);
+  Counters::Work& work = counters_[lane];
+  work.bytes += bytes;
+  work.busy_seconds += seconds;
+  ++work.requests;
+  if (!recording_) return;
+  const double end = now_seconds();
+  spans_.push_back({lane, "product", end - seconds, end, bytes});
+}
+
 void Recorder::add_stall(StallCause cause, bool for_step, std::string_view name, double start,
                          double end) {
   const std::scoped_lock lock(mutex_);

@@ -21,8 +21,9 @@ enum class Lane : std::uint8_t {
   kDiskRead,
   kDiskWrite,
   kUpdate,
+  kHostProducts,
 };
-inline constexpr std::size_t kLaneCount = 7;
+inline constexpr std::size_t kLaneCount = 8;
 
 enum class StallCause : std::uint8_t { kDiskRead, kDiskWrite, kLink, kHostUpdate, kUnpredicted };
 inline constexpr std::array<const char*, 5> kStallNames{"disk_read", "disk_write", "link",
@@ -70,6 +71,8 @@ class Recorder {
   // The bytes may be scattered over several `requests`.
   Done track(Lane lane, std::string_view name, std::size_t bytes, Done done,
              std::size_t requests = 1);
+  // Work that has just ended, and that its doer timed.
+  void add_work(Lane lane, std::size_t bytes, double seconds);
   void add_stall(StallCause cause, bool for_step, std::string_view name, double start, double end);
   void add_compute(std::string_view name, double start, double end);
   void count_step();

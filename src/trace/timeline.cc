@@ -10,7 +10,8 @@ namespace overspill {
 namespace {
 
 constexpr std::array<const char*, kLaneCount> kLaneNames{
-    "compute", "stall", "to_device", "from_device", "disk_read", "disk_write", "update"};
+    "compute",   "stall",      "to_device", "from_device",
+    "disk_read", "disk_write", "update",    "host_products"};
 
 std::string json_string(const std::string& text) {
   std::string result = "\"";

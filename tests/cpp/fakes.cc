@@ -93,6 +93,51 @@ void LateGpu::unpin(std::byte* data) noexcept {
   pinnable_bytes_ += pinned_.extract(data).mapped();
 }
 
+const std::byte* LateGpu::reach(const std::byte* data, std::size_t bytes) const {
+  const std::scoped_lock lock(mutex_);
+  const auto holds = [&](const auto& range) {
+    return range.first <= data && data + bytes <= range.first + range.second;
+  };
+  return std::ranges::any_of(pinned_, holds) ? data : nullptr;
+}
+
+void LateGpu::synchronize(Stream stream) {
+  Waiter waiter;
+  fence(stream, waiter.add());
+  waiter.wait();
+}
+
+element::Mailbox& LateGpu::mailbox() {
+  if (!mailbox_) mailbox_ = std::make_unique<element::Mailbox>();
+  return *mailbox_;
+}
+
+void LateGpu::ask(Stream /*stream*/, const element::AskArgs& args) {
+  launch([args] {
+    element::Mailbox& mailbox = *args.mailbox;
+    std::memcpy(&mailbox.inputs[0], args.inputs, args.input_bytes);
+    if (args.choices != nullptr)
+      std::copy_n(args.choices, args.question.pairs, &mailbox.choices[0]);
+    mailbox.question = args.question;
+    mailbox.gpu_nanoseconds = 1000;
+    std::atomic_ref(mailbox.asked) = ++args.desk->asked;
+    while (std::atomic_ref(mailbox.ordered) != args.desk->asked) std::this_thread::yield();
+    args.desk->order = mailbox.order;
+  });
+}
+
+void LateGpu::collect(Stream /*stream*/, const element::CollectArgs& args) {
+  launch([args] {
+    while (std::atomic_ref(args.mailbox->answered) != args.desk->asked) std::this_thread::yield();
+    for (element::U32 pair = 0; pair < args.pairs; ++pair) {
+      const std::size_t skipped = args.first_host_byte(pair);
+      const std::size_t first = std::size_t{pair} * args.output_bytes + skipped;
+      std::memcpy(static_cast<std::byte*>(args.outputs) + first, &args.mailbox->outputs[first],
+                  args.output_bytes - skipped);
+    }
+  });
+}
+
 std::byte* LateGpu::allocate(std::size_t bytes) {
   // NaNs in every format, to show any read of memory that was never filled.
   auto* data = static_cast<std::byte*>(std::memset(std::malloc(bytes), 0xff, bytes));

@@ -84,6 +84,11 @@ class LateGpu final : public Gpu {
   void free(std::byte* data) noexcept override;
   bool pin(std::byte* data, std::size_t bytes) override;
   void unpin(std::byte* data) noexcept override;
+  [[nodiscard]] const std::byte* reach(const std::byte* data, std::size_t bytes) const override;
+  void synchronize(Stream stream) override;
+  element::Mailbox& mailbox() override;
+  void ask(Stream stream, const element::AskArgs& args) override;
+  void collect(Stream stream, const element::CollectArgs& args) override;
   void copy(Direction direction, std::byte* to, const std::byte* from, std::size_t bytes,
             Done done) override;
   void copy_each(Direction direction, std::vector<Copy> copies, Done done) override;
@@ -107,6 +112,7 @@ class LateGpu final : public Gpu {
   mutable std::mutex mutex_;
   std::map<std::byte*, std::size_t> allocations_;
   std::map<std::byte*, std::size_t> pinned_;
+  std::unique_ptr<element::Mailbox> mailbox_;
   std::size_t callers_bytes_ = 0;
   mutable std::size_t peak_bytes_ = 0;
   Delays delays_;

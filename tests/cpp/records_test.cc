@@ -112,6 +112,28 @@ TEST_P(Records, ACycleLargerThanTheCacheStillHits) {
   EXPECT_LT(records_read(model) - before, kTables * kRecords * 3 / 4);
 }
 
+TEST_P(Records, ALongPromptKeepsWhatIsCachedForItsLaterLayers) {
+  constexpr std::size_t kBytes = 4 * kMiB;
+  constexpr std::size_t kElements = kRecords * kBytes / sizeof(float);
+  const auto path = folder_.write("zeros", "");
+  std::filesystem::resize_file(path, kRecords * kBytes);
+  Decoding decoding;
+  for (std::size_t table = 0; table < 6; ++table) {
+    decoding.tables.push_back({"table", kRecords, 2, {table}});
+  }
+  const ParameterSpec spec{"stack", kElements, DType::kFloat32, {{path, 0, kElements}}};
+  Model model = make(std::vector(6, spec), decoding, 80 * kBytes, 8 * kBytes);
+  const auto read_by_a_prompt = [&] {
+    const std::size_t before = model.report().moved_bytes["disk_read"];
+    for (std::size_t table = 0; table < 6; ++table) {
+      model.decoder().read_records(table, std::vector(kRecords, 9), 500, 0, [](const auto&) {});
+    }
+    return (model.report().moved_bytes["disk_read"] - before) / kBytes;
+  };
+  EXPECT_EQ(read_by_a_prompt(), 96);
+  EXPECT_LT(read_by_a_prompt(), 66);
+}
+
 TEST_P(Records, AFailedOrAbandonedRequestLeavesNothingWrongBehind) {
   std::atomic<int> reads_until_failure = 5;
   Model model = make(6, 0, [&](IoOperation&) {

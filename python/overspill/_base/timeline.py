@@ -22,8 +22,9 @@ _LANES = {  # From the top: the label and colour of each.
     "disk_read": ("disk read", "#e08a1e"),
     "disk_write": ("disk write", "#efbd72"),
     "update": ("optimizer (host)", "#7b5ea7"),
+    "host_products": ("products (host)", "#b08fd8"),
 }
-_ONLY_WITH_A_GPU = ("to_device", "from_device")
+_ONLY_WITH_A_GPU = ("to_device", "from_device", "host_products")
 _COLUMNS = 1000
 _MOST_LEGIBLE_USES = 3000  # Of weights, in one panel.
 

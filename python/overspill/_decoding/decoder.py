@@ -19,6 +19,7 @@ from .experts import RoutedExperts, stack_names
 from .neurons import Predictor, SparseLayer, WholeLayerWarning
 from .products import take_over_products
 from .sparsity import Sparsity
+from .split import SplitPasses, large_linear_layers
 
 _USUAL_EXPERTS_PER_TOKEN = 8
 
@@ -32,6 +33,7 @@ class Decoder:
         self._pool = pool  # Whose disk and budgets decide whether a pack is used.
         self._model = model
         self._sparsity = sparsity
+        self._splits = False
         # The engine's tables are these two in turn.
         self._routed: list[nn.Module] = []
         self._packed: list[tuple[PackedLayer, int | None]] = []  # With where its predictor is.
@@ -49,7 +51,7 @@ class Decoder:
             pack, mode = self._sparsity
             predicts = mode == "predicted"
             neurons = [_neuron_table(pack, layer, predicts, weights) for layer in pack.layers]
-            parts.options.decoding = Decoding(*rare, neurons)
+            parts.options.decoding = Decoding(*rare, neurons, False, [])
             if mode or Handle.pack_is_faster(
                 self._pool, parts.specs, parts.options, _window_fractions(pack)
             ):
@@ -58,7 +60,11 @@ class Decoder:
                     (layer, parts.add(_predictor_specs(layer)) if predicts else None)
                     for layer in pack.layers
                 ]
-        parts.options.decoding = Decoding(*rare, tables)
+        # The engine's kernels take a row for each output, which transposed floats do not have.
+        self._splits = not self._packed and not any(map(_has_transposed_floats, self._routed))
+        matrices: list[Any] = [layer.weight for layer in large_linear_layers(model)]
+        multiplied = weights.indices([each for each in matrices if each in parts.whole])
+        parts.options.decoding = Decoding(*rare, tables, self._splits, multiplied)
 
     def install(self, runtime: Runtime) -> None:
         tables = {module: table for table, module in enumerate(self._routed)}
@@ -69,6 +75,8 @@ class Decoder:
                 routed = RoutedExperts(module, names, runtime, tables.get(module))
                 override(module, "forward", routed)
         shorten_linear_layers(self._model)
+        if self._splits and runtime.device.type == "cuda":
+            runtime.around_pass = SplitPasses(self._model, runtime.handle, runtime.device)
         if self._packed and runtime.device.type == "cpu":
             take_over_products(self._model)
         warning = WholeLayerWarning()
@@ -112,6 +120,11 @@ class _Weights:
 
     def is_unshared(self, parameter: nn.Parameter) -> bool:
         return parameter in self._indices and len(self._owners[parameter]) == 1
+
+
+def _has_transposed_floats(experts: Any) -> bool:
+    stacks = map(experts.get_parameter, stack_names(experts) or ())
+    return experts.is_transposed and not all(map(encoded_of, stacks))
 
 
 def _vocabularies(model: Any) -> set[nn.Module]:

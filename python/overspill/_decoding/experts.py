@@ -24,6 +24,7 @@ from .._runtime.tracker import find_held
 from .._torch import interop, opaque, private
 from .._torch.override import ends_in_its_class
 from .._torch.patches import is_stock
+from .expert_pairs import apply_by_pairs, pair_products
 from .stacks import EncodedStack, Stack, stack_of
 
 _FLAGS = "has_gate", "has_bias", "is_transposed", "is_concatenated"
@@ -84,6 +85,11 @@ class RoutedExperts:
     def _call(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
+        stacks = self._up, self._down
+        if products := pair_products(self._runtime.handle, stacks, top_k_index):
+            inputs = hidden_states.to(self._down.dtype)
+            outputs = apply_by_pairs(self._layer(), self._names, products, inputs, top_k_index)
+            return _weighted_sum(outputs, top_k_weights).to(hidden_states.dtype)
         operands = hidden_states, top_k_index, top_k_weights
         return opaque.call(self._run_or_fetch, *operands, capturable=False)
 
@@ -122,8 +128,7 @@ class RoutedExperts:
         top_k_weights: torch.Tensor,
     ) -> torch.Tensor | None:
         """None if another thread has just made the engine stop serving these records."""
-        tokens, chosen = top_k_index.shape
-        if tokens == 0:
+        if len(top_k_index) == 0:
             return torch.zeros_like(hidden_states)
         up, down = self._up, self._down
         inputs = hidden_states.to(down.dtype).contiguous()
@@ -154,8 +159,11 @@ class RoutedExperts:
             # There may be no room to fetch one beside the other.
             ups, downs = up.if_resident(), down.if_resident()
             apply((up.experts, (ups, downs) if ups and downs else None))
-        weighted = work.finish().view(tokens, chosen, -1) * top_k_weights.unsqueeze(-1)
-        return weighted.sum(dim=1).to(hidden_states.dtype)
+        return _weighted_sum(work.finish(), top_k_weights).to(hidden_states.dtype)
+
+
+def _weighted_sum(outputs: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    return (outputs.view(*weights.shape, -1) * weights.unsqueeze(-1)).sum(dim=1)
 
 
 class _ExpertPass:
@@ -198,8 +206,8 @@ class _ExpertPass:
         indices = torch.from_numpy(rows).to(self._inputs.device, non_blocking=True)
         up, down = self._stacks
         inputs = self._inputs[indices // self._rows_per_token]
-        projected = up.products(inputs.split(counts), experts, ups)
-        outputs = down.products(self._activated(projected, indices).split(counts), experts, downs)
+        projected = up.products(inputs, counts, experts, ups)
+        outputs = down.products(self._activated(projected, indices), counts, experts, downs)
         self.outputs[indices] = outputs.to(self.outputs.dtype)
 
     def finish(self) -> torch.Tensor:

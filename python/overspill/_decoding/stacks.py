@@ -1,7 +1,6 @@
 """The matrices of a layer's experts, and PyTorch's products with them."""
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from .._runtime.tracker import tracker_of
 from .._tensors import encoded_products
 from .._tensors.encoded import EncodedWeight, Fetched
 from .._torch import interop
+from . import grouped_products
 
 
 class Stack:
@@ -36,13 +36,13 @@ class Stack:
         return None
 
     def products(
-        self, inputs: Sequence[torch.Tensor], experts: list[int], matrices: list[Memory]
+        self, inputs: torch.Tensor, counts: list[int], experts: list[int], matrices: list[Memory]
     ) -> torch.Tensor:
-        """Of each expert's rows with its matrix, end to end. It fetches any that are not given."""
+        """Of each expert's count of rows with its matrix. It fetches any that are not given."""
         parameter: Any = self.parameter()
         tensors = [interop.as_tensor(memory, self._layout) for memory in matrices]
         tensors = tensors or [parameter[expert] for expert in experts]
-        return torch.cat(list(map(self._product, inputs, tensors)))
+        return torch.cat(list(map(self._product, inputs.split(counts), tensors)))
 
 
 class EncodedStack(Stack):
@@ -64,20 +64,22 @@ class EncodedStack(Stack):
         return weight.memory_of(weight.tiling.tiles[0]) if is_resident else None
 
     def products(
-        self, inputs: Sequence[torch.Tensor], experts: list[int], matrices: list[Memory]
+        self, inputs: torch.Tensor, counts: list[int], experts: list[int], matrices: list[Memory]
     ) -> torch.Tensor:
         parameter: Any = self.parameter()
         weight = self._weight()
         fetched = [Fetched(self.form, memory.address(), memory) for memory in matrices]
         fetched = fetched or list(map(weight.fetch(weight.tiling.tiles[0]).matrix, experts))
+        if grouped_products.suit(weight, inputs):
+            return grouped_products.multiply(weight, fetched, inputs, counts)
         if not torch.is_grad_enabled():
-            pairs = zip(fetched, inputs, strict=True)
+            pairs = zip(fetched, inputs.split(counts), strict=True)
             return torch.cat([encoded_products.multiply(weight, *pair) for pair in pairs])
         stored, product = stand_in_for(parameter), encoded_products.Product.apply
         return torch.cat(
             [
                 product(rows, stored, (e, p))
-                for rows, e, p in zip(inputs, experts, fetched, strict=True)
+                for rows, e, p in zip(inputs.split(counts), experts, fetched, strict=True)
             ]
         )
 

@@ -39,6 +39,8 @@ class ForwardPass:
             try:
                 with self._turn_to_take():
                     self._begin((args, kwargs))
+                    if around := self._runtime.around_pass:
+                        return around(forward, *args, **kwargs)
                     return forward(*args, **kwargs)
             finally:
                 _restore_hooks(enclosing)

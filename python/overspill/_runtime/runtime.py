@@ -35,6 +35,8 @@ class Runtime:
         self.addressed: Addressed = {}
         # Leases for writing that were given out by address. Few are kept until the next use.
         self.unwatched = weakref.WeakKeyDictionary[torch.UntypedStorage, Weight]()
+        # Is called with the model's forward method and its arguments, once a pass has begun.
+        self.around_pass: Callable[..., Any] | None = None
         self.update_roster: weakref.WeakMethod[Callable[[], None]] | None = None
         # The parameters that have memory of their own: by their storage, and then by their id.
         self.shared: dict[int, weakref.WeakValueDictionary[int, torch.Tensor]] = {}

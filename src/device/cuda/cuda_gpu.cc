@@ -20,6 +20,8 @@ namespace overspill {
 namespace {
 
 constexpr std::size_t kMostBlocks = 1024;
+// Each of them polls the mailbox over the link.
+constexpr std::size_t kMostCollectingBlocks = 32;
 constexpr std::size_t kSumsPerAllocation = 64;
 
 // Depends on the size alone, so that sums are added in the same order on every card.
@@ -85,14 +87,18 @@ class CudaGpu final : public Gpu {
     const bool is_pinned =
         may_pin_ &&
         cuda_.cuMemHostRegister(data, bytes, CU_MEMHOSTREGISTER_DEVICEMAP) == CUDA_SUCCESS;
-    if (is_pinned) small_copies_.note_pinned(data, bytes);
+    if (is_pinned) pinned_.note(context_, data, bytes);
     return is_pinned;
   }
 
   void unpin(std::byte* data) noexcept override {
     const CudaContext::Scope scope(context_);
-    small_copies_.forget(data);
+    pinned_.forget(data);
     cuda_.cuMemHostUnregister(data);
+  }
+
+  [[nodiscard]] const std::byte* reach(const std::byte* data, std::size_t bytes) const override {
+    return pinned_.on_gpu(data, bytes);
   }
 
   void copy(Direction direction, std::byte* to, const std::byte* from, std::size_t bytes,
@@ -121,6 +127,11 @@ class CudaGpu final : public Gpu {
   void fence(Stream stream, Done done) override {
     context_.run(
         handle_of(stream), [] {}, compute_watcher_, std::move(done));
+  }
+
+  void synchronize(Stream stream) override {
+    const CudaContext::Scope scope(context_);
+    cuda_.check(cuda_.cuStreamSynchronize(handle_of(stream)), "finish work on the GPU");
   }
 
   void accumulate(Stream stream, DType dtype, const AccumulateArgs& args, SumDone done) override {
@@ -162,6 +173,29 @@ class CudaGpu final : public Gpu {
     module_.launch(weigh_, dtype, tokens * args.count, handle_of(stream), &argument);
     module_.launch(add_, dtype, tokens * ceil_div(args.width, KernelModule::kThreadsPerBlock),
                    handle_of(stream), &argument);
+  }
+
+  element::Mailbox& mailbox() override {
+    const std::scoped_lock lock(mutex_);
+    if (mailbox_ == nullptr) {
+      mailbox_ = static_cast<element::Mailbox*>(context_.allocate_mapped(sizeof(element::Mailbox)));
+    }
+    return *mailbox_;
+  }
+
+  void ask(Stream stream, const element::AskArgs& args) override {
+    static_assert(element::kMostSplitPairs <= KernelModule::kThreadsPerBlock);
+    element::AskArgs copy = args;
+    void* argument = &copy;
+    module_.launch(ask_, 1, handle_of(stream), &argument);
+  }
+
+  void collect(Stream stream, const element::CollectArgs& args) override {
+    element::CollectArgs copy = args;
+    void* argument = &copy;
+    const std::size_t words = ceil_div(std::size_t{args.pairs} * args.output_bytes, 16);
+    const std::size_t blocks = ceil_div(words, KernelModule::kThreadsPerBlock);
+    module_.launch(collect_, std::min(blocks, kMostCollectingBlocks), handle_of(stream), &argument);
   }
 
   void adamw(DType dtype, const AdamWArgs& args, Done done) override {
@@ -224,7 +258,11 @@ class CudaGpu final : public Gpu {
   KernelModule::Family add_ = module_.find("add");
   std::vector<CUfunction> decode_ = module_.find_by_encoding("decode");
   std::vector<CUfunction> multiply_ = module_.find_by_encoding("multiply");
-  SmallCopies small_copies_{context_, module_};
+  CUfunction ask_ = module_.find_one("ask_host");
+  CUfunction collect_ = module_.find_one("collect_from_host");
+  element::Mailbox* mailbox_ = nullptr;
+  PinnedRanges pinned_;
+  SmallCopies small_copies_{module_, pinned_};
   std::mutex mutex_;
   std::vector<double*> spare_sums_;
   Queue to_gpu_{context_.create_stream(), {"to-gpu", 1}};

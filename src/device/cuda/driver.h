@@ -27,6 +27,7 @@ namespace overspill {
   X(cuMemcpyAsync)                  \
   X(cuStreamCreate)                 \
   X(cuStreamDestroy)                \
+  X(cuStreamSynchronize)            \
   X(cuEventCreate)                  \
   X(cuEventDestroy)                 \
   X(cuEventRecord)                  \

@@ -14,32 +14,17 @@ constexpr std::size_t kMostBytes = 64 * kKiB;
 
 }  // namespace
 
-SmallCopies::SmallCopies(const CudaContext& context, const KernelModule& module)
-    : context_(context), module_(module), kernel_(module.find_one("copy_words")) {}
-
-void SmallCopies::note_pinned(std::byte* data, std::size_t bytes) {
-  const CudaContext::Scope scope(context_);
-  CUdeviceptr on_gpu = 0;
-  if (context_.driver().cuMemHostGetDevicePointer(&on_gpu, data, 0) != CUDA_SUCCESS) return;
-  const std::scoped_lock lock(mutex_);
-  mappings_[address_of(data)] = {bytes, on_gpu};
-}
-
-void SmallCopies::forget(const std::byte* data) noexcept {
-  const std::scoped_lock lock(mutex_);
-  mappings_.erase(address_of(data));
-}
+SmallCopies::SmallCopies(const KernelModule& module, const PinnedRanges& pinned)
+    : module_(module), pinned_(pinned), kernel_(module.find_one("copy_words")) {}
 
 std::optional<element::SmallCopy> SmallCopies::translate(Direction direction,
                                                          const Copy& copy) const {
   element::SmallCopy small{address_of(copy.to), address_of(copy.from),
                            static_cast<element::U32>(copy.bytes / element::kCopyWordBytes)};
-  element::U64& host = direction == Direction::kToGpu ? small.from : small.to;
-  const auto after = mappings_.upper_bound(host);
-  if (copy.bytes > kMostBytes || after == mappings_.begin()) return std::nullopt;
-  const auto& [start, mapping] = *std::prev(after);
-  if (host + copy.bytes > start + mapping.bytes) return std::nullopt;
-  host = mapping.on_gpu + (host - start);
+  const bool to_gpu = direction == Direction::kToGpu;
+  const std::byte* host = pinned_.on_gpu(to_gpu ? copy.from : copy.to, copy.bytes);
+  if (copy.bytes > kMostBytes || host == nullptr) return std::nullopt;
+  (to_gpu ? small.from : small.to) = address_of(host);
   if ((small.to | small.from | copy.bytes) % element::kCopyWordBytes != 0) return std::nullopt;
   return small;
 }
@@ -48,13 +33,10 @@ bool SmallCopies::try_queue(Direction direction, std::span<const Copy> copies, C
   if (copies.size() < 2) return false;
   std::vector<element::SmallCopy> all;
   all.reserve(copies.size());
-  {
-    const std::scoped_lock lock(mutex_);
-    for (const Copy& copy : copies) {
-      const auto small = translate(direction, copy);
-      if (!small) return false;
-      all.push_back(*small);
-    }
+  for (const Copy& copy : copies) {
+    const auto small = translate(direction, copy);
+    if (!small) return false;
+    all.push_back(*small);
   }
   element::CopyArgs args{};
   void* argument = &args;

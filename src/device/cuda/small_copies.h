@@ -1,12 +1,10 @@
 #pragma once
 
-#include <cstddef>
-#include <map>
-#include <mutex>
 #include <optional>
 #include <span>
 
 #include "device/cuda/kernel_module.h"
+#include "device/cuda/pinned_ranges.h"
 #include "device/gpu.h"
 #include "kernels/copies.h"
 
@@ -17,31 +15,19 @@ namespace overspill {
 class SmallCopies {
  public:
   // Both must outlive this.
-  SmallCopies(const CudaContext& context, const KernelModule& module);
-
-  // For host memory that has just been pinned, and that is about to be unpinned.
-  void note_pinned(std::byte* data, std::size_t bytes);
-  void forget(const std::byte* data) noexcept;
+  SmallCopies(const KernelModule& module, const PinnedRanges& pinned);
 
   // Queues all of them on `stream`. If they do not suit the kernel, it queues none and returns
   // false. Throws Error.
   bool try_queue(Direction direction, std::span<const Copy> copies, CUstream stream);
 
  private:
-  struct Mapping {
-    std::size_t bytes = 0;
-    CUdeviceptr on_gpu = 0;
-  };
-
-  // Expects the lock to be held.
   [[nodiscard]] std::optional<element::SmallCopy> translate(Direction direction,
                                                             const Copy& copy) const;
 
-  const CudaContext& context_;
   const KernelModule& module_;
+  const PinnedRanges& pinned_;
   CUfunction kernel_;
-  std::mutex mutex_;
-  std::map<CUdeviceptr, Mapping> mappings_;  // By where each starts on the host.
 };
 
 }  // namespace overspill

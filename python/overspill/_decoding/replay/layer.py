@@ -181,11 +181,16 @@ class ReplayedLayer:
 
     def _hold(self, ids: list[int]) -> Holding:
         runtime = self._shared.runtime
-        return runtime.handle.hold_resident(ids, private.current_stream(runtime.device), self._name)
+        stream = private.current_stream(runtime.device)
+        # A split pass lets nothing move, and waits for the stream when it ends.
+        fenced = None if runtime.handle.is_splitting(stream) else stream
+        return runtime.handle.hold_resident(ids, fenced, self._name)
 
     def _circumstances(self) -> object:
-        device = self._shared.runtime.device
-        return private.current_stream(device), dispatch.settings_of_operators(device)
+        runtime = self._shared.runtime
+        stream = private.current_stream(runtime.device)
+        settings = dispatch.settings_of_operators(runtime.device)
+        return stream, runtime.handle.is_splitting(stream), settings
 
     def _note(self, reason: str, args: Any, kwargs: Any) -> None:
         if _has_cache(args, kwargs):
@@ -205,6 +210,8 @@ class ReplayedLayer:
             attempt = _Attempt(self._shared, self._hold, layer, args, kwargs)
             circumstances = self._circumstances()
             result = attempt.observer.run(forward, args, kwargs)
+            if self._circumstances() != circumstances:
+                raise Refusal("it ends a split pass, or changes PyTorch's settings")
             with self._shared.lock:
                 recording = attempt.finish(result, circumstances, hooks)
             self._recordings = [recording, *self._recordings][:_MOST_RECORDINGS]

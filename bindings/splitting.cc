@@ -1,0 +1,40 @@
+// Split passes. Memory crosses as addresses.
+
+#include "bindings.h"
+#include "engine/splitter.h"
+
+namespace overspill::bindings {
+namespace {
+
+void split_product(Model& model, ParameterId id, const MatrixForm& form, DType dtype,
+                   std::size_t pairs, std::size_t pairs_per_input, std::uintptr_t inputs,
+                   std::uintptr_t outputs, std::uintptr_t choices, Stream stream) {
+  model.splitter().multiply(id,
+                            {form, dtype, pairs, pairs_per_input, pointer_from(inputs),
+                             pointer_from(outputs), pointer_from<std::int64_t>(choices)},
+                            stream);
+}
+
+void multiply_pairs(Model& model, const MatrixForm& form, DType dtype, std::size_t pairs,
+                    std::size_t pairs_per_input, std::uintptr_t inputs, std::uintptr_t outputs,
+                    std::uintptr_t matrices, Stream stream) {
+  model.decoder().multiply({form, pointer_from<const void* const>(matrices), 0, pairs,
+                            pairs_per_input, pointer_from(inputs), pointer_from(outputs), dtype},
+                           stream);
+}
+
+}  // namespace
+
+void bind_splitting(nb::module_& module, nb::class_<Model> model) {
+  module.attr("MOST_SPLIT_TOKENS") = Splitter::kMostTokens;
+  module.attr("MOST_SPLIT_PAIRS") = element::kMostSplitPairs;
+  module.attr("LEAST_SPLIT_BYTES") = kLeastSplitBytes;
+  model.def("begin_split", of(&Model::splitter, &Splitter::begin), NoGil())
+      .def("end_split", of(&Model::splitter, &Splitter::end), NoGil())
+      .def("is_splitting", of(&Model::splitter, &Splitter::is_splitting), NoGil())
+      .def("splits", of(&Model::splitter, &Splitter::takes), NoGil())
+      .def("multiply_pairs", multiply_pairs, NoGil())
+      .def("split_product", split_product, NoGil());
+}
+
+}  // namespace overspill::bindings

@@ -1,0 +1,146 @@
+#include "engine/splitter.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/pool_core.h"
+#include "overspill/error.h"
+
+namespace overspill {
+
+Splitter::~Splitter() {
+  if (thread_ != std::thread::id()) capture_error([this] { end(); });
+}
+
+bool Splitter::is_own() const { return thread_ == std::this_thread::get_id(); }
+
+bool Splitter::spills() const {
+  const auto& decoding = member_.options.decoding;
+  if (pool_.processors().gpu() == nullptr || !member_.decodes || !decoding) return false;
+  const auto is_away = [this](ParameterId id) {
+    const Parameter& each = member_.parameters[id];
+    return each.has_weight() && each.arranged.weight_home != Tier::kGpu;
+  };
+  const auto is_cached = [&](const RecordTable& table) {
+    return !table.pack && std::ranges::any_of(table.weights, is_away);
+  };
+  return decoding->can_split && (std::ranges::any_of(decoding->multiplied, is_away) ||
+                                 std::ranges::any_of(decoding->tables, is_cached));
+}
+
+bool Splitter::begin(Stream stream) {
+  Turn turn(pool_.turns());
+  if (is_own() || !spills()) return false;
+  turn.begin_request([this](Turn& own) { stop(own); });
+  bool has_begun = false;
+  const std::exception_ptr error = capture_error([&] {
+    if (!spills()) return;
+    std::vector<SplitServer::Table> tables;
+    if (!find_sources(tables)) {
+      turn.wait([this] { pool_.store().drain(); });
+      if (!find_sources(tables)) return;
+    }
+    SplitServer* server = pool_.tiers().split_server(turn);
+    if (server == nullptr) return;
+    RecordCache* cache = pool_.tiers().records().find_cache();
+    if (cache != nullptr) turn.wait([cache] { cache->rest(); });
+    server->open(cache, std::move(tables));
+    has_begun = true;
+  });
+  if (!has_begun) turn.end_request();
+  if (error) std::rethrow_exception(error);
+  if (!has_begun) return false;
+  pool_.reporter().note_activity(member_);
+  thread_ = std::this_thread::get_id();
+  stream_ = stream;
+  member_.splits = true;
+  return true;
+}
+
+// Returns false if a change to any of them has yet to reach its home.
+bool Splitter::find_sources(std::vector<SplitServer::Table>& tables) {
+  sources_.clear();
+  tables.assign(member_.tables().size(), {});
+  for (const ParameterId id : member_.options.decoding->multiplied) {
+    const Parameter& each = member_.parameters[id];
+    if (!each.has_weight() || !each.arranged.is_split) continue;
+    const std::byte* home = pool_.store().current_home_in_ram(each.weight);
+    if (home == nullptr || each.is_torn) return false;
+    sources_[id] = {home, 0, 0, each.bytes(), kMostTokens};
+  }
+  for (std::size_t i = 0; i < tables.size(); ++i) find_experts(i, tables[i]);
+  return true;
+}
+
+void Splitter::find_experts(std::size_t index, SplitServer::Table& found) {
+  const RecordTable& table = member_.tables()[index];
+  Records& records = pool_.tiers().records();
+  if (table.pack || !records.serves(member_, table)) return;
+  const auto reader = records.read_stacks(member_, table, Tier::kRam);
+  auto homes = std::make_shared<std::vector<RecordCache::HomeInRam>>();
+  for (const StackReader::Stack& stack : reader->stacks()) {
+    found.offsets_in_slot.push_back(stack.offset_in_slot);
+    if (!stack.home.in_ram()) continue;
+    homes->push_back({stack.home.data, stack.part_bytes, stack.offset_in_slot});
+  }
+  const bool is_in_ram = homes->size() == table.weights.size();
+  found.experts = table.records;
+  found.request = {table.name, reader, member_.first_table + index};
+  if (is_in_ram) found.request.homes = std::move(homes);
+  const std::size_t most = records.cache().most_located();
+  for (std::size_t part = 0; part < table.weights.size(); ++part) {
+    sources_[table.weights[part]] = {nullptr, index, part, reader->stacks()[part].part_bytes,
+                                     is_in_ram || table.records <= most ? SIZE_MAX : most};
+  }
+}
+
+void Splitter::stop(Turn& turn) {
+  member_.splits = false;
+  SplitServer& server = *pool_.tiers().split_server(turn);
+  error_ = turn.wait([&] { return capture_error([&] { server.close(stream_); }); });
+  sources_.clear();
+  pool_.reporter().note_activity(member_);
+  turn.end_request();
+}
+
+void Splitter::end() {
+  Turn turn(pool_.turns(), Turn::kUrgent);
+  if (!is_own()) return;
+  if (member_.splits) stop(turn);
+  thread_ = {};
+  if (const auto error = std::exchange(error_, nullptr)) std::rethrow_exception(error);
+}
+
+bool Splitter::is_splitting(Stream stream) const {
+  const Turn turn(pool_.turns(), Turn::kGlance);
+  return member_.splits && is_own() && stream == stream_;
+}
+
+const Splitter::Source* Splitter::source_for(ParameterId id, const MatrixForm& form,
+                                             std::size_t pairs, DType dtype) const {
+  const auto found = sources_.find(id);
+  const bool fits = is_own() && found != sources_.end() && found->second.bytes == form.bytes() &&
+                    pairs <= found->second.most_pairs && SplitServer::has_room(form, pairs, dtype);
+  return fits ? &found->second : nullptr;
+}
+
+bool Splitter::takes(ParameterId id, const MatrixForm& form, std::size_t pairs, DType dtype) const {
+  const Turn turn(pool_.turns(), Turn::kGlance);
+  return source_for(id, form, pairs, dtype) != nullptr;
+}
+
+void Splitter::multiply(ParameterId id, const SplitProduct& product, Stream stream) {
+  Turn turn(pool_.turns());
+  const Source* source = source_for(id, product.form, product.pairs, product.dtype);
+  if (source == nullptr || (source->matrix == nullptr) == (product.choices == nullptr) ||
+      product.pairs_per_input == 0 || product.pairs % product.pairs_per_input != 0) {
+    throw Error("this product with " + member_.parameter(id).name + " cannot be split now");
+  }
+  SplitServer& server = *pool_.tiers().split_server(turn);
+  turn.wait([&] {
+    source->matrix != nullptr ? server.queue(stream, product, source->matrix)
+                              : server.queue(stream, product, source->table, source->part);
+  });
+}
+
+}  // namespace overspill

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstddef>
+#include <exception>
+#include <map>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "split/server.h"
+
+namespace overspill {
+
+class PoolCore;
+class Turn;
+struct Member;
+struct Parameter;
+
+// A model's split passes. In these the host's cores multiply by the weights that live in RAM, so
+// blocks do not fetch them.
+class Splitter {
+ public:
+  // With more tokens, the GPU is the faster even though it must fetch every weight.
+  static constexpr std::size_t kMostTokens = 16;
+
+  Splitter(PoolCore& pool, Member& member) : pool_(pool), member_(member) {}
+  Splitter(const Splitter&) = delete;
+  Splitter& operator=(const Splitter&) = delete;
+  ~Splitter();
+
+  // Makes this thread's work on `stream` a split pass, if the model is decoding and does not fit on
+  // its GPU. No other thread moves weights until `end`. If this thread moves or writes any, the
+  // pass stops being split.
+  bool begin(Stream stream);
+  // Waits for the stream. Throws if any of the pass's products failed.
+  void end();
+  [[nodiscard]] bool is_splitting(Stream stream) const;
+
+  // Whether `multiply` takes a product with this weight, a matrix or a stack of experts, now.
+  [[nodiscard]] bool takes(ParameterId id, const MatrixForm& form, std::size_t pairs,
+                           DType dtype) const;
+  // It only launches kernels. If they are captured, they can run in any split pass of this model
+  // until the pool is arranged again.
+  void multiply(ParameterId id, const SplitProduct& product, Stream stream);
+
+ private:
+  // A matrix in RAM, or one part of a table's experts.
+  struct Source {
+    const std::byte* matrix = nullptr;
+    std::size_t table = 0;
+    std::size_t part = 0;
+    std::size_t bytes = 0;  // Of one matrix.
+    std::size_t most_pairs = 0;
+  };
+
+  [[nodiscard]] bool is_own() const;
+  [[nodiscard]] bool spills() const;
+  bool find_sources(std::vector<SplitServer::Table>& tables);
+  void find_experts(std::size_t index, SplitServer::Table& found);
+  [[nodiscard]] const Source* source_for(ParameterId id, const MatrixForm& form, std::size_t pairs,
+                                         DType dtype) const;
+  void stop(Turn& turn);
+
+  PoolCore& pool_;
+  Member& member_;
+  std::thread::id thread_;
+  Stream stream_ = 0;
+  std::map<ParameterId, Source> sources_;
+  std::exception_ptr error_;
+};
+
+}  // namespace overspill

@@ -1,0 +1,91 @@
+#pragma once
+
+// How a GPU stream has the host compute part of a product, with no call to the driver in between.
+// NVRTC compiles it too.
+//
+// One kernel *asks*: it posts the inputs, and waits for an order that says which part is the GPU's.
+// The GPU computes that. A last kernel *collects*: it waits for the host's part, and copies it in.
+
+#include "base/portable.h"
+
+namespace overspill::element {
+
+// A pair is one vector and the matrix that multiplies it.
+inline constexpr U32 kMostSplitPairs = 256;
+// For the inputs of a product, and as much again for its outputs.
+inline constexpr U64 kMailboxValueBytes = U64{8} << 20;
+// A GPU whose process has been stopped must not wait for ever.
+inline constexpr U64 kMostWaitNanoseconds = 60'000'000'000;
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): see base/portable.h.
+
+struct Question {
+  const void* matrix;  // In RAM. Null if each pair has an expert of `table`.
+  U32 table;
+  U32 part;  // Which of an expert's matrices.
+  U32 form;  // The host's number for it.
+  U32 dtype;
+  U32 pairs;
+  U32 pairs_per_input;
+};
+
+struct Order {
+  // For one matrix, how many of its first rows the GPU takes.
+  U32 rows;
+  // For experts, where the GPU finds each pair's matrix. Null for the host's pairs.
+  const void* matrices[kMostSplitPairs];
+};
+
+// In pinned RAM. Each count is written last, and the two sides write to different cache lines.
+struct Mailbox {
+  alignas(128) U32 asked;
+  Question question;
+  U32 gpu_nanoseconds;  // That its part of the product before took.
+  U32 gave_up;          // Until the host clears it, the GPU neither asks nor waits.
+  long long choices[kMostSplitPairs];
+
+  alignas(128) U32 ordered;
+  alignas(128) Order order;
+  alignas(128) U32 answered;
+
+  alignas(128) U8 inputs[kMailboxValueBytes];
+  U8 outputs[kMailboxValueBytes];
+};
+
+// On the GPU, and zero at first: what one of these kernels leaves for the next.
+struct Desk {
+  U32 asked;
+  U32 gave_up;
+  U32 gpu_nanoseconds;
+  U64 ordered_at;
+  Order order;
+};
+
+// NOLINTEND(modernize-avoid-c-arrays)
+
+struct AskArgs {
+  Mailbox* mailbox;  // As the GPU addresses it.
+  Desk* desk;
+  Question question;
+  const void* inputs;
+  U32 input_bytes;           // Of all of them.
+  const long long* choices;  // Each pair's expert. Null for one matrix.
+};
+
+struct CollectArgs {
+  Mailbox* mailbox;
+  Desk* desk;
+  void* outputs;
+  U32 pairs;
+  U32 output_bytes;  // Of each. For one matrix, the GPU's rows must fill a multiple of 16 bytes.
+  U32 value_bytes;
+  bool has_experts;
+
+  // Where the host's part of this pair's output starts.
+  [[nodiscard]] OVERSPILL_ELEMENT U32 first_host_byte(U32 pair) const {
+    if (!has_experts) return desk->order.rows * value_bytes;
+    return desk->order.matrices[pair] == nullptr ? 0 : output_bytes;
+  }
+};
+
+}  // namespace overspill::element

@@ -1,0 +1,123 @@
+// The side of SplitServer that its caller's thread runs.
+
+#include "split/server.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "overspill/error.h"
+
+namespace overspill {
+namespace {
+
+using element::U32;
+
+std::shared_ptr<element::Desk> open_desk(Gpu& gpu, element::Mailbox& mailbox) {
+  std::byte* data = gpu.allocate(sizeof(element::Desk));
+  if (data == nullptr) throw BudgetError("the GPU's memory has run out");
+  std::shared_ptr<element::Desk> desk(reinterpret_cast<element::Desk*>(data),
+                                      [&gpu, data](element::Desk*) { gpu.free(data); });
+  std::memset(&mailbox, 0, sizeof(mailbox));
+  Waiter zeroing;
+  gpu.copy(Direction::kToGpu, data, reinterpret_cast<std::byte*>(&mailbox), sizeof(element::Desk),
+           zeroing.add());
+  zeroing.wait();
+  return desk;
+}
+
+}  // namespace
+
+SplitServer::SplitServer(Processors& processors)
+    : processors_(processors),
+      gpu_(*processors.gpu()),
+      mailbox_(gpu_.mailbox()),
+      desk_(open_desk(gpu_, mailbox_)),
+      host_(processors.kernels(), std::max<std::size_t>(processors.workers().size(), 1)) {}
+
+bool SplitServer::has_room(const MatrixForm& form, std::size_t pairs, DType dtype) {
+  return pairs > 0 && pairs <= element::kMostSplitPairs &&
+         pairs * std::max(form.rows(), form.columns()) * size_of(dtype) <=
+             element::kMailboxValueBytes;
+}
+
+void SplitServer::open(RecordCache* cache, std::vector<Table> tables) {
+  cache_ = cache;
+  tables_ = std::move(tables);
+  located_table_.reset();
+  asked_ = std::atomic_ref(mailbox_.asked);
+  is_open_ = is_serving_ = true;
+  thread_.submit([this] {
+    serve();
+    is_serving_ = false;
+  });
+}
+
+void SplitServer::close(Stream stream) {
+  const std::exception_ptr of_gpu = capture_error([&] { gpu_.synchronize(stream); });
+  is_open_ = false;
+  for (Spin spin; is_serving_;) spin.pause_or_sleep();
+  tables_.clear();
+  if (cache_ != nullptr) cache_->promote();
+  const bool gave_up = std::exchange(mailbox_.gave_up, 0) != 0;
+  if (const auto error = std::exchange(error_, nullptr)) std::rethrow_exception(error);
+  if (of_gpu) std::rethrow_exception(of_gpu);
+  if (gave_up) {
+    throw Error(
+        "the GPU waited a minute for the host's part of a token, and gave up. The process was "
+        "suspended, or the disk has stopped answering.");
+  }
+}
+
+SplitServer::Question SplitServer::question_for(const SplitProduct& product) {
+  const std::scoped_lock lock(mutex_);
+  const auto index = std::ranges::find(forms_, product.form) - forms_.begin();
+  if (std::cmp_equal(index, forms_.size())) forms_.push_back(product.form);
+  return {nullptr,
+          0,
+          0,
+          static_cast<U32>(index),
+          static_cast<U32>(product.dtype),
+          static_cast<U32>(product.pairs),
+          static_cast<U32>(product.pairs_per_input)};
+}
+
+void SplitServer::queue(Stream stream, const SplitProduct& product,
+                        const std::byte* matrix_in_ram) {
+  Question question = question_for(product);
+  question.matrix = matrix_in_ram;
+  ask(stream, product, question);
+  if (const std::byte* matrix = gpu_.reach(matrix_in_ram, product.form.bytes())) {
+    gpu_.multiply_dense(stream, {product.form, matrix, &desk_->order.rows, product.pairs,
+                                 product.inputs, product.outputs, product.dtype});
+  }
+  collect(stream, product);
+}
+
+void SplitServer::queue(Stream stream, const SplitProduct& product, std::size_t table,
+                        std::size_t part) {
+  Question question = question_for(product);
+  question.table = static_cast<U32>(table);
+  question.part = static_cast<U32>(part);
+  ask(stream, product, question);
+  gpu_.multiply_pairs(
+      stream, {product.form, &desk_->order.matrices[0], 0, product.pairs, product.pairs_per_input,
+               product.inputs, product.outputs, product.dtype});
+  collect(stream, product);
+}
+
+void SplitServer::ask(Stream stream, const SplitProduct& product, const Question& question) {
+  const std::size_t values = product.pairs / product.pairs_per_input * product.form.columns();
+  gpu_.ask(stream, {&mailbox_, desk_.get(), question, product.inputs,
+                    static_cast<U32>(values * size_of(product.dtype)),
+                    reinterpret_cast<const long long*>(product.choices)});
+}
+
+void SplitServer::collect(Stream stream, const SplitProduct& product) {
+  const auto value_bytes = static_cast<U32>(size_of(product.dtype));
+  gpu_.collect(stream, {&mailbox_, desk_.get(), product.outputs, static_cast<U32>(product.pairs),
+                        static_cast<U32>(product.form.rows()) * value_bytes, value_bytes,
+                        product.choices != nullptr});
+}
+
+}  // namespace overspill

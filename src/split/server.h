@@ -1,0 +1,122 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <deque>
+#include <exception>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <tuple>
+#include <vector>
+
+#include "device/processors.h"
+#include "kernels/mailbox.h"
+#include "placement/balance.h"
+#include "records/record_cache.h"
+#include "split/host_part.h"
+
+namespace overspill {
+
+// Vectors on the GPU, each times one matrix or times an expert's. They lie end to end.
+struct SplitProduct {
+  const MatrixForm& form;
+  DType dtype = DType::kFloat32;  // Of the inputs and outputs.
+  std::size_t pairs = 0;
+  std::size_t pairs_per_input = 1;
+  const void* inputs = nullptr;
+  void* outputs = nullptr;
+  // For experts: each pair's, on the GPU. Any number past the last expert gives zeros.
+  const std::int64_t* choices = nullptr;
+};
+
+// Computes products whose weights are not all on the GPU. The GPU takes what it holds and what the
+// link can bring in time, and the host's cores take the rest at once. Both give the same bits.
+//
+// A stream waits for the server's thread, so that thread never calls the GPU's driver, which could
+// be waiting for the stream. It is used by one thread at a time.
+class SplitServer {
+ public:
+  // A layer's experts. `request` has all but its uses.
+  struct Table {
+    RecordCache::Request request;
+    std::size_t experts = 0;
+    std::vector<std::size_t> offsets_in_slot;  // Of each part.
+  };
+
+  // Throws Error if the GPU has no memory for it.
+  explicit SplitServer(Processors& processors);
+  SplitServer(const SplitServer&) = delete;
+  SplitServer& operator=(const SplitServer&) = delete;
+  ~SplitServer() = default;
+
+  // Whether a product of this size can be queued.
+  static bool has_room(const MatrixForm& form, std::size_t pairs, DType dtype);
+
+  // Starts to answer. `cache` must be at rest, and may be null if there are no tables.
+  void open(RecordCache* cache, std::vector<Table> tables);
+  // These only launch kernels, so they can be captured. The kernels may run only while it is open.
+  // An expert's first part must be asked for before its others.
+  void queue(Stream stream, const SplitProduct& product, const std::byte* matrix_in_ram);
+  void queue(Stream stream, const SplitProduct& product, std::size_t table, std::size_t part);
+  // Waits for `stream`, and stops answering. Throws if any product since `open` is wrong.
+  void close(Stream stream);
+
+ private:
+  using Question = element::Question;
+  // What one side was given to read from RAM.
+  struct Job {
+    Balance* balance = nullptr;
+    std::size_t bytes = 0;
+  };
+
+  Question question_for(const SplitProduct& product);
+  void ask(Stream stream, const SplitProduct& product, const Question& question);
+  void collect(Stream stream, const SplitProduct& product);
+
+  // ---- On the server's thread
+
+  void serve();
+  void answer(const Question& question);
+  void answer_for_matrix(const Question& question, const MatrixForm& form, Balance& balance);
+  void answer_for_experts(const Question& question, const MatrixForm& form, Balance& balance);
+  void answer_with_zeros(const Question& question);
+  void locate_experts(const Question& question);
+  void compute_arrivals(const Question& question);
+  void add_to_host(const Question& question, const RecordCache::Located& expert);
+  [[nodiscard]] const std::byte* matrix_of(const Question& question,
+                                           const RecordCache::Located& expert) const;
+  [[nodiscard]] std::span<const std::size_t> pairs_of(const RecordCache::Located& expert) const;
+  void send_order(Balance* balance, std::size_t link_bytes);
+  void compute_on_host(Balance* balance);
+  const MatrixForm& form_at(std::size_t index);
+
+  Processors& processors_;
+  Gpu& gpu_;
+  element::Mailbox& mailbox_;
+  std::shared_ptr<element::Desk> desk_;
+
+  std::mutex mutex_;
+  std::deque<MatrixForm> forms_;  // Captured kernels name them by index, so none is ever dropped.
+
+  RecordCache* cache_ = nullptr;
+  std::vector<Table> tables_;
+  std::atomic<bool> is_open_ = false;
+  std::atomic<bool> is_serving_ = false;
+  std::exception_ptr error_;
+
+  element::U32 asked_ = 0;
+  // By form, pairs, and whether they are experts'.
+  std::map<std::tuple<element::U32, element::U32, bool>, Balance> balances_;
+  Job on_link_;
+  std::optional<std::size_t> located_table_;
+  std::vector<RecordCache::Located> located_;
+  std::size_t wanted_experts_ = 0;
+  std::vector<std::vector<std::size_t>> pairs_;  // By expert, and last those that have none.
+  HostPart host_;
+  Workers thread_{"split", 1};
+};
+
+}  // namespace overspill

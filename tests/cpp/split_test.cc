@@ -1,0 +1,320 @@
+#include <gtest/gtest.h>
+
+#include <cerrno>
+#include <cstring>
+#include <numeric>
+#include <thread>
+
+#include "base/bytes.h"
+#include "engine/model.h"
+#include "engine/splitter.h"
+#include "fakes.h"
+#include "overspill/error.h"
+#include "placement/balance.h"
+#include "split/crew.h"
+
+namespace overspill::split_test {
+namespace {
+
+constexpr std::size_t kTables = 3;
+constexpr std::size_t kExperts = 16;
+constexpr std::size_t kRows = 40;
+constexpr std::size_t kColumns = 128;
+constexpr std::size_t kMatrixValues = kRows * kColumns;
+constexpr std::size_t kExpertBytes = 2 * kMatrixValues * sizeof(float);
+constexpr std::size_t kDenseMatrices = 6;
+constexpr std::size_t kDenseRows = 1000;
+
+using Floats = std::vector<float>;
+
+Floats random_floats(std::size_t count, unsigned seed) {
+  std::mt19937 random(seed);
+  std::normal_distribution<float> normal;
+  Floats values(count);
+  for (float& value : values) value = normal(random);
+  return values;
+}
+
+// One product, whose memory stands for the GPU's.
+struct Product {
+  ParameterId weight = 0;
+  std::size_t rows = 0;
+  std::size_t pairs_per_input = 1;
+  Floats inputs;
+  std::vector<std::int64_t> choices{};
+  Floats outputs{};
+};
+
+class Split : public testing::Test {
+ protected:
+  // Each table has two stacks.
+  Model with_experts(std::size_t on_gpu, std::size_t ram_bytes, LateDisk::Fault fault = {}) {
+    Decoding decoding{.can_split = true};
+    for (std::size_t table = 0; table < kTables; ++table) {
+      decoding.tables.push_back({"table", kExperts, 2, {2 * table, 2 * table + 1}});
+    }
+    return make(2 * kTables, kExperts * kMatrixValues, decoding, on_gpu * kExpertBytes, ram_bytes,
+                std::move(fault));
+  }
+
+  // All but one or two live in RAM. Each is a block.
+  Model with_matrices(std::size_t gpu_bytes = 3 * kDenseRows * kColumns * sizeof(float)) {
+    Decoding decoding{.can_split = true};
+    for (ParameterId id = 0; id < kDenseMatrices; ++id) decoding.multiplied.push_back(id);
+    return make(kDenseMatrices, kDenseRows * kColumns, decoding, gpu_bytes, 16 * kMiB, {});
+  }
+
+  Model make(std::size_t count, std::size_t elements, const Decoding& decoding,
+             std::size_t gpu_bytes, std::size_t ram_bytes, LateDisk::Fault fault) {
+    weights_.clear();
+    std::vector<ParameterSpec> specs;
+    ModelOptions options{.decoding = decoding};
+    for (ParameterId id = 0; id < count; ++id) {
+      const Floats& values = weights_.emplace_back(random_floats(elements, id));
+      const auto path = folder_.write(
+          std::to_string(files_++),
+          {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)});
+      specs.push_back({"weight", elements, DType::kFloat32, {{path, 0, elements}}});
+      if (decoding.tables.empty()) options.blocks.push_back({id});
+    }
+    const Pool pool({{gpu_bytes, ram_bytes, {folder_ / "scratch"}}},
+                    hardware_with(std::make_unique<LateGpu>(pins_),
+                                  std::make_unique<LateDisk>(std::move(fault)), 3));
+    return {pool, specs, options};
+  }
+
+  void queue(Model& model, Product made) {
+    Product& product = queued_.emplace_back(std::move(made));
+    const std::size_t pairs = product.inputs.size() / kColumns * product.pairs_per_input;
+    product.outputs.assign(pairs * product.rows, -1);
+    const MatrixForm form(DType::kFloat32, product.rows, kColumns);
+    ASSERT_TRUE(model.splitter().takes(product.weight, form, pairs, DType::kFloat32));
+    model.splitter().multiply(
+        product.weight,
+        {form, DType::kFloat32, pairs, product.pairs_per_input, product.inputs.data(),
+         product.outputs.data(), product.choices.empty() ? nullptr : product.choices.data()},
+        0);
+  }
+
+  void queue_layer(Model& model, std::size_t table, const std::vector<std::int64_t>& choices) {
+    const std::size_t values = choices.size() * kColumns;
+    queue(model, {2 * table, kRows, 2, random_floats(values / 2, random_()), choices});
+    queue(model, {2 * table + 1, kRows, 1, random_floats(values, random_()), choices});
+  }
+
+  // One choice in seventeen stands for no expert.
+  void run_experts(Model& model, std::size_t tokens) {
+    ASSERT_TRUE(model.splitter().begin(0));
+    for (std::size_t table = 0; table < kTables; ++table) {
+      std::vector<std::int64_t> choices(2 * tokens);
+      for (auto& each : choices) each = static_cast<std::int64_t>(random_() % (kExperts + 1));
+      queue_layer(model, table, choices);
+    }
+    model.splitter().end();
+    expect_right_products();
+  }
+
+  void run_matrices(Model& model, std::size_t vectors) {
+    ASSERT_TRUE(model.splitter().begin(0));
+    for (ParameterId id = 0; id < kDenseMatrices; ++id) {
+      if (model.weights().is_resident(id)) continue;
+      EXPECT_EQ(model.weights().fetch_block(id, {}).front(), nullptr);
+      queue(model, {id, kDenseRows, 1, random_floats(vectors * kColumns, random_())});
+    }
+    model.splitter().end();
+    EXPECT_FALSE(queued_.empty());
+    expect_right_products();
+  }
+
+  // To the bit, whichever side computed them, wherever the processor has a fused multiply-add.
+  void expect_right_products() {
+    Workers none("none", 0);
+    for (const Product& product : std::exchange(queued_, {})) {
+      const MatrixForm form(DType::kFloat32, product.rows, kColumns);
+      Floats expected(product.outputs.size());
+      for (std::size_t pair = 0; pair < expected.size() / product.rows; ++pair) {
+        const std::size_t expert = product.choices.empty() ? 0 : product.choices[pair];
+        if (expert == kExperts) continue;
+        const void* matrix = &weights_[product.weight][expert * kMatrixValues];
+        multiply(select_cpu_kernels(), none,
+                 {form,
+                  {&matrix, 1},
+                  &product.inputs[pair / product.pairs_per_input * kColumns],
+                  &expected[pair * product.rows]});
+      }
+      const float slack = std::string(select_cpu_kernels().name) == "baseline" ? 1e-4F : 0;
+      EXPECT_THAT(product.outputs, testing::Pointwise(testing::FloatNear(slack), expected));
+    }
+  }
+
+  static std::uint64_t moved(const Model& model, const std::string& name) {
+    return model.report().moved_bytes[name];
+  }
+
+  static ParameterId first_in_ram(const Model& model) {
+    ParameterId id = 0;
+    while (model.weights().is_resident(id)) ++id;
+    return id;
+  }
+
+  bool pins_ = true;
+  TemporaryFolder folder_;
+  std::size_t files_ = 0;
+  std::vector<Floats> weights_;
+  std::deque<Product> queued_;
+  std::mt19937 random_{1};
+};
+
+TEST_F(Split, TheCoresAndTheLinkShareTheRowsOfAMatrix) {
+  Model model = with_matrices();
+  for (const std::size_t vectors : {1, 3, 16}) run_matrices(model, vectors);
+  EXPECT_GT(moved(model, "host_products"), 0);
+  EXPECT_GT(model.report().rates["to_device"], 0);
+}
+
+TEST_F(Split, TheCoresTakeAllThatIsNotPinned) {
+  pins_ = false;
+  Model dense = with_matrices();
+  run_matrices(dense, 2);
+  EXPECT_EQ(moved(dense, "host_products"), dense.report().placement_bytes["weights"]["ram"]);
+  Model mixture = with_experts(4, 8 * kMiB);
+  run_experts(mixture, 3);
+}
+
+TEST_F(Split, ExpertsAreRightFromEveryTier) {
+  // With room in RAM for all of them, and for about half.
+  for (const std::size_t ram_bytes : {8 * kMiB, 1200 * kKiB}) {
+    Model model = with_experts(6, ram_bytes);
+    for (std::size_t pass = 0; pass < 24; ++pass) run_experts(model, 1 + pass % 4);
+    EXPECT_GT(moved(model, "host_products"), 0);
+  }
+}
+
+TEST_F(Split, PassesThatFetchExpertsCanComeBetween) {
+  Model model = with_experts(6, 1200 * kKiB);
+  const std::vector<std::int32_t> all(kExperts, 1);
+  for (std::size_t pass = 0; pass < 6; ++pass) {
+    run_experts(model, 2);
+    const std::size_t table = pass % kTables;
+    std::size_t count = 0;
+    model.decoder().read_records(table, all, 20, 0, [&](const auto& ready) {
+      for (const Decoder::Record& each : ready) {
+        count += *static_cast<const float*>(each.parts[1].get()) ==
+                 weights_[2 * table + 1][each.index * kMatrixValues];
+      }
+    });
+    EXPECT_EQ(count, kExperts);
+  }
+}
+
+TEST_F(Split, ExpertsThatRecurMoveToTheGpuAndAreReadOnce) {
+  Model model = with_experts(6, 1200 * kKiB);
+  const auto uses_the_host = [&] {
+    const std::uint64_t before = moved(model, "host_products");
+    model.splitter().begin(0);
+    // Each has two pairs, so none goes to the link.
+    for (std::size_t table = 0; table < kTables; ++table) queue_layer(model, table, {3, 7, 7, 3});
+    model.splitter().end();
+    expect_right_products();
+    return moved(model, "host_products") > before;
+  };
+  EXPECT_TRUE(uses_the_host());
+  std::size_t passes = 0;
+  while (passes < 500 && uses_the_host()) ++passes;
+  EXPECT_LT(passes, 500);
+  EXPECT_EQ(moved(model, "disk_read"), 2 * kTables * kExpertBytes);
+}
+
+TEST_F(Split, AFailedReadIsAnErrorAtTheEndAndCanBeTriedAgain) {
+  std::atomic<bool> fails = false;
+  Model model = with_experts(6, 1200 * kKiB, [&](IoOperation&) {
+    return fails ? std::optional<std::int64_t>(-EIO) : std::nullopt;
+  });
+  fails = true;
+  ASSERT_TRUE(model.splitter().begin(0));
+  for (std::size_t table = 0; table < kTables; ++table) queue_layer(model, table, {1, 2});
+  EXPECT_THROW(model.splitter().end(), StorageError);
+  queued_.clear();
+  fails = false;
+  for (std::size_t pass = 0; pass < 4; ++pass) run_experts(model, 4);
+}
+
+TEST_F(Split, ANegativeChoiceIsAnError) {
+  Model model = with_experts(6, 8 * kMiB);
+  model.splitter().begin(0);
+  queue_layer(model, 0, {1, -1});
+  EXPECT_THAT([&] { model.splitter().end(); }, throws<Error>("chose expert -1"));
+}
+
+TEST_F(Split, AWriteEndsTheSplitAndTheNextPassSeesIt) {
+  Model model = with_matrices();
+  const ParameterId id = first_in_ram(model);
+  ASSERT_TRUE(model.splitter().begin(0));
+  queue(model, {id, kDenseRows, 1, random_floats(kColumns, 1)});
+  Lease lease = model.weights().fetch(id, Access::kWrite, {});
+  EXPECT_FALSE(model.splitter().is_splitting(0));
+  expect_right_products();
+  weights_[id] = random_floats(weights_[id].size(), 99);
+  std::memcpy(lease.get(), weights_[id].data(), weights_[id].size() * sizeof(float));
+  model.splitter().end();
+  EXPECT_FALSE(model.splitter().begin(0));
+  lease.reset();
+  run_matrices(model, 1);
+}
+
+TEST_F(Split, OnlyItsOwnThreadAndStreamSplitAndOthersWaitToMoveWeights) {
+  Model model = with_matrices();
+  ASSERT_TRUE(model.splitter().begin(0));
+  EXPECT_FALSE(model.splitter().is_splitting(1));
+  std::atomic<bool> has_added = false;
+  std::jthread other([&] {
+    EXPECT_FALSE(model.splitter().is_splitting(0));
+    model.add({{"late", 16, DType::kFloat32}}, {});
+    has_added = true;
+  });
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  queue(model, {first_in_ram(model), kDenseRows, 1, random_floats(kColumns, 1)});
+  EXPECT_FALSE(has_added);
+  model.splitter().end();
+  expect_right_products();
+}
+
+TEST_F(Split, AModelThatFitsOnTheGpuIsNotSplit) {
+  EXPECT_FALSE(with_matrices(32 * kMiB).splitter().begin(0));
+}
+
+TEST_F(Split, AnIdleModelUsesNoProcessorTime) {
+  Model model = with_matrices();
+  run_matrices(model, 1);
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  const std::clock_t before = std::clock();
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 200);
+}
+
+TEST(Crew, RunsEachTaskOnce) {
+  Crew crew(4);
+  for (std::size_t count = 0; count < 300; ++count) {
+    std::vector<int> runs(count);
+    crew.run(count, [&](std::size_t task) { ++runs[task]; });
+    ASSERT_THAT(runs, testing::Each(1));
+  }
+}
+
+TEST(Balance, BothSidesComeToFinishTogetherAndRecoverFromAStall) {
+  Balance balance;
+  const auto settle = [&](double link_rate, double cores_rate) {
+    for (int product = 0; product < 3000; ++product) {
+      const std::size_t bytes = balance.for_gpu(8) * kMiB;
+      balance.note_link(bytes, static_cast<double>(bytes) / link_rate);
+      balance.note_cores(8 * kMiB - bytes, static_cast<double>(8 * kMiB - bytes) / cores_rate);
+    }
+    return balance.for_gpu(8);
+  };
+  EXPECT_EQ(settle(45e9, 75e9), 3);
+  EXPECT_LE(settle(1e9, 75e9), 1);
+  EXPECT_EQ(settle(75e9, 25e9), 6);
+}
+
+}  // namespace
+}  // namespace overspill::split_test
