@@ -1,10 +1,12 @@
 // Encodings, and the kernels that work on matrices as they are stored. Memory crosses as addresses.
 
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/unique_ptr.h>
 
 #include <utility>
 
 #include "bindings.h"
+#include "device/gpu.h"
 #include "kernels/encoded.h"
 #include "overspill/error.h"
 
@@ -67,6 +69,22 @@ void multiply_vectors(Model& model, const MatrixForm& form, std::uintptr_t matri
                            stream);
 }
 
+void multiply_pairs(Gpu& gpu, const MatrixForm& form, std::uintptr_t matrices,
+                    std::size_t offset_bytes, std::size_t pairs, std::size_t pairs_per_input,
+                    std::uintptr_t inputs, std::uintptr_t outputs, DType dtype, Stream stream) {
+  gpu.multiply_pairs(
+      stream, {form, static_cast<const void* const*>(pointer_from(matrices)), offset_bytes, pairs,
+               pairs_per_input, pointer_from(inputs), pointer_from(outputs), dtype});
+}
+
+void multiply_dense(Gpu& gpu, const MatrixForm& form, std::uintptr_t matrix,
+                    std::uintptr_t stored_rows, std::size_t vectors, std::uintptr_t inputs,
+                    std::uintptr_t outputs, DType dtype, Stream stream) {
+  gpu.multiply_dense(stream, {form, pointer_from(matrix),
+                              static_cast<const std::uint32_t*>(pointer_from(stored_rows)), vectors,
+                              pointer_from(inputs), pointer_from(outputs), dtype});
+}
+
 }  // namespace
 
 void bind_encodings(nb::module_& module, nb::class_<Model> model) {
@@ -90,6 +108,11 @@ void bind_encodings(nb::module_& module, nb::class_<Model> model) {
   model.def("decode_rows", decode_rows, NoGil())
       .def("decode_matrices", decode_matrices, NoGil())
       .def("multiply_vectors", multiply_vectors, NoGil());
+  // For tests and benchmarks of the kernels alone.
+  nb::class_<Gpu>(module, "Gpu")
+      .def_static("open", open_cuda_gpu)
+      .def("multiply_pairs", multiply_pairs)
+      .def("multiply_dense", multiply_dense);
 }
 
 }  // namespace overspill::bindings

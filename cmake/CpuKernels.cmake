@@ -13,5 +13,6 @@ overspill_cpu_target(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   overspill_cpu_target(avx2 -mavx2 -mfma -mf16c)
   overspill_cpu_target(avx512
-    -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+    -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni
+    -mprefer-vector-width=512)
 endif()

@@ -2,7 +2,7 @@
 
 It multiplies by one vector, as decoding does, in turn with ggml's kernel and with a plain read of
 the same bytes. Each figure is the best of its runs, in GB/s of stored bytes. In brackets is our
-share of it.
+share of it. With --gpu it times the GPU's kernels instead.
 """
 
 import argparse
@@ -15,7 +15,9 @@ import torch
 
 from overspill._native import DType, Encoding, MatrixForm, ParameterSpec
 from overspill._pool import Handle, choose_pool, open_pool
+from overspill._torch.interop import DTYPES
 
+from . import gpu_products
 from .ggml import TYPES, Ggml
 
 # It has the same values in another order, so that rate is the one to compare with.
@@ -41,9 +43,9 @@ def random_matrix(form: MatrixForm) -> torch.Tensor:
 def multiply(
     handle: Handle, form: MatrixForm, matrix: torch.Tensor, vector: torch.Tensor
 ) -> torch.Tensor:
-    outputs = torch.empty(form.rows)
+    outputs = vector.new_empty(form.rows)
     handle.multiply_vectors(
-        form, matrix.data_ptr(), 1, vector.data_ptr(), outputs.data_ptr(), DType.FLOAT32, 0
+        form, matrix.data_ptr(), 1, vector.data_ptr(), outputs.data_ptr(), DTYPES[vector.dtype], 0
     )
     return outputs
 
@@ -52,14 +54,19 @@ def measure(name: str, handle: Handle, ggml: Ggml | None, settings: argparse.Nam
     row_bytes = MatrixForm([(name, 1)], settings.columns, (1, 1)).bytes
     rows = settings.mebibytes * 2**20 // row_bytes // 64 * 64
     form = MatrixForm([(name, rows)], settings.columns, (1, 1))
-    matrix, vector = random_matrix(form), torch.randn(form.columns)
+    matrix, vector = (
+        random_matrix(form),
+        torch.randn(form.columns).to(getattr(torch, settings.dtype)),
+    )
     ours = functools.partial(multiply, handle, form, matrix, vector)
     rates = functools.partial(best_rates, form.bytes, settings.runs)
     own, read = rates(ours, matrix.view(-1).view(torch.float32).sum)
     theirs = []
     peer = _PEERS.get(name, name)
     for run in (
-        ggml.products(peer, matrix, vector, settings.threads) if ggml and peer in TYPES else ()
+        ggml.products(peer, matrix, vector.float(), settings.threads)
+        if ggml and peer in TYPES
+        else ()
     ):
         error = (run() - (expected := ours())).double().norm() / expected.double().norm()
         if peer == name and not error < 0.05:
@@ -80,7 +87,12 @@ def main() -> None:
     parser.add_argument("--columns", type=int, default=4096)
     parser.add_argument("--mebibytes", type=int, default=512)
     parser.add_argument("--runs", type=int, default=10)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--gpu", action="store_true")
     settings = parser.parse_args()
+    if settings.gpu:
+        gpu_products.print_table()
+        return
     torch.set_num_threads(settings.threads)
     pool = open_pool(choose_pool(), torch.device("cpu"))
     handle = Handle(pool, [ParameterSpec("nothing", 1, DType.FLOAT32, [], True)])

@@ -55,6 +55,35 @@ class Encoding:
     @staticmethod
     def find(name: str, /) -> Encoding | None: ...
 
+class Gpu:
+    @staticmethod
+    def open(ordinal: int, /) -> Gpu: ...
+    def multiply_pairs(
+        self,
+        form: MatrixForm,
+        matrices: int,
+        offset_bytes: int,
+        pairs: int,
+        pairs_per_input: int,
+        inputs: int,
+        outputs: int,
+        dtype: DType,
+        stream: int,
+        /,
+    ) -> None: ...
+    def multiply_dense(
+        self,
+        form: MatrixForm,
+        matrix: int,
+        stored_rows: int,
+        vectors: int,
+        inputs: int,
+        outputs: int,
+        dtype: DType,
+        stream: int,
+        /,
+    ) -> None: ...
+
 class MatrixForm:
     rows: int
     columns: int

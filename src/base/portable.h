@@ -6,10 +6,15 @@
 #ifdef __CUDACC__
 #define OVERSPILL_ELEMENT __device__ __forceinline__
 #define OVERSPILL_UNROLL _Pragma("unroll")
+#define OVERSPILL_VECTORIZE _Pragma("unroll")
+#define OVERSPILL_DO_NOT_UNROLL _Pragma("unroll 1")
 #else
 // Always inlined: the linker must never share one target's copy with another target.
 #define OVERSPILL_ELEMENT __attribute__((always_inline)) inline
 #define OVERSPILL_UNROLL _Pragma("GCC unroll 32")
+// A short loop that GCC would otherwise unroll before it looks for vectors.
+#define OVERSPILL_VECTORIZE _Pragma("GCC unroll 1")
+#define OVERSPILL_DO_NOT_UNROLL
 #endif
 
 namespace overspill::element {
@@ -27,9 +32,12 @@ OVERSPILL_ELEMENT U32 bits_of(float value) { return __builtin_bit_cast(U32, valu
 OVERSPILL_ELEMENT float float_of(U32 bits) { return __builtin_bit_cast(float, bits); }
 #endif
 
-// Little-endian, at any alignment.
-OVERSPILL_ELEMENT U16 load_u16(const U8* at) { return static_cast<U16>(at[0] | at[1] << 8); }
-OVERSPILL_ELEMENT U32 load_u32(const U8* at) { return load_u16(at) | U32{load_u16(at + 2)} << 16; }
-OVERSPILL_ELEMENT U64 load_u64(const U8* at) { return load_u32(at) | U64{load_u32(at + 4)} << 32; }
+template <typename Value, U32 kCount>
+struct Array {
+  Value values[kCount];  // NOLINT(modernize-avoid-c-arrays): it stands for std::array.
+
+  OVERSPILL_ELEMENT Value& operator[](U64 index) { return values[index]; }
+  OVERSPILL_ELEMENT const Value& operator[](U64 index) const { return values[index]; }
+};
 
 }  // namespace overspill::element

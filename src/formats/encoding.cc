@@ -10,9 +10,7 @@ namespace {
 
 template <typename Format>
 constexpr Encoding encoding_at(std::size_t index) {
-  const std::size_t values = Format::kIsRagged ? 1 : Format::kValues;
-  return {index, Format::kName, values, Format::kBytes * values / Format::kValues,
-          Format::kScaleBytes};
+  return {index, Format::kName, Format::kValues, Format::kBytes, Format::kScaleBytes};
 }
 
 constexpr auto kEncodings = [] {

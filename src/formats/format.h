@@ -1,23 +1,33 @@
 #pragma once
 
-// A format says how a group of consecutive values in a row is stored, once for every processor. It
-// has two steps, so that a processor can take the first for one group during the second for the
-// group before:
-//
-//   unpack(lanes, codes, scales, unpacked)  fills its `Unpacked<Lanes>`, such as the scales.
-//   decode(lanes, codes, unpacked, emit)    gives `emit` the values in order, `Lanes::kStep` at a
-//                                           time.
-//
-// kernels/gpu_lanes.h says what `lanes` can do.
+// A quantized format says how a group of consecutive values in a row is stored, once for every
+// processor and for both decoding and products. Its `unpack(group, run)` gives one of the group's
+// runs of 32 values. `group` reads the stored bytes of one row, or of a row in each lane:
+// kernels/gpu_lanes.h says what such lanes can do.
 
 #include "base/portable.h"
 
 namespace overspill::element {
 
-// What most formats leave as it is.
-struct Format {
-  static constexpr U32 kScaleBytes = 0;     // Of a group, if its scale is kept apart.
-  static constexpr bool kIsRagged = false;  // Whether a row can end within a group.
+inline constexpr U32 kRunValues = 32;
+
+// A value is `scale * (code - kZero) - minimum`. Each half has 16 codes, of a byte each.
+template <typename Lanes>
+struct Run {
+  Array<typename Lanes::Piece, 2> codes;
+  Array<typename Lanes::Floats, 2> scales;
+  typename Lanes::Floats minimum{};
+};
+
+// What most formats leave as it is. Each also has kName, kValues, kBytes and kLargestCode.
+struct Quantized {
+  static constexpr bool kIsQuantized = true;
+  static constexpr U32 kScaleBytes = 0;  // Of a group, if its scale is kept apart.
+  static constexpr U32 kZero = 0;
+  static constexpr U32 kNegativeZero = 0;  // The code for it, unless this is 0.
+  static constexpr bool kHasMinimum = false;
+  static constexpr bool kHasTwoScales = false;  // If not, only the first is set.
+  static constexpr bool kIsPaired = false;      // Whether the halves are the even and odd values.
 };
 
 }  // namespace overspill::element

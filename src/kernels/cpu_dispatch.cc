@@ -20,7 +20,8 @@ std::vector<const CpuKernels*> supported_cpu_kernels() {
   std::vector<const CpuKernels*> targets;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512vnni")) {
     targets.push_back(&avx512::kKernels);
   }
   // Every processor with these two has F16C, for which not every compiler can ask.

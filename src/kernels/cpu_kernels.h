@@ -1,23 +1,42 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <vector>
 
 #include "base/types.h"
 #include "kernels/element.h"
+#include "kernels/rows.h"
 
 namespace overspill {
 
 using element::AccumulateArgs;
 using element::AdamWArgs;
 
-// One encoding's kernels, for one row.
+inline element::FloatType float_type(DType dtype) { return static_cast<element::FloatType>(dtype); }
+
+// How a product reads its inputs. Each takes a float's room for a value.
+enum class InputLayout : std::uint8_t { kFloats, kRuns, kPairedRuns };
+inline constexpr std::size_t kInputLayouts = 3;
+
+struct RowVector {
+  const void* inputs;  // Prepared.
+  void* outputs;
+};
+inline constexpr element::U32 kMostRowVectors = 16;
+
+// One encoding's kernels. `type` is that of the caller's inputs and outputs.
 struct RowKernels {
   using U8 = element::U8;
-  void (*decode)(const U8* codes, const U8* scales, element::U32 columns, float* to);
-  // `inputs` must be filled up with zeros to a multiple of element::kSums.
-  float (*multiply)(const U8* codes, const U8* scales, element::U32 columns, const float* inputs);
+  using U32 = element::U32;
+  void (*decode)(const U8* codes, const U8* scales, U32 columns, float* to);
+  InputLayout layout;
+  // `to` starts a cache line, and has room up to a multiple of element::kValueSums.
+  void (*prepare)(const float* values, U32 columns, element::FloatType type, void* to);
+  // Takes from one to kMostRowVectors vectors.
+  void (*multiply)(const element::BandArgs& band, element::FloatType type, const RowVector* vectors,
+                   U32 count);
 };
 
 // One instruction set's kernels. Each runs on the calling thread, over elements [begin, end).

@@ -2,60 +2,237 @@
 
 #include "kernels/cpu_kernels.h"
 #include "kernels/cpu_lanes.h"
-#include "kernels/rows.h"
 
 namespace overspill::OVERSPILL_TARGET {
 namespace {
 
-using element::for_each_value;
-using Floats = CpuLanes::Floats;
+using element::BandArgs;
+using element::FixedRun;
+using element::folded;
+using element::kRunSums;
+using element::kRunValues;
+using element::kValueSums;
+
+constexpr U32 kLineBytes = 64;
+
+// Into the second-level cache. The processor's own prefetcher stops at each page.
+OVERSPILL_ELEMENT void fetch(const U8* at, U64 bytes) {
+  for (U64 line = 0; line < bytes; line += kLineBytes) __builtin_prefetch(at + line, 0, 2);
+}
+
+// ---- Rows of floats
+
+constexpr U32 kFetchAheadBytes = 4096;
+// As many as have their sums in registers together.
+constexpr U32 kVectorsAtOnce = kWidth == 16 ? 4 : 1;
+
+template <U32 kCount>
+OVERSPILL_ELEMENT float folded_lanes(Vector<float, kCount> sums) {
+  if constexpr (kCount == 2) {
+    return sums[0] + sums[1];
+  } else {
+    const auto halves = __builtin_bit_cast(Array<Vector<float, kCount / 2>, 2>, sums);
+    return folded_lanes<kCount / 2>(halves[0] + halves[1]);
+  }
+}
+
+// Calls `visit(bytes, column)` for each kValueSums values. The last are filled up with zeros.
+template <typename Format>
+OVERSPILL_ELEMENT void for_each_stretch(const U8* row, U64 columns, const auto& visit) {
+  U64 column = 0;
+  for (; column + kValueSums <= columns; column += kValueSums) {
+    fetch(row + column * Format::kBytes + kFetchAheadBytes, kValueSums * Format::kBytes);
+    visit(row + column * Format::kBytes, column);
+  }
+  if (column == columns) return;
+  Array<U8, kValueSums * Format::kBytes> last{};
+  __builtin_memcpy(&last, row + column * Format::kBytes, (columns - column) * Format::kBytes);
+  visit(&last[0], column);
+}
 
 template <typename Format>
-__attribute__((flatten)) void decode_row(const U8* codes, const U8* scales, U32 columns,
-                                         float* to) {
-  U64 first = 0;
-  for_each_value<Format>(CpuLanes(), codes, scales, columns, [&](Floats values) {
-    if (!Format::kIsRagged || first + kWidth <= columns) {
-      __builtin_memcpy(to + first, &values, sizeof(values));
-    } else if (first < columns) {
-      const Floats last = values;
-      __builtin_memcpy(to + first, &last, (columns - first) * sizeof(float));
+__attribute__((flatten)) void decode_floats(const U8* row, const U8* /*scales*/, U32 columns,
+                                            float* to) {
+  for_each_stretch<Format>(row, columns, [&](const U8* bytes, U64 column) {
+    for (U64 i = 0; i < kValueSums && column + i < columns; i += kWidth) {
+      const Floats values = load_floats<Format::kType>(bytes + i * Format::kBytes);
+      if (column + i + kWidth <= columns) {
+        __builtin_memcpy(to + column + i, &values, sizeof(values));
+      } else {
+        const Floats last = values;
+        __builtin_memcpy(to + column + i, &last, (columns - column - i) * sizeof(float));
+      }
     }
-    first += kWidth;
   });
 }
 
-template <U32 kCount>
-OVERSPILL_ELEMENT float folded(const void* sums) {
-  const auto* values = static_cast<const float*>(sums);
-  if constexpr (kCount == 2) {
-    return load<float>(values) + load<float>(values + 1);
-  } else {
-    using Half = Vector<float, kCount / 2>;
-    Half low;
-    Half high;
-    __builtin_memcpy(&low, values, sizeof(low));
-    __builtin_memcpy(&high, values + kCount / 2, sizeof(high));
-    low += high;
-    return folded<kCount / 2>(&low);
+void prepare_floats(const float* values, U32 columns, FloatType /*type*/, void* to) {
+  const U32 zeros = (kValueSums - columns % kValueSums) % kValueSums;
+  __builtin_memcpy(to, values, columns * sizeof(float));
+  __builtin_memset(static_cast<float*>(to) + columns, 0, zeros * sizeof(float));
+}
+
+template <typename Format, U32 kVectors>
+OVERSPILL_ELEMENT void multiply_float_row(const BandArgs& band, U32 row, FloatType type,
+                                          const RowVector* vectors) {
+  Array<Array<Floats, kValueSums / kWidth>, kVectors> sums{};
+  for_each_stretch<Format>(band.codes_of(row), band.columns, [&](const U8* bytes, U64 column) {
+    OVERSPILL_UNROLL
+    for (U64 i = 0; i < kValueSums / kWidth; ++i) {
+      const Floats values = load_floats<Format::kType>(bytes + i * kWidth * Format::kBytes);
+      OVERSPILL_UNROLL
+      for (U32 v = 0; v < kVectors; ++v) {
+        const float* inputs = static_cast<const float*>(vectors[v].inputs) + column + i * kWidth;
+        sums[v][i] = multiply_add(values, load<Floats>(inputs), sums[v][i]);
+      }
+    }
+  });
+  OVERSPILL_UNROLL
+  for (U32 v = 0; v < kVectors; ++v) {
+    element::store_sum(type, vectors[v].outputs, band.place_of(row),
+                       folded_lanes<kWidth>(folded(sums[v])));
+  }
+}
+
+// Takes kVectors at a time, and leaves the rest to a narrower copy of itself.
+template <typename Format, U32 kVectors = kVectorsAtOnce>
+__attribute__((flatten)) void multiply_float_rows(const BandArgs& band, U32 first, U32 stop,
+                                                  FloatType type, const RowVector* vectors,
+                                                  U32 count) {
+  for (; count >= kVectors; count -= kVectors, vectors += kVectors) {
+    for (U32 row = first; row < stop; ++row)
+      multiply_float_row<Format, kVectors>(band, row, type, vectors);
+  }
+  if constexpr (kVectors > 1)
+    multiply_float_rows<Format, kVectors - 1>(band, first, stop, type, vectors, count);
+}
+
+template <typename Format>
+void multiply_floats(const BandArgs& band, FloatType type, const RowVector* vectors, U32 count) {
+  constexpr U32 kRows = 8;  // They stay in the cache from one vector to the next.
+  fetch(band.codes, kFetchAheadBytes);
+  for (U32 first = 0; first < band.rows; first += kRows) {
+    const U32 stop = band.rows - first < kRows ? band.rows : first + kRows;
+    multiply_float_rows<Format>(band, first, stop, type, vectors, count);
+  }
+}
+
+// ---- Quantized rows
+
+template <typename Format>
+__attribute__((flatten)) void decode_runs(const U8* codes, const U8* scales, U32 columns,
+                                          float* __restrict__ to) {
+  for (U64 group = 0; group < columns / Format::kValues; ++group) {
+    const RowLanes lanes{codes + group * Format::kBytes, scales + group * Format::kScaleBytes};
+    fetch(lanes.codes + kFetchAheadBytes, Format::kBytes);
+    OVERSPILL_UNROLL
+    for (U32 index = 0; index < Format::kValues / kRunValues; ++index) {
+      const element::Run<RowLanes> run = Format::unpack(lanes, index);
+      const auto halves = __builtin_bit_cast(Array<U8, kRunValues>, run.codes);
+      Array<U8, kRunValues> bytes = halves;
+      if constexpr (Format::kIsPaired) {
+        OVERSPILL_VECTORIZE
+        for (U64 i = 0; i < 16; ++i) {
+          bytes[2 * i] = halves[i];
+          bytes[2 * i + 1] = halves[16 + i];
+        }
+      }
+      OVERSPILL_UNROLL
+      for (U32 i = 0; i < kRunValues; i += kWidth, to += kWidth) {
+        const Words each = load_bytes(&bytes[i]);
+        const float scale = run.scales[Format::kHasTwoScales ? i / 16 : 0];
+        const Floats values = element::value_of<Format>(each, to_floats(each), scale, run.minimum);
+        __builtin_memcpy(to, &values, sizeof(values));
+      }
+    }
+  }
+}
+
+template <bool kIsPaired>
+__attribute__((flatten)) void prepare_runs(const float* values, U32 columns, FloatType type,
+                                           void* to) {
+  static_assert(sizeof(FixedRun) == kRunValues * sizeof(float));
+  for (U64 run = 0; run < columns / kRunValues; ++run) {
+    const auto input = [&](U32 i) { return values[run * kRunValues + i]; };
+    static_cast<FixedRun*>(to)[run] =
+        type == FloatType::kFloat32
+            ? element::to_fixed_point<element::kLimbsFor<FloatType::kFloat32>, kIsPaired>(input)
+            : element::to_fixed_point<element::kLimbsFor<FloatType::kBFloat16>, kIsPaired>(input);
+  }
+}
+
+// Up to kWidth rows from `first` on. Meanwhile it fetches the next such tile, in the order in which
+// that is stored.
+template <typename Format, U32 kLimbs>
+__attribute__((flatten)) void multiply_tile(const BandArgs& band, U32 first, FloatType type,
+                                            const RowVector* vectors, U32 count) {
+  constexpr U32 kRuns = Format::kValues / kRunValues;
+  const U32 rows = band.rows - first < kWidth ? band.rows - first : kWidth;
+  Array<U64, kWidth> offsets;
+  Array<U64, kWidth> scale_offsets;
+  for (U32 lane = 0; lane < kWidth; ++lane) {
+    const U64 row = lane < rows ? lane : 0;
+    offsets[lane] = row * band.row_bytes;
+    scale_offsets[lane] = row * band.row_scale_bytes;
+  }
+  Array<Array<Floats, kRunSums>, kMostRowVectors> sums;
+  for (U32 v = 0; v < count; ++v) sums[v] = {};
+
+  TileLanes<Format::kBytes> lanes{band.codes_of(first), &offsets[0], band.scales_of(first),
+                                  &scale_offsets[0]};
+  const U32 next = first + rows < band.rows ? first + rows : first;
+  const U8* next_codes = band.codes_of(next);
+  const U8* next_scales = band.scales_of(next);
+  for (U64 start = 0; start < band.columns / kRunValues; start += kRuns) {
+    // Or GCC keeps them in vector registers, and takes each out with an instruction.
+    asm("" : "+m"(offsets), "+m"(scale_offsets));
+    OVERSPILL_UNROLL
+    for (U32 index = 0; index < kRuns; ++index) {
+      constexpr U32 kStep = kWidth * Format::kBytes / kRuns;
+      fetch(next_codes + (start + index) * kStep, kStep);
+      const auto run = Format::unpack(lanes, index);
+      U32 v = 0;
+      do {
+        const FixedRun& inputs = static_cast<const FixedRun*>(vectors[v].inputs)[start + index];
+        element::add_product<Format, kLimbs>(run, inputs, sums[v][start % kRunSums + index]);
+      } while (++v < count);
+    }
+    fetch(next_scales, kWidth * Format::kScaleBytes);
+    next_scales += kWidth * Format::kScaleBytes;
+    lanes.codes += Format::kBytes;
+    lanes.scales += Format::kScaleBytes;
+  }
+  for (U32 v = 0; v < count; ++v) {
+    const Floats totals = folded(sums[v]);
+    for (U32 lane = 0; lane < rows; ++lane) {
+      element::store_sum(type, vectors[v].outputs, band.place_of(first + lane), totals[lane]);
+    }
   }
 }
 
 template <typename Format>
-__attribute__((flatten)) float multiply_row(const U8* codes, const U8* scales, U32 columns,
-                                            const float* inputs) {
-  element::Sums<CpuLanes> sums;
-  for_each_value<Format>(CpuLanes(), codes, scales, columns, [&](Floats values) {
-    sums.add_product(values, load<Floats>(inputs));
-    inputs += kWidth;
-  });
-  const Floats total = sums.folded();
-  return folded<kWidth>(&total);
+void multiply_runs(const BandArgs& band, FloatType type, const RowVector* vectors, U32 count) {
+  const auto multiply = type == FloatType::kFloat32
+                            ? multiply_tile<Format, element::kLimbsFor<FloatType::kFloat32>>
+                            : multiply_tile<Format, element::kLimbsFor<FloatType::kBFloat16>>;
+  fetch(band.codes, U64{band.rows < kWidth ? band.rows : kWidth} * band.row_bytes);
+  for (U32 first = 0; first < band.rows; first += kWidth)
+    multiply(band, first, type, vectors, count);
+}
+
+template <typename Format>
+constexpr RowKernels kernels_of() noexcept {
+  if constexpr (Format::kIsQuantized) {
+    return {decode_runs<Format>, Format::kIsPaired ? InputLayout::kPairedRuns : InputLayout::kRuns,
+            prepare_runs<Format::kIsPaired>, multiply_runs<Format>};
+  } else {
+    return {decode_floats<Format>, InputLayout::kFloats, prepare_floats, multiply_floats<Format>};
+  }
 }
 
 }  // namespace
 
-#define OVERSPILL_ROW_KERNELS(Format) {decode_row<element::Format>, multiply_row<element::Format>},
+#define OVERSPILL_ROW_KERNELS(Format) kernels_of<element::Format>(),
 // NOLINTNEXTLINE(modernize-avoid-c-arrays): see cpu_target.cc.
 extern const RowKernels kRowKernels[] = {OVERSPILL_FORMATS(OVERSPILL_ROW_KERNELS)};
 

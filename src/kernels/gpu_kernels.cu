@@ -2,8 +2,8 @@
 
 #include "kernels/copies.h"
 #include "kernels/element.h"
-#include "kernels/gpu_lanes.h"
 #include "kernels/gpu_mailbox.cu"
+#include "kernels/gpu_row_threads.h"
 #include "kernels/loss.h"
 #include "kernels/neurons.h"
 
@@ -180,32 +180,20 @@ __device__ __forceinline__ void add_neurons(const NeuronArgs& args) {
   args.outputs[token * args.width + column] = total;
 }
 
-// GpuLanes::kStep neighbouring threads take one row.
-__device__ U64 row_of_thread() {
-  return (U64{blockIdx.x} * kThreads + threadIdx.x) / GpuLanes::kStep;
-}
-
 template <typename Format>
-__device__ __forceinline__ void decode_rows(const RowArgs& args) {
-  const U64 row = row_of_thread();
-  if (row < args.band.rows) decode_lane<Format>(args, row, threadIdx.x % GpuLanes::kStep);
-}
-
-// Neighbours take the same row for each vector, and so read it once.
-template <typename Format>
-__device__ __forceinline__ void multiply_rows(const ProductArgs& all) {
-  const U32 row = row_of_thread() / all.rows.vectors;
-  const U32 pair = row_of_thread() % all.rows.vectors;
-  const U32 lane = threadIdx.x % GpuLanes::kStep;
-  const RowArgs args = all.for_pair(pair);
-  const bool is_wanted = row < args.band.rows;
-  float sum = is_wanted ? multiply_lane<Format>(args, row, pair / all.pairs_per_input, lane) : 0;
-  for (U32 half = GpuLanes::kStep / 2; half > 0; half /= 2) {
-    sum += __shfl_down_sync(0xffffffffU, sum, half, GpuLanes::kStep);
+__device__ __forceinline__ void multiply_rows(const ProductArgs& args) {
+  using Product = WarpProduct<Format>;
+  const U32 lane = threadIdx.x % kWarpThreads;
+  const WarpTask task =
+      task_of(args, blockIdx.x * (kThreads / kWarpThreads) + threadIdx.x / kWarpThreads);
+  if (task.band.rows == 0) return;
+  typename Product::Sums sums = Product::sums(task, lane);
+#pragma unroll
+  for (U32 half = Product::kRowThreads / 2; half > 0; half /= 2) {
+#pragma unroll
+    for (U32 i = 0; i < Product::kSums; ++i) sums[i] += __shfl_xor_sync(0xffffffffU, sums[i], half);
   }
-  if (lane == 0 && is_wanted) {
-    args.output(U64{pair} * args.matrix_rows + args.band.place_of(row), sum);
-  }
+  Product::finish(task, lane, sums);
 }
 
 extern "C" __global__ void copy_words(CopyArgs args) {
@@ -232,9 +220,14 @@ OVERSPILL_KERNELS(Float32)
 OVERSPILL_KERNELS(BFloat16)
 OVERSPILL_KERNELS(Float16)
 
-#define OVERSPILL_ROW_KERNELS(Format)                                                    \
-  extern "C" __global__ void decode##Format(RowArgs args) { decode_rows<Format>(args); } \
-  extern "C" __global__ void multiply##Format(ProductArgs args) { multiply_rows<Format>(args); }
+// Two blocks to a multiprocessor leave a thread the registers to have many loads in flight.
+#define OVERSPILL_ROW_KERNELS(Format)                                                            \
+  extern "C" __global__ void decode##Format(DecodeArgs args) {                                   \
+    decode_thread<Format>(args, U64{blockIdx.x} * kThreads + threadIdx.x);                       \
+  }                                                                                              \
+  extern "C" __global__ void __launch_bounds__(kThreads, 2) multiply##Format(ProductArgs args) { \
+    multiply_rows<Format>(args);                                                                 \
+  }
 
 OVERSPILL_FORMATS(OVERSPILL_ROW_KERNELS)
 

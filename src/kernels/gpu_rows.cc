@@ -1,5 +1,7 @@
 #include "kernels/gpu_rows.h"
 
+#include "base/bytes.h"
+
 namespace overspill {
 namespace {
 
@@ -20,12 +22,12 @@ std::vector<MatrixForm::Band> joined_bands(const MatrixForm& form) {
 
 }  // namespace
 
-std::vector<RowLaunch> launches_for(const RowsToDecode& rows) {
-  std::vector<RowLaunch> launches;
+std::vector<DecodeLaunch> launches_for(const RowsToDecode& rows) {
+  std::vector<DecodeLaunch> launches;
   for (const auto& [encoding, band, outputs] : bands_of(rows)) {
-    const element::RowArgs args{band, nullptr, outputs,
-                                1,    0,       static_cast<element::VectorType>(rows.dtype)};
-    launches.push_back({encoding.index, args, std::size_t{band.rows} * element::GpuLanes::kStep});
+    launches.push_back({encoding.index,
+                        {band, outputs, float_type(rows.dtype)},
+                        band.rows * ceil_div(band.columns, element::kThreadValues)});
   }
   return launches;
 }
@@ -46,16 +48,20 @@ std::vector<ProductLaunch> launches_for(const PairProducts& products) {
                                   static_cast<U32>(form.weave().across)};
     const std::size_t offset = products.offset_bytes + band.offset;
     const element::ProductArgs args{
-        {shape, products.inputs, products.outputs, static_cast<U32>(products.pairs),
-         static_cast<U32>(form.rows()), static_cast<element::VectorType>(products.dtype)},
-        reinterpret_cast<const U8* const*>(products.matrices),
-        nullptr,
-        nullptr,
-        offset,
-        offset + band.rows * band.row_bytes,
-        static_cast<U32>(products.pairs_per_input)};
-    launches.push_back(
-        {band.encoding->index, args, products.pairs * band.rows * element::GpuLanes::kStep});
+        .band = shape,
+        .matrices = reinterpret_cast<const U8* const*>(products.matrices),
+        .matrix = nullptr,
+        .stored_rows = nullptr,
+        .codes_offset = offset,
+        .scales_offset = offset + band.rows * band.row_bytes,
+        .inputs = static_cast<const U8*>(products.inputs),
+        .outputs = static_cast<U8*>(products.outputs),
+        .pairs = static_cast<U32>(products.pairs),
+        .pairs_per_input = static_cast<U32>(products.pairs_per_input),
+        .matrix_rows = static_cast<U32>(form.rows()),
+        .type = float_type(products.dtype)};
+    const std::size_t warps = products.pairs * ceil_div(band.rows, element::kRowsPerWarp);
+    launches.push_back({band.encoding->index, args, warps * element::kWarpThreads});
   }
   return launches;
 }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "kernels/encoded.h"
-#include "kernels/gpu_lanes.h"
+#include "kernels/gpu_row_threads.h"
 
 namespace overspill {
 
@@ -16,10 +16,10 @@ struct Launch {
   Args args;
   std::size_t threads;
 };
-using RowLaunch = Launch<element::RowArgs>;
+using DecodeLaunch = Launch<element::DecodeArgs>;
 using ProductLaunch = Launch<element::ProductArgs>;
 
-std::vector<RowLaunch> launches_for(const RowsToDecode& rows);
+std::vector<DecodeLaunch> launches_for(const RowsToDecode& rows);
 // Neighbouring bands of one encoding share a launch, unless it keeps its scales apart.
 std::vector<ProductLaunch> launches_for(const PairProducts& products);
 std::vector<ProductLaunch> launches_for(const DenseProducts& products);

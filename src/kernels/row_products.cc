@@ -4,35 +4,64 @@
 
 #include "base/bytes.h"
 #include "kernels/encoded.h"
+#include "overspill/error.h"
 
 namespace overspill {
+namespace {
+
+// Values on their way from 16 bits. A multiple of every run and of the running sums.
+constexpr std::size_t kPreparedAtOnce = 1024;
+
+}  // namespace
 
 void PreparedVectors::reset(const MatrixForm& form, DType dtype, std::size_t count) {
   dtype_ = dtype;
   columns_ = form.columns();
-  vector_lines_ = round_up(columns_, element::kSums) * sizeof(float) / sizeof(Line);
-  lines_.resize(std::max(lines_.size(), count * vector_lines_));
+  layouts_ = {};
+  vector_lines_ = round_up(columns_, element::kValueSums) * sizeof(float) / sizeof(Line);
+  std::size_t lines = 0;
+  for (const MatrixForm::Band& band : form.bands()) {
+    const RowKernels& own = kernels_->rows[band.encoding->index];
+    Layout& layout = layouts_.at(static_cast<std::size_t>(own.layout));
+    if (layout.kernels != nullptr) continue;
+    layout = {&own, lines};
+    lines += count * vector_lines_;
+  }
+  lines_.resize(std::max(lines_.size(), lines));
 }
 
 void PreparedVectors::prepare(std::size_t index, const void* values) {
-  auto* floats = reinterpret_cast<float*>(lines_.data() + index * vector_lines_);
-  kernels_->convert(DType::kFloat32, floats, dtype_, values, columns_);
-  std::fill(floats + columns_, floats + round_up(columns_, element::kSums), 0.0F);
+  alignas(Line) std::array<float, kPreparedAtOnce> floats;
+  for (std::size_t first = 0; first < columns_; first += floats.size()) {
+    const std::size_t count = std::min(floats.size(), columns_ - first);
+    kernels_->convert(DType::kFloat32, floats.data(), dtype_,
+                      static_cast<const std::byte*>(values) + first * size_of(dtype_), count);
+    const std::size_t line = index * vector_lines_ + first * sizeof(float) / sizeof(Line);
+    for (const auto& [own, first_line] : layouts_) {
+      if (own == nullptr) continue;
+      own->prepare(floats.data(), count, float_type(dtype_), &lines_[first_line + line]);
+    }
+  }
 }
 
 void PreparedVectors::multiply(const MatrixForm& form, const void* matrix, std::size_t first,
                                std::size_t stop, std::span<const VectorUse> uses) const {
   for (const MatrixForm::Band& band : form.bands()) {
     const element::BandArgs args = rows_of_band(form, band, matrix, first, stop);
-    for (element::U32 row = 0; row < args.rows; ++row) {
-      for (const auto& [index, outputs] : uses) {
-        const float sum = kernels_->rows[band.encoding->index].multiply(
-            args.codes_of(row), args.scales_of(row), args.columns,
-            reinterpret_cast<const float*>(lines_.data() + index * vector_lines_));
-        kernels_->convert(dtype_,
-                          static_cast<std::byte*>(outputs) + args.place_of(row) * size_of(dtype_),
-                          DType::kFloat32, &sum, 1);
+    if (args.rows == 0) continue;
+    const RowKernels& own = kernels_->rows[band.encoding->index];
+    const Layout& layout = layouts_.at(static_cast<std::size_t>(own.layout));
+    if (layout.kernels == nullptr || form.columns() != columns_) {
+      throw Error("these vectors were prepared for another form of matrix");
+    }
+    std::array<RowVector, kMostRowVectors> vectors;
+    for (std::size_t done = 0; done < uses.size(); done += vectors.size()) {
+      const std::size_t count = std::min(vectors.size(), uses.size() - done);
+      for (std::size_t i = 0; i < count; ++i) {
+        const auto [index, outputs] = uses[done + i];
+        vectors[i] = {lines_.data() + layout.first_line + index * vector_lines_, outputs};
       }
+      own.multiply(args, float_type(dtype_), vectors.data(), count);
     }
   }
 }

@@ -33,7 +33,7 @@ class PreparedVectors {
   void prepare(std::size_t index, const void* values);
   // Multiplies the stored rows `first` up to `stop` by each vector in `uses`, and writes each
   // result at its row's woven place. It does not allocate, and threads may call it at once.
-  // `form` must have the columns and the encodings of the one given to `reset`.
+  // Throws Error if `form` needs other inputs than the one given to `reset`.
   void multiply(const MatrixForm& form, const void* matrix, std::size_t first, std::size_t stop,
                 std::span<const VectorUse> uses) const;
 
@@ -41,11 +41,16 @@ class PreparedVectors {
   struct alignas(64) Line {
     std::array<std::byte, 64> bytes;
   };
+  struct Layout {
+    const RowKernels* kernels = nullptr;  // Of a band that reads it, if one does.
+    std::size_t first_line = 0;
+  };
 
   const CpuKernels* kernels_;
   DType dtype_ = DType::kFloat32;
   std::size_t columns_ = 0;
   std::size_t vector_lines_ = 0;
+  std::array<Layout, kInputLayouts> layouts_;
   std::vector<Line> lines_;
 };
 

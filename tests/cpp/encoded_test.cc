@@ -8,7 +8,9 @@
 #include <cmath>
 #include <cstring>
 #include <future>
+#include <map>
 #include <random>
+#include <tuple>
 
 #include "fakes.h"
 #include "gpu_threads.h"
@@ -82,6 +84,8 @@ std::vector<MatrixForm> forms_to_try() {
     for (const std::size_t groups : {1, 2, 9, 77, 128}) {
       forms.push_back({{{&encoding, 3}}, groups * encoding.group_values, {}});
     }
+    // Several tiles, and a ragged one.
+    forms.push_back({{{&encoding, 37}}, 768, {}});
     // The second band starts at an odd address.
     forms.push_back({{{find_encoding("MXFP4"), 3}, {&encoding, 3}}, 256, {2, 3}});
   }
@@ -129,6 +133,95 @@ TEST(Encoded, ProductsAreThoseOfTheDecodedValuesAndTheSameWhereverTheyAreFused) 
       }
       if (kernels->name != std::string("baseline")) {
         EXPECT_EQ(outputs, on_gpu) << kernels->name;
+      }
+    }
+  }
+}
+
+// Returns the products as floats, of the inputs as `dtype` rounds them.
+std::vector<float> multiplied_as(DType dtype, const CpuKernels* kernels, const MatrixForm& form,
+                                 const Bytes& matrix, std::vector<float>& inputs) {
+  const auto convert = select_cpu_kernels().convert;
+  const std::vector<const void*> matrices(inputs.size() / form.columns(), matrix.data());
+  std::vector<float> narrow(inputs.size());
+  convert(dtype, narrow.data(), DType::kFloat32, inputs.data(), inputs.size());
+  convert(DType::kFloat32, inputs.data(), dtype, narrow.data(), inputs.size());
+  const auto outputs = multiplied(kernels, {form, matrices, narrow.data(), nullptr, dtype});
+  std::vector<float> wide(outputs.size());
+  convert(DType::kFloat32, wide.data(), dtype, outputs.data(), outputs.size());
+  return wide;
+}
+
+// Holds each processor to the exact product, less the rounding of a result and of a long sum.
+void expect_right_products(const MatrixForm& form, const Bytes& matrix, std::vector<float> inputs) {
+  const std::size_t columns = form.columns();
+  const auto values =
+      floats_in(decoded(&select_cpu_kernels(), {form, matrix.data(), 0, form.rows()}));
+  for (const auto& [dtype, rounding, summing] :
+       {std::tuple(DType::kFloat32, 0.0, 2e-6), {DType::kBFloat16, 0x1p-8, 0x1p-14}}) {
+    const auto on_gpu = multiplied_as(dtype, nullptr, form, matrix, inputs);
+    for (const CpuKernels* kernels : supported_cpu_kernels()) {
+      SCOPED_TRACE(std::string(form.bands()[0].encoding->name) + " on " + kernels->name);
+      const auto outputs = multiplied_as(dtype, kernels, form, matrix, inputs);
+      for (std::size_t i = 0; i < outputs.size(); ++i) {
+        const auto [sum, magnitude] = exact_product(&values[i % form.rows() * columns],
+                                                    &inputs[i / form.rows() * columns], columns);
+        ASSERT_NEAR(outputs[i], sum, rounding * std::abs(sum) + summing * magnitude) << i;
+      }
+      EXPECT_TRUE(outputs == on_gpu || kernels->name == std::string("baseline"));
+    }
+  }
+}
+
+TEST(Encoded, AMatrixTakesAnyNumberOfVectorsOfAnySize) {
+  std::mt19937 random(3);
+  for (const Encoding& encoding : encodings()) {
+    const MatrixForm form({{&encoding, 19}}, 1280, {});
+    std::vector<float> inputs(23 * form.columns());
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const int vector = static_cast<int>(i / form.columns());
+      inputs[i] = std::ldexp(std::normal_distribution<float>()(random), 2 * vector - 30);
+    }
+    expect_right_products(form, random_stack(form, 1, random), inputs);
+  }
+}
+
+TEST(Encoded, TheLargestCodesAndInputsOverflowNoSum) {
+  std::vector<float> inputs;
+  // Near the ends of the range of two limbs and of three, and with the lower limbs at theirs.
+  for (const float value : {1.0F, 0x1.f7fffep0F, 0x1.fap0F, 0x1.fbfffep0F, 0x1.fep0F, 0x1.fffffep0F,
+                            0x1.f3fcp0F, 0x1.f2p0F, 0.0F}) {
+    for (const float sign : {1.0F, -1.0F}) inputs.insert(inputs.end(), 256, sign * value);
+  }
+  // Every byte is a code, but for those that hold the scale.
+  const std::map<std::string, std::pair<std::size_t, std::size_t>> scales{
+      {"Q8_0", {0, 2}}, {"Q4_K", {0, 4}}, {"Q6_K", {208, 2}}, {"MXFP4", {0, 1}}};
+  for (const auto& [name, scale] : scales) {
+    const MatrixForm form({{find_encoding(name), 1}}, 256, {});
+    for (const std::uint8_t code : {0x00, 0x77, 0x7f, 0x80, 0xff}) {
+      Bytes matrix(form.bytes(), code);
+      for (std::size_t at = 0; at < matrix.size(); at += find_encoding(name)->group_bytes) {
+        std::fill_n(&matrix[at + scale.first], scale.second, 0x70);
+      }
+      if (name == "Q6_K") std::fill_n(&matrix[192], 16, 0x80);
+      expect_right_products(form, matrix, inputs);
+    }
+  }
+}
+
+TEST(Encoded, AnInputThatIsNotFiniteShowsInEveryResult) {
+  std::mt19937 random(4);
+  for (const Encoding& encoding : encodings()) {
+    const MatrixForm form({{&encoding, 3}}, 256, {});
+    const Bytes matrix = random_stack(form, 1, random);
+    std::vector<float> inputs(2 * form.columns(), 1);
+    inputs[77] = INFINITY;
+    inputs[300] = NAN;
+    for (const CpuKernels* kernels : processors()) {
+      for (const DType dtype : {DType::kFloat32, DType::kFloat16}) {
+        for (const float output : multiplied_as(dtype, kernels, form, matrix, inputs)) {
+          EXPECT_FALSE(std::isfinite(output)) << encoding.name;
+        }
       }
     }
   }
@@ -196,6 +289,9 @@ TEST_P(Shares, TheHostMultipliesAnyRangeOfRowsByAnyOfItsVectors) {
   prepared.multiply(form, stack.data(), 5, 40, uses);
   EXPECT_EQ(output(0), expected(0, 1, 5, 40));
   EXPECT_EQ(output(1), expected(0, 0, 5, 40));
+  prepared.reset({DType::kBFloat16, 1, form.columns()}, dtype, 2);
+  EXPECT_THAT([&] { prepared.multiply(form, stack.data(), 0, 1, uses); },
+              throws<Error>("another form"));
 }
 
 TEST_P(Shares, TheGpuFindsEachPairsMatrixAndSkipsThoseWithNone) {

@@ -2,38 +2,51 @@
 
 #include <array>
 
+#include "base/bytes.h"
+
 namespace overspill {
+namespace {
 
-#define OVERSPILL_DECODE(Format) element::decode_lane<element::Format>,
-#define OVERSPILL_MULTIPLY(Format) element::multiply_lane<element::Format>,
+using element::kWarpThreads;
+using element::U32;
 
-constexpr std::size_t kThreadsPerRow = element::GpuLanes::kStep;
+// A launch is whole blocks, whose last threads must do nothing.
+constexpr std::size_t kBlockThreads = 256;
 
-void decode_as_a_gpu(const std::vector<RowLaunch>& launches) {
+template <typename Format>
+void multiply_as_a_warp(const element::WarpTask& task) {
+  using Product = element::WarpProduct<Format>;
+  std::array<typename Product::Sums, kWarpThreads> sums;
+  for (U32 lane = 0; lane < kWarpThreads; ++lane) sums[lane] = Product::sums(task, lane);
+  for (U32 half = Product::kRowThreads / 2; half > 0; half /= 2) {
+    const auto before = sums;
+    for (U32 lane = 0; lane < kWarpThreads; ++lane) {
+      for (U32 i = 0; i < Product::kSums; ++i) sums[lane][i] += before[lane ^ half][i];
+    }
+  }
+  for (U32 lane = 0; lane < kWarpThreads; ++lane) Product::finish(task, lane, sums[lane]);
+}
+
+}  // namespace
+
+#define OVERSPILL_DECODE(Format) element::decode_thread<element::Format>,
+#define OVERSPILL_MULTIPLY(Format) multiply_as_a_warp<element::Format>,
+
+void decode_as_a_gpu(const std::vector<DecodeLaunch>& launches) {
   const std::array kernels{OVERSPILL_FORMATS(OVERSPILL_DECODE)};
   for (const auto& [encoding, args, threads] : launches) {
-    for (std::size_t thread = 0; thread < threads; ++thread) {
-      kernels.at(encoding)(args, thread / kThreadsPerRow, thread % kThreadsPerRow);
+    for (std::size_t thread = 0; thread < round_up(threads, kBlockThreads); ++thread) {
+      kernels.at(encoding)(args, thread);
     }
   }
 }
 
 void multiply_as_a_gpu(const std::vector<ProductLaunch>& launches) {
   const std::array kernels{OVERSPILL_FORMATS(OVERSPILL_MULTIPLY)};
-  for (const auto& [encoding, all, threads] : launches) {
-    for (std::size_t product = 0; product < threads / kThreadsPerRow; ++product) {
-      const element::U32 row = product / all.rows.vectors;
-      const element::U32 vector = product % all.rows.vectors;
-      const element::RowArgs args = all.for_pair(vector);
-      if (row >= args.band.rows) continue;
-      std::array<float, kThreadsPerRow> sums{};
-      for (std::size_t lane = 0; lane < sums.size(); ++lane) {
-        sums[lane] = kernels.at(encoding)(args, row, vector / all.pairs_per_input, lane);
-      }
-      for (std::size_t half = sums.size() / 2; half > 0; half /= 2) {
-        for (std::size_t lane = 0; lane < half; ++lane) sums[lane] += sums[lane + half];
-      }
-      args.output(std::size_t{vector} * args.matrix_rows + args.band.place_of(row), sums[0]);
+  for (const auto& [encoding, args, threads] : launches) {
+    for (U32 warp = 0; warp < round_up(threads, kBlockThreads) / kWarpThreads; ++warp) {
+      const element::WarpTask task = element::task_of(args, warp);
+      if (task.band.rows > 0) kernels.at(encoding)(task);
     }
   }
 }

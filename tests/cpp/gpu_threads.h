@@ -8,7 +8,7 @@
 
 namespace overspill {
 
-void decode_as_a_gpu(const std::vector<RowLaunch>& launches);
+void decode_as_a_gpu(const std::vector<DecodeLaunch>& launches);
 void multiply_as_a_gpu(const std::vector<ProductLaunch>& launches);
 
 }  // namespace overspill

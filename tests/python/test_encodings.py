@@ -1,4 +1,4 @@
-"""Each encoding decodes to its oracle's bits."""
+"""Each encoding decodes to its oracle's bits, and multiplies as those values do."""
 
 import gguf
 import numpy as np
@@ -9,7 +9,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import overspill
 from conftest import needs_gpu
 from gguf_support import QUANTIZED, decode
-from overspill._native import DType, Encoding, MatrixForm, ParameterSpec
+from overspill._native import DType, Encoding, Gpu, MatrixForm, ParameterSpec
 from overspill._pool import Handle, choose_pool, open_pool
 from overspill._torch import interop, private
 
@@ -72,3 +72,50 @@ def test_gpt_oss_decodes_as_transformers_decodes_it(handle):
     for dtype in torch.float32, torch.bfloat16:
         expected = convert_moe_packed_tensors(codes, scales, dtype=dtype)[0].T.contiguous()
         assert_same_bits(decoded(handle, form, stored, dtype), expected)
+
+
+def random_matrices(form, count):
+    """Bytes that make no value huge or not a number, wherever an encoding keeps its scales."""
+    stored = torch.randint(
+        256, (count, form.bytes), dtype=torch.uint8, generator=torch.manual_seed(0)
+    )
+    return torch.where(stored & 0x70 == 0x70, stored & 0x9F, stored & 0xBF)
+
+
+def on_cpu(form, matrix, inputs):
+    pool = open_pool(choose_pool(ram="64MiB"), torch.device("cpu"))
+    handle = Handle(pool, [ParameterSpec("nothing", 1, DType.FLOAT32, [], True)])
+    outputs = inputs.new_empty((len(inputs), form.rows))
+    addresses = inputs.data_ptr(), outputs.data_ptr()
+    handle.multiply_vectors(
+        form, matrix.data_ptr(), len(inputs), *addresses, interop.DTYPES[inputs.dtype], 0
+    )
+    return outputs
+
+
+@needs_gpu
+@pytest.mark.parametrize("encoding", [each.name for each in Encoding.all()])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_gpu_multiplies_to_the_bits_of_the_cpu(encoding, dtype):
+    gpu, stream = Gpu.open(0), private.current_stream(torch.device("cuda", 0))
+    ragged = 77 * Encoding.find(encoding).group_values
+    for columns, offset in (768, 0), (4864, 16), (2048, 2), (ragged, 1):
+        form = MatrixForm([(encoding, 37), (encoding, 37)], columns, (1, 1))
+        stored, inputs = random_matrices(form, 2), torch.randn(2, columns).to(dtype)
+        expected = [on_cpu(form, matrix, inputs) for matrix in stored]
+        copies = [torch.cat([matrix[:offset], matrix]).cuda() for matrix in stored]
+        first, second = (each.data_ptr() for each in copies)
+        inputs = inputs.cuda()
+        outputs = inputs.new_ones((4, form.rows))
+        rest = inputs.data_ptr(), outputs.data_ptr(), interop.DTYPES[dtype], stream
+
+        table = torch.tensor([second, 0, first, second], device="cuda")
+        gpu.multiply_pairs(form, table.data_ptr(), offset, 4, 2, *rest)
+        rows = expected[1][0], torch.ones(form.rows, dtype=dtype), expected[0][1], expected[1][1]
+        assert_same_bits(outputs.cpu(), torch.stack(rows))
+
+        outputs.fill_(1)
+        stop = torch.tensor(50, dtype=torch.int32, device="cuda")
+        gpu.multiply_dense(form, first + offset, stop.data_ptr(), 2, *rest)
+        expected[0][:, 50:] = 1
+        assert_same_bits(outputs[:2].cpu(), expected[0])

@@ -1,13 +1,28 @@
 #include "device/cuda/kernel_module.h"
 
 #include "formats/formats.h"
+#include "overspill/error.h"
 
 namespace overspill {
 
 extern const char* const kKernelsPtx;
+extern const char* const kOlderKernelsPtx;  // For the cards that refuse those. It may be empty.
+
+namespace {
+
+CUmodule load_kernels(CudaContext& context) {
+  try {
+    return context.load_module(kKernelsPtx);
+  } catch (const Error&) {
+    if (*kOlderKernelsPtx == '\0') throw;
+    return context.load_module(kOlderKernelsPtx);
+  }
+}
+
+}  // namespace
 
 KernelModule::KernelModule(CudaContext& context)
-    : context_(context), module_(context.load_module(kKernelsPtx)) {}
+    : context_(context), module_(load_kernels(context)) {}
 
 CUfunction KernelModule::find_one(const std::string& name) const {
   const CudaContext::Scope scope(context_);

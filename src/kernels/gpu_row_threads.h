@@ -1,0 +1,287 @@
+#pragma once
+
+// What one GPU thread does to decode stored rows, or to multiply by them. Tests run it on the host.
+
+#include "kernels/gpu_lanes.h"
+#include "kernels/rows.h"
+
+namespace overspill::element {
+
+inline constexpr U32 kWarpThreads = 32;
+inline constexpr U32 kRowsPerWarp = 4;   // In a product.
+inline constexpr U32 kThreadValues = 8;  // Side by side, where a thread takes less than a run.
+
+OVERSPILL_ELEMENT U32 bytes_of(FloatType type) { return type == FloatType::kFloat32 ? 4 : 2; }
+
+template <typename Format, typename Lanes>
+OVERSPILL_ELEMENT Run<Lanes> unpack_run(const BandArgs& band, U32 row, U32 run) {
+  constexpr U32 kRuns = Format::kValues / kRunValues;
+  const U64 group = run / kRuns;
+  return Format::unpack(Lanes{band.codes_of(row) + group * Format::kBytes,
+                              band.scales_of(row) + group * Format::kScaleBytes},
+                        run % kRuns);
+}
+
+// ---- Decoding
+
+struct DecodeArgs {
+  BandArgs band;
+  void* outputs;
+  FloatType type;
+};
+
+template <typename Format>
+OVERSPILL_ELEMENT Array<float, kThreadValues> decode_values(const BandArgs& band, U32 row,
+                                                            U32 first) {
+  Array<float, kThreadValues> values{};
+  if constexpr (Format::kIsQuantized) {
+    const auto run = unpack_run<Format, GpuLanes<1, true>>(band, row, first / kRunValues);
+    const U32 quarter = first % kRunValues / kThreadValues;
+    // Indexing by a variable would take the run out of registers.
+    Array<U32, 2> words{};
+    OVERSPILL_UNROLL
+    for (U32 i = 0; i < 8; ++i) {
+      const U32 word = run.codes[i / 4].words[i % 4];
+      if ((Format::kIsPaired ? i % 4 : i / 2) == quarter)
+        words[Format::kIsPaired ? i / 4 : i % 2] = word;
+    }
+    const float scale = Format::kHasTwoScales && quarter >= 2 ? run.scales[1] : run.scales[0];
+    OVERSPILL_UNROLL
+    for (U32 i = 0; i < kThreadValues; ++i) {
+      const U32 code =
+          (Format::kIsPaired ? words[i % 2] >> i / 2 * 8 : words[i / 4] >> i % 4 * 8) & 0xffU;
+      values[i] = value_of<Format>(code, static_cast<float>(code), scale, run.minimum);
+    }
+  } else {
+    OVERSPILL_UNROLL
+    for (U32 i = 0; i < kThreadValues; ++i) {
+      if (first + i < band.columns)
+        values[i] = load_float(Format::kType, band.codes_of(row), first + i);
+    }
+  }
+  return values;
+}
+
+template <typename Format>
+OVERSPILL_ELEMENT void decode_thread(const DecodeArgs& args, U64 thread) {
+  const auto& [band, outputs, type] = args;
+  const U32 row_threads = (band.columns + kThreadValues - 1) / kThreadValues;
+  if (thread >= U64{band.rows} * row_threads) return;
+  const U32 row = thread / row_threads;
+  const U32 first = thread % row_threads * kThreadValues;
+  const auto values = decode_values<Format>(band, row, first);
+  U8* to =
+      static_cast<U8*>(outputs) + (U64{band.place_of(row)} * band.columns + first) * bytes_of(type);
+  const U32 count = band.columns - first;
+  const bool is_whole = count >= kThreadValues && reinterpret_cast<U64>(to) % 16 == 0;
+  if (type == FloatType::kFloat32) {
+    OVERSPILL_UNROLL
+    for (U32 i = 0; i < kThreadValues; ++i) {
+      if (i < count) reinterpret_cast<float*>(to)[i] = values[i];
+    }
+    return;
+  }
+  GpuPiece piece{};
+  OVERSPILL_UNROLL
+  for (U32 i = 0; i < kThreadValues; ++i) {
+    const U16 bits = narrowed(type, values[i]);
+    piece.words[i / 2] |= U32{bits} << i % 2 * 16;
+    if (!is_whole && i < count) reinterpret_cast<U16*>(to)[i] = bits;
+  }
+  if (is_whole) store_aligned_piece(to, piece);
+}
+
+// ---- Products
+
+// See PairProducts and DenseProducts.
+struct ProductArgs {
+  BandArgs band;              // Without its addresses.
+  const U8* const* matrices;  // Null if all pairs have `matrix`.
+  const U8* matrix;
+  const U32* stored_rows;
+  U64 codes_offset;
+  U64 scales_offset;
+  const U8* inputs;
+  U8* outputs;
+  U32 pairs;
+  U32 pairs_per_input;
+  U32 matrix_rows;
+  FloatType type;  // Of the inputs and outputs.
+};
+
+// A warp multiplies up to kRowsPerWarp rows by one vector.
+struct WarpTask {
+  BandArgs band;  // Those rows alone, which may be none.
+  const U8* inputs;
+  U8* outputs;
+  FloatType type;
+
+  // A thread with no row of its own repeats the first.
+  [[nodiscard]] OVERSPILL_ELEMENT U32 row(U32 index) const { return index < band.rows ? index : 0; }
+};
+
+OVERSPILL_ELEMENT WarpTask task_of(const ProductArgs& args, U32 warp) {
+  // Neighbours share what they can in the cache: the rows of the one matrix, or else their input.
+  const bool is_dense = args.matrices == nullptr;
+  const U32 neighbours = is_dense ? args.pairs : (args.band.rows + kRowsPerWarp - 1) / kRowsPerWarp;
+  const U32 pair = is_dense ? warp % neighbours : warp / neighbours;
+  const U32 first = (is_dense ? warp / neighbours : warp % neighbours) * kRowsPerWarp;
+  if (pair >= args.pairs) return {};
+  const U8* matrix = is_dense ? args.matrix : args.matrices[pair];
+
+  BandArgs band = args.band;
+  U32 stop = band.first_row + band.rows;
+  if (args.stored_rows != nullptr && *args.stored_rows < stop) stop = *args.stored_rows;
+  band.first_row += first;
+  if (matrix == nullptr || band.first_row >= stop) return {};
+  band.rows = stop - band.first_row < kRowsPerWarp ? stop - band.first_row : kRowsPerWarp;
+  band.codes = matrix + args.codes_offset + U64{first} * band.row_bytes;
+  band.scales = matrix + args.scales_offset + U64{first} * band.row_scale_bytes;
+  const U64 bytes = bytes_of(args.type);
+  return {band, args.inputs + bytes * (pair / args.pairs_per_input) * band.columns,
+          args.outputs + bytes * pair * args.matrix_rows, args.type};
+}
+
+template <typename Visit>
+OVERSPILL_ELEMENT auto with_type(FloatType type, const Visit& visit) {
+  if (type == FloatType::kFloat32) return visit(F32{});
+  return type == FloatType::kBFloat16 ? visit(Bf16{}) : visit(F16{});
+}
+
+// A product has three steps. Each thread makes its `sums`. Each run of kRowThreads threads folds
+// those in half, across threads and not within one, until each has the totals. Then each
+// `finish`es.
+
+// Quantized rows: a thread takes every 32nd run of all the warp's rows. So it puts its own inputs
+// in fixed point, in registers, and threads share nothing.
+template <typename Format, bool kIsQuantized = Format::kIsQuantized>
+struct WarpProduct {
+  static constexpr U32 kRowThreads = kRunSums;
+  static constexpr U32 kSums = kRowsPerWarp;
+  using Sums = Array<float, kSums>;
+  static_assert(kRowThreads == kWarpThreads);
+
+  template <FloatType kType, U32 kAlignment, U32 kInputAlignment, U32 kRows>
+  static OVERSPILL_ELEMENT Array<float, kRows> sum_runs(const WarpTask& task, U32 first_row,
+                                                        U32 lane) {
+    using Inputs = StoredFloats<kType, kRunValues>;
+    // The compiler uses some loads before it starts others. This way they wait for memory together.
+    const auto fetch = [&](U32 run) {
+      if (run >= task.band.columns / kRunValues) return;
+      const U64 offset = U64{run} * Format::kBytes / (Format::kValues / kRunValues);
+      OVERSPILL_UNROLL
+      for (U32 i = 0; i < kRows; ++i)
+        prefetch(task.band.codes_of(task.row(first_row + i)) + offset);
+    };
+    fetch(lane);
+    Array<float, kRows> sums{};
+    OVERSPILL_DO_NOT_UNROLL
+    for (U32 run = lane; run < task.band.columns / kRunValues; run += kRowThreads) {
+      fetch(run + kRowThreads);
+      const auto inputs =
+          Inputs::template load<kInputAlignment>(task.inputs + run * sizeof(Inputs));
+      Array<Run<GpuLanes<kAlignment>>, kRows> runs;
+      OVERSPILL_UNROLL
+      for (U32 i = 0; i < kRows; ++i) {
+        runs[i] = unpack_run<Format, GpuLanes<kAlignment>>(task.band, task.row(first_row + i), run);
+      }
+      const FixedRun fixed = to_fixed_point<kLimbsFor<kType>, Format::kIsPaired>(inputs);
+      OVERSPILL_UNROLL
+      for (U32 i = 0; i < kRows; ++i)
+        add_product<Format, kLimbsFor<kType>>(runs[i], fixed, sums[i]);
+    }
+    return sums;
+  }
+
+  static OVERSPILL_ELEMENT Sums sums(const WarpTask& task, U32 lane) {
+    // What every group has if the first does.
+    constexpr U32 kAlignment = Format::kBytes % 16 == 0 ? 16 : 2 - Format::kBytes % 2;
+    return with_type(task.type, [&]<typename Type>(Type) {
+      if (reinterpret_cast<U64>(task.band.codes) % kAlignment == 0 &&
+          reinterpret_cast<U64>(task.inputs) % 16 == 0) {
+        return sum_runs<Type::kType, kAlignment, 16, kRowsPerWarp>(task, 0, lane);
+      }
+      Sums sums{};
+      OVERSPILL_DO_NOT_UNROLL
+      for (U32 row = 0; row < kRowsPerWarp; ++row) {
+        sums = {sums[1], sums[2], sums[3], sum_runs<Type::kType, 1, 1, 1>(task, row, lane)[0]};
+      }
+      return sums;
+    });
+  }
+
+  static OVERSPILL_ELEMENT void finish(const WarpTask& task, U32 lane, const Sums& totals) {
+    float total = totals[0];
+    OVERSPILL_UNROLL
+    for (U32 i = 1; i < kSums; ++i) total = lane == i ? totals[i] : total;
+    if (lane < task.band.rows) store_sum(task.type, task.outputs, task.band.place_of(lane), total);
+  }
+};
+
+// Rows of floats: eight threads share a row, and read whole cache lines of it.
+template <typename Format>
+struct WarpProduct<Format, false> {
+  static constexpr U32 kRowThreads = kValueSums / kThreadValues;
+  static constexpr U32 kSums = kThreadValues;
+  using Sums = Array<float, kSums>;
+  static_assert(kRowThreads * kRowsPerWarp == kWarpThreads);
+
+  // Returns the first column that it leaves. It loads kSteps times before it waits for memory.
+  template <FloatType kType, U32 kSteps>
+  static OVERSPILL_ELEMENT U32 add_aligned(const WarpTask& task, const U8* row, U32 column,
+                                           Sums& sums) {
+    using Values = StoredFloats<Format::kType, kThreadValues>;
+    using Inputs = StoredFloats<kType, kThreadValues>;
+    OVERSPILL_DO_NOT_UNROLL
+    for (; column + (kSteps - 1) * kValueSums < task.band.columns; column += kSteps * kValueSums) {
+      Array<Values, kSteps> values;
+      OVERSPILL_UNROLL
+      for (U64 step = 0; step < kSteps; ++step) {
+        values[step] =
+            Values::template load<16>(row + (column + step * kValueSums) * Format::kBytes);
+      }
+      OVERSPILL_UNROLL
+      for (U64 step = 0; step < kSteps; ++step) {
+        const auto inputs = Inputs::template load<16>(task.inputs + (column + step * kValueSums) *
+                                                                        Inputs::kValueBytes);
+        OVERSPILL_UNROLL
+        for (U32 i = 0; i < kSums; ++i)
+          sums[i] = fused_multiply_add(values[step](i), inputs(i), sums[i]);
+      }
+    }
+    return column;
+  }
+
+  static OVERSPILL_ELEMENT Sums sums(const WarpTask& task, U32 lane) {
+    const U8* row = task.band.codes_of(task.row(lane / kRowThreads));
+    const U32 columns = task.band.columns;
+    U32 column = lane % kRowThreads * kThreadValues;
+    Sums sums{};
+    if (columns % kThreadValues == 0 &&
+        (reinterpret_cast<U64>(row) | reinterpret_cast<U64>(task.inputs)) % 16 == 0) {
+      with_type(task.type, [&]<typename Type>(Type) {
+        column = add_aligned<Type::kType, 16 / Format::kBytes>(task, row, column, sums);
+        column = add_aligned<Type::kType, 4>(task, row, column, sums);
+        column = add_aligned<Type::kType, 1>(task, row, column, sums);
+      });
+    }
+    OVERSPILL_DO_NOT_UNROLL
+    for (; column < columns; column += kValueSums) {
+      OVERSPILL_UNROLL
+      for (U32 i = 0; i < kSums; ++i) {
+        if (column + i >= columns) continue;
+        sums[i] = fused_multiply_add(load_float(Format::kType, row, column + i),
+                                     load_float(task.type, task.inputs, column + i), sums[i]);
+      }
+    }
+    return sums;
+  }
+
+  static OVERSPILL_ELEMENT void finish(const WarpTask& task, U32 lane, Sums totals) {
+    const U32 row = lane / kRowThreads;
+    if (lane % kRowThreads != 0 || row >= task.band.rows) return;
+    store_sum(task.type, task.outputs, task.band.place_of(row), folded(totals));
+  }
+};
+
+}  // namespace overspill::element
