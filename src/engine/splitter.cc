@@ -106,9 +106,13 @@ void Splitter::stop(Turn& turn) {
 void Splitter::end() {
   Turn turn(pool_.turns(), Turn::kUrgent);
   if (!is_own()) return;
-  if (member_.splits) stop(turn);
+  const bool was_cut_short = !member_.splits;
+  if (!was_cut_short) stop(turn);
   thread_ = {};
   if (const auto error = std::exchange(error_, nullptr)) std::rethrow_exception(error);
+  // A graph that was being replayed may have gone on asking.
+  SplitServer& server = *pool_.tiers().split_server(turn);
+  if (was_cut_short) turn.wait([&] { server.check(stream_); });
 }
 
 bool Splitter::is_splitting(Stream stream) const {

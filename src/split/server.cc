@@ -59,14 +59,22 @@ void SplitServer::close(Stream stream) {
   for (Spin spin; is_serving_;) spin.pause_or_sleep();
   tables_.clear();
   if (cache_ != nullptr) cache_->promote();
-  const bool gave_up = std::exchange(mailbox_.gave_up, 0) != 0;
-  if (const auto error = std::exchange(error_, nullptr)) std::rethrow_exception(error);
-  if (of_gpu) std::rethrow_exception(of_gpu);
-  if (gave_up) {
-    throw Error(
-        "the GPU waited a minute for the host's part of a token, and gave up. The process was "
-        "suspended, or the disk has stopped answering.");
+  const std::exception_ptr of_waits = capture_error([this] { check_waits(); });
+  for (const std::exception_ptr& error : {std::exchange(error_, nullptr), of_gpu, of_waits}) {
+    if (error) std::rethrow_exception(error);
   }
+}
+
+void SplitServer::check(Stream stream) {
+  gpu_.synchronize(stream);
+  check_waits();
+}
+
+void SplitServer::check_waits() {
+  if (std::atomic_ref(mailbox_.gave_up).exchange(0) == 0) return;
+  throw Error(
+      "the GPU waited a minute for the host's part of a token, and gave up. The process was "
+      "suspended, the disk has stopped answering, or weights were moved inside a layer.");
 }
 
 SplitServer::Question SplitServer::question_for(const SplitProduct& product) {

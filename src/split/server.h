@@ -63,6 +63,8 @@ class SplitServer {
   void queue(Stream stream, const SplitProduct& product, std::size_t table, std::size_t part);
   // Waits for `stream`, and stops answering. Throws if any product since `open` is wrong.
   void close(Stream stream);
+  // Waits for `stream`, and throws if any of its kernels got no answer. It need not be open.
+  void check(Stream stream);
 
  private:
   using Question = element::Question;
@@ -72,6 +74,7 @@ class SplitServer {
     std::size_t bytes = 0;
   };
 
+  void check_waits();
   Question question_for(const SplitProduct& product);
   void ask(Stream stream, const SplitProduct& product, const Question& question);
   void collect(Stream stream, const SplitProduct& product);
