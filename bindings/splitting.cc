@@ -15,9 +15,9 @@ void split_product(Model& model, ParameterId id, const MatrixForm& form, DType d
                             stream);
 }
 
-void multiply_pairs(Model& model, const MatrixForm& form, DType dtype, std::size_t pairs,
-                    std::size_t pairs_per_input, std::uintptr_t inputs, std::uintptr_t outputs,
-                    std::uintptr_t matrices, Stream stream) {
+void multiply_resident(Model& model, const MatrixForm& form, DType dtype, std::size_t pairs,
+                       std::size_t pairs_per_input, std::uintptr_t inputs, std::uintptr_t outputs,
+                       std::uintptr_t matrices, Stream stream) {
   model.decoder().multiply({form, pointer_from<const void* const>(matrices), 0, pairs,
                             pairs_per_input, pointer_from(inputs), pointer_from(outputs), dtype},
                            stream);
@@ -33,7 +33,7 @@ void bind_splitting(nb::module_& module, nb::class_<Model> model) {
       .def("end_split", of(&Model::splitter, &Splitter::end), NoGil())
       .def("is_splitting", of(&Model::splitter, &Splitter::is_splitting), NoGil())
       .def("splits", of(&Model::splitter, &Splitter::takes), NoGil())
-      .def("multiply_pairs", multiply_pairs, NoGil())
+      .def("multiply_pairs", multiply_resident, NoGil())
       .def("split_product", split_product, NoGil());
 }
 
