@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import overspill
-from support import adamw_for, mlp, pair, regression_loss, train
+from support import adamw_for, mlp, pair, regression_loss, train, values_of
 
 
 def bytes_in_memory(tensors):
@@ -63,31 +63,37 @@ def test_assigned_gradients_go_to_the_engine_once_they_are_let_go(tight):
     assert parameter.grad is kept
 
 
-def test_two_models_that_load_one_state_each_go_on_from_it(tight):
-    plain = mlp().to(tight["device"])
-    train(plain, theirs := adamw_for(plain), regression_loss, [0])
-    saved = copy.deepcopy(theirs.state_dict())
-    models = [overspill.offload(copy.deepcopy(plain), **tight) for _ in range(2)]
-    jobs = [(model, adamw_for(model)) for model in models]
-    for _, optimizer in jobs:
-        optimizer.load_state_dict(saved)
-    expected = train(plain, theirs, regression_loss, range(1, 4))
-    torch.testing.assert_close(train(*jobs[0], regression_loss, range(1, 4)), expected)
-    with pytest.warns(UserWarning, match="Another optimizer has stepped"):
-        torch.testing.assert_close(train(*jobs[1], regression_loss, range(1, 4)), expected)
+@pytest.mark.parametrize("source", ["a copy", "a stock optimizer", "another model's"])
+def test_optimizers_that_load_one_state_all_update_it(tight, source):
+    def job(place):
+        torch.manual_seed(0)
+        first = mlp(layers=4).to(tight["device"])
+        models = [place(copy.deepcopy(first)) for _ in range(2)]
+        models.insert(0, place(first) if source == "another model's" else first)
+        jobs = [(model, adamw_for(model)) for model in models]
+        train(*jobs[0], regression_loss, [0])
+        saved = jobs[0][1].state_dict()
+        saved = copy.deepcopy(saved) if source == "a copy" else saved
+        for _, optimizer in jobs[1:]:
+            optimizer.load_state_dict(saved)
+        del saved
+        for step, index in enumerate([1, 0, 2, 2, 1, 0]):
+            train(*jobs[index], regression_loss, [step])
+        return [(values_of(m), copy.deepcopy(o.state_dict()["state"])) for m, o in jobs]
+
+    expected = job(lambda model: model)
+    assert expected[1][1][0]["step"] == (5 if source == "a copy" else 7)
+    torch.testing.assert_close(job(lambda model: overspill.offload(model, **tight)), expected)
 
 
-@pytest.mark.parametrize("source", ["plain", "offloaded"])
-@pytest.mark.parametrize("goes_on", [False, True])
-def test_a_state_that_its_own_optimizer_goes_on_with_is_warned_of(tight, recwarn, source, goes_on):
-    plain, offloaded = pair(mlp(), tight)
-    first = plain if source == "plain" else offloaded
-    train(first, theirs := adamw_for(first), regression_loss, [0])
-    ours = adamw_for(second := overspill.offload(copy.deepcopy(first), **tight))
-    ours.load_state_dict(theirs.state_dict())
-    train(first, theirs, regression_loss, [1] * goes_on)
-    train(second, ours, regression_loss, [1, 2])
-    assert any("Another optimizer" in str(each.message) for each in recwarn) == goes_on
+def test_a_state_stops_being_shared_once_its_optimizer_has_gone(tight):
+    first, second = (overspill.offload(mlp(), **tight) for _ in range(2))
+    train(first, old := adamw_for(first), regression_loss, [0])
+    (new := adamw_for(second)).load_state_dict(old.state_dict())
+    assert overspill.report(second).shared_bytes
+    del old
+    train(second, new, regression_loss, [1])
+    assert not overspill.report(second).shared_bytes
 
 
 def test_a_tiled_weight_and_its_gradient_keep_their_values(tmp_path):

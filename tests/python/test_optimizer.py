@@ -112,7 +112,7 @@ def test_state_saved_by_pytorch_is_taken_over(tight):
     train(plain, theirs, steps=range(2))
     offloaded = overspill.offload(copy.deepcopy(plain), **tight)
     ours = adamw_for(offloaded)
-    ours.load_state_dict(theirs.state_dict())
+    ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
     train(plain, theirs, steps=range(2, 4))
     train(offloaded, ours, steps=range(2, 4))
     assert_same_weights(offloaded, plain)

@@ -131,17 +131,13 @@ class Holder(ABC):
                     f"{self.name} is sharded, so a write to a tensor or address that stood for it "
                     "has changed nothing. Use copy_ inside `with overspill.gathered():`."
                 )
-            if mirror.has_left():
-                self.mirrors = tuple(each for each in self.mirrors if each is not mirror)
-            else:
-                self.overwrite(mirror.values)
-                mirror.accept()
-                self.push(but=mirror)
+            self.overwrite(mirror.values)
+            mirror.accept()
+            self.push(but=mirror)
 
     def push(self, but: Mirror | None = None) -> None:
         if self.mirrors:
-            in_use = (each for each in self.mirrors if each.is_in_use())
-            self.mirrors = () if self.is_sharded else tuple(in_use)
+            self.mirrors = tuple(each for each in self.mirrors if each.is_in_use())
             for mirror in self.mirrors:
                 if mirror is not but:
                     mirror.refresh(self.lease(Access.READ))

@@ -27,10 +27,6 @@ class Mirror:
             return not torch.equal(_bytes_of(self.values), self._accepted)
         return _checksum_of(self.values) != self._accepted
 
-    def has_left(self) -> bool:
-        """Once it was written: whether that has parted it from the engine's values."""
-        return False
-
     def accept(self) -> None:
         """The engine has what it holds."""
         values = self.values

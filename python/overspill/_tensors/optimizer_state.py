@@ -1,7 +1,6 @@
 """Bringing an optimizer's state for one parameter into the engine."""
 
 import math
-import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,8 +13,7 @@ from .._native import Field, FormatError
 from .._pool import Handle, OpenPool
 from .._torch import interop, private
 from .holder import Copy, Holder
-from .mirror import can_mirror
-from .state_field import EXTRA, FIELDS, LoadedMoment, StateField, mirrored_by
+from .state_field import EXTRA, FIELDS, StateField, mirrored_by
 from .stored import StoredTensor
 from .tiling import Tile, Tiling, like_field
 
@@ -41,15 +39,6 @@ def _is_a_count(step: Any) -> bool:
     )
 
 
-def _warn_of_parting() -> None:
-    warnings.warn(
-        "Another optimizer has stepped with the state that this one loaded. This one goes on from "
-        "its own copy, where in plain PyTorch both would update the same tensors. Give "
-        "load_state_dict a copy.deepcopy of the state.",
-        stacklevel=1,
-    )
-
-
 def _whole_holder(values: Any) -> Holder | None:
     return values.holder if isinstance(values, StoredTensor) and values.is_whole else None
 
@@ -66,8 +55,6 @@ class StateHome:
         self.tiling = tiling
         tiling.parameter_id = id(parameter)
         self.seen_version = -1  # Of a parameter that was never offloaded, after its last update.
-        # A count that was loaded and not kept, which PyTorch would share, and its value then.
-        self._left_behind: tuple[weakref.ref[torch.Tensor], int] | None = None
 
     def was_edited(self, parameter: torch.Tensor) -> bool:
         """Whether a parameter that was never offloaded has changed since its last update."""
@@ -102,34 +89,19 @@ class StateHome:
     def load(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """As `take`, for a state dict. Only what PyTorch would not have copied follows."""
         state, step = dict(saved), saved["step"]
-        found = {key: self._to_share(key, saved[key]) for key in _MOMENTS}
-        is_shared = _is_a_count(step) and all(each is not None for each in found.values())
-        state |= found if is_shared else {"step": step_count(int(step))}
-        self._left_behind = None
-        if not is_shared and _is_a_count(step):
-            self._left_behind = weakref.ref(step), int(step)
+        state["step"] = step if _is_a_count(step) else step_count(int(step))
         for key in self._keys():
-            values = state.get(key)
-            self._take(state, key, is_shared and isinstance(values, StoredTensor))
-            if is_shared and key != EXTRA and type(values) is torch.Tensor:
-                field = state[key].holder
-                field.add_mirror(LoadedMoment(values, step, field))
+            shared = self._to_share(saved[key]) if key in _MOMENTS else None
+            state |= {} if shared is None else {key: shared}
+            is_stored = key == EXTRA and self._is_near(_whole_holder(state.get(key)))
+            self._take(state, key, shared is not None or is_stored)
         self.tiling.has_master_extra = EXTRA in self._keys()
         self.seen_version = -1
         return state
 
     def pull(self, state: dict[str, Any]) -> None:
-        if self._left_behind is not None:
-            step, loaded_at = self._left_behind[0](), self._left_behind[1]
-            if step is None or int(step) > loaded_at:
-                self._left_behind = None
-                if step is not None:
-                    _warn_of_parting()
         for field in _fields_with_mirrors(state):
             field.pull()
-            if (count := field.count_when_left) is not None:
-                state["step"], field.count_when_left = step_count(count), None
-                _warn_of_parting()
 
     def note_step(self, state: dict[str, Any], count: int) -> None:
         self.tiling.has_master_extra = self.tiling.like.dtype != torch.float32
@@ -140,33 +112,40 @@ class StateHome:
         for field in _fields_with_mirrors(state):
             field.push()
 
-    def _to_share(self, key: str, values: torch.Tensor) -> torch.Tensor | None:
+    def _to_share(self, values: torch.Tensor) -> torch.Tensor | None:
+        """What stands for a moment that PyTorch would go on updating in place, if it would."""
         if type(values) is torch.Tensor:
-            like = self.tiling.like
-            is_kept = (values.dtype, values.device) == (like.dtype, self.tiling.device)
-            if not is_kept or self.tiling.is_sharded or not can_mirror(values):
+            if (values.dtype, values.device) != (self.tiling.like.dtype, self.tiling.device):
                 return None
-            if (holder := mirrored_by(values)) is not None:
-                holder.pull()
-            if (holder := mirrored_by(values)) is None:
+            if self.tiling.is_sharded or (holder := mirrored_by(values)) is None:
                 return values
-            values = _tensor_of(holder)
-        source = _whole_holder(values)
-        is_near = isinstance(source, StateField) and (
-            source.tiling.handle is self.tiling.handle
-            or source.tiling.parameter_id == self.tiling.parameter_id
+            holder.pull()
+            return _tensor_of(holder) if self._is_near(holder) else values
+        if self._is_near(source := _whole_holder(values)):
+            return values
+        if isinstance(source, StateField) and source.device == self.tiling.device:
+            return source.exposed()
+        return None
+
+    def _is_near(self, source: Holder | None) -> bool:
+        """Whether this home can take its place. Another model's state has to stay where it is."""
+        return type(source) is Copy or (
+            isinstance(source, StateField)
+            and (
+                source.tiling.handle is self.tiling.handle
+                or source.tiling.parameter_id == self.tiling.parameter_id
+            )
         )
-        return values if is_near or type(source) is Copy else None
 
     def _take(self, state: dict[str, Any], key: str, is_shared: bool) -> None:
         if self._holds(key, values := state.get(key)):
             return
         field = StateField(self.tiling, key)
-        like, is_shared = field.like, is_shared and not field.is_sharded
+        like = field.like
         if values is None or (key == EXTRA and values.dtype != like.dtype):
             values = torch.zeros((), dtype=like.dtype).expand(like.shape)
         field.move_in(values)
-        source = _whole_holder(values) if is_shared else None
+        source = _whole_holder(values) if is_shared and not field.is_sharded else None
         form = values.dtype, values.device, values.stride()
         if isinstance(source, Copy | StateField) and form == (
             like.dtype,
@@ -193,11 +172,7 @@ class StateHome:
 
 def _fields_with_mirrors(state: Mapping[str, Any]) -> list[StateField]:
     holders = (getattr(values, "holder", None) for values in state.values())
-    return [
-        each
-        for each in holders
-        if isinstance(each, StateField) and (each.mirrors or each.count_when_left is not None)
-    ]
+    return [each for each in holders if isinstance(each, StateField) and each.mirrors]
 
 
 def _keys_for(dtype: torch.dtype) -> list[str]:

@@ -1,6 +1,5 @@
 """One tensor of AdamW's state, as the engine holds it."""
 
-import weakref
 from typing import Any
 
 import torch
@@ -8,7 +7,6 @@ import torch
 from .._native import Access, Error, Field, StorageError
 from .._pickling import restore
 from .holder import Gone, Holder, Occupant, with_mirrors
-from .mirror import Mirror
 from .tiling import Tiling
 
 # Larger state is saved to be streamed, since it may be resumed under any budget.
@@ -23,7 +21,6 @@ class StateField(Occupant):
     def __init__(self, tiling: Tiling, key: str) -> None:
         self.field = FIELDS[key]
         super().__init__(key, tiling.like_field(self.field), tiling)
-        self.count_when_left: int | None = None  # See `LoadedMoment`.
 
     def move_in(self, values: torch.Tensor | None) -> None:
         """Takes the engine's place. Without values, the caller fills that."""
@@ -74,26 +71,6 @@ class StateField(Occupant):
         return restore, (values,)
 
 
-class LoadedMoment(Mirror):
-    """A moment that `load_state_dict` was given, which PyTorch would go on updating in place.
-
-    It is left to any other optimizer that steps it, or the two would spoil each other's state.
-    """
-
-    def __init__(self, values: torch.Tensor, step: torch.Tensor, field: StateField) -> None:
-        super().__init__(values.detach())
-        self._step, self._count, self._field = step, int(step), weakref.ref(field)
-
-    def accept(self) -> None:
-        super().accept()
-        self._count = int(self._step)
-
-    def has_left(self) -> bool:
-        if (has_left := int(self._step) > self._count) and (field := self._field()) is not None:
-            field.count_when_left = self._count
-        return has_left
-
-
 def mirrored_by(values: torch.Tensor) -> Holder | None:
     """The state of which it is already a mirror."""
     return next(
@@ -101,7 +78,9 @@ def mirrored_by(values: torch.Tensor) -> Holder | None:
             holder
             for holder in with_mirrors()
             for mirror in holder.mirrors
-            if isinstance(mirror, LoadedMoment) and mirror.values.is_set_to(values)
+            if isinstance(holder, StateField)
+            and mirror.values.device == values.device
+            and mirror.values.is_set_to(values)
         ),
         None,
     )
