@@ -46,8 +46,8 @@ def budgets(folder="."):
     return {"device": DEVICE, "gpu": "700KiB", "ram": ram, "disk": Path(folder, "scratch")}
 
 
-def pair(model):
-    return model.to(DEVICE), overspill.offload(copy.deepcopy(model), **budgets())
+def pair(model, **sizes):
+    return model.to(DEVICE), overspill.offload(copy.deepcopy(model), **budgets() | sizes)
 
 
 def own(rows):
@@ -203,6 +203,49 @@ def adapters():
         torch.testing.assert_close(peft.load_peft_weights(name, str(DEVICE)), expected)
 
 
+def assert_all_is_sharded(model, plain):
+    report = overspill.report(model)
+    assert not report.resident_bytes and not report.shared_bytes
+    assert all(report.peak_bytes[tier] <= most for tier, most in report.budget_bytes.items())
+    own_bytes = sum(report.placement_bytes["weights"].values())
+    assert own_bytes == pytest.approx(sum(p.nbytes for p in plain.parameters()) / size(), rel=0.01)
+
+
+def large_adapters():
+    import peft
+
+    models = pair(llama(layers=1), gpu="2MiB", ram="2MiB")
+    config = peft.LoraConfig(r=40, target_modules="all-linear", init_lora_weights=False)
+    torch.manual_seed(rank())
+    sharded = peft.get_peft_model(models[1], config)
+    torch.manual_seed(0)
+    plain = peft.get_peft_model(models[0], config)
+    assert_trains_alike(plain, sharded, parts=1)
+    assert_all_is_sharded(sharded, plain)
+    overspill.save("large", sharded)
+    train(sharded, own, steps=[2])
+    overspill.resume("large", sharded)
+    sharded.save_pretrained("large adapter")
+    expected = peft.get_peft_model_state_dict(plain)
+    torch.testing.assert_close(peft.load_peft_weights("large adapter", str(DEVICE)), expected)
+
+
+def resized_tables():
+    for tied in (True, False):
+        plain, sharded = pair(llama(layers=1, tied=tied), gpu="1200KiB", ram="1400KiB")
+        for words in (386, 390):
+            for model in (plain, sharded):
+                torch.manual_seed(words)
+                with overspill.gathered():
+                    model.resize_token_embeddings(words, mean_resizing=False)
+            if tied:  # Or they join as the optimizer is made.
+                with torch.no_grad():
+                    torch.testing.assert_close(sharded(tokens(0)).logits, plain(tokens(0)).logits)
+                assert_all_is_sharded(sharded, plain)
+            assert_trains_alike(plain, sharded, parts=1)
+            assert_all_is_sharded(sharded, plain)
+
+
 def first_ranks_weights():
     torch.manual_seed(0)
     expected = odd_sizes()
@@ -314,6 +357,28 @@ def kept_tensors():
     if DEVICE == "cpu":
         with pytest.raises(overspill.Error, match="changed in its own forward pass"):
             overspill.offload(nn.Sequential(Writing(7, 11)), **budgets())(points(0))
+
+
+def kept_gradients_and_state():
+    plain, sharded = pair(odd_sizes())
+    for keep in (lambda g: g), (lambda g: g[1:]):
+        sharded[0].bias.grad = torch.ones(11, device=DEVICE)
+        kept = keep(sharded[0].bias.grad)
+        with pytest.raises(overspill.Error, match=r"0\.bias is sharded.* Assign a clone"):
+            squared(sharded, points(0)).backward()
+        sharded.zero_grad()
+    kept = []
+    for model, share in ((plain, whole), (sharded, own)):
+        train(model, share, optimizer := adamw_for(model), data=points, loss=squared)
+        with overspill.gathered():
+            saved = copy.deepcopy(optimizer.state_dict())
+        optimizer.load_state_dict(saved)
+        optimizer.state[model[2].weight]["exp_avg"] = moment = torch.zeros(5, 11, device=DEVICE)
+        kept.append([moment, saved["state"][0]] if rank() == 1 else [])
+        del saved, moment
+        train(model, share, optimizer, data=points, loss=squared)
+    torch.testing.assert_close(*kept)
+    assert len(overspill.report(sharded).shared_bytes) == (3 if rank() == 1 else 0)
 
 
 def writes_to_whole_parameters():

@@ -212,6 +212,34 @@ def test_adapters_and_their_state_join_their_models_pool(tight, rank):
     assert (placed(model), placed(model, "optimizer")) == (bytes_of(plain), 0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_adapters_join_as_they_are_made(tight, dtype):
+    """PEFT makes them in the model's dtype, and afterwards converts them all to fp32."""
+    config = peft.LoraConfig(r=32, target_modules="all-linear", init_lora_weights=False)
+    models, outside = [], []
+
+    def measure(*_):
+        outside.append(sum(p.nbytes for p in base.parameters() if type(p) is nn.Parameter))
+
+    for base in pair(llama(dtype), tight | {"gpu": "1MiB", "ram": "1MiB"}):
+        torch.manual_seed(1)
+        outside.clear()
+        with nn.modules.module.register_module_module_registration_hook(measure):
+            models.append(peft.get_peft_model(base, config))
+        measure()
+    adapters = [p for p in models[1].parameters() if p.requires_grad]
+    assert max(outside) < 2**20 / 6 < sum(p.nbytes for p in adapters) / 4
+    assert {p.dtype for p in adapters} == {torch.float32}
+    gc.collect()
+    for model in models:
+        language_loss(model, 0).backward()
+    gradients = ([p.grad.clone() for p in each.parameters() if p.requires_grad] for each in models)
+    torch.testing.assert_close(*gradients)
+    assert placed(models[1]) == bytes_of(models[0])
+    with pytest.raises(overspill.Error, match="dtype and device are fixed"):
+        adapters[0].data = adapters[0].data.half()
+
+
 @pytest.mark.parametrize(("tied", "words"), [(True, 384), (False, 384), (False, 9000)])
 def test_a_table_with_added_tokens_is_offloaded_again(tight, tied, words):
     budgets = tight | {"gpu": "1MiB", "ram": "2MiB"} if words > 384 else tight

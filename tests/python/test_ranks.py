@@ -29,9 +29,10 @@ ALONE_TOO = """tied_language_model gradient_checkpointing uneven_sizes idle_expe
     large_gradient autocast checkpoints""".split()  # noqa: SIM905
 SEVERAL = [*ALONE_TOO, "first_ranks_weights", "parting_ways", "deepspeed_engine"]
 SEVERAL += ["writes_to_whole_parameters", "writes_of_one_rank", "failed_backward_passes"]
-SEVERAL += ["replaced_forwards", "kept_tensors"]
+SEVERAL += ["replaced_forwards", "kept_tensors", "kept_gradients_and_state"]
+SEVERAL += ["large_adapters", "resized_tables"]
 SLOW = {"deepspeed_engine", "writes", "gradient_checkpointing", "adapters", "generating_and_saving"}
-SLOW |= {"replaced_forwards"}
+SLOW |= {"replaced_forwards", "large_adapters"}
 COMPARED = ["command", "traffic", "automatic_budget"]
 
 

@@ -26,9 +26,8 @@ from .._runtime.tracker import find_tracker
 from .._sharding import order as ranks
 from .._sharding.ddp import refuse_ddp
 from .._sharding.devices import device_of_rank
-from .._sharding.roles import gathered
+from .._sharding.growth import Growth, mirror
 from .._sharding.sharding import Sharding
-from .._sharding.weight import refresh_mirrors
 from .._torch import gpu_memory, interop, private
 from .._torch.enclosure import enclose_model
 from .save_pretrained import shape_saves
@@ -77,18 +76,9 @@ def offload(
         for parameter, values in aliased.items():
             share(parameter, values)
     else:
-        _mirror(aliased)
+        mirror(aliased)
     take_assigned_gradients(parameters.values())
     return module
-
-
-def _mirror(aliased: dict[nn.Parameter, torch.Tensor]) -> None:
-    """A sharded weight cannot stay in its memory, so that gets rank 0's values and each change."""
-    with gathered():
-        for parameter in list(aliased):
-            if (tracker := find_tracker(parameter)) is not None:
-                tracker.weight.follow(aliased.pop(parameter))
-        refresh_mirrors()
 
 
 def open_on_all_ranks(pool: Pool, device: torch.device) -> OpenPool:
@@ -111,8 +101,9 @@ def attach(
     if (order := ranks.join()) is not None:
         sharding = Sharding(order, module, origins, pool, options, choice)
         sharded = sharding.attach()
-        _finish(module, sharded, Roster(module, sharded), options)
-        sharding.keep_in_order(sharded)
+        _finish(module, sharded, roster := Roster(module, sharded), options)
+        growth = Growth(order, module, roster, sharded, options.reserved_bytes)
+        sharding.keep_in_order(sharded, growth.before_a_pass)
         return sharded
     parts = structure.Parts(module, origins, pool.room, options, choice)
     if describe_decoding is not None:

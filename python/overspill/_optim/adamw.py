@@ -11,6 +11,7 @@ from .._native import Error
 from .._runtime.gradients import take_assigned_gradients
 from .._runtime.roster import settle_late
 from .._sharding import order as ranks
+from .._sharding.growth import shard_late
 from .._sharding.replicas import replicas_of
 from .._sharding.weight import together_if_sharded
 from .._tensors.optimizer_state import (
@@ -67,6 +68,7 @@ class AdamW(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         if (order := ranks.current()) is not None:
+            shard_late(self.param_groups[-1]["params"])
             replicas_of(order).enrol(self.param_groups[-1]["params"])
 
     @torch.no_grad()

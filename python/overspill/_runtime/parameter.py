@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from types import FrameType
@@ -203,10 +202,10 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
     is_lent = type(parameter) is LeasedParameter and not weight.is_sharded
     if is_lent and _is_same_view(values, private.get_data(parameter)):
         return
-    resized = values.shape != parameter.shape
-    if (values.dtype, values.device) != (parameter.dtype, parameter.device) or (
-        resized and tracker.visits
-    ):
+    converted = (values.dtype, values.device) != (parameter.dtype, parameter.device)
+    leaves = converted or values.shape != parameter.shape
+    may_convert = tracker.joined_early and parameter.grad is None and not weight.tiling.state
+    if (converted and not may_convert) or (leaves and tracker.visits):
         raise Error(
             f"{name} is offloaded, so its dtype and device are fixed, as is its shape while it "
             "runs. Convert the model before offloading it, or pass dtype and device to load."
@@ -225,7 +224,7 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
     is_in_a_pass = is_computing() or bool(tracker.visits)
     if is_lent:
         _end_loan(parameter)
-    if not (resized or tracker.is_shared) and (copy := copy_behind(values, weight)) is not None:
+    if not (leaves or tracker.is_shared) and (copy := copy_behind(values, weight)) is not None:
         StoredTensor(weight).copy_(values)
         weight.take_over(copy)
         return
@@ -234,7 +233,7 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
         values = (
             values.part_of(values.holder.for_a_kernel()).detach() if is_copy else values.clone()
         )
-    if resized:
+    if leaves:
         _release(parameter, values)
         return
     StoredTensor(weight).copy_(values)
@@ -268,12 +267,9 @@ def _end_loan(parameter: nn.Parameter) -> None:
 
 def _release(parameter: nn.Parameter, values: torch.Tensor) -> None:
     """Makes it an ordinary parameter, which joins its model again as a new one would."""
-    if not (tracker := tracker_of(parameter)).runtime.can_share:
-        warnings.warn(
-            f"{tracker.weight.name} was resized, so every rank now keeps all of it, outside the "
-            "budgets. To shard it again, save the model and load that.",
-            stacklevel=4,
-        )
+    runtime = tracker_of(parameter).runtime
+    if runtime.expect_in_roster and (expect := runtime.expect_in_roster()):
+        expect(values)
     registrations.note()
     parameter.grad = None
     _leave_group(parameter)

@@ -10,6 +10,7 @@ from torch import nn
 from .._files.origin import Origin
 from .._native import Field
 from .._pool import OpenPool
+from .._tensors import aside
 from .._tensors.encoded import EncodedWeight
 from .._tensors.optimizer_state import host_states
 from .._tensors.tiling import Tile, Tiling
@@ -46,9 +47,12 @@ class Roster:
         self._counted = weakref.WeakValueDictionary[int, torch.Tensor]()
         self._left_out = weakref.WeakValueDictionary[int, torch.Tensor]()
         self._counted_bytes = 0, 0
+        self._waiting_bytes = 0  # Of what has come since the last update.
+        self._is_growing = False  # Since then, so much has come that some joined at once.
         self._seen: tuple[int, int] | None = None
         self._updating = threading.RLock()  # Several threads may begin a pass at once.
         runtime.update_roster = weakref.WeakMethod(self.update)
+        runtime.expect_in_roster = weakref.WeakMethod(self.expect)
         _rosters.add(self)
 
     def fill(self, origins: dict[str, Origin], tiles: dict[str, list[Tile]]) -> None:
@@ -74,7 +78,7 @@ class Roster:
     def close(self, module: nn.Module) -> None:
         """What has not been handed over by now could not be."""
         self._left_out.update({id(p): p for p in module.parameters() if find_tracker(p) is None})
-        registrations.watch(module)
+        registrations.watch(module, self.expect)
         self._seen = registrations.count(), 0
 
     def settle(self, late: set[torch.Tensor]) -> dict[torch.Tensor, OpenPool]:
@@ -90,16 +94,33 @@ class Roster:
     def counts(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._counted
 
+    def is_late(self, parameter: nn.Parameter) -> bool:
+        """Whether it could be offloaded now, and is not."""
+        return bool(_offloadable({"": parameter})) and self._is_ready(parameter)
+
+    def expect(self, addition: nn.Module | torch.Tensor | None) -> None:
+        """The model is about to get it. What came before joins now, if it is too much to count."""
+        if addition is None or is_computing() or not self._runtime.can_share:
+            return
+        with self._updating:
+            if self._waiting_bytes and not aside.fits(self._runtime.handle, self._waiting_bytes):
+                self._waiting_bytes, self._is_growing, self._seen = 0, True, None
+                self._update(is_early=True)
+            tensors = addition.parameters() if isinstance(addition, nn.Module) else [addition]
+            ordinary = (t for t in tensors if type(t) in (nn.Parameter, torch.Tensor))
+            self._waiting_bytes += sum(t.numel() * t.element_size() for t in ordinary)
+
     def update(self) -> None:
         """Call it between passes. It costs almost nothing unless some module has been changed."""
         with self._updating:
             self._update()
+            self._waiting_bytes, self._is_growing = 0, False
 
-    def _update(self) -> None:
+    def _update(self, is_early: bool = False) -> None:
         now = registrations.count(), len(self._counted)
         if now == self._seen or (module := self._module()) is None:
             return
-        registrations.watch(module)
+        registrations.watch(module, self.expect)
         late = {
             name: p
             for name, p in module.named_parameters()
@@ -108,22 +129,26 @@ class Roster:
         # A script may yet move or fill the others.
         ready = {n: p for n, p in late.items() if self._is_ready(p)}
         self._free_departed()
-        joining = {} if self._count(ready.values()) else _offloadable(ready)
+        are_counted = not self._is_growing and self._count(ready.values())
+        joining = {} if are_counted else _offloadable(ready)
         if self._runtime.can_share:  # Ranks would have to agree on new shards.
             self._regroup(module, structure.without_aliases(joining))
+        for tracker in filter(None, map(find_tracker, joining.values())):
+            tracker.joined_early = is_early
         outside = (p for p in ready.values() if not (find_tracker(p) or self.counts(p)))
         self._left_out.update({id(p): p for p in outside})
         self._seen = (now[0], len(self._counted)) if len(ready) == len(late) else None
 
     def _count(self, late: Iterable[torch.Tensor] = ()) -> bool:
         """Charges the budget for these and the earlier ones. Returns False if they are too many."""
-        wanted = {**self._counted, **{id(p): p for p in late}}
+        wanted = {id(p): p for p in (*self._counted.values(), *late) if not find_tracker(p)}
         sizes = [(p.numel() * p.element_size(), p.requires_grad) for p in wanted.values()]
         total = sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
         if total != self._counted_bytes:
             self._runtime.begin_use()
             if not self._runtime.handle.count_callers(*total):
                 return False
+        self._counted.clear()
         self._counted.update(wanted)
         self._counted_bytes = total
         return True

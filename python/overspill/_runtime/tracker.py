@@ -54,6 +54,7 @@ class Tracker:
         private.forbid_memory_access(self.placeholder, no_memory_message(weight.name))
         # Other tensors refer to its memory, so it keeps that, and the engine's copy may be stale.
         self.is_shared = False
+        self.joined_early = False  # Before the script may have finished with its dtype and device.
         self.visits: set[object] = set()  # The calls of blocks that have it bound.
         # What `data` and `detach` have returned in those calls.
         self.data_aliases: list[torch.Tensor] = []

@@ -1,7 +1,7 @@
 """Putting a model's shards together: weights ahead of their use, and anything else on demand."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,10 +29,10 @@ class _Kind(enum.IntEnum):
 _Wholes = dict[int, torch.Tensor]  # By parameter.
 
 
-def reserve_bytes(portions: Sequence[Portion], blocks: Sequence[Sequence[int]]) -> int:
+def reserve_bytes(portions: Mapping[int, Portion], blocks: Sequence[Sequence[int]]) -> int:
     """The unit in use and the next, a gradient on its way out, and Gloo's copy of one tensor."""
-    sizes = [portion.gathered_bytes for portion in portions]
-    largest = max(sizes, default=0)
+    sizes = {index: portion.gathered_bytes for index, portion in portions.items()}
+    largest = max(sizes.values(), default=0)
     return 2 * max([largest, *(sum(sizes[i] for i in block) for block in blocks)]) + 2 * largest
 
 
@@ -53,6 +53,7 @@ class Gatherer:
         self._number = order.agenda.add(self)
         self._handle = handle
         self._shards = shards
+        self._blocks = blocks  # As the handle has them.
         self._block_count = len(blocks)
         self._units = [*blocks, *([index] for index in range(len(shards)))]
         self._block_of = {index: unit for unit, block in enumerate(blocks) for index in block}
@@ -63,6 +64,14 @@ class Gatherer:
         self._forecast.seed([*range(len(blocks)), self._pause])
         self._ahead: tuple[int, list[Collective]] | None = None
         self._latest: _Wholes = {}  # This rank's alone.
+
+    def retire(self, indices: Collection[int]) -> None:
+        """Every rank calls it while they rest."""
+        self._units = [[index for index in unit if index not in indices] for unit in self._units]
+
+    def reserve_bytes(self) -> int:
+        alone = (index for unit in self._units[self._block_count :] for index in unit)
+        return reserve_bytes({i: self._shards[i][0] for i in alone}, self._units)
 
     def block(self, unit: int) -> list[torch.Tensor]:
         if not all(index in self._latest for index in self._units[unit]):
@@ -107,7 +116,7 @@ class Gatherer:
         self._forecast.observe(unit, backward)
         self._is_resting = False
         for following in self._forecast.next(1):
-            if following != self._pause:
+            if following != self._pause and self._units[following]:
                 self._ahead = following, self._start_unit(following, backward)
         return None
 
@@ -150,7 +159,8 @@ class Gatherer:
         indices = self._units[unit]
         stream = self._shards[indices[0]][1].stream
         if unit < self._block_count:
-            leases = self._handle.fetch_block(unit, stream, backward, True)
+            fetched = self._handle.fetch_block(unit, stream, backward, True)
+            leases = [fetched[self._blocks[unit].index(index)] for index in indices]
         else:
             leases = [self._handle.fetch_weight(indices[0], Access.READ, stream, backward)]
         return [

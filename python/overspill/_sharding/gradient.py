@@ -13,6 +13,7 @@ from .._native import Access, Error
 from .._runtime.tracker import tracker_of
 from .._tensors.gradient import NORMS, SCALINGS, Gradient
 from .._tensors.holder import Gone
+from .._tensors.mirror import Mirror
 from .._tensors.stored import StoredTensor
 from .._torch import interop, private
 from .agenda import Task
@@ -29,6 +30,7 @@ class Reducer:
         self._number = order.agenda.add(self)
         self._tilings = tilings
         self.parameters: list[Callable[[], torch.Tensor | None]] = []  # Weak references.
+        self.retired: set[int] = set()  # They have left the handle.
         self._pending: tuple[ShardedTiling, Collective] | None = None
         # Of the whole gradients. They are kept up to date, so that clipping needs no collective.
         self.norms = [0.0] * len(tilings)
@@ -87,7 +89,10 @@ class Reducer:
         return assigned
 
     def _measure(self) -> None:
-        own = [tiling.handle.gradient_norm(tiling.first, tiling.stream) for tiling in self._tilings]
+        own = [
+            0.0 if t.first in self.retired else t.handle.gradient_norm(t.first, t.stream)
+            for t in self._tilings
+        ]
         self.norms = list(map(math.sqrt, self._order.world.sum([norm * norm for norm in own])))
 
 
@@ -104,6 +109,10 @@ class ShardedGradient(Gradient):
             Gone(self, str(_dropped(self.name))).take_over(self)
             self._clear()
             self._is_current = False
+
+    def push(self, but: Mirror | None = None) -> None:
+        """It also changes where no other rank would send its shard."""
+        self.mirrors = ()
 
     def add(self, values: torch.Tensor) -> None:
         tiling = self.tiling

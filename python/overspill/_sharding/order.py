@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from torch import distributed
+from torch import UntypedStorage, distributed
 
 from .._native import Error
 from .._torch import private
@@ -24,6 +24,8 @@ class Order:
         # Collectives to run when the ranks next end something together, by service.
         self.unfinished: dict[int, Callable[[], None]] = {}
         self.after_backward: list[Callable[[], None]] = []
+        # The memory of gradients that a script assigned, and that this backward pass has taken.
+        self.taken = weakref.WeakKeyDictionary[UntypedStorage, str]()
         self.after_gathering: list[Callable[[], None]] = []
         # If set, the one rank whose writes to weights count. It need not wait for the others.
         self.writer: int | None = None
@@ -109,6 +111,13 @@ class Order:
                 self._finish()
                 for action in self.after_backward:
                     action()
+            names = list(self.taken.values())
+            self.taken.clear()
+            if names:
+                raise Error(
+                    f"{names[0]} is sharded, so the tensor that was assigned to its grad cannot "
+                    "follow a backward pass. Assign a clone, or delete the tensor before backward."
+                )
 
         passes.open(self.agenda.round, end)
 

@@ -7,8 +7,9 @@ import torch
 
 from .._native import Error
 from .._pool import Handle
+from .._runtime.block import Block
 from .._runtime.runtime import Runtime
-from .._runtime.tracker import Tracker
+from .._runtime.tracker import Tracker, find_tracker
 from .._tensors.gradient import Gradient
 from .._tensors.mirror import Mirror
 from .._tensors.tiling import Tile, Tiling
@@ -49,6 +50,7 @@ class ShardedRuntime(Runtime):
             for name, (portion, shard) in zip(portions, shards, strict=True)
         ]
         self.reducer = Reducer(order, self.tilings)
+        self.blocks: weakref.WeakSet[Block] = weakref.WeakSet()
         self.written_in_block: str | None = None
 
     def register(self, parameter: torch.Tensor, weight: Weight) -> None:
@@ -57,6 +59,19 @@ class ShardedRuntime(Runtime):
 
     def fetch_block(self, index: int) -> Sequence[torch.Tensor]:
         return self._gatherer.block(index)
+
+    def retire_departed(self) -> int:
+        """A collective. Frees what all ranks have resized or dropped. Returns the reserve left."""
+        staying = {id(p) for p in self.parameters() if (t := find_tracker(p)) and t.runtime is self}
+        own = {i for i, each in enumerate(self.reducer.parameters) if id(each()) not in staying}
+        departed = set.intersection(*self._gatherer.order.world.collect(own))
+        self._gatherer.retire(departed)
+        for block in self.blocks:
+            block.parameters = [p for p in block.parameters if id(p) in staying]
+        for index in departed - self.reducer.retired:
+            self.handle.remove(index)
+        self.reducer.retired = departed
+        return self._gatherer.reserve_bytes()
 
     def refuse_writes_in_blocks(self) -> None:
         name, self.written_in_block = self.written_in_block, None
@@ -92,6 +107,15 @@ class ShardedTracker(Tracker):
         if gradient.requires_grad:
             raise Error(f"{self.weight.name} is sharded, so backward cannot take create_graph=True")
         return not is_sharded(gradient)
+
+    def start_gradient(self) -> Gradient:
+        parameter = self._parameter()
+        if parameter is not None and id(parameter) in self.runtime.assigned:
+            del self.runtime.assigned[id(parameter)]
+            gradient = private.get_grad(parameter) if private.in_backward() else None
+            if gradient is not None and (storage := private.storage_of(gradient)) is not None:
+                self.weight.tiling.order.taken[storage] = self.weight.name
+        return super().start_gradient()
 
     def _new_gradient(self) -> Gradient:
         return ShardedGradient(self.weight, self.runtime.reducer)

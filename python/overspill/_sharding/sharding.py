@@ -1,7 +1,6 @@
 """Handing a module's weights to the engines of all ranks, a shard to each."""
 
 import functools
-import weakref
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -62,7 +61,9 @@ class Sharding:
         members = {block: [p for p in block.parameters() if p in indices] for block in found}
         self._blocks = {block: parameters for block, parameters in members.items() if parameters}
         options.blocks = [[indices[p] for p in each] for each in self._blocks.values()]
-        options.reserved_bytes = reserve_bytes(list(self._portions.values()), options.blocks)
+        options.reserved_bytes = reserve_bytes(
+            dict(enumerate(self._portions.values())), options.blocks
+        )
         order.meet(f"a model whose structure has the checksum {self._checksum():08x}")
 
     def attach(self) -> ShardedRuntime:
@@ -82,10 +83,18 @@ class Sharding:
                 weight = ShardedWeight(tiling.name, tiling)
                 adopt(module.get_parameter(tiling.name), runtime, weight, ShardedTracker)
         for index, (block, parameters) in enumerate(self._blocks.items()):
-            enclose(block, Block(runtime, index, parameters))
+            runtime.blocks.add(around := Block(runtime, index, parameters))
+            enclose(block, around)
         return runtime
 
-    def keep_in_order(self, runtime: ShardedRuntime) -> None:
+    def enclose(self, runtime: ShardedRuntime, before: Callable[[], None]) -> Callable[..., Any]:
+        """Has the ranks serve each other during each call. The outermost begins with `before`."""
+        run = functools.partial(_run, self._order, runtime, before)
+        for each in {self._module, *self._blocks}:
+            enclose(each, run)
+        return run
+
+    def keep_in_order(self, runtime: ShardedRuntime, before: Callable[[], None]) -> None:
         """Call it last, once all else is on its device and the methods are wrapped."""
         order, module = self._order, self._module
         with order.unbroken:
@@ -94,14 +103,12 @@ class Sharding:
                 if find_tracker(tensor) is None:
                     copy_from_rank(order, tensor)
         replicas_of(order).add_frozen(module.parameters())
-        run = functools.partial(_run, order, runtime, weakref.ref(module))
-        for each in {module, *self._blocks}:
-            enclose(each, run)
-        for name, around in {
-            "generate": run,
+        arounds: dict[str, Callable[..., Any]] = {
+            "generate": self.enclose(runtime, before),
             "state_dict": functools.partial(_state_dict, order),
             "load_state_dict": functools.partial(_load_state_dict, order),
-        }.items():
+        }
+        for name, around in arounds.items():
             # Not one that a wrapper, such as the compiler's, only passes on from its model.
             if name in vars(module) or hasattr(type(module), name):
                 override(module, name, around)
@@ -129,14 +136,14 @@ class Sharding:
 def _run(
     order: Order,
     runtime: ShardedRuntime,
-    model: Callable[[], nn.Module | None],
+    before: Callable[[], None],
     call: Callable[..., Any],
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if torch.is_grad_enabled() and not order.is_running and (module := model()) is not None:
-        replicas_of(order).enrol(module.parameters())
+    if not order.is_running:
+        before()
 
     def checked() -> Any:
         result = call(*args, **kwargs)

@@ -6,6 +6,7 @@ from collections import Counter
 import torch
 
 from .. import _native
+from .._pool import Handle
 from .._torch import interop
 from .tiling import Tiling
 
@@ -15,8 +16,13 @@ _bytes_in_memory: Counter[torch.device] = Counter()
 
 def has_room(tiling: Tiling, size: int) -> bool:
     """Whether a copy can stay in memory. Otherwise it goes to a file, which takes almost none."""
-    budget = tiling.handle.report().budget_bytes["ram" if tiling.device == interop.CPU else "gpu"]
-    return _bytes_in_memory[tiling.device] + size <= budget // _PARTS_OF_BUDGET
+    return fits(tiling.handle, _bytes_in_memory[tiling.device] + size)
+
+
+def fits(handle: Handle, size: int) -> bool:
+    """Whether so many bytes are few enough to stay beside the budget where the model computes."""
+    budget = handle.report().budget_bytes["ram" if handle.pool.device == interop.CPU else "gpu"]
+    return size <= budget // _PARTS_OF_BUDGET
 
 
 def in_memory(values: torch.Tensor) -> torch.Tensor:

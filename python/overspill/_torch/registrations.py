@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import nn
@@ -23,7 +23,8 @@ class _Changes:
 
 _changes = _Changes()
 note = _changes.note
-_watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_Listener = Callable[[Any], None]
+_watched = weakref.WeakKeyDictionary[nn.Module, weakref.WeakMethod[_Listener]]()
 
 
 def count() -> int:
@@ -31,14 +32,19 @@ def count() -> int:
     return _changes.count
 
 
-def watch(model: nn.Module) -> None:
-    """Only its own modules: a pass makes others, as in `self.layers[:n]`."""
+def watch(model: nn.Module, expect: _Listener) -> None:
+    """Only its own modules: a pass makes others, as in `self.layers[:n]`.
+
+    The method `expect` is told of each parameter or child before one of them is given it.
+    """
     _register()
-    _watched.update(model.modules())
+    _watched.update(dict.fromkeys(model.modules(), weakref.WeakMethod(expect)))
 
 
-def _note_if_watched(module: nn.Module, *_: Any) -> None:
-    if isinstance(module, Hashable) and module in _watched:
+def _note_if_watched(module: nn.Module, _: str, addition: Any) -> None:
+    if isinstance(module, Hashable) and (listener := _watched.get(module)) is not None:
+        if (expect := listener()) is not None:
+            expect(addition)
         note()
 
 
