@@ -263,6 +263,24 @@ def plain_chat(model):
     return expected
 
 
+def test_a_file_that_is_replaced_during_a_load_is_not_mixed_in():
+    class Overtaken(hf.LlamaForCausalLM):
+        def tie_weights(self, *args, **kwargs):
+            tiny_gguf(encodings=["F16"]).write("model.gguf")
+            super().tie_weights(*args, **kwargs)
+
+    tiny_gguf().write("model.gguf")
+    with pytest.raises(overspill.StorageError, match="changed while it was being loaded"):
+        overspill.load("model.gguf", auto_class=Overtaken)
+
+
+def test_a_plan_refuses_random_weights_for_a_quantized_model():
+    result = command(
+        "plan", tiny_gguf().write("model.gguf"), "--machine=laptop", "--random-weights"
+    )
+    assert result.exit_code != 0 and "random weights would be floats" in result.stderr
+
+
 def test_generate_chats_from_the_one_file():
     tiny = tiny_gguf("qwen3moe")
     path, draft = tiny.write("model.gguf"), tiny_gguf("qwen3").write("draft.gguf")

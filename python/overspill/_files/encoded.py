@@ -65,6 +65,10 @@ class Encoded(NamedTuple):
     def form(self) -> MatrixForm:
         return MatrixForm([band[:2] for band in self.bands], self.columns, self.weave)
 
+    def unless_as_floats(self, float_bytes: int | None) -> "Encoded | None":
+        """None if the engine can read it as floats of that size, and they take no more room."""
+        return None if float_bytes is not None and float_bytes <= self.nbytes else self
+
     def tile(self, rows: slice | None) -> "Encoded":
         """Whole grids of a weight that can be tiled. None stands for all of any weight."""
         if rows is None:

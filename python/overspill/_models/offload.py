@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from .. import _native
-from .._files.encoded import encoded_of
 from .._files.origin import Origin
 from .._optim.other_optimizers import watch_optimizers
 from .._pool import Handle, OpenPool, Pool, choose_pool, open_pool
@@ -147,11 +146,7 @@ def check_budgets(
 ) -> None:
     """Raises what `attach` would about the budgets, given a model on the meta device."""
     options = _native.ModelOptions()
-    origins = {
-        name: Origin(parameter, [], parameter.detach, encoded_of(parameter))
-        for name, parameter in skeleton.named_parameters()
-        if parameter.dtype in interop.DTYPES and parameter.numel() > 0
-    }
+    origins = structure.skeleton_origins(skeleton)
     if (order := ranks.join()) is None:
         parts = structure.Parts(skeleton, origins, pool.room, options, choice)
         if describe_decoding is not None:

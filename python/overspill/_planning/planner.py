@@ -12,22 +12,18 @@ from .. import _native
 from .._base.errors import first_line
 from .._decoding.decoder import Decoder
 from .._decoding.experts import stack_names
-from .._files.encoded import encoded_of
 from .._files.gguf.header import Gguf
-from .._files.gguf.weights import weights_of
 from .._files.machine.description import Machine
 from .._files.model.quantization import is_quantized
-from .._files.origin import Origin
 from .._models.adapters import lora
 from .._models.language_classes import config_for, language_classes
-from .._models.loading.encoded import mark_encoded
-from .._models.loading.mxfp4 import mxfp4_weights
+from .._models.loading.tensors import mark_as_stored
 from .._models.loss.chunked_loss import chunked_loss
 from .._models.recomputing import recompute_activations
 from .._models.towers import freeze_towers
 from .._native import FormatError
 from .._pool import Room
-from .._runtime.structure import Cut, Parts, blocks_for, outline_of
+from .._runtime.structure import Cut, Parts, blocks_for, outline_of, skeleton_origins
 from .._torch import interop
 from .counts.passes import Counts, count_pass
 
@@ -65,18 +61,18 @@ class Planner:
         self.machine = machine
         base = _skeleton(request)
         if not request.random_weights:
-            _mark_as_stored(base, request)
-        named = _offloadable(base)
+            mark_as_stored(base, request.gguf, is_quantized(request.config))
+        early = skeleton_origins(base)
         self._outline = outline_of(base, [] if request.trains else _experts(base))
         options = interop.model_options(request.offload_activations)
-        parts = Parts(base, _origins(named), self._room(), options, None)
+        parts = Parts(base, early, self._room(), options, None)
         Decoder(base).describe(parts)
         self.model = _prepared(base, request)
-        early = set(named.values())
-        late = {n: p for n, p in _offloadable(self.model).items() if p not in early}
-        cut = Cut(self.model, _origins(late), self._room(), len(parts.specs))
-        self._tiles = {named[name]: tiles for name, tiles in parts.tiles.items()}
-        self._tiles |= {late[name]: tiles for name, tiles in cut.tiles.items()}
+        known = {origin.like for origin in early.values()}
+        late = {n: o for n, o in skeleton_origins(self.model).items() if o.like not in known}
+        cut = Cut(self.model, late, self._room(), len(parts.specs))
+        self._tiles = {early[name].like: tiles for name, tiles in parts.tiles.items()}
+        self._tiles |= {late[name].like: tiles for name, tiles in cut.tiles.items()}
         self._weights = list(self._tiles)
         self._job = self._make_job(parts, cut)
         # A tiled weight's gradient is made a tile at a time.
@@ -166,14 +162,6 @@ class Planner:
         )
 
 
-def _offloadable(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {n: p for n, p in model.named_parameters() if p.dtype in interop.DTYPES and p.numel()}
-
-
-def _origins(named: dict[str, nn.Parameter]) -> dict[str, Origin]:
-    return {name: Origin(p, [], p.detach, encoded_of(p)) for name, p in named.items()}
-
-
 def _skeleton(request: PlanRequest) -> Any:
     kind = request.model_class or language_classes(request.config)[0]
     config = copy.deepcopy(config_for(kind, request.config))
@@ -184,13 +172,6 @@ def _skeleton(request: PlanRequest) -> Any:
     except Exception as error:  # A bad setting in the config can raise anything.
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise FormatError(f"cannot load {request.config.name_or_path}: {cause}") from error
-
-
-def _mark_as_stored(base: nn.Module, request: PlanRequest) -> None:
-    if request.gguf is not None:
-        mark_encoded(base, weights_of(request.gguf))
-    elif is_quantized(request.config):
-        mark_encoded(base, mxfp4_weights(base))
 
 
 def _stored_dtype(request: PlanRequest) -> Any:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from .. import _native
-from .._files.encoded import stored_bytes
+from .._files.encoded import encoded_of, stored_bytes
 from .._files.origin import Origin
 from .._native import Error
 from .._pool import Room
@@ -39,6 +39,15 @@ def offloadable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
         if can_offload(parameter):
             found[name] = parameter
     return found
+
+
+def skeleton_origins(skeleton: nn.Module) -> dict[str, Origin]:
+    """Of a model on the meta device. Each has its parameter as `like`, and no values."""
+    return {
+        name: Origin(parameter, [], parameter.detach, encoded_of(parameter))
+        for name, parameter in skeleton.named_parameters()
+        if parameter.dtype in DTYPES and parameter.numel() > 0
+    }
 
 
 def without_aliases(parameters: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:

@@ -8,7 +8,8 @@ import torch
 from .._torch import private
 from .._torch.interop import DTYPES
 from .encoded import EncodedWeight, Fetched
-from .rows import distinct_rows, reads_rows
+from .rows import gather_rows, reads_rows
+from .tiling import Tile
 from .weight import weight_behind
 
 # With more vectors than this, it is faster to decode the rows and let PyTorch multiply.
@@ -138,22 +139,18 @@ class Lookup(torch.autograd.Function):
     def forward(context: Any, ids: torch.Tensor, stored: Any) -> torch.Tensor:
         table: EncodedWeight = stored.holder
         context.table = table
-        wanted, positions = distinct_rows(table, ids)
         row = table.form.one_row()
         assert row is not None
-        parts = [torch.empty((0, row.columns), dtype=table.like.dtype, device=table.device)]
-        for tile in table.tiling.tiles:
-            span = tile.rows or slice(0, len(table.like))
-            own = wanted[(wanted >= span.start) & (wanted < span.stop)] - span.start
-            if len(own) == 0:
-                continue
+
+        def read(tile: Tile, numbers: Any) -> torch.Tensor:
             if reads_rows(table) and not table.lent:
-                fetched = table.read(tile, row, row.bytes, own.numpy())
+                fetched = table.read(tile, row, row.bytes, numbers)
             else:
-                copy = table.as_bytes(table.fetch(tile)).view(-1, row.bytes)[own]
+                copy = table.as_bytes(table.fetch(tile)).view(-1, row.bytes)[numbers]
                 fetched = Fetched(row, copy.data_ptr(), copy)
-            parts.append(table.decode(fetched, 0, len(own)))
-        return torch.cat(parts)[positions.to(table.device)]
+            return table.decode(fetched, 0, len(numbers))
+
+        return gather_rows(table, ids, read)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

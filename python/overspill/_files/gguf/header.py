@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..._base.errors import storage_errors
 from ..._native import FormatError, read_gguf_header
 from ..encoded import Plane
+from ..model.weights import Versions, versions_of
 
 _SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
@@ -28,6 +29,8 @@ class Gguf:
     paths: tuple[str, ...]
     metadata: Mapping[str, Any] = dataclasses.field(repr=False)  # Arrays are lists.
     tensors: Mapping[str, GgufTensor] = dataclasses.field(repr=False)
+    # Of the files that are on this machine, from before they were read.
+    versions: Versions = dataclasses.field(default_factory=dict, repr=False, kw_only=True)
 
 
 def read_gguf(path: str) -> Gguf:
@@ -39,9 +42,11 @@ def _read_file(path: str) -> Gguf:
     """One file on a disk, even if it is a shard."""
     if not os.path.isfile(path):  # Opening a pipe would wait for ever.
         raise FormatError(f"cannot find the GGUF file {path}")
+    versions = versions_of([path])
     with storage_errors(f"cannot read {path}"), open(path, "rb") as file:
         size_bytes = os.fstat(file.fileno()).st_size
-        return parse(path, size_bytes, lambda offset, count: os.pread(file.fileno(), count, offset))
+        read = parse(path, size_bytes, lambda offset, count: os.pread(file.fileno(), count, offset))
+    return dataclasses.replace(read, versions=versions)
 
 
 def parse(path: str, size_bytes: int, read: Callable[[int, int], bytes]) -> Gguf:
@@ -93,7 +98,9 @@ def join_shards(path: str, read: Callable[[str], Gguf]) -> Gguf:
         raise _mismatch(
             first, f"they hold {len(tensors)} tensors, and split.tensors.count is {total}"
         )
-    return Gguf(first.name, tuple(shard.name for shard in shards), first.metadata, tensors)
+    names = tuple(shard.name for shard in shards)
+    versions = {path: version for shard in shards for path, version in shard.versions.items()}
+    return Gguf(first.name, names, first.metadata, tensors, versions=versions)
 
 
 def _split_number(file: Gguf, key: str) -> int | None:

@@ -1,6 +1,7 @@
 """Where each parameter of the transformers model lies in a GGUF file."""
 
 import math
+import weakref
 from typing import Any
 
 from ..._native import FormatError, MatrixForm
@@ -11,10 +12,17 @@ from .header import Gguf, GgufTensor
 from .rope import DIVISORS
 
 _PLAIN = (1, 1)
+_found = weakref.WeakKeyDictionary[Gguf, dict[str, Encoded]]()
 
 
 def weights_of(gguf: Gguf) -> dict[str, Encoded]:
     """By the parameters' names. Raises unless the file has just the tensors that its model does."""
+    if gguf not in _found:
+        _found[gguf] = _find_weights(gguf)
+    return _found[gguf]
+
+
+def _find_weights(gguf: Gguf) -> dict[str, Encoded]:
     family, config, tensors = family_of(gguf), config_of(gguf), _Tensors(gguf)
     table = config.vocab_size, config.hidden_size
     weights = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..._native import FormatError
+from ..._native import Error, FormatError
 from .hub import EVEN_OFFLINE, find_file
 
 _MODELOPT = "hf_quant_config.json"
@@ -45,6 +45,13 @@ def unsupported(source: str, name: str, sign: str = "its quantization_config") -
         f"{source} is quantized with {name}, by {sign}, and overspill does not "
         "read that. It reads GGUF, and gpt-oss in MXFP4. Use one of those, or the unquantized "
         "model."
+    )
+
+
+def no_random_weights(source: str) -> Error:
+    return Error(
+        f"{source} is quantized, and random weights would be floats of several times its size. To "
+        "learn its needs without downloading it, use overspill plan with no --random-weights."
     )
 
 

@@ -47,9 +47,12 @@ def read_entries(paths: Iterable[str]) -> dict[str, FileEntry]:
     return entries
 
 
-def versions_of(paths: Iterable[str]) -> dict[str, tuple[int, int] | None]:
+Versions = dict[str, tuple[int, int] | None]
+
+
+def versions_of(paths: Iterable[str]) -> Versions:
     """What differs once a file is replaced. Take it before reading them."""
-    versions: dict[str, tuple[int, int] | None] = dict.fromkeys(paths)
+    versions: Versions = dict.fromkeys(paths)
     for path in versions:
         with contextlib.suppress(OSError):
             status = os.stat(path)
@@ -57,7 +60,7 @@ def versions_of(paths: Iterable[str]) -> dict[str, tuple[int, int] | None]:
     return versions
 
 
-def check_unchanged(versions: dict[str, tuple[int, int] | None]) -> None:
+def check_unchanged(versions: Versions) -> None:
     for path, version in versions_of(versions).items():
         if version != versions[path]:
             raise StorageError(f"{path} changed while it was being loaded. Load it again.")

@@ -11,6 +11,7 @@ from ..._base.errors import storage_errors
 from ..._base.extras import require
 from ..._files.machine import description
 from ..._files.machine.description import Machine
+from ..._files.model.quantization import no_random_weights
 from ..._native import Error
 from ..._planning import picture
 from ..._planning.counters import tabulate
@@ -62,6 +63,8 @@ def run_plan(settings: PlanSettings) -> PlanResult:
         require("peft", "lora", "planning LoRA")
     figures = settings.plot and require("matplotlib.figure", "plot", "--plot")
     source = LanguageModel(settings)
+    if settings.random_weights and source.is_quantized:
+        raise no_random_weights(source.name)
     seq = settings.seq or min(_DEFAULT_SEQ, source.context or _DEFAULT_SEQ)
     if source.context and source.context < seq:
         raise Error(f"--seq is {seq}, but {settings.model} takes at most {source.context} tokens")

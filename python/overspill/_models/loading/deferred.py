@@ -75,7 +75,7 @@ class DeferredTensor(torch.Tensor):
         """Its form in the files, unless its ranges would take no more room."""
         if self._encoded is None or self._root()._changed is not None:
             return None
-        return None if self.ranges() and self.nbytes <= self._encoded.nbytes else self._encoded
+        return self._encoded.unless_as_floats(self.nbytes if self.ranges() else None)
 
     def _root(self) -> DeferredTensor:
         return self if self._viewed is None else self._viewed._root()

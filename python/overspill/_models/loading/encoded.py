@@ -18,15 +18,14 @@ def deferred_tensors(weights: dict[str, Encoded]) -> dict[str, DeferredTensor]:
 
 
 def mark_encoded(skeleton: nn.Module, weights: dict[str, Encoded]) -> None:
-    """Gives a model on the meta device the sizes that it will have in the engine."""
     is_quantized = any(weight.is_quantized for weight in weights.values())
     # A model with no head has names without it.
     prefix = getattr(skeleton, "base_model_prefix", "")
     for name, parameter in skeleton.named_parameters():
         weight = weights.get(name) or weights.get(f"{prefix}.{name}")
-        if weight is not None and weight.shape == parameter.shape:
-            saves_room = _may_save_room(weight, is_quantized) and weight.nbytes < parameter.nbytes
-            mark(parameter, weight if _must_stay(weight, is_quantized) or saves_room else None)
+        if weight and weight.shape == parameter.shape and _may_stay(weight, is_quantized):
+            float_bytes = None if _must_stay(weight, is_quantized) else parameter.nbytes
+            mark(parameter, weight.unless_as_floats(float_bytes))
 
 
 def _must_stay(weight: Encoded, is_model_quantized: bool) -> bool:
@@ -35,9 +34,9 @@ def _must_stay(weight: Encoded, is_model_quantized: bool) -> bool:
     return weight.is_quantized or weight.is_transposed or (is_woven and is_model_quantized)
 
 
-def _may_save_room(weight: Encoded, is_model_quantized: bool) -> bool:
+def _may_stay(weight: Encoded, is_model_quantized: bool) -> bool:
     """A quantized model's 16-bit matrices are not widened, if it computes in fp32."""
-    return is_model_quantized and len(weight.shape) > 1
+    return _must_stay(weight, is_model_quantized) or (is_model_quantized and len(weight.shape) > 1)
 
 
 def _deferred(weight: Encoded, is_model_quantized: bool) -> DeferredTensor:
@@ -49,7 +48,7 @@ def _deferred(weight: Encoded, is_model_quantized: bool) -> DeferredTensor:
     if len(dtypes := {part.dtype for part in ranges}) == 1:
         like = like.to(dtype := dtypes.pop())
         compute = functools.partial(_decoded, weight, dtype)
-    encoded = weight if _may_save_room(weight, is_model_quantized) else None
+    encoded = weight if _may_stay(weight, is_model_quantized) else None
     return DeferredTensor(like, compute, ranges, encoded=encoded)
 
 

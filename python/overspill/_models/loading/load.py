@@ -10,8 +10,8 @@ from ..._decoding.decoder import Decoder
 from ..._decoding.sparsity import Mode, settle_sparsity
 from ..._files.encoded import mark
 from ..._files.gguf.location import fetch_gguf
-from ..._files.gguf.weights import weights_of
 from ..._files.model.hub import one_commit
+from ..._files.model.quantization import no_random_weights
 from ..._files.origin import Origin, Range
 from ..._native import Error
 from ..._pool import Pool, choose_pool
@@ -20,11 +20,9 @@ from ..._sharding.devices import device_of_rank
 from ..._torch import interop, private
 from ..offload import attach, check_budgets, open_on_all_ranks
 from .deferred import DeferredTensor
-from .encoded import mark_encoded
-from .mxfp4 import mxfp4_weights
 from .pretrained import build_skeleton, load_deferred
 from .request import LoadRequest, request_for, with_whole_rope
-from .tensors import GgufTensors, RandomTensors, SavedTensors, Tensors
+from .tensors import GgufTensors, RandomTensors, SavedTensors, Tensors, mark_as_stored
 
 
 def load(
@@ -76,9 +74,8 @@ def load(
             sparsity = settle_sparsity(skeleton, request.base, pack, sparse, skeleton.config.dtype)
             # Before any download. If only the weights tell their dtype, budgets are checked later.
             opened = open_on_all_ranks(pool, compute_device)
-            if request.is_quantized:
-                gguf = request.gguf
-                mark_encoded(skeleton, weights_of(gguf) if gguf else mxfp4_weights(skeleton))
+            if not random_weights:
+                mark_as_stored(skeleton, request.gguf, request.is_quantized)
             if skeleton.config.dtype is not None:
                 check_budgets(
                     skeleton, opened, blocks, Decoder(skeleton, opened, sparsity).describe
@@ -104,10 +101,7 @@ def _check_random_weights(request: LoadRequest, sparse: Mode | None) -> None:
             f"the pack in {request.source} holds real weights, so random ones cannot use it"
         )
     if request.is_quantized:
-        raise Error(
-            f"{request.source} is quantized, and random weights would be floats of several times "
-            "its size. To learn its needs without downloading it, use overspill plan."
-        )
+        raise no_random_weights(request.source)
 
 
 def _take_origins(model: nn.Module) -> dict[str, Origin]:

@@ -6,16 +6,22 @@ from typing import Any, Protocol
 
 import torch
 
-from ..._files.gguf.header import Gguf, read_gguf
+from ..._files.gguf.header import Gguf
 from ..._files.gguf.weights import weights_of
 from ..._files.model import weights
 from ..._files.model.entry import FileEntry
 from ..._files.pack import Pack, check_source
 from .deferred import DeferredTensor
-from .encoded import deferred_tensors
-from .mxfp4 import mxfp4_tensors
+from .encoded import deferred_tensors, mark_encoded
+from .mxfp4 import mxfp4_tensors, mxfp4_weights
 
 Found = tuple[list[str], dict[str, Any] | None]  # The files' paths, and any index's metadata.
+
+
+def mark_as_stored(skeleton: Any, gguf: Gguf | None, is_quantized: bool) -> None:
+    """Gives a model on the meta device the sizes that it will have in the engine."""
+    if gguf is not None or is_quantized:
+        mark_encoded(skeleton, weights_of(gguf) if gguf else mxfp4_weights(skeleton))
 
 
 class Tensors(Protocol):
@@ -35,7 +41,7 @@ class SavedTensors:
         self._revision = revision
         self._is_mxfp4 = is_mxfp4
         self._entries: dict[str, FileEntry] = {}
-        self._versions: dict[str, tuple[int, int] | None] = {}
+        self._versions: weights.Versions = {}
 
     def find(self, resolver: Callable[..., Any], source: str, **arguments: Any) -> Found:
         if (pack := self._pack) is not None:
@@ -66,17 +72,16 @@ class SavedTensors:
 
 class GgufTensors:
     def __init__(self, gguf: Gguf) -> None:
-        self._versions = weights.versions_of(gguf.paths)
-        self._weights = weights_of(read_gguf(gguf.paths[0]))  # Again, as of those versions.
+        self._gguf = gguf
 
     def find(self, resolver: Callable[..., Any], source: str, **arguments: Any) -> Found:
         return [], None
 
     def open(self, paths: list[str]) -> dict[str, DeferredTensor]:
-        return deferred_tensors(self._weights)
+        return deferred_tensors(weights_of(self._gguf))
 
     def check_unchanged(self) -> None:
-        weights.check_unchanged(self._versions)
+        weights.check_unchanged(self._gguf.versions)
 
 
 class RandomTensors:
