@@ -10,6 +10,7 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   dlpack.cc
   encodings.cc
   experts.cc
+  fused.cc
   gguf.cc
   loss_kernels.cc
   model.cc

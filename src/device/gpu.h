@@ -11,6 +11,7 @@
 #include "base/types.h"
 #include "kernels/cpu_kernels.h"
 #include "kernels/encoded.h"
+#include "kernels/fused.h"
 #include "kernels/mailbox.h"
 #include "kernels/neurons.h"
 
@@ -71,9 +72,10 @@ class Gpu {
   virtual void decode(Stream stream, const RowsToDecode& rows) = 0;
   virtual void multiply(Stream stream, const MatrixProducts& products) = 0;
   virtual void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args) = 0;
-  // These two also only launch kernels on `stream`, and so can be captured. They throw Error.
+  // These three also only launch kernels on `stream`, and so can be captured. They throw Error.
   virtual void multiply_pairs(Stream stream, const PairProducts& products) = 0;
   virtual void multiply_dense(Stream stream, const DenseProducts& products) = 0;
+  virtual void run_fused(Stream stream, DType dtype, const FusedArgs& args) = 0;
   // See kernels/mailbox.h. The mailbox is at one address for host and GPU. All three throw Error.
   virtual element::Mailbox& mailbox() = 0;
   virtual void ask(Stream stream, const element::AskArgs& args) = 0;

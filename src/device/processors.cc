@@ -8,6 +8,7 @@
 
 #include "base/bytes.h"
 #include "base/system.h"
+#include "kernels/cpu_fused.h"
 #include "kernels/neuron_products.h"
 
 namespace overspill {
@@ -77,6 +78,11 @@ void Processors::decode(Stream stream, const RowsToDecode& rows) {
 void Processors::multiply(Stream stream, const MatrixProducts& products) {
   if (gpu_) return gpu_->multiply(stream, products);
   overspill::multiply(kernels_, workers_, products);
+}
+
+void Processors::run_fused(Stream stream, DType dtype, const FusedArgs& args) {
+  if (gpu_) return gpu_->run_fused(stream, dtype, args);
+  overspill::run_fused(dtype, args);
 }
 
 void Processors::apply_neurons(Stream stream, DType dtype, const NeuronArgs& args) {

@@ -247,4 +247,8 @@ void Decoder::multiply(const PairProducts& products, Stream stream) {
   Turn(pool_.turns()).wait([&] { gpu->multiply_pairs(stream, products); });
 }
 
+void Decoder::run_fused(DType dtype, const FusedArgs& args, Stream stream) {
+  Turn(pool_.turns()).wait([&] { pool_.processors().run_fused(stream, dtype, args); });
+}
+
 }  // namespace overspill

@@ -198,6 +198,16 @@ class CudaGpu final : public Gpu {
     module_.launch(collect_, std::min(blocks, kMostCollectingBlocks), handle_of(stream), &argument);
   }
 
+  void run_fused(Stream stream, DType dtype, const FusedArgs& args) override {
+    FusedArgs copy = args;
+    void* argument = &copy;
+    const std::size_t rows = std::size_t{args.sizes[0]} * args.sizes[1] * args.sizes[2];
+    const bool is_gate = args.chain == element::Chain::kGate;
+    const std::size_t stretches =
+        is_gate ? ceil_div(args.width, KernelModule::kThreadsPerBlock) : 1;
+    module_.launch(fused_, dtype, rows * stretches, handle_of(stream), &argument);
+  }
+
   void adamw(DType dtype, const AdamWArgs& args, Done done) override {
     const auto enqueue = [&] {
       AdamWArgs copy = args;
@@ -256,6 +266,7 @@ class CudaGpu final : public Gpu {
   KernelModule::Family accumulate_ = module_.find("accumulate");
   KernelModule::Family weigh_ = module_.find("weigh");
   KernelModule::Family add_ = module_.find("add");
+  KernelModule::Family fused_ = module_.find("fused");
   std::vector<CUfunction> decode_ = module_.find_by_encoding("decode");
   std::vector<CUfunction> multiply_ = module_.find_by_encoding("multiply");
   CUfunction ask_ = module_.find_one("ask_host");

@@ -22,6 +22,7 @@ from ..._torch import cast_cache, dispatch, opaque, private
 from ..._torch.override import override
 from .assumptions import CodeState, LayerState, arguments_pattern, code_state
 from .checking import repeats
+from .fusion import fused
 from .graphs import Capture, graphs_for, with_graphs
 from .observer import Observer
 from .program import Geometry, Program, Refusal, as_function
@@ -282,11 +283,12 @@ class _Attempt:
         )
 
     def _checked(self, program: Program, result: Any) -> Program:
-        capture, device = self._shared.capture, self._shared.runtime.device
-        program = with_graphs(program, capture, device) if capture else program
-        if not repeats(program, self._arguments, result):
-            raise Refusal("a replay did not give the same bits")
-        return program
+        capture, runtime = self._shared.capture, self._shared.runtime
+        for each in fused(program, runtime.handle), program:
+            form = with_graphs(each, capture, runtime.device) if capture else each
+            if repeats(form, self._arguments, result):
+                return form
+        raise Refusal("a replay did not give the same bits")
 
 
 def _has_cache(args: Any, kwargs: Any) -> bool:

@@ -183,7 +183,7 @@ class _Operators(private.DispatchMode):
     is_passive = True
 
     def __init__(self, observer: Observer) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._observer = weakref.proxy(observer)
 
     def __torch_dispatch__(

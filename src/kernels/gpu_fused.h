@@ -1,0 +1,63 @@
+#pragma once
+
+// The GPU's side of fused.h. A block takes one row, or for a gate one stretch of a row.
+
+#include "kernels/fused.h"
+
+namespace overspill::element {
+
+// In the order of PyTorch's reduction: four sums in each lane, and then halves of the lanes.
+template <typename Format>
+__device__ __forceinline__ float mean_square(const FusedArgs& args, const FusedRow<Format>& row) {
+  __shared__ float sums[kMostLanes];
+  const U32 lane_step = args.sums_neighbours ? 4 : 1;
+  const U32 sum_step = args.sums_neighbours ? 1 : args.lanes;
+  for (U32 lane = threadIdx.x; lane < args.lanes; lane += blockDim.x) {
+    float own[4] = {};
+#pragma unroll 4
+    for (U32 first = lane * lane_step; first < args.width; first += 4 * args.lanes) {
+#pragma unroll
+      for (U32 k = 0; k < 4; ++k) {
+        if (first + k * sum_step < args.width) own[k] += row.square(first + k * sum_step);
+      }
+    }
+    sums[lane] = own[0] + own[1] + own[2] + own[3];
+  }
+  for (U32 half = args.lanes / 2; half > 0; half /= 2) {
+    __syncthreads();
+    for (U32 lane = threadIdx.x; lane < half; lane += blockDim.x) sums[lane] += sums[lane + half];
+  }
+  __syncthreads();
+  const float rows = gridDim.x;
+  return sums[0] * (rows / (rows * args.width));
+}
+
+template <typename Format>
+__device__ __forceinline__ void run_chain(const FusedArgs& args) {
+  if (args.chain == Chain::kGate) {
+    const U32 stretches = (args.width + blockDim.x - 1) / blockDim.x;
+    const FusedRow<Format> row(args, blockIdx.x / stretches);
+    const U32 i = blockIdx.x % stretches * blockDim.x + threadIdx.x;
+    if (i >= args.width) return;
+    const float gate = Format::widen(row.first[i]);
+    const float activated = row.rounded(gate / (1.0F + expf(-gate)));
+    row.output[i] = Format::narrow(activated * Format::widen(row.second[i]));
+    return;
+  }
+  const FusedRow<Format> row(args, blockIdx.x);
+  if (args.chain == Chain::kRotate) {
+    for (U32 i = threadIdx.x; i < args.width / 2; i += blockDim.x) row.rotate(i, args.width / 2);
+    return;
+  }
+  const auto* means = static_cast<const float*>(args.operands[2]);
+  const float mean = means != nullptr ? means[blockIdx.x] : mean_square(args, row);
+  const float scale = rsqrtf(mean + args.epsilon);
+#pragma unroll 8
+  for (U32 i = threadIdx.x; i < args.width; i += blockDim.x) row.normalize(args, i, scale);
+}
+
+extern "C" __global__ void fusedFloat32(FusedArgs args) { run_chain<Float32>(args); }
+extern "C" __global__ void fusedBFloat16(FusedArgs args) { run_chain<BFloat16>(args); }
+extern "C" __global__ void fusedFloat16(FusedArgs args) { run_chain<Float16>(args); }
+
+}  // namespace overspill::element
