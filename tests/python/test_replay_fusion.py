@@ -8,9 +8,10 @@ import torch
 import transformers as hf
 
 import overspill
+from conftest import needs_gpu
 from overspill._decoding.replay import fusion, layer
 from overspill._torch import dispatch
-from replay_support import assert_replayed, assert_same_bits, twins
+from replay_support import assert_replayed, assert_same_bits, reasons, twins
 
 OVERLOADS = "mm.default", "mean.dim", "rsqrt.default", "cat.default", "neg.default", "silu.default"
 NAMES = {
@@ -76,4 +77,21 @@ def test_a_kernel_that_gives_other_bits_is_not_used(device, monkeypatch):
     monkeypatch.setattr(fusion, "kernel", lambda *a: lambda *b: kernel(*a)(*b) * 1.01)
     model, plain = twins(device)
     assert_same_bits(model, plain)
+    assert_replayed(model)
+
+
+@needs_gpu
+def test_a_capture_that_fails_leaves_the_gpu_usable(monkeypatch):
+    def waiting(*description):
+        run = kernel(*description)
+        return lambda *operands: (operands[0].sum().item(), run(*operands))[1]
+
+    kernel = fusion.kernel
+    model, plain = twins("cuda")
+    with monkeypatch.context() as patch:
+        patch.setattr(fusion, "kernel", waiting)
+        assert_same_bits(model, plain, do_sample=True)
+    assert [why[:25] for why in reasons(model).values()] == ["CUDA could not capture it"] * 2
+    torch.cuda.empty_cache()
+    assert_same_bits(model, plain, tokens=12, do_sample=True)
     assert_replayed(model)

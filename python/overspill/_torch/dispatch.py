@@ -1,5 +1,6 @@
 """What recording and replaying operators needs of PyTorch's internals."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -121,6 +122,12 @@ def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         targets[0].copy_(sources[0])
     else:
         torch._foreach_copy_(targets, sources)
+
+
+def stop_allocating_to(device: torch.device, pool: Any) -> None:
+    """After a capture that failed, for which some versions of PyTorch do not."""
+    with contextlib.suppress(RuntimeError):
+        _C._cuda_endAllocateToPool(device.index, pool)
 
 
 def hooks_within(layer: nn.Module) -> Iterator[tuple[str, Any]]:

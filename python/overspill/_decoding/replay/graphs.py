@@ -51,23 +51,39 @@ class _CudaGraphs:
         # A finalizer could make calls that a capture forbids.
         with without_collection(), torch.cuda.device(self._device), torch.cuda.stream(side):
             sibling = next(iter(alive), None)
+            pool = torch.cuda.graph_pool_handle() if sibling is None else sibling.pool()
             try:
                 try:
-                    # The engine's threads go on using the GPU meanwhile.
-                    graph.capture_begin(sibling and sibling.pool(), "thread_local")
+                    self._begin(graph, pool)
                     results = function()
+                    graph.capture_end()
                 except BaseException:
+                    del self._streams[stream]
                     with contextlib.suppress(RuntimeError), warnings.catch_warnings():
                         warnings.simplefilter("ignore")
-                        graph.capture_end()
+                        if torch.cuda.is_current_stream_capturing():
+                            graph.capture_end()
+                    dispatch.stop_allocating_to(self._device, pool)
                     raise
-                graph.capture_end()
             except RuntimeError as error:
-                del self._streams[stream]
                 cause = str(error).partition("\n")[0]
                 raise Refusal(f"CUDA could not capture it ({cause})") from None
         alive.add(graph)
         return graph.replay, results
+
+    def _begin(self, graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+        """A capture takes over the default generator, and one that fails never gives it back.
+
+        No step is random, so it is given a copy.
+        """
+        generator = torch.cuda.default_generators[self._device.index]
+        own = generator.graphsafe_get_state()
+        try:
+            generator.graphsafe_set_state(generator.clone_state())
+            # The engine's threads go on using the GPU meanwhile.
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        finally:
+            generator.graphsafe_set_state(own)
 
 
 def with_graphs(program: Program, capture: Capture, device: torch.device) -> Program:
@@ -103,8 +119,7 @@ def with_graphs(program: Program, capture: Capture, device: torch.device) -> Pro
         function = as_function((), inner, [Value(number) for number in outgoing], static)
         replay, results = capture(function)
         static.update(zip(outgoing, results, strict=True))
-        # The function has the tensors whose addresses are in the graph.
-        steps.append(Step(Kind.BREAK, _Kept(replay, function).replay, (), {}, None))
+        steps.append(Step(Kind.BREAK, replay, (), {}, None))
 
     done = 0
     for is_break, group in itertools.groupby(program.steps, lambda step: step.kind is Kind.BREAK):
@@ -127,14 +142,6 @@ def with_graphs(program: Program, capture: Capture, device: torch.device) -> Pro
 
     result = mapped(escaping, program.result)
     return dataclasses.replace(program, steps=steps, result=result, constants=static)
-
-
-class _Kept:
-    def __init__(self, replay: Callable[[], None], function: object) -> None:
-        self._replay, self._function = replay, function
-
-    def replay(self) -> None:
-        self._replay()
 
 
 def _numbers(trees: Iterable[Any]) -> set[int]:
