@@ -359,6 +359,19 @@ def kept_tensors():
             overspill.offload(nn.Sequential(Writing(7, 11)), **budgets())(points(0))
 
 
+def kept_state_dicts():
+    plain, sharded = pair(odd_sizes())
+    kept = [[model.state_dict()] for model in (plain, sharded)]
+    with overspill.gathered():
+        for model, own_kept in zip((plain, sharded), kept, strict=True):
+            own_kept += [model[0].weight.detach().numpy()] if DEVICE == "cpu" else []
+    assert_trains_alike(plain, sharded, data=points, loss=squared)
+    torch.testing.assert_close(*kept, check_device=False)
+    kept[1][0]["2.weight"].zero_()
+    with pytest.raises(overspill.Error, match="has changed nothing"), overspill.gathered():
+        sharded[2].weight.sum()
+
+
 def kept_gradients_and_state():
     plain, sharded = pair(odd_sizes())
     for keep in (lambda g: g), (lambda g: g[1:]):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import _native
+from .._tensors.holder import mirrored
 from .._torch import gpu_fraction, gpu_memory, private
 from .activations import offloading_checkpoint_inputs
 from .lost_time import warn_of_lost_time
@@ -78,7 +79,8 @@ class ForwardPass:
             private.push_saved_tensor_hooks(offloading_checkpoint_inputs(handle, device))
 
     def _warn_of_shared_memory(self) -> None:
-        trackers = () if self._has_run else map(find_tracker, self._runtime.parameters())
+        is_due = not self._has_run or (mirrored and not self._runtime.can_share)
+        trackers = map(find_tracker, self._runtime.parameters()) if is_due else ()
         self._has_run = True
         if (size := sum(map(shared_weight_bytes, filter(None, trackers)))) > MOST_SHARED_BYTES:
             warnings.warn(

@@ -83,7 +83,7 @@ class Tracker:
 
     def lend(self, values: torch.Tensor) -> torch.Tensor:
         """Marks the memory under a lease as this weight's, for `watch_if_lent`."""
-        vars(values.untyped_storage())["_overspill"] = weakref.ref(self)
+        vars(private.storage_of(values))["_overspill"] = weakref.ref(self)
         return values
 
     def watch(self, lent: torch.Tensor) -> None:

@@ -160,6 +160,8 @@ def _state_dict(order: Order, stock: Callable[..., Any], /, *args: Any, **kwargs
     if weights and not order.is_serving:
         with order.reading("state_dict"):
             copies = {weight: weight.lasting() for weight in dict.fromkeys(weights.values())}
+        for weight, values in copies.items():
+            weight.follow(values)
         state.update({key: state[key].part_of(copies[weight]) for key, weight in weights.items()})
     return state
 

@@ -148,11 +148,11 @@ class StoredTensor(torch.Tensor):
         return self.holder.addressable().untyped_storage()
 
     def numpy(self, *, force: bool = False) -> Any:
-        if self.is_cpu and not self.holder.is_sharded:
-            values = self.part_of(self.holder.exposed()).detach()
-            return values.requires_grad_(self.requires_grad).numpy(force=force)
-        array = self.clone().numpy(force=force)
-        array.flags.writeable = not self.is_cpu  # A write could not reach the other ranks.
+        if not self.is_cpu:
+            return self.clone().numpy(force=force)
+        values = self.part_of(self.holder.exposed()).detach()
+        array = values.requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = not self.holder.is_sharded  # The other ranks would miss a write.
         return array
 
     def tolist(self) -> Any:
