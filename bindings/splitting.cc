@@ -23,6 +23,11 @@ void multiply_resident(Model& model, const MatrixForm& form, DType dtype, std::s
                            stream);
 }
 
+bool copy_rows(Model& model, ParameterId id, std::size_t row_bytes,
+               const std::vector<std::size_t>& rows, std::uintptr_t to) {
+  return model.splitter().copy_rows(id, row_bytes, rows, pointer_from<std::byte>(to));
+}
+
 }  // namespace
 
 void bind_splitting(nb::module_& module, nb::class_<Model> model) {
@@ -34,6 +39,7 @@ void bind_splitting(nb::module_& module, nb::class_<Model> model) {
       .def("is_splitting", of(&Model::splitter, &Splitter::is_splitting), NoGil())
       .def("splits", of(&Model::splitter, &Splitter::takes), NoGil())
       .def("multiply_pairs", multiply_resident, NoGil())
+      .def("copy_rows", copy_rows, NoGil())
       .def("split_product", split_product, NoGil());
 }
 

@@ -60,7 +60,7 @@ class Gpu {
                     Done done) = 0;
   // As many calls of `copy`, or none, with one callback after the last.
   virtual void copy_each(Direction direction, std::vector<Copy> copies, Done done) = 0;
-  // Within the GPU, queued on `stream`. Throws Error.
+  // Within the GPU or to it, queued on `stream`. Throws Error.
   virtual void copy_on(Stream stream, std::byte* to, const std::byte* from, std::size_t bytes) = 0;
   // Calls back once the work now queued on `stream` has finished.
   virtual void fence(Stream stream, Done done) = 0;

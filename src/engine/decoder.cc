@@ -61,6 +61,18 @@ class Decoder::Request {
     return ready;
   }
 
+  // After the last. Records on disk are never read on a guess.
+  void anticipate_the_next_table(std::size_t tokens) {
+    const Turn turn(pool_.turns());
+    Records& records = pool_.tiers().records();
+    if (!records.cache().has_swept() || index_ + 1 == member_.tables().size()) return;
+    const RecordTable& next = member_.tables()[index_ + 1];
+    if (next.pack || !records.serves(member_, next)) return;
+    const auto reader = records.read_stacks(member_, next, pool_.processors().compute_tier());
+    if (!reader->only_crosses_the_link()) return;
+    records.cache().anticipate({next.name, reader, member_.first_table + index_ + 1, {}, tokens});
+  }
+
   [[nodiscard]] std::vector<std::byte*> parts_of(const RecordCache::Ready& record) const {
     return stacks_ ? stacks_->parts_of(record) : std::vector{record.slot};
   }
@@ -183,6 +195,7 @@ bool Decoder::read_records(std::size_t table, std::span<const std::int32_t> uses
     }
     use(std::move(records));
   }
+  request.anticipate_the_next_table(tokens);
   return true;
 }
 

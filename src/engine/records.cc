@@ -71,8 +71,9 @@ std::shared_ptr<StackReader> Records::read_stacks(const Member& member, const Re
                       layout.offsets[i]});
   }
   const Place::Kind in_ram = layout.is_skewed ? Place::Kind::kSkewed : Place::Kind::kForeign;
-  return std::make_shared<StackReader>(mover_, tier == Tier::kGpu ? Place::Kind::kGpu : in_ram,
-                                       table.name, std::move(stacks));
+  return std::make_shared<StackReader>(processors_, mover_,
+                                       tier == Tier::kGpu ? Place::Kind::kGpu : in_ram, table.name,
+                                       std::move(stacks));
 }
 
 }  // namespace overspill

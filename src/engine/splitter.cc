@@ -147,4 +147,26 @@ void Splitter::multiply(ParameterId id, const SplitProduct& product, Stream stre
   });
 }
 
+bool Splitter::copy_rows(ParameterId id, std::size_t row_bytes,
+                         const std::vector<std::size_t>& rows, std::byte* to) {
+  Turn turn(pool_.turns());
+  const Parameter& table = member_.owned(id);
+  // Only such a weight ends the pass before it is written.
+  if (!member_.splits || !is_own() || !table.arranged.is_read_in_parts) return false;
+  const std::byte* home = pool_.store().current_home_in_ram(table.weight);
+  if (home == nullptr) return false;
+  for (const std::size_t row : rows) {
+    if (row_bytes == 0 || row >= table.bytes() / row_bytes) {
+      throw Error(table.name + " has no row " + std::to_string(row));
+    }
+  }
+  turn.wait([&] {
+    for (std::size_t i = 0; i < rows.size(); ++i) {
+      pool_.processors().copy_on(stream_, to + i * row_bytes, home + rows[i] * row_bytes,
+                                 row_bytes);
+    }
+  });
+  return true;
+}
+
 }  // namespace overspill

@@ -42,6 +42,10 @@ class Splitter {
   // It only launches kernels. If they are captured, they can run in any split pass of this model
   // until the pool is arranged again.
   void multiply(ParameterId id, const SplitProduct& product, Stream stream);
+  // Queues copies of rows to `to` on the GPU, end to end. Returns false, with nothing done, unless
+  // the pass is split and the table lives in RAM. Throws Error if it has no such row.
+  bool copy_rows(ParameterId id, std::size_t row_bytes, const std::vector<std::size_t>& rows,
+                 std::byte* to);
 
  private:
   // A matrix in RAM, or one part of a table's experts.

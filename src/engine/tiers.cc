@@ -247,7 +247,7 @@ void Tiers::occupy(Turn& turn, const Store::Homes& homes) {
 
 void Tiers::remove(Turn& turn, std::span<const ExtentId> extents) {
   turn.wait([&] {
-    if (RecordCache* cache = records_.find_cache()) cache->await_promotions();
+    if (RecordCache* cache = records_.find_cache()) cache->await_transfers();
     store_.remove(extents);
   });
 }

@@ -16,14 +16,14 @@ __device__ Word fresh(const Word* at) {
   return __ldcv(at);
 }
 
-// For one thread. Returns false if the host's count did not come.
+// For one thread. Returns false if the host's count did not come. A fence would take microseconds,
+// so what the host wrote before it must be read with `fresh`.
 __device__ bool await(const U32& count, U32 wanted, Mailbox& mailbox, Desk& desk) {
   for (const U64 start = nanoseconds(); *static_cast<const volatile U32*>(&count) != wanted;) {
     if (nanoseconds() - start < kMostWaitNanoseconds) continue;
     mailbox.gave_up = desk.gave_up = 1;
     return false;
   }
-  __threadfence_system();
   return true;
 }
 
@@ -73,7 +73,8 @@ extern "C" __global__ void ask_host(AskArgs args) {
   }
   __syncthreads();
   if (pair == 0 && is_heard) {
-    // After the barrier, one thread's fence covers the block's writes.
+    // After the barrier, one thread's fence covers the block's writes. It also makes this GPU see
+    // the experts that the host read from disk before its last answer.
     __threadfence_system();
     *static_cast<volatile U32*>(&mailbox.asked) = ++desk.asked;
     is_heard = await(mailbox.ordered, desk.asked, mailbox, desk);

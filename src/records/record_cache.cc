@@ -20,6 +20,8 @@ constexpr double kHalfLifePasses = 16;
 constexpr std::size_t kLeastSweepTokens = 128;
 // Reading further ahead would not help the disk, and would displace records that are in demand.
 constexpr std::size_t kMostAheadBytes = 64 * kMiB;
+// What the link carries while Python queues the rest of a layer.
+constexpr std::size_t kMostSweepAheadBytes = 256 * kMiB;
 constexpr std::size_t kLeastAheadRecords = 8;
 // The heat of a record that was never used.
 constexpr double kCold = -64;
@@ -39,25 +41,71 @@ RecordCache::RecordCache(Processors& processors, std::span<const std::size_t> ta
       near_(std::move(near), slot_bytes, heat_),
       far_(std::move(far), slot_bytes, heat_) {
   std::size_t keys = 0;
-  for (const std::size_t size : table_sizes) tables_.push_back({std::exchange(keys, keys + size)});
+  for (const std::size_t size : table_sizes)
+    tables_.push_back({std::exchange(keys, keys + size), size});
 }
 
 RecordCache::~RecordCache() { clear(); }
 
 void RecordCache::begin(Request request) {
-  give_up();
-  await_promotions();
-  const Lock lock(mutex_);
+  const bool goes_on =
+      is_anticipated_ && request.table == request_.table && request.tokens == request_.tokens;
+  if (!goes_on) give_up();
+  Lock lock(mutex_);
+  changed_.wait(lock, [this] { return !is_promoting_; });
   request_ = std::move(request);
   has_request_ = true;
+  is_anticipated_ = false;
   if (!is_sweep()) sweep_slots_.clear();
+  const auto unused = static_cast<std::size_t>(std::ranges::count(request_.uses, 0));
+  has_swept_ = is_sweep() && unused <= request_.uses.size() / 4;
   note_uses();
+  goes_on ? keep_wanted_items() : list_items();
+  request_.uses = {};
   // Hits are held from the start, as far as that leaves room for the misses before them.
   std::size_t spare = near_.capacity() - std::max<std::size_t>(1, near_.capacity() / 8);
   for (Item& item : items_) {
-    if (spare > 0 && pin_if_present(item)) --spare;
+    if (spare > 0 && item.state == State::kWaiting && pin_if_present(item)) --spare;
   }
   load_more();
+}
+
+void RecordCache::anticipate(Request request) {
+  give_up();
+  const Lock lock(mutex_);
+  request_ = std::move(request);
+  is_anticipated_ = true;
+  for (std::size_t i = 0; i < tables_[request_.table].records; ++i) items_.push_back({i});
+  load_more();
+}
+
+void RecordCache::keep_wanted_items() {
+  for (Item& item : items_) {
+    item.is_wanted = request_.uses[item.record] > 0;
+    if (!item.is_wanted && item.state == State::kWaiting) item.state = State::kGiven;
+  }
+}
+
+void RecordCache::drop_anticipated() {
+  Lock lock(mutex_);
+  is_anticipated_ = false;
+  started_ = finished_ = items_.size();
+  changed_.wait(lock, [this] { return background_work_ == 0; });
+  for (const Item& item : items_) {
+    if (item.state == State::kReady) near_.unpin(near_.slot_of(key_of(item.record)));
+  }
+  ahead_ = 0;
+}
+
+void RecordCache::await_transfers() {
+  Lock lock(mutex_);
+  changed_.wait(lock, [this] { return background_work_ == 0; });
+}
+
+void RecordCache::list_items() {
+  for (std::size_t record = 0; record < request_.uses.size(); ++record) {
+    if (request_.uses[record] > 0) items_.push_back({record});
+  }
 }
 
 void RecordCache::note_uses() {
@@ -68,9 +116,7 @@ void RecordCache::note_uses() {
     if (request_.uses[record] <= 0) continue;
     double& heat = heat_[key_of(record)];
     heat = log_of_sum(heat, now + std::log2(request_.uses[record] * share));
-    items_.push_back({record});
   }
-  request_.uses = {};
 }
 
 std::vector<RecordCache::Ready> RecordCache::next() {
@@ -80,6 +126,8 @@ std::vector<RecordCache::Ready> RecordCache::next() {
   std::optional<StallMeter> meter;
   while (!error_) {
     std::vector<Ready> ready = collect();
+    // The slots of unwanted records may have let hits in.
+    if (ready.empty()) ready = collect();
     has_request_ = !ready.empty() || finished_ < items_.size();
     if (!ready.empty() || !has_request_) return ready;
     if (!meter) meter.emplace(processors_, request_.stream);
@@ -99,8 +147,9 @@ std::vector<RecordCache::Ready> RecordCache::collect() {
     if (item.state == State::kReady) {
       item.state = State::kGiven;
       ahead_ -= item.was_missing ? 1 : 0;
-      given_.push_back(near_.slot_of(key_of(item.record)));
-      ready.push_back({item.record, near_.data(given_.back())});
+      const Shelf::Slot slot = near_.slot_of(key_of(item.record));
+      item.is_wanted ? given_.push_back(slot) : near_.unpin(slot);
+      if (item.is_wanted) ready.push_back({item.record, near_.data(slot)});
     } else if (item.state != State::kGiven && request_.in_order) {
       break;
     }
@@ -124,6 +173,7 @@ void RecordCache::release_given() {
 }
 
 void RecordCache::give_up() {
+  if (is_anticipated_) drop_anticipated();
   Lock lock(mutex_);
   const bool is_unfinished = finished_ < items_.size() || !given_.empty() || error_;
   lock.unlock();
@@ -146,7 +196,7 @@ void RecordCache::clear() {
   items_.clear();
   started_ = finished_ = ahead_ = 0;
   error_ = nullptr;
-  has_request_ = false;
+  has_request_ = is_anticipated_ = false;
 }
 
 Shelf::Key RecordCache::key_of(std::size_t record) const {
@@ -161,13 +211,19 @@ bool RecordCache::pin_if_present(Item& item) {
   return true;
 }
 
+std::size_t RecordCache::most_ahead() const {
+  const std::size_t usual = std::max(kLeastAheadRecords, kMostAheadBytes / slot_bytes_);
+  if (!is_sweep() || processors_.gpu() == nullptr) return usual;
+  return std::max(usual, std::min(near_.capacity() / 16, kMostSweepAheadBytes / slot_bytes_));
+}
+
 void RecordCache::load_more() {
-  const std::size_t most_ahead = std::max(kLeastAheadRecords, kMostAheadBytes / slot_bytes_);
+  const std::size_t most = most_ahead();
   Loads loads;
-  for (; started_ < items_.size() && ahead_ < most_ahead && !error_; ++started_) {
+  for (; started_ < items_.size() && ahead_ < most && !error_; ++started_) {
     Item& item = items_[started_];
     if (item.state != State::kWaiting || pin_if_present(item)) continue;
-    const auto slot = is_sweep() ? slot_for_sweep(2 * most_ahead) : near_.coldest();
+    const auto slot = is_sweep() ? slot_for_sweep(2 * most) : near_.coldest();
     if (!slot) break;
     take_slot(*slot, item, loads);
   }

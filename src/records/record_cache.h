@@ -55,6 +55,13 @@ class RecordCache {
   // Blocks until more records are ready, and returns none after the last. They stay in place for
   // the work that is queued before the next call. After a failed read, the cache is empty.
   std::vector<Ready> next();
+  // Whether the request that has just ended was a long prompt's, and used nearly all of its table.
+  [[nodiscard]] bool has_swept() const { return has_swept_; }
+  // After such a request. Starts on another table as if all of it were wanted, so that the link
+  // works while its router is awaited. `request` has no uses, and the next `begin` goes on with it.
+  void anticipate(Request request);
+  // Any thread may call this, and must before it frees a weight that the cache could be reading.
+  void await_transfers();
   // Forgets every record, since their homes are about to change. `next` then throws Error.
   void clear();
 
@@ -74,8 +81,6 @@ class RecordCache {
   std::vector<Located> await_reads();
   // Once the GPU has finished the pass. Starts to move there the hottest records that it used.
   void promote();
-  // Any thread may call this, and must before it frees a weight that `promote` could be reading.
-  void await_promotions();
   // How many records one call of `locate` can hold in RAM.
   [[nodiscard]] std::size_t most_located() const { return far_.capacity() / 2; }
 
@@ -89,9 +94,11 @@ class RecordCache {
     std::size_t record = 0;
     State state = State::kWaiting;
     bool was_missing = false;
+    bool is_wanted = true;
   };
   struct Table {
     std::size_t first_key = 0;
+    std::size_t records = 0;
     double passes = 0;
   };
   // Records whose slots have just been taken.
@@ -124,10 +131,14 @@ class RecordCache {
   void finish_promotions(std::span<const Promotion> moves, bool succeeded);
   void release_given();
   void give_up();
+  void drop_anticipated();
 
   // All of these expect the lock to be held.
   [[nodiscard]] Shelf::Key key_of(std::size_t record) const;
   void note_uses();
+  void list_items();
+  void keep_wanted_items();
+  [[nodiscard]] std::size_t most_ahead() const;
   bool pin_if_present(Item& item);
   void load_more();
   [[nodiscard]] bool is_sweep() const;
@@ -152,6 +163,8 @@ class RecordCache {
   std::condition_variable changed_;
   Request request_;
   bool has_request_ = false;
+  bool has_swept_ = false;
+  bool is_anticipated_ = false;
   std::vector<Item> items_;   // By record.
   std::size_t started_ = 0;   // No item before this is waiting.
   std::size_t finished_ = 0;  // Every item before this has been given.

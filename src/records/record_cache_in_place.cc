@@ -29,6 +29,7 @@ std::vector<RecordCache::Located> RecordCache::locate(Request request) {
   unpin_located();
   request_ = std::move(request);
   note_uses();
+  list_items();
   std::vector<Located> located;
   std::vector<std::size_t> missing;
   for (const Item& item : std::exchange(items_, {})) {
@@ -120,11 +121,6 @@ void RecordCache::promote() {
     finish_promotions(moves, error == nullptr);
   };
   processors_.copy_across(Direction::kFromGpu, promotions.down, "experts", then(copy_up, finish));
-}
-
-void RecordCache::await_promotions() {
-  Lock lock(mutex_);
-  changed_.wait(lock, [this] { return !is_promoting_; });
 }
 
 // Both slots that it fills are empty and pinned until the copies have finished.

@@ -18,15 +18,25 @@ class StackReader final : public RecordReader {
     std::size_t offset_in_slot = 0;
   };
 
-  StackReader(Mover& mover, Place::Kind slot_kind, std::string name, std::vector<Stack> stacks)
-      : mover_(mover), slot_kind_(slot_kind), name_(std::move(name)), stacks_(std::move(stacks)) {}
+  StackReader(Processors& processors, Mover& mover, Place::Kind slot_kind, std::string name,
+              std::vector<Stack> stacks)
+      : processors_(processors),
+        mover_(mover),
+        slot_kind_(slot_kind),
+        name_(std::move(name)),
+        stacks_(std::move(stacks)) {}
 
   void read(std::vector<Target> targets, Arrived arrived) override;
   [[nodiscard]] const std::vector<Stack>& stacks() const { return stacks_; }
+  // Whether reading is only copying from pinned RAM to the GPU.
+  [[nodiscard]] bool only_crosses_the_link() const;
   // Where in its slot each part of the record is.
   [[nodiscard]] std::vector<std::byte*> parts_of(const Target& target) const;
 
  private:
+  void copy_across(std::span<const Target> targets, const Arrived& arrived);
+
+  Processors& processors_;
   Mover& mover_;
   Place::Kind slot_kind_;
   std::string name_;

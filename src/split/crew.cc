@@ -8,7 +8,7 @@
 namespace overspill {
 namespace {
 
-constexpr std::size_t kPausesBetweenYields = 64;
+constexpr std::size_t kPausesBetweenYields = 256;
 // Longer than the gap between two tokens.
 constexpr double kMostSpinSeconds = 0.004;
 constexpr std::uint64_t kLowHalf = 0xffffffff;

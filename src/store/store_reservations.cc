@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstring>
 
 #include "store/store.h"
 
@@ -103,6 +104,11 @@ void Store::gather(ExtentId id, std::span<const std::size_t> offsets, std::size_
     Waiter waiter;
     const Place from = open(id, false).from;
     for (std::size_t i = 0; i < offsets.size(); ++i) {
+      // A row takes less time to copy than a worker takes to wake.
+      if (from.in_ram() && to.in_ram()) {
+        std::memcpy(to.data + i * bytes, from.data + offsets[i], bytes);
+        continue;
+      }
       mover_.copy({from + offsets[i], to + i * bytes, bytes, Priority::kDemand, name_of(id)},
                   waiter.add());
     }

@@ -207,6 +207,27 @@ TEST_F(Split, PassesThatFetchExpertsCanComeBetween) {
   }
 }
 
+TEST_F(Split, APromptGetsOnlyWhatItAsksForWhateverWasAnticipated) {
+  for (const std::size_t on_gpu : {2, 20}) {
+    Model model = with_experts(on_gpu, 8 * kMiB);
+    for (std::size_t request = 0; request < 40; ++request) {
+      // Mostly in order, and now and then another table or a split pass comes instead.
+      if (request % 11 == 10) run_experts(model, 1);
+      const std::size_t table = (request + request / 7) % kTables;
+      std::vector<std::int32_t> uses(kExperts);
+      std::vector<std::int32_t> given(kExperts);
+      for (auto& each : uses) each = random_() % 8 > 0 ? 1 : 0;
+      model.decoder().read_records(table, uses, 500, 0, [&](const auto& ready) {
+        for (const Decoder::Record& each : ready) {
+          given[each.index] += *static_cast<const float*>(each.parts[1].get()) ==
+                               weights_[2 * table + 1][each.index * kMatrixValues];
+        }
+      });
+      ASSERT_EQ(given, uses);
+    }
+  }
+}
+
 TEST_F(Split, ExpertsThatRecurMoveToTheGpuAndAreReadOnce) {
   Model model = with_experts(6, 1200 * kKiB);
   const auto uses_the_host = [&] {

@@ -19,7 +19,8 @@ from .experts import RoutedExperts, stack_names
 from .neurons import Predictor, SparseLayer, WholeLayerWarning
 from .products import take_over_products
 from .sparsity import Sparsity
-from .split import SplitPasses, large_linear_layers
+from .split import SplitPasses
+from .split_products import large_linear_layers
 
 _USUAL_EXPERTS_PER_TOKEN = 8
 

@@ -14,7 +14,7 @@ from .._pool import Handle
 from .._runtime.tracker import tracker_of
 from .._torch import opaque, private
 from .._torch.interop import DTYPES
-from .split import split_product, takes_own_products
+from .split_products import split_product, takes_own_products
 from .stacks import Stack
 
 # Of the inputs and each pair's expert. Any number past the last expert gives zeros.
