@@ -128,6 +128,7 @@ void Optimizer::check(std::span<const ParameterId> ids, DType moments) {
 
 void Optimizer::step(std::span<const ParameterStep> steps, Stream stream) {
   Turn turn(pool_.turns());
+  turn.interrupt_request();
   Store& store = pool_.store();
   std::vector<ParameterId> ids;
   for (const ParameterStep& step : steps) {

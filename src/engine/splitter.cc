@@ -16,13 +16,13 @@ bool Splitter::is_own() const { return thread_ == std::this_thread::get_id(); }
 
 bool Splitter::spills() const {
   const auto& decoding = member_.options.decoding;
-  if (pool_.processors().gpu() == nullptr || !member_.decodes || !decoding) return false;
+  if (pool_.processors().gpu() == nullptr || !decoding) return false;
   const auto is_away = [this](ParameterId id) {
     const Parameter& each = member_.parameters[id];
     return each.has_weight() && each.arranged.weight_home != Tier::kGpu;
   };
   const auto is_cached = [&](const RecordTable& table) {
-    return !table.pack && std::ranges::any_of(table.weights, is_away);
+    return member_.decodes && !table.pack && std::ranges::any_of(table.weights, is_away);
   };
   return decoding->can_split && (std::ranges::any_of(decoding->multiplied, is_away) ||
                                  std::ranges::any_of(decoding->tables, is_cached));

@@ -28,8 +28,8 @@ class Splitter {
   Splitter& operator=(const Splitter&) = delete;
   ~Splitter();
 
-  // Makes this thread's work on `stream` a split pass, if the model is decoding and does not fit on
-  // its GPU. No other thread moves weights until `end`. If this thread moves or writes any, the
+  // Makes this thread's work on `stream` a split pass, if the model does not fit on its GPU.
+  // No other thread moves weights until `end`. If this thread moves or writes any, the
   // pass stops being split.
   bool begin(Stream stream);
   // Waits for the stream. Throws if any of the pass's products failed.

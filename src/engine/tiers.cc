@@ -220,8 +220,13 @@ void Tiers::tell(const Members& members) const {
       const bool in_parts = streams && needs.use >= Use::kLookedUp;
       parameter.arranged = {homes.weight, in_parts,
                             in_parts || (streams && needs.is_fetched_alone)};
-      parameter.arranged.is_split = needs.can_split && homes.weight == Tier::kRam && streams;
       if (state_waits) parameter.arranged.awaited_homes = homes.state;
+    }
+    const auto& decoding = member->options.decoding;
+    if (!decoding || !decoding->can_split || processors_.gpu() == nullptr) continue;
+    for (const ParameterId id : decoding->multiplied) {
+      Parameter::Arranged& arranged = member->parameters.at(id).arranged;
+      arranged.is_split = arranged.weight_home == Tier::kRam && !arranged.is_read_in_parts;
     }
   }
 }

@@ -283,6 +283,14 @@ TEST_F(Split, AWriteEndsTheSplitAndTheNextPassSeesIt) {
   run_matrices(model, 1);
 }
 
+TEST_F(Split, AModelThatIsArrangedForTrainingIsSplitToo) {
+  Model model = with_matrices(6 * kDenseRows * kColumns * sizeof(float));
+  std::vector<ParameterId> all(kDenseMatrices);
+  std::iota(all.begin(), all.end(), 0);
+  model.optimizer().prepare(all, DType::kFloat32);
+  run_matrices(model, 2);
+}
+
 TEST_F(Split, OnlyItsOwnThreadAndStreamSplitAndOthersWaitToMoveWeights) {
   Model model = with_matrices();
   ASSERT_TRUE(model.splitter().begin(0));

@@ -132,6 +132,24 @@ def test_an_adapter_is_applied_and_can_be_trained_in_between(tmp_path):
 
 
 @needs_gpu
+def test_a_model_that_is_being_trained_still_uses_the_cores(tmp_path):
+    plain = saved(tmp_path, "llama")
+    model = overspill.load(tmp_path, gpu=56 * MIB, ram=512 * MIB)
+    optimizers = torch.optim.AdamW(plain.parameters()), overspill.AdamW(model.parameters())
+    tokens = torch.arange(1, 9).view(1, -1).cuda()
+    for _ in range(2):
+        for each, optimizer in zip((plain, model), optimizers, strict=True):
+            each(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        before = on_the_host(model)
+        actual = generate(model)
+        assert on_the_host(model) > before
+        plain.load_state_dict(model.state_dict())
+        assert_alike(actual, generate(plain))
+
+
+@needs_gpu
 @pytest.mark.parametrize("kind", MODELS)
 def test_an_interrupted_token_leaves_the_model_usable_and_idle(kind, tmp_path):
     plain = saved(tmp_path, kind)
