@@ -111,6 +111,15 @@ def test_so_is_that_of_any_other_weight(tmp_path, kind):
         two_passes(model, (lambda *_: None) if "changed" in kind else scale)
 
 
+def test_a_block_that_leases_nothing(tight):
+    torch._C._set_cached_tensors_enabled(False)  # As in a new process.
+    kept = (model := mlp(layers=2).to(tight["device"])).state_dict()
+    plain = copy.deepcopy(model)
+    overspill.offload(model, **tight)
+    torch.testing.assert_close(*(two_passes(each, lambda *_: None) for each in (plain, model)))
+    assert overspill.report(model).shared_bytes.keys() == kept.keys()
+
+
 class Uncached(nn.Linear):
     """Autocast keeps none of these casts, and reading `data` is no change."""
 

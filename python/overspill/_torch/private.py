@@ -245,7 +245,9 @@ def keep_from_cast_cache(tensor: torch.Tensor) -> None:
     torch._C._add_cached_tensor(tensor)
 
 
-allow_in_cast_cache = torch._C._remove_cached_tensor
+def allow_in_cast_cache(tensor: torch.Tensor) -> None:
+    torch._C._set_cached_tensors_enabled(True)  # Removing asserts it, even with nothing to remove.
+    torch._C._remove_cached_tensor(tensor)
 
 
 def is_view(tensor: torch.Tensor) -> bool:
