@@ -152,7 +152,8 @@ class StoredTensor(torch.Tensor):
             return self.clone().numpy(force=force)
         values = self.part_of(self.holder.exposed()).detach()
         array = values.requires_grad_(self.requires_grad).numpy(force=force)
-        array.flags.writeable = not self.holder.is_sharded  # The other ranks would miss a write.
+        if self.holder.is_sharded:  # The other ranks would miss a write.
+            array.flags.writeable = False
         return array
 
     def tolist(self) -> Any:
