@@ -75,9 +75,9 @@ add_library(overspill STATIC
   src/io/thread_backend.cc
   src/io/uring_backend.cc
   src/kernels/cpu_dispatch.cc
-  src/kernels/cpu_fused.cc
   src/kernels/encoded.cc
   src/kernels/gpu_rows.cc
+  src/kernels/layer_work.cc
   src/kernels/neuron_products.cc
   src/kernels/row_products.cc
   src/kernels/spread.cc

@@ -10,8 +10,8 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   dlpack.cc
   encodings.cc
   experts.cc
-  fused.cc
   gguf.cc
+  layer_work.cc
   loss_kernels.cc
   model.cc
   module.cc

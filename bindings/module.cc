@@ -131,7 +131,7 @@ NB_MODULE(_native, module) {
   overspill::bindings::bind_encodings(module, model);
   overspill::bindings::bind_experts(model);
   overspill::bindings::bind_splitting(module, model);
-  overspill::bindings::bind_fused(module, model);
+  overspill::bindings::bind_layer_work(module, model);
   overspill::bindings::bind_checksums(module);
   overspill::bindings::bind_saves(module);
   overspill::bindings::bind_gguf(module);

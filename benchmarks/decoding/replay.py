@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import overspill
-from overspill._decoding.replay import layer
+from overspill._decoding.replay import attention, layer
 
 
 def measure(model: Any, batch: int, tokens: int) -> dict[str, float]:
@@ -60,7 +60,10 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=30)
     parser.add_argument("--kernels", action="store_true", help="List a layer's GPU kernels.")
+    parser.add_argument("--own-attention", action="store_true", help="As in a split pass.")
     args = parser.parse_args()
+    if args.own_attention:
+        attention.is_own = lambda handle, stream: True
     torch.backends.cuda.enable_cudnn_sdp(False)
     config = transformers.Qwen3Config(
         vocab_size=1024,

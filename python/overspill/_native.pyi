@@ -114,6 +114,9 @@ class Memory:
     def __bool__(self) -> bool: ...
     def shared(self) -> bool: ...
 
+MOST_HEAD_WIDTH: Final[int]
+MOST_PORTS: Final[int]
+
 class Chain(enum.Enum):
     NORMALIZE = 0
     ROTATE = 1
@@ -153,6 +156,7 @@ class Match(enum.Enum):
 
 class Pattern:
     def __init__(self, description: object, /) -> None: ...
+    def still_matches(self, value: object, /) -> bool: ...
     def match(self, value: object, /) -> list[Any] | None: ...
 
 class Activation: ...
@@ -497,6 +501,29 @@ class Model:
     def is_resident(self, index: int, /) -> bool: ...
     def run_fused(
         self, fused: Fused, first: int, second: int, third: int, output: int, stream: int, /
+    ) -> None: ...
+    def attend(
+        self,
+        dtype: DType,
+        vectors: Sequence[Sequence[int]],
+        past: Sequence[int] | int,
+        sizes: Sequence[int],
+        scale: float,
+        partial: int,
+        output: int,
+        stream: int,
+        /,
+    ) -> None: ...
+    def pass_ports(
+        self,
+        host_table: int,
+        table: int,
+        words: int,
+        is_last: bool,
+        first_word: int,
+        own: Sequence[tuple[int, int]],
+        stream: int,
+        /,
     ) -> None: ...
     def hold_resident(self, ids: Sequence[int], stream: int | None, name: str, /) -> Holding: ...
     def state_bytes(self) -> int: ...

@@ -11,7 +11,7 @@
 #include "base/types.h"
 #include "kernels/cpu_kernels.h"
 #include "kernels/encoded.h"
-#include "kernels/fused.h"
+#include "kernels/layer_work.h"
 #include "kernels/mailbox.h"
 #include "kernels/neurons.h"
 
@@ -75,7 +75,7 @@ class Gpu {
   // These three also only launch kernels on `stream`, and so can be captured. They throw Error.
   virtual void multiply_pairs(Stream stream, const PairProducts& products) = 0;
   virtual void multiply_dense(Stream stream, const DenseProducts& products) = 0;
-  virtual void run_fused(Stream stream, DType dtype, const FusedArgs& args) = 0;
+  virtual void run(Stream stream, DType dtype, const LayerWork& work) = 0;
   // See kernels/mailbox.h. The mailbox is at one address for host and GPU. All three throw Error.
   virtual element::Mailbox& mailbox() = 0;
   virtual void ask(Stream stream, const element::AskArgs& args) = 0;

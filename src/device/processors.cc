@@ -8,7 +8,7 @@
 
 #include "base/bytes.h"
 #include "base/system.h"
-#include "kernels/cpu_fused.h"
+#include "kernels/layer_work.h"
 #include "kernels/neuron_products.h"
 
 namespace overspill {
@@ -80,9 +80,9 @@ void Processors::multiply(Stream stream, const MatrixProducts& products) {
   overspill::multiply(kernels_, workers_, products);
 }
 
-void Processors::run_fused(Stream stream, DType dtype, const FusedArgs& args) {
-  if (gpu_) return gpu_->run_fused(stream, dtype, args);
-  overspill::run_fused(dtype, args);
+void Processors::run(Stream stream, DType dtype, const LayerWork& work) {
+  if (gpu_) return gpu_->run(stream, dtype, work);
+  run_on_host(dtype, work);
 }
 
 void Processors::apply_neurons(Stream stream, DType dtype, const NeuronArgs& args) {

@@ -49,7 +49,7 @@ class Processors {
   void accumulate(Stream stream, DType dtype, const AccumulateArgs& args, SumDone done);
   void decode(Stream stream, const RowsToDecode& rows);
   void multiply(Stream stream, const MatrixProducts& products);
-  void run_fused(Stream stream, DType dtype, const FusedArgs& args);
+  void run(Stream stream, DType dtype, const LayerWork& work);
   void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args);
 
   // Gpu::copy_each, on the timeline as `name`. It needs a GPU.

@@ -260,8 +260,8 @@ void Decoder::multiply(const PairProducts& products, Stream stream) {
   Turn(pool_.turns()).wait([&] { gpu->multiply_pairs(stream, products); });
 }
 
-void Decoder::run_fused(DType dtype, const FusedArgs& args, Stream stream) {
-  Turn(pool_.turns()).wait([&] { pool_.processors().run_fused(stream, dtype, args); });
+void Decoder::run(DType dtype, const LayerWork& work, Stream stream) {
+  Turn(pool_.turns()).wait([&] { pool_.processors().run(stream, dtype, work); });
 }
 
 }  // namespace overspill

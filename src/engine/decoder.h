@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "engine/lease.h"
-#include "kernels/fused.h"
+#include "kernels/layer_work.h"
 #include "records/tables.h"
 
 namespace overspill {
@@ -57,7 +57,7 @@ class Decoder {
   void apply_experts(const ExpertStacks& stacks, const ExpertPass& pass);
   void decode(const RowsToDecode& rows, Stream stream);
   void multiply(const MatrixProducts& products, Stream stream);
-  void run_fused(DType dtype, const FusedArgs& args, Stream stream);
+  void run(DType dtype, const LayerWork& work, Stream stream);
   // Throws Error without a GPU.
   void multiply(const PairProducts& products, Stream stream);
 

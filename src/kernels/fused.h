@@ -84,9 +84,3 @@ struct FusedRow {
 };
 
 }  // namespace overspill::element
-
-namespace overspill {
-
-using element::FusedArgs;
-
-}  // namespace overspill

@@ -2,7 +2,7 @@
 
 #include "kernels/copies.h"
 #include "kernels/element.h"
-#include "kernels/gpu_fused.h"
+#include "kernels/gpu_layer_work.h"
 #include "kernels/gpu_mailbox.cu"
 #include "kernels/gpu_row_threads.h"
 #include "kernels/loss.h"

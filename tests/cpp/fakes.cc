@@ -10,7 +10,7 @@
 
 #include "base/bytes.h"
 #include "gpu_threads.h"
-#include "kernels/cpu_fused.h"
+#include "kernels/layer_work.h"
 #include "kernels/neuron_products.h"
 
 namespace overspill {
@@ -185,8 +185,8 @@ void LateGpu::multiply_dense(Stream /*stream*/, const DenseProducts& products) {
   launch([launches = launches_for(products)] { multiply_as_a_gpu(launches); });
 }
 
-void LateGpu::run_fused(Stream /*stream*/, DType dtype, const FusedArgs& args) {
-  launch([=] { overspill::run_fused(dtype, args); });
+void LateGpu::run(Stream /*stream*/, DType dtype, const LayerWork& work) {
+  launch([=] { run_on_host(dtype, work); });
 }
 
 void LateGpu::apply_neurons(Stream /*stream*/, DType dtype, const NeuronArgs& args) {

@@ -94,7 +94,7 @@ class LateGpu final : public Gpu {
   void copy_each(Direction direction, std::vector<Copy> copies, Done done) override;
   void decode(Stream stream, const RowsToDecode& rows) override;
   void multiply(Stream stream, const MatrixProducts& products) override;
-  void run_fused(Stream stream, DType dtype, const FusedArgs& args) override;
+  void run(Stream stream, DType dtype, const LayerWork& work) override;
   void multiply_pairs(Stream stream, const PairProducts& products) override;
   void multiply_dense(Stream stream, const DenseProducts& products) override;
   void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args) override;

@@ -11,8 +11,13 @@ import transformers as hf
 import overspill
 from gguf_support import tiny_config
 from overspill._decoding.replay import layer
+from overspill._pool import Handle
 
 PROMPT = torch.arange(3, 203, 10)[None]
+# transformers has renamed it.
+CACHE = (
+    "cache" if "cache" in inspect.signature(hf.LlamaModel.forward).parameters else "past_key_values"
+)
 LAYERS = ["model.layers.0", "model.layers.1"]
 
 
@@ -28,9 +33,8 @@ def twins(device, architecture="llama", dtype=torch.bfloat16, attention="sdpa", 
 
 
 def generate(model, prompt=PROMPT, tokens=6, cache=None, **settings):
-    if cache is not None:  # transformers has renamed it.
-        is_new = "cache" in inspect.signature(hf.LlamaModel.forward).parameters
-        settings["cache" if is_new else "past_key_values"] = cache
+    if cache is not None:
+        settings[CACHE] = cache
     torch.manual_seed(1)
     settings |= {"min_new_tokens": tokens, "max_new_tokens": tokens, "output_logits": True}
     # cuDNN would plan its attention anew for each length.
@@ -68,7 +72,10 @@ class _StaticTensors:
     """As a CUDA graph does, it fills the same tensors each time, and reads the same ones."""
 
     def __call__(self, function):
-        results = function()
+        with pytest.MonkeyPatch.context() as patch:  # A capture runs nothing.
+            for follows_addresses in "pass_ports", "attend":
+                patch.setattr(Handle, follows_addresses, lambda *_: None)
+            results = function()
 
         def replay():
             for static, fresh in zip(results, function(), strict=True):

@@ -9,7 +9,7 @@ import transformers as hf
 
 import overspill
 from conftest import needs_gpu
-from overspill._decoding.replay import fusion, layer
+from overspill._decoding.replay import fusion, recording
 from overspill._torch import dispatch
 from replay_support import assert_replayed, assert_same_bits, reasons, twins
 
@@ -23,7 +23,7 @@ NAMES = {
 @pytest.fixture
 def operators(monkeypatch):
     """How often each is in the programs that passed their check."""
-    found, repeats = collections.Counter(), layer.repeats
+    found, repeats = collections.Counter(), recording.repeats
     fused = []
 
     def fuse(*args):
@@ -35,8 +35,8 @@ def operators(monkeypatch):
         found.update(NAMES.get(id(step.function)) for step in fused.pop().steps)
         return True
 
-    monkeypatch.setattr(layer, "fused", fuse)
-    monkeypatch.setattr(layer, "repeats", check)
+    monkeypatch.setattr(recording, "fused", fuse)
+    monkeypatch.setattr(recording, "repeats", check)
     return found
 
 

@@ -111,6 +111,11 @@ class EncodedWeight(Weight):
         values = self._matrices(self.fetch(tile), 0, self.matrices)
         return values.view(tile.of(self.like).shape)
 
+    def decoded_from(self, address: int) -> torch.Tensor:
+        """All of its values, if it is one tile, from bytes that the caller has leased."""
+        fetched = Fetched(self.form, address, Memory.unowned(address))
+        return self._matrices(fetched, 0, self.matrices).view(self.like.shape)
+
     def lease(self, access: Access) -> torch.Tensor:
         if access != Access.READ:
             self.mirrors = ()  # Or a write to one would be refused again at every use.

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from . import private
-from .override import arounds_of, override
+from .override import Override, override
 from .wrappers import watch_wrappers
 
 Around = Callable[..., Any]  # Called with the method, and then the method's arguments.
@@ -76,12 +76,14 @@ class _Enclosure:
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def if_displaced(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self(call, *args, **kwargs) if self._is_displaced() else call(*args, **kwargs)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _is_displaced(self) -> bool:
+        # With no calls, which would each have to be hidden from a compiler.
         module = self._module()
-        return module is not None and self not in arounds_of(module, "forward")
+        method = None if module is None else vars(module).get("forward")
+        while type(method) is Override and method.around is not self:
+            method = method.earlier
+        if module is None or type(method) is Override:
+            return call(*args, **kwargs)
+        return self(call, *args, **kwargs)
 
 
 def _enclosure_of(module: nn.Module) -> _Enclosure | None:

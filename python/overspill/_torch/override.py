@@ -31,7 +31,10 @@ class Override:
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.around(self._original(), *args, **kwargs)
+        if (owner := self._owner()) is None:
+            return self._original()  # Which says that it is gone.
+        original = self.earlier or getattr(type(owner), self._name).__get__(owner)
+        return self.around(original, *args, **kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:

@@ -26,6 +26,7 @@ MODULE_CALL = "_call_impl"  # What calling a module looks up on it, to run its h
 inference_mode = torch._C._InferenceMode
 without_modes: Any = _python_dispatch._disable_current_modes
 stock_linear = torch._C._nn.linear
+stock_attention = torch._C._nn.scaled_dot_product_attention
 stock_numpy = torch._C.TensorBase.numpy
 tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
@@ -366,6 +367,11 @@ def persistent_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {
         name: b for name, b in module._buffers.items() if b is not None and name not in left_out
     }
+
+
+def local_entries(interface: Any) -> dict[str, Any]:
+    """Those of one of transformers' registries that take the place of the shared ones."""
+    return interface._local_mapping  # type: ignore[no-any-return]
 
 
 def experts_implementation(config: Any) -> object:

@@ -198,14 +198,8 @@ class CudaGpu final : public Gpu {
     module_.launch(collect_, std::min(blocks, kMostCollectingBlocks), handle_of(stream), &argument);
   }
 
-  void run_fused(Stream stream, DType dtype, const FusedArgs& args) override {
-    FusedArgs copy = args;
-    void* argument = &copy;
-    const std::size_t rows = std::size_t{args.sizes[0]} * args.sizes[1] * args.sizes[2];
-    const bool is_gate = args.chain == element::Chain::kGate;
-    const std::size_t stretches =
-        is_gate ? ceil_div(args.width, KernelModule::kThreadsPerBlock) : 1;
-    module_.launch(fused_, dtype, rows * stretches, handle_of(stream), &argument);
+  void run(Stream stream, DType dtype, const LayerWork& work) override {
+    std::visit([&](auto args) { launch_layer_work(handle_of(stream), dtype, args); }, work);
   }
 
   void adamw(DType dtype, const AdamWArgs& args, Done done) override {
@@ -218,6 +212,28 @@ class CudaGpu final : public Gpu {
   }
 
  private:
+  void launch_layer_work(CUstream stream, DType dtype, element::FusedArgs& args) {
+    void* argument = &args;
+    const std::size_t rows = std::size_t{args.sizes[0]} * args.sizes[1] * args.sizes[2];
+    const bool is_gate = args.chain == element::Chain::kGate;
+    const std::size_t stretches =
+        is_gate ? ceil_div(args.width, KernelModule::kThreadsPerBlock) : 1;
+    module_.launch(fused_, dtype, rows * stretches, stream, &argument);
+  }
+
+  void launch_layer_work(CUstream stream, DType dtype, element::AttentionArgs& args) {
+    static_assert(element::kAttendingThreads == KernelModule::kThreadsPerBlock);
+    void* argument = &args;
+    const std::size_t heads = std::size_t{args.sequences} * args.heads;
+    module_.launch(attend_, dtype, heads * args.stretches, stream, &argument);
+    module_.launch(join_, dtype, heads, stream, &argument);
+  }
+
+  void launch_layer_work(CUstream stream, DType /*dtype*/, element::PortArgs& args) {
+    void* argument = &args;
+    module_.launch(ports_, args.count + 1, stream, &argument);
+  }
+
   // A stream, and the thread that reports its progress.
   struct Queue {
     CUstream stream;
@@ -267,6 +283,9 @@ class CudaGpu final : public Gpu {
   KernelModule::Family weigh_ = module_.find("weigh");
   KernelModule::Family add_ = module_.find("add");
   KernelModule::Family fused_ = module_.find("fused");
+  KernelModule::Family attend_ = module_.find("attend");
+  KernelModule::Family join_ = module_.find("join");
+  CUfunction ports_ = module_.find_one("ports");
   std::vector<CUfunction> decode_ = module_.find_by_encoding("decode");
   std::vector<CUfunction> multiply_ = module_.find_by_encoding("multiply");
   CUfunction ask_ = module_.find_one("ask_host");

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 from transformers import Cache
 
 from ..._native import Match, Pattern
@@ -112,24 +113,25 @@ class CodeState:
         for each, names in code.items():
             if str(names.get("__name__")).startswith(_PATCHABLE):
                 self._name(names, set(each.co_names), set())
-        for owner, name in private.EXPERT_PRODUCTS:
+        for owner, name in (*private.EXPERT_PRODUCTS, (functional, "scaled_dot_product_attention")):
             self._name(vars(owner), {name}, set())
         walk = _Walk()
         for kind in (*classes, torch.Tensor):
             walk.add_class(kind)
-        self._owners: list[Any] = []
+        owners: list[Any] = []
         parts: list[_Description] = []
         for names, keys in self._named.values():
-            self._owners.append(names)
+            owners.append(names)
             parts.append((Match.SOME_ITEMS, None, keys, [walk.describe(names[k]) for k in keys]))
         for kind in list(walk.classes):
-            self._owners.append(kind)
+            owners.append(kind)
             members = [_member(walk, *each) for each in vars(kind).items()]
             parts.append((Match.ITEMS, None, list(vars(kind)), members))
-        self._pattern = Pattern((Match.SEQUENCE, list, (), parts))
+        self._owners = tuple(owners)
+        self._pattern = Pattern((Match.SEQUENCE, tuple, (), parts))
 
     def holds(self) -> bool:
-        return self._pattern.match(self._owners) is not None
+        return self._pattern.still_matches(self._owners)
 
     def _name(self, names: dict[str, Any], wanted: set[str], visited: set[int]) -> None:
         visited.add(id(names))

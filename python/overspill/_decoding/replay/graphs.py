@@ -9,26 +9,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import transformers
-from transformers import cache_utils
 
 from ..._torch import dispatch, private
-from ..._torch.patches import is_original
-from .observer import update_cache, without_collection
+from .caches import update_cache, update_with_copies
+from .observer import without_collection
 from .program import Kind, Program, Refusal, Step, Value, as_function, mapped, values_in
 
 # Given a function, it returns what runs that again, and the tensors which each run then fills.
 Capture = Callable[[Callable[[], Any]], tuple[Callable[[], None], Any]]
-
-_COPYING_LAYERS = "DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer"
-_COPYING_UPDATES = {
-    kind.update
-    for kind in (getattr(cache_utils, name) for name in _COPYING_LAYERS)
-    if is_original(kind.update, kind, "update")
-}
-_STOCK_UPDATE = is_original(transformers.Cache.update, transformers.Cache, "update") and (
-    transformers.Cache.update
-)
 
 
 def graphs_for(device: torch.device) -> Capture | None:
@@ -115,7 +103,7 @@ def with_graphs(program: Program, capture: Capture, device: torch.device) -> Pro
             operands = [copied(Value(n)) for n in incoming], [Value(n) for n in incoming]
             steps.append(Step(Kind.BREAK, dispatch.copy_each, operands, {}, None))
         outgoing = sorted(made & wanted)
-        inner = [_with_operands(step, copied) for step in run]
+        inner = [step.with_operands(copied) for step in run]
         function = as_function((), inner, [Value(number) for number in outgoing], static)
         replay, results = capture(function)
         static.update(zip(outgoing, results, strict=True))
@@ -126,7 +114,7 @@ def with_graphs(program: Program, capture: Capture, device: torch.device) -> Pro
         run = list(group)
         done += len(run)
         if is_break:
-            steps += [_guarding_the_cache(_with_operands(step, passed)) for step in run]
+            steps += [_guarding_the_cache(step.with_operands(passed)) for step in run]
         else:
             later = ((step.args, step.kwargs) for step in program.steps[done:])
             add_graph(run, _numbers([*later, program.result]))
@@ -148,25 +136,6 @@ def _numbers(trees: Iterable[Any]) -> set[int]:
     return {value.number for value in values_in(list(trees))}
 
 
-def _with_operands(step: Step, change: Callable[[Any], Any]) -> Step:
-    args, kwargs = mapped(change, (step.args, step.kwargs))
-    return dataclasses.replace(step, args=args, kwargs=kwargs)
-
-
 def _guarding_the_cache(step: Step) -> Step:
     is_update = step.function is update_cache
-    return dataclasses.replace(step, function=_update_with_copies) if is_update else step
-
-
-def _update_with_copies(cache: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Unless the cache is known to keep none of the tensors that it is given."""
-    try:
-        is_safe = (
-            cache.update.__func__ is _STOCK_UPDATE
-            and cache.layers[args[2]].update.__func__ in _COPYING_UPDATES
-        )
-    except (AttributeError, LookupError, TypeError):
-        is_safe = False
-    if not is_safe:
-        args, kwargs = private.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
-    return cache.update(*args, **kwargs)
+    return dataclasses.replace(step, function=update_with_copies) if is_update else step

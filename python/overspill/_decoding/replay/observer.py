@@ -17,6 +17,7 @@ from transformers import Cache
 
 from ..._torch import dispatch, opaque, private
 from ..._torch.patches import unpatched
+from .caches import update_cache
 from .program import Refusal, mapped
 from .recorder import Recorder
 
@@ -29,10 +30,6 @@ _READS_MEMORY = frozenset(
     storage_offset tolist untyped_storage
     """.split()  # noqa: SIM905
 )
-
-
-def update_cache(cache: Cache, /, *args: Any, **kwargs: Any) -> Any:
-    return cache.update(*args, **kwargs)
 
 
 class Observer:

@@ -60,6 +60,10 @@ class Step:
     def reads(self) -> Iterator[Value]:
         return values_in((self.args, self.kwargs))
 
+    def with_operands(self, change: Callable[[Any], Any]) -> "Step":
+        args, kwargs = mapped(change, (self.args, self.kwargs))
+        return dataclasses.replace(self, args=args, kwargs=kwargs)
+
 
 @dataclasses.dataclass(frozen=True)
 class Program:

@@ -10,12 +10,14 @@ from torch import nn
 
 from ..._native import DType, Layout, Memory
 from ..._runtime.tracker import find_tracker
+from ..._tensors.encoded import EncodedWeight
 from ..._tensors.weight import Weight, weight_behind
 from ..._torch import dispatch, private
 from .program import Geometry, Kind, Program, Refusal, Step, Value, mapped
 
 _PLAIN = type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout
 _PLAIN_OPERANDS = (*_PLAIN, complex, torch.memory_format)
+_MOST_DECODED_BYTES = 16 << 20  # Such as the biases of experts, which every replay decodes.
 STREAMS = "its weights do not all fit where it computes"
 
 
@@ -185,7 +187,7 @@ class Recorder:
             return Value(self._numbers[id(thing)][1])
         if isinstance(thing, nn.Module):
             return weakref.ref(thing)
-        if not isinstance(thing, _PLAIN):
+        if not isinstance(thing, (*_PLAIN, weakref.ref)):
             raise Refusal(f"it passes on a {type(thing).__name__}")
         return thing
 
@@ -216,10 +218,14 @@ class Recorder:
         if id(weight) not in self._numbers:
             if weight not in self._addresses or weight.tiling.is_tiled:
                 raise Refusal(STREAMS)
-            if weight.is_encoded:
+            address, value = self._addresses[weight], self._add(weight, weight.like)
+            if not isinstance(weight, EncodedWeight):
+                self._constants[value.number] = _borrowed(address, weight.like, self.device)
+            elif weight.like.nbytes <= _MOST_DECODED_BYTES:
+                decode = functools.partial(weight.decoded_from, address)
+                self._steps.append(Step(Kind.KERNELS, decode, (), {}, value))
+            else:
                 raise Refusal(f"it uses the decoded values of {weight.name}")
-            number = self._add(weight, weight.like).number
-            self._constants[number] = _borrowed(self._addresses[weight], weight.like, self.device)
         return Value(self._numbers[id(weight)][1])
 
 

@@ -1,4 +1,4 @@
-#include "kernels/cpu_fused.h"
+#include "kernels/layer_work.h"
 
 #include <array>
 #include <cstddef>
@@ -10,6 +10,7 @@ namespace overspill {
 namespace {
 
 using element::Chain;
+using element::FusedArgs;
 using element::FusedRow;
 using element::U32;
 
@@ -49,7 +50,8 @@ float mean_square(const FusedArgs& args, const FusedRow<Format>& row) {
 
 // The arguments come by value, so that the compiler knows that no store changes them.
 template <typename Format>
-void run_chain(const FusedArgs args) {
+void run(const FusedArgs args) {
+  if (args.chain == Chain::kGate) throw Error("a gate is fused only on a GPU");
   const auto* means = static_cast<const float*>(args.operands[2]);
   for (U32 index = 0; index < args.sizes[0] * args.sizes[1] * args.sizes[2]; ++index) {
     const FusedRow<Format> row(args, index);
@@ -63,13 +65,36 @@ void run_chain(const FusedArgs args) {
   }
 }
 
+// These two go through a GPU's threads in turn.
+template <typename Format>
+void run(const element::AttentionArgs& args) {
+  const auto each = [](const auto& phase) {
+    for (U32 thread = 0; thread < element::kAttendingThreads; ++thread) phase(thread);
+  };
+  element::AttentionScratch shared{};
+  const U32 heads = args.sequences * args.heads;
+  for (U32 block = 0; block < heads * args.stretches; ++block) {
+    element::attend<Format>(args, block, shared, each);
+  }
+  for (U32 block = 0; block < heads; ++block) {
+    each([&](U32 thread) { element::join_stretches<Format>(args, block, thread); });
+  }
+}
+
+template <typename Format>
+void run(const element::PortArgs& args) {
+  for (U32 block = 0; block <= args.count; ++block) element::pass_ports(args, block, 0, 1);
+}
+
 }  // namespace
 
-void run_fused(DType dtype, const FusedArgs& args) {
-  if (args.chain == Chain::kGate) throw Error("a gate is fused only on a GPU");
-  if (dtype == DType::kBFloat16) return run_chain<element::BFloat16>(args);
-  if (dtype == DType::kFloat16) return run_chain<element::Float16>(args);
-  run_chain<element::Float32>(args);
+void run_on_host(DType dtype, const LayerWork& work) {
+  const auto in_its_format = [dtype](const auto& args) {
+    if (dtype == DType::kBFloat16) return run<element::BFloat16>(args);
+    if (dtype == DType::kFloat16) return run<element::Float16>(args);
+    run<element::Float32>(args);
+  };
+  std::visit(in_its_format, work);
 }
 
 }  // namespace overspill

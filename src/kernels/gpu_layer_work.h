@@ -1,8 +1,10 @@
 #pragma once
 
-// The GPU's side of fused.h. A block takes one row, or for a gate one stretch of a row.
+// The GPU's side of layer_work.h.
 
+#include "kernels/attention.h"
 #include "kernels/fused.h"
+#include "kernels/ports.h"
 
 namespace overspill::element {
 
@@ -32,6 +34,7 @@ __device__ __forceinline__ float mean_square(const FusedArgs& args, const FusedR
   return sums[0] * (rows / (rows * args.width));
 }
 
+// A block takes one row, or for a gate one stretch of a row.
 template <typename Format>
 __device__ __forceinline__ void run_chain(const FusedArgs& args) {
   if (args.chain == Chain::kGate) {
@@ -56,8 +59,28 @@ __device__ __forceinline__ void run_chain(const FusedArgs& args) {
   for (U32 i = threadIdx.x; i < args.width; i += blockDim.x) row.normalize(args, i, scale);
 }
 
-extern "C" __global__ void fusedFloat32(FusedArgs args) { run_chain<Float32>(args); }
-extern "C" __global__ void fusedBFloat16(FusedArgs args) { run_chain<BFloat16>(args); }
-extern "C" __global__ void fusedFloat16(FusedArgs args) { run_chain<Float16>(args); }
+template <typename Format>
+__device__ __forceinline__ void attend_in_block(const AttentionArgs& args) {
+  __shared__ AttentionScratch shared;
+  attend<Format>(args, blockIdx.x, shared, [](const auto& phase) {
+    phase(threadIdx.x);
+    __syncthreads();
+  });
+}
+
+#define OVERSPILL_LAYER_KERNELS(Format)                                                            \
+  extern "C" __global__ void fused##Format(FusedArgs args) { run_chain<Format>(args); }            \
+  extern "C" __global__ void attend##Format(AttentionArgs args) { attend_in_block<Format>(args); } \
+  extern "C" __global__ void join##Format(AttentionArgs args) {                                    \
+    join_stretches<Format>(args, blockIdx.x, threadIdx.x);                                         \
+  }
+
+OVERSPILL_LAYER_KERNELS(Float32)
+OVERSPILL_LAYER_KERNELS(BFloat16)
+OVERSPILL_LAYER_KERNELS(Float16)
+
+extern "C" __global__ void ports(PortArgs args) {
+  pass_ports(args, blockIdx.x, threadIdx.x, blockDim.x);
+}
 
 }  // namespace overspill::element

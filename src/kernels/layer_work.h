@@ -1,0 +1,18 @@
+#pragma once
+
+#include <variant>
+
+#include "base/types.h"
+#include "kernels/attention.h"
+#include "kernels/fused.h"
+#include "kernels/ports.h"
+
+namespace overspill {
+
+// What the engine does for a replayed layer, apart from its products.
+using LayerWork = std::variant<element::FusedArgs, element::AttentionArgs, element::PortArgs>;
+
+// On the calling thread. Throws Error for a chain or an order that only a GPU has.
+void run_on_host(DType dtype, const LayerWork& work);
+
+}  // namespace overspill
