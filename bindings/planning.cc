@@ -74,6 +74,7 @@ void bind_inputs(nb::module_& module) {
       .def_rw("disk_write", &Rates::disk_write)
       .def_rw("host_seconds_per_disk_byte", &Rates::host_seconds_per_disk_byte)
       .def_rw("ram_copy", &Rates::ram_copy)
+      .def_rw("ram_read", &Rates::ram_read)
       .def_rw("adamw_parameters", &Rates::adamw_parameters)
       .def_rw("to_gpu", &Rates::to_gpu)
       .def_rw("from_gpu", &Rates::from_gpu)

@@ -31,7 +31,7 @@ bool copy_rows(Model& model, ParameterId id, std::size_t row_bytes,
 }  // namespace
 
 void bind_splitting(nb::module_& module, nb::class_<Model> model) {
-  module.attr("MOST_SPLIT_TOKENS") = Splitter::kMostTokens;
+  module.attr("MOST_SPLIT_TOKENS") = kMostSplitTokens;
   module.attr("MOST_SPLIT_PAIRS") = element::kMostSplitPairs;
   module.attr("LEAST_SPLIT_BYTES") = kLeastSplitBytes;
   model.def("begin_split", of(&Model::splitter, &Splitter::begin), NoGil())

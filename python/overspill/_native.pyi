@@ -593,6 +593,7 @@ class Rates:
     disk_write: float
     host_seconds_per_disk_byte: float
     ram_copy: float
+    ram_read: float
     adamw_parameters: float
     to_gpu: float
     from_gpu: float

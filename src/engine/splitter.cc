@@ -66,7 +66,7 @@ bool Splitter::find_sources(std::vector<SplitServer::Table>& tables) {
     if (!each.has_weight() || !each.arranged.is_split) continue;
     const std::byte* home = pool_.store().current_home_in_ram(each.weight);
     if (home == nullptr || each.is_torn) return false;
-    sources_[id] = {home, 0, 0, each.bytes(), kMostTokens};
+    sources_[id] = {home, 0, 0, each.bytes(), kMostSplitTokens};
   }
   for (std::size_t i = 0; i < tables.size(); ++i) find_experts(i, tables[i]);
   return true;

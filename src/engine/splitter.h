@@ -20,9 +20,6 @@ struct Parameter;
 // blocks do not fetch them.
 class Splitter {
  public:
-  // With more tokens, the GPU is the faster even though it must fetch every weight.
-  static constexpr std::size_t kMostTokens = 16;
-
   Splitter(PoolCore& pool, Member& member) : pool_(pool), member_(member) {}
   Splitter(const Splitter&) = delete;
   Splitter& operator=(const Splitter&) = delete;

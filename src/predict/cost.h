@@ -34,6 +34,7 @@ struct Rates {
   double gpu_copy = 0;
   double seconds_per_operator = 0;
   std::map<std::string, Curve> work{};  // By kind.
+  double ram_read = 0;                  // By all the cores. If it is 0, they read as they copy.
 };
 
 // What is available is what the process can add to its own bytes.
@@ -101,8 +102,9 @@ using ByTier = std::map<std::string, std::uint64_t>;
 
 struct Timing {
   double step_seconds = 0;
-  ByName busy_seconds;  // In a step: compute, host_update, link, disk_read and disk_write.
-  ByName moved_bytes;   // In a step, by a report's names.
+  ByName
+      busy_seconds;  // In a step: compute, host_update, host_products, link, disk_read, disk_write.
+  ByName moved_bytes;  // In a step, by a report's names.
   std::string bottleneck;
 };
 

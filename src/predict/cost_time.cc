@@ -70,6 +70,18 @@ double missed_share(double cached, double needed) {
   return cached >= 1 ? 0 : passes > 0.5 ? std::pow(1 - needed, passes - 0.5) : 1;
 }
 
+// Whether the model makes split passes, and its GPU lacks any of the weights that those multiply.
+bool can_split(const Job& job, const Placement& placement) {
+  const auto& decoding = job.options.decoding;
+  const auto spills = [&](const std::vector<ParameterId>& ids) {
+    return std::ranges::any_of(
+        ids, [&](ParameterId id) { return placement.parameters[id].weight != Tier::kGpu; });
+  };
+  return decoding && decoding->can_split &&
+         (spills(decoding->multiplied) ||
+          std::ranges::any_of(decoding->tables, spills, &RecordTable::weights));
+}
+
 // A weight, a gradient or an activation.
 struct PlayedExtent {
   double bytes = 0;
@@ -77,6 +89,8 @@ struct PlayedExtent {
   bool streamed = false;
   bool is_staged = false;  // It is read from the user's files, and then copied.
   bool in_parts = false;   // Only the rows or the experts that tokens need are read.
+  bool is_split = false;   // The cores and the link multiply by it in RAM.
+  std::size_t last_split_pass = 0;
   double needed_share = 0;
   double home_ready = 0;  // When its home has its latest values.
   double slot_ready = 0;
@@ -95,6 +109,8 @@ class Player {
         rates_(rates),
         scale_(scale),
         has_gpu_(workload.compute_tier == Tier::kGpu),
+        splits_(has_gpu_ && trace.tokens * scale <= kMostSplitTokens && workload.decodes &&
+                can_split(job, placement)),
         block_of_(job.parameters.size()),
         awaits_update_(job.parameters.size()) {
     const std::vector<bool> is_large = large_enough_to_read_straight(job, workload);
@@ -112,6 +128,8 @@ class Player {
         weights_.back().disk_bytes = bytes_from_source(spec, *stored, staging);
       }
       weights_.back().in_parts = needs.use >= Use::kLookedUp && weights_.back().streamed;
+      weights_.back().is_split =
+          splits_ && needs.can_split && placement.parameters[i].weight == Tier::kRam;
       gradients_.push_back(item(needs.gradient_bytes, placement.parameters[i].gradient));
     }
     for (const auto& block : workload.blocks) {
@@ -142,17 +160,21 @@ class Player {
     const double reading = seconds_for(step[kRead], rates_.disk_read);
     const double writing = seconds_for(step[kWritten], rates_.disk_write);
     const char* bottleneck = link > step[kUpdate] ? "link" : "host_update";
-    if (reading + writing > std::max(link, step[kUpdate])) {
+    const double products = step[kProductSeconds];
+    if (products > 0) bottleneck = "host_products";
+    if (reading + writing > std::max({link, step[kUpdate], products})) {
       bottleneck = reading >= writing ? "disk_read" : "disk_write";
     }
     return {step[kClock],
             {{"compute", step[kCompute]},
              {"host_update", step[kUpdate]},
+             {"host_products", products},
              {"link", link},
              {"disk_read", reading},
              {"disk_write", writing}},
             {{"disk_read", step[kRead]},
              {"disk_written", step[kWritten]},
+             {"host_products", step[kProductBytes]},
              {"to_device", step[kToGpu]},
              {"from_device", step[kFromGpu]}},
             step[kCompute] >= (1 - kNotableWait) * step[kClock] ? "compute" : bottleneck};
@@ -160,7 +182,18 @@ class Player {
 
  private:
   // kClock is when the work so far ends, and kCompute when it would if it never waited.
-  enum Total : std::uint8_t { kClock, kCompute, kUpdate, kRead, kWritten, kToGpu, kFromGpu, kAll };
+  enum Total : std::uint8_t {
+    kClock,
+    kCompute,
+    kUpdate,
+    kRead,
+    kWritten,
+    kToGpu,
+    kFromGpu,
+    kProductSeconds,
+    kProductBytes,
+    kAll
+  };
   using Totals = std::valarray<double>;
 
   [[nodiscard]] PlayedExtent item(std::size_t bytes, Tier home) const {
@@ -190,10 +223,29 @@ class Player {
     const double far = stack.bytes * missing(placement_.near_cache_bytes);
     const double on_disk =
         stack.disk_bytes * missing(placement_.near_cache_bytes + placement_.far_cache_bytes);
+    if (splits_) {
+      // Those in RAM are multiplied while the others are read, and only the cores take the others.
+      const double read = use_disk(start, on_disk, false);
+      return std::max(read,
+                      split_product(split_product(start, far - on_disk, true), on_disk, false));
+    }
     // What they displace moves to the cache in RAM.
     if (placement_.far_cache_bytes > 0) cross_link(start, far, false);
     if (!has_gpu_ && stack.is_staged) cores_.take(start, on_disk / rates_.ram_copy);
     return std::max(use_disk(start, on_disk, false), cross_link(start, far, true));
+  }
+
+  // Returns when it ends. RAM itself can give at least the traffic of a copy, which is twice its
+  // size.
+  double split_product(double start, double bytes, bool uses_link) {
+    const double cores = rates_.ram_read > 0 ? rates_.ram_read : rates_.ram_copy;
+    const double link = uses_link ? rates_.to_gpu : 0;
+    const double seconds =
+        seconds_for(bytes, std::min(cores + link, std::max(cores, 2 * rates_.ram_copy)));
+    totals_[kProductSeconds] += seconds;
+    totals_[kProductBytes] += bytes * cores / (cores + link);
+    totals_[kToGpu] += bytes * link / (cores + link);
+    return start + seconds;
   }
 
   Totals play_step() {
@@ -202,6 +254,7 @@ class Player {
     const std::size_t played = std::min(job_.micro_batches, kMicroBatchesPlayed);
     for (std::size_t i = 0; i < played; ++i) {
       const Totals start = totals_;
+      ++pass_;
       for (const Stage& stage : trace_.stages) play(stage, i > 0);
       while (next_update_ < updates_.size()) update(updates_[next_update_++]);
       unplayed = (totals_ - start) * static_cast<double>(job_.micro_batches - played);
@@ -260,7 +313,12 @@ class Player {
              (awaits_update_[id] || updated_until_ < totals_[kClock])) {
         update(updates_[next_update_++]);
       }
-      if (!weights_[id].in_parts) ready = std::max(ready, acquire(weights_[id], true));
+      PlayedExtent& weight = weights_[id];
+      if (!weight.is_split) {
+        if (!weight.in_parts) ready = std::max(ready, acquire(weight, true));
+      } else if (std::exchange(weight.last_split_pass, pass_) != pass_) {
+        ready = split_product(std::max(ready, totals_[kClock]), weight.bytes, true);
+      }
     }
     const double end = compute(ready, seconds, operators);
     for (const ParameterId id : ids) weights_[id].slot_free = end;
@@ -279,7 +337,8 @@ class Player {
 
   // Returns when it ends. A GPU's host runs ahead of it, and a CPU is its own host.
   double compute(double ready, double seconds, double operators) {
-    const double overhead = operators * rates_.seconds_per_operator;
+    // The layers of a split pass are replayed, so the host launches no operators.
+    const double overhead = splits_ ? 0 : operators * rates_.seconds_per_operator;
     if (!has_gpu_) {
       totals_[kCompute] += seconds + overhead;
       return totals_[kClock] = cores_.take(std::max(ready, totals_[kClock]), seconds + overhead);
@@ -401,6 +460,7 @@ class Player {
   const Rates& rates_;
   double scale_;
   bool has_gpu_;
+  bool splits_;
   std::vector<const std::vector<ParameterId>*> block_of_;
   std::vector<PlayedExtent> weights_;
   std::vector<PlayedExtent> gradients_;
@@ -408,6 +468,7 @@ class Player {
 
   Resource gpu_, cores_, disk_, inward_, outward_, link_;
   Totals totals_ = Totals(kAll);
+  std::size_t pass_ = 0;
   double host_clock_ = 0;
   double unhindered_host_clock_ = 0;
 

@@ -109,8 +109,19 @@ Figures Probe::ram() {
     });
     return static_cast<double>(half);
   });
+  // The halves are equal by now, so comparing them reads every byte of both.
+  std::atomic<std::size_t> compared = 0;
+  const double read = rate_of([&] {
+    processors_.workers().parallel_for(half / piece, [&](std::size_t i) {
+      const std::byte* first = state_.data() + i * piece;
+      if (std::memcmp(first, first + half, piece) == 0) compared += 2 * piece;
+    });
+    return static_cast<double>(compared.exchange(0));
+  });
   fill_with_noise(processors_.workers(), state_);
-  return {{"adamw_parameters_per_second", adamw}, {"copy_bytes_per_second", copy}};
+  return {{"adamw_parameters_per_second", adamw},
+          {"copy_bytes_per_second", copy},
+          {"read_bytes_per_second", read}};
 }
 
 Figures Probe::gpu() {

@@ -51,6 +51,8 @@ struct Decoding {
   std::vector<ParameterId> multiplied{};
 };
 
+// With more tokens, the GPU is the faster even though it must fetch every weight.
+inline constexpr std::size_t kMostSplitTokens = 16;
 // A smaller matrix crosses the link in less time than it takes to ask the host for a product.
 inline constexpr std::size_t kLeastSplitBytes = std::size_t{1} << 20;
 

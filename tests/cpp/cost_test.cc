@@ -82,6 +82,43 @@ TEST(Cost, StreamingTakesTheLongerOfComputeAndTheLink) {
   }
 }
 
+Chain split_chain() {
+  Chain chain({16 * kMiB, 512 * kMiB}, 1, false);
+  chain.job.options.decoding = Decoding{.can_split = true};
+  for (ParameterId id = 0; id < kLayers; ++id) chain.job.options.decoding->multiplied.push_back(id);
+  chain.rates.to_gpu = kLayerBytes / 8.0;
+  chain.rates.ram_read = 3 * kLayerBytes / 8.0;
+  return chain;
+}
+
+TEST(Cost, TheCoresAndTheLinkShareTheWeightsInRam) {
+  Chain chain = split_chain();
+  Prediction plan = chain.predicted();
+  const auto in_ram = static_cast<double>(plan.placement_bytes["weights"]["ram"]);
+  ASSERT_GT(in_ram, 0);
+  EXPECT_NEAR(plan.timing.step_seconds, kLayers + 2 * in_ram / kLayerBytes, 0.01);
+  EXPECT_NEAR(plan.timing.moved_bytes["host_products"], 0.75 * in_ram, 1);
+  EXPECT_NEAR(plan.timing.moved_bytes["to_device"], 0.25 * in_ram, 1);
+  EXPECT_EQ(plan.timing.bottleneck, "host_products");
+
+  chain.rates.ram_copy =
+      kLayerBytes / 5.0;  // RAM gives 0.4 layers a second, and they could take 0.5.
+  EXPECT_NEAR(chain.predicted().timing.step_seconds, kLayers + 2.5 * in_ram / kLayerBytes, 0.01);
+  chain.rates.ram_read = 0;
+  EXPECT_NEAR(chain.predicted().timing.step_seconds, kLayers + in_ram / kLayerBytes / 0.325, 0.01);
+}
+
+TEST(Cost, ManyTokensStreamToTheGpuInstead) {
+  Chain chain = split_chain();
+  chain.trace.tokens = kMostSplitTokens;
+  EXPECT_GT(chain.predicted().timing.moved_bytes["host_products"], 0);
+  chain.trace.tokens += 1;
+  Prediction plan = chain.predicted();
+  EXPECT_EQ(plan.timing.moved_bytes["host_products"], 0);
+  EXPECT_EQ(plan.timing.moved_bytes["to_device"], plan.placement_bytes["weights"]["ram"]);
+  EXPECT_EQ(plan.timing.bottleneck, "link");
+}
+
 TEST(Cost, WithoutRoomToPrefetchTheyAdd) {
   Chain chain({kLayerBytes, 512 * kMiB}, 1, false);
   chain.rates.to_gpu = kLayerBytes;

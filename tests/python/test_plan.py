@@ -116,6 +116,19 @@ def test_decoding_reads_what_the_plan_says(experts):
     assert any("uniformly" in text for text in planned["assumptions"]) == experts
 
 
+@pytest.mark.parametrize("kind", [transformers.LlamaConfig, transformers.MixtralConfig])
+def test_the_cores_share_what_a_gpu_lacks_for_a_few_tokens(kind):
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 4}
+    kind(**sizes, vocab_size=2048, dtype="bfloat16").save_pretrained("decoder")
+    flags = "--task=generate", "--machine=desktop", "--seq=4"
+    few, many, fitting = (
+        plan(*flags, f"--gpu={gpu}", f"--batch={batch}", model="decoder")["moved_bytes"]
+        for gpu, batch in [("64MiB", 16), ("64MiB", 17), ("4GiB", 16)]
+    )
+    assert few["host_products"] > few["to_device"] > 0
+    assert many["host_products"] == fitting["host_products"] == 0 < many["to_device"]
+
+
 @pytest.mark.parametrize(
     ("family", "encodings", "ram"),
     [

@@ -38,7 +38,7 @@ def describe(found: Description) -> str:
         + ", ".join(f"{int(size) // 1024} KiB {figure(rate / 1e9)}" for size, rate in scattered),
         f"ram      {_room(ram)}, "
         + (f"cgroup limit {format_bytes(limit)}" if limit else "no cgroup limit"),
-        f"         copy {_rate(ram, 'copy')}, "
+        f"         read {_rate(ram, 'read')}, copy {_rate(ram, 'copy')}, "
         f"AdamW {figure(ram['adamw_parameters_per_second'] / 1e9)} G parameters/s",
         f"cpu      {found['cpu']['cores']} cores",
         _products(found["cpu"]),

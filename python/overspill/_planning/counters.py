@@ -14,7 +14,8 @@ _ALTERNATING = (
 def _waits_though_it_is_busiest(plan: Plan) -> bool:
     busy = plan.busy_seconds
     others = busy["link"], busy["host_update"], busy["disk_read"] + busy["disk_write"]
-    return plan.bottleneck != "compute" and busy["compute"] >= max(others)
+    # Host products overlap nothing, whatever the budgets.
+    return plan.bottleneck not in ("compute", "host_products") and busy["compute"] >= max(others)
 
 
 def tabulate(plan: Plan) -> str:

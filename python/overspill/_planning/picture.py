@@ -9,6 +9,7 @@ _CEILINGS = {
     "compute": ["compute"],
     "link": ["link"],
     "host update": ["host_update"],
+    "host products": ["host_products"],
     "disk": ["disk_read", "disk_write"],
 }
 _POWERS = range(-5, 8)  # Of two, times the plan's batch.

@@ -14,6 +14,7 @@ _TASKS = {"train": "trains", "lora": "trains a LoRA adapter for", "generate": "r
 _LIMITS = {
     "link": "moving data to and from the GPU",
     "host_update": "the optimizer's update on the CPU",
+    "host_products": "how fast the CPU and the GPU together read the weights in RAM",
     "disk_read": "reading from the disk",
     "disk_write": "writing to the disk",
 }

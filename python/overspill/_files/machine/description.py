@@ -82,6 +82,7 @@ class Machine:
         rates.disk_write = self._rate("disk", "write_bytes_per_second")
         rates.host_seconds_per_disk_byte = self._amount("disk", "host_seconds_per_byte", default=0)
         rates.ram_copy = self._rate("ram", "copy_bytes_per_second")
+        rates.ram_read = self._amount("ram", "read_bytes_per_second", default=0)
         rates.adamw_parameters = self._rate("ram", "adamw_parameters_per_second")
         if self.gpu:
             rates.to_gpu = self._rate("gpu", "to_device_bytes_per_second")
