@@ -25,12 +25,14 @@ _PEERS = {"MXFP4_PAIRS": "MXFP4"}
 
 
 def best_rates(size: int, runs: int, *works: Callable[[], object]) -> list[float]:
+    # A single thread's own clock leaves out what other processes take.
+    clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
     least = [float("inf")] * len(works)
     for _ in range(runs):
         for index, work in enumerate(works):
-            start = time.perf_counter()
+            start = clock()
             work()
-            least[index] = min(least[index], time.perf_counter() - start)
+            least[index] = min(least[index], clock() - start)
     return [size / seconds / 1e9 for seconds in least]
 
 

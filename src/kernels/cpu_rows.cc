@@ -23,8 +23,8 @@ OVERSPILL_ELEMENT void fetch(const U8* at, U64 bytes) {
 // ---- Rows of floats
 
 constexpr U32 kFetchAheadBytes = 4096;
-// As many as have their sums in registers together.
-constexpr U32 kVectorsAtOnce = kWidth == 16 ? 4 : 1;
+// As many as leave room in the registers for their sums, or for half of them in each of two passes.
+constexpr U32 kVectorsAtOnce = kWidth == 16 ? 4 : kWidth == 8 ? 3 : 1;
 
 template <U32 kCount>
 OVERSPILL_ELEMENT float folded_lanes(Vector<float, kCount> sums) {
@@ -75,18 +75,24 @@ void prepare_floats(const float* values, U32 columns, FloatType /*type*/, void* 
 template <typename Format, U32 kVectors>
 OVERSPILL_ELEMENT void multiply_float_row(const BandArgs& band, U32 row, FloatType type,
                                           const RowVector* vectors) {
-  Array<Array<Floats, kValueSums / kWidth>, kVectors> sums{};
-  for_each_stretch<Format>(band.codes_of(row), band.columns, [&](const U8* bytes, U64 column) {
-    OVERSPILL_UNROLL
-    for (U64 i = 0; i < kValueSums / kWidth; ++i) {
-      const Floats values = load_floats<Format::kType>(bytes + i * kWidth * Format::kBytes);
+  constexpr U32 kSums = kValueSums / kWidth;
+  constexpr U32 kSumsInPass = kWidth == 8 && kVectors > 1 ? kSums / 2 : kSums;
+  Array<Array<Floats, kSums>, kVectors> sums{};
+  OVERSPILL_UNROLL
+  for (U64 first = 0; first < kSums; first += kSumsInPass) {
+    for_each_stretch<Format>(band.codes_of(row), band.columns, [&](const U8* bytes, U64 column) {
       OVERSPILL_UNROLL
-      for (U32 v = 0; v < kVectors; ++v) {
-        const float* inputs = static_cast<const float*>(vectors[v].inputs) + column + i * kWidth;
-        sums[v][i] = multiply_add(values, load<Floats>(inputs), sums[v][i]);
+      for (U64 step = 0; step < kSumsInPass; ++step) {
+        const U64 i = first + step;
+        const Floats values = load_floats<Format::kType>(bytes + i * kWidth * Format::kBytes);
+        OVERSPILL_UNROLL
+        for (U32 v = 0; v < kVectors; ++v) {
+          const float* inputs = static_cast<const float*>(vectors[v].inputs) + column + i * kWidth;
+          sums[v][i] = multiply_add(values, load<Floats>(inputs), sums[v][i]);
+        }
       }
-    }
-  });
+    });
+  }
   OVERSPILL_UNROLL
   for (U32 v = 0; v < kVectors; ++v) {
     element::store_sum(type, vectors[v].outputs, band.place_of(row),
