@@ -67,16 +67,22 @@ class SourceReads {
     stage(slice(range, range.elements - tail, tail), position + range.elements - tail);
   }
 
-  // A conversion keeps the buffer's second half for its output.
-  [[nodiscard]] std::size_t most_staged(const Source::Range& range) const {
-    return range.dtype == dtype_ ? (buffer_bytes_ - kPageBytes) / size_of(dtype_)
-                                 : (buffer_bytes_ / 2 - kPageBytes) / size_of(DType::kFloat32);
+  // A staged read has the elements that start in one such stretch of the file. That is whole pages,
+  // so that the next read need not take the last one again.
+  [[nodiscard]] std::size_t stretch_bytes(const Source::Range& range) const {
+    const std::size_t element_bytes = size_of(range.dtype);
+    const std::size_t overhang = range.offset_bytes % element_bytes == 0 ? 0 : kPageBytes;
+    if (range.dtype == dtype_) return buffer_bytes_ - overhang;
+    // A conversion keeps the buffer's second half for its output.
+    const std::size_t half = buffer_bytes_ / 2;
+    return std::min(half - overhang, half / size_of(DType::kFloat32) * element_bytes);
   }
 
   void stage(const Source::Range& range, std::size_t position) {
-    const std::size_t step = most_staged(range);
-    for (std::size_t at = 0; at < range.elements; at += step) {
-      const std::size_t count = std::min(step, range.elements - at);
+    const std::size_t stretch = stretch_bytes(range);
+    for (std::size_t at = 0, count = 0; at < range.elements; at += count) {
+      const std::size_t left = stretch - slice(range, at, 0).offset_bytes % stretch;
+      count = std::min(ceil_div(left, size_of(range.dtype)), range.elements - at);
       const Transfer piece =
           transfer_.part((position + at) * size_of(dtype_), count * size_of(dtype_));
       staged.push_back({slice(range, at, count), {piece}});
@@ -102,7 +108,7 @@ class SourceReads {
   [[nodiscard]] bool can_join(const Source::Range& first, const Source::Range& next) const {
     return first.file == next.file && first.dtype == next.dtype &&
            first.offset_bytes + first.elements * size_of(first.dtype) == next.offset_bytes &&
-           first.elements + next.elements <= most_staged(first);
+           first.offset_bytes / stretch_bytes(first) == next.offset_bytes / stretch_bytes(first);
   }
 
   const Transfer& transfer_;

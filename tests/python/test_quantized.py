@@ -103,9 +103,10 @@ def test_a_token_reads_only_its_experts(load, tmp_path):
     assert 0 < read < os.path.getsize(tmp_path / "model.gguf") / 12
 
 
+@pytest.mark.parametrize("room", ["2MiB", "3MiB"])
 @torch.no_grad()
-def test_floats_whose_rows_are_in_another_order_are_read_once(load, tmp_path):
-    model, plain = load("llama", "2MiB", torch.float16, encodings=["F16"], head_dim=128)
+def test_floats_whose_rows_are_in_another_order_are_read_once(load, tmp_path, room):
+    model, plain = load("llama", room, torch.float16, encodings=["F16"], head_dim=128)
     assert_close(logits_of(model), logits_of(plain), 0.02)
     assert 1 < moved_bytes(model)["disk_read"] / os.path.getsize(tmp_path / "model.gguf") < 1.25
     assert_identical_weights(*load("llama", "2MiB", torch.float32, encodings=["F16"]))
