@@ -3,6 +3,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/unique_ptr.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "bindings.h"
@@ -55,10 +56,12 @@ void decode_rows(Model& model, const MatrixForm& form, std::uintptr_t stack, std
 void decode_matrices(Model& model, const MatrixForm& form,
                      const std::vector<std::uintptr_t>& matrices, std::uintptr_t outputs,
                      DType dtype, Stream stream) {
-  for (const std::uintptr_t matrix : matrices) {
-    decode_rows(model, form, matrix, 0, form.rows(), outputs, dtype, stream);
-    outputs += form.rows() * form.columns() * size_of(dtype);
-  }
+  std::vector<const void*> addresses(matrices.size());
+  std::ranges::transform(matrices, addresses.begin(),
+                         [](std::uintptr_t each) { return pointer_from(each); });
+  model.decoder().decode(
+      {form, nullptr, 0, matrices.size() * form.rows(), pointer_from(outputs), dtype, addresses},
+      stream);
 }
 
 void multiply_vectors(Model& model, const MatrixForm& form, std::uintptr_t matrix,

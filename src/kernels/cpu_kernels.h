@@ -34,9 +34,12 @@ struct RowKernels {
   InputLayout layout;
   // `to` starts a cache line, and has room up to a multiple of element::kValueSums.
   void (*prepare)(const float* values, U32 columns, element::FloatType type, void* to);
-  // Takes from one to kMostRowVectors vectors.
-  void (*multiply)(const element::BandArgs& band, element::FloatType type, const RowVector* vectors,
-                   U32 count);
+  // Starts to fetch the rows with which `multiply` begins.
+  void (*fetch)(const element::BandArgs& band);
+  // Takes from one to kMostRowVectors vectors. If `goes_on`, it also does the work of `fetch` for
+  // the rows that come next.
+  void (*multiply)(const element::BandArgs& band, bool goes_on, element::FloatType type,
+                   const RowVector* vectors, U32 count);
 };
 
 // One instruction set's kernels. Each runs on the calling thread, over elements [begin, end).

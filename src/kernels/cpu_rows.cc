@@ -113,10 +113,12 @@ __attribute__((flatten)) void multiply_float_rows(const BandArgs& band, U32 firs
     multiply_float_rows<Format, kVectors - 1>(band, first, stop, type, vectors, count);
 }
 
+void fetch_floats(const BandArgs& band) { fetch(band.codes, kFetchAheadBytes); }
+
 template <typename Format>
-void multiply_floats(const BandArgs& band, FloatType type, const RowVector* vectors, U32 count) {
+void multiply_floats(const BandArgs& band, bool /*goes_on*/, FloatType type,
+                     const RowVector* vectors, U32 count) {
   constexpr U32 kRows = 8;  // They stay in the cache from one vector to the next.
-  fetch(band.codes, kFetchAheadBytes);
   for (U32 first = 0; first < band.rows; first += kRows) {
     const U32 stop = band.rows - first < kRows ? band.rows : first + kRows;
     multiply_float_rows<Format>(band, first, stop, type, vectors, count);
@@ -170,8 +172,8 @@ __attribute__((flatten)) void prepare_runs(const float* values, U32 columns, Flo
 // Up to kWidth rows from `first` on. Meanwhile it fetches the next such tile, in the order in which
 // that is stored.
 template <typename Format, U32 kLimbs>
-__attribute__((flatten)) void multiply_tile(const BandArgs& band, U32 first, FloatType type,
-                                            const RowVector* vectors, U32 count) {
+__attribute__((flatten)) void multiply_tile(const BandArgs& band, U32 first, bool goes_on,
+                                            FloatType type, const RowVector* vectors, U32 count) {
   constexpr U32 kRuns = Format::kValues / kRunValues;
   const U32 rows = band.rows - first < kWidth ? band.rows - first : kWidth;
   Array<U64, kWidth> offsets;
@@ -186,7 +188,7 @@ __attribute__((flatten)) void multiply_tile(const BandArgs& band, U32 first, Flo
 
   TileLanes<Format::kBytes> lanes{band.codes_of(first), &offsets[0], band.scales_of(first),
                                   &scale_offsets[0]};
-  const U32 next = first + rows < band.rows ? first + rows : first;
+  const U32 next = goes_on || first + rows < band.rows ? first + rows : first;
   const U8* next_codes = band.codes_of(next);
   const U8* next_scales = band.scales_of(next);
   for (U64 start = 0; start < band.columns / kRunValues; start += kRuns) {
@@ -216,23 +218,31 @@ __attribute__((flatten)) void multiply_tile(const BandArgs& band, U32 first, Flo
   }
 }
 
+void fetch_tile(const BandArgs& band) {
+  const U64 rows = band.rows < kWidth ? band.rows : kWidth;
+  fetch(band.scales, rows * band.row_scale_bytes);
+  fetch(band.codes, rows * band.row_bytes);
+}
+
 template <typename Format>
-void multiply_runs(const BandArgs& band, FloatType type, const RowVector* vectors, U32 count) {
+void multiply_runs(const BandArgs& band, bool goes_on, FloatType type, const RowVector* vectors,
+                   U32 count) {
   const auto multiply = type == FloatType::kFloat32
                             ? multiply_tile<Format, element::kLimbsFor<FloatType::kFloat32>>
                             : multiply_tile<Format, element::kLimbsFor<FloatType::kBFloat16>>;
-  fetch(band.codes, U64{band.rows < kWidth ? band.rows : kWidth} * band.row_bytes);
-  for (U32 first = 0; first < band.rows; first += kWidth)
-    multiply(band, first, type, vectors, count);
+  for (U32 first = 0; first < band.rows; first += kWidth) {
+    multiply(band, first, goes_on, type, vectors, count);
+  }
 }
 
 template <typename Format>
 constexpr RowKernels kernels_of() noexcept {
   if constexpr (Format::kIsQuantized) {
     return {decode_runs<Format>, Format::kIsPaired ? InputLayout::kPairedRuns : InputLayout::kRuns,
-            prepare_runs<Format::kIsPaired>, multiply_runs<Format>};
+            prepare_runs<Format::kIsPaired>, fetch_tile, multiply_runs<Format>};
   } else {
-    return {decode_floats<Format>, InputLayout::kFloats, prepare_floats, multiply_floats<Format>};
+    return {decode_floats<Format>, InputLayout::kFloats, prepare_floats, fetch_floats,
+            multiply_floats<Format>};
   }
 }
 

@@ -23,7 +23,7 @@ constexpr std::size_t kProductTaskValues = kMiB / 2;
 constexpr std::size_t kTasksPerThread = 8;
 
 // The stored rows `first` up to `stop` of a matrix, with places that count from `first`.
-void add_bands(const MatrixForm& form, const U8* matrix, std::size_t first, std::size_t stop,
+void add_bands(const MatrixForm& form, const void* matrix, std::size_t first, std::size_t stop,
                void* outputs, std::vector<BandRows>& to) {
   for (const MatrixForm::Band& band : form.bands()) {
     BandArgs args = rows_of_band(form, band, matrix, first, stop);
@@ -111,9 +111,12 @@ std::vector<BandRows> bands_of(const RowsToDecode& rows) {
   for (std::size_t row = rows.first, count = 0; row < rows.stop; row += count) {
     const std::size_t first = row % form.rows();
     count = std::min(form.rows() - first, rows.stop - row);
-    add_bands(form, static_cast<const U8*>(rows.stack) + row / form.rows() * form.bytes(), first,
-              first + count, after(rows.outputs, rows.dtype, (row - rows.first) * form.columns()),
-              bands);
+    const std::size_t index = row / form.rows();
+    const void* matrix = rows.matrices.empty()
+                             ? static_cast<const U8*>(rows.stack) + index * form.bytes()
+                             : rows.matrices[index];
+    add_bands(form, matrix, first, first + count,
+              after(rows.outputs, rows.dtype, (row - rows.first) * form.columns()), bands);
   }
   return bands;
 }

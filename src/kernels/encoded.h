@@ -57,6 +57,7 @@ struct RowsToDecode {
   std::size_t stop = 0;
   void* outputs = nullptr;
   DType dtype = DType::kFloat32;
+  std::span<const void* const> matrices{};  // In place of `stack`, if they do not lie end to end.
 };
 
 // Some stored rows of one band. Their places count from `outputs`.

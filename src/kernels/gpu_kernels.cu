@@ -10,7 +10,7 @@
 
 namespace overspill::element {
 
-constexpr U32 kThreads = 256;
+constexpr U32 kThreads = kBlockThreads;
 constexpr U32 kUnroll = 8;
 
 // Calls `visit` for this thread's share of the elements, neighbouring threads on neighbours.
@@ -224,7 +224,7 @@ OVERSPILL_KERNELS(Float16)
 // Two blocks to a multiprocessor leave a thread the registers to have many loads in flight.
 #define OVERSPILL_ROW_KERNELS(Format)                                                            \
   extern "C" __global__ void decode##Format(DecodeArgs args) {                                   \
-    decode_thread<Format>(args, U64{blockIdx.x} * kThreads + threadIdx.x);                       \
+    decode_thread<Format>(args, blockIdx.x, threadIdx.x);                                        \
   }                                                                                              \
   extern "C" __global__ void __launch_bounds__(kThreads, 2) multiply##Format(ProductArgs args) { \
     multiply_rows<Format>(args);                                                                 \

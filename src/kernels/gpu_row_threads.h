@@ -7,11 +7,22 @@
 
 namespace overspill::element {
 
+inline constexpr U32 kBlockThreads = 256;
 inline constexpr U32 kWarpThreads = 32;
 inline constexpr U32 kRowsPerWarp = 4;   // In a product.
 inline constexpr U32 kThreadValues = 8;  // Side by side, where a thread takes less than a run.
 
 OVERSPILL_ELEMENT U32 bytes_of(FloatType type) { return type == FloatType::kFloat32 ? 4 : 2; }
+
+template <typename Visit>
+OVERSPILL_ELEMENT auto with_type(FloatType type, const Visit& visit) {
+  if (type == FloatType::kFloat32) return visit(F32{});
+  return type == FloatType::kBFloat16 ? visit(Bf16{}) : visit(F16{});
+}
+
+// What every group of a quantized band has, if its first does.
+template <typename Format>
+inline constexpr U32 kGroupAlignment = Format::kBytes % 16 == 0 ? 16 : 2 - Format::kBytes % 2;
 
 template <typename Format, typename Lanes>
 OVERSPILL_ELEMENT Run<Lanes> unpack_run(const BandArgs& band, U32 row, U32 run) {
@@ -24,18 +35,29 @@ OVERSPILL_ELEMENT Run<Lanes> unpack_run(const BandArgs& band, U32 row, U32 run) 
 
 // ---- Decoding
 
+// Up to kMostParts bands of one encoding and size, of any matrices.
 struct DecodeArgs {
-  BandArgs band;
-  void* outputs;
+  static constexpr U32 kMostParts = 64;
+  struct Part {
+    const U8* codes;
+    const U8* scales;
+    void* outputs;
+    U32 first_row;
+  };
+
+  BandArgs band;  // But for what each part has of its own.
   FloatType type;
+  U32 count;
+  U32 blocks_per_part;
+  Array<Part, kMostParts> parts;
 };
 
-template <typename Format>
+template <typename Format, U32 kAlignment>
 OVERSPILL_ELEMENT Array<float, kThreadValues> decode_values(const BandArgs& band, U32 row,
                                                             U32 first) {
   Array<float, kThreadValues> values{};
   if constexpr (Format::kIsQuantized) {
-    const auto run = unpack_run<Format, GpuLanes<1, true>>(band, row, first / kRunValues);
+    const auto run = unpack_run<Format, GpuLanes<kAlignment, true>>(band, row, first / kRunValues);
     const U32 quarter = first % kRunValues / kThreadValues;
     // Indexing by a variable would take the run out of registers.
     Array<U32, 2> words{};
@@ -52,6 +74,11 @@ OVERSPILL_ELEMENT Array<float, kThreadValues> decode_values(const BandArgs& band
           (Format::kIsPaired ? words[i % 2] >> i / 2 * 8 : words[i / 4] >> i % 4 * 8) & 0xffU;
       values[i] = value_of<Format>(code, static_cast<float>(code), scale, run.minimum);
     }
+  } else if constexpr (kAlignment == 16) {
+    const auto stored = StoredFloats<Format::kType, kThreadValues>::template load<16>(
+        band.codes_of(row) + U64{first} * Format::kBytes);
+    OVERSPILL_UNROLL
+    for (U32 i = 0; i < kThreadValues; ++i) values[i] = stored(i);
   } else {
     OVERSPILL_UNROLL
     for (U32 i = 0; i < kThreadValues; ++i) {
@@ -62,33 +89,49 @@ OVERSPILL_ELEMENT Array<float, kThreadValues> decode_values(const BandArgs& band
   return values;
 }
 
-template <typename Format>
-OVERSPILL_ELEMENT void decode_thread(const DecodeArgs& args, U64 thread) {
-  const auto& [band, outputs, type] = args;
-  const U32 row_threads = (band.columns + kThreadValues - 1) / kThreadValues;
-  if (thread >= U64{band.rows} * row_threads) return;
-  const U32 row = thread / row_threads;
-  const U32 first = thread % row_threads * kThreadValues;
-  const auto values = decode_values<Format>(band, row, first);
-  U8* to =
-      static_cast<U8*>(outputs) + (U64{band.place_of(row)} * band.columns + first) * bytes_of(type);
-  const U32 count = band.columns - first;
-  const bool is_whole = count >= kThreadValues && reinterpret_cast<U64>(to) % 16 == 0;
-  if (type == FloatType::kFloat32) {
+// Stores the first `count` of them, or all.
+template <typename Type>
+OVERSPILL_ELEMENT void store_values(const Array<float, kThreadValues>& values, U32 count, U8* to) {
+  if (count < kThreadValues || reinterpret_cast<U64>(to) % 16 != 0) {
     OVERSPILL_UNROLL
     for (U32 i = 0; i < kThreadValues; ++i) {
-      if (i < count) reinterpret_cast<float*>(to)[i] = values[i];
+      if (i < count) store(Type::kType, to, i, values[i]);
     }
     return;
   }
-  GpuPiece piece{};
+  const auto word = [&](U64 i) -> U32 {
+    if constexpr (Type::kBytes == 4) return bits_of(values[i]);
+    return narrowed(Type::kType, values[2 * i]) | U32{narrowed(Type::kType, values[2 * i + 1])}
+                                                      << 16;
+  };
   OVERSPILL_UNROLL
-  for (U32 i = 0; i < kThreadValues; ++i) {
-    const U16 bits = narrowed(type, values[i]);
-    piece.words[i / 2] |= U32{bits} << i % 2 * 16;
-    if (!is_whole && i < count) reinterpret_cast<U16*>(to)[i] = bits;
+  for (U64 i = 0; i < kThreadValues * Type::kBytes / 4; i += 4) {
+    store_aligned_piece(to + 4 * i, {{word(i), word(i + 1), word(i + 2), word(i + 3)}});
   }
-  if (is_whole) store_aligned_piece(to, piece);
+}
+
+template <typename Format>
+OVERSPILL_ELEMENT void decode_thread(const DecodeArgs& args, U32 block, U32 thread_in_block) {
+  const DecodeArgs::Part& part = args.parts[block / args.blocks_per_part];
+  BandArgs band = args.band;
+  band.codes = part.codes;
+  band.scales = part.scales;
+  band.first_row = part.first_row;
+  const U32 thread = block % args.blocks_per_part * kBlockThreads + thread_in_block;
+  const U32 row_threads = (band.columns + kThreadValues - 1) / kThreadValues;
+  const U32 row = thread / row_threads;
+  const U32 first = thread % row_threads * kThreadValues;
+  if (row >= band.rows) return;
+
+  constexpr U32 kAlignment = Format::kIsQuantized ? kGroupAlignment<Format> : 16;
+  const bool is_aligned = (reinterpret_cast<U64>(band.codes) | band.row_bytes) % kAlignment == 0;
+  const auto values = is_aligned ? decode_values<Format, kAlignment>(band, row, first)
+                                 : decode_values<Format, 1>(band, row, first);
+  const U64 index = U64{band.place_of(row)} * band.columns + first;
+  with_type(args.type, [&]<typename Type>(Type) {
+    store_values<Type>(values, band.columns - first,
+                       static_cast<U8*>(part.outputs) + index * Type::kBytes);
+  });
 }
 
 // ---- Products
@@ -142,12 +185,6 @@ OVERSPILL_ELEMENT WarpTask task_of(const ProductArgs& args, U32 warp) {
           args.outputs + bytes * pair * args.matrix_rows, args.type};
 }
 
-template <typename Visit>
-OVERSPILL_ELEMENT auto with_type(FloatType type, const Visit& visit) {
-  if (type == FloatType::kFloat32) return visit(F32{});
-  return type == FloatType::kBFloat16 ? visit(Bf16{}) : visit(F16{});
-}
-
 // A product has three steps. Each thread makes its `sums`. Each run of kRowThreads threads folds
 // those in half, across threads and not within one, until each has the totals. Then each
 // `finish`es.
@@ -194,8 +231,7 @@ struct WarpProduct {
   }
 
   static OVERSPILL_ELEMENT Sums sums(const WarpTask& task, U32 lane) {
-    // What every group has if the first does.
-    constexpr U32 kAlignment = Format::kBytes % 16 == 0 ? 16 : 2 - Format::kBytes % 2;
+    constexpr U32 kAlignment = kGroupAlignment<Format>;
     return with_type(task.type, [&]<typename Type>(Type) {
       if (reinterpret_cast<U64>(task.band.codes) % kAlignment == 0 &&
           reinterpret_cast<U64>(task.inputs) % 16 == 0) {

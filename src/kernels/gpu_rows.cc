@@ -1,5 +1,7 @@
 #include "kernels/gpu_rows.h"
 
+#include <algorithm>
+
 #include "base/bytes.h"
 
 namespace overspill {
@@ -7,6 +9,9 @@ namespace {
 
 using element::U32;
 using element::U8;
+
+// The kernel counts the threads of a part in 32 bits. This is more than the longest row takes.
+constexpr std::size_t kMostPartThreads = std::size_t{1} << 30;
 
 std::vector<MatrixForm::Band> joined_bands(const MatrixForm& form) {
   std::vector<MatrixForm::Band> bands;
@@ -23,11 +28,30 @@ std::vector<MatrixForm::Band> joined_bands(const MatrixForm& form) {
 }  // namespace
 
 std::vector<DecodeLaunch> launches_for(const RowsToDecode& rows) {
+  using element::DecodeArgs;
   std::vector<DecodeLaunch> launches;
-  for (const auto& [encoding, band, outputs] : bands_of(rows)) {
-    launches.push_back({encoding.index,
-                        {band, outputs, float_type(rows.dtype)},
-                        band.rows * ceil_div(band.columns, element::kThreadValues)});
+  const std::size_t row_threads = ceil_div(rows.form.columns(), element::kThreadValues);
+  if (row_threads == 0) return launches;
+  const std::size_t most_rows = kMostPartThreads / row_threads;
+  for (const BandRows& band : bands_of(rows)) {
+    for (std::size_t first = 0; first < band.args.rows; first += most_rows) {
+      element::BandArgs args = band.args;
+      args.rows = std::min(most_rows, band.args.rows - first);
+      const auto blocks =
+          static_cast<U32>(ceil_div(args.rows * row_threads, element::kBlockThreads));
+      auto launch = std::ranges::find_if(launches, [&](const DecodeLaunch& each) {
+        return each.encoding == band.encoding.index && each.args.band.rows == args.rows &&
+               each.args.count < DecodeArgs::kMostParts;
+      });
+      if (launch == launches.end()) {
+        launch = launches.insert(
+            launch, {band.encoding.index, {args, float_type(rows.dtype), 0, blocks, {}}, 0});
+      }
+      launch->args.parts[launch->args.count++] = {args.codes_of(first), args.scales_of(first),
+                                                  band.outputs,
+                                                  static_cast<U32>(args.first_row + first)};
+      launch->threads += std::size_t{blocks} * element::kBlockThreads;
+    }
   }
   return launches;
 }

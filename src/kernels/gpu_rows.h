@@ -19,6 +19,7 @@ struct Launch {
 using DecodeLaunch = Launch<element::DecodeArgs>;
 using ProductLaunch = Launch<element::ProductArgs>;
 
+// Bands of one encoding and size share a launch.
 std::vector<DecodeLaunch> launches_for(const RowsToDecode& rows);
 // Neighbouring bands of one encoding share a launch, unless it keeps its scales apart.
 std::vector<ProductLaunch> launches_for(const PairProducts& products);

@@ -1,6 +1,7 @@
 #include "kernels/row_products.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/bytes.h"
 #include "kernels/encoded.h"
@@ -11,6 +12,13 @@ namespace {
 
 // Values on their way from 16 bits. A multiple of every run and of the running sums.
 constexpr std::size_t kPreparedAtOnce = 1024;
+
+// The rows that this thread has last begun to fetch.
+thread_local const void* fetched = nullptr;
+
+void fetch_once(const RowKernels& kernels, const element::BandArgs& rows) {
+  if (std::exchange(fetched, rows.codes) != rows.codes) kernels.fetch(rows);
+}
 
 }  // namespace
 
@@ -44,8 +52,17 @@ void PreparedVectors::prepare(std::size_t index, const void* values) {
   }
 }
 
+void PreparedVectors::fetch(const MatrixForm& form, const void* matrix, std::size_t first,
+                            std::size_t stop) const {
+  for (const MatrixForm::Band& band : form.bands()) {
+    const element::BandArgs args = rows_of_band(form, band, matrix, first, stop);
+    if (args.rows > 0) return fetch_once(kernels_->rows[band.encoding->index], args);
+  }
+}
+
 void PreparedVectors::multiply(const MatrixForm& form, const void* matrix, std::size_t first,
-                               std::size_t stop, std::span<const VectorUse> uses) const {
+                               std::size_t stop, std::span<const VectorUse> uses,
+                               bool goes_on) const {
   for (const MatrixForm::Band& band : form.bands()) {
     const element::BandArgs args = rows_of_band(form, band, matrix, first, stop);
     if (args.rows == 0) continue;
@@ -54,6 +71,9 @@ void PreparedVectors::multiply(const MatrixForm& form, const void* matrix, std::
     if (layout.kernels == nullptr || form.columns() != columns_) {
       throw Error("these vectors were prepared for another form of matrix");
     }
+    fetch_once(own, args);
+    const bool fetches_ahead = goes_on && stop < band.first_row + band.rows;
+    fetched = fetches_ahead ? args.codes_of(args.rows) : nullptr;
     std::array<RowVector, kMostRowVectors> vectors;
     for (std::size_t done = 0; done < uses.size(); done += vectors.size()) {
       const std::size_t count = std::min(vectors.size(), uses.size() - done);
@@ -61,7 +81,7 @@ void PreparedVectors::multiply(const MatrixForm& form, const void* matrix, std::
         const auto [index, outputs] = uses[done + i];
         vectors[i] = {lines_.data() + layout.first_line + index * vector_lines_, outputs};
       }
-      own.multiply(args, float_type(dtype_), vectors.data(), count);
+      own.multiply(args, fetches_ahead, float_type(dtype_), vectors.data(), count);
     }
   }
 }

@@ -34,8 +34,11 @@ class PreparedVectors {
   // Multiplies the stored rows `first` up to `stop` by each vector in `uses`, and writes each
   // result at its row's woven place. It does not allocate, and threads may call it at once.
   // Throws Error if `form` needs other inputs than the one given to `reset`.
+  // With `goes_on`, the thread will probably take the next rows next, and so it fetches them ahead.
   void multiply(const MatrixForm& form, const void* matrix, std::size_t first, std::size_t stop,
-                std::span<const VectorUse> uses) const;
+                std::span<const VectorUse> uses, bool goes_on = false) const;
+  // Starts to fetch the first of those rows for this thread, while it waits for the vectors.
+  void fetch(const MatrixForm& form, const void* matrix, std::size_t first, std::size_t stop) const;
 
  private:
   struct alignas(64) Line {

@@ -21,9 +21,10 @@ void HostPart::begin(const MatrixForm& form, DType dtype, std::size_t pairs,
   inputs_ = static_cast<const std::byte*>(inputs);
   outputs_ = static_cast<std::byte*>(outputs);
   rows_per_task_ = round_up(ceil_div(kTaskBytes * form.rows(), form.bytes()), kRowsPerTile);
-  is_wanted_.assign(ceil_div(pairs, pairs_per_input), false);
-  vectors_.reset(form, dtype, is_wanted_.size());
-  unprepared_.clear();
+  const std::size_t count = ceil_div(pairs, pairs_per_input);
+  if (states_.size() < count) states_ = std::vector<std::atomic<Input>>(count);
+  for (std::size_t i = 0; i < count; ++i) states_[i].store(Input::kRaw, std::memory_order_relaxed);
+  vectors_.reset(form, dtype, count);
   matrices_.clear();
   uses_.clear();
   tasks_ = 0;
@@ -35,32 +36,33 @@ void HostPart::add(const std::byte* matrix, std::size_t first_row,
   matrices_.push_back({matrix, first_row, uses_.size(), pairs.size(), tasks_});
   tasks_ += ceil_div(form_->rows() - first_row, rows_per_task_);
   for (const std::size_t pair : pairs) {
-    const std::size_t input = pair / pairs_per_input_;
-    if (!is_wanted_[input]) unprepared_.push_back(input);
-    is_wanted_[input] = true;
-    uses_.push_back({input, outputs_ + pair * form_->rows() * size_of(dtype_)});
+    uses_.push_back({pair / pairs_per_input_, outputs_ + pair * form_->rows() * size_of(dtype_)});
   }
 }
 
-void HostPart::prepare_inputs() {
-  const auto prepare = [this](std::size_t i) {
-    vectors_.prepare(unprepared_[i], inputs_ + unprepared_[i] * form_->columns() * size_of(dtype_));
-  };
-  if (unprepared_.size() == 1) prepare(0);
-  if (unprepared_.size() > 1) crew_.run(unprepared_.size(), prepare);
-  unprepared_.clear();
+void HostPart::run_task(std::size_t task) {
+  const Matrix& matrix =
+      *std::prev(std::ranges::upper_bound(matrices_, task, {}, &Matrix::first_task));
+  const std::size_t first = matrix.first_row + (task - matrix.first_task) * rows_per_task_;
+  const std::size_t stop = std::min(first + rows_per_task_, form_->rows());
+  const auto uses = std::span(uses_).subspan(matrix.first_use, matrix.uses);
+  for (const VectorUse& use : uses) {
+    std::atomic<Input>& state = states_[use.index];
+    Input raw = Input::kRaw;
+    if (state != raw || !state.compare_exchange_strong(raw, Input::kTaken)) continue;
+    vectors_.prepare(use.index, inputs_ + use.index * form_->columns() * size_of(dtype_));
+    state.store(Input::kPrepared, std::memory_order_release);
+  }
+  vectors_.fetch(*form_, matrix.data, first, stop);
+  for (const VectorUse& use : uses) {
+    for (Spin spin; states_[use.index] != Input::kPrepared;) spin.pause();
+  }
+  vectors_.multiply(*form_, matrix.data, first, stop, uses, /*goes_on=*/true);
 }
 
 std::size_t HostPart::compute() {
   if (tasks_ == 0) return 0;
-  prepare_inputs();
-  crew_.run(tasks_, [this](std::size_t task) {
-    const Matrix& matrix =
-        *std::prev(std::ranges::upper_bound(matrices_, task, {}, &Matrix::first_task));
-    const std::size_t first = matrix.first_row + (task - matrix.first_task) * rows_per_task_;
-    vectors_.multiply(*form_, matrix.data, first, std::min(first + rows_per_task_, form_->rows()),
-                      std::span(uses_).subspan(matrix.first_use, matrix.uses));
-  });
+  crew_.run(tasks_, [this](std::size_t task) { run_task(task); });
   std::size_t rows = 0;
   for (const Matrix& matrix : matrices_) rows += form_->rows() - matrix.first_row;
   matrices_.clear();

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -32,7 +34,10 @@ class HostPart {
     std::size_t first_task = 0;
   };
 
-  void prepare_inputs();
+  // The first task to need an input prepares it, while the others' rows are on their way.
+  enum class Input : std::uint8_t { kRaw, kTaken, kPrepared };
+
+  void run_task(std::size_t task);
 
   const MatrixForm* form_ = nullptr;
   DType dtype_ = DType::kFloat32;
@@ -41,8 +46,7 @@ class HostPart {
   std::byte* outputs_ = nullptr;
   std::size_t rows_per_task_ = 0;
 
-  std::vector<bool> is_wanted_;  // By input.
-  std::vector<std::size_t> unprepared_;
+  std::vector<std::atomic<Input>> states_;  // By input. It only grows.
   std::vector<Matrix> matrices_;
   std::vector<VectorUse> uses_;
   std::size_t tasks_ = 0;

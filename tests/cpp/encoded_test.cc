@@ -107,6 +107,25 @@ TEST(Encoded, DecodesToTheSameBitsOnEveryProcessor) {
   }
 }
 
+TEST(Encoded, ScatteredMatricesDecodeTogether) {
+  std::mt19937 random(5);
+  const Encoding* encoding = find_encoding("Q4_K");
+  const MatrixForm form({{encoding, 9}, {encoding, 9}}, 256, {2, 9});
+  const Bytes stack = random_stack(form, 3, random);
+  std::vector<const void*> matrices;
+  Bytes expected;
+  while (matrices.size() < 40) {
+    matrices.push_back(&stack[random() % 3 * form.bytes()]);
+    const Bytes one = decoded(&select_cpu_kernels(),
+                              {form, matrices.back(), 0, form.rows(), nullptr, DType::kBFloat16});
+    expected.insert(expected.end(), one.begin(), one.end());
+  }
+  const RowsToDecode rows{form,    nullptr, 0, 40 * form.rows(), expected.data(), DType::kBFloat16,
+                          matrices};
+  EXPECT_EQ(launches_for(rows).size(), 2U);
+  for (const CpuKernels* kernels : processors()) EXPECT_EQ(decoded(kernels, rows), expected);
+}
+
 TEST(Encoded, ProductsAreThoseOfTheDecodedValuesAndTheSameWhereverTheyAreFused) {
   std::mt19937 random(1);
   for (const MatrixForm& form : forms_to_try()) {
@@ -286,7 +305,9 @@ TEST_P(Shares, TheHostMultipliesAnyRangeOfRowsByAnyOfItsVectors) {
   prepared.reset(form, dtype, 2);
   for (const std::size_t i : {0, 1}) prepared.prepare(i, &inputs[i * input_bytes]);
   const std::array<VectorUse, 2> uses{{{1, outputs.data()}, {0, &outputs[output_bytes]}}};
-  prepared.multiply(form, stack.data(), 5, 40, uses);
+  prepared.fetch(form, stack.data(), 5, 40);
+  prepared.multiply(form, stack.data(), 5, 12, uses, true);
+  prepared.multiply(form, stack.data(), 12, 40, uses, true);
   EXPECT_EQ(output(0), expected(0, 1, 5, 40));
   EXPECT_EQ(output(1), expected(0, 0, 5, 40));
   prepared.reset({DType::kBFloat16, 1, form.columns()}, dtype, 2);

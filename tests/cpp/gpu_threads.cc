@@ -7,11 +7,9 @@
 namespace overspill {
 namespace {
 
+using element::kBlockThreads;
 using element::kWarpThreads;
 using element::U32;
-
-// A launch is whole blocks, whose last threads must do nothing.
-constexpr std::size_t kBlockThreads = 256;
 
 template <typename Format>
 void multiply_as_a_warp(const element::WarpTask& task) {
@@ -36,7 +34,7 @@ void decode_as_a_gpu(const std::vector<DecodeLaunch>& launches) {
   const std::array kernels{OVERSPILL_FORMATS(OVERSPILL_DECODE)};
   for (const auto& [encoding, args, threads] : launches) {
     for (std::size_t thread = 0; thread < round_up(threads, kBlockThreads); ++thread) {
-      kernels.at(encoding)(args, thread);
+      kernels.at(encoding)(args, thread / kBlockThreads, thread % kBlockThreads);
     }
   }
 }
