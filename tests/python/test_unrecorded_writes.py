@@ -144,6 +144,10 @@ def test_by_a_kernel_in_either_pass(tight, frozen):
     assert_kernel_writes_are_kept(tight, halve_by_address, frozen)
 
 
+def test_by_an_operator_in_a_custom_backward_function(tight):
+    assert_kernel_writes_are_kept(tight, lambda tensor: tensor.data.view(-1)[:160].mul_(0.5), False)
+
+
 @needs_gpu
 def test_by_triton(tmp_path):
     budgets = {"device": "cuda", "gpu": "512KiB", "ram": "600KiB", "disk": tmp_path}

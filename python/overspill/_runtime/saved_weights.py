@@ -132,6 +132,8 @@ def saving_by_reference(resident: Resident) -> private.SavedTensorHooks:
             return private.get_data(parameter)
         else:
             values = tracker.lend(_fetch(tracker.weight))
+            if private.in_a_strangers_backward():  # It may write, and no block would notice.
+                tracker.watch(values)
         return (
             values if saved.values is None else values.to(saved.dtype).as_strided(*saved.geometry)
         )

@@ -152,6 +152,12 @@ def running_backward_function() -> int | None:
     return int(node._sequence_nr()) if is_function else None
 
 
+def in_a_strangers_backward() -> bool:
+    """Whether the backward function that is running is in Python, and not PyTorch's or ours."""
+    owner = getattr(torch._C._current_autograd_node(), "_forward_cls", None)
+    return owner is not None and not owner.__module__.startswith(("torch.", "overspill."))
+
+
 def call_last_in_backward(callback: Callable[[], None]) -> None:
     """At the end of the backward pass that is running, after the callbacks of other libraries."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
