@@ -1,5 +1,6 @@
 """Following the parameters that a model gains and loses after it was offloaded."""
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Iterable
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from .._files.origin import Origin
-from .._native import Field
+from .._native import BudgetError, Field
 from .._pool import OpenPool
 from .._tensors import aside
 from .._tensors.encoded import EncodedWeight
@@ -105,7 +106,9 @@ class Roster:
         with self._updating:
             if self._waiting_bytes and not aside.fits(self._runtime.handle, self._waiting_bytes):
                 self._waiting_bytes, self._is_growing, self._seen = 0, True, None
-                self._update(is_early=True)
+                # They may be on their way out, as in a merge. If not, the next pass raises.
+                with contextlib.suppress(BudgetError):
+                    self._update(is_early=True)
             tensors = addition.parameters() if isinstance(addition, nn.Module) else [addition]
             ordinary = (t for t in tensors if type(t) in (nn.Parameter, torch.Tensor))
             self._waiting_bytes += sum(t.numel() * t.element_size() for t in ordinary)
