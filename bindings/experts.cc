@@ -98,10 +98,25 @@ bool apply_experts(Model& model, const std::variant<std::size_t, Leased>& expert
   return true;
 }
 
+void multiply_chosen_at(Model& model, const MatrixForm& form, std::uintptr_t stack,
+                        std::size_t experts, std::uintptr_t choices, std::size_t rows,
+                        std::size_t tokens, std::uintptr_t inputs, std::uintptr_t outputs,
+                        DType dtype) {
+  model.decoder().multiply_chosen({form,
+                                   pointer_from<std::byte>(stack),
+                                   experts,
+                                   {pointer_from<std::int64_t>(choices), rows},
+                                   tokens,
+                                   pointer_from<std::byte>(inputs),
+                                   pointer_from<std::byte>(outputs),
+                                   dtype});
+}
+
 }  // namespace
 
 void bind_experts(nb::class_<Model> model) {
   const nb::arg arg;
+  model.def("multiply_chosen", multiply_chosen_at, NoGil());
   model.def("apply_experts", apply_experts, arg, arg, arg, arg, nb::arg().none(), arg, arg, arg);
 }
 

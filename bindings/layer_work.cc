@@ -118,10 +118,12 @@ void bind_layer_work(nb::module_& module, nb::class_<Model> model) {
   nb::enum_<Chain>(module, "Chain")
       .value("NORMALIZE", Chain::kNormalize)
       .value("ROTATE", Chain::kRotate)
-      .value("GATE", Chain::kGate);
+      .value("GATE", Chain::kGate)
+      .value("ADD_SCALED", Chain::kAddScaled);
   nb::class_<Fused>(module, "Fused")
       .def("__init__", make_fused)
       .def("set_norm", set_norm)
+      .def("set_factor", [](Fused& fused, float factor) { fused.args.factor = factor; })
       .def("set_order", set_order);
   model.def("run_fused", run_fused, NoGil())
       .def("attend", attend, NoGil())

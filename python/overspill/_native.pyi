@@ -121,6 +121,7 @@ class Chain(enum.Enum):
     NORMALIZE = 0
     ROTATE = 1
     GATE = 2
+    ADD_SCALED = 3
 
 class Fused:
     def __init__(
@@ -135,6 +136,7 @@ class Fused:
     def set_norm(
         self, epsilon: float, rounds_before_weight: bool, has_wide_weight: bool, /
     ) -> None: ...
+    def set_factor(self, factor: float, /) -> None: ...
     def set_order(self, lanes: int, sums_neighbours: bool, /) -> None: ...
 
 class Holding:
@@ -523,6 +525,19 @@ class Model:
         first_word: int,
         own: Sequence[tuple[int, int]],
         stream: int,
+        /,
+    ) -> None: ...
+    def multiply_chosen(
+        self,
+        form: MatrixForm,
+        stack: int,
+        experts: int,
+        choices: int,
+        rows: int,
+        tokens: int,
+        inputs: int,
+        outputs: int,
+        dtype: DType,
         /,
     ) -> None: ...
     def hold_resident(self, ids: Sequence[int], stream: int | None, name: str, /) -> Holding: ...

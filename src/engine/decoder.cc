@@ -246,6 +246,10 @@ void Decoder::apply_experts(const ExpertStacks& stacks, const ExpertPass& pass) 
   ExpertLoop(pool_.processors(), pass, stacks.experts).run(stacks);
 }
 
+void Decoder::multiply_chosen(const ChosenProducts& products) {
+  Turn(pool_.turns()).wait([&] { overspill::multiply_chosen(pool_.processors(), products); });
+}
+
 void Decoder::decode(const RowsToDecode& rows, Stream stream) {
   Turn(pool_.turns()).wait([&] { pool_.processors().decode(stream, rows); });
 }

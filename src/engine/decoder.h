@@ -16,6 +16,7 @@ namespace overspill {
 class PoolCore;
 class RecordReader;
 class Turn;
+struct ChosenProducts;
 struct ExpertPass;
 struct ExpertStacks;
 struct MatrixProducts;
@@ -55,6 +56,7 @@ class Decoder {
 
   // These work on memory that the caller has leased, where the model computes.
   void apply_experts(const ExpertStacks& stacks, const ExpertPass& pass);
+  void multiply_chosen(const ChosenProducts& products);
   void decode(const RowsToDecode& rows, Stream stream);
   void multiply(const MatrixProducts& products, Stream stream);
   void run(DType dtype, const LayerWork& work, Stream stream);

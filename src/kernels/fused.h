@@ -11,6 +11,7 @@ enum class Chain : U8 {
   kNormalize,  // x / rms(x) * weight. Its operands are x, the weight, and x's mean squares or null.
   kRotate,     // x * cos + rotate_half(x) * sin
   kGate,       // silu(gate) * up. Only on a GPU, whose exp is PyTorch's.
+  kAddScaled,  // x + y * factor
 };
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): NVRTC has no standard library.
@@ -23,6 +24,7 @@ struct FusedArgs {
   U32 width;
   U64 strides[4][3];  // In elements. Those of the operands, and then the output's.
 
+  float factor;
   float epsilon;
   bool rounds_before_weight;
   bool has_wide_weight;  // It is fp32, whatever x is.
@@ -63,6 +65,11 @@ struct FusedRow {
     const float weight = args.has_wide_weight ? static_cast<const float*>(args.operands[1])[i]
                                               : Format::widen(second[i]);
     output[i] = Format::narrow(weight * (args.rounds_before_weight ? rounded(scaled) : scaled));
+  }
+
+  OVERSPILL_ELEMENT void add_scaled(U32 i, float factor) const {
+    output[i] =
+        Format::narrow(Format::widen(first[i]) + rounded(Format::widen(second[i]) * factor));
   }
 
   // The pair `i` and `i + half`.

@@ -48,6 +48,11 @@ __device__ __forceinline__ void run_chain(const FusedArgs& args) {
     return;
   }
   const FusedRow<Format> row(args, blockIdx.x);
+  if (args.chain == Chain::kAddScaled) {
+#pragma unroll 8
+    for (U32 i = threadIdx.x; i < args.width; i += blockDim.x) row.add_scaled(i, args.factor);
+    return;
+  }
   if (args.chain == Chain::kRotate) {
     for (U32 i = threadIdx.x; i < args.width / 2; i += blockDim.x) row.rotate(i, args.width / 2);
     return;

@@ -55,6 +55,10 @@ void run(const FusedArgs args) {
   const auto* means = static_cast<const float*>(args.operands[2]);
   for (U32 index = 0; index < args.sizes[0] * args.sizes[1] * args.sizes[2]; ++index) {
     const FusedRow<Format> row(args, index);
+    if (args.chain == Chain::kAddScaled) {
+      for (U32 i = 0; i < args.width; ++i) row.add_scaled(i, args.factor);
+      continue;
+    }
     if (args.chain == Chain::kRotate) {
       for (U32 i = 0; i < args.width / 2; ++i) row.rotate(i, args.width / 2);
       continue;

@@ -26,16 +26,43 @@ std::vector<std::byte> project(Processors& processors, const ExpertBatch& batch,
   return outputs;
 }
 
+void check_choices(std::span<const std::int64_t> choices, std::size_t tokens) {
+  if (tokens == 0 || choices.size() % tokens != 0) {
+    throw Error("each token must choose the same number of experts");
+  }
+  for (const std::int64_t expert : choices) {
+    if (expert < 0) throw Error("the router chose expert " + std::to_string(expert));
+  }
+}
+
 }  // namespace
+
+void multiply_chosen(Processors& processors, const ChosenProducts& products) {
+  const auto& [form, stack, experts, choices, tokens, inputs, outputs, dtype] = products;
+  check_choices(choices, tokens);
+  const std::size_t input_bytes = form.columns() * size_of(dtype);
+  const std::size_t output_bytes = form.rows() * size_of(dtype);
+  std::vector<const void*> matrices;
+  std::vector<std::byte> repeated;
+  repeated.reserve(choices.size() * input_bytes);
+  for (std::size_t row = 0; row < choices.size(); ++row) {
+    matrices.push_back(stack + std::min<std::size_t>(choices[row], experts - 1) * form.bytes());
+    const std::byte* input = inputs + row / (choices.size() / tokens) * input_bytes;
+    repeated.insert(repeated.end(), input, input + input_bytes);
+  }
+  multiply(processors.kernels(), processors.workers(),
+           {form, matrices, repeated.data(), outputs, dtype});
+  for (std::size_t row = 0; row < choices.size(); ++row) {
+    if (std::cmp_less(choices[row], experts)) continue;
+    std::memset(outputs + row * output_bytes, 0, output_bytes);
+  }
+}
 
 ExpertLoop::ExpertLoop(Processors& processors, const ExpertPass& pass, std::size_t experts)
     : processors_(processors), pass_(pass), uses_(experts), starts_(experts) {
-  if (pass.tokens == 0 || pass.choices.size() % pass.tokens != 0) {
-    throw Error("each token must choose the same number of experts");
-  }
+  check_choices(pass.choices, pass.tokens);
   for (std::size_t row = 0; row < pass.choices.size(); ++row) {
     const std::int64_t expert = pass.choices[row];
-    if (expert < 0) throw Error("the router chose expert " + std::to_string(expert));
     if (std::cmp_greater_equal(expert, experts)) continue;
     ++uses_[expert];
     rows_.push_back(static_cast<std::int64_t>(row));

@@ -60,6 +60,21 @@ struct ExpertPass {
   std::optional<HostProducts> host{};
 };
 
+// A token or two, each times the matrices that it chose from one stack. All are in RAM.
+struct ChosenProducts {
+  const MatrixForm& form;
+  const std::byte* stack = nullptr;
+  std::size_t experts = 0;
+  std::span<const std::int64_t> choices;  // As in ExpertPass. A row with no expert gets zeros.
+  std::size_t tokens = 0;
+  const std::byte* inputs = nullptr;
+  std::byte* outputs = nullptr;
+  DType dtype = DType::kFloat32;
+};
+
+// Throws Error if the choices are not valid.
+void multiply_chosen(Processors& processors, const ChosenProducts& products);
+
 // Groups a pass's rows by expert, and then runs the experts in whatever order they are ready. Who
 // does the products depends on the choices alone.
 class ExpertLoop {

@@ -13,7 +13,15 @@ from overspill._decoding.replay import fusion, recording
 from overspill._torch import dispatch
 from replay_support import assert_replayed, assert_same_bits, reasons, twins
 
-OVERLOADS = "mm.default", "mean.dim", "rsqrt.default", "cat.default", "neg.default", "silu.default"
+OVERLOADS = (
+    "mm.default",
+    "add.Tensor",
+    "mean.dim",
+    "rsqrt.default",
+    "cat.default",
+    "neg.default",
+    "silu.default",
+)
 NAMES = {
     id(dispatch.entry_of(operator.attrgetter(each)(torch.ops.aten))): each.partition(".")[0]
     for each in OVERLOADS
@@ -50,6 +58,12 @@ def test_norms_rotations_and_gates(device, operators, dtype, rows, width):
     assert_replayed(model)
     assert not operators.keys() & {"mean", "rsqrt", "cat", "neg"}
     assert (operators["mm"], operators["silu"]) == (14, 2 * (device == "cpu"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_scaled_residuals(device, operators, dtype):
+    assert_same_bits(*twins(device, "granite", dtype))
+    assert (operators["mm"], operators["add"]) == (14, 0)
 
 
 def test_a_sum_whose_order_is_unknown_is_left_to_pytorch(device, operators, monkeypatch):

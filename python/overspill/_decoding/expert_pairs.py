@@ -1,4 +1,4 @@
-"""A few tokens' way through a layer of experts on a GPU, on which Python never sees their choices.
+"""A few tokens' way through a layer of experts, on which Python never sees their choices.
 
 A pair is one token and one expert that it chose.
 """
@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from .._native import MOST_SPLIT_PAIRS, MOST_SPLIT_TOKENS, MatrixForm
+from .._native import MOST_SPLIT_PAIRS, MOST_SPLIT_TOKENS, MatrixForm, Memory
 from .._pool import Handle
 from .._runtime.tracker import tracker_of
-from .._torch import opaque, private
+from .._torch import dispatch, opaque, private
 from .._torch.interop import DTYPES
 from .split_products import split_product, takes_own_products
 from .stacks import Stack
@@ -42,6 +42,31 @@ def pair_products(
         else:
             return None
     return products
+
+
+def host_products(
+    handle: Handle, stacks: Sequence[Stack], leases: list[Memory]
+) -> list[PairProduct]:
+    """For stacks that are resident on a CPU. They give the bits of the engine's loop."""
+    return [
+        functools.partial(_host_product, handle, stack.form, lease.address(), stack.experts)
+        for stack, lease in zip(stacks, leases, strict=True)
+    ]
+
+
+def _host_product(
+    handle: Handle,
+    form: MatrixForm,
+    stack: int,
+    experts: int,
+    inputs: torch.Tensor,
+    choices: torch.Tensor,
+) -> torch.Tensor:
+    pairs, address = choices.shape[0], dispatch.address
+    outputs = inputs.new_empty((pairs, form.rows))
+    operands = address(choices), pairs, inputs.shape[0], address(inputs), address(outputs)
+    handle.multiply_chosen(form, stack, experts, *operands, DTYPES[inputs.dtype])
+    return outputs
 
 
 def _resident_product(

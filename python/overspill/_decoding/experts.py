@@ -20,11 +20,11 @@ from transformers.integrations import moe
 
 from .._native import Memory
 from .._runtime.runtime import Runtime
-from .._runtime.tracker import find_held
+from .._runtime.tracker import find_held, tracker_of
 from .._torch import interop, opaque, private
 from .._torch.override import ends_in_its_class
 from .._torch.patches import is_stock
-from .expert_pairs import apply_by_pairs, pair_products
+from .expert_pairs import apply_by_pairs, host_products, pair_products
 from .stacks import EncodedStack, Stack, stack_of
 
 _FLAGS = "has_gate", "has_bias", "is_transposed", "is_concatenated"
@@ -34,6 +34,7 @@ _UNKNOWN_FLAGS = inspect.signature(moe.use_experts_implementation).parameters.ke
     "has_post_expert_norm",
     *_FLAGS,
 }
+_MOST_UNGROUPED_TOKENS = 2  # More share so many experts that grouping them by expert pays.
 _STOCK_IMPLEMENTATIONS = None, "auto", "eager", "batched_mm", "grouped_mm"
 
 
@@ -85,13 +86,30 @@ class RoutedExperts:
     def _call(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        stacks = self._up, self._down
-        if products := pair_products(self._runtime.handle, stacks, top_k_index):
+        stacks, handle = (self._up, self._down), self._runtime.handle
+        leases = self._lease_for_a_recording(top_k_index)
+        products = leases and host_products(handle, stacks, leases)
+        if products := products or pair_products(handle, stacks, top_k_index):
             inputs = hidden_states.to(self._down.dtype)
             outputs = apply_by_pairs(self._layer(), self._names, products, inputs, top_k_index)
             return _weighted_sum(outputs, top_k_weights).to(hidden_states.dtype)
         operands = hidden_states, top_k_index, top_k_weights
         return opaque.call(self._run_or_fetch, *operands, capturable=False)
+
+    def _lease_for_a_recording(self, choices: torch.Tensor) -> list[Memory] | None:
+        """Both stacks, if a replay on the CPU could go straight to their products."""
+        if opaque.listening.listener is None or not choices.is_cpu:
+            return None
+        stacks, is_resident = (self._up, self._down), self._runtime.handle.is_resident
+        parameters: list[Any] = [stack.parameter() for stack in stacks]
+        if (
+            torch.is_autocast_enabled("cpu")
+            or not (choices.numel() > 0 and len(choices) <= _MOST_UNGROUPED_TOKENS)
+            or not all(is_resident(tracker_of(each).weight.tiling.first) for each in parameters)
+        ):
+            return None
+        leases = [lease for stack in stacks if (lease := stack.if_resident())]
+        return leases if len(leases) == len(stacks) else None
 
     def _run_or_fetch(self, *operands: torch.Tensor) -> torch.Tensor:
         layer: Any = self._layer()

@@ -60,7 +60,7 @@ class _Finder:
             self._makers.clear()  # A fused kernel would read its operands too late.
         elif step.kind is Kind.OPERATOR and isinstance(step.results, Value):
             self._makers[step.results] = step
-            patterns = self._norm, self._rotation, self._gate
+            patterns = self._norm, self._rotation, self._gate, self._scaled_sum
             for pattern, swaps in itertools.product(patterns, (False, True)):
                 with contextlib.suppress(_NoMatch):
                     return pattern(step.results, swaps)
@@ -148,3 +148,13 @@ class _Finder:
         (gate,) = self._args(activated, aten.silu.default, 1)
         _require(len({*self._dtypes(result, gate, up)}) == 1 and gates_alike(self._handle))
         return self._step(result, self._describe(Chain.GATE, result, gate, up), gate, up)
+
+    def _scaled_sum(self, result: Value, swaps: bool) -> Step:
+        """x + y * factor, as in a scaled residual or an adapter."""
+        x, scaled = self._args(result, aten.add.Tensor, 2)[:: -1 if swaps else 1]
+        y, factor = self._args(scaled, aten.mul.Tensor, 2)
+        _require(isinstance(x, Value) and isinstance(y, Value) and isinstance(factor, float))
+        _require(len({*self._dtypes(result, x, y)}) == 1)
+        description = self._describe(Chain.ADD_SCALED, result, x, y)
+        description.set_factor(factor)
+        return self._step(result, description, x, y)
