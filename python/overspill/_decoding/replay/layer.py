@@ -58,9 +58,9 @@ class ReplayedLayer:
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not (torch.is_grad_enabled() or dispatch.compiler_callback()):
             hidden = args[0] if args else kwargs.get("hidden_states")
-            if type(hidden) is torch.Tensor and hidden.dim() == 3 and not hidden.is_nested:
-                batch, length, _ = shape = hidden.shape
-                if 0 < batch * length <= MOST_TOKENS:
+            if type(hidden) is torch.Tensor and hidden.dim() >= 3 and not hidden.is_nested:
+                shape = hidden.shape
+                if 0 < hidden.numel() <= MOST_TOKENS * shape[-1]:
                     return self._few_tokens(forward, shape, args, kwargs)
         return forward(*args, **kwargs)
 
