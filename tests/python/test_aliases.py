@@ -448,7 +448,7 @@ def test_torch_save_writes_tied_weights_once(tight, ram):
     def saved(model):
         state = model.state_dict()
         torch.save((state, state["lm_head.weight"][5], model.lm_head.weight), file := io.BytesIO())
-        state, row, _ = torch.load(io.BytesIO(file.getvalue()))
+        state, row, _ = torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
         row.zero_()
         return state, file.tell()
 

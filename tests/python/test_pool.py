@@ -230,11 +230,12 @@ def test_large_adapters_join_as_they_are_made(tight, dtype):
     adapters = [p for p in models[1].parameters() if p.requires_grad]
     assert max(outside) < 2**20 / 6 < sum(p.nbytes for p in adapters) / 4
     assert {p.dtype for p in adapters} == {torch.float32}
-    gc.collect()
     for model in models:
         language_loss(model, 0).backward()
     gradients = ([p.grad.clone() for p in each.parameters() if p.requires_grad] for each in models)
     torch.testing.assert_close(*gradients)
+    gc.collect()
+    language_loss(models[1], 0)  # It frees the room of those that were converted last.
     assert placed(models[1]) == bytes_of(models[0])
     with pytest.raises(overspill.Error, match="dtype and device are fixed"):
         adapters[0].data = adapters[0].data.half()

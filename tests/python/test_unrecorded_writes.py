@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.overrides import BaseTorchFunctionMode
 
 import overspill
@@ -165,6 +166,19 @@ def test_a_kernel_that_only_reads_writes_nothing(tight, mode):
         regression_loss(model, 0)
     after = overspill.report(model).moved_bytes
     assert all(after[lane] == before[lane] for lane in ("disk_written", "from_device"))
+
+
+def test_an_address_can_be_taken_among_fake_tensors(tight):
+    class Faking(nn.Linear):
+        def forward(self, inputs):
+            with FakeTensorMode():
+                address = self.weight.data_ptr()
+            at(address, 160, tight["device"]).mul_(0.5)
+            return super().forward(inputs)
+
+    models = pair(nn.Sequential(*(Faking(160, 160) for _ in range(12))), tight)
+    torch.testing.assert_close(*(regression_loss(model, 0) for model in models))
+    assert_identical_weights(*models)
 
 
 class Pointing(nn.Linear):

@@ -20,7 +20,8 @@ from .parameter import GuardedParameter, LeasedParameter
 from .tracker import find_tracker, watch_if_lent
 
 # The modules that write through an address only where they say so.
-_TRUSTED = "overspill.", "torch._dynamo.", "torch._inductor.", "torch._functorch."
+_COMPILER = "_dynamo", "_inductor", "_functorch", "_subclasses", "fx"
+_TRUSTED = "overspill.", *(f"torch.{name}." for name in _COMPILER)
 
 
 class _Call(threading.local):

@@ -174,8 +174,9 @@ def watch_if_lent(view: torch.Tensor) -> torch.Tensor | None:
     reference = getattr(storage, "_overspill", None)
     if storage is None or reference is None or (tracker := reference()) is None:
         return None
-    whole: torch.Tensor = tracker.weight.over(storage)
-    tracker.watch(whole)
+    with private.without_modes():  # One may be making fake tensors.
+        whole: torch.Tensor = tracker.weight.over(storage)
+        tracker.watch(whole)
     return whole
 
 
