@@ -92,8 +92,15 @@ extern "C" __global__ void ask_host(AskArgs args) {
 extern "C" __global__ void collect_from_host(CollectArgs args) {
   Desk& desk = *args.desk;
   if (threadIdx.x == 0 && desk.gave_up == 0) {
-    if (blockIdx.x == 0) desk.gpu_nanoseconds = nanoseconds() - desk.ordered_at;
-    await(args.mailbox->answered, desk.asked, *args.mailbox, desk);
+    // Reads of one line over the link take turns, so the first block listens for the others.
+    volatile U32& collected = desk.collected;
+    if (blockIdx.x == 0) {
+      desk.gpu_nanoseconds = nanoseconds() - desk.ordered_at;
+      await(args.mailbox->answered, desk.asked, *args.mailbox, desk);
+      collected = desk.asked;
+    }
+    while (collected != desk.asked) {
+    }
   }
   __syncthreads();
   has_wide_words(args.outputs, args.output_bytes) ? copy_outputs<uint4>(args)

@@ -55,6 +55,7 @@ struct Mailbox {
 // On the GPU, and zero at first: what one of these kernels leaves for the next.
 struct Desk {
   U32 asked;
+  U32 collected;
   U32 gave_up;
   U32 gpu_nanoseconds;
   U64 ordered_at;

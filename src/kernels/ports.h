@@ -13,7 +13,7 @@ constexpr U32 kMostPorts = 8;
 struct PortArgs {
   // The first word numbers the call. A graph's first kernel copies the host's table to `table`.
   // Its last writes that number to the word after the host's table, which the host may then reuse.
-  volatile U64* host_table;
+  U64* host_table;
   U64* table;
   U32 words;
   bool is_last;

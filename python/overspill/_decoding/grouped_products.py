@@ -10,8 +10,11 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from .._tensors.encoded import PIECE_BYTES, EncodedWeight, Fetched
+from .._tensors.encoded import EncodedWeight, Fetched
 from .._torch import interop, private
+
+# The most that is decoded at once. Each piece costs Python about a fifth of a millisecond.
+_PIECE_BYTES = 192 << 20
 
 
 def suit(weight: EncodedWeight, inputs: torch.Tensor) -> bool:
@@ -24,7 +27,7 @@ def suit(weight: EncodedWeight, inputs: torch.Tensor) -> bool:
 
 
 def _matrices_per_piece(weight: EncodedWeight) -> int:
-    return PIECE_BYTES["cuda"] // (weight.form.rows * weight.form.columns * weight.like.itemsize)
+    return _PIECE_BYTES // (weight.form.rows * weight.form.columns * weight.like.itemsize)
 
 
 def multiply(

@@ -20,7 +20,7 @@ namespace overspill {
 namespace {
 
 constexpr std::size_t kMostBlocks = 1024;
-// Each of them polls the mailbox over the link.
+// They wait for one another, so they must all run at once.
 constexpr std::size_t kMostCollectingBlocks = 32;
 constexpr std::size_t kSumsPerAllocation = 64;
 
