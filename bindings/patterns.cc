@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -67,12 +68,13 @@ class Trail {
   // A list has no version, so it is compared with a copy.
   void add_list(PyObject* list) {
     if (!is_usable_) return;
-    const nb::tuple items(nb::handle{list});
+    const std::span items(PySequence_Fast_ITEMS(list), PyList_GET_SIZE(list));
     const auto is_plain = [](nb::handle item) {
       return item.is_none() || PyBool_Check(item.ptr()) || is_number_or_text(item.ptr());
     };
-    if (!std::all_of(items.begin(), items.end(), is_plain)) return give_up();
-    add_equal(list, copies_.emplace_back(nb::list(items)).ptr());
+    if (!std::ranges::all_of(items, is_plain)) return give_up();
+    const nb::list copy(nb::tuple(nb::handle{list}));
+    add_equal(list, copies_.emplace_back(copy).ptr());
   }
 
   [[nodiscard]] bool is_intact() const {

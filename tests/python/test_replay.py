@@ -18,6 +18,8 @@ from transformers.models.llama import modeling_llama
 import overspill
 from conftest import needs_gpu
 from gguf_support import tiny_gguf
+from overspill._decoding.replay.assumptions import LayerState
+from overspill._torch import opaque
 from replay_support import (
     LAYERS,
     PROMPT,
@@ -80,6 +82,19 @@ def test_quantized_models_keep_their_bits(backend, tmp_path, architecture, room,
     assert_replayed(model)
     with without_replay():
         assert torch.equal(replayed, logits(model))
+
+
+def test_a_choice_past_the_last_expert_adds_nothing(tmp_path):
+    path = tiny_gguf("granitemoe").write(tmp_path / "model.gguf")
+    model = overspill.load(path, device="cpu")
+    experts = first(model).block_sparse_moe.experts
+    operands = torch.randn(2, 256), torch.tensor([[3, 4], [9, 0]]), torch.rand(2, 2)
+    with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
+        looped = experts(*operands)
+        patch.setattr(opaque.listening, "listener", lambda function, given, _: function(*given))
+        assert torch.equal(experts(*operands), looped)
+        with pytest.raises(overspill.Error, match="the router chose expert -1"):
+            experts(operands[0], operands[1] - 1, operands[2])
 
 
 def test_a_layers_own_code_no_longer_runs(replaying):
@@ -219,6 +234,36 @@ def test_a_patch_is_obeyed_until_it_is_removed(replaying, monkeypatch, owner, na
         assert list(reasons(replaying[0])) == LAYERS
     assert_same_bits(*replaying, tokens=12)
     assert_replayed(replaying[0])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.names.append("b"),
+        lambda m: m.names.__setitem__(0, "b"),
+        lambda m: m.flags.add(2),
+        lambda m: m.table["inner"].update(scale=3.0),
+        lambda m: setattr(m.options, "depth", 2),
+        lambda m: setattr(m.options, "__dict__", {"depth": 2}),
+        lambda m: setattr(m, "extra", None),
+        lambda m: delattr(m, "flags"),
+    ],
+)
+def test_a_change_inside_an_attribute_is_noticed(change):
+    class Options:
+        pass
+
+    module = nn.Identity()
+    module.names, module.flags, module.table = ["a"], {1}, {"inner": {"scale": 2.0}}
+    module.options = Options()
+    module.options.depth = 1
+    pattern = LayerState(module).pattern
+    for _ in range(2):
+        assert pattern.still_matches(module)
+        module.table["inner"]["scale"] = float("2")  # Another object, of the same value.
+    assert pattern.still_matches(module)
+    change(module)
+    assert not pattern.still_matches(module)
 
 
 def test_global_hooks_modes_and_registered_attention_are_obeyed(replaying, monkeypatch):
