@@ -50,6 +50,7 @@ add_library(overspill STATIC
   src/engine/model.cc
   src/engine/optimizer.cc
   src/engine/pack_trial.cc
+  src/engine/permit.cc
   src/engine/pool.cc
   src/engine/pool_core.cc
   src/engine/records.cc
@@ -57,7 +58,6 @@ add_library(overspill STATIC
   src/engine/splitter.cc
   src/engine/tensor_store.cc
   src/engine/tiers.cc
-  src/engine/turn.cc
   src/engine/weights.cc
   src/formats/encoding.cc
   src/formats/matrix_form.cc
@@ -92,9 +92,9 @@ add_library(overspill STATIC
   src/placement/budget.cc
   src/placement/decoding_placement.cc
   src/placement/forecast.cc
-  src/placement/gpu_share.cc
+  src/placement/gpu_claim.cc
   src/placement/placement.cc
-  src/placement/ram_share.cc
+  src/placement/ram_claim.cc
   src/placement/sparse_choice.cc
   src/placement/tiling.cc
   src/predict/cost.cc

@@ -16,14 +16,14 @@ struct Activation {
 namespace {
 
 // New pieces get RAM if the budget has any to spare.
-void add_pieces(Turn& turn, PoolCore& pool, std::size_t bytes) {
-  turn.exclude_others();
+void add_pieces(Permit& permit, PoolCore& pool, std::size_t bytes) {
+  permit.exclude_others();
   Store::Homes homes;
   for (const ExtentId id : pool.tiers().activations().grow_to(bytes)) {
     homes.emplace_back(id, Tier::kRam);
   }
   if (homes.empty()) return;
-  pool.tiers().occupy(turn, homes);
+  pool.tiers().occupy(permit, homes);
   // They may have taken the room that state was promised.
   if (pool.store().home(homes.back().first) == Tier::kDisk ||
       std::ranges::any_of(pool.members(), &Member::awaits_homes)) {
@@ -35,7 +35,7 @@ void add_pieces(Turn& turn, PoolCore& pool, std::size_t bytes) {
 
 std::shared_ptr<Activation> Activations::offload(const void* values, std::size_t bytes,
                                                  Stream stream) {
-  Turn turn(pool_.turns());
+  Permit permit(pool_.permits());
   Tiers& tiers = pool_.tiers();
   ActivationPieces& pieces = tiers.activations();
   const std::size_t best_bytes = tiers.present().staging.activation_piece_bytes();
@@ -45,17 +45,17 @@ std::shared_ptr<Activation> Activations::offload(const void* values, std::size_t
   }
   if (pieces.piece_bytes() != best_bytes) {
     const std::vector<ExtentId> old = pieces.shed_all(best_bytes);
-    turn.wait([&] { tiers.store().remove(old); });
+    permit.wait([&] { tiers.store().remove(old); });
   }
   // The window cannot change while a block is in it, so that waits for the next block.
   if (pieces.expect(bytes)) pool_.rearrange_soon();
   if (pool_.rearranges_soon()) return nullptr;
 
-  if (!pieces.has_room_for(bytes)) add_pieces(turn, pool_, bytes);
+  if (!pieces.has_room_for(bytes)) add_pieces(permit, pool_, bytes);
   const std::size_t piece_bytes = pieces.piece_bytes();
   std::shared_ptr<Activation> activation(new Activation{pieces.take(bytes), piece_bytes, bytes},
                                          [pool = pool_.shared_from_this()](Activation* done) {
-                                           if (!pool->turns().in_forked_child())
+                                           if (!pool->permits().in_forked_child())
                                              pool->tiers().activations().give_back(done->pieces);
                                            delete done;
                                          });
@@ -63,7 +63,7 @@ std::shared_ptr<Activation> Activations::offload(const void* values, std::size_t
     std::size_t at = 0;
     for (const auto& piece : activation->pieces) {
       const Lease slot =
-          pool_.lease(turn, member_, {&piece.extent, 1}, true, {stream}, "activation").front();
+          pool_.lease(permit, member_, {&piece.extent, 1}, true, {stream}, "activation").front();
       tiers.processors().copy_on(stream, static_cast<std::byte*>(slot.get()),
                                  static_cast<const std::byte*>(values) + at,
                                  std::min(piece_bytes, bytes - at));
@@ -76,7 +76,7 @@ std::shared_ptr<Activation> Activations::offload(const void* values, std::size_t
 }
 
 void Activations::restore(const Activation& activation, void* values, Stream stream) {
-  Turn turn(pool_.turns());
+  Permit permit(pool_.permits());
   Processors& processors = pool_.processors();
   std::size_t at = 0;
   for (const auto& piece : activation.pieces) {
@@ -84,12 +84,12 @@ void Activations::restore(const Activation& activation, void* values, Stream str
     const std::size_t bytes = std::min(activation.piece_bytes, activation.bytes - at);
     try {
       const Lease slot =
-          pool_.lease(turn, member_, {&piece.extent, 1}, false, {stream, true}, "activation")
+          pool_.lease(permit, member_, {&piece.extent, 1}, false, {stream, true}, "activation")
               .front();
       processors.copy_on(stream, to, static_cast<const std::byte*>(slot.get()), bytes);
     } catch (const BudgetError&) {
       // Slower, but it needs no room in the window.
-      turn.wait([&] {
+      permit.wait([&] {
         processors.synchronize(stream);
         pool_.store().read(piece.extent, 0, bytes,
                            Place::of(Address{to, processors.compute_tier()}));

@@ -45,7 +45,7 @@ Supply Budgeter::supply(Tier tier, const Workload& workload) const {
   return {total_bytes, saturating_sub(both, division_->kept_from_gpu_bytes)};
 }
 
-Supply Budgeter::share_of_ram(const Workload& workload) const {
+Supply Budgeter::ram_supply(const Workload& workload) const {
   Supply found = supply(Tier::kRam, workload);
   const std::size_t ours = held_bytes(Tier::kRam, workload);
   found.available_bytes = ours + saturating_sub(found.available_bytes, ours) / ranks_;
@@ -55,14 +55,14 @@ Supply Budgeter::share_of_ram(const Workload& workload) const {
 std::size_t Budgeter::budget(Tier tier, const Workload& workload) const {
   if (tier == Tier::kRam) {
     const std::size_t settled =
-        settle_budget(tier, options_.budgets.ram_bytes, share_of_ram(workload), workload,
+        settle_budget(tier, options_.budgets.ram_bytes, ram_supply(workload), workload,
                       workload.reserved_on(tier));
     if (options_.budgets.ram_bytes) return settled;
-    const std::size_t ceiling = saturating_sub(ram_share_.ceiling(), workload.reserved_on(tier));
+    const std::size_t ceiling = saturating_sub(ram_claim_.ceiling(), workload.reserved_on(tier));
     return std::min(settled, std::max(ceiling, least_budget(tier, workload)));
   }
   if (processors_.gpu() == nullptr) return 0;
-  if (const auto learned = gpu_share_.budget()) {
+  if (const auto learned = gpu_claim_.budget()) {
     return std::max(*learned, least_compute_bytes(workload));
   }
   Supply found = supply(tier, workload);
@@ -72,13 +72,13 @@ std::size_t Budgeter::budget(Tier tier, const Workload& workload) const {
 }
 
 void Budgeter::note_attempt() {
-  refused_gpu_bytes_ = gpu_share_.budget();
+  refused_gpu_bytes_ = gpu_claim_.budget();
   ram_must_shrink_ = false;
 }
 
 void Budgeter::note_arrangement(const Workload& workload, bool spills_from_gpu) {
-  ram_share_.note_arrangement(allocator_.usage(Tier::kRam).limit_bytes,
-                              share_of_ram({}).available_bytes);
+  ram_claim_.note_arrangement(allocator_.usage(Tier::kRam).limit_bytes,
+                              ram_supply({}).available_bytes);
   least_ram_bytes_ = least_budget(Tier::kRam, workload);
   refused_gpu_bytes_.reset();
   least_gpu_bytes_ = least_compute_bytes(workload);
@@ -96,33 +96,33 @@ std::size_t Budgeter::gpu_room() const {
 std::size_t Budgeter::gpu_floor() const {
   if (!gpu_is_automatic()) return 0;
   return std::min(allocator_.usage(Tier::kGpu).used_bytes,
-                  std::max(least_gpu_bytes_, gpu_share_.least_ceiling()));
+                  std::max(least_gpu_bytes_, gpu_claim_.least_ceiling()));
 }
 
 void Budgeter::expect_in_ram(std::size_t callers_bytes) {
   ram_watch_.trim();
-  ram_share_.expect(callers_bytes, share_of_ram({}).available_bytes);
+  ram_claim_.expect(callers_bytes, ram_supply({}).available_bytes);
   ram_must_shrink_ = holds_too_much_ram();
 }
 
 bool Budgeter::holds_too_much_ram() const {
   return !options_.budgets.ram_bytes &&
-         allocator_.usage(Tier::kRam).used_bytes > std::max(ram_share_.ceiling(), least_ram_bytes_);
+         allocator_.usage(Tier::kRam).used_bytes > std::max(ram_claim_.ceiling(), least_ram_bytes_);
 }
 
 void Budgeter::measure_ram() {
-  if (!ram_share_.is_short(ram_watch_.free_bytes() / ranks_)) return;
+  if (!ram_claim_.is_short(ram_watch_.free_bytes() / ranks_)) return;
   // The watch may be out of date, and what is missing may be only holes.
-  if (!ram_share_.is_short(ram_watch_.look().available_bytes / ranks_)) return;
+  if (!ram_claim_.is_short(ram_watch_.look().available_bytes / ranks_)) return;
   const std::size_t free_bytes = ram_watch_.trim().available_bytes / ranks_;
-  if (!ram_share_.is_short(free_bytes)) return;
-  ram_share_.give_way(free_bytes, allocator_.usage(Tier::kRam).used_bytes);
+  if (!ram_claim_.is_short(free_bytes)) return;
+  ram_claim_.give_way(free_bytes, allocator_.usage(Tier::kRam).used_bytes);
   ram_must_shrink_ = holds_too_much_ram();
 }
 
 void Budgeter::measure() {
   if (!options_.budgets.ram_bytes) measure_ram();
-  if (gpu_is_automatic()) gpu_share_.observe(gpu_room(), allocator_.usage(Tier::kGpu).used_bytes);
+  if (gpu_is_automatic()) gpu_claim_.observe(gpu_room(), allocator_.usage(Tier::kGpu).used_bytes);
 }
 
 void Budgeter::observe_card() const {
@@ -132,11 +132,11 @@ void Budgeter::observe_card() const {
 
 bool Budgeter::is_outdated(bool may_grow) const {
   if (ram_must_shrink_) return true;
-  const auto learned = gpu_share_.budget();
+  const auto learned = gpu_claim_.budget();
   if (!learned || learned == refused_gpu_bytes_) return false;
   const std::size_t wanted = std::max(*learned, least_gpu_bytes_);
   const Allocator::Usage usage = allocator_.usage(Tier::kGpu);
-  if (wanted + gpu_share_.tolerance() < std::min(usage.used_bytes, usage.limit_bytes)) return true;
+  if (wanted + gpu_claim_.tolerance() < std::min(usage.used_bytes, usage.limit_bytes)) return true;
   return may_grow && spills_from_gpu_ && wanted > usage.limit_bytes + usage.limit_bytes / 16;
 }
 
@@ -146,7 +146,7 @@ bool Budgeter::offloads_activations(Offloading choice) {
   }
   if (processors_.gpu() == nullptr) {
     const auto [total_bytes, free_bytes] = ram_watch_.look();
-    return free_bytes < total_bytes / 10 || !ram_share_.has_room_for_a_pass(free_bytes / ranks_);
+    return free_bytes < total_bytes / 10 || !ram_claim_.has_room_for_a_pass(free_bytes / ranks_);
   }
   // It stays on, because the caller's cache hides how much memory later passes leave free.
   if (!offloads_activations_) {

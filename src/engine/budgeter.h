@@ -6,8 +6,8 @@
 #include "memory/allocator.h"
 #include "memory/ram_watch.h"
 #include "placement/budget.h"
-#include "placement/gpu_share.h"
-#include "placement/ram_share.h"
+#include "placement/gpu_claim.h"
+#include "placement/ram_claim.h"
 
 namespace overspill {
 
@@ -19,7 +19,7 @@ class Budgeter {
 
   [[nodiscard]] Supply supply(Tier tier, const Workload& workload) const;
   // The machine's other ranks hold as much as this one, and take as much of what is free.
-  [[nodiscard]] Supply share_of_ram(const Workload& workload) const;
+  [[nodiscard]] Supply ram_supply(const Workload& workload) const;
   // Less what the workload reserves. Throws BudgetError.
   [[nodiscard]] std::size_t budget(Tier tier, const Workload& workload) const;
 
@@ -44,7 +44,7 @@ class Budgeter {
   // What an automatic GPU budget would go on holding, however much the caller took.
   [[nodiscard]] std::size_t gpu_floor() const;
   [[nodiscard]] bool spills_from_gpu() const { return spills_from_gpu_; }
-  GpuShare& gpu_share() { return gpu_share_; }
+  GpuClaim& gpu_claim() { return gpu_claim_; }
   // The most that the whole process has held, as the kernel or the driver counts it.
   [[nodiscard]] std::size_t process_peak_bytes(Tier tier) const;
 
@@ -59,7 +59,7 @@ class Budgeter {
   const PoolOptions& options_;
   std::size_t ranks_ = ranks_on_machine();
   RamWatch ram_watch_;
-  RamShare ram_share_;
+  RamClaim ram_claim_;
   std::size_t least_ram_bytes_ = 0;
   bool ram_must_shrink_ = false;
   // Of the host's memory, if the GPU has none of its own.
@@ -70,7 +70,7 @@ class Budgeter {
   std::optional<Division> division_;
   // What must stay free on the card for the process to keep within its allowance.
   std::size_t gpu_off_limits_bytes_ = 0;
-  GpuShare gpu_share_;
+  GpuClaim gpu_claim_;
   std::size_t least_gpu_bytes_ = 0;
   std::optional<std::size_t> refused_gpu_bytes_;  // The other tiers had no room beside it.
   bool spills_from_gpu_ = false;

@@ -54,19 +54,19 @@ std::vector<Scattered> locate(PoolCore& pool, Member& member, std::span<const Va
 
 std::vector<Section> Checkpoints::save(std::span<const Values> values, CheckpointWriter* to,
                                        Stream stream) {
-  Turn turn(pool_.turns());
-  turn.exclude_others();
+  Permit permit(pool_.permits());
+  permit.exclude_others();
   const auto scattered = locate(pool_, member_, values, true);
   std::vector<Section> sections;
-  pool_.tiers().stream_sections(turn, stream,
+  pool_.tiers().stream_sections(permit, stream,
                                 [&](SectionStream& data) { sections = data.write(scattered, to); });
   return sections;
 }
 
 void Checkpoints::restore(std::span<const Values> values, std::span<const Section> sections,
                           const CheckpointReader& from, Stream stream) {
-  Turn turn(pool_.turns());
-  turn.exclude_others();
+  Permit permit(pool_.permits());
+  permit.exclude_others();
   const auto scattered = locate(pool_, member_, values, false);
   if (sections.size() != values.size()) throw Error("each of the values needs one section");
   for (std::size_t i = 0; i < values.size(); ++i) {
@@ -78,10 +78,10 @@ void Checkpoints::restore(std::span<const Values> values, std::span<const Sectio
   }
   if (std::ranges::any_of(values,
                           [](const Values& each) { return each.field != Field::kWeight; })) {
-    pool_.use_state(turn, member_);
+    pool_.use_state(permit, member_);
   }
   // A failure that is already known must not leave the weights marked as torn.
-  pool_.tiers().stream_sections(turn, stream, [](SectionStream&) {});
+  pool_.tiers().stream_sections(permit, stream, [](SectionStream&) {});
 
   const auto each_parameter = [&](const auto& visit) {
     for (const Values& each : values) {
@@ -93,7 +93,7 @@ void Checkpoints::restore(std::span<const Values> values, std::span<const Sectio
     parameter.state.has_moments &= field == Field::kWeight;
     parameter.state.has_master_extra = false;
   });
-  pool_.tiers().stream_sections(turn, stream,
+  pool_.tiers().stream_sections(permit, stream,
                                 [&](SectionStream& data) { data.read(scattered, sections, from); });
   each_parameter([](Parameter& parameter, Field field) {
     parameter.is_torn &= field != Field::kWeight;
@@ -110,21 +110,21 @@ void Checkpoints::verify(std::span<const std::string> names, std::span<const Sec
     from.check_bounds(sections[i], names[i]);
     nowhere.push_back({names[i], {{sections[i].bytes}}});
   }
-  Turn turn(pool_.turns());
-  pool_.tiers().stream_sections(turn, 0,
+  Permit permit(pool_.permits());
+  pool_.tiers().stream_sections(permit, 0,
                                 [&](SectionStream& data) { data.read(nowhere, sections, from); });
 }
 
 std::shared_ptr<void> Checkpoints::snapshot(std::span<const ParameterId> ids, Field field,
                                             const std::string& folder) {
-  Turn turn(pool_.turns());
+  Permit permit(pool_.permits());
   Scattered values;
   for (const ParameterId id : ids) {
     member_.parameter(id).check_whole();
     add_segments(values, member_, id, field, true);
   }
   const std::size_t most_bytes = pool_.tiers().present().staging.transfer_buffer_bytes();
-  return turn.wait([&] {
+  return permit.wait([&] {
     SnapshotWriter writer(values.bytes(), folder.empty() ? pool_.tiers().named_folder() : folder);
     for (const Segment& segment : values.segments) {
       for (std::size_t at = 0; at < segment.bytes; at += most_bytes) {

@@ -13,7 +13,7 @@
 namespace overspill {
 
 // One pass's request for a table's records. While it lives, no other thread moves weights or uses
-// the cache. It holds no turn between calls.
+// the cache. It holds no permit between calls.
 class Decoder::Request {
  public:
   Request(Decoder& decoder, std::size_t table, Stream stream)
@@ -23,19 +23,19 @@ class Decoder::Request {
         table_(decoder.table_at(table)),
         reader_(decoder.pack_readers_[table]),
         stream_(stream) {
-    Turn(pool_.turns()).begin_request();
+    Permit(pool_.permits()).begin_request();
   }
   Request(const Request&) = delete;
   Request& operator=(const Request&) = delete;
   ~Request() {
     // Reads that are still running must not outlive the model.
     if (is_unfinished_) capture_error([this] { pool_.tiers().records().forget(); });
-    capture_error([this] { Turn(pool_.turns()).end_request(); });
+    capture_error([this] { Permit(pool_.permits()).end_request(); });
   }
 
   // Returns false if the table is not served.
   bool start(std::span<const std::int32_t> uses, std::size_t tokens) {
-    Turn turn(pool_.turns());
+    Permit permit(pool_.permits());
     Records& records = pool_.tiers().records();
     if (!records.serves(member_, table_)) return false;
     if (uses.size() != table_.records || tokens == 0) {
@@ -51,10 +51,10 @@ class Decoder::Request {
 
   // Blocks until more are resident, and returns none after the last.
   std::vector<RecordCache::Ready> next() {
-    Turn turn(pool_.turns());
+    Permit permit(pool_.permits());
     RecordCache& cache = pool_.tiers().records().cache();
     pool_.reporter().mark_compute(stream_, "");
-    auto ready = turn.wait([&] { return cache.next(); });
+    auto ready = permit.wait([&] { return cache.next(); });
     pool_.reporter().mark_compute(stream_, table_.name);
     pool_.reporter().note_activity(member_);
     is_unfinished_ = !ready.empty();
@@ -63,7 +63,7 @@ class Decoder::Request {
 
   // After the last. Records on disk are never read on a guess.
   void anticipate_the_next_table(std::size_t tokens) {
-    const Turn turn(pool_.turns());
+    const Permit permit(pool_.permits());
     Records& records = pool_.tiers().records();
     if (!records.cache().has_swept() || index_ + 1 == member_.tables().size()) return;
     const RecordTable& next = member_.tables()[index_ + 1];
@@ -102,8 +102,8 @@ void Decoder::open_packs() {
   }
 }
 
-void Decoder::consider(Turn& turn, const Pass& pass) {
-  if (pass.with_gradients) return stop(turn);
+void Decoder::consider(Permit& permit, const Pass& pass) {
+  if (pass.with_gradients) return stop(permit);
   member_.decoding.note_pass();
   if (member_.decodes || !member_.options.decoding || !member_.decoding.is_on()) return;
   // A weight that is leased could be written, behind its records' back.
@@ -116,19 +116,19 @@ void Decoder::consider(Turn& turn, const Pass& pass) {
   pool_.rearrange_soon();
 }
 
-void Decoder::stop(Turn& turn) {
+void Decoder::stop(Permit& permit) {
   const DecodingSwitch before = member_.decoding;
   member_.decoding.interrupt();
   if (!member_.decodes) return;
   try {
-    pool_.arrange(turn);
+    pool_.arrange(permit);
   } catch (...) {
     if (member_.decodes) member_.decoding = before;
     throw;
   }
 }
 
-bool Decoder::make_room_for_whole(Turn& turn, Access access) {
+bool Decoder::make_room_for_whole(Permit& permit, Access access) {
   try {
     if (pool_.store().window_in_use()) {
       member_.decoding.interrupt();
@@ -137,7 +137,7 @@ bool Decoder::make_room_for_whole(Turn& turn, Access access) {
           "a weight that is read in parts cannot be changed while others are in use. Change it "
           "between passes, and drop any views of weights that you keep.");
     }
-    stop(turn);
+    stop(permit);
     return true;
   } catch (const BudgetError&) {
     if (access != Access::kRead) throw;
@@ -146,13 +146,13 @@ bool Decoder::make_room_for_whole(Turn& turn, Access access) {
 }
 
 bool Decoder::reads_rows(ParameterId id) const {
-  const Turn turn(pool_.turns());
+  const Permit permit(pool_.permits());
   return member_.decodes && pool_.store().streamed(member_.owned(id).weight);
 }
 
 void Decoder::read_rows(ParameterId id, std::size_t row_elements,
                         std::span<const std::int64_t> rows, void* to) {
-  Turn turn(pool_.turns());
+  Permit permit(pool_.permits());
   Parameter& parameter = member_.owned(id);
   member_.note_forward_use(parameter);
   const std::size_t row_bytes = row_elements * size_of(parameter.dtype);
@@ -166,7 +166,7 @@ void Decoder::read_rows(ParameterId id, std::size_t row_elements,
   pool_.reporter().note_activity(member_);
   StallMeter meter(pool_.processors(), 0);
   const ExtentId weight = parameter.weight;
-  turn.wait([&] { pool_.store().gather(weight, offsets, row_bytes, Place::of(Address{to})); });
+  permit.wait([&] { pool_.store().gather(weight, offsets, row_bytes, Place::of(Address{to})); });
   meter.charge(StallMeter::Reason::kLoad, parameter.name);
 }
 
@@ -176,7 +176,7 @@ const RecordTable& Decoder::table_at(std::size_t index) const {
 }
 
 bool Decoder::reads_records(std::size_t table) const {
-  const Turn turn(pool_.turns());
+  const Permit permit(pool_.permits());
   return pool_.tiers().records().serves(member_, table_at(table));
 }
 
@@ -247,25 +247,25 @@ void Decoder::apply_experts(const ExpertStacks& stacks, const ExpertPass& pass) 
 }
 
 void Decoder::multiply_chosen(const ChosenProducts& products) {
-  Turn(pool_.turns()).wait([&] { overspill::multiply_chosen(pool_.processors(), products); });
+  Permit(pool_.permits()).wait([&] { overspill::multiply_chosen(pool_.processors(), products); });
 }
 
 void Decoder::decode(const RowsToDecode& rows, Stream stream) {
-  Turn(pool_.turns()).wait([&] { pool_.processors().decode(stream, rows); });
+  Permit(pool_.permits()).wait([&] { pool_.processors().decode(stream, rows); });
 }
 
 void Decoder::multiply(const MatrixProducts& products, Stream stream) {
-  Turn(pool_.turns()).wait([&] { pool_.processors().multiply(stream, products); });
+  Permit(pool_.permits()).wait([&] { pool_.processors().multiply(stream, products); });
 }
 
 void Decoder::multiply(const PairProducts& products, Stream stream) {
   Gpu* gpu = pool_.processors().gpu();
   if (gpu == nullptr) throw Error("only a GPU multiplies by matrices that it finds itself");
-  Turn(pool_.turns()).wait([&] { gpu->multiply_pairs(stream, products); });
+  Permit(pool_.permits()).wait([&] { gpu->multiply_pairs(stream, products); });
 }
 
 void Decoder::run(DType dtype, const LayerWork& work, Stream stream) {
-  Turn(pool_.turns()).wait([&] { pool_.processors().run(stream, dtype, work); });
+  Permit(pool_.permits()).wait([&] { pool_.processors().run(stream, dtype, work); });
 }
 
 }  // namespace overspill

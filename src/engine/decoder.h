@@ -15,7 +15,7 @@ namespace overspill {
 
 class PoolCore;
 class RecordReader;
-class Turn;
+class Permit;
 struct ChosenProducts;
 struct ExpertPass;
 struct ExpertStacks;
@@ -63,16 +63,16 @@ class Decoder {
   // Throws Error without a GPU.
   void multiply(const PairProducts& products, Stream stream);
 
-  // ---- For the rest of the model, within its turn
+  // ---- For the rest of the model, within its permit
 
   // Once the model has joined. Throws FormatError or BudgetError.
   void open_packs();
   // A pass begins, which may start or end the decoding.
-  void consider(Turn& turn, const Pass& pass);
+  void consider(Permit& permit, const Pass& pass);
   // Arranges for whole weights and gradients. Throws BudgetError, and then goes on decoding.
-  void stop(Turn& turn);
+  void stop(Permit& permit);
   // Whether a weight that is read in parts can be fetched whole, once room has been made for it.
-  bool make_room_for_whole(Turn& turn, Access access);
+  bool make_room_for_whole(Permit& permit, Access access);
 
  private:
   class Request;

@@ -16,13 +16,13 @@ Gradients::Entry& Gradients::entry(ParameterId id) {
 }
 
 void Gradients::prepare(std::span<const ParameterId> ids) {
-  Turn turn(pool_.turns());
-  prepare(turn, ids);
+  Permit permit(pool_.permits());
+  prepare(permit, ids);
 }
 
-void Gradients::prepare(Turn& turn, std::span<const ParameterId> ids) {
+void Gradients::prepare(Permit& permit, std::span<const ParameterId> ids) {
   if (std::ranges::all_of(ids, [this](auto id) { return member_.parameter(id).trainable; })) return;
-  turn.exclude_others();
+  permit.exclude_others();
   std::vector<Parameter*> changed;
   for (const ParameterId id : ids) {
     member_.parameter(id).check_changeable();
@@ -30,18 +30,18 @@ void Gradients::prepare(Turn& turn, std::span<const ParameterId> ids) {
   }
   for (Parameter* each : changed) each->trainable = true;
   try {
-    pool_.arrange(turn);
+    pool_.arrange(permit);
   } catch (...) {
     for (Parameter* each : changed) each->trainable = false;
     throw;
   }
 }
 
-Lease Gradients::rewrite(Turn& turn, ParameterId id, const void* addend, Stream stream) {
-  prepare(turn, {&id, 1});
+Lease Gradients::rewrite(Permit& permit, ParameterId id, const void* addend, Stream stream) {
+  prepare(permit, {&id, 1});
   const Parameter& parameter = member_.owned(id);
   Lease total =
-      pool_.lease(turn, member_, {&parameter.gradient, 1}, true, {stream, true}, parameter.name)
+      pool_.lease(permit, member_, {&parameter.gradient, 1}, true, {stream, true}, parameter.name)
           .front();
 
   Entry& kept = entry(id);
@@ -62,9 +62,9 @@ Lease Gradients::rewrite(Turn& turn, ParameterId id, const void* addend, Stream 
 }
 
 void Gradients::accumulate(ParameterId id, const void* addend, Stream stream) {
-  Turn turn(pool_.turns());
+  Permit permit(pool_.permits());
   const Parameter& parameter = member_.owned(id);
-  rewrite(turn, id, addend, stream);
+  rewrite(permit, id, addend, stream);
 
   // The caller frees each addend, but malloc keeps more of them the larger the model is.
   if (pool_.processors().gpu() != nullptr || !pool_.store().streamed(parameter.gradient)) return;
@@ -77,8 +77,8 @@ void Gradients::accumulate(ParameterId id, const void* addend, Stream stream) {
 
 void Gradients::clear(ParameterId id) {
   // Called from destructors, which a forked child runs too.
-  if (pool_.turns().in_forked_child()) return;
-  const Turn turn(pool_.turns());
+  if (pool_.permits().in_forked_child()) return;
+  const Permit permit(pool_.permits());
   entry(id) = {};
   // Another thread may have leased it in order to add to it.
   const ExtentId gradient = member_.owned(id).gradient;
@@ -86,35 +86,35 @@ void Gradients::clear(ParameterId id) {
 }
 
 void Gradients::scale(ParameterId id, double factor) {
-  const Turn turn(pool_.turns());
+  const Permit permit(pool_.permits());
   entry(id).scale *= factor;
 }
 
 double Gradients::norm(ParameterId id, Stream stream) {
-  Turn turn(pool_.turns());
+  Permit permit(pool_.permits());
   const Entry& kept = entry(id);
   if (!kept.has_values) return 0 * std::abs(kept.scale);
-  if (!kept.sum_of_squares.valid()) rewrite(turn, id, nullptr, stream);
+  if (!kept.sum_of_squares.valid()) rewrite(permit, id, nullptr, stream);
   const Entry now = kept;
-  return std::sqrt(turn.wait([&] { return now.sum_of_squares.get(); })) * std::abs(now.scale);
+  return std::sqrt(permit.wait([&] { return now.sum_of_squares.get(); })) * std::abs(now.scale);
 }
 
 Gradients::Scaled Gradients::fetch(ParameterId id, Access access, Stream stream) {
-  Turn turn(pool_.turns());
+  Permit permit(pool_.permits());
   Entry& kept = entry(id);
   const Parameter& parameter = member_.owned(id);
   const bool write = access != Access::kRead;
   Lease values =
       !kept.has_values || (write && kept.scale != 1)
-          ? rewrite(turn, id, nullptr, stream)
-          : pool_.lease(turn, member_, {&parameter.gradient, 1}, write, {stream}, parameter.name)
+          ? rewrite(permit, id, nullptr, stream)
+          : pool_.lease(permit, member_, {&parameter.gradient, 1}, write, {stream}, parameter.name)
                 .front();
   if (write) kept.sum_of_squares = {};
   return {std::move(values), kept.scale};
 }
 
-double Gradients::settle(Turn& turn, ParameterId id, Stream stream) {
-  if (!entry(id).has_values) rewrite(turn, id, nullptr, stream);
+double Gradients::settle(Permit& permit, ParameterId id, Stream stream) {
+  if (!entry(id).has_values) rewrite(permit, id, nullptr, stream);
   return entry(id).scale;
 }
 

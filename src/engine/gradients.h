@@ -10,7 +10,7 @@
 namespace overspill {
 
 class PoolCore;
-class Turn;
+class Permit;
 struct Member;
 
 // A model's gradients: accumulating, scaling and measuring them.
@@ -40,7 +40,7 @@ class Gradients {
   Scaled fetch(ParameterId id, Access access, Stream stream);
 
   // For the optimizer: stores zeros if there are no values, and returns the pending scale.
-  double settle(Turn& turn, ParameterId id, Stream stream);
+  double settle(Permit& permit, ParameterId id, Stream stream);
 
  private:
   // The gradient is `scale` times the stored values, or zero if there are none.
@@ -51,9 +51,9 @@ class Gradients {
   };
 
   Entry& entry(ParameterId id);
-  void prepare(Turn& turn, std::span<const ParameterId> ids);
+  void prepare(Permit& permit, std::span<const ParameterId> ids);
   // Adds `addend`, which may be null, applies the pending scale and measures the result.
-  Lease rewrite(Turn& turn, ParameterId id, const void* addend, Stream stream);
+  Lease rewrite(Permit& permit, ParameterId id, const void* addend, Stream stream);
 
   PoolCore& pool_;
   Member& member_;

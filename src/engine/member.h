@@ -69,7 +69,7 @@ struct Activity {
   bool has_seen_backward = false;
 };
 
-// A model as its pool sees it. It is used only within a turn.
+// A model as its pool sees it. It is used only within a permit.
 struct Member : std::enable_shared_from_this<Member> {
   // Adds parameters that have no extents yet. Throws Error if they or the blocks make no sense.
   void describe(std::span<const ParameterSpec> specs, Blocks blocks);

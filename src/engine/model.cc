@@ -37,8 +37,8 @@ Source open_source(const ParameterSpec& spec, Caching caching, OpenFiles& files)
   return source;
 }
 
-// The turn is exclusive. If it throws, the member has its earlier parameters.
-void join(Turn& turn, PoolCore& core, Member& member, std::span<const ParameterSpec> specs,
+// The permit is exclusive. If it throws, the member has its earlier parameters.
+void join(Permit& permit, PoolCore& core, Member& member, std::span<const ParameterSpec> specs,
           const Blocks& blocks) {
   const std::size_t first = member.parameters.size();
   Blocks blocks_before = first > 0 ? member.options.blocks : Blocks();
@@ -54,12 +54,12 @@ void join(Turn& turn, PoolCore& core, Member& member, std::span<const ParameterS
       added.gradient = core.store().add(added.name + ".grad", added.bytes(), true);
       extents.insert(extents.end(), {added.weight, added.gradient});
     }
-    core.arrange(turn);
+    core.arrange(permit);
     for (const auto& [path, file] : files) member.any_source_buffered |= !file->direct();
   } catch (...) {
     member.parameters.resize(first);
     member.options.blocks = std::move(blocks_before);
-    turn.wait([&] { core.store().remove(extents); });
+    permit.wait([&] { core.store().remove(extents); });
     throw;
   }
 }
@@ -70,7 +70,7 @@ std::pair<Workload, TierBytes> try_out(PoolCore& core, const std::vector<Paramet
   Member candidate;
   candidate.options = options;
   candidate.describe(parameters, options.blocks);
-  const Turn turn(core.turns());
+  const Permit permit(core.permits());
   Members all = core.members();
   all.push_back(&candidate);
   return {core.tiers().workload_of({&candidate}),
@@ -98,11 +98,11 @@ Model::Model(const Pool& pool, const std::vector<ParameterSpec>& parameters,
              const ModelOptions& options)
     : state_(std::make_unique<State>(pool)) {
   Member& member = *state_->member;
-  Turn turn(state_->core.turns());
-  turn.exclude_others();
+  Permit permit(state_->core.permits());
+  permit.exclude_others();
   member.options = options;
   try {
-    join(turn, state_->core, member, parameters, options.blocks);
+    join(permit, state_->core, member, parameters, options.blocks);
   } catch (...) {
     // Other threads may arrange before the member has left.
     member.options = {};
@@ -134,13 +134,13 @@ bool Model::pack_is_faster(const Pool& pool, const std::vector<ParameterSpec>& p
 void Model::add(const std::vector<ParameterSpec>& parameters, const Blocks& blocks,
                 std::span<const ParameterId> looked_up) {
   Member& member = *state_->member;
-  Turn turn(state_->core.turns());
-  turn.exclude_others();
+  Permit permit(state_->core.permits());
+  permit.exclude_others();
   std::vector<ParameterId> none;
   auto& tables = member.options.decoding ? member.options.decoding->looked_up : none;
   tables.insert(tables.end(), looked_up.begin(), looked_up.end());
   try {
-    join(turn, state_->core, member, parameters, blocks);
+    join(permit, state_->core, member, parameters, blocks);
   } catch (...) {
     tables.resize(tables.size() - looked_up.size());
     throw;
@@ -148,18 +148,18 @@ void Model::add(const std::vector<ParameterSpec>& parameters, const Blocks& bloc
 }
 
 void Model::remove(ParameterId id) {
-  Turn turn(state_->core.turns());
+  Permit permit(state_->core.permits());
   Member& member = *state_->member;
-  turn.interrupt_request();
-  state_->core.tiers().remove(turn, std::exchange(member.parameter(id), {}).extents());
+  permit.interrupt_request();
+  state_->core.tiers().remove(permit, std::exchange(member.parameter(id), {}).extents());
   state_->core.rearrange_soon();
 }
 
 bool Model::count_callers(std::size_t weight_bytes, std::size_t gradient_bytes) {
   PoolCore& core = state_->core;
   Member& member = *state_->member;
-  Turn turn(core.turns());
-  turn.exclude_others();
+  Permit permit(core.permits());
+  permit.exclude_others();
   if (weight_bytes > member.callers_weight_bytes) {
     const Workload workload = core.tiers().workload_of(core.members());
     const Tier tier = workload.compute_tier;
@@ -170,7 +170,7 @@ bool Model::count_callers(std::size_t weight_bytes, std::size_t gradient_bytes) 
   std::swap(member.callers_weight_bytes, weight_bytes);
   std::swap(member.callers_gradient_bytes, gradient_bytes);
   try {
-    core.arrange(turn);
+    core.arrange(permit);
   } catch (...) {
     member.callers_weight_bytes = weight_bytes;
     member.callers_gradient_bytes = gradient_bytes;
@@ -181,16 +181,16 @@ bool Model::count_callers(std::size_t weight_bytes, std::size_t gradient_bytes) 
 
 bool Model::begin_pass(const Pass& pass) {
   PoolCore& core = state_->core;
-  Turn turn(core.turns());
-  const bool concludes = core.conclude_pass(turn);
+  Permit permit(core.permits());
+  const bool concludes = core.conclude_pass(permit);
   const bool measures = core.begin_pass(*state_->member, pass);
-  state_->decoder.consider(turn, pass);
-  core.adapt(turn, concludes);
+  state_->decoder.consider(permit, pass);
+  core.adapt(permit, concludes);
   return measures;
 }
 
 Report Model::report(const Report::Rates& ceilings, std::span<const Model* const> others) const {
-  const Turn turn(state_->core.turns(), Turn::kGlance);
+  const Permit permit(state_->core.permits(), Permit::kGlance);
   Members subjects{state_->member.get()};
   for (const Model* other : others) {
     Member* member = other->state_->member.get();

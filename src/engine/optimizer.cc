@@ -13,7 +13,7 @@ namespace overspill {
 namespace {
 
 // Gives parameters state that has no home yet, and takes it away again unless that is kept. It
-// lives within an exclusive turn.
+// lives within an exclusive permit.
 class NewState {
  public:
   NewState(PoolCore& pool, Member& member, std::span<const ParameterId> ids,
@@ -98,47 +98,47 @@ Update update_for(const Parameter& parameter, const ParameterStep& step, double 
 }  // namespace
 
 void Optimizer::prepare(std::span<const ParameterId> ids, std::optional<DType> moments) {
-  Turn turn(pool_.turns());
-  prepare(turn, ids, moments);
+  Permit permit(pool_.permits());
+  prepare(permit, ids, moments);
 }
 
-void Optimizer::prepare(Turn& turn, std::span<const ParameterId> ids,
+void Optimizer::prepare(Permit& permit, std::span<const ParameterId> ids,
                         std::optional<DType> moments) {
   const auto is_ready = [&](ParameterId id) {
     const Parameter::State& state = member_.parameter(id).state;
     return !state.chunks.empty() && moments.value_or(state.moments_dtype) == state.moments_dtype;
   };
   if (std::ranges::all_of(ids, is_ready)) return;
-  turn.exclude_others();
+  permit.exclude_others();
   NewState state(pool_, member_, ids, moments);
   Tiers::Blueprint blueprint = pool_.tiers().draw_up(pool_.members());
   // State of another layout goes only now that the new is known to fit, and makes room for it.
   const std::vector<ExtentId> replaced = state.give_up_replaced();
-  turn.wait([&] { pool_.store().remove(replaced); });
-  pool_.arrange(turn, std::move(blueprint));
+  permit.wait([&] { pool_.store().remove(replaced); });
+  pool_.arrange(permit, std::move(blueprint));
   state.keep();
 }
 
 void Optimizer::check(std::span<const ParameterId> ids, DType moments) {
-  Turn turn(pool_.turns());
-  turn.exclude_others();
+  Permit permit(pool_.permits());
+  permit.exclude_others();
   const NewState state(pool_, member_, ids, moments);
   std::ignore = pool_.tiers().draw_up(pool_.members());
 }
 
 void Optimizer::step(std::span<const ParameterStep> steps, Stream stream) {
-  Turn turn(pool_.turns());
-  turn.interrupt_request();
+  Permit permit(pool_.permits());
+  permit.interrupt_request();
   Store& store = pool_.store();
   std::vector<ParameterId> ids;
   for (const ParameterStep& step : steps) {
     check_step(member_.parameter(step.id), step);
     ids.push_back(step.id);
   }
-  prepare(turn, ids, std::nullopt);
+  prepare(permit, ids, std::nullopt);
   member_.state_is_in_use = true;
-  if (pool_.conclude_pass(turn)) pool_.adapt(turn, true);
-  pool_.use_state(turn, member_);
+  if (pool_.conclude_pass(permit)) pool_.adapt(permit, true);
+  pool_.use_state(permit, member_);
 
   // A full disk is found now, while nothing has changed.
   for (const ParameterId id : ids) {
@@ -154,10 +154,10 @@ void Optimizer::step(std::span<const ParameterStep> steps, Stream stream) {
     if (parameter.external || store.leased(parameter.weight) || store.leased(parameter.gradient)) {
       std::ranges::copy(parameter.extents(), std::back_inserter(exposed));
     }
-    if (!parameter.external) scales[i] = gradients_.settle(turn, ids[i], stream);
+    if (!parameter.external) scales[i] = gradients_.settle(permit, ids[i], stream);
   }
   pool_.reporter().mark_compute(stream, "");
-  if (!exposed.empty()) turn.wait([&] { pool_.processors().synchronize(stream); });
+  if (!exposed.empty()) permit.wait([&] { pool_.processors().synchronize(stream); });
 
   // The host's part takes far longer than the GPU's, so it must not wait for those launches.
   std::multimap<std::pair<bool, std::uint64_t>, Update> updates;
@@ -172,28 +172,28 @@ void Optimizer::step(std::span<const ParameterStep> steps, Stream stream) {
   member_.uses_at_last_step = member_.uses;
   store.prefetch({});
   // Submitting waits for a parameter's last update, if that is still running.
-  turn.wait([&] {
+  permit.wait([&] {
     for (auto& [order, update] : updates) pool_.tiers().updater().submit(std::move(update));
   });
   pool_.note_step();
   pool_.reporter().note_activity(member_);
   if (exposed.empty()) return;
   StallMeter meter(pool_.processors(), stream);
-  turn.wait([&] { store.await_reservations(exposed); });
+  permit.wait([&] { store.await_reservations(exposed); });
   meter.charge(StallMeter::Reason::kUpdate, "this step");
   pool_.reporter().note_activity(member_);
 }
 
 void Optimizer::write(ParameterId id, Field field, Address from, Stream stream) {
-  Turn turn(pool_.turns());
+  Permit permit(pool_.permits());
   Parameter& parameter = member_.parameter(id);
   pool_.check_address(from, parameter.name);
-  prepare(turn, {&id, 1}, std::nullopt);
-  pool_.use_state(turn, member_);
+  prepare(permit, {&id, 1}, std::nullopt);
+  pool_.use_state(permit, member_);
   const StateLayout layout = parameter.layout();
   const std::vector<ExtentId> chunks = parameter.state.chunks;
   if (layout.slice_of(field, 0).element_bytes == 0) return;
-  turn.wait([&] {
+  permit.wait([&] {
     pool_.processors().synchronize(stream);
     for (std::size_t i = 0; i < chunks.size(); ++i) {
       const auto [offset, element_bytes] = layout.slice_of(field, i);
@@ -206,7 +206,7 @@ void Optimizer::write(ParameterId id, Field field, Address from, Stream stream) 
 }
 
 std::size_t Optimizer::state_bytes() const {
-  const Turn turn(pool_.turns());
+  const Permit permit(pool_.permits());
   std::size_t total = 0;
   for (const Parameter& each : member_.parameters) {
     for (std::size_t i = 0; i < each.state.chunks.size(); ++i) total += each.layout().bytes(i);

@@ -11,7 +11,7 @@ namespace overspill {
 
 class Gradients;
 class PoolCore;
-class Turn;
+class Permit;
 struct Member;
 
 struct ParameterStep {
@@ -48,7 +48,7 @@ class Optimizer {
   [[nodiscard]] std::size_t state_bytes() const;
 
  private:
-  void prepare(Turn& turn, std::span<const ParameterId> ids, std::optional<DType> moments);
+  void prepare(Permit& permit, std::span<const ParameterId> ids, std::optional<DType> moments);
 
   PoolCore& pool_;
   Member& member_;

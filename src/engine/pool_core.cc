@@ -16,42 +16,42 @@ constexpr std::size_t kForecastLength = 192;
 std::shared_ptr<Member> PoolCore::admit() {
   // A forked child has none of the threads that leaving would wait for.
   std::shared_ptr<Member> member(new Member, [self = shared_from_this()](Member* leaving) {
-    if (self->turns_.in_forked_child()) return;
+    if (self->permits_.in_forked_child()) return;
     capture_error([&] { self->dismiss(*leaving); });
     delete leaving;
   });
   member->at_joining = processors().recorder().counters();
-  const Turn turn(turns_);
+  const Permit permit(permits_);
   members_.push_back(member.get());
   return member;
 }
 
 void PoolCore::dismiss(Member& member) {
-  Turn turn(turns_, Turn::kUrgent);
+  Permit permit(permits_, Permit::kUrgent);
   std::erase(members_, &member);
   std::vector<ExtentId> extents;
   for (const Parameter& parameter : member.parameters) {
     std::ranges::copy(parameter.extents(), std::back_inserter(extents));
   }
   if (extents.empty()) return;
-  tiers_.remove(turn, extents);
+  tiers_.remove(permit, extents);
   if (!members_.empty()) return rearrange_soon();
   // No pass will come, so the window and the cache are freed now.
-  turn.exclude_others();
+  permit.exclude_others();
   extents = tiers_.activations().shed_all(0);
-  turn.wait([&] { store().remove(extents); });
-  arrange(turn);
+  permit.wait([&] { store().remove(extents); });
+  arrange(permit);
 }
 
-void PoolCore::arrange(Turn& turn) {
-  turn.exclude_others();
+void PoolCore::arrange(Permit& permit) {
+  permit.exclude_others();
   is_outdated_ = is_outdated_after_pass_ = false;
-  arrange(turn, tiers_.draw_up(members_));
+  arrange(permit, tiers_.draw_up(members_));
 }
 
-void PoolCore::arrange(Turn& turn, Tiers::Blueprint blueprint) {
+void PoolCore::arrange(Permit& permit, Tiers::Blueprint blueprint) {
   ++arrangements_;  // One that fails may have moved things too.
-  tiers_.arrange(turn, members_, std::move(blueprint));
+  tiers_.arrange(permit, members_, std::move(blueprint));
   is_outdated_ = is_outdated_after_pass_ = false;
   std::vector<ExtentId> order;
   for (const Member* member : members_) {
@@ -63,17 +63,17 @@ void PoolCore::arrange(Turn& turn, Tiers::Blueprint blueprint) {
   forecast_.seed(order);
 }
 
-void PoolCore::adapt(Turn& turn, bool pass_is_over) {
+void PoolCore::adapt(Permit& permit, bool pass_is_over) {
   tiers_.budgeter().measure();
   const bool is_called_for = is_outdated_ || (pass_is_over && is_outdated_after_pass_) ||
                              tiers_.budgeter().is_outdated(pass_is_over);
-  if (!tiers_.is_in_disarray() && (!is_called_for || turn.is_any_request_open())) return;
+  if (!tiers_.is_in_disarray() && (!is_called_for || permit.is_any_request_open())) return;
   try {
-    arrange(turn);
+    arrange(permit);
   } catch (const Error&) {
     // The change was only an improvement, so the caller goes on if the earlier arrangement holds.
     if (tiers_.is_in_disarray()) throw;
-    turn.wait([this] { store().drain(); });  // Throws again a failure that has lost data.
+    permit.wait([this] { store().drain(); });  // Throws again a failure that has lost data.
   }
 }
 
@@ -81,40 +81,40 @@ bool PoolCore::begin_pass(Member& member, const Pass& pass) {
   Budgeter& budgeter = tiers_.budgeter();
   budgeter.measure();
   if (!(pass.with_gradients ? member.has_trained : member.has_run)) {
-    budgeter.gpu_share().meet_model(pass.with_gradients);
+    budgeter.gpu_claim().meet_model(pass.with_gradients);
   }
   member.has_run = true;
   member.has_trained |= pass.with_gradients;
-  return budgeter.gpu_share().begin_pass(pass, !budgeter.spills_from_gpu());
+  return budgeter.gpu_claim().begin_pass(pass, !budgeter.spills_from_gpu());
 }
 
-bool PoolCore::conclude_pass(Turn& turn) {
+bool PoolCore::conclude_pass(Permit& permit) {
   if (!std::exchange(backward_has_run_, false)) return false;
   tiers_.budgeter().measure();
   tiers_.budgeter().observe_card();
-  tiers_.budgeter().gpu_share().conclude();
+  tiers_.budgeter().gpu_claim().conclude();
   const std::vector<ExtentId> unused = tiers_.activations().shed_idle();
   if (!unused.empty()) {
-    turn.wait([&] { store().remove(unused); });
+    permit.wait([&] { store().remove(unused); });
     rearrange_after_pass();
   }
   return true;
 }
 
-std::vector<Lease> PoolCore::lease(Turn& turn, Member& member, std::span<const ExtentId> ids,
+std::vector<Lease> PoolCore::lease(Permit& permit, Member& member, std::span<const ExtentId> ids,
                                    bool write, Context context, const std::string& name) {
-  if (tiers_.is_in_disarray()) arrange(turn);
+  if (tiers_.is_in_disarray()) arrange(permit);
   for (const ExtentId id : ids) {
     if (!store().streamed(id)) continue;
-    tiers_.restore_window(turn);
+    tiers_.restore_window(permit);
     forecast_.observe(id, context.backward);
   }
   backward_has_run_ |= context.backward;
   Budgeter& budgeter = tiers_.budgeter();
-  if (context.backward && budgeter.gpu_share().measuring()) budgeter.measure();
+  if (context.backward && budgeter.gpu_claim().measuring()) budgeter.measure();
   reporter_.note_activity(member, context.backward);
   reporter_.mark_compute(context.stream, "");
-  const auto addresses = acquire(turn, ids, write, context);
+  const auto addresses = acquire(permit, ids, write, context);
   reporter_.mark_compute(context.stream, name);
   reporter_.note_activity(member);
 
@@ -124,7 +124,7 @@ std::vector<Lease> PoolCore::lease(Turn& turn, Member& member, std::span<const E
     // The member keeps the pool alive.
     leases.emplace_back(addresses[i], [this, owner = member.shared_from_this(), id = ids[i], write,
                                        context, holder = std::this_thread::get_id()](void*) {
-      if (turns_.in_forked_child()) return;
+      if (permits_.in_forked_child()) return;
       store().release(id, write, context.stream);
       leaseholders_.end(holder);
     });
@@ -132,17 +132,17 @@ std::vector<Lease> PoolCore::lease(Turn& turn, Member& member, std::span<const E
   return leases;
 }
 
-Holding PoolCore::hold(Turn& turn, Member& member, std::vector<ExtentId> ids,
+Holding PoolCore::hold(Permit& permit, Member& member, std::vector<ExtentId> ids,
                        std::optional<Stream> stream, const std::string& name) {
   Holding holding;
   reporter_.note_activity(member);
-  for (const std::byte* address : acquire(turn, ids, false, {stream.value_or(0)})) {
+  for (const std::byte* address : acquire(permit, ids, false, {stream.value_or(0)})) {
     holding.addresses.push_back(reinterpret_cast<std::uintptr_t>(address));
   }
   holding.arrangement = arrangements_;
   holding.lease = {nullptr, [this, owner = member.shared_from_this(), ids = std::move(ids), stream,
                              holder = std::this_thread::get_id()](void*) {
-                     if (turns_.in_forked_child()) return;
+                     if (permits_.in_forked_child()) return;
                      store().release_together(ids, stream);
                      for (std::size_t i = 0; i < ids.size(); ++i) leaseholders_.end(holder);
                    }};
@@ -150,37 +150,37 @@ Holding PoolCore::hold(Turn& turn, Member& member, std::vector<ExtentId> ids,
   return holding;
 }
 
-std::vector<std::byte*> PoolCore::acquire(Turn& turn, std::span<const ExtentId> ids, bool write,
+std::vector<std::byte*> PoolCore::acquire(Permit& permit, std::span<const ExtentId> ids, bool write,
                                           Context context) {
   for (const auto since = Leaseholders::Clock::now();;) {
     const std::vector<ExtentId> upcoming = forecast_.next(kForecastLength);
     const auto attempt = leaseholders_.attempt(ids.size(), context.backward);
     try {
-      return turn.wait([&] { return store().acquire(ids, write, context.stream, upcoming); });
+      return permit.wait([&] { return store().acquire(ids, write, context.stream, upcoming); });
     } catch (const BudgetError&) {
       leaseholders_.withdraw(attempt);
-      if (!turn.stand_aside([&] { return leaseholders_.await_room(attempt, since); })) throw;
+      if (!permit.stand_aside([&] { return leaseholders_.await_room(attempt, since); })) throw;
     } catch (...) {
       leaseholders_.withdraw(attempt);
       throw;
     }
-    if (tiers_.is_in_disarray()) arrange(turn);
-    tiers_.restore_window(turn);
+    if (tiers_.is_in_disarray()) arrange(permit);
+    tiers_.restore_window(permit);
   }
 }
 
-void PoolCore::prefetch(Turn& turn, std::span<const ExtentId> wanted) {
-  tiers_.restore_window(turn);
+void PoolCore::prefetch(Permit& permit, std::span<const ExtentId> wanted) {
+  tiers_.restore_window(permit);
   // A forecast that agrees looks further ahead. One that does not would hold on to the room.
   const std::vector<ExtentId> forecast = forecast_.next(kForecastLength);
   const bool agrees = std::ranges::mismatch(wanted, forecast).in1 == wanted.end();
   store().prefetch(agrees ? forecast : wanted);
 }
 
-void PoolCore::use_state(Turn& turn, Member& member) {
+void PoolCore::use_state(Permit& permit, Member& member) {
   member.state_is_in_use = true;
   if (!member.awaits_homes()) return;
-  turn.exclude_others();
+  permit.exclude_others();
   Store::Homes homes;
   for (Parameter& each : member.parameters) {
     const std::vector<Tier> awaited = std::exchange(each.arranged.awaited_homes, {});
@@ -188,7 +188,7 @@ void PoolCore::use_state(Turn& turn, Member& member) {
       homes.emplace_back(each.state.chunks[i], awaited[i]);
     }
   }
-  tiers_.occupy(turn, homes);
+  tiers_.occupy(permit, homes);
 }
 
 void PoolCore::note_step() {

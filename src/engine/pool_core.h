@@ -8,9 +8,9 @@
 #include "engine/lease.h"
 #include "engine/leaseholders.h"
 #include "engine/member.h"
+#include "engine/permit.h"
 #include "engine/reporter.h"
 #include "engine/tiers.h"
-#include "engine/turn.h"
 #include "placement/forecast.h"
 
 namespace overspill {
@@ -22,7 +22,7 @@ class PoolCore : public std::enable_shared_from_this<PoolCore> {
   PoolCore(Hardware hardware, PoolOptions options)
       : tiers_(std::move(hardware), std::move(options)), reporter_(tiers_, members_) {}
 
-  Turns& turns() { return turns_; }
+  Permits& permits() { return permits_; }
   Tiers& tiers() { return tiers_; }
   Store& store() { return tiers_.store(); }
   Processors& processors() { return tiers_.processors(); }
@@ -30,37 +30,37 @@ class PoolCore : public std::enable_shared_from_this<PoolCore> {
   [[nodiscard]] const Members& members() const { return members_; }
 
   // A member with no parameters yet. It leaves, with all its extents, when the last copy is
-  // dropped, which must not happen within a turn.
+  // dropped, which must not happen within a permit.
   std::shared_ptr<Member> admit();
 
   // Plans homes anew, and moves everything there. If it throws, the earlier homes hold.
-  void arrange(Turn& turn);
-  // The same for a blueprint that was made in this turn, since it became exclusive.
-  void arrange(Turn& turn, Tiers::Blueprint blueprint);
+  void arrange(Permit& permit);
+  // The same for a blueprint that was made in this permit, since it became exclusive.
+  void arrange(Permit& permit, Tiers::Blueprint blueprint);
   // The arrangement no longer suits: before the next block, or else once the pass is over.
   void rearrange_soon() { is_outdated_ = true; }
   void rearrange_after_pass() { is_outdated_after_pass_ = true; }
   [[nodiscard]] bool rearranges_soon() const { return is_outdated_; }
   // Arranges again if that is called for, and possible.
-  void adapt(Turn& turn, bool pass_is_over);
+  void adapt(Permit& permit, bool pass_is_over);
 
   // Returns true if the GPU's share is about to be measured. Follow it with `adapt`.
   bool begin_pass(Member& member, const Pass& pass);
   // If a backward pass has run since the last call, learns from it and returns true.
-  bool conclude_pass(Turn& turn);
+  bool conclude_pass(Permit& permit);
 
   // Tells the forecast of this use, then leases the extents. If other threads' leases leave no
   // room, it stands aside until some end.
-  std::vector<Lease> lease(Turn& turn, Member& member, std::span<const ExtentId> ids, bool write,
-                           Context context, const std::string& name);
+  std::vector<Lease> lease(Permit& permit, Member& member, std::span<const ExtentId> ids,
+                           bool write, Context context, const std::string& name);
   // As `lease`, for reading extents that are not streamed. With no stream, the lease ends as soon
   // as it is dropped.
-  Holding hold(Turn& turn, Member& member, std::vector<ExtentId> ids, std::optional<Stream> stream,
-               const std::string& name);
+  Holding hold(Permit& permit, Member& member, std::vector<ExtentId> ids,
+               std::optional<Stream> stream, const std::string& name);
   // Starts fetching these, soonest first, in place of what was forecast.
-  void prefetch(Turn& turn, std::span<const ExtentId> wanted);
+  void prefetch(Permit& permit, std::span<const ExtentId> wanted);
   // Its optimizer state is about to be written, so any that takes no memory yet gets its homes.
-  void use_state(Turn& turn, Member& member);
+  void use_state(Permit& permit, Member& member);
   // An optimizer's step has been started.
   void note_step();
 
@@ -69,10 +69,10 @@ class PoolCore : public std::enable_shared_from_this<PoolCore> {
 
  private:
   void dismiss(Member& member);
-  std::vector<std::byte*> acquire(Turn& turn, std::span<const ExtentId> ids, bool write,
+  std::vector<std::byte*> acquire(Permit& permit, std::span<const ExtentId> ids, bool write,
                                   Context context);
 
-  Turns turns_;
+  Permits permits_;
   Leaseholders leaseholders_;
   Members members_;
   Tiers tiers_;

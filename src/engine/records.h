@@ -14,7 +14,7 @@
 namespace overspill {
 
 // The cache of records that a pool's decoding models share, while it has one. It is for the thread
-// with the open request, or else for an exclusive turn.
+// with the open request, or else for an exclusive permit.
 class Records {
  public:
   Records(Processors& processors, Allocator& allocator, Mover& mover, Store& store)
@@ -28,7 +28,7 @@ class Records {
   void forget();
 
   // Whether there is a cache, and the table's records are those of the weights as they are now.
-  // Any turn may ask.
+  // Any permit may ask.
   [[nodiscard]] bool serves(const Member& member, const RecordTable& table) const;
   // For a table that has no pack. Its slots are on `tier`.
   [[nodiscard]] std::shared_ptr<StackReader> read_stacks(const Member& member,

@@ -160,7 +160,7 @@ Evidence Reporter::evidence_of(const Counters& counters, const Report::Rates& ce
   evidence.ram.budget_bytes = blueprint.ram_bytes;
   // A card that has failed cannot say what it has free, and then nothing is.
   capture_error([&] {
-    const Supply host = tiers_.budgeter().share_of_ram({});
+    const Supply host = tiers_.budgeter().ram_supply({});
     evidence.ram.total_bytes = host.total_bytes;
     evidence.ram.available_bytes = host.available_bytes;
     if (!evidence.has_gpu) return;

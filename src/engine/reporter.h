@@ -11,7 +11,7 @@
 
 namespace overspill {
 
-// Keeps a pool's timeline, and says where its memory and time went. It is used within a turn.
+// Keeps a pool's timeline, and says where its memory and time went. It is used within a permit.
 class Reporter {
  public:
   Reporter(Tiers& tiers, const Members& members) : tiers_(tiers), members_(members) {}

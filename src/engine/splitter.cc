@@ -29,25 +29,25 @@ bool Splitter::spills() const {
 }
 
 bool Splitter::begin(Stream stream) {
-  Turn turn(pool_.turns());
+  Permit permit(pool_.permits());
   if (is_own() || !spills()) return false;
-  turn.begin_request([this](Turn& own) { stop(own); });
+  permit.begin_request([this](Permit& own) { stop(own); });
   bool has_begun = false;
   const std::exception_ptr error = capture_error([&] {
     if (!spills()) return;
     std::vector<SplitServer::Table> tables;
     if (!find_sources(tables)) {
-      turn.wait([this] { pool_.store().drain(); });
+      permit.wait([this] { pool_.store().drain(); });
       if (!find_sources(tables)) return;
     }
-    SplitServer* server = pool_.tiers().split_server(turn);
+    SplitServer* server = pool_.tiers().split_server(permit);
     if (server == nullptr) return;
     RecordCache* cache = pool_.tiers().records().find_cache();
-    if (cache != nullptr) turn.wait([cache] { cache->rest(); });
+    if (cache != nullptr) permit.wait([cache] { cache->rest(); });
     server->open(cache, std::move(tables));
     has_begun = true;
   });
-  if (!has_begun) turn.end_request();
+  if (!has_begun) permit.end_request();
   if (error) std::rethrow_exception(error);
   if (!has_begun) return false;
   pool_.reporter().note_activity(member_);
@@ -94,29 +94,29 @@ void Splitter::find_experts(std::size_t index, SplitServer::Table& found) {
   }
 }
 
-void Splitter::stop(Turn& turn) {
+void Splitter::stop(Permit& permit) {
   member_.splits = false;
-  SplitServer& server = *pool_.tiers().split_server(turn);
-  error_ = turn.wait([&] { return capture_error([&] { server.close(stream_); }); });
+  SplitServer& server = *pool_.tiers().split_server(permit);
+  error_ = permit.wait([&] { return capture_error([&] { server.close(stream_); }); });
   sources_.clear();
   pool_.reporter().note_activity(member_);
-  turn.end_request();
+  permit.end_request();
 }
 
 void Splitter::end() {
-  Turn turn(pool_.turns(), Turn::kUrgent);
+  Permit permit(pool_.permits(), Permit::kUrgent);
   if (!is_own()) return;
   const bool was_cut_short = !member_.splits;
-  if (!was_cut_short) stop(turn);
+  if (!was_cut_short) stop(permit);
   thread_ = {};
   if (const auto error = std::exchange(error_, nullptr)) std::rethrow_exception(error);
   // A graph that was being replayed may have gone on asking.
-  SplitServer& server = *pool_.tiers().split_server(turn);
-  if (was_cut_short) turn.wait([&] { server.check(stream_); });
+  SplitServer& server = *pool_.tiers().split_server(permit);
+  if (was_cut_short) permit.wait([&] { server.check(stream_); });
 }
 
 bool Splitter::is_splitting(Stream stream) const {
-  const Turn turn(pool_.turns(), Turn::kGlance);
+  const Permit permit(pool_.permits(), Permit::kGlance);
   return member_.splits && is_own() && stream == stream_;
 }
 
@@ -129,19 +129,19 @@ const Splitter::Source* Splitter::source_for(ParameterId id, const MatrixForm& f
 }
 
 bool Splitter::takes(ParameterId id, const MatrixForm& form, std::size_t pairs, DType dtype) const {
-  const Turn turn(pool_.turns(), Turn::kGlance);
+  const Permit permit(pool_.permits(), Permit::kGlance);
   return source_for(id, form, pairs, dtype) != nullptr;
 }
 
 void Splitter::multiply(ParameterId id, const SplitProduct& product, Stream stream) {
-  Turn turn(pool_.turns());
+  Permit permit(pool_.permits());
   const Source* source = source_for(id, product.form, product.pairs, product.dtype);
   if (source == nullptr || (source->matrix == nullptr) == (product.choices == nullptr) ||
       product.pairs_per_input == 0 || product.pairs % product.pairs_per_input != 0) {
     throw Error("this product with " + member_.parameter(id).name + " cannot be split now");
   }
-  SplitServer& server = *pool_.tiers().split_server(turn);
-  turn.wait([&] {
+  SplitServer& server = *pool_.tiers().split_server(permit);
+  permit.wait([&] {
     source->matrix != nullptr ? server.queue(stream, product, source->matrix)
                               : server.queue(stream, product, source->table, source->part);
   });
@@ -149,7 +149,7 @@ void Splitter::multiply(ParameterId id, const SplitProduct& product, Stream stre
 
 bool Splitter::copy_rows(ParameterId id, std::size_t row_bytes,
                          const std::vector<std::size_t>& rows, std::byte* to) {
-  Turn turn(pool_.turns());
+  Permit permit(pool_.permits());
   const Parameter& table = member_.owned(id);
   // Only such a weight ends the pass before it is written.
   if (!member_.splits || !is_own() || !table.arranged.is_read_in_parts) return false;
@@ -160,7 +160,7 @@ bool Splitter::copy_rows(ParameterId id, std::size_t row_bytes,
       throw Error(table.name + " has no row " + std::to_string(row));
     }
   }
-  turn.wait([&] {
+  permit.wait([&] {
     for (std::size_t i = 0; i < rows.size(); ++i) {
       pool_.processors().copy_on(stream_, to + i * row_bytes, home + rows[i] * row_bytes,
                                  row_bytes);

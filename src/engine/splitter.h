@@ -12,7 +12,7 @@
 namespace overspill {
 
 class PoolCore;
-class Turn;
+class Permit;
 struct Member;
 struct Parameter;
 
@@ -60,7 +60,7 @@ class Splitter {
   void find_experts(std::size_t index, SplitServer::Table& found);
   [[nodiscard]] const Source* source_for(ParameterId id, const MatrixForm& form, std::size_t pairs,
                                          DType dtype) const;
-  void stop(Turn& turn);
+  void stop(Permit& permit);
 
   PoolCore& pool_;
   Member& member_;

@@ -154,8 +154,8 @@ void Tiers::check_room(const Workload& workload, TierBytes needed) {
   }
 }
 
-void Tiers::arrange(Turn& turn, const Members& members, Blueprint blueprint) {
-  turn.exclude_others();
+void Tiers::arrange(Permit& permit, const Members& members, Blueprint blueprint) {
+  permit.exclude_others();
   // Extents have come and gone since the earlier blueprint was made, so its homes are looked up.
   blueprint_.homes = blueprint.homes;
   for (auto& [id, home] : blueprint_.homes) home = store_.home(id);
@@ -163,10 +163,10 @@ void Tiers::arrange(Turn& turn, const Members& members, Blueprint blueprint) {
   const std::size_t peak_before = peak_bytes(tier);
   const bool can_go_back = !std::exchange(in_disarray_, true);
   try {
-    turn.wait([&] { carry_out(blueprint); });
+    permit.wait([&] { carry_out(blueprint); });
   } catch (...) {
     if (!can_go_back) throw;
-    turn.wait([&] { carry_out(blueprint_); });
+    permit.wait([&] { carry_out(blueprint_); });
     in_disarray_ = false;
     throw;
   }
@@ -231,10 +231,10 @@ void Tiers::tell(const Members& members) const {
   }
 }
 
-SplitServer* Tiers::split_server(Turn& turn) {
+SplitServer* Tiers::split_server(Permit& permit) {
   if (!std::exchange(has_tried_to_split_, true)) {
     capture_error([&] {
-      split_server_ = turn.wait([this] { return std::make_unique<SplitServer>(processors_); });
+      split_server_ = permit.wait([this] { return std::make_unique<SplitServer>(processors_); });
     });
   }
   return split_server_.get();
@@ -245,22 +245,22 @@ std::size_t Tiers::peak_bytes(Tier tier) const {
                   allocator_.usage(tier).peak_bytes + blueprint_.workload.reserved_on(tier));
 }
 
-void Tiers::occupy(Turn& turn, const Store::Homes& homes) {
-  turn.exclude_others();
-  turn.wait([&] { store_.occupy(homes); });
+void Tiers::occupy(Permit& permit, const Store::Homes& homes) {
+  permit.exclude_others();
+  permit.wait([&] { store_.occupy(homes); });
 }
 
-void Tiers::remove(Turn& turn, std::span<const ExtentId> extents) {
-  turn.wait([&] {
+void Tiers::remove(Permit& permit, std::span<const ExtentId> extents) {
+  permit.wait([&] {
     if (RecordCache* cache = records_.find_cache()) cache->await_transfers();
     store_.remove(extents);
   });
 }
 
-void Tiers::stream_sections(Turn& turn, Stream stream,
+void Tiers::stream_sections(Permit& permit, Stream stream,
                             const std::function<void(SectionStream&)>& use) {
-  turn.exclude_others();
-  turn.wait([&] {
+  permit.exclude_others();
+  permit.wait([&] {
     processors_.synchronize(stream);
     records_.forget();
     store_.prefetch({});
@@ -270,16 +270,16 @@ void Tiers::stream_sections(Turn& turn, Stream stream,
   });
 }
 
-void Tiers::release_window(Turn& turn) {
-  turn.exclude_others();
+void Tiers::release_window(Permit& permit) {
+  permit.exclude_others();
   window_is_due_ = true;
-  turn.wait([this] { store_.vacate({}); });
+  permit.wait([this] { store_.vacate({}); });
 }
 
-void Tiers::restore_window(Turn& turn) {
+void Tiers::restore_window(Permit& permit) {
   if (!window_is_due_ || store_.window_in_use()) return;
-  turn.exclude_others();
-  turn.wait([this] { open_window(blueprint_.placement.window_bytes); });
+  permit.exclude_others();
+  permit.wait([this] { open_window(blueprint_.placement.window_bytes); });
 }
 
 void Tiers::open_window(std::size_t bytes) {

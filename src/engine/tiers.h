@@ -7,8 +7,8 @@
 #include "checkpoint/sections.h"
 #include "engine/budgeter.h"
 #include "engine/member.h"
+#include "engine/permit.h"
 #include "engine/records.h"
-#include "engine/turn.h"
 #include "optim/updater.h"
 #include "placement/arrangement.h"
 #include "placement/staging.h"
@@ -19,7 +19,7 @@
 namespace overspill {
 
 // The three tiers and the machinery between them, arranged to fit the budgets. It is used within a
-// turn, and what takes one as an argument makes it exclusive.
+// permit, and what takes one as an argument makes it exclusive.
 class Tiers {
  public:
   // Throws StorageError if a scratch folder is unusable.
@@ -43,22 +43,23 @@ class Tiers {
   [[nodiscard]] TierBytes budgets_for(const Workload& workload) const;
   // Moves nothing. Throws BudgetError if there is not enough memory or disk.
   [[nodiscard]] Blueprint draw_up(const Members& members);
-  // Moves everything to where a blueprint made in this turn puts it, and tells the members. If that
-  // throws, it goes back to the earlier blueprint.
-  void arrange(Turn& turn, const Members& members, Blueprint blueprint);
+  // Moves everything to where a blueprint made in this permit puts it, and tells the members. If
+  // that throws, it goes back to the earlier blueprint.
+  void arrange(Permit& permit, const Members& members, Blueprint blueprint);
   // True if going back failed too. No data is lost, but nothing can be leased until it is arranged.
   [[nodiscard]] bool is_in_disarray() const { return in_disarray_; }
   [[nodiscard]] const Blueprint& present() const { return blueprint_; }
 
   // Gives homes to extents that have none yet, as far as there is room.
-  void occupy(Turn& turn, const Store::Homes& homes);
+  void occupy(Permit& permit, const Store::Homes& homes);
   // Frees weights, gradients or state that nothing will ask for again.
-  void remove(Turn& turn, std::span<const ExtentId> extents);
+  void remove(Permit& permit, std::span<const ExtentId> extents);
   // Brings the store to rest after the work on `stream`, then runs `use` as a wait.
-  void stream_sections(Turn& turn, Stream stream, const std::function<void(SectionStream&)>& use);
-  void release_window(Turn& turn);
+  void stream_sections(Permit& permit, Stream stream,
+                       const std::function<void(SectionStream&)>& use);
+  void release_window(Permit& permit);
   // Gives the window its planned size, if it lacks that and nothing in it is leased.
-  void restore_window(Turn& turn);
+  void restore_window(Permit& permit);
 
   // With what was reserved at the time.
   [[nodiscard]] std::size_t peak_bytes(Tier tier) const;
@@ -77,7 +78,7 @@ class Tiers {
   Records& records() { return records_; }
   Budgeter& budgeter() { return budgeter_; }
   // For the thread with the open request, on a GPU. Null if there was no memory for it.
-  SplitServer* split_server(Turn& turn);
+  SplitServer* split_server(Permit& permit);
   // Exists while the arrangement includes optimizer state.
   Updater& updater() { return *updater_; }
 

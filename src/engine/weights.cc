@@ -10,9 +10,9 @@
 namespace overspill {
 
 std::vector<Lease> Weights::fetch_block(std::size_t block, Context context) {
-  Turn turn(pool_.turns());
-  if (context.with_gradients || context.backward) decoder_.stop(turn);
-  pool_.adapt(turn, false);
+  Permit permit(pool_.permits());
+  if (context.with_gradients || context.backward) decoder_.stop(permit);
+  pool_.adapt(permit, false);
   const std::vector<ParameterId>& ids = member_.block(block);
   std::vector<Lease> leases(ids.size());
   std::vector<std::size_t> positions;
@@ -30,15 +30,16 @@ std::vector<Lease> Weights::fetch_block(std::size_t block, Context context) {
     name.erase(std::ranges::mismatch(name, each.name).in1, name.end());
   }
   if (name.ends_with('.')) name.pop_back();
-  auto fetched = pool_.lease(turn, member_, weights, false, context, name.empty() ? "block" : name);
+  auto fetched =
+      pool_.lease(permit, member_, weights, false, context, name.empty() ? "block" : name);
   for (std::size_t i = 0; i < fetched.size(); ++i) leases[positions[i]] = std::move(fetched[i]);
   return leases;
 }
 
 Holding Weights::hold_resident(const std::vector<ParameterId>& ids, std::optional<Stream> stream,
                                const std::string& name) {
-  Turn turn(pool_.turns());
-  if (stream) pool_.adapt(turn, false);
+  Permit permit(pool_.permits());
+  if (stream) pool_.adapt(permit, false);
   std::vector<std::size_t> positions;
   std::vector<ExtentId> weights;
   for (std::size_t i = 0; i < ids.size(); ++i) {
@@ -47,14 +48,14 @@ Holding Weights::hold_resident(const std::vector<ParameterId>& ids, std::optiona
     positions.push_back(i);
     weights.push_back(each.weight);
   }
-  Holding holding = pool_.hold(turn, member_, std::move(weights), stream, name);
+  Holding holding = pool_.hold(permit, member_, std::move(weights), stream, name);
   const auto held = std::exchange(holding.addresses, std::vector<std::uintptr_t>(ids.size()));
   for (std::size_t i = 0; i < held.size(); ++i) holding.addresses[positions[i]] = held[i];
   return holding;
 }
 
 void Weights::prefetch_blocks(std::span<const std::size_t> blocks) {
-  Turn turn(pool_.turns());
+  Permit permit(pool_.permits());
   std::vector<ExtentId> wanted;
   for (const std::size_t block : blocks) {
     for (const ParameterId id : member_.block(block)) {
@@ -62,51 +63,51 @@ void Weights::prefetch_blocks(std::span<const std::size_t> blocks) {
       if (pool_.store().streamed(weight)) wanted.push_back(weight);
     }
   }
-  pool_.prefetch(turn, wanted);
+  pool_.prefetch(permit, wanted);
 }
 
 Lease Weights::fetch(ParameterId id, Access access, Context context) {
-  Turn turn(pool_.turns());
+  Permit permit(pool_.permits());
   Parameter& parameter = member_.owned(id);
   if (access != Access::kRead) parameter.check_changeable();
-  if (access != Access::kRead && parameter.arranged.is_split) turn.interrupt_request();
+  if (access != Access::kRead && parameter.arranged.is_split) permit.interrupt_request();
   member_.note_forward_use(parameter);
-  if (parameter.arranged.is_read_in_parts && !decoder_.make_room_for_whole(turn, access)) {
+  if (parameter.arranged.is_read_in_parts && !decoder_.make_room_for_whole(permit, access)) {
     return nullptr;
   }
-  auto leases = pool_.lease(turn, member_, {&parameter.weight, 1}, access != Access::kRead, context,
-                            parameter.name);
+  auto leases = pool_.lease(permit, member_, {&parameter.weight, 1}, access != Access::kRead,
+                            context, parameter.name);
   if (access == Access::kWrite) parameter.state.has_master_extra = false;
   return std::move(leases.front());
 }
 
 void Weights::write(ParameterId id, Address from, Stream stream) {
-  Turn turn(pool_.turns());
+  Permit permit(pool_.permits());
   Tiers& tiers = pool_.tiers();
   Parameter& parameter = member_.parameter(id);
   parameter.check_changeable();
   pool_.check_address(from, parameter.name);
   if (parameter.external) throw Error("the engine has no weight for " + parameter.name);
-  if (parameter.arranged.is_split) turn.interrupt_request();
-  turn.wait([&] { tiers.processors().synchronize(stream); });
-  if (parameter.arranged.is_read_in_parts || parameter.awaits_weight) turn.exclude_others();
-  if (parameter.arranged.is_read_in_parts) turn.wait([&] { tiers.records().forget(); });
+  if (parameter.arranged.is_split) permit.interrupt_request();
+  permit.wait([&] { tiers.processors().synchronize(stream); });
+  if (parameter.arranged.is_read_in_parts || parameter.awaits_weight) permit.exclude_others();
+  if (parameter.arranged.is_read_in_parts) permit.wait([&] { tiers.records().forget(); });
   if (parameter.awaits_weight) {
-    tiers.occupy(turn, {{parameter.weight, parameter.arranged.weight_home}});
+    tiers.occupy(permit, {{parameter.weight, parameter.arranged.weight_home}});
   }
   const ExtentId weight = parameter.weight;
   const std::size_t bytes = parameter.bytes();
-  turn.wait([&] { tiers.store().write(weight, 0, bytes, Place::of(from)); });
+  permit.wait([&] { tiers.store().write(weight, 0, bytes, Place::of(from)); });
   parameter.awaits_weight = parameter.is_torn = parameter.state.has_master_extra = false;
 }
 
 bool Weights::is_as_loaded(ParameterId id) const {
-  const Turn turn(pool_.turns());
+  const Permit permit(pool_.permits());
   return pool_.store().matches_source(member_.owned(id).weight);
 }
 
 bool Weights::is_resident(ParameterId id) const {
-  const Turn turn(pool_.turns());
+  const Permit permit(pool_.permits());
   return !pool_.store().streamed(member_.owned(id).weight);
 }
 

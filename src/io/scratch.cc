@@ -14,7 +14,7 @@ namespace {
 constexpr std::size_t kStripeBytes = kMiB;
 
 // How much of the address range [0, end) lies in file `index` of `count`.
-std::uint64_t share_of(std::uint64_t end, std::size_t index, std::size_t count) {
+std::uint64_t part_of(std::uint64_t end, std::size_t index, std::size_t count) {
   const std::uint64_t round_bytes = kStripeBytes * count;
   return end / round_bytes * kStripeBytes +
          std::min(kStripeBytes, saturating_sub(end % round_bytes, index * kStripeBytes));
@@ -62,8 +62,8 @@ std::uint64_t Scratch::allocate(std::size_t bytes) {
 void Scratch::grow_to(std::uint64_t end) {
   open_default();
   for (std::size_t i = 0; i < files_.size(); ++i) {
-    const std::uint64_t from = share_of(end_, i, files_.size());
-    const std::uint64_t to = share_of(end, i, files_.size());
+    const std::uint64_t from = part_of(end_, i, files_.size());
+    const std::uint64_t to = part_of(end, i, files_.size());
     if (to > from) files_[i]->reserve(from, to - from);
   }
   end_ = end;
@@ -90,7 +90,7 @@ std::vector<DiskRequest> Scratch::requests(bool is_write, std::byte* data, std::
     const std::size_t index = at / kStripeBytes % files_.size();
     result.push_back({files_[index].get(), is_write, data + (at - offset),
                       std::min(kStripeBytes - at % kStripeBytes, offset + bytes - at),
-                      share_of(at, index, files_.size())});
+                      part_of(at, index, files_.size())});
   }
   return result;
 }

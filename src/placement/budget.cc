@@ -8,7 +8,7 @@
 #include "memory/allocator.h"
 #include "memory/footprint.h"
 #include "overspill/error.h"
-#include "placement/ram_share.h"
+#include "placement/ram_claim.h"
 #include "placement/staging.h"
 
 namespace overspill {

@@ -28,16 +28,16 @@ double SparseChoice::missed_records() const {
   const std::size_t cache_bytes =
       saturating_sub(room_bytes, bytes_with_use(workload, Use::kEveryToken));
   const auto records = static_cast<double>(workload.records);
-  const double cached_share =
+  const double cached_fraction =
       static_cast<double>(cache_bytes) / static_cast<double>(workload.record_bytes) / records;
   // A token misses what it would add to the longest window that the cache holds.
-  double missed_share = window_fractions.empty() ? 1 : window_fractions.front();
-  for (std::size_t i = 1; i < window_fractions.size() && window_fractions[i - 1] <= cached_share;
+  double missed_fraction = window_fractions.empty() ? 1 : window_fractions.front();
+  for (std::size_t i = 1; i < window_fractions.size() && window_fractions[i - 1] <= cached_fraction;
        ++i) {
-    missed_share =
+    missed_fraction =
         std::ldexp(window_fractions[i] - window_fractions[i - 1], 1 - static_cast<int>(i));
   }
-  return missed_share * records;
+  return missed_fraction * records;
 }
 
 bool SparseChoice::favours_records(double bytes_per_second, double records_per_second) const {

@@ -12,7 +12,7 @@ namespace overspill {
 struct SparseChoice {
   const Workload& workload;
   std::size_t room_bytes;  // On the GPU and in RAM together.
-  // The share of neurons that fire for any of the last 1, 2, 4, ... tokens.
+  // The fraction of neurons that fire for any of the last 1, 2, 4, ... tokens.
   std::span<const double> window_fractions;
 
   // For each token.

@@ -12,8 +12,8 @@
 #include "overspill/error.h"
 #include "placement/arrangement.h"
 #include "placement/decoding_placement.h"
-#include "placement/gpu_share.h"
-#include "placement/ram_share.h"
+#include "placement/gpu_claim.h"
+#include "placement/ram_claim.h"
 #include "placement/staging.h"
 #include "predict/cost_memory.h"
 #include "predict/cost_time.h"
@@ -225,15 +225,15 @@ class Planner {
   void run_on_gpu(const Supply& card) {
     const std::size_t room = saturating_sub(card.available_bytes, workload_.reserved_bytes);
     const bool automatic = !job_.budgets.gpu_bytes;
-    GpuShare share;
-    const auto follow_share = [&] {
-      gpu_budget_ = std::max(share.budget().value_or(0), least_compute_bytes(workload_));
+    GpuClaim claim;
+    const auto follow_claim = [&] {
+      gpu_budget_ = std::max(claim.budget().value_or(0), least_compute_bytes(workload_));
       rearrange();
     };
     if (automatic) {
-      share.observe(room, arrangement_.needed[kGpu]);
-      share.begin_pass({1, 1, !job_.trainable.empty()}, !spills_from_gpu());
-      follow_share();
+      claim.observe(room, arrangement_.needed[kGpu]);
+      claim.begin_pass({1, 1, !job_.trainable.empty()}, !spills_from_gpu());
+      follow_claim();
     }
     const std::size_t left = saturating_sub(room, arrangement_.needed[kGpu]);
     const auto& pass =
@@ -242,11 +242,11 @@ class Planner {
     if (automatic) {
       // It gives way only between blocks, so a first pass cannot count on its last quarter.
       held = std::max(std::min(held, room / 4), least_compute_bytes(workload_));
-      share.observe(saturating_sub(room, cached_peak(pass)), arrangement_.needed[kGpu]);
-      follow_share();
-      if (!job_.trainable.empty()) share.conclude();
+      claim.observe(saturating_sub(room, cached_peak(pass)), arrangement_.needed[kGpu]);
+      follow_claim();
+      if (!job_.trainable.empty()) claim.conclude();
       state_waits_ = false;
-      follow_share();
+      follow_claim();
     }
     result_.activation_room_bytes = saturating_sub(room, held);
     held = std::max(held, arrangement_.needed[kGpu]);

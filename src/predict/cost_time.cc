@@ -16,7 +16,7 @@ namespace {
 
 using Call = Stage::Call;
 
-// As in a report, compute is the bottleneck if it waits less than this share of the time.
+// As in a report, compute is the bottleneck if it waits less than this fraction of the time.
 constexpr double kNotableWait = 0.1;
 // What the probe's update reads and writes for a parameter.
 constexpr double kProbedUpdateBytes = 26;
@@ -62,9 +62,9 @@ std::vector<bool> large_enough_to_read_straight(const Job& job, const Workload& 
   return large;
 }
 
-// The share of requests that a cache of recent records misses. It holds `cached` of them all, and
-// each pass needs `needed` of them, at random.
-double missed_share(double cached, double needed) {
+// The fraction of requests that a cache of recent records misses. It holds `cached` of them all,
+// and each pass needs `needed` of them, at random.
+double missed_fraction(double cached, double needed) {
   // It holds the last so many passes, of which on average half of one ends before a layer's turn.
   const double passes = std::log1p(-cached) / std::log1p(-needed);
   return cached >= 1 ? 0 : passes > 0.5 ? std::pow(1 - needed, passes - 0.5) : 1;
@@ -91,7 +91,7 @@ struct PlayedExtent {
   bool in_parts = false;   // Only the rows or the experts that tokens need are read.
   bool is_split = false;   // The cores and the link multiply by it in RAM.
   std::size_t last_split_pass = 0;
-  double needed_share = 0;
+  double needed_fraction = 0;
   double home_ready = 0;  // When its home has its latest values.
   double slot_ready = 0;
   double slot_free = 0;
@@ -206,18 +206,19 @@ class Player {
       const double chosen =
           static_cast<double>(table.records_per_token) / static_cast<double>(table.records);
       for (const ParameterId id : table.weights) {
-        weights_[id].needed_share = 1 - std::pow(1 - std::min(chosen, 1.0), trace_.tokens * scale_);
+        weights_[id].needed_fraction =
+            1 - std::pow(1 - std::min(chosen, 1.0), trace_.tokens * scale_);
       }
     }
   }
 
   // Returns when they have come. Nothing can be fetched ahead of the router.
   double read_experts(const PlayedExtent& stack) {
-    if (stack.needed_share == 0) return 0;
+    if (stack.needed_fraction == 0) return 0;
     const auto missing = [&](std::size_t cache_bytes) {
       const std::size_t slots = cache_bytes / workload_.record_bytes;
       const double cached = static_cast<double>(slots) / static_cast<double>(workload_.records);
-      return stack.needed_share * missed_share(cached, stack.needed_share);
+      return stack.needed_fraction * missed_fraction(cached, stack.needed_fraction);
     };
     const double start = totals_[kClock];
     const double far = stack.bytes * missing(placement_.near_cache_bytes);
@@ -287,12 +288,12 @@ class Player {
       // A few rows take no time worth counting.
     } else if (stage.call != Call::kNone && stage.call < Call::kGradient) {
       const auto& tiles = job_.tensors[stage.subject];
-      const auto share = static_cast<double>(tiles.size());
+      const auto fraction = static_cast<double>(tiles.size());
       for (const ParameterId& id : tiles) {
         const bool with_block = stage.call != Call::kWeight && block_of_[id] != nullptr;
         use(with_block ? std::span(*block_of_[id]) : std::span(&id, 1),
-            weights_[id].in_parts ? read_experts(weights_[id]) : 0, seconds / share,
-            stage.operators / share + (tiles.size() > 1 ? kOperatorsPerTile : 0));
+            weights_[id].in_parts ? read_experts(weights_[id]) : 0, seconds / fraction,
+            stage.operators / fraction + (tiles.size() > 1 ? kOperatorsPerTile : 0));
       }
       return;
     } else if (stage.call != Call::kNone && !activations_.empty()) {

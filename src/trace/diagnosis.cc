@@ -11,15 +11,15 @@
 namespace overspill {
 namespace {
 
-// A loss below this share of the time is not worth acting on.
-constexpr double kNotableShare = 0.1;
+// A loss below this fraction of the time is not worth acting on.
+constexpr double kNotableFraction = 0.1;
 // A SATA SSD. A drive is slow if it takes twice as long as that, or as the one that was probed.
 constexpr double kModestDiskRate = 500e6;
 // Allowed to each request, so that a drive is not blamed for being asked for little at a time.
 constexpr double kRequestSeconds = 200e-6;
 constexpr double kMostBatchGrowth = 64;
 
-std::string percent(double share) { return std::to_string(std::lround(100 * share)) + "%"; }
+std::string percent(double fraction) { return std::to_string(std::lround(100 * fraction)) + "%"; }
 
 std::string tenths(double value) {
   const long count = std::lround(10 * value);
@@ -30,7 +30,7 @@ std::string disk_rate(double bytes, double seconds) {
   return std::to_string(std::lround(bytes / seconds / 1e6)) + " MB/s";
 }
 
-// The share of each resource's work that a change would remove.
+// The fraction of each resource's work that a change would remove.
 struct Relief {
   double disk = 0;
   double link = 0;
@@ -88,11 +88,11 @@ class Examination {
                        tenths(bytes(Lane::kHostProducts) / host_seconds() / 1e9) + " GB/s.";
     const std::uint64_t raised = std::min(run_.gpu.whole_bytes, affordable(run_.gpu));
     if (raised <= run_.gpu.budget_bytes) return text;
-    const double share = static_cast<double>(raised - run_.gpu.budget_bytes) /
-                         static_cast<double>(run_.gpu.whole_bytes - run_.gpu.budget_bytes);
-    if (!matters(share * host_seconds())) return text;
+    const double fraction = static_cast<double>(raised - run_.gpu.budget_bytes) /
+                            static_cast<double>(run_.gpu.whole_bytes - run_.gpu.budget_bytes);
+    if (!matters(fraction * host_seconds())) return text;
     return text + " Raise gpu from " + format_bytes(run_.gpu.budget_bytes) + " to " +
-           format_bytes(raised) + ", which is free, for " + gain(share * host_seconds()) + ".";
+           format_bytes(raised) + ", which is free, for " + gain(fraction * host_seconds()) + ".";
   }
 
   // Faults come first, since they make any batch or budget look too small. Never empty.
@@ -113,7 +113,7 @@ class Examination {
     double busy = 0;
   };
 
-  [[nodiscard]] bool matters(double seconds) const { return seconds >= kNotableShare * wall_; }
+  [[nodiscard]] bool matters(double seconds) const { return seconds >= kNotableFraction * wall_; }
   [[nodiscard]] double host_seconds() const { return counters_[Lane::kHostProducts].busy_seconds; }
   [[nodiscard]] double compute_seconds() const { return wall_ - stalled_; }
   [[nodiscard]] const Evidence::Memory& compute_memory() const {
@@ -132,11 +132,11 @@ class Examination {
   [[nodiscard]] double saved_by(Relief relief) const {
     double saved = 0;
     double least = compute_seconds();
-    for (const auto& [resource, share] :
+    for (const auto& [resource, fraction] :
          {std::pair(disk_, relief.disk), std::pair(link_, relief.link),
           std::pair(update_, relief.update)}) {
-      saved += std::min(resource.stalled, share * resource.busy);
-      least = std::max(least, (1 - share) * resource.busy);
+      saved += std::min(resource.stalled, fraction * resource.busy);
+      least = std::max(least, (1 - fraction) * resource.busy);
     }
     return std::min(saved, wall_ - least);
   }
@@ -152,12 +152,12 @@ class Examination {
 
   [[nodiscard]] std::optional<Finding> no_pinning() const {
     if (!run_.pinning_refused || link_.busy <= 0) return {};
-    double share = 0.5;  // The extra copy that pageable memory needs.
+    double fraction = 0.5;  // The extra copy that pageable memory needs.
     if (const auto up = ceiling("to_device"), down = ceiling("from_device"); up && down) {
       const double best = std::max(bytes(Lane::kToDevice) / *up, bytes(Lane::kFromDevice) / *down);
-      share = std::max(0.0, 1 - best / link_.busy);
+      fraction = std::max(0.0, 1 - best / link_.busy);
     }
-    const double saved = saved_by({.link = share});
+    const double saved = saved_by({.link = fraction});
     if (!matters(saved)) return {};
     return Finding{"no_pinning",
                    "Memory is not pinned, so copies to and from the GPU take a slower route. "
@@ -255,33 +255,33 @@ class Examination {
                    fixed, accumulates || has_room};
   }
 
-  // `relief_of(share)` is what it does to hold that share of what spills from `memory`.
+  // `relief_of(fraction)` is what it does to hold that fraction of what spills from `memory`.
   template <typename ReliefOf>
   [[nodiscard]] std::optional<Finding> small_budget(const Evidence::Memory& memory,
                                                     const char* name, const char* whole,
                                                     const ReliefOf& relief_of) const {
     const std::uint64_t raised = std::min(memory.whole_bytes, affordable(memory));
     if (memory.spilled_bytes == 0 || raised <= memory.budget_bytes) return {};
-    const double share = static_cast<double>(raised - memory.budget_bytes) /
-                         static_cast<double>(memory.whole_bytes - memory.budget_bytes);
-    const double saved = saved_by(relief_of(share));
+    const double fraction = static_cast<double>(raised - memory.budget_bytes) /
+                            static_cast<double>(memory.whole_bytes - memory.budget_bytes);
+    const double saved = saved_by(relief_of(fraction));
     if (!matters(saved)) return {};
     return Finding{"small_budget",
                    std::string("Raise ") + name + " from " + format_bytes(memory.budget_bytes) +
                        " to " + format_bytes(raised) + ", which is free, to " +
-                       (share < 1 ? "hold " + percent(share) + " of what spills" : whole) +
+                       (fraction < 1 ? "hold " + percent(fraction) + " of what spills" : whole) +
                        ", for " + gain(saved) + ".",
                    saved, true};
   }
 
   [[nodiscard]] std::optional<Finding> small_ram_budget() const {
     return small_budget(run_.ram, "ram", "keep everything off the disk",
-                        [](double share) { return Relief{.disk = share}; });
+                        [](double fraction) { return Relief{.disk = fraction}; });
   }
 
   [[nodiscard]] std::optional<Finding> small_gpu_budget() const {
-    return small_budget(run_.gpu, "gpu", "keep the model on the GPU", [](double share) {
-      return Relief{share, share, share};
+    return small_budget(run_.gpu, "gpu", "keep the model on the GPU", [](double fraction) {
+      return Relief{fraction, fraction, fraction};
     });
   }
 
@@ -354,7 +354,7 @@ std::string avoidable_loss(const Evidence& run) {
   if (!examination.stalls_matter()) return "";
   std::string remedies;
   for (const Finding& finding : examination.findings()) {
-    if (finding.avoidable && finding.lost_seconds > kWarningShare * run.counters.seconds) {
+    if (finding.avoidable && finding.lost_seconds > kWarningFraction * run.counters.seconds) {
       remedies += " " + finding.advice;
     }
   }

@@ -35,8 +35,8 @@ struct Evidence {
 // Fills in the bottleneck, its cause and the advice. It reads only the report's features.
 void diagnose(const Evidence& run, Report& report);
 
-// A run that loses more than this share of its time to something avoidable is warned of it.
-inline constexpr double kWarningShare = 0.2;
+// A run that loses more than this fraction of its time to something avoidable is warned of it.
+inline constexpr double kWarningFraction = 0.2;
 
 // That warning, or "". Avoidable means by another budget, batch or setting on the same machine.
 std::string avoidable_loss(const Evidence& run);

@@ -28,7 +28,7 @@ bool Watch::observe(const Counters& now) {
   const bool has_repeated =
       settled_.steps >= kLeastSteps || observations_ - observations_when_warm_ >= kLeastPasses;
   if (has_warned_ || !has_repeated || stalled < stalled_when_examined_ + kPatienceSeconds ||
-      stalled <= kWarningShare * settled_.seconds) {
+      stalled <= kWarningFraction * settled_.seconds) {
     return false;
   }
   stalled_when_examined_ = stalled;

@@ -12,7 +12,7 @@ add_executable(engine_tests
   engine_test.cc
   fault_test.cc
   gguf_test.cc
-  gpu_share_test.cc
+  gpu_claim_test.cc
   kernels_test.cc
   pending_folder_test.cc
   plan_test.cc

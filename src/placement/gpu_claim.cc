@@ -1,4 +1,4 @@
-#include "placement/gpu_share.h"
+#include "placement/gpu_claim.h"
 
 #include <algorithm>
 #include <cmath>
@@ -26,7 +26,7 @@ Pass covering(const Pass& pass, const std::optional<Pass>& other) {
 
 }  // namespace
 
-void GpuShare::observe(std::size_t room_bytes, std::size_t held_bytes) {
+void GpuClaim::observe(std::size_t room_bytes, std::size_t held_bytes) {
   least_room_ = most_room_ == 0 ? room_bytes : std::min(least_room_, room_bytes);
   most_room_ = std::max(most_room_, room_bytes);
   held_ = held_bytes;
@@ -42,12 +42,12 @@ void GpuShare::observe(std::size_t room_bytes, std::size_t held_bytes) {
   }
 }
 
-void GpuShare::meet_model(bool with_gradients) {
+void GpuClaim::meet_model(bool with_gradients) {
   if (with_gradients) largest_.reset();
   if (ceiling_) ceiling_ = std::min(*ceiling_, most_room_ / 4 * 3);
 }
 
-bool GpuShare::begin_pass(const Pass& pass, bool holds_all) {
+bool GpuClaim::begin_pass(const Pass& pass, bool holds_all) {
   if (most_room_ == 0) return false;
   std::size_t leaves = most_room_;
   const bool retries = std::exchange(ran_out_, false);
@@ -77,7 +77,7 @@ bool GpuShare::begin_pass(const Pass& pass, bool holds_all) {
   return starts;
 }
 
-void GpuShare::conclude() {
+void GpuClaim::conclude() {
   if (!ceiling_) return;
   if (measuring_) largest_ = covering(*measuring_, largest_);
   measuring_.reset();
@@ -85,12 +85,12 @@ void GpuShare::conclude() {
   ceiling_ = most_room_;
 }
 
-std::optional<std::size_t> GpuShare::budget() const {
+std::optional<std::size_t> GpuClaim::budget() const {
   if (!ceiling_) return std::nullopt;
   return std::min(*ceiling_, saturating_sub(least_room_, margin()));
 }
 
 // For what the caller allocates between two samples, and for batches of other shapes.
-std::size_t GpuShare::margin() const { return need() / 16 + std::min(256 * kMiB, most_room_ / 32); }
+std::size_t GpuClaim::margin() const { return need() / 16 + std::min(256 * kMiB, most_room_ / 32); }
 
 }  // namespace overspill

@@ -22,7 +22,7 @@ constexpr std::size_t ram_left_by(std::size_t callers_bytes, std::size_t room_by
 // the budget gives way when half of what it meant to leave free is gone.
 //
 // The room is the free memory plus the pool's own. Not thread-safe.
-class RamShare {
+class RamClaim {
  public:
   // The caller will take this much more in a pass. It replaces all that was learned before.
   void expect(std::size_t callers_bytes, std::size_t room_bytes);

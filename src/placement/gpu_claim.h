@@ -12,7 +12,7 @@ namespace overspill {
 // It sees only the room, which is the card's free memory plus the engine's own. The caller is
 // expected to cache what it frees, as PyTorch does, so that a sample after a peak still shows it.
 // Not thread-safe.
-class GpuShare {
+class GpuClaim {
  public:
   void observe(std::size_t room_bytes, std::size_t held_bytes);
 
