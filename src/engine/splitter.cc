@@ -68,11 +68,18 @@ bool Splitter::find_sources(std::vector<SplitServer::Table>& tables) {
     if (home == nullptr || each.is_torn) return false;
     sources_[id] = {home, 0, 0, each.bytes(), kMostSplitTokens};
   }
-  for (std::size_t i = 0; i < tables.size(); ++i) find_experts(i, tables[i]);
+  // A staging buffer on its way to the GPU could keep the server's reads waiting for the driver.
+  const auto is_staged = [this](const Parameter& each) {
+    const Parameter::Arranged& arranged = each.arranged;
+    return each.has_weight() && arranged.weight_home != Tier::kGpu && !arranged.is_read_in_parts &&
+           pool_.store().place_of_home(each.weight).kind != Place::Kind::kPinned;
+  };
+  const bool stages = !tables.empty() && std::ranges::any_of(member_.parameters, is_staged);
+  for (std::size_t i = 0; i < tables.size(); ++i) find_experts(i, stages, tables[i]);
   return true;
 }
 
-void Splitter::find_experts(std::size_t index, SplitServer::Table& found) {
+void Splitter::find_experts(std::size_t index, bool stages_weights, SplitServer::Table& found) {
   const RecordTable& table = member_.tables()[index];
   Records& records = pool_.tiers().records();
   if (table.pack || !records.serves(member_, table)) return;
@@ -84,6 +91,7 @@ void Splitter::find_experts(std::size_t index, SplitServer::Table& found) {
     homes->push_back({stack.home.data, stack.part_bytes, stack.offset_in_slot});
   }
   const bool is_in_ram = homes->size() == table.weights.size();
+  if (!is_in_ram && stages_weights) return;
   found.experts = table.records;
   found.request = {table.name, reader, member_.first_table + index};
   if (is_in_ram) found.request.homes = std::move(homes);

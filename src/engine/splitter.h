@@ -57,7 +57,7 @@ class Splitter {
   [[nodiscard]] bool is_own() const;
   [[nodiscard]] bool spills() const;
   bool find_sources(std::vector<SplitServer::Table>& tables);
-  void find_experts(std::size_t index, SplitServer::Table& found);
+  void find_experts(std::size_t index, bool stages_weights, SplitServer::Table& found);
   [[nodiscard]] const Source* source_for(ParameterId id, const MatrixForm& form, std::size_t pairs,
                                          DType dtype) const;
   void stop(Permit& permit);

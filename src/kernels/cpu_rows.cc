@@ -163,7 +163,7 @@ __attribute__((flatten)) void prepare_runs(const float* values, U32 columns, Flo
   for (U64 run = 0; run < columns / kRunValues; ++run) {
     const auto input = [&](U32 i) { return values[run * kRunValues + i]; };
     static_cast<FixedRun*>(to)[run] =
-        type == FloatType::kFloat32
+        type != FloatType::kBFloat16
             ? element::to_fixed_point<element::kLimbsFor<FloatType::kFloat32>, kIsPaired>(input)
             : element::to_fixed_point<element::kLimbsFor<FloatType::kBFloat16>, kIsPaired>(input);
   }
@@ -227,7 +227,7 @@ void fetch_tile(const BandArgs& band) {
 template <typename Format>
 void multiply_runs(const BandArgs& band, bool goes_on, FloatType type, const RowVector* vectors,
                    U32 count) {
-  const auto multiply = type == FloatType::kFloat32
+  const auto multiply = type != FloatType::kBFloat16
                             ? multiply_tile<Format, element::kLimbsFor<FloatType::kFloat32>>
                             : multiply_tile<Format, element::kLimbsFor<FloatType::kBFloat16>>;
   for (U32 first = 0; first < band.rows; first += kWidth) {

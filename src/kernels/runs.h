@@ -45,9 +45,9 @@ struct alignas(64) FixedRun {
 };
 
 // An input is off by at most 2^-22 of its run's largest with three limbs, and 2^-15 with two.
-// Either is about the rounding of the result, or well below it.
+// The second is enough only for bf16, whose own rounding of that largest input is far coarser.
 template <FloatType kType>
-inline constexpr U32 kLimbsFor = kType == FloatType::kFloat32 ? 3 : 2;
+inline constexpr U32 kLimbsFor = kType == FloatType::kBFloat16 ? 2 : 3;
 
 // One byte of each of four words.
 OVERSPILL_ELEMENT U32 bytes_at(U32 byte, U32 first, U32 second, U32 third, U32 fourth) {

@@ -7,8 +7,9 @@
 namespace overspill {
 namespace {
 
-// Hearing of each copy's end would take longer than starting it does.
-constexpr std::size_t kBytesPerArrival = 16 * kMiB;
+// Each arrival costs the caller a batch of calls. With two, it computes while the link works.
+constexpr std::size_t kArrivals = 2;
+constexpr std::size_t kLeastArrivalBytes = 16 * kMiB;
 
 }  // namespace
 
@@ -28,23 +29,32 @@ bool StackReader::only_crosses_the_link() const {
 }
 
 void StackReader::copy_across(std::span<const Target> targets, const Arrived& arrived) {
-  for (auto next = targets.begin(); next != targets.end();) {
-    const auto first = next;
-    std::vector<Copy> copies;
-    for (std::size_t bytes = 0; next != targets.end() && bytes < kBytesPerArrival; ++next) {
-      for (const auto& [home, part_bytes, offset] : stacks_) {
-        copies.push_back({next->slot + offset, home.data + next->record * part_bytes, part_bytes});
-        bytes += part_bytes;
-      }
+  std::size_t record_bytes = 0;
+  for (const Stack& stack : stacks_) record_bytes += stack.part_bytes;
+  const std::size_t step =
+      std::max(ceil_div(targets.size(), kArrivals), ceil_div(kLeastArrivalBytes, record_bytes));
+  std::vector<std::pair<std::vector<Target>, std::vector<Copy>>> arrivals;
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    auto& [own, copies] = i % step == 0 ? arrivals.emplace_back() : arrivals.back();
+    const auto& [record, slot] = own.emplace_back(targets[i]);
+    for (const auto& [home, part_bytes, offset] : stacks_) {
+      copies.push_back({slot + offset, home.data + record * part_bytes, part_bytes});
     }
-    processors_.copy_across(Direction::kToGpu, std::move(copies), name_,
-                            [own = std::vector(first, next), arrived](std::exception_ptr error) {
-                              arrived(own, std::move(error));
-                            });
   }
+  // The driver takes microseconds to queue each copy, for which the caller has better use.
+  processors_.workers().submit(
+      [&processors = processors_, name = name_, arrivals = std::move(arrivals), arrived] {
+        for (const auto& each : arrivals) {
+          processors.copy_across(Direction::kToGpu, each.second, name,
+                                 [own = each.first, arrived](std::exception_ptr error) {
+                                   arrived(own, std::move(error));
+                                 });
+        }
+      });
 }
 
 void StackReader::read(std::vector<Target> targets, Arrived arrived) {
+  if (targets.empty()) return;
   if (only_crosses_the_link()) return copy_across(targets, arrived);
   for (const Target& target : targets) {
     const Done part_done = after_all(stacks_.size(), [target, arrived](std::exception_ptr error) {

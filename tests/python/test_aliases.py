@@ -452,7 +452,8 @@ def test_torch_save_writes_tied_weights_once(tight, ram):
         row.zero_()
         return state, file.tell()
 
-    (expected, size), (state, own_size) = map(saved, pair(llama(), tight | {"ram": ram}))
+    plain, model = pair(llama(), tight | {"ram": ram})
+    (expected, size), (state, own_size) = saved(plain.cpu()), saved(model)
     torch.testing.assert_close(state, expected, atol=0, rtol=0)
     assert not state["model.embed_tokens.weight"][5].any() and own_size == size
 

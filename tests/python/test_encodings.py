@@ -93,6 +93,17 @@ def on_cpu(form, matrix, inputs):
     return outputs
 
 
+def test_an_outlier_in_fp16_leaves_its_neighbours_their_precision():
+    values = np.random.default_rng(0).normal(size=(64, 32)).astype(np.float32)
+    values[:, 0] = 0
+    stored = gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0)
+    inputs = torch.randn(1, 32, generator=torch.manual_seed(0)).half()
+    inputs[0, 0] = 1e3
+    actual = on_cpu(MatrixForm([("Q8_0", 64)], 32, (1, 1)), torch.from_numpy(stored), inputs)
+    expected = inputs.double() @ decode(stored, "Q8_0").double().T
+    assert (actual - expected).norm() < 2**-11 * expected.norm()
+
+
 @needs_gpu
 @pytest.mark.parametrize("encoding", [each.name for each in Encoding.all()])
 @pytest.mark.parametrize("dtype", DTYPES)
