@@ -19,6 +19,7 @@ import overspill
 from conftest import needs_gpu
 from gguf_support import tiny_gguf
 from overspill._decoding.replay.assumptions import LayerState
+from overspill._decoding.replay.recorder import Recorder
 from overspill._torch import opaque
 from replay_support import (
     LAYERS,
@@ -71,6 +72,7 @@ def test_floats_give_plain_pytorchs_bits(backend, architecture, dtype, attention
     [
         ("qwen3", None, {"attention_bias": True}),
         ("granitemoe", None, {}),
+        ("gpt-oss", None, {}),
         ("gpt-oss", "4MiB", {"num_local_experts": 32, "intermediate_size": 256}),
     ],
 )
@@ -389,6 +391,14 @@ def test_an_error_in_a_recording_leaves_nothing_behind(device):
     assert (sys.getprofile(), gc.isenabled()) == (None, True)
     assert_same_bits(model, plain, tokens=8)
     assert_replayed(model)
+
+
+@pytest.mark.parametrize("stage", ["__init__", "operator", "finish"])
+def test_a_fault_in_the_recorder_only_refuses(monkeypatch, stage):
+    monkeypatch.setattr(Recorder, stage, lambda *_: [][0])
+    model, plain = twins("cpu")
+    assert_same_bits(model, plain)
+    assert ["IndexError" in why for why in reasons(model).values()] == [True, True]
 
 
 def test_recordings_do_not_keep_a_model_alive(backend):

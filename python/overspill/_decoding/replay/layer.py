@@ -16,7 +16,7 @@ from ..._torch import cast_cache, dispatch, opaque, private
 from ..._torch.override import override
 from . import attention
 from .graphs import graphs_for
-from .program import Refusal
+from .program import Refusal, reason_for
 from .recording import Attempt, Circumstances, Recording, Replayer, idle_hooks, placement_of
 
 MOST_TOKENS = 16
@@ -71,11 +71,13 @@ class ReplayedLayer:
         if not private.operators_are_stock() or private.transforms_functions():
             self._note("a mode or a patch is watching PyTorch's operators", args, kwargs)
             return forward(*args, **kwargs)
-        now, is_free = replayer.circumstances(), not replayer.lock.locked()
-        if is_free:
-            with replayer.lock:
+        now = replayer.circumstances()
+        if is_free := replayer.lock.acquire(blocking=False):
+            try:
                 if (result := self._replay(now, args, kwargs)) is not _NOT_REPLAYED:
                     return result
+            finally:
+                replayer.lock.release()
         if attention.is_own(handle := replayer.runtime.handle, now.stream):
             forward = functools.partial(attention.call_with_own, handle, forward)
         if is_free and _has_cache(args, kwargs):
@@ -114,6 +116,9 @@ class ReplayedLayer:
             if placement_of(holding) != recording.placement:
                 self._drop(recording)
                 return _NOT_REPLAYED
+            # Writing a weight's mirror back ends a split pass, and its graphs would get no answer.
+            if now.is_splitting and not runtime.handle.is_splitting(now.stream):
+                return _NOT_REPLAYED
             recording.replays += 1
             recording.times_outdated = 0
             if recording.replays == _REPLAYS_THAT_PAY:
@@ -141,16 +146,16 @@ class ReplayedLayer:
             self._misses.clear()
             self._patience *= 2
             attempt = Attempt(self._replayer, self._name, layer, args, kwargs)
-        except Refusal as refusal:
-            self._note(str(refusal), args, kwargs)
+        except Exception as error:
+            self._note(reason_for(error), args, kwargs)
         else:
             result = attempt.observer.run(forward, args, kwargs)
             try:
                 recording = attempt.finish(result, hooks)
                 self._recordings = [recording, *self._recordings][:_MOST_RECORDINGS]
                 self._note("", args, kwargs)
-            except Refusal as refusal:
-                self._note(str(refusal), args, kwargs)
+            except Exception as error:
+                self._note(reason_for(error), args, kwargs)
             return result
         return forward(*args, **kwargs)
 

@@ -18,7 +18,7 @@ from transformers import Cache
 from ..._torch import dispatch, opaque, private
 from ..._torch.patches import unpatched
 from .caches import update_cache
-from .program import Refusal, mapped
+from .program import Refusal, mapped, reason_for
 from .recorder import Recorder
 
 # Code that is known to have no effects but those that the recorder and the assumptions cover.
@@ -77,8 +77,8 @@ class Observer:
             if self.recorder is not None:
                 with private.without_torch_function():
                     method(self.recorder, *args)
-        except Refusal as refusal:
-            self.refuse(str(refusal))
+        except Exception as error:
+            self.refuse(reason_for(error))
         finally:
             self._is_paused = was_paused
 

@@ -13,6 +13,14 @@ class Refusal(Exception):
     """Why a layer is not replayed. The text follows "because", and is for the report."""
 
 
+def reason_for(error: Exception) -> str:
+    """Whatever goes wrong with a recording, the layer's own code still works."""
+    if isinstance(error, Refusal):
+        return str(error)
+    cause = str(error).partition("\n")[0]
+    return f"recording it failed ({type(error).__name__}: {cause})"
+
+
 class Geometry(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]

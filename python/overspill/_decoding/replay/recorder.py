@@ -252,6 +252,7 @@ def _shares_storage(output: Any, base: Any) -> bool:
     return (
         isinstance(output, torch.Tensor)
         and isinstance(base, torch.Tensor)
+        and weight_behind(base) is None  # It has no memory, and its views are guarded too.
         and dispatch.share_storage(output, base)
     )
 

@@ -38,7 +38,8 @@ class Replayer:
 
     runtime: Runtime
     capture: Capture | None
-    # A graph's tensors serve one call at a time.
+    # A graph's tensors serve one call at a time. Nobody waits for it: its holder may be
+    # waiting for the end of their split pass.
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
     def circumstances(self) -> Circumstances:
@@ -140,14 +141,12 @@ class Attempt:
             raise Refusal("it changes its arguments")
         with private.without_torch_function():
             program = recorder.finish(result)
-        with self._replayer.lock:
-            holding = self._replayer.hold(self._ids, self._name, self._circumstances)
-            try:
-                if placement_of(holding) != self._placement:
-                    raise Refusal("its weights moved while it was recorded")
-                program, suits_cache, _ = self._fastest_form(program, result)
-            finally:
-                holding.end()
+        if not self._replayer.lock.acquire(blocking=False):
+            raise Refusal("another thread was using the model when it was recorded")
+        try:
+            program, suits_cache, _ = self._fastest_form_while_held(program, result)
+        finally:
+            self._replayer.lock.release()
         return Recording(
             as_function(range(program.arguments), program.steps, program.result, program.constants),
             self._circumstances,
@@ -162,6 +161,15 @@ class Attempt:
             self._ids,
             self._placement,
         )
+
+    def _fastest_form_while_held(self, program: Program, result: Any) -> Ported:
+        holding = self._replayer.hold(self._ids, self._name, self._circumstances)
+        try:
+            if placement_of(holding) != self._placement:
+                raise Refusal("its weights moved while it was recorded")
+            return self._fastest_form(program, result)
+        finally:
+            holding.end()
 
     def _fastest_form(self, program: Program, result: Any) -> Ported:
         capture, runtime = self._replayer.capture, self._replayer.runtime
