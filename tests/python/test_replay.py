@@ -1,6 +1,7 @@
 """A replayed layer gives the bits that its own code would, and stops when that might not hold."""
 
 import copy
+import functools
 import gc
 import re
 import sys
@@ -266,6 +267,36 @@ def test_a_change_inside_an_attribute_is_noticed(change):
     assert pattern.still_matches(module)
     change(module)
     assert not pattern.still_matches(module)
+
+
+def test_code_that_is_swapped_inside_a_function_is_obeyed(replaying, monkeypatch):
+    monkeypatch.setattr(modeling_llama.rotate_half, "__code__", (lambda x: x).__code__)
+    assert_same_bits(*replaying)
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once")
+def test_a_kernel_that_is_registered_later_is_obeyed(replaying):
+    key = replaying[0].device.type.upper()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("mean.dim", lambda x, dim, keepdim: x.sum(dim, keepdim) / 9, key)
+        assert_same_bits(*replaying)
+
+
+def test_a_partials_keywords_are_followed(device):
+    models = twins(device)
+    for slope in 0.1, 0.9:
+        for activation in (first(each).mlp.act_fn for each in models):
+            vars(activation).setdefault("forward", functools.partial(functional.leaky_relu))
+            activation.forward.keywords["negative_slope"] = slope
+        assert_same_bits(*models)
+        assert_replayed(models[0])
+
+
+def test_a_scripts_module_is_not_trusted_for_its_name(replaying, tmp_path):
+    names = {"__name__": "trace", "__file__": str(tmp_path / "trace.py"), "calls": []}
+    first(replaying[0]).mlp.forward = eval("lambda x: calls.append(None) or 2 * x", names)
+    generate(replaying[0], tokens=12)
+    assert len(names["calls"]) == 12
 
 
 def test_global_hooks_modes_and_registered_attention_are_obeyed(replaying, monkeypatch):

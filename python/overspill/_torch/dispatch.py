@@ -101,6 +101,7 @@ def settings_of_operators(device: torch.device) -> tuple[Any, ...]:
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
         torch.get_default_dtype(),
+        len(torch.library._impls),  # The kernels that Python has registered.
         modes and [_C._get_function_stack_at(at).device for at in modes],
     )
     if device.type != "cuda":

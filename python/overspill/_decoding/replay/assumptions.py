@@ -3,7 +3,10 @@
 They hold no container and, where that is possible, no object: they must not keep a model alive.
 """
 
+import contextlib
+import functools
 import logging
+import operator
 import weakref
 from collections.abc import Iterable
 from types import CodeType, FunctionType, ModuleType
@@ -21,6 +24,8 @@ from .program import Refusal
 _Description = tuple[Match, Any, Any, Any]
 _PLAIN = type(None), bool, int, float, str
 _IMMUTABLE_TYPE = 1 << 8
+# Reloading a module in a notebook changes these, and keeps the function.
+_body_of = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
 # The rest of PyTorch's Python code is plumbing, some of which keeps counts in its globals.
 _PATCHABLE = "transformers", "peft", "torch.nn", "torch._tensor", "torch.functional"
 
@@ -48,6 +53,7 @@ class _Walk:
     def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []
         self.classes: dict[type, None] = {}
+        self.callables: list[Any] = []
         self._seen: set[int] = set()
 
     def describe(self, thing: Any) -> _Description:
@@ -65,6 +71,8 @@ class _Walk:
             return Match.SAME, thing, (), ()
         if isinstance(thing, type):
             self.add_class(thing)
+        elif isinstance(thing, FunctionType | functools.partial):
+            self.callables.append(thing)
         if id(thing) in self._seen or not _has_state(thing):
             return Match.WEAK, reference, (), ()
         self._seen.add(id(thing))
@@ -100,6 +108,12 @@ class LayerState:
         walk = _Walk()
         try:
             self.pattern = Pattern(walk.describe(layer))
+            # What a partial has been given is not among its attributes.
+            partials = [each for each in walk.callables if isinstance(each, functools.partial)]
+            self.partials = [
+                (weakref.ref(each), Pattern(walk.describe((each.args, each.keywords))))
+                for each in partials
+            ]
         except RecursionError:
             raise Refusal("its attributes refer to themselves") from None
         self.tensors, self.classes = walk.tensors, walk.classes
@@ -125,13 +139,17 @@ class CodeState:
             parts.append((Match.SOME_ITEMS, None, keys, [walk.describe(names[k]) for k in keys]))
         for kind in list(walk.classes):
             owners.append(kind)
+            walk.callables += vars(kind).values()
             members = [_member(walk, *each) for each in vars(kind).items()]
             parts.append((Match.ITEMS, None, list(vars(kind)), members))
         self._owners = tuple(owners)
+        self._functions = [each for each in _functions_in(walk.callables) if each.__code__ in code]
+        self._bodies = list(map(_body_of, self._functions))
         self._pattern = Pattern((Match.SEQUENCE, tuple, (), parts))
 
     def holds(self) -> bool:
-        return self._pattern.still_matches(self._owners)
+        bodies = list(map(_body_of, self._functions))
+        return self._pattern.still_matches(self._owners) and bodies == self._bodies
 
     def _name(self, names: dict[str, Any], wanted: set[str], visited: set[int]) -> None:
         visited.add(id(names))
@@ -143,6 +161,23 @@ class CodeState:
             )
             if is_library and id(vars(module)) not in visited:
                 self._name(vars(module), wanted, visited)
+
+
+def _functions_in(things: list[Any]) -> set[FunctionType]:
+    """With those that they wrap."""
+    found: set[FunctionType] = set()
+    while things:
+        thing = things.pop()
+        if type(thing) in (staticmethod, classmethod):
+            things.append(thing.__func__)
+        elif type(thing) is property:
+            things.append(thing.fget)
+        elif type(thing) is FunctionType and thing not in found:
+            found.add(thing)
+            for cell in thing.__closure__ or ():
+                with contextlib.suppress(ValueError):  # It is empty.
+                    things.append(cell.cell_contents)
+    return found
 
 
 def _member(walk: _Walk, name: str, value: Any) -> _Description:

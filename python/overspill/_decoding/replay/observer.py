@@ -6,6 +6,7 @@ The call itself is never changed. Whatever cannot be recorded only ends the reco
 import contextlib
 import gc
 import inspect
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +24,8 @@ from .recorder import Recorder
 
 # Code that is known to have no effects but those that the recorder and the assumptions cover.
 _TRUSTED = {"torch", "transformers", "peft", "huggingface_hub", "kernels", "overspill"}
-_TRUSTED |= sys.stdlib_module_names - {"random", "unittest", "__main__"}
+_STANDARD = sys.stdlib_module_names - {"random", "unittest", "__main__"}
+_STANDARD_FOLDER = os.path.dirname(contextlib.__file__)
 _READS_MEMORY = frozenset(
     """
     __array__ __cuda_array_interface__ __dlpack__ __format__ __repr__ data_ptr numpy storage
@@ -137,7 +139,7 @@ class Observer:
             code = frame.f_code
             if code not in self.code:
                 self.code[code] = names = frame.f_globals
-                if not _is_trusted(module := str(names.get("__name__"))):
+                if not _is_trusted(module := str(names.get("__name__")), names.get("__file__")):
                     self.refuse(f"it runs {code.co_name} from {module}, which may do anything")
                     dispatch.pop_passive_modes()
             if not self._is_paused and self.recorder is not None:
@@ -158,8 +160,11 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _is_trusted(module: str) -> bool:
-    return module.partition(".")[0] in _TRUSTED or module.startswith("namedtuple_")
+def _is_trusted(module: str, file: object) -> bool:
+    package = module.partition(".")[0]
+    if package in _STANDARD:  # A script's own trace.py can have such a name.
+        return file is None or str(file).startswith(os.path.join(_STANDARD_FOLDER, ""))
+    return package in _TRUSTED or module.startswith("namedtuple_")
 
 
 def _attention_call(frame: FrameType) -> tuple[Any, ...] | None:

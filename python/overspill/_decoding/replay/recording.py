@@ -63,6 +63,7 @@ class Recording:
     layouts: list[tuple[int, Geometry, torch.dtype]]  # Of the arguments that matter.
     suits_cache: Callable[[Sequence[Any]], bool] | None
     layer: Pattern
+    partials: list[tuple[Any, Pattern]]  # Weak references, each with its arguments.
     code: CodeState
     hooks: list[Callable[[], bool]]  # Whether each would collect something.
     outside: list[tuple[weakref.ref[torch.Tensor], object]]
@@ -92,12 +93,17 @@ class Recording:
         return (
             self.layer.still_matches(layer)
             and self.code.holds()
+            and not (self.partials and any(_has_changed(*each) for each in self.partials))
             and not (self.outside and any(_place_of(t()) != place for t, place in self.outside))
         )
 
 
 def placement_of(holding: Holding) -> object:
     return holding.arrangement, holding.addresses
+
+
+def _has_changed(partial: Any, arguments: Pattern) -> bool:
+    return arguments.match((partial().args, partial().keywords)) is None
 
 
 def _place_of(tensor: Any) -> object:
@@ -154,6 +160,7 @@ class Attempt:
             [(number, *program.layouts[number]) for number in sorted(recorder.examined)],
             suits_cache,
             self._state.pattern,
+            self._state.partials,
             code_state(self.observer.code, self._state.classes),
             hooks,
             [(weakref.ref(tensor), _place_of(tensor)) for tensor in recorder.outside],
