@@ -394,6 +394,63 @@ def kept_gradients_and_state():
     assert len(overspill.report(sharded).shared_bytes) == (3 if rank() == 1 else 0)
 
 
+def assigned_gradients():
+    for clips in False, True:
+        plain, sharded = pair(odd_sizes())
+        for model, share in ((plain, whole), (sharded, own)):
+            optimizer = adamw_for(model)
+            squared(model, share(points(0))).backward()
+            with overspill.gathered():
+                for parameter in model[:3].parameters():
+                    parameter.grad = parameter.grad + 1
+            if clips:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+            optimizer.step()
+        overspill.save(f"assigned-{clips}", sharded, optimizer)
+        assert_same_weights(sharded, plain)
+        overspill.resume(f"assigned-{clips}", resumed := pair(odd_sizes())[1])
+        assert_same_weights(resumed, plain)
+    seen = []
+    for model in plain, sharded:
+        model.zero_grad()
+        squared(model, points(1)).backward()
+        with overspill.gathered():
+            model[0].weight.grad.add_(torch.ones(11, 7, device=DEVICE))
+            seen.append(model[0].weight.grad.clone() if rank() == 0 else None)
+    torch.testing.assert_close(*seen)
+
+
+def arrays_of_gradients():
+    def history(model, share):
+        squared(model, share(points(0))).backward()
+        gradient = model[0].weight.grad
+        with overspill.gathered():
+            alias = torch.empty(0, device=DEVICE)
+            if rank() == 1:
+                alias.data = gradient
+            kept = gradient.numpy() if rank() == 1 and DEVICE == "cpu" else alias
+        for change in (
+            lambda: squared(model, share(points(1))).backward(),
+            lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.05),
+            lambda: model.zero_grad(set_to_none=False),
+            lambda: squared(model, share(points(2))).backward(),
+        ):
+            change()
+            yield copy.deepcopy(kept)
+        with overspill.gathered():
+            gradient.add_(torch.ones(11, 7, device=DEVICE))
+            yield copy.deepcopy(kept)
+            gradient[1:].neg_()
+            yield copy.deepcopy(kept)
+        model.zero_grad()
+        del gradient
+        squared(model, share(points(3))).backward()
+        yield copy.deepcopy(kept)
+
+    plain, sharded = pair(odd_sizes())
+    torch.testing.assert_close(list(history(sharded, own)), list(history(plain, whole)))
+
+
 def writes_to_whole_parameters():
     plain, sharded = pair(odd_sizes())
     optimizer = adamw_for(sharded, sharded.parameters())

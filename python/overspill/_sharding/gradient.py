@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 
 from .._native import Access, Error
 from .._runtime.tracker import tracker_of
-from .._tensors.gradient import NORMS, SCALINGS, Gradient
+from .._tensors.gradient import NORMS, SCALINGS, ZEROINGS, Gradient
 from .._tensors.holder import Gone
 from .._tensors.mirror import Mirror
 from .._tensors.stored import StoredTensor
@@ -30,6 +32,7 @@ class Reducer:
         self._number = order.agenda.add(self)
         self._tilings = tilings
         self.parameters: list[Callable[[], torch.Tensor | None]] = []  # Weak references.
+        self.gradients = weakref.WeakValueDictionary[int, ShardedGradient]()
         self.retired: set[int] = set()  # They have left the handle.
         self._pending: tuple[ShardedTiling, Collective] | None = None
         # Of the whole gradients. They are kept up to date, so that clipping needs no collective.
@@ -89,11 +92,19 @@ class Reducer:
         return assigned
 
     def _measure(self) -> None:
+        """Every rank calls it at once, so it also gathers what any of them has a mirror of."""
         own = [
             0.0 if t.first in self.retired else t.handle.gradient_norm(t.first, t.stream)
             for t in self._tilings
         ]
-        self.norms = list(map(math.sqrt, self._order.world.sum([norm * norm for norm in own])))
+        mirrored = {index: each for index, each in self.gradients.items() if each.is_mirrored()}
+        wishes = [float(index in mirrored) for index in range(len(own))]
+        sums = self._order.world.sum([norm * norm for norm in own] + wishes)
+        self.norms = list(map(math.sqrt, sums[: len(own)]))
+        for tiling in itertools.compress(self._tilings, sums[len(own) :]):
+            whole = tiling.gatherer.gradient(tiling.first)
+            for mirror in mirrored[tiling.first].mirrors if tiling.first in mirrored else ():
+                mirror.refresh(whole)
 
 
 class ShardedGradient(Gradient):
@@ -102,6 +113,12 @@ class ShardedGradient(Gradient):
     def __init__(self, weight: ShardedWeight, reducer: Reducer) -> None:
         super().__init__(weight)
         self._reducer = reducer
+        reducer.gradients[self.tiling.first] = self
+
+    def is_mirrored(self) -> bool:
+        return self.tiling.first not in self._reducer.retired and any(
+            mirror.is_in_use() for mirror in self.mirrors
+        )
 
     def move_out(self) -> None:
         """No copy is made, because only some ranks may still refer to it."""
@@ -111,8 +128,11 @@ class ShardedGradient(Gradient):
             self._is_current = False
 
     def push(self, but: Mirror | None = None) -> None:
-        """It also changes where no other rank would send its shard."""
-        self.mirrors = ()
+        """It also changes where no other rank would send its shard.
+
+        So each change is repeated on the mirrors, and the reducer brings them the ranks' sums.
+        """
+        self.mirrors = tuple(each for each in self.mirrors if each.is_in_use())
 
     def add(self, values: torch.Tensor) -> None:
         tiling = self.tiling
@@ -123,6 +143,10 @@ class ShardedGradient(Gradient):
             tiling.order.meet(f"a write to {self.name}")
         tiling.note_change()
         self._reducer.add_mean(tiling.first, values)
+        if not private.in_backward():
+            # A step, or another rank's read, may come before the next meeting.
+            self._reducer.rest()
+            self._change_mirrors(lambda old: old + values.to(old.device))
 
     def lease(self, access: Access) -> torch.Tensor:
         tiling = self.tiling
@@ -140,6 +164,7 @@ class ShardedGradient(Gradient):
             part = self.tiling.own_part(whole, self.like)
             self._clear()
             self._reducer.add_own(self.tiling, interop.conform(part, part, self.device))
+        self._change_mirrors(lambda _: whole)
 
     def norm(self) -> float:
         return self._reducer.norm(self.tiling.first)
@@ -154,6 +179,8 @@ class ShardedGradient(Gradient):
     ) -> Any:
         """Clipping and unscaling get by without the whole even if it is not finite."""
         result = super().shortcut(operator, args, kwargs)
+        if operator in ZEROINGS:
+            self._change_mirrors(torch.zeros_like)
         if result is not NotImplemented:
             return result
         takes_list = not isinstance(args[0], torch.Tensor)
@@ -177,6 +204,12 @@ class ShardedGradient(Gradient):
         self._reducer.rest()
         super()._scale(factor)
         self._reducer.norms[self.tiling.first] *= abs(factor)
+        self._change_mirrors(lambda old: old * factor)
+
+    def _change_mirrors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self.push()
+        for mirror in self.mirrors:
+            mirror.refresh(change(mirror.values))
 
 
 def is_sharded(gradient: torch.Tensor | None) -> bool:

@@ -93,7 +93,7 @@ class Gradient(Occupant):
                 result = torch.full((), norm, dtype=dtype, device=self.device)
                 return result if isinstance(args[0], torch.Tensor) else [result]
             return NotImplemented
-        if operator in _ZEROINGS:
+        if operator in ZEROINGS:
             self._clear()
         elif operator is aten.add_.Tensor and not kwargs and self._has_its_shape(args[1]):
             self.add(args[1])
@@ -147,7 +147,7 @@ class Gradient(Occupant):
 
 
 NORMS = (aten.linalg_vector_norm.default, private.FOREACH_NORM)
-_ZEROINGS = (aten.zero_.default, private.FOREACH_ZERO)
+ZEROINGS = (aten.zero_.default, private.FOREACH_ZERO)
 SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, *private.FOREACH_SCALINGS)
 
 
