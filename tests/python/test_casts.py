@@ -1,6 +1,7 @@
 """Weights that change under autocast: between a pass and its backward pass, or within one block."""
 
 import copy
+import ctypes
 
 import pytest
 import torch
@@ -109,6 +110,50 @@ def test_so_is_that_of_any_other_weight(tmp_path, kind):
         model.forward = lambda inputs: inputs @ model[3][0].weight
     with pytest.raises(overspill.Error, match="has changed since it was used"):
         two_passes(model, (lambda *_: None) if "changed" in kind else scale)
+
+
+@pytest.mark.parametrize("way", ["address", "storage", "earlier address", "no write"])
+def test_so_is_that_of_a_weight_written_through_its_memory(tmp_path, way):
+    model = overspill.offload(mlp(), device="cpu", ram="700KiB", disk=tmp_path)
+    weight = model[1][0].weight
+    if way == "earlier address":
+        model.forward = lambda inputs: inputs @ weight
+        address = weight.data_ptr()
+    change = {
+        "address": lambda *_: ctypes.memset(weight.data_ptr(), 0, 640),
+        "storage": lambda *_: weight.untyped_storage().fill_(0),
+        "earlier address": lambda *_: ctypes.memset(address, 0, 640),
+        "no write": lambda *_: weight.data_ptr(),
+    }[way]
+    if way == "no write":
+        assert two_passes(model, change) == two_passes(model, lambda *_: None)
+        return
+    with pytest.raises(overspill.Error, match="has changed since it was used"):
+        two_passes(model, change)
+    assert not weight[0].any()
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize("when", ["before", "after", "never"])
+def test_a_weight_that_is_offloaded_inside_the_block(tight, when, is_cached):
+    def job(model, offload):
+        with torch.autocast(tight["device"], torch.bfloat16):
+            if is_cached:
+                regression_loss(model, 0)
+            for moment in "before", "after":
+                if moment == when:
+                    scale(model, None)
+                if moment == "before":
+                    offload(model)
+            return regression_loss(model, 0)
+
+    plain = mlp().to(tight["device"])
+    arguments = copy.deepcopy(plain), lambda model: overspill.offload(model, **tight)
+    if is_cached and when != "never":
+        with pytest.raises(overspill.Error, match="has changed since it was used"):
+            job(*arguments)
+    else:
+        assert job(*arguments) == job(plain, lambda _: None)
 
 
 def test_a_block_that_leases_nothing(tight):

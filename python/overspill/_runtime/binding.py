@@ -24,6 +24,9 @@ def adopt(
     gradient, parameter.grad = parameter.grad, None
     if parameter.is_inference():
         private.leave_inference_mode(parameter)
+    if (cached := cast_cache.find(parameter)) is not None:
+        weight.cached_in, cast = cached
+        weight.has_changed = not cast.equal(parameter.detach().to(cast))
     tracker = kind(runtime, weight, parameter)
     private.set_data(parameter, tracker.placeholder)
     # The hook is there for a frozen parameter too, in case it is unfrozen.

@@ -104,6 +104,7 @@ def _call_with_stand_ins(
         cache = cast_cache.in_use(stand_in.device) if stand_in.dtype == torch.float32 else None
         if cache is not None and parameter.requires_grad and name not in _CONVERTS:
             vars(stand_in)["cast_cache"] = cache
+            tracker_of(parameter).runtime.watch_addresses()
         originals[id(stand_in)] = parameter
         return stand_in
 
@@ -144,7 +145,7 @@ def _addressable(parameter: torch.Tensor) -> torch.Tensor:
     access = Access.MAY_WRITE if parameter.requires_grad else Access.READ
     try:
         values = weight.tiling.keep_addressed("parameter", lambda: weight.lease(access))
-        if not parameter.requires_grad:
+        if not parameter.requires_grad or weight.may_be_cached():
             return weight.tiling.pin(weight.watched(values))
         tracker.runtime.unwatched[values.untyped_storage()] = weight
         return values

@@ -82,11 +82,15 @@ class Runtime:
     def begin_use(self) -> None:
         """The model is about to run or be updated, so addresses that nobody has kept expire."""
         self.addressed.clear()
+        self.watch_addresses()
+        drop_unused_mirrors()
+        self.settle()
+
+    def watch_addresses(self) -> None:
+        """From now on, a write through one that is still valid is noticed."""
         while self.unwatched:
             storage, weight = self.unwatched.popitem()
             weight.watched(weight.over(storage))
-        drop_unused_mirrors()
-        self.settle()
 
     @contextlib.contextmanager
     def lending_addresses(self) -> Iterator[None]:
