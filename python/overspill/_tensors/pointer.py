@@ -1,5 +1,6 @@
 """An address that a script was given."""
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -26,5 +27,13 @@ class Pointer(int):
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        """A NumPy integer on the left of `+` does the sum itself."""
+        plain = (int(each) if isinstance(each, Pointer) else each for each in inputs)
+        result = getattr(ufunc, method)(*plain, **kwargs)
+        is_offset = (ufunc.__name__, method) == ("add", "__call__")
+        return self._moved(result, inputs[0]) if is_offset else result
+
     def _moved(self, address: Any, offset: Any) -> Any:
-        return Pointer(address, self.owner) if type(offset) is int else address
+        is_address = isinstance(address, Integral) and not isinstance(offset, Pointer)
+        return Pointer(int(address), self.owner) if is_address else address
