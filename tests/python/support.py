@@ -1,6 +1,10 @@
 """Small models, and the plain PyTorch training that overspill is compared with."""
 
 import copy
+import itertools
+import json
+import tempfile
+from pathlib import Path
 
 import tokenizers
 import torch
@@ -163,3 +167,14 @@ def assert_trains_alike(plain, offloaded, run=train, **arguments):
         if value.is_floating_point() and value.numel()
     )
     assert moved > 1e-4, "training changed too little for the comparison to mean anything"
+
+
+def peak_of(run):
+    """The most that PyTorch has allocated on the CPU meanwhile."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    with tempfile.TemporaryDirectory() as folder:
+        profile.export_chrome_trace(path := f"{folder}/profile.json")
+        events = json.loads(Path(path).read_text())["traceEvents"]
+    sizes = (e["args"]["Bytes"] for e in events if e["name"] == "[memory]")
+    return max(itertools.accumulate(sizes, initial=0))

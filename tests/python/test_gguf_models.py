@@ -287,16 +287,20 @@ def test_generate_chats_from_the_one_file():
     assert chat(path) == chat(path, "--draft", draft) == plain_chat(tiny.model)
 
 
-@pytest.mark.parametrize("name", ["train", "merge", "pack"])
+@pytest.mark.parametrize(
+    ("name", "remedy"), [("train", "--lora 16"), ("pack", "overspill pack takes only")]
+)
 @pytest.mark.parametrize("model", ["model.gguf", "mxfp4"])
-def test_commands_that_write_a_model_refuse_a_quantized_one(name, model):
+def test_commands_that_need_floats_refuse_a_quantized_model(name, remedy, model):
     tiny_gguf().write("model.gguf")
     tiny_config("gpt-oss", quantization_config={"quant_method": "mxfp4"}).save_pretrained("mxfp4")
     write_lines("data.jsonl", [{"text": "a"}])
     flags = {"train": ["--data=data.jsonl"], "pack": ["--calibrate=data.jsonl"]}.get(name, [])
     result = command(name, model, "--out=out", *flags)
     assert result.exit_code != 0
-    assert f"{model} is quantized, and overspill {name}" in result.stderr
+    assert f"{model} is quantized" in result.stderr
+    assert remedy in result.stderr
+    assert "Loading" not in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -15,13 +15,16 @@ import overspill as library
 from cli_support import overspill, result_of
 from gguf_support import QUANTIZED, tiny_gguf
 from hub_support import serving
+from overspill._files.gguf.location import find_gguf
 from overspill._files.machine import cached_description, description
 from overspill._files.machine.description import Machine
 from overspill._jobs.language_model import LanguageModel
+from overspill._models.adapters import lora
+from overspill._models.attention import eager
 from overspill._models.recomputing import recompute_activations
 from overspill._planning.planner import Planner, PlanRequest
 from overspill._planning.probe import measure
-from support import llama, save_with_tokenizer
+from support import llama, peak_of, save_with_tokenizer
 
 ON_A_CPU = "--machine=laptop", "--device=cpu"
 TEXT = "The quick brown fox jumps over the lazy dog. " * 40
@@ -83,17 +86,36 @@ def test_flops_and_activations_are_those_of_a_real_pass():
     library.chunked_loss(model).zero_grad()
     for parameter in model.parameters():
         parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
-    with torch.profiler.profile(profile_memory=True) as profile:
-        run()
-    profile.export_chrome_trace("profile.json")
-    events = json.loads(Path("profile.json").read_text())["traceEvents"]
-    peak = max(e["args"]["Total Allocated"] for e in events if e["name"] == "[memory]")
+    peak = peak_of(run)
 
     machine = Machine(description.read("laptop"), on_gpu=False)
     planner = Planner(PlanRequest(model.config, torch.float32, trains=True, seq=96), machine)
     assert planner.counts(4).why_rough is None
     assert planner.counts(4).flops == pytest.approx(counter.get_total_flops(), rel=0.001)
     assert planner.predict(4).activation_bytes == pytest.approx(peak, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("family", "packed"), [("qwen3moe", False), ("granitemoe", True), ("gpt-oss", True)]
+)
+def test_lora_on_experts_has_the_activations_of_a_real_pass(monkeypatch, family, packed):
+    monkeypatch.setattr(eager, "MOST_EAGER_SCORES", 0)
+    tiny = tiny_gguf(family, intermediate_size=256)
+    tiny.model.save_pretrained("floats")
+    path = tiny.write("m.gguf") if packed else "floats"
+    model = lora.add_lora(base := library.load(path, device="cpu"), 8, 8, [])
+    recompute_activations(base)
+    library.chunked_loss(model).train()
+    tokens = torch.randint(256, (2, 384))
+
+    def run():
+        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+
+    peak = peak_of(run)
+    request = PlanRequest(base.config, torch.float32, True, 384, lora=8, gguf=find_gguf(path))
+    planner = Planner(request, Machine(description.read("laptop"), on_gpu=False))
+    assert planner.counts(2).why_rough is None
+    assert planner.predict(2).activation_bytes == pytest.approx(peak, rel=0.05)
 
 
 def test_the_logits_of_a_chunked_loss_are_never_counted_whole():
@@ -178,10 +200,11 @@ def test_gpt_oss_is_planned_in_mxfp4_from_its_config():
     in_experts = 2 * 32 * 3 * 2880 * 2880
     expected = in_experts * 17 // 32 + 2 * (planned["parameters"] - in_experts)
     assert sum(planned["placement_bytes_by_role"]["weights"].values()) == expected
-    for flag in "--task=train", "--task=lora", "--lora=8":
-        refused = overspill("plan", "oss", "--machine=desktop", flag)
-        assert refused.exit_code != 0
-        assert "oss is quantized" in refused.stderr
+    refused = overspill("plan", "oss", "--machine=desktop", "--task=train")
+    assert refused.exit_code != 0
+    assert "oss is quantized" in refused.stderr and "--lora" in refused.stderr
+    tuned = plan("--machine=desktop", "--lora=16", "--batch=16", "--seq=2048", model="oss")
+    assert tuned["fits"] and not any("rough" in line for line in tuned["assumptions"])
 
 
 def assert_decodes_as_planned(name, ram):

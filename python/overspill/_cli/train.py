@@ -115,7 +115,7 @@ def train(
         Option(
             metavar="NAMES",
             help="The layers to adapt, such as q_proj,v_proj.",
-            show_default="all linear layers but the head",
+            show_default="all linear layers and experts, but not the head",
             rich_help_panel=_LORA,
         ),
     ] = None,

@@ -14,6 +14,7 @@ from .._pool import Handle
 from .._runtime.tracker import tracker_of
 from .._torch import dispatch, opaque, private
 from .._torch.interop import DTYPES
+from .expert_updates import Update, add_updates
 from .split_products import split_product, takes_own_products
 from .stacks import Stack
 
@@ -99,6 +100,7 @@ def apply_by_pairs(
     products: Sequence[PairProduct],
     inputs: torch.Tensor,
     choices: torch.Tensor,
+    updates: Sequence[Update] = (),
 ) -> torch.Tensor:
     """Each pair's output, before the router's weight."""
     experts = choices.to(torch.int64).reshape(-1).contiguous()
@@ -106,6 +108,7 @@ def apply_by_pairs(
     def project(stage: int, values: torch.Tensor) -> torch.Tensor:
         values = values.to(inputs.dtype).contiguous()
         outputs = opaque.call(products[stage], values, experts, capturable=True)
+        add_updates(outputs, values, experts, updates, stage)
         if not layer.has_bias:
             return outputs
         bias = getattr(layer, f"{names[stage]}_bias")

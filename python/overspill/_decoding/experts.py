@@ -7,7 +7,7 @@ and flags that say how they are applied.
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from .._torch import interop, opaque, private
 from .._torch.override import ends_in_its_class
 from .._torch.patches import is_stock
 from .expert_pairs import apply_by_pairs, host_products, pair_products
+from .expert_updates import Update, add_updates, apply_by_groups, call_opaquely
 from .stacks import EncodedStack, Stack, stack_of
 
 _FLAGS = "has_gate", "has_bias", "is_transposed", "is_concatenated"
@@ -59,6 +60,15 @@ def stack_names(module: nn.Module) -> tuple[str, str] | None:
     return names if len({(len(stack), stack.dtype) for stack in stacks}) == 1 else None
 
 
+def is_as_shipped(layer: Any, forward: Callable[..., Any]) -> bool:
+    """Whether `forward` would run transformers' own code, with PyTorch's own products."""
+    return (
+        all(itertools.starmap(is_stock, private.EXPERT_PRODUCTS))
+        and _runs_stock_code(layer)
+        and ends_in_its_class(forward, layer, "forward")
+    )
+
+
 class RoutedExperts:
     """Wraps the forward method of such a layer, whose experts are encoded or are a table's.
 
@@ -78,23 +88,31 @@ class RoutedExperts:
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) + len(kwargs) == 3 and self._applies(forward):
-            return self._call(*args, **kwargs)
+        if len(args) + len(kwargs) == 3 and self.applies(forward):
+            return self.call(*args, **kwargs)
         return forward(*args, **kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _call(
-        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    def call(
+        self,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor,
+        top_k_weights: torch.Tensor,
+        updates: Sequence[Update] = (),
     ) -> torch.Tensor:
+        operands = hidden_states, top_k_index, top_k_weights
+        if torch.is_grad_enabled():
+            return apply_by_groups(self._layer(), self._names, *operands, updates)
         stacks, handle = (self._up, self._down), self._runtime.handle
         leases = self._lease_for_a_recording(top_k_index)
         products = leases and host_products(handle, stacks, leases)
         if products := products or pair_products(handle, stacks, top_k_index):
             inputs = hidden_states.to(self._down.dtype)
-            outputs = apply_by_pairs(self._layer(), self._names, products, inputs, top_k_index)
+            outputs = apply_by_pairs(
+                self._layer(), self._names, products, inputs, top_k_index, updates
+            )
             return _weighted_sum(outputs, top_k_weights).to(hidden_states.dtype)
-        operands = hidden_states, top_k_index, top_k_weights
-        return opaque.call(self._run_or_fetch, *operands, capturable=False)
+        return call_opaquely(self._run_or_fetch, operands, updates)
 
     def _lease_for_a_recording(self, choices: torch.Tensor) -> list[Memory] | None:
         """Both stacks, if a replay on the CPU could go straight to their products."""
@@ -111,14 +129,16 @@ class RoutedExperts:
         leases = [lease for stack in stacks if (lease := stack.if_resident())]
         return leases if len(leases) == len(stacks) else None
 
-    def _run_or_fetch(self, *operands: torch.Tensor) -> torch.Tensor:
+    def _run_or_fetch(self, *operands: Any, updates: Sequence[Update] = ()) -> torch.Tensor:
         layer: Any = self._layer()
-        result = self._run(layer, *operands)
+        result = self._run(layer, updates, *operands)
+        if result is None and updates:
+            return apply_by_groups(layer, self._names, *operands, updates=updates)  # type: ignore[misc]
         return type(layer).forward(layer, *operands) if result is None else result
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _applies(self, forward: Callable[..., Any]) -> bool:
-        """Not if an adapter, or the user, has put other weights or other code in the layer."""
+    def applies(self, forward: Callable[..., Any]) -> bool:
+        """Not if PEFT, or the user, has put other weights or other code in the layer."""
         layer = self._layer()
         stacks = [getattr(layer, name) for name in self._names]
         return (
@@ -126,9 +146,7 @@ class RoutedExperts:
                 private.transforms_functions() if self._is_encoded else private.takes_derivatives()
             )
             and private.operators_are_stock()
-            and all(itertools.starmap(is_stock, private.EXPERT_PRODUCTS))
-            and _runs_stock_code(layer)
-            and ends_in_its_class(forward, layer, "forward")
+            and is_as_shipped(layer, forward)
             and stacks[0] is self._up.parameter()
             and stacks[1] is self._down.parameter()
             and all(map(find_held, stacks))
@@ -141,6 +159,7 @@ class RoutedExperts:
     def _run(
         self,
         layer: Any,
+        updates: Sequence[Update],
         hidden_states: torch.Tensor,
         top_k_index: torch.Tensor,
         top_k_weights: torch.Tensor,
@@ -150,11 +169,9 @@ class RoutedExperts:
             return torch.zeros_like(hidden_states)
         up, down = self._up, self._down
         inputs = hidden_states.to(down.dtype).contiguous()
-        work = _ExpertPass(layer, self._names, (up, down), inputs, top_k_index)
+        work = _ExpertPass(layer, self._names, (up, down), inputs, top_k_index, updates)
         most_rows = min(up.most_rows_on_host, down.most_rows_on_host)
-        on_host = inputs.is_cpu and not (
-            torch.is_autocast_enabled("cpu") or torch.is_grad_enabled()
-        )
+        on_host = inputs.is_cpu and not torch.is_autocast_enabled("cpu")
 
         def apply(experts: int | tuple[int, tuple[Memory, Memory] | None]) -> bool:
             return self._runtime.handle.apply_experts(
@@ -171,7 +188,7 @@ class RoutedExperts:
             )
 
         table = self._table
-        if not (table is not None and not torch.is_grad_enabled() and apply(table)):
+        if not (table is not None and apply(table)):
             if not self._is_encoded:
                 return None
             # There may be no room to fetch one beside the other.
@@ -197,6 +214,7 @@ class _ExpertPass:
         stacks: tuple[Stack, Stack],
         inputs: torch.Tensor,
         choices: torch.Tensor,
+        updates: Sequence[Update],
     ) -> None:
         self._layer = layer
         self._stacks = stacks
@@ -206,6 +224,12 @@ class _ExpertPass:
         # Copies, since fetching one in the middle of the pass could move the cache.
         self._biases = [getattr(layer, f"{name}_bias").clone() for name in names if layer.has_bias]
         self.outputs = inputs.new_zeros((len(self._experts), stacks[1].form.rows))
+        self._updates = updates
+        if updates:  # They are applied to all rows at once, before and after the experts.
+            count = len(self._experts)
+            added = inputs.new_zeros((count, stacks[0].form.rows))
+            self._added = add_updates(added, inputs, self._experts, updates, 0)
+            self._inner = inputs.new_zeros((count, stacks[1].form.columns))
 
     def activate(self, rows: NDArray[np.int64], projected: Any) -> Any:
         """For a batch whose products are the engine's. Values cross as DLPack capsules."""
@@ -230,6 +254,8 @@ class _ExpertPass:
 
     def finish(self) -> torch.Tensor:
         outputs = self.outputs
+        if self._updates:
+            add_updates(outputs, self._inner, self._experts, self._updates, 1)
         if self._biases:
             padded = functional.pad(self._biases[1], (0, 0, 0, 1))
             outputs += padded[self._experts.clamp(max=len(padded) - 1)]
@@ -239,6 +265,11 @@ class _ExpertPass:
 
     def _activated(self, projected: torch.Tensor, rows: Any) -> torch.Tensor:
         layer = self._layer
+        if self._updates:
+            projected += self._added[rows]
         if self._biases:
             projected += self._biases[0][self._experts[rows]]
-        return private.apply_gate(layer, projected) if layer.has_gate else layer.act_fn(projected)
+        inner = private.apply_gate(layer, projected) if layer.has_gate else layer.act_fn(projected)
+        if self._updates:
+            self._inner[rows] = inner.to(self._inner.dtype)
+        return inner

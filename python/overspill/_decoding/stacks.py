@@ -8,7 +8,6 @@ from torch import nn
 from torch.nn import functional
 
 from .._native import MatrixForm, Memory
-from .._runtime.guard import stand_in_for
 from .._runtime.tracker import tracker_of
 from .._tensors import encoded_products
 from .._tensors.encoded import EncodedWeight, Fetched
@@ -66,22 +65,13 @@ class EncodedStack(Stack):
     def products(
         self, inputs: torch.Tensor, counts: list[int], experts: list[int], matrices: list[Memory]
     ) -> torch.Tensor:
-        parameter: Any = self.parameter()
         weight = self._weight()
         fetched = [Fetched(self.form, memory.address(), memory) for memory in matrices]
         fetched = fetched or list(map(weight.fetch(weight.tiling.tiles[0]).matrix, experts))
         if grouped_products.suit(weight, inputs):
             return grouped_products.multiply(weight, fetched, inputs, counts)
-        if not torch.is_grad_enabled():
-            pairs = zip(fetched, inputs.split(counts), strict=True)
-            return torch.cat([encoded_products.multiply(weight, *pair) for pair in pairs])
-        stored, product = stand_in_for(parameter), encoded_products.Product.apply
-        return torch.cat(
-            [
-                product(rows, stored, (e, p))
-                for rows, e, p in zip(inputs.split(counts), experts, fetched, strict=True)
-            ]
-        )
+        pairs = zip(fetched, inputs.split(counts), strict=True)
+        return torch.cat([encoded_products.multiply(weight, *pair) for pair in pairs])
 
 
 def stack_of(parameter: nn.Parameter, is_transposed: bool) -> Stack:

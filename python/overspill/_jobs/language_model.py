@@ -98,8 +98,23 @@ class LanguageModel:
         """What it generates in, unless the caller says."""
         return compute_dtype(device_type) if self.is_quantized else self.dtype or torch.float32
 
-    def check_writable(self, command: str) -> None:
-        check_writable(self.name, command, self.gguf is not None, self.is_quantized)
+    @functools.cached_property
+    def is_packed(self) -> bool:
+        """Whether some weights stay as their file has them, and so can never change."""
+        in_gguf = weights_of(self.gguf).values() if self.gguf else ()
+        return self.is_quantized or any(weight.is_transposed for weight in in_gguf)
+
+    def needs_lora(self) -> Error:
+        return Error(
+            f"{self.name} is {'quantized' if self.is_quantized else 'packed'}, so its own weights "
+            "cannot be trained. Train an adapter with --lora 16, or use a release of the model "
+            "in unquantized safetensors."
+        )
+
+    @property
+    def training_dtype(self) -> torch.dtype | None:
+        """The stored one, as far as training cares. A quantized model counts as bf16."""
+        return torch.bfloat16 if self.is_quantized else self.dtype
 
     @functools.cached_property
     def model_class(self) -> Any:
@@ -154,9 +169,8 @@ class LanguageModel:
     def has_tokenizer(self) -> bool:
         """Sound or damaged."""
         adapter = self.adapter
-        return bool(adapter and adapter.has_tokenizer) or has_saved_tokenizer(
-            self.name, **self._hub
-        )
+        is_elsewhere = bool(self.gguf or (adapter and adapter.has_tokenizer))
+        return is_elsewhere or has_saved_tokenizer(self.name, **self._hub)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -223,15 +237,6 @@ class LanguageModel:
         if self.adapter is None:
             return model
         return adapters.load_adapter(model, self.adapter, self.vocabulary, trainable)
-
-
-def check_writable(name: str, command: str, is_gguf: bool, is_quantized: bool) -> None:
-    """For the commands that write a model, or an adapter for it."""
-    if is_gguf or is_quantized:
-        raise Error(
-            f"{name} is {'quantized' if is_quantized else 'GGUF'}, and overspill {command} takes "
-            "only unquantized safetensors. Use that release of the model."
-        )
 
 
 def _check_shape(name: str, text_config: Any) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from .._base.console import say
 from .._models.adapters.merging import merge
+from .._models.decoded_copy import DecodedCopy, is_packed, saved_bytes
 from .._models.towers import take_back, text_part
 from .._native import Error, StorageError
 from .._torch import interop
@@ -18,7 +19,6 @@ from .settings import ModelSettings
 def run_merge(settings: ModelSettings, out: Path) -> str:
     """Returns the base model's name."""
     source = LanguageModel(settings, may_have_encoder=True)
-    source.check_writable("merge")
     if source.adapter is None:
         raise Error(
             f"{settings.model} is a full model, not an adapter, so there is nothing to merge"
@@ -33,22 +33,23 @@ def run_merge(settings: ModelSettings, out: Path) -> str:
         base = source.load(
             None, interop.CPU, kind=source.whole_class if source.is_text_part else None
         )
-        folder.check_room(out, sum(parameter.nbytes for parameter in base.parameters()))
+        folder.check_room(out, saved_bytes(base))
         originals = Originals(source)
         if tokenizer is not None:
             source.stop_at_end_of_answer(base)
         say(f"Merging {settings.model}")
-        merged = _merged(source, base)
+        copy = DecodedCopy(base, folder.existing_part(out)) if is_packed(base) else None
+        merged = _merged(source, base, copy)
         say(f"Saving the merged model to {out}")
         with saving(out, tokenizer, originals) as pending:
-            write_model(merged, originals, pending)
+            write_model(copy or merged, originals, pending)
     return source.name
 
 
-def _merged(source: LanguageModel, base: Any) -> Any:
+def _merged(source: LanguageModel, base: Any, copy: DecodedCopy | None) -> Any:
     if not source.is_text_part:
-        return merge(source.adapt(base))
-    take_back(base, merge(source.adapt(text_part(base, source.model_class))))
+        return merge(source.adapt(base), copy)
+    take_back(base, merge(source.adapt(text_part(base, source.model_class)), copy))
     return base
 
 

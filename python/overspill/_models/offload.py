@@ -29,6 +29,8 @@ from .._sharding.growth import Growth, mirror
 from .._sharding.sharding import Sharding
 from .._torch import gpu_memory, interop, private
 from .._torch.enclosure import enclose_model
+from .adapters.watching import watch_adapters
+from .attention.eager import bound_attention
 from .save_pretrained import shape_saves
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -130,6 +132,8 @@ def _finish(
     _move_the_rest(module, device)
     roster.close(module)
     shape_saves(module)
+    watch_adapters(module)
+    bound_attention(module)
     watch_optimizers()
     refuse_ddp()
     if device.type == "cuda":

@@ -17,11 +17,13 @@ from torch import nn
 from .._base.saves import pending_folder
 from .._files.pack import is_pack
 from .._native import StorageError
+from .._pool import Handle
 from .._runtime.tracker import find_tracker
 from .._sharding.weight import order_of
 from .._tensors.weight import Weight, weight_behind
 from .._torch.override import arounds_of, override
 from .._torch.wrappers import watch_wrappers
+from .stack_views import leaving_stacks_as_views
 
 _MOST_SHARD_BYTES = 2 * 10**9
 _Save = Callable[..., Any]
@@ -113,8 +115,8 @@ def _save_within_budgets(model: Any, stock: _Save, /, *args: Any, **kwargs: Any)
     folder = _folder_at(options.pop("save_directory"))
     given = options.pop("state_dict", None)
     state = model.state_dict() if given is None else given
-    if shard_bytes := _make_room(state):
-        options.setdefault("max_shard_size", shard_bytes)
+    if size := _make_room(state):
+        options.setdefault("max_shard_size", size)
     is_saving = True
 
     # Passed as an argument, the copies would all stay mapped until the call returned. This way
@@ -127,6 +129,7 @@ def _save_within_budgets(model: Any, stock: _Save, /, *args: Any, **kwargs: Any)
     try:
         with (
             model.register_state_dict_post_hook(substitute),
+            leaving_stacks_as_views(state),
             _uploading_afterwards(model, folder, options),
             pending_folder(folder, variant=options.get("variant")) as pending,
         ):
@@ -158,9 +161,11 @@ def _uploading_afterwards(model: Any, folder: str, options: dict[str, Any]) -> I
 def _make_room(state: dict[str, Any]) -> int | None:
     """A shard takes RAM while it is written. Returns its largest size, if that must be limited."""
     weights = list(filter(None, map(weight_behind, state.values())))
-    if all(w.is_at_hand() for w in weights):
-        return None
-    handle = weights[0].tiling.handle
+    return None if all(w.is_at_hand() for w in weights) else shard_bytes(weights[0].tiling.handle)
+
+
+def shard_bytes(handle: Handle) -> int:
+    """The largest that there is then room for."""
     handle.pool.trim()
     return min(handle.report().budget_bytes["ram"] // 16, _MOST_SHARD_BYTES)
 

@@ -16,6 +16,7 @@ from .._files.gguf.header import Gguf
 from .._files.machine.description import Machine
 from .._files.model.quantization import is_quantized
 from .._models.adapters import lora
+from .._models.attention.eager import bound_attention
 from .._models.language_classes import config_for, language_classes
 from .._models.loading.tensors import mark_as_stored
 from .._models.loss.chunked_loss import chunked_loss
@@ -43,6 +44,7 @@ class PlanRequest:
     accum: int = 1
     lora: int | None = None
     lora_targets: Sequence[str] = ()
+    lora_experts: bool = True  # False for a run of a release that left them to PEFT.
     moments_dtype: torch.dtype = torch.float32
     gradient_checkpointing: bool = True
     offload_activations: interop.Choice = "auto"
@@ -186,6 +188,7 @@ def _prepared(base: Any, request: PlanRequest) -> Any:
     if not request.trains:
         return base.eval().requires_grad_(False)
     model = base
+    bound_attention(base)
     freeze_towers(base)
     with torch.device("meta"):
         if request.adapter is not None:
@@ -198,7 +201,9 @@ def _prepared(base: Any, request: PlanRequest) -> Any:
             except Exception as error:  # Each bad setting has its own.
                 raise FormatError(f"cannot load the adapter: {first_line(error)}") from error
         elif request.lora:
-            model = lora.add_lora(base, request.lora, request.lora, request.lora_targets)
+            model = lora.add_lora(
+                base, request.lora, request.lora, request.lora_targets, experts=request.lora_experts
+            )
     if request.gradient_checkpointing:
         recompute_activations(base)
     return chunked_loss(model).train()

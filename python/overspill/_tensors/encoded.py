@@ -48,7 +48,7 @@ class EncodedWeight(Weight):
     def check_changeable(self) -> None:
         raise Error(
             f"{self.name} is quantized, so it cannot be trained or changed. Freeze it with "
-            "requires_grad_(False) and train an adapter, or load a copy that is not quantized."
+            "requires_grad_(False) and train a LoRA adapter, or load a copy that is not quantized."
         )
 
     def memory_of(self, tile: Tile) -> Memory:
@@ -98,11 +98,15 @@ class EncodedWeight(Weight):
         )
         return rows
 
-    def pieces(self, fetched: Fetched) -> Iterator[tuple[slice, torch.Tensor]]:
-        """The rows of one matrix, a few at a time."""
+    def pieces(
+        self, fetched: Fetched, least_bytes: int = 0
+    ) -> Iterator[tuple[slice, torch.Tensor]]:
+        """The rows of one matrix, a few at a time, or up to `least_bytes` if that is more."""
         form = fetched.form
         grid_bytes = form.grid_rows * form.columns * self.like.itemsize
-        step = form.grid_rows * max(1, PIECE_BYTES[self.device.type] // grid_bytes)
+        step = form.grid_rows * max(
+            1, max(PIECE_BYTES[self.device.type], least_bytes) // grid_bytes
+        )
         for first in range(0, form.rows, step):
             stop = min(first + step, form.rows)
             yield slice(first, stop), self.decode(fetched, first, stop)

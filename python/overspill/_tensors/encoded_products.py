@@ -1,5 +1,6 @@
 """Multiplying by an encoded weight, and looking rows up in one, without decoding all of it."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -35,7 +36,9 @@ def can_multiply(weight: EncodedWeight, inputs: torch.Tensor) -> bool:
     )
 
 
-def multiply(weight: EncodedWeight, fetched: Fetched, inputs: torch.Tensor) -> torch.Tensor:
+def multiply(
+    weight: EncodedWeight, fetched: Fetched, inputs: torch.Tensor, least_bytes: int = 0
+) -> torch.Tensor:
     """`linear` with one matrix. It takes no derivatives."""
     form, tiling = fetched.form, weight.tiling
     shape, vectors = (*inputs.shape[:-1], form.rows), inputs.numel() // form.columns
@@ -55,16 +58,21 @@ def multiply(weight: EncodedWeight, fetched: Fetched, inputs: torch.Tensor) -> t
             tiling.stream,
         )
         return outputs
-    parts = ((at, private.stock_linear(inputs, rows)) for at, rows in weight.pieces(fetched))
+    pieces = weight.pieces(fetched, least_bytes)
+    parts = ((at, private.stock_linear(inputs, rows)) for at, rows in pieces)
     return _side_by_side(parts, shape)
 
 
-def multiply_whole(weight: EncodedWeight, inputs: torch.Tensor) -> torch.Tensor:
+def multiply_whole(
+    weight: EncodedWeight, inputs: torch.Tensor, least_bytes: int = 0
+) -> torch.Tensor:
     """As `multiply`, for a weight that is one matrix."""
     tiles = weight.tiling.tiles
     if len(tiles) == 1:
-        return multiply(weight, weight.fetch(tiles[0]), inputs)
-    parts = ((tile.rows, multiply(weight, weight.fetch(tile), inputs)) for tile in tiles)
+        return multiply(weight, weight.fetch(tiles[0]), inputs, least_bytes)
+    parts = (
+        (tile.rows, multiply(weight, weight.fetch(tile), inputs, least_bytes)) for tile in tiles
+    )
     return _side_by_side(parts, (*inputs.shape[:-1], len(weight.like)))
 
 
@@ -81,47 +89,57 @@ def _side_by_side(
     return outputs
 
 
-def _no_gradient(context: Any, weight: EncodedWeight) -> torch.Tensor | None:
+def multiply_back(
+    weight: EncodedWeight, fetched: Fetched, gradient: torch.Tensor, least_bytes: int = 0
+) -> torch.Tensor:
+    """The gradient of the inputs of `multiply`, given that of its outputs."""
+    pieces = weight.pieces(fetched, least_bytes)
+    return _summed(gradient[..., at] @ rows.to(gradient.dtype) for at, rows in pieces)
+
+
+def _summed(parts: Iterable[torch.Tensor]) -> torch.Tensor:
+    """In fp32, if there are several."""
+    return functools.reduce(lambda total, part: total.float().add_(part), parts)
+
+
+def training_piece_bytes(matrix: torch.Tensor, vectors: torch.Tensor) -> int:
+    """Those of the inputs or the outputs. Joining smaller pieces' products would take more."""
+    return vectors.shape[:-1].numel() * max(matrix.shape) * matrix.itemsize
+
+
+def no_gradient(context: Any, weight: EncodedWeight) -> torch.Tensor | None:
     """If the caller does want the weight's gradient, the function that comes next refuses."""
-    nothing = torch.zeros((), dtype=weight.like.dtype, device=weight.device)
-    return nothing.expand(weight.like.shape) if context.needs_input_grad[1] else None
+    if not context.needs_input_grad[1]:
+        return None
+    return torch.zeros((), dtype=weight.like.dtype, device=weight.device).expand(weight.like.shape)
 
 
 class Product(torch.autograd.Function):
-    """`linear` with a weight, or with one fetched matrix of a stack and its index.
+    """`linear` with a weight.
 
     The backward pass decodes again, since keeping the values would keep the whole model.
     """
 
     @staticmethod
-    def forward(
-        context: Any, inputs: torch.Tensor, stored: Any, matrix: tuple[int, Fetched] | None
-    ) -> torch.Tensor:
+    def forward(context: Any, inputs: torch.Tensor, stored: Any) -> torch.Tensor:
         weight = stored.holder
-        context.index = 0 if matrix is None else matrix[0]
         context.weight, context.dtype = weight, inputs.dtype
-        if matrix is None:
-            return multiply_whole(weight, inputs)
-        return multiply(weight, matrix[1], inputs)
+        return multiply_whole(weight, inputs, training_piece_bytes(weight.like, inputs))
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         weight: EncodedWeight = context.weight
-        of_inputs = None
+        of_inputs, size = None, training_piece_bytes(weight.like, gradient)
         if context.needs_input_grad[0]:
-            total = gradient.new_zeros((), dtype=torch.float32)
-            for tile in weight.tiling.tiles:
-                fetched = weight.fetch(tile).matrix(context.index)
-                own = gradient[..., tile.rows or slice(None)]
-                for at, rows in weight.pieces(fetched):
-                    total = total + (own[..., at] @ rows.to(gradient.dtype)).float()
-                del fetched  # There may be no room for the next beside it.
-            of_inputs = total.to(context.dtype)
-        return of_inputs, _no_gradient(context, weight), None
+            of_inputs = _summed(
+                multiply_back(weight, weight.fetch(t), gradient[..., t.rows or slice(None)], size)
+                for t in weight.tiling.tiles
+            ).to(context.dtype)
+        return of_inputs, no_gradient(context, weight)
 
 
 def linear(inputs: torch.Tensor, stored: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    outputs: torch.Tensor = Product.apply(inputs, stored, None)
+    outputs: torch.Tensor = Product.apply(inputs, stored)
     return outputs if bias is None else outputs + bias.to(outputs.dtype)
 
 
@@ -154,4 +172,4 @@ class Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, _no_gradient(context, context.table)
+        return None, no_gradient(context, context.table)

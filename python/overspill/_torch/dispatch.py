@@ -131,6 +131,12 @@ def stop_allocating_to(device: torch.device, pool: Any) -> None:
         _C._cuda_endAllocateToPool(device.index, pool)
 
 
+def hooks_after(module: nn.Module) -> list[Any]:
+    """Those that are given what its forward method returns."""
+    shared = torch.nn.modules.module
+    return [*shared._global_forward_hooks.values(), *module._forward_hooks.values()]
+
+
 def hooks_within(layer: nn.Module) -> Iterator[tuple[str, Any]]:
     """Those that its forward method would run, each with a name for its owner."""
     shared = torch.nn.modules.module

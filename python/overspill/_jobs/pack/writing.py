@@ -31,7 +31,6 @@ from ..._models.offload import check_budgets
 from ..._native import BudgetError, Error, FormatError, format_bytes, parse_bytes
 from ..._pool import Pool, open_pool
 from ..._torch import interop
-from ..language_model import check_writable
 from ..settings import is_auto
 from . import predictor
 from .capture import Inputs, capture
@@ -81,7 +80,11 @@ def packable_skeleton(model: str) -> Any:
     if find_gguf(model) is None and find_adapter_base(model) is not None:
         raise Error(f"cannot pack {model}, which has an adapter. Merge it in with overspill merge.")
     request = request_for(model, None, {})
-    check_writable(model, "pack", request.gguf is not None, request.is_quantized)
+    if request.gguf is not None or request.is_quantized:
+        raise Error(
+            f"{model} is {'quantized' if request.is_quantized else 'GGUF'}, and overspill pack "
+            "takes only unquantized safetensors. Use that release of the model."
+        )
     skeleton = build_skeleton(request)
     if not relu_layers(skeleton):
         advice = " overspill generate streams it densely." * skeleton.can_generate()

@@ -74,7 +74,7 @@ def run_plan(settings: PlanSettings) -> PlanResult:
     dtype = asked_dtype or source.dtype_on(machine.device_type)
     if trains:
         dtype, note = choose_dtype(
-            asked_dtype, source.dtype, machine.has_fast_bf16, machine.gpu is not None
+            asked_dtype, source.training_dtype, machine.has_fast_bf16, machine.gpu is not None
         )
         if note:
             say(note)
@@ -102,18 +102,16 @@ def run_plan(settings: PlanSettings) -> PlanResult:
 
 
 def _trains(settings: PlanSettings, source: LanguageModel) -> bool:
-    """Unless the flags say, a model that cannot be trained is planned for generating."""
+    """Unless the flags say, a model that cannot be trained in full is planned for generating."""
     if settings.task is JobKind.GENERATE:
         return False
-    if source.gguf is None and not source.is_quantized:
+    if settings.rank or not source.is_packed:
         return True
-    if settings.task is not None or settings.lora or settings.accum > 1:
-        raise Error(
-            f"{source.name} is {'quantized' if source.is_quantized else 'GGUF'}, and overspill "
-            "train takes only unquantized safetensors. Plan that release of the model, or give "
-            "--task generate."
-        )
-    return False
+    if settings.task is None and settings.accum == 1:
+        return False
+    if source.adapter is None:
+        raise source.needs_lora()
+    return True
 
 
 def _machine(settings: PlanSettings, folders: list[str]) -> Machine:

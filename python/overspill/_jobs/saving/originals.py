@@ -41,11 +41,14 @@ class Originals:
             source.vocabulary != source.text_config.vocab_size
             or adapter.vocabulary(source.model_class, source.config) is not None
         )
-        self._files = read_files(name, _PROCESSOR_FILES, revision=revision, **EVEN_OFFLINE)
+        self._files: dict[str, bytes] = {}
+        if source.gguf is None:
+            self._files = read_files(name, _PROCESSOR_FILES, revision=revision, **EVEN_OFFLINE)
         if adapter:
             self._files |= read_files(adapter.source, _PROCESSOR_FILES, **EVEN_OFFLINE)
         self._tensors: dict[str, FileEntry] = {}
-        if has_weights:
+        # A quantized model's are codes and scales, which a model of floats could not use.
+        if has_weights and source.gguf is None and not source.is_quantized:
             self._tensors = checkpoint.find_tensors(name, None, None, revision=revision)
 
     def copy_processor(self, folder: Path) -> None:

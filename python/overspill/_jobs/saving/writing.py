@@ -10,6 +10,7 @@ import safetensors
 import transformers
 
 from ..._base.saves import pending_folder
+from ..._models.decoded_copy import DecodedCopy
 from ..._native import StorageError
 from .originals import Originals
 
@@ -35,11 +36,13 @@ def saving(folder: Path, tokenizer: Any, originals: Originals) -> Iterator[Path]
         raise StorageError(f"cannot write to {folder}: {cause}") from error
 
 
-def write_model(model: Any, originals: Originals, pending: Path) -> None:
+def write_model(saved: Any, originals: Originals, pending: Path) -> None:
+    """`saved` is a model, or a decoded copy of one."""
+    model = saved.model if isinstance(saved, DecodedCopy) else saved
     # transformers loads generation settings that it then refuses to save.
     generation, model.generation_config = model.generation_config, transformers.GenerationConfig()
     try:
-        model.save_pretrained(pending)
+        saved.save_pretrained(pending)
     finally:
         model.generation_config = generation
     generation.to_json_file(pending / "generation_config.json")

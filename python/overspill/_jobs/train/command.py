@@ -20,7 +20,7 @@ from .deepspeed_config import following_config
 from .first_failure import refusing_what_cannot_run
 from .further import following_adapter
 from .holding import until_written
-from .job import TAUGHT_TOKENS, Job, prepare
+from .job import ADAPTS_EXPERTS, TAUGHT_TOKENS, Job, prepare
 from .loop import run_steps
 from .metrics import Metrics
 from .micro_batch import FEWEST_STEPS, choose_batch, for_a_rank
@@ -54,9 +54,8 @@ def run_training(settings: TrainSettings) -> TrainResult:
         ):
             job = prepare(settings, device, began, earlier.identity if earlier else None)
             marks = identity.of_settings(settings) | identity.of_job(job, settings)
-            run = earlier or Run(
-                began, marks | {TAUGHT_TOKENS: job.taught_tokens}, _start(job, settings)
-            )
+            choices = {TAUGHT_TOKENS: job.taught_tokens, ADAPTS_EXPERTS: True}
+            run = earlier or Run(began, marks | choices, _start(job, settings))
             identity.check_same_on_all_ranks(marks)
             run = identity.continued(run, marks, settings)
             if run.finished:

@@ -41,6 +41,7 @@ def plan_run(
     device: torch.device,
     rows: tuple[int, int],
     starts: bool,
+    adapts_experts: bool,
 ) -> Planner:
     """Prints the plan. If the run `starts`, raises unless it has room in RAM and on the drives.
 
@@ -58,7 +59,7 @@ def plan_run(
         found |= {"name": "this machine", "disk": _UNUSED_DISK | found["disk"]}
         return Machine(found, device.type == "cuda")
 
-    planner = Planner(_request(settings, source, dtype, width), machine())
+    planner = Planner(_request(settings, source, dtype, width, adapts_experts), machine())
     if not is_alone:
         return planner
     # Planning imports the model's code, which takes memory too.
@@ -108,7 +109,11 @@ def _glance(device: torch.device, dtype: torch.dtype) -> Description | None:
 
 
 def _request(
-    settings: TrainSettings, source: LanguageModel, dtype: torch.dtype, width: int
+    settings: TrainSettings,
+    source: LanguageModel,
+    dtype: torch.dtype,
+    width: int,
+    adapts_experts: bool,
 ) -> PlanRequest:
     offloading = settings.config.offload_arguments if settings.config else {}
     return PlanRequest(
@@ -121,6 +126,7 @@ def _request(
         accum=settings.accum,
         lora=settings.lora,
         lora_targets=settings.adapted_layers,
+        lora_experts=adapts_experts,
         moments_dtype=getattr(torch, settings.moments_dtype.value),
         gradient_checkpointing=settings.gradient_checkpointing,
         offload_activations=offloading.get("offload_activations", "auto"),
@@ -128,6 +134,7 @@ def _request(
         model_class=source.model_class,
         adapter=source.adapter and lora_config(source.adapter),
         packed_seq=(settings.seq or MOST_PACKED_TOKENS) * settings.packing,
+        gguf=source.gguf,
     )
 
 

@@ -8,6 +8,7 @@ import torch
 
 from ..._base.console import say
 from ..._base.extras import require
+from ..._files.model.quantization import no_random_weights
 from ..._models.adapters import lora, merging
 from ..._models.adapters.token_rows import compute_by_rows, untrained_tokens
 from ..._models.language_classes import language_classes
@@ -32,6 +33,8 @@ from .tensorboard import require_tensorboard
 # In a run's identity. A run without it trains what the first release did: the class that
 # AutoModelForCausalLM gives, with every layer of it.
 TAUGHT_TOKENS = "taught tokens"
+# Likewise. Without it, experts have an adapter only if PEFT takes them for linear layers.
+ADAPTS_EXPERTS = "adapts experts"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +61,11 @@ def prepare(
     if settings.report_to is Dashboard.TENSORBOARD:
         require_tensorboard()
     source = LanguageModel(settings, now=began)
-    source.check_writable("train")
+    if source.is_packed and not settings.lora:
+        raise source.needs_lora()
+    if source.is_quantized and settings.random_weights:
+        raise no_random_weights(source.name)
+    experts = earlier is None or ADAPTS_EXPERTS in earlier
     selective = earlier is None or TAUGHT_TOKENS in earlier
     if not selective:
         source.model_class = _causal_class(source.config)
@@ -70,11 +77,11 @@ def prepare(
     files = DataFiles(settings, source)
 
     on_gpu = device.type == "cuda"
-    dtype, note = choose_dtype(asked_dtype, source.dtype, has_fast_bf16(device), on_gpu)
+    dtype, note = choose_dtype(asked_dtype, source.training_dtype, has_fast_bf16(device), on_gpu)
     if note:
         say(note)
     estimate = files.estimate_rows()
-    planner = forecast.plan_run(settings, source, dtype, device, estimate, earlier is None)
+    planner = forecast.plan_run(settings, source, dtype, device, estimate, earlier is None, experts)
     torch.manual_seed(settings.seed)
     offloading = settings.config.offload_arguments if settings.config else {}
     model = base = source.load(dtype, device, offloading.get("offload_activations", "auto"))
@@ -96,7 +103,7 @@ def prepare(
         alpha = settings.lora_alpha or 2 * settings.lora
         torch.manual_seed(settings.seed)
         model = lora.add_lora(
-            base, settings.lora, alpha, settings.adapted_layers, tokens, selective
+            base, settings.lora, alpha, settings.adapted_layers, tokens, selective, experts
         )
         if earlier is None:
             lora.check_loadable(model)

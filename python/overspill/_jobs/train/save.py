@@ -9,6 +9,7 @@ from typing import Any
 from ..._base.console import say
 from ..._base.errors import first_line
 from ..._models.adapters.merging import merge
+from ..._models.decoded_copy import DecodedCopy, is_packed
 from ..._native import Error, StorageError
 from ..._sharding import roles
 from ..._sharding.roles import gathered
@@ -65,8 +66,11 @@ def save(job: Job, settings: TrainSettings, run: Run, checkpoints: Checkpoints) 
 
 def _merged(job: Job, out: Path) -> Any:
     try:
+        base = job.model.get_base_model()
+        copy = DecodedCopy(base, out) if is_packed(base) else None
         with gathered():
-            return merge(job.model)
+            merged = merge(job.model, copy)
+        return copy or merged
     except Error as error:
         raise Error(
             f"cannot merge: {str(error).rstrip('.')}. The adapter is safe in {out / 'adapter'}, "

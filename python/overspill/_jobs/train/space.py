@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ..._models.decoded_copy import saved_bytes
 from ..settings import MomentsDtype
 from .settings import TrainSettings
 
@@ -13,7 +14,9 @@ _MASTER_EXTRA_BYTES = {torch.bfloat16: 2, torch.float16: 4}
 
 def output_bytes(model: Any, settings: TrainSettings) -> int:
     """Of the weights that are written at the end. Writing them takes up to twice as much."""
-    return sum(p.nbytes for p in model.parameters() if p.requires_grad or settings.merge)
+    if settings.merge:
+        return saved_bytes(model)
+    return sum(p.nbytes for p in model.parameters() if p.requires_grad)
 
 
 def checkpoint_bytes(model: Any, settings: TrainSettings) -> int:

@@ -11,12 +11,15 @@ import torch
 from torch import nn
 
 from ..._base.errors import first_line
+from ..._decoding.experts import stack_names
 from ..._native import Error
 from ..towers import towers
 from .token_rows import compute_by_rows, tables_to_train, trained_rows
 
 # A state-space layer hands these weights to its kernel, and does not call their layers.
 _BYPASSED_IN_MAMBA = "out_proj", "dt_proj"
+# A dense layer's names for what experts keep in one stack.
+_JOINED, _HALVES = "gate_up_proj", ("gate_proj", "up_proj")
 
 
 def add_lora(
@@ -26,22 +29,26 @@ def add_lora(
     targets: Sequence[str],
     tokens: Sequence[int] = (),
     selective: bool = True,
+    experts: bool = True,
 ) -> Any:
-    """Without `targets`, adapts every linear layer that can take it, but not the head.
+    """Without `targets`, adapts every linear layer and expert that can take it, but not the head.
 
     The rows of `tokens` in the embeddings and the head are trained in full. Unless `selective`,
-    layers that training would never change get an adapter too.
+    layers that training would never change get an adapter too. Unless `experts`, only PEFT
+    says which of those get one.
     """
     import peft
 
     modules = {f".{name}": module for name, module in model.named_modules()}
     unfit, choices = _unfit_layers(model), _choices(model)
-    for target in targets:
+    stacks = _stacks_of_experts(model) if experts else {}
+    for target in (each for each in targets if each not in stacks):
         # PEFT passes over a misspelt one if any other matches.
         if not (found := [name[1:] for name in modules if name.endswith(f".{target}")]):
             raise Error(f"the model has no layer named {target}. {choices}")
         if unfit.issuperset(found):
             raise Error(f"{target} is not a plain linear layer, and LoRA needs one. {choices}")
+    layers = [target for target in targets if any(name.endswith(f".{target}") for name in modules)]
     skipped = {_in_any_layer(name) for name in unfit}
     if selective and not targets:
         skipped |= {_in_any_layer(name) for name in _bypassed_layers(model)}
@@ -51,12 +58,13 @@ def add_lora(
         task_type="CAUSAL_LM",
         r=rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # type: ignore[arg-type]
-        target_modules=list(targets) or "all-linear",
+        target_modules=layers if targets else "all-linear",
+        target_parameters=_chosen_stacks(stacks, targets, layers) or None,
         exclude_modules="|".join(sorted(skipped)) or None,
         trainable_token_indices=tables_to_train(model, tokens, targets),
     )
     # The adapter names its base, and must find it from any working directory.
-    if os.path.isdir(model.name_or_path):
+    if os.path.exists(model.name_or_path):
         model.name_or_path = os.path.abspath(model.name_or_path)
     try:
         return wrap(model, config)
@@ -120,6 +128,28 @@ def check_loadable(adapted: Any) -> None:
         )
 
 
+def _stacks_of_experts(model: nn.Module) -> dict[str, set[str]]:
+    """Their names in PEFT's `target_parameters`, by each name that a target may give them."""
+    found: dict[str, set[str]] = {}
+    for path, module in model.named_modules():
+        for name in stack_names(module) or ():
+            short = f"{path.rpartition('.')[2]}.{name}"
+            for target in (name, short, *_HALVES * (name == _JOINED)):
+                found.setdefault(target, set()).add(short)
+    return found
+
+
+def _chosen_stacks(
+    stacks: dict[str, set[str]], targets: Sequence[str], layers: list[str]
+) -> list[str]:
+    """`layers` are the targets that name modules."""
+    halves = [half for half in _HALVES if half in targets]
+    if len(halves) == 1 and halves[0] not in layers:
+        raise Error(f"the experts join {' and '.join(_HALVES)}. Give --lora-targets both.")
+    chosen = set(targets or stacks).difference(halves if len(halves) == 1 else ())
+    return sorted({name for target in chosen for name in stacks.get(target, ())})
+
+
 def _layer_of(tensor: str) -> str:
     return tensor.partition(".lora_")[0].rpartition(".")[2]
 
@@ -177,5 +207,6 @@ def _choices(model: Any) -> str:
         for name, module in model.named_modules()
         if type(module).__name__.endswith(("Linear", "Conv1D"))
     }
+    kinds.update(name for module in model.modules() for name in stack_names(module) or ())
     names = sorted(kind for kind in kinds if not kind.isdecimal())  # A number names any layer.
     return f"Give --lora-targets some of: {', '.join(names)}."

@@ -1,13 +1,18 @@
 """Adding a PEFT adapter to its base's weights, a layer at a time."""
 
 import collections
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..._native import Error
+from ..._torch import private
+from ..decoded_copy import DecodedCopy, pieces_of
+from .watching import wraps_a_parameter
 
 
 def shared_layers(adapted: Any) -> list[Any]:
@@ -23,8 +28,11 @@ def shared_layers(adapted: Any) -> list[Any]:
 
 
 @torch.no_grad()
-def merge(adapted: Any) -> Any:
-    """Returns the base, and uses the adapter up. Each sum is made in fp32, and rounded once."""
+def merge(adapted: Any, copy: DecodedCopy | None = None) -> Any:
+    """Returns the base, and uses the adapter up. Each sum is made in fp32, and rounded once.
+
+    The sums go to `copy` if there is one, since packed weights cannot change.
+    """
     kind = adapted.active_peft_config.peft_type.value
     if adapted.active_peft_config.is_prompt_learning:
         raise Error(f"a {kind} adapter adds to the input, so it cannot be merged into weights")
@@ -34,7 +42,14 @@ def merge(adapted: Any) -> Any:
             warnings.filterwarnings("ignore", "All adapters are already merged|Already following")
             warnings.filterwarnings("ignore", ".*tie_word_embeddings")
             for layer in _layers(adapted):
-                (_write_rows if hasattr(layer, "token_indices") else _add_in_fp32)(layer)
+                weight = getattr(*_home(layer))
+                if copy is not None:
+                    copy.put(weight, _merged_pieces(layer, weight, copy.dtype))
+                elif hasattr(layer, "token_indices"):
+                    _write_rows(layer, weight.data, 0)
+                    layer.merged_adapters += layer.active_adapters
+                else:
+                    weight.data.copy_(_rounded(_merged(layer, weight), weight, weight.dtype))
             base = adapted.merge_and_unload()
     except (NotImplementedError, AttributeError) as error:
         raise Error(f"PEFT cannot merge this {kind} adapter: {error}") from error
@@ -72,25 +87,56 @@ def _untie(adapted: Any) -> None:
     head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
 
 
-def _add_in_fp32(layer: Any) -> None:
-    """PEFT rounds some updates to the weight's dtype before it adds them."""
+@contextlib.contextmanager
+def _standing_in(layer: Any, values: torch.Tensor) -> Iterator[None]:
+    """For its weight, unannounced, so that the model's pool does not take the values in."""
     module, name = _home(layer)
-    weight = getattr(module, name)
-    setattr(module, name, nn.Parameter(weight.detach().to(torch.float32, copy=True), False))
+    own = private.own_parameters(module)
+    weight, own[name] = own[name], nn.Parameter(values, requires_grad=False)
     try:
-        layer.merge()
-        merged = getattr(module, name).detach().to(weight.dtype)
-        if not merged.isfinite().all() and weight.detach().isfinite().all():
-            raise Error("the adapter makes weights that are not finite: it is damaged, or diverged")
-        weight.data.copy_(merged)
+        yield
     finally:
-        setattr(module, name, weight)
+        own[name] = weight
 
 
-def _write_rows(layer: Any) -> None:
-    weight = layer.get_base_layer().weight
+def _merged(layer: Any, weight: torch.Tensor) -> torch.Tensor:
+    """In fp32, since PEFT rounds some updates to the weight's dtype before it adds them."""
+    with _standing_in(layer, weight.detach().to(torch.float32, copy=True)):
+        layer.merge()
+        merged: torch.Tensor = getattr(*_home(layer)).detach()
+    return merged
+
+
+def _rounded(merged: torch.Tensor, before: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if not (merged := merged.to(dtype)).isfinite().all() and before.detach().isfinite().all():
+        raise Error("the adapter makes weights that are not finite: it is damaged, or diverged")
+    return merged
+
+
+def _merged_pieces(layer: Any, weight: torch.Tensor, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    """A table or a stack of experts is never whole."""
+    if hasattr(layer, "token_indices"):
+        for own, piece in pieces_of(weight):
+            _write_rows(layer, piece, own.start)
+            yield piece
+    elif wraps_a_parameter(layer) and weight.dim() == 3:
+        with _standing_in(layer, torch.empty(0, dtype=torch.float32)):
+            factors = [layer.get_delta_factors(a) for a in layer.active_adapters if a in layer.r]
+        for own, piece in pieces_of(weight):
+            merged = piece
+            for left, right, scale in factors:
+                merged = merged.baddbmm(left[own], right[own], alpha=scale)
+            yield _rounded(merged, piece, dtype)
+    else:
+        yield _rounded(_merged(layer, weight), weight, dtype)
+        return
+    layer.merged_adapters += layer.active_adapters
+
+
+def _write_rows(layer: Any, table: torch.Tensor, first: int) -> None:
+    """`table` has the rows from `first` on, or some of them."""
     for name in layer.active_adapters:
-        tokens = torch.tensor(layer.token_indices[name], device=weight.device)
-        rows = layer.trainable_tokens_delta[name].detach().to(weight.device, weight.dtype)
-        weight.data.index_copy_(0, tokens, rows)
-        layer.merged_adapters.append(name)
+        tokens = torch.tensor(layer.token_indices[name], device=table.device) - first
+        rows = layer.trainable_tokens_delta[name].detach().to(table.device, table.dtype)
+        inside = (tokens >= 0) & (tokens < len(table))
+        table.index_copy_(0, tokens[inside], rows[inside])

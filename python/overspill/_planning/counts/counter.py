@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from ..._decoding.expert_groups import STACK_PIECE_BYTES
 from ..._files.encoded import encoded_of
 from ..._native import Call
 from ..._tensors.encoded import PIECE_BYTES
-from ..._tensors.encoded_products import MOST_FUSED_VECTORS
+from ..._tensors.encoded_products import MOST_FUSED_VECTORS, training_piece_bytes
 from ..._torch import private
 from ..._torch.interop import dtype_name
 
@@ -22,6 +23,7 @@ MemoryEvent = tuple[int, int]  # An identity and its bytes, which are 0 when it 
 ELEMENTWISE = "elementwise"
 _MOST_OPERATORS = 250_000  # Beyond this, the model loops over its tokens in Python.
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
+_GROUPED_PRODUCT = "_grouped_mm"
 _FLOAT32_PRODUCTS = "matmul_float32"
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _LOOKUPS = {"embedding", "gather", "index", "index_select", "nll_loss_forward"}
@@ -57,7 +59,7 @@ class Counter(private.DispatchMode):
             for weight, storage in zip(weights, self._storages, strict=True)
             if (encoded := encoded_of(weight))
         }
-        self._piece_bytes = PIECE_BYTES[device_type]
+        self._device_type = device_type
         self._live: dict[int, tuple[int, Any]] = {}  # By the storage's id.
         self._known: dict[Any, Any] = {}
         self._operators = 0
@@ -101,6 +103,8 @@ class Counter(private.DispatchMode):
             return _likely_value(inputs[0])
         if self._sums_gradients(operator, inputs):
             result = inputs[0]
+        elif name == _GROUPED_PRODUCT:
+            result = _grouped_result(*inputs)
         else:
             result = self._run(operator, args, kwargs, inputs)
         outputs = [t for t in _tensors((result,)) if t.is_meta]
@@ -146,6 +150,8 @@ class Counter(private.DispatchMode):
                 self._track(output.untyped_storage())
         if name in _PRODUCTS:
             self._add_product(*[*_tensors(args)][-2:])  # One may have been made on the CPU.
+        elif name == _GROUPED_PRODUCT:
+            self._add_grouped_product(*inputs)
         elif name in _LOOKUPS:
             self.add_traffic(*outputs, *outputs)
         elif name not in _UNWRITTEN:
@@ -165,9 +171,33 @@ class Counter(private.DispatchMode):
             if left.shape[-2] <= MOST_FUSED_VECTORS:
                 key = _FLOAT32_PRODUCTS, math.inf, math.inf, True
             else:  # Its rows are decoded a piece at a time.
-                identity, size = len(self.allocations), min(right.nbytes, self._piece_bytes)
-                self.allocations += (identity, size), (identity, 0)
+                size = PIECE_BYTES[self._device_type]
+                if torch.is_grad_enabled() or private.in_backward():
+                    size = max(size, training_piece_bytes(right, left))
+                self._add_temporaries(min(right.nbytes, size))
         work[key] += 2 * left.numel() * right.shape[-1]
+
+    def _add_grouped_product(
+        self, left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor
+    ) -> None:
+        """Each expert has the same number of rows. A gradient of the matrices sums over them."""
+        rows, inner = left.shape if right.dim() == 3 else reversed(left.shape)
+        side = min(inner, right.shape[-1])
+        work = self.stages[-1].work
+        key = f"matmul_{dtype_name(left.dtype)}", max(1, rows / len(ends)), side, True
+        work[key] += 2 * left.numel() * right.shape[-1]
+        if value_bytes := self._bytes_per_value.get(id(right.untyped_storage())):
+            # Some experts at a time are decoded, and their results copied into place.
+            work[_FLOAT32_PRODUCTS, 1, 1, False] += right.numel() * value_bytes / 2
+            piece = min(right.nbytes, STACK_PIECE_BYTES[self._device_type])
+            results = rows * right.shape[-1] * left.itemsize
+            self.add_bytes(piece, right.nbytes, grows=False)
+            self.add_bytes(results, 2 * results)
+            self._add_temporaries(piece, results * piece // right.nbytes)
+
+    def _add_temporaries(self, *sizes: int) -> None:
+        made = list(enumerate(filter(None, sizes), len(self.allocations)))
+        self.allocations += [*made, *((identity, 0) for identity, _ in made)]
 
     def _track(self, storage: torch.UntypedStorage) -> None:
         key, identity = id(storage), len(self.allocations)
@@ -181,6 +211,11 @@ class Counter(private.DispatchMode):
 
         live[key] = identity, weakref.ref(storage, freed)
         allocations.append((identity, storage.nbytes()))
+
+
+def _grouped_result(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """The meta kernel takes only bf16."""
+    return left.new_empty(*[len(ends)] * (right.dim() == 2), len(left), right.shape[-1])
 
 
 def _tensors(values: Sequence[Any]) -> Iterator[torch.Tensor]:

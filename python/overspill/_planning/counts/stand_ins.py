@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 from unittest import mock
 
@@ -10,8 +10,14 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from ..._decoding.expert_updates import apply_by_groups
+from ..._decoding.experts import stack_names
+from ..._files.encoded import encoded_of
+from ..._models.adapters.experts import updates_of
+from ..._models.adapters.watching import wraps_a_parameter
 from ..._models.loss import chunked_loss
 from ..._models.loss.cross_entropy import FusedCrossEntropy
+from ..._torch import private
 from .counter import Counter
 
 _SCALED_DOT_PRODUCT = functional.scaled_dot_product_attention
@@ -25,10 +31,7 @@ def as_on(device_type: str, model: nn.Module, counter: Counter, packed: bool) ->
     patches: list[Any] = [
         mock.patch.object(functional, "scaled_dot_product_attention", attention),
         mock.patch.dict(logits, meta=logits[device_type]),
-        *(
-            mock.patch.object(module, "forward", functools.partial(_evenly_routed, module))
-            for module in filter(holds_experts, model.modules())
-        ),
+        *_patches_of_experts(model),
     ]
     if device_type == "cuda":
         loss = functools.partial(_fused_loss, counter)
@@ -122,8 +125,45 @@ def experts_used(experts: int, per_token: int, tokens: int) -> float:
     return experts * (1 - (1 - min(per_token / experts, 1)) ** tokens)
 
 
+def _patches_of_experts(module: nn.Module) -> Iterator[Any]:
+    if (forward := _forward_for(module)) is not None:
+        yield mock.patch.object(module, "forward", functools.partial(forward, module))
+    else:
+        for child in module.children():
+            yield from _patches_of_experts(child)
+
+
+def _forward_for(module: Any) -> Callable[..., Any] | None:
+    """In place of its own, if that looks at values or is not what a run would use."""
+    if wraps_a_parameter(module):
+        names = stack_names(module.get_base_layer())
+        return _adapted if names and module.parameter_name in names else None
+    if not holds_experts(module):
+        return None
+    if module.training and (names := stack_names(module)):
+        if any(encoded_of(module.get_parameter(name)) for name in names):
+            return _by_groups
+        if private.experts_implementation(module.config) in ("auto", "grouped_mm"):
+            return None
+    return _evenly_routed
+
+
+def _by_groups(layer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    names: Any = stack_names(layer)
+    return apply_by_groups(layer, names, *args, **kwargs)
+
+
+def _adapted(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    names: Any = stack_names(layer := wrapper.get_base_layer())
+    if updates := updates_of(wrapper, names):
+        return _by_groups(layer, *args, **kwargs, updates=updates)
+    return type(wrapper).forward(wrapper, *args, **kwargs)
+
+
 def _evenly_routed(module: nn.Module, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Each expert that is used gets the same number of rows."""
+    if not (args or kwargs):  # The caller has dealt the rows out.
+        return type(module).forward(module, hidden)
     routing = cast(torch.Tensor, (*args, *kwargs.values())[-1])
     tokens, per_token = routing.shape
     stacks = [p for p in module.parameters(recurse=False) if p.dim() == 3]

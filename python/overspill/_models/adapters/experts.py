@@ -1,0 +1,74 @@
+"""Running PEFT's LoRA on stacked experts, to which PEFT itself would add a full-size update."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._decoding.expert_updates import Update, apply_by_groups, call_opaquely
+from ..._decoding.experts import RoutedExperts, is_as_shipped, stack_names
+from ..._torch import private
+from ..._torch.override import arounds_of, ends_in_its_class, override
+
+
+def take_over(wrapper: nn.Module) -> None:
+    """`wrapper` is PEFT's for one parameter."""
+    if not any(isinstance(each, _AdaptedExperts) for each in arounds_of(wrapper, "forward")):
+        override(wrapper, "forward", _AdaptedExperts(wrapper))
+
+
+def updates_of(wrapper: Any, names: tuple[str, str]) -> list[Update] | None:
+    """Those of the wrappers from this one inwards. None if their own code must run."""
+    layer, kind, updates = wrapper.get_base_layer(), type(wrapper), []
+    while wrapper is not layer:
+        inner = wrapper.base_layer
+        if (
+            type(wrapper) is not kind
+            or wrapper.parameter_name not in names
+            or (wrapper.merged and wrapper.disable_adapters)
+            or private.has_hooks(inner)
+            or not ends_in_its_class(inner.forward, inner, "forward")
+        ):
+            return None
+        is_off = wrapper.merged or wrapper.disable_adapters
+        for adapter in () if is_off else filter(wrapper.r.__contains__, wrapper.active_adapters):
+            left, right, scale = wrapper.get_delta_factors(adapter)
+            factors = (left, right) if layer.is_transposed else (right.mT, left.mT)
+            updates.append(Update(names.index(wrapper.parameter_name), scale, *factors))
+        wrapper = inner
+    return updates
+
+
+class _AdaptedExperts:
+    def __init__(self, wrapper: nn.Module) -> None:
+        self._wrapper = weakref.ref(wrapper)
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = self._result(forward, *args) if len(args) == 3 and not kwargs else None
+        return forward(*args, **kwargs) if result is None else result
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _result(self, forward: Callable[..., Any], *operands: torch.Tensor) -> torch.Tensor | None:
+        wrapper: Any = self._wrapper()
+        layer = wrapper.get_base_layer()
+        if (
+            (names := stack_names(layer)) is None
+            or private.transforms_functions()
+            or not (is_as_shipped(layer, layer.forward) and private.operators_are_stock())
+            or not ends_in_its_class(forward, wrapper, "forward")
+            or not (updates := updates_of(wrapper, names))
+        ):
+            return None
+        for routed in arounds_of(layer, "forward"):
+            if isinstance(routed, RoutedExperts) and routed.applies(layer.forward):
+                return routed.call(*operands, updates=updates)  # type: ignore[no-any-return]
+        whole = functools.partial(_from_whole_stacks, weakref.ref(layer), names)
+        return call_opaquely(whole, operands, updates)
+
+
+def _from_whole_stacks(layer: Callable[[], Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+    return apply_by_groups(layer(), *args, **kwargs)

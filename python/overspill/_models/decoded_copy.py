@@ -1,0 +1,73 @@
+"""A packed model's weights in 16 bits, which are made a piece at a time and kept in files."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._files.encoded import encoded_of
+from .._native import SnapshotWriter
+from .._runtime.tracker import find_tracker
+from .._torch import interop
+from .save_pretrained import shard_bytes
+
+_PIECE_VALUES = 2**22
+
+
+def is_packed(model: nn.Module) -> bool:
+    return any(map(encoded_of, model.parameters()))
+
+
+def saved_bytes(model: nn.Module) -> int:
+    """Of its weights once merged, which are in 16 bits if any is packed."""
+    size = 2 if is_packed(model) else None
+    return sum(p.numel() * (size or p.element_size()) for p in model.parameters())
+
+
+def pieces_of(weight: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Copies in fp32 of some of its first dimension at a time."""
+    values = torch.atleast_1d(weight.detach())
+    step = max(1, _PIECE_VALUES // max(1, values.shape[1:].numel()))
+    for start in range(0, len(values), step):
+        own = slice(start, min(start + step, len(values)))
+        yield own, values[own].to(torch.float32, copy=True)
+
+
+class DecodedCopy:
+    """Of `model`, whose weights stay as they are. Its files are unnamed ones in `folder`."""
+
+    def __init__(self, model: Any, folder: Path) -> None:
+        self.model = model
+        self.dtype = torch.float16 if model.dtype == torch.float16 else torch.bfloat16
+        self._folder = str(folder)
+        self._values: dict[torch.Tensor, torch.Tensor] = {}
+
+    def put(self, weight: torch.Tensor, pieces: Iterable[torch.Tensor]) -> None:
+        """Gives the copy of a weight these values, in place of its own."""
+        like = torch.empty(weight.shape, dtype=self.dtype, device="meta")
+        writer = SnapshotWriter(like.nbytes, self._folder)
+        for piece in pieces:
+            rounded = piece.to(interop.CPU, self.dtype).contiguous()
+            writer.append(rounded.data_ptr(), rounded.nbytes)
+        self._values[weight] = interop.as_host_tensor(writer.finish(), like)
+
+    @torch.no_grad()
+    def save_pretrained(self, folder: Path) -> None:
+        model, state = self.model, self.model.state_dict()
+        exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+        for name, weight in model.named_parameters(remove_duplicate=False):
+            is_rounded = weight.is_floating_point() and not any(re.search(e, name) for e in exact)
+            if weight not in self._values and is_rounded and weight.numel() > 0:
+                self.put(weight, (piece for _, piece in pieces_of(weight)))
+            if name in state and weight in self._values:
+                state[name] = self._values[weight]
+        handle = next(filter(None, map(find_tracker, model.parameters()))).runtime.handle
+        model.save_pretrained(folder, state_dict=state, max_shard_size=shard_bytes(handle))
+        # That has given the config the dtype which the model computes in.
+        parts = (getattr(model.config, name, None) for name in model.config.sub_configs)
+        for config in filter(None, (model.config, *parts)):
+            config.dtype = self.dtype
+        model.config.save_pretrained(folder)
