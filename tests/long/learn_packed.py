@@ -1,8 +1,8 @@
 """LoRA on a pretrained model's GGUF file learns examples/island.jsonl, and answers from it.
 
 `overspill train --lora` must write nothing to scratch. `overspill generate` is then asked questions
-that are worded differently from any that it trained on. Exits with status 1 unless the adapter gives
-at least 7 of the 8 facts.
+that are worded differently from any that it trained on. Exits with status 1 unless the adapter
+gives at least 7 of the 8 facts.
 """
 
 import argparse
@@ -37,7 +37,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         adapter = Path(folder, "adapter")
-        flags = [f"--data={DATA}", f"--eval-data={HELD_OUT}", f"--out={adapter}", "--lora=8"]
+        flags = [f"--data={DATA}", f"--eval-data={HELD_OUT}", f"--out={adapter}", "--lora=16"]
         flags += ["--seq=256", f"--epochs={options.epochs}", "--lr=1e-3", "--eval-every=16"]
         result = overspill("train", options.gguf, *flags, f"--ram={options.ram}")
         print(f"Losses {result['losses']}\nEvaluation losses {result['eval_losses']}", flush=True)
