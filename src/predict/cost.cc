@@ -116,8 +116,7 @@ class Planner {
     }
     conclude();
     if (rates) {
-      result_.timing =
-          time_step(job_, trace_, workload_, arrangement_.placement, staging_, *rates, scale_);
+      result_.timing = time_step(job_, trace_, workload_, arrangement_.placement, *rates, scale_);
     }
     return std::move(result_);
   }

@@ -36,16 +36,6 @@ double rate_at(const Curve& curve, double size) {
 
 double seconds_for(double amount, double rate) { return amount > 0 ? amount / rate : 0; }
 
-// The user's files are read through staging, and each piece takes one more page for its alignment.
-double bytes_from_source(const ParameterSpec& spec, DType stored, Staging staging) {
-  const std::size_t buffer = staging.transfer_buffer_bytes();
-  const std::size_t in_a_piece = stored == spec.dtype
-                                     ? (buffer - kPageBytes) / size_of(stored)
-                                     : (buffer / 2 - kPageBytes) / size_of(DType::kFloat32);
-  return static_cast<double>(spec.elements * size_of(stored) +
-                             ceil_div(spec.elements, in_a_piece) * kPageBytes);
-}
-
 // Experts pass through staging unless each of their matrices is large enough to be read straight.
 std::vector<bool> large_enough_to_read_straight(const Job& job, const Workload& workload) {
   std::vector<bool> large;
@@ -101,7 +91,7 @@ struct PlayedExtent {
 class Player {
  public:
   Player(const Job& job, const Trace& trace, const Workload& workload, const Placement& placement,
-         Staging staging, const Rates& rates, double scale)
+         const Rates& rates, double scale)
       : job_(job),
         trace_(trace),
         workload_(workload),
@@ -125,7 +115,9 @@ class Player {
       if (needs.can_stay_in_source && stored && weights_.back().disk_bytes > 0 &&
           !is_read_straight) {
         weights_.back().is_staged = true;
-        weights_.back().disk_bytes = bytes_from_source(spec, *stored, staging);
+        // A file's tensors are rarely aligned, so each takes one more page.
+        weights_.back().disk_bytes =
+            static_cast<double>(spec.elements * size_of(*stored) + kPageBytes);
       }
       weights_.back().in_parts = needs.use >= Use::kLookedUp && weights_.back().streamed;
       weights_.back().is_split =
@@ -487,8 +479,8 @@ class Player {
 }  // namespace
 
 Timing time_step(const Job& job, const Trace& trace, const Workload& workload,
-                 const Placement& placement, Staging staging, const Rates& rates, double scale) {
-  return Player(job, trace, workload, placement, staging, rates, scale).time();
+                 const Placement& placement, const Rates& rates, double scale) {
+  return Player(job, trace, workload, placement, rates, scale).time();
 }
 
 }  // namespace overspill::cost
