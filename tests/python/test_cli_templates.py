@@ -101,7 +101,9 @@ def prompts_in_use(tokenizer, history, tools, variables):
     in_parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in history]
     aliased = json.dumps(history).replace("reasoning_content", "thinking")
     nulled = as_text.replace('"content": ""', '"content": null')
-    for messages in (history, in_parts, *map(json.loads, [as_text, nulled, aliased])):
+    with_ids = json.dumps(history).replace('[{"type"', '[{"id": "call00001", "type"')
+    with_ids = with_ids.replace('"role": "tool"', '"role": "tool", "tool_call_id": "call00001"')
+    for messages in (history, in_parts, *map(json.loads, [as_text, nulled, aliased, with_ids])):
         try:
             yield tokenizer.apply_chat_template(
                 messages, tools, add_generation_prompt=True, return_dict=False, **variables or {}
