@@ -9,6 +9,11 @@ function(overspill_cpu_target name)
   target_sources(overspill PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 
+# Unrolled, with a check at each step, the formats' kernels would take most of the build's time.
+if(OVERSPILL_SANITIZE)
+  set_source_files_properties(src/kernels/cpu_rows.cc PROPERTIES COMPILE_OPTIONS -Og)
+endif()
+
 overspill_cpu_target(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   overspill_cpu_target(avx2 -mavx2 -mfma -mf16c)

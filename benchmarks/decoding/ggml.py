@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-TYPES = {"F32": 0, "F16": 1, "Q8_0": 8, "Q4_K": 12, "Q6_K": 14, "BF16": 30, "MXFP4": 39}
+TYPES = {"F32": 0, "F16": 1, "BF16": 30, "MXFP4": 39, "IQ4_NL": 20, "IQ4_XS": 23}
+TYPES |= {"Q4_0": 2, "Q4_1": 3, "Q5_0": 6, "Q5_1": 7, "Q8_0": 8}
+TYPES |= {"Q2_K": 10, "Q3_K": 11, "Q4_K": 12, "Q5_K": 13, "Q6_K": 14}
 _ADDRESS, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 
 

@@ -16,7 +16,7 @@ template <typename Lanes>
 struct Run {
   Array<typename Lanes::Piece, 2> codes;
   Array<typename Lanes::Floats, 2> scales;
-  typename Lanes::Floats minimum{};
+  Array<typename Lanes::Floats, 2> minimums{};
 };
 
 // What most formats leave as it is. Each also has kName, kValues, kBytes and kLargestCode.
@@ -26,7 +26,7 @@ struct Quantized {
   static constexpr U32 kZero = 0;
   static constexpr U32 kNegativeZero = 0;  // The code for it, unless this is 0.
   static constexpr bool kHasMinimum = false;
-  static constexpr bool kHasTwoScales = false;  // If not, only the first is set.
+  static constexpr bool kHasTwoScales = false;  // If not, only the first scale and minimum are set.
   static constexpr bool kIsPaired = false;      // Whether the halves are the even and odd values.
 };
 

@@ -23,14 +23,14 @@ struct Q4K : Quantized {
   }
 
   template <typename Lanes>
-  static OVERSPILL_ELEMENT Run<Lanes> unpack(const Lanes& group, U32 run) {
+  static OVERSPILL_ELEMENT Run<Lanes> unpack(const Lanes& group, U32 run, U32 codes_at = 16) {
     const auto codes = [&](U32 half) {
-      return group.piece(16 + run / 2 * 32 + 16 * half) >> run % 2 * 4 & 0x0f0f0f0fU;
+      return group.piece(codes_at + run / 2 * 32 + 16 * half) >> run % 2 * 4 & 0x0f0f0f0fU;
     };
     const auto nibbles = group.word(12);
     return {{codes(0), codes(1)},
             {group.half(0) * Lanes::floats(six_bits(group.word(4), nibbles, run))},
-            group.half(2) * Lanes::floats(six_bits(group.word(8), nibbles >> 4, run))};
+            {group.half(2) * Lanes::floats(six_bits(group.word(8), nibbles >> 4, run))}};
   }
 };
 

@@ -32,9 +32,8 @@ struct TileLanes {
   [[nodiscard]] OVERSPILL_ELEMENT Words signed_byte(U32 at) const {
     return as<Words>(as<Integers>(word(at / 4 * 4) << (24 - at % 4 * 8)) >> 24);
   }
-  [[nodiscard]] OVERSPILL_ELEMENT Floats half(U32 at) const {
-    return widen_halves(word(at) & 0xffffU);
-  }
+  [[nodiscard]] OVERSPILL_ELEMENT Words two_bytes(U32 at) const { return word(at) & 0xffffU; }
+  [[nodiscard]] OVERSPILL_ELEMENT Floats half(U32 at) const { return widen_halves(two_bytes(at)); }
   [[nodiscard]] OVERSPILL_ELEMENT Words scale_byte() const {
     Array<U8, kWidth> bytes;
     for (U32 lane = 0; lane < kWidth; ++lane) bytes[lane] = scales[scale_offsets[lane]];
@@ -101,6 +100,7 @@ struct RowLanes {
   [[nodiscard]] OVERSPILL_ELEMENT U32 word(U32 at) const { return load<U32>(codes + at); }
   [[nodiscard]] OVERSPILL_ELEMENT U32 byte(U32 at) const { return codes[at]; }
   [[nodiscard]] OVERSPILL_ELEMENT U32 signed_byte(U32 at) const { return (byte(at) ^ 128U) - 128U; }
+  [[nodiscard]] OVERSPILL_ELEMENT U32 two_bytes(U32 at) const { return load<U16>(codes + at); }
   [[nodiscard]] OVERSPILL_ELEMENT float half(U32 at) const { return load_half(codes + at); }
   [[nodiscard]] OVERSPILL_ELEMENT U32 scale_byte() const { return *scales; }
 

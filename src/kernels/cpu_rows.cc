@@ -148,8 +148,9 @@ __attribute__((flatten)) void decode_runs(const U8* codes, const U8* scales, U32
       OVERSPILL_UNROLL
       for (U32 i = 0; i < kRunValues; i += kWidth, to += kWidth) {
         const Words each = load_bytes(&bytes[i]);
-        const float scale = run.scales[Format::kHasTwoScales ? i / 16 : 0];
-        const Floats values = element::value_of<Format>(each, to_floats(each), scale, run.minimum);
+        const U32 half = Format::kHasTwoScales ? i / 16 : 0;
+        const Floats values =
+            element::value_of<Format>(each, to_floats(each), run.scales[half], run.minimums[half]);
         __builtin_memcpy(to, &values, sizeof(values));
       }
     }

@@ -104,7 +104,7 @@ struct GpuLanes {
     const auto join = [&](U32 i) { return funnel(words[i], words[i + 1], 8 * skew); };
     return {{join(0), join(1), join(2), join(3)}};
   }
-  // `at` is a constant, and a multiple of the size.
+  // `at` is a multiple of the size. If groups are aligned to 16, it is a constant.
   [[nodiscard]] OVERSPILL_ELEMENT U32 word(U32 at) const {
     if constexpr (kAlignment == 16) return piece(at / 16 * 16).words[at % 16 / 4];
     return two_bytes(at) | U32{two_bytes(at + 2)} << 16;

@@ -67,12 +67,14 @@ OVERSPILL_ELEMENT Array<float, kThreadValues> decode_values(const BandArgs& band
       if ((Format::kIsPaired ? i % 4 : i / 2) == quarter)
         words[Format::kIsPaired ? i / 4 : i % 2] = word;
     }
-    const float scale = Format::kHasTwoScales && quarter >= 2 ? run.scales[1] : run.scales[0];
+    const bool is_second = Format::kHasTwoScales && quarter >= 2;
+    const float scale = is_second ? run.scales[1] : run.scales[0];
+    const float minimum = is_second ? run.minimums[1] : run.minimums[0];
     OVERSPILL_UNROLL
     for (U32 i = 0; i < kThreadValues; ++i) {
       const U32 code =
           (Format::kIsPaired ? words[i % 2] >> i / 2 * 8 : words[i / 4] >> i % 4 * 8) & 0xffU;
-      values[i] = value_of<Format>(code, static_cast<float>(code), scale, run.minimum);
+      values[i] = value_of<Format>(code, static_cast<float>(code), scale, minimum);
     }
   } else if constexpr (kAlignment == 16) {
     const auto stored = StoredFloats<Format::kType, kThreadValues>::template load<16>(

@@ -39,6 +39,7 @@ struct PieceOf {
 struct alignas(64) FixedRun {
   float unit;   // NaN if an input is not finite.
   float total;  // Of the inputs.
+  Array<float, 2> half_totals;
   Array<U32, 2> half_sums;
   U32 third_limb_sum;
   Array<Array<U32, kRunValues / 4>, 3> limbs;  // The lowest first, and four inputs to a word.
@@ -101,8 +102,11 @@ OVERSPILL_ELEMENT FixedRun to_fixed_point(const auto& input) {
     }
   }
   fixed.unit = float_of(largest < 0x7f800000U ? (exponent + 1 - kBits) << 23 : 0x7fc00000U);
-  const auto sum = static_cast<int>(fixed.half_sums[0] + fixed.half_sums[1]);
-  fixed.total = static_cast<float>(sum) * fixed.unit;
+  const auto total = [&](U32 sum) {
+    return static_cast<float>(static_cast<int>(sum)) * fixed.unit;
+  };
+  fixed.total = total(fixed.half_sums[0] + fixed.half_sums[1]);
+  fixed.half_totals = {total(fixed.half_sums[0]), total(fixed.half_sums[1])};
   return fixed;
 }
 
@@ -142,9 +146,10 @@ OVERSPILL_ELEMENT void add_product(const Run<Lanes>& run, const FixedRun& inputs
   for (U32 half = 0; half < 2; half += kHalves) {
     const auto units = sum_of_halves<Format, kLimbs, kHalves>(run, inputs, half);
     sum = Lanes::multiply_add(units * inputs.unit, run.scales[half], sum);
-  }
-  if constexpr (Format::kHasMinimum) {
-    sum = Lanes::multiply_add(-run.minimum, Lanes::spread(inputs.total), sum);
+    if constexpr (Format::kHasMinimum) {
+      const float total = kHalves == 2 ? inputs.total : inputs.half_totals[half];
+      sum = Lanes::multiply_add(-run.minimums[half], Lanes::spread(total), sum);
+    }
   }
 }
 

@@ -214,7 +214,10 @@ TEST(Encoded, TheLargestCodesAndInputsOverflowNoSum) {
   }
   // Every byte is a code, but for those that hold the scale.
   const std::map<std::string, std::pair<std::size_t, std::size_t>> scales{
-      {"Q8_0", {0, 2}}, {"Q4_K", {0, 4}}, {"Q6_K", {208, 2}}, {"MXFP4", {0, 1}}};
+      {"Q8_0", {0, 2}},  {"Q4_K", {0, 4}},   {"Q6_K", {208, 2}}, {"MXFP4", {0, 1}},
+      {"Q4_0", {0, 2}},  {"Q4_1", {0, 4}},   {"Q5_0", {0, 2}},   {"Q5_1", {0, 4}},
+      {"Q2_K", {80, 4}}, {"Q3_K", {108, 2}}, {"Q5_K", {0, 4}},   {"IQ4_NL", {0, 2}},
+      {"IQ4_XS", {0, 2}}};
   for (const auto& [name, scale] : scales) {
     const MatrixForm form({{find_encoding(name), 1}}, 256, {});
     for (const std::uint8_t code : {0x00, 0x77, 0x7f, 0x80, 0xff}) {

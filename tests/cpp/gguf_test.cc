@@ -14,7 +14,7 @@ namespace {
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-constexpr std::uint32_t kF32 = 0, kQ8 = 8, kQ4K = 12, kQ5K = 13, kQ6K = 14;
+constexpr std::uint32_t kF32 = 0, kQ8 = 8, kQ4K = 12, kIq3S = 21, kQ6K = 14;
 constexpr std::uint64_t kHuge = std::uint64_t{1} << 40;
 
 template <typename T>
@@ -155,8 +155,8 @@ TEST(Gguf, NamesTheTensorAtFault) {
   EXPECT_THAT(with_third({"first", {256, 6}, kQ4K, 480}), HasSubstr("tensor first twice"));
   EXPECT_THAT(with_third({"\x1b[2J", {256, 6}, kQ4K, 480}),
               HasSubstr("tensor after second has no valid name"));
-  EXPECT_THAT(with_third({"third", {256, 6}, kQ5K, 480}),
-              HasSubstr("third in it.gguf is stored as Q5_K"));
+  EXPECT_THAT(with_third({"third", {256, 6}, kIq3S, 480}),
+              HasSubstr("third in it.gguf is stored as IQ3_S"));
   EXPECT_THAT(with_third({"third", {256, 6}, 999, 480}), HasSubstr("the unknown type 999"));
 }
 

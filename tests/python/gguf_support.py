@@ -18,7 +18,8 @@ STEMS = {
     "granitemoe": "GraniteMoe",
     "gpt-oss": "GptOss",
 }
-QUANTIZED = "Q4_K", "Q6_K", "Q8_0", "MXFP4"
+COMMON = "Q4_K", "Q6_K", "Q8_0", "MXFP4"
+QUANTIZED = *COMMON, "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q5_K", "IQ4_NL", "IQ4_XS"
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 MERGES = ["Ġ t", "h e", "Ġt he", "Ġ Ġ", "1 2"]
 TOKENS = [*SPECIAL, *bytes_to_unicode().values(), *(pair.replace(" ", "") for pair in MERGES)]
@@ -27,7 +28,20 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 # Where a block has its fp16 scales, and sizes for them that give values near 0.05.
-_SCALES = {"Q4_K": {0: 1.5e-4, 2: 1.1e-3}, "Q6_K": {208: 4e-5}, "Q8_0": {0: 7e-4}}
+_SCALES = {
+    "Q4_0": {0: 1e-2},
+    "Q4_1": {0: 1e-2, 2: -7.5e-2},
+    "Q5_0": {0: 5e-3},
+    "Q5_1": {0: 5e-3, 2: -7.5e-2},
+    "Q8_0": {0: 7e-4},
+    "Q2_K": {80: 3e-3, 82: 4.5e-3},
+    "Q3_K": {108: 1.2e-3},
+    "Q4_K": {0: 1.5e-4, 2: 1.1e-3},
+    "Q5_K": {0: 7e-5, 2: 1.1e-3},
+    "Q6_K": {208: 4e-5},
+    "IQ4_NL": {0: 7e-4},
+    "IQ4_XS": {0: 4e-5},
+}
 _NAMES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -125,7 +139,7 @@ def tiny_config(architecture, **settings):
     return getattr(hf, f"{STEMS[architecture]}Config")(**sizes | own | settings)
 
 
-def tiny_gguf(architecture="llama", encodings=QUANTIZED, seed=0, **settings):
+def tiny_gguf(architecture="llama", encodings=COMMON, seed=0, **settings):
     """Its matrices take `encodings` in turn. `settings` are those of the transformers config."""
     model = hf.AutoModelForCausalLM.from_config(tiny_config(architecture, **settings)).eval()
     rng, turns, tensors = np.random.default_rng(seed), itertools.cycle(encodings), {}

@@ -9,16 +9,18 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 
+from gguf_support import COMMON, QUANTIZED
 from hub_support import serving
 from overspill import FormatError
 from overspill._files.gguf.choice import choose
 from overspill._files.gguf.location import fetch_gguf, find_gguf
 
 NAME = "someone/model-GGUF"
-SUPPORTED = "F32", "F16", "BF16", "Q8_0", "Q4_K", "Q6_K", "MXFP4"
+MIX = "F32", "F16", "BF16", *COMMON
+SUPPORTED = "F32", "F16", "BF16", *QUANTIZED
 
 
-def write(path, encodings=SUPPORTED, rows=3, metadata=(), alignment=None, **options):
+def write(path, encodings=MIX, rows=3, metadata=(), alignment=None, **options):
     """Returns its shards. `options` are the writer's."""
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, "llama", **options)
@@ -64,7 +66,7 @@ def test_a_header_is_what_gguf_wrote(tmp_path, alignment):
     kinds = gguf.GGUFValueType
     metadata = [(name, value, kinds[name]) for name, value in values.items()]
     metadata += [(f"{n}s", [value] * 2, kinds.ARRAY, kinds[n]) for n, value in values.items()]
-    paths = write(tmp_path / "model.gguf", metadata=metadata, alignment=alignment)
+    paths = write(tmp_path / "model.gguf", SUPPORTED, metadata=metadata, alignment=alignment)
     found = find_gguf(paths[0])
     assert [repr(found.metadata[key]) for key, *_ in metadata] == [repr(e[1]) for e in metadata]
     assert_has_tensors_of(found, paths)
@@ -222,7 +224,7 @@ def hub(monkeypatch, tmp_path):
 def shards(hub, tmp_path):
     """Of the Q4_K_M in a repository that has two other models too."""
     folder = tmp_path / "repository"
-    write(folder / "m-Q5_K_M.gguf", ["Q5_K"], rows=4000)
+    write(folder / "m-IQ3_M.gguf", ["IQ3_S"], rows=4000)
     write(folder / "m Q8_0.gguf", ["Q8_0"])
     (folder / "config.json").write_text("{}")
     # The header takes several requests.
@@ -236,7 +238,7 @@ def shards(hub, tmp_path):
 
 def test_the_hub_gives_headers_first_and_then_only_the_chosen_model(hub, shards, monkeypatch):
     found = find_gguf(NAME)
-    assert len(found.tensors) == len(SUPPORTED)
+    assert len(found.tensors) == len(MIX)
     assert not hub.downloads
     assert hub.range_bytes < sum(map(os.path.getsize, shards)) / 10
     fetched = fetch_gguf(found)
@@ -264,9 +266,9 @@ def test_the_cache_serves_when_the_hub_does_not(hub, shards):
 
 
 def test_the_hub_refuses_before_any_download(hub, shards):
-    with pytest.raises(FormatError, match="stored as Q5_K"):
-        find_gguf(f"{NAME}:Q5_K_M")
-    with pytest.raises(FormatError, match=r"no file named m\.gguf.*m-Q5_K_M\.gguf"):
+    with pytest.raises(FormatError, match="stored as IQ3_S"):
+        find_gguf(f"{NAME}:IQ3_M")
+    with pytest.raises(FormatError, match=r"no file named m\.gguf.*m-IQ3_M\.gguf"):
         find_gguf(NAME, "m.gguf")
     with pytest.raises(FormatError, match="cannot load the model someone/else"):
         find_gguf("someone/else:Q8_0")
@@ -295,4 +297,4 @@ def test_a_repository_with_other_weights_is_not_gguf(hub, shards, tmp_path):
     hub.push(NAME, tmp_path / "repository")
     assert find_gguf(NAME) is None
     assert find_gguf("someone/else") is None
-    assert len(find_gguf(f"{NAME}:Q4_K_M").tensors) == len(SUPPORTED)
+    assert len(find_gguf(f"{NAME}:Q4_K_M").tensors) == len(MIX)

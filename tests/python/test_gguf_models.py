@@ -12,7 +12,7 @@ import overspill
 from cli_support import overspill as command
 from cli_support import result_of, save_chat_model, turns, write_lines
 from generate_support import change
-from gguf_support import STEMS, TOKENS, encode, tiny_config, tiny_gguf
+from gguf_support import QUANTIZED, STEMS, TOKENS, encode, tiny_config, tiny_gguf
 from hub_support import serving
 
 PROMPT = torch.arange(3, 203, 10)[None]
@@ -50,6 +50,15 @@ def test_a_quantized_model_gives_the_dequantized_models_logits(architecture, dev
     assert type(model) is type(tiny.model)
     assert model.name_or_path == "model.gguf"
     assert_same_logits(model, tiny.model)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "granitemoe"])
+def test_a_file_may_mix_every_format(architecture, device):
+    tiny = tiny_gguf(architecture, QUANTIZED)
+    assert {encoding for _, encoding in tiny.tensors.values()} == {"F32", *QUANTIZED}
+    model = loaded(tiny, device=device, dtype="float32")
+    for prompt in PROMPT, PROMPT[:, :2]:  # A few tokens take the fused products.
+        assert_same_logits(model, tiny.model, prompt)
 
 
 @pytest.mark.parametrize(

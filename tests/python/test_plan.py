@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import overspill as library
 from cli_support import overspill, result_of
-from gguf_support import QUANTIZED, tiny_gguf
+from gguf_support import COMMON, tiny_gguf
 from hub_support import serving
 from overspill._files.gguf.location import find_gguf
 from overspill._files.machine import cached_description, description
@@ -154,10 +154,10 @@ def test_the_cores_share_what_a_gpu_lacks_for_a_few_tokens(kind):
 @pytest.mark.parametrize(
     ("family", "encodings", "ram"),
     [
-        ("llama", QUANTIZED, "1500KiB"),
+        ("llama", COMMON, "1500KiB"),
         ("qwen3", ["F16"], "3MiB"),
-        ("granitemoe", QUANTIZED, "2MiB"),
-        ("gpt-oss", QUANTIZED, "1800KiB"),
+        ("granitemoe", COMMON, "2MiB"),
+        ("gpt-oss", COMMON, "1800KiB"),
     ],
 )
 def test_a_gguf_file_decodes_as_its_plan_says(family, encodings, ram):
