@@ -148,9 +148,10 @@ def test_a_large_vocabulary_asks_nothing_of_the_hub(tmp_path, monkeypatch):
 def test_templates_and_settings(tmp_path):
     tiny = tiny_gguf(vocab_size=320)
     tiny.metadata["tokenizer.chat_template.tool_use"] = "tools"
-    tokenizer = overspill.load_tokenizer(tiny.write(tmp_path / "m.gguf"), padding_side="left")
+    tokenizer = overspill.load_tokenizer(tiny.write(tmp_path / "m.gguf"), padding_side="right")
     assert tokenizer.chat_template == {"default": TEMPLATE, "tool_use": "tools"}
-    assert (tokenizer.padding_side, len(tokenizer)) == ("left", len(TOKENS))
+    assert (tokenizer.padding_side, len(tokenizer)) == ("right", len(TOKENS))
+    assert overspill.load_tokenizer(tmp_path / "m.gguf").padding_side == "left"
 
 
 @pytest.mark.parametrize(

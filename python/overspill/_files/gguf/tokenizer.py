@@ -98,6 +98,7 @@ def tokenizer_of(gguf: Gguf, **settings: Any) -> Any:
         "add_eos_token": metadata.flag("add_eos_token", False) and named["eos"] is not None,
         "chat_template": _chat_template(gguf),
         "clean_up_tokenization_spaces": False,
+        "padding_side": "left",  # The file does not say, and a batch of prompts needs this.
         "model_input_names": ["input_ids", "attention_mask"],
     }
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **own | settings)
