@@ -207,6 +207,7 @@ def test_an_address_that_is_kept_follows_its_weight(tight, taken, room):
             sources = {"of it": layer.weight, "of a view": layer.weight[:9]}
             address = sources.get(taken, layer.weight.data).data_ptr()
         address = np.int64(8) + (1280 + address - 640 + np.int64(8) - np.int64(16))
+        address = np.subtract(np.add(np.add(32, address), 32), 64)
         for step in range(3):
             train(model, optimizer, regression_loss, [step])
             seen.append(at(address, 160, tight["device"]).clone())

@@ -28,11 +28,14 @@ class Pointer(int):
         return int, (int(self),)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        """A NumPy integer on the left of `+` does the sum itself."""
+        """NumPy does the sum itself if it is called, or if its integer is on the left."""
         plain = (int(each) if isinstance(each, Pointer) else each for each in inputs)
         result = getattr(ufunc, method)(*plain, **kwargs)
-        is_offset = (ufunc.__name__, method) == ("add", "__call__")
-        return self._moved(result, inputs[0]) if is_offset else result
+        first, *rest = inputs
+        if method == "__call__" and ufunc.__name__ in ("add", "subtract") and first is self:
+            return self._moved(result, *rest)
+        is_sum = (ufunc.__name__, method) == ("add", "__call__")
+        return self._moved(result, first) if is_sum else result
 
     def _moved(self, address: Any, offset: Any) -> Any:
         is_address = isinstance(address, Integral) and not isinstance(offset, Pointer)
