@@ -341,6 +341,7 @@ def test_gpt_oss_runs_from_its_safetensors(tmp_path, device, room):
     size = os.path.getsize(tmp_path / "model.safetensors")
     assert sum(report["placement_bytes"]["weights"].values()) <= 1.05 * size
     assert report["moved_bytes"]["disk_written"] == 0
+    assert len(report["replayed"]) == 2 or room != "auto", report["not_replayed"]
 
 
 STACK = "model.layers.1.mlp.experts.down_proj"

@@ -1,12 +1,13 @@
 """Multiplying by an encoded weight, and looking rows up in one, without decoding all of it."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from .._torch import private
+from .._native import Memory
+from .._torch import dispatch, opaque, private
 from .._torch.interop import DTYPES
 from .encoded import EncodedWeight, Fetched
 from .rows import gather_rows, reads_rows
@@ -76,6 +77,38 @@ def multiply_whole(
     return _side_by_side(parts, (*inputs.shape[:-1], len(weight.like)))
 
 
+def replayable_product(weight: EncodedWeight, inputs: torch.Tensor) -> torch.Tensor:
+    """`multiply_whole`, of which a layer that is being recorded is told."""
+    tiling = weight.tiling
+    if tiling.is_tiled or not (
+        opaque.listening.listener and tiling.handle.is_resident(tiling.first)
+    ):
+        return opaque.call(functools.partial(multiply_whole, weight), inputs, capturable=False)
+    fetched = weight.fetch(tiling.tiles[0])
+    vectors = inputs.numel() // fetched.form.columns
+    if 0 < vectors <= MOST_FUSED_VECTORS and not torch.is_autocast_enabled(weight.device.type):
+        product = _for_these_shapes(weight, fetched.address, inputs, vectors)
+        return opaque.call(product, inputs.resolve_neg().contiguous(), capturable=True)
+    unleased = fetched._replace(owner=Memory.unowned(fetched.address))
+    return opaque.call(functools.partial(multiply, weight, unleased), inputs, capturable=True)
+
+
+def _for_these_shapes(
+    weight: EncodedWeight, address: int, like: torch.Tensor, vectors: int
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """`multiply`, with all worked out beforehand that a replay cannot change."""
+    form, device, kernel = weight.form, weight.device, weight.tiling.handle.multiply_vectors
+    shape, dtype = (*like.shape[:-1], form.rows), DTYPES[like.dtype]
+
+    def product(inputs: torch.Tensor) -> torch.Tensor:
+        outputs = inputs.new_empty(shape)
+        operands = dispatch.address(inputs), dispatch.address(outputs)
+        kernel(form, address, vectors, *operands, dtype, private.current_stream(device))
+        return outputs
+
+    return product
+
+
 def _side_by_side(
     parts: Iterable[tuple[Any, torch.Tensor]], shape: tuple[int, ...]
 ) -> torch.Tensor:
@@ -139,7 +172,11 @@ class Product(torch.autograd.Function):
 
 
 def linear(inputs: torch.Tensor, stored: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    outputs: torch.Tensor = Product.apply(inputs, stored)
+    outputs: torch.Tensor
+    if opaque.listening.listener and (weight := encoded_behind(stored)):
+        outputs = replayable_product(weight, inputs)
+    else:
+        outputs = Product.apply(inputs, stored)
     return outputs if bias is None else outputs + bias.to(outputs.dtype)
 
 

@@ -43,6 +43,7 @@ class Recorder:
         self._offsets: list[int] = []  # By number: where each started in its storage.
         self._numbers: dict[int, tuple[Any, int]] = {}  # By `id`, which keeping the object pins.
         self._writable: set[int] = set()
+        self._blank: set[int] = set()  # Allocated, and not yet written by an operator.
         self._growing: set[int] = set()  # Results of breaks whose shapes change between calls.
         self.examined: set[int] = set()  # The arguments whose shapes the program depends on.
         self.outside: list[torch.Tensor] = []  # Those of `own` that the engine does not hold.
@@ -83,8 +84,11 @@ class Recorder:
             if not all(any(each is t for t in written) for each in outputs):
                 raise Refusal(f"{private.operator_name(operator)} both changes and makes tensors")
             self._steps.append(Step(Kind.WRITE, function, *operands, None))
+            self._blank -= {self._value(each).number for each in outputs}
             return
         results = self._results(result, is_writable=not any(aliases))
+        if "empty" in private.operator_name(operator).split("_") and result.numel() > 0:
+            self._blank.add(results.number)
         if dispatch.can_be_captured(operator):
             self._steps.append(Step(Kind.OPERATOR, function, *operands, results))
         else:
@@ -131,6 +135,9 @@ class Recorder:
         ]
 
     def finish(self, result: Any) -> Program:
+        # Checking a replay might not show it, since new memory often holds the last call's values.
+        if self._blank:
+            raise Refusal("it fills a tensor without an operator")
         returned = mapped(self._passed, result)
         leaves = private.tree_leaves(returned)
         if any(isinstance(each, Value) and each.number in self._constants for each in leaves):
