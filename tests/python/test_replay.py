@@ -282,6 +282,24 @@ def test_a_kernel_that_is_registered_later_is_obeyed(replaying):
         assert_same_bits(*replaying)
 
 
+@pytest.mark.filterwarnings("ignore:Warning only once")
+def test_a_kernel_that_takes_the_place_of_another_is_obeyed(device):
+    models = twins(device)
+    for name in "i0", "mean.dim":
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl(name, lambda x, dim, keepdim: x.sum(dim, keepdim) / 9, device.upper())
+            assert_same_bits(*models)
+
+
+def test_the_keywords_of_a_partial_in_a_global_are_followed(device, monkeypatch):
+    models = twins(device)
+    monkeypatch.setattr(functional, "silu", functools.partial(functional.elu))
+    for alpha in 2.0, 0.2:
+        functional.silu.keywords["alpha"] = alpha
+        assert_same_bits(*models)
+        assert_replayed(models[0])
+
+
 def test_a_partials_keywords_are_followed(device):
     models = twins(device)
     for slope in 0.1, 0.9:

@@ -1,6 +1,7 @@
 """What recording and replaying operators needs of PyTorch's internals."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _INDEXING = "index", "index_put", "index_put_", "_index_put_impl_"
 _CHANGES_STORAGE = "resize_", "resize_as_", "set_"
+_kernels_registered = 0
 
 address = _C.TensorBase.data_ptr  # A parameter's own method would watch for writes.
 share_storage = _C._is_alias_of
@@ -94,6 +96,19 @@ def without_autocast(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
         return function(*args, **kwargs)
 
 
+@functools.cache
+def count_registered_kernels() -> None:
+    register: Callable[..., None] = torch.library.Library.impl
+
+    @functools.wraps(register)
+    def counting(*args: Any, **kwargs: Any) -> None:
+        global _kernels_registered
+        _kernels_registered += 1
+        register(*args, **kwargs)
+
+    torch.library.Library.impl = counting  # type: ignore[method-assign]
+
+
 def settings_of_operators(device: torch.device) -> tuple[Any, ...]:
     """All that can change which operators some code calls, or which kernels those queue."""
     modes = range(_C._len_torch_function_stack())
@@ -101,7 +116,8 @@ def settings_of_operators(device: torch.device) -> tuple[Any, ...]:
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
         torch.get_default_dtype(),
-        len(torch.library._impls),  # The kernels that Python has registered.
+        len(torch.library._impls),  # With the next, it shows any kernel that comes or goes.
+        _kernels_registered,
         modes and [_C._get_function_stack_at(at).device for at in modes],
     )
     if device.type != "cuda":

@@ -101,6 +101,26 @@ def _has_state(thing: Any) -> bool:
     )
 
 
+class Partials:
+    """What a partial has been given is not among its attributes."""
+
+    def __init__(self, walk: _Walk) -> None:
+        # Describing one may find more, and lengthen the list.
+        self._patterns = [
+            (weakref.ref(each), Pattern(walk.describe((each.args, each.keywords))))
+            for each in walk.callables
+            if isinstance(each, functools.partial)
+        ]
+
+    def hold(self) -> bool:
+        """Only after the pattern of their owner has matched, so that they are alive."""
+        for reference, pattern in self._patterns:
+            partial: Any = reference()
+            if pattern.match((partial.args, partial.keywords)) is None:
+                return False
+        return True
+
+
 class LayerState:
     """The attributes, hooks and parameters of a layer and of all that is in it."""
 
@@ -108,12 +128,7 @@ class LayerState:
         walk = _Walk()
         try:
             self.pattern = Pattern(walk.describe(layer))
-            # What a partial has been given is not among its attributes.
-            partials = [each for each in walk.callables if isinstance(each, functools.partial)]
-            self.partials = [
-                (weakref.ref(each), Pattern(walk.describe((each.args, each.keywords))))
-                for each in partials
-            ]
+            self.partials = Partials(walk)
         except RecursionError:
             raise Refusal("its attributes refer to themselves") from None
         self.tensors, self.classes = walk.tensors, walk.classes
@@ -143,13 +158,15 @@ class CodeState:
             members = [_member(walk, *each) for each in vars(kind).items()]
             parts.append((Match.ITEMS, None, list(vars(kind)), members))
         self._owners = tuple(owners)
+        self._partials = Partials(walk)
         self._functions = [each for each in _functions_in(walk.callables) if each.__code__ in code]
         self._bodies = list(map(_body_of, self._functions))
         self._pattern = Pattern((Match.SEQUENCE, tuple, (), parts))
 
     def holds(self) -> bool:
         bodies = list(map(_body_of, self._functions))
-        return self._pattern.still_matches(self._owners) and bodies == self._bodies
+        is_same = self._pattern.still_matches(self._owners) and bodies == self._bodies
+        return is_same and self._partials.hold()
 
     def _name(self, names: dict[str, Any], wanted: set[str], visited: set[int]) -> None:
         visited.add(id(names))

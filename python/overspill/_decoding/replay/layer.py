@@ -29,6 +29,7 @@ _NOT_REPLAYED = object()
 
 
 def replay_layers(model: nn.Module, runtime: Runtime) -> None:
+    dispatch.count_registered_kernels()
     replayer = Replayer(runtime, graphs_for(runtime.device))
     for name, layer in _layers_of(model, ""):
         runtime.not_replayed[name] = None

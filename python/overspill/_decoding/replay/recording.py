@@ -16,7 +16,7 @@ from ..._runtime.runtime import Runtime
 from ..._runtime.tracker import find_held, find_tracker
 from ..._tensors.weight import Weight
 from ..._torch import cast_cache, dispatch, private
-from .assumptions import CodeState, LayerState, arguments_pattern, code_state
+from .assumptions import CodeState, LayerState, Partials, arguments_pattern, code_state
 from .checking import repeats
 from .fusion import fused
 from .graphs import Capture, with_graphs
@@ -63,7 +63,7 @@ class Recording:
     layouts: list[tuple[int, Geometry, torch.dtype]]  # Of the arguments that matter.
     suits_cache: Callable[[Sequence[Any]], bool] | None
     layer: Pattern
-    partials: list[tuple[Any, Pattern]]  # Weak references, each with its arguments.
+    partials: Partials
     code: CodeState
     hooks: list[Callable[[], bool]]  # Whether each would collect something.
     outside: list[tuple[weakref.ref[torch.Tensor], object]]
@@ -93,17 +93,13 @@ class Recording:
         return (
             self.layer.still_matches(layer)
             and self.code.holds()
-            and not (self.partials and any(_has_changed(*each) for each in self.partials))
+            and self.partials.hold()
             and not (self.outside and any(_place_of(t()) != place for t, place in self.outside))
         )
 
 
 def placement_of(holding: Holding) -> object:
     return holding.arrangement, holding.addresses
-
-
-def _has_changed(partial: Any, arguments: Pattern) -> bool:
-    return arguments.match((partial().args, partial().keywords)) is None
 
 
 def _place_of(tensor: Any) -> object:
