@@ -1,42 +1,71 @@
 // Encodings, and the kernels that work on matrices as they are stored. Memory crosses as addresses.
 
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 
 #include <algorithm>
+#include <bit>
+#include <numeric>
 #include <utility>
 
 #include "bindings.h"
 #include "device/gpu.h"
 #include "kernels/encoded.h"
+#include "kernels/nf4_packing.h"
 #include "overspill/error.h"
 
 namespace overspill::bindings {
 namespace {
 
 using NamedBands = std::vector<std::pair<std::string, std::size_t>>;
+// A block's rows and columns, the scales' dtype, the rounding, and whether it is extended.
+using Scalings =
+    std::vector<std::optional<std::tuple<std::size_t, std::size_t, DType, DType, bool>>>;
+
+// 0 stands for the whole side.
+element::U8 shift_for(std::size_t length) {
+  if (length == 0) return element::kWholeSide;
+  if (!std::has_single_bit(length) || length >> element::kWholeSide != 0)
+    throw FormatError("a block cannot have a side of " + std::to_string(length));
+  return std::countr_zero(length);
+}
 
 void make_form(MatrixForm* self, const NamedBands& named, std::size_t columns,
-               std::pair<std::size_t, std::size_t> weave) {
+               std::pair<std::size_t, std::size_t> weave, const Scalings& scalings) {
   std::vector<MatrixForm::Band> bands;
   for (const auto& [name, rows] : named) {
     const Encoding* encoding = find_encoding(name);
     if (encoding == nullptr) throw FormatError("there is no encoding " + name);
     bands.push_back({encoding, rows});
   }
+  for (std::size_t i = 0; i < scalings.size(); ++i) {
+    const auto& scaling = scalings[i];
+    if (!scaling) continue;
+    const auto& [rows, width, scales, rounding, is_extended] = *scaling;
+    bands.at(i).scaling = {shift_for(rows), shift_for(width), float_type(scales),
+                           float_type(rounding), is_extended};
+  }
   new (self) MatrixForm(std::move(bands), columns, {weave.first, weave.second});
 }
 
-// Of the codes, and of the scales that are kept apart.
-std::pair<std::size_t, std::size_t> row_bytes(const MatrixForm& form, std::size_t band) {
-  return {form.bands().at(band).row_bytes, form.bands().at(band).row_scale_bytes};
+// Of the codes, and of each plane that may follow them.
+std::vector<std::size_t> plane_bytes(const MatrixForm& form, std::size_t index) {
+  const MatrixForm::Band& band = form.bands().at(index);
+  std::vector<std::size_t> bytes{band.rows * band.row_bytes};
+  bytes.insert(bytes.end(), band.plane_bytes.begin(), band.plane_bytes.end());
+  return bytes;
+}
+
+// A matrix of one band can be cut at multiples of this.
+std::size_t cut_rows(const MatrixForm& form) {
+  return std::lcm(form.grid_rows(), form.bands().at(0).cut_rows);
 }
 
 // The form of any one row, if each is a run of bytes and they lie in order.
 std::optional<MatrixForm> one_row(const MatrixForm& form) {
   const auto& bands = form.bands();
-  if (bands.size() != 1 || bands[0].row_scale_bytes > 0 || form.grid_rows() > 1)
-    return std::nullopt;
+  if (bands.size() != 1 || bands[0].has_planes() || form.grid_rows() > 1) return std::nullopt;
   return MatrixForm({{bands[0].encoding, 1}}, form.columns(), {});
 }
 
@@ -45,6 +74,13 @@ void decode_in_ram(const MatrixForm& form, std::uintptr_t stack, std::size_t fir
   Workers none("decode", 0);
   decode(select_cpu_kernels(), none,
          {form, pointer_from(stack), first, stop, pointer_from(outputs), dtype});
+}
+
+void pack_in_ram(std::uintptr_t values, DType dtype, std::size_t count, std::uintptr_t codes,
+                 std::uintptr_t scales) {
+  Workers none("pack", 0);
+  pack_nf4(select_cpu_kernels(), none, pointer_from(values), dtype, count,
+           pointer_from<std::uint8_t>(codes), pointer_from<float>(scales));
 }
 
 void decode_rows(Model& model, const MatrixForm& form, std::uintptr_t stack, std::size_t first,
@@ -99,15 +135,20 @@ void bind_encodings(nb::module_& module, nb::class_<Model> model) {
       .def_ro("group_bytes", &Encoding::group_bytes)
       .def_ro("scale_bytes", &Encoding::scale_bytes);
   nb::class_<MatrixForm>(module, "MatrixForm")
-      .def("__init__", make_form)
+      .def("__init__", make_form, nb::arg(), nb::arg(), nb::arg(), nb::arg() = Scalings())
       .def(nb::init<DType, std::size_t, std::size_t>())
       .def_prop_ro("rows", &MatrixForm::rows)
       .def_prop_ro("columns", &MatrixForm::columns)
       .def_prop_ro("bytes", &MatrixForm::bytes)
       .def_prop_ro("grid_rows", &MatrixForm::grid_rows)
-      .def("row_bytes", row_bytes)
+      .def_prop_ro("cut_rows", cut_rows)
+      .def("plane_bytes", plane_bytes)
       .def("one_row", one_row)
       .def("decode_in_ram", decode_in_ram, NoGil());
+  module.def("pack_nf4", pack_in_ram, NoGil());
+  module.attr("NF4_BLOCK_VALUES") = kNf4BlockValues;
+  module.attr("NF4_LEVELS") =
+      std::vector(std::begin(element::kNf4Levels.values), std::end(element::kNf4Levels.values));
   model.def("decode_rows", decode_rows, NoGil())
       .def("decode_matrices", decode_matrices, NoGil())
       .def("multiply_vectors", multiply_vectors, NoGil());

@@ -81,7 +81,10 @@ void bind_values(nb::module_& module) {
         new (self) Address{pointer_from(address), tier};
       });
   nb::class_<FileRange>(module, "FileRange")
-      .def(nb::init<std::string, std::uint64_t, std::size_t, DType>());
+      .def(nb::init<std::string, std::uint64_t, std::size_t, DType>())
+      .def_static("constant", [](float value) {
+        return FileRange{{}, 0, sizeof(value), DType::kByte, value};
+      });
   nb::class_<ParameterSpec>(module, "ParameterSpec")
       .def(nb::init<std::string, std::size_t, DType, std::vector<FileRange>, bool>());
   nb::class_<Budgets>(module, "Budgets")

@@ -22,6 +22,13 @@ from .ggml import TYPES, Ggml
 
 # It has the same values in another order, so that rate is the one to compare with.
 _PEERS = {"MXFP4_PAIRS": "MXFP4"}
+# The commonest of each scaled format.
+_SCALINGS = {
+    "NF4": (1, 64, DType.FLOAT32, DType.BFLOAT16, True),
+    "FP8": (128, 128, DType.FLOAT32, DType.FLOAT32, False),
+    "INT4": (1, 128, DType.BFLOAT16, DType.BFLOAT16, False),
+    "NVFP4": (1, 16, DType.BFLOAT16, DType.BFLOAT16, False),
+}
 
 
 def best_rates(size: int, runs: int, *works: Callable[[], object]) -> list[float]:
@@ -39,7 +46,7 @@ def best_rates(size: int, runs: int, *works: Callable[[], object]) -> list[float
 def random_matrix(form: MatrixForm) -> torch.Tensor:
     """Bytes that make no scale subnormal or infinite, wherever an encoding keeps it."""
     pattern = torch.randint(0x30, 0x3C, (2**20 + 1,), dtype=torch.uint8)
-    return pattern.repeat(form.bytes // len(pattern) + 1)[: form.bytes].view(form.rows, -1)
+    return pattern.repeat(form.bytes // len(pattern) + 1)[: form.bytes]
 
 
 def multiply(
@@ -53,20 +60,20 @@ def multiply(
 
 
 def measure(name: str, handle: Handle, ggml: Ggml | None, settings: argparse.Namespace) -> str:
-    row_bytes = MatrixForm([(name, 1)], settings.columns, (1, 1)).bytes
-    rows = settings.mebibytes * 2**20 // row_bytes // 64 * 64
-    form = MatrixForm([(name, rows)], settings.columns, (1, 1))
+    layout = settings.columns, (1, 1), [_SCALINGS.get(name)]
+    rows = settings.mebibytes * 2**20 // MatrixForm([(name, 128)], *layout).bytes * 128
+    form = MatrixForm([(name, rows)], *layout)
     matrix, vector = (
         random_matrix(form),
         torch.randn(form.columns).to(getattr(torch, settings.dtype)),
     )
     ours = functools.partial(multiply, handle, form, matrix, vector)
     rates = functools.partial(best_rates, form.bytes, settings.runs)
-    own, read = rates(ours, matrix.view(-1).view(torch.float32).sum)
+    own, read = rates(ours, matrix.view(torch.float32).sum)
     theirs = []
     peer = _PEERS.get(name, name)
     for run in (
-        ggml.products(peer, matrix, vector.float(), settings.threads)
+        ggml.products(peer, matrix.view(rows, -1), vector.float(), settings.threads)
         if ggml and peer in TYPES
         else ()
     ):

@@ -89,17 +89,28 @@ class MatrixForm:
     columns: int
     bytes: int
     grid_rows: int
+    cut_rows: int
     @overload
     def __init__(
-        self, bands: Sequence[tuple[str, int]], columns: int, weave: tuple[int, int], /
+        self,
+        bands: Sequence[tuple[str, int]],
+        columns: int,
+        weave: tuple[int, int],
+        scalings: Sequence[tuple[int, int, DType, DType, bool] | None] = (),
+        /,
     ) -> None: ...
     @overload
     def __init__(self, floats: DType, rows: int, columns: int, /) -> None: ...
-    def row_bytes(self, band: int, /) -> tuple[int, int]: ...
+    def plane_bytes(self, band: int, /) -> list[int]: ...
     def one_row(self) -> MatrixForm | None: ...
     def decode_in_ram(
         self, stack: int, first: int, stop: int, outputs: int, dtype: DType, /
     ) -> None: ...
+
+NF4_BLOCK_VALUES: Final[int]
+NF4_LEVELS: Final[list[float]]
+
+def pack_nf4(values: int, dtype: DType, count: int, codes: int, scales: int, /) -> None: ...
 
 class SnapshotWriter:
     def __init__(self, size: int, folder: str, /) -> None: ...
@@ -171,6 +182,8 @@ class Address:
 
 class FileRange:
     def __init__(self, path: str, offset_bytes: int, elements: int, dtype: DType, /) -> None: ...
+    @staticmethod
+    def constant(value: float, /) -> FileRange: ...
 
 class ParameterSpec:
     def __init__(

@@ -8,6 +8,7 @@
 #define OVERSPILL_UNROLL _Pragma("unroll")
 #define OVERSPILL_VECTORIZE _Pragma("unroll")
 #define OVERSPILL_DO_NOT_UNROLL _Pragma("unroll 1")
+#define OVERSPILL_TABLE __device__ const
 #else
 // Always inlined: the linker must never share one target's copy with another target.
 #define OVERSPILL_ELEMENT __attribute__((always_inline)) inline
@@ -15,6 +16,8 @@
 // A short loop that GCC would otherwise unroll before it looks for vectors.
 #define OVERSPILL_VECTORIZE _Pragma("GCC unroll 1")
 #define OVERSPILL_DO_NOT_UNROLL
+// A constant that a variable may index.
+#define OVERSPILL_TABLE inline constexpr
 #endif
 
 namespace overspill::element {

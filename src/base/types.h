@@ -60,6 +60,8 @@ struct FileRange {
   std::uint64_t offset_bytes = 0;
   std::size_t elements = 0;
   DType dtype = DType::kFloat32;
+  // With no path, the range is of these four bytes. A file may have a number only as text.
+  float constant = 0;
 };
 
 struct ParameterSpec {

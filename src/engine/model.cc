@@ -21,13 +21,18 @@ Source open_source(const ParameterSpec& spec, Caching caching, OpenFiles& files)
     if ((range.dtype == DType::kByte) != (spec.dtype == DType::kByte)) {
       throw Error(spec.name + " cannot be converted between bytes and floats as it is read");
     }
-    auto& file = files[range.path];
-    if (!file) file = File::open(range.path, caching);
-    const std::size_t room = saturating_sub(file->size_bytes(), range.offset_bytes);
+    std::shared_ptr<File> file;
+    if (!range.path.empty()) {
+      auto& opened = files[range.path];
+      file = opened = opened ? opened : File::open(range.path, caching);
+    }
+    const std::size_t size = file ? file->size_bytes() : sizeof(range.constant);
+    const std::size_t room = saturating_sub(size, range.offset_bytes);
     if (range.elements > room / size_of(range.dtype)) {
       throw FormatError(range.path + " ends before " + spec.name + " does. Download it again.");
     }
-    source.ranges.push_back({file, range.offset_bytes, range.elements, range.dtype});
+    source.ranges.push_back(
+        {file, range.offset_bytes, range.elements, range.dtype, range.constant});
     elements += range.elements;
   }
   if (!spec.source.empty() && elements != spec.elements) {

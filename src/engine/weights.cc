@@ -85,7 +85,7 @@ void Weights::write(ParameterId id, Address from, Stream stream) {
   Permit permit(pool_.permits());
   Tiers& tiers = pool_.tiers();
   Parameter& parameter = member_.parameter(id);
-  parameter.check_changeable();
+  if (!parameter.awaits_weight) parameter.check_changeable();
   pool_.check_address(from, parameter.name);
   if (parameter.external) throw Error("the engine has no weight for " + parameter.name);
   if (parameter.arranged.is_split) permit.interrupt_request();

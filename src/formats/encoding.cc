@@ -10,7 +10,9 @@ namespace {
 
 template <typename Format>
 constexpr Encoding encoding_at(std::size_t index) {
-  return {index, Format::kName, Format::kValues, Format::kBytes, Format::kScaleBytes};
+  Encoding encoding{index, Format::kName, Format::kValues, Format::kBytes, Format::kScaleBytes, {}};
+  if constexpr (Format::kFamily == element::Family::kScaled) encoding.layout = Format::layout;
+  return encoding;
 }
 
 constexpr auto kEncodings = [] {

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "base/types.h"
+#include "formats/scaled.h"
 
 namespace overspill {
 
@@ -15,6 +16,8 @@ struct Encoding {
   std::size_t group_values;
   std::size_t group_bytes;
   std::size_t scale_bytes;  // Of a group, if scales are kept apart from the codes.
+  // Null unless it is a scaled format.
+  element::PlaneLayout (*layout)(element::U64 rows, element::U64 columns, element::Scaling scaling);
 };
 
 std::span<const Encoding> encodings();

@@ -5,7 +5,7 @@
 // runs of 32 values. `group` reads the stored bytes of one row, or of a row in each lane:
 // kernels/gpu_lanes.h says what such lanes can do.
 
-#include "base/portable.h"
+#include "formats/floats.h"
 
 namespace overspill::element {
 
@@ -21,7 +21,7 @@ struct Run {
 
 // What most formats leave as it is. Each also has kName, kValues, kBytes and kLargestCode.
 struct Quantized {
-  static constexpr bool kIsQuantized = true;
+  static constexpr Family kFamily = Family::kRuns;
   static constexpr U32 kScaleBytes = 0;  // Of a group, if its scale is kept apart.
   static constexpr U32 kZero = 0;
   static constexpr U32 kNegativeZero = 0;  // The code for it, unless this is 0.

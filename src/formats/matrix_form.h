@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <vector>
 
@@ -14,11 +15,18 @@ class MatrixForm {
   struct Band {
     const Encoding* encoding = nullptr;
     std::size_t rows = 0;
+    element::Scaling scaling{};  // Of a scaled format.
     // Set by the form.
     std::size_t first_row = 0;
     std::size_t offset = 0;
     std::size_t row_bytes = 0;
-    std::size_t row_scale_bytes = 0;
+    std::size_t row_scale_bytes = 0;  // If each row has its own, and they are one plane.
+    std::array<std::size_t, element::kMostPlanes> plane_bytes{};  // Of all that follow the codes.
+    std::size_t cut_rows = 1;                                     // See PlaneLayout.
+
+    [[nodiscard]] bool has_planes() const {
+      return row_scale_bytes > 0 || encoding->layout != nullptr;
+    }
 
     bool operator==(const Band&) const = default;
   };
@@ -30,7 +38,8 @@ class MatrixForm {
     bool operator==(const Weave&) const = default;
   };
 
-  // Throws FormatError if the rows do not divide into groups or weaves, or are absurdly many.
+  // Throws FormatError if the rows do not divide into groups or weaves, or are absurdly many, or
+  // if blocks are too narrow.
   MatrixForm(std::vector<Band> bands, std::size_t columns, Weave weave);
   MatrixForm(DType floats, std::size_t rows, std::size_t columns);
 

@@ -28,9 +28,9 @@ inline constexpr element::U32 kMostRowVectors = 16;
 
 // One encoding's kernels. `type` is that of the caller's inputs and outputs.
 struct RowKernels {
-  using U8 = element::U8;
   using U32 = element::U32;
-  void (*decode)(const U8* codes, const U8* scales, U32 columns, float* to);
+  // Whole groups of one row, from column `first` on.
+  void (*decode)(const element::BandArgs& band, U32 row, U32 first, U32 columns, float* to);
   InputLayout layout;
   // `to` starts a cache line, and has room up to a multiple of element::kValueSums.
   void (*prepare)(const float* values, U32 columns, element::FloatType type, void* to);

@@ -61,15 +61,12 @@ void decode_row(const CpuKernels& kernels, const BandRows& band, U32 row, DType 
   const RowKernels& own = kernels.rows[encoding.index];
   void* to = after(outputs, dtype, std::size_t{args.place_of(row)} * args.columns);
   if (dtype == DType::kFloat32) {
-    return own.decode(args.codes_of(row), args.scales_of(row), args.columns,
-                      static_cast<float*>(to));
+    return own.decode(args, row, 0, args.columns, static_cast<float*>(to));
   }
   alignas(64) std::array<float, kStretchValues> values;
   for (std::size_t first = 0; first < args.columns; first += kStretchValues) {
-    const std::size_t groups = first / encoding.group_values;
     const std::size_t count = std::min(kStretchValues, args.columns - first);
-    own.decode(args.codes_of(row) + groups * encoding.group_bytes,
-               args.scales_of(row) + groups * encoding.scale_bytes, count, values.data());
+    own.decode(args, row, first, count, values.data());
     kernels.convert(dtype, after(to, dtype, first), DType::kFloat32, values.data(), count);
   }
 }
@@ -83,6 +80,24 @@ std::size_t run_length(std::span<const void* const> matrices, std::size_t first)
 
 }  // namespace
 
+BandArgs shape_of_band(const MatrixForm& form, const MatrixForm::Band& band) {
+  BandArgs args{.codes = nullptr,
+                .scales = nullptr,
+                .row_bytes = static_cast<U32>(band.row_bytes),
+                .row_scale_bytes = static_cast<U32>(band.row_scale_bytes),
+                .first_row = static_cast<U32>(band.first_row),
+                .rows = static_cast<U32>(band.rows),
+                .columns = static_cast<U32>(form.columns()),
+                .weave_down = static_cast<U32>(form.weave().down),
+                .weave_across = static_cast<U32>(form.weave().across),
+                .skipped_rows = 0,
+                .scaling = band.scaling,
+                .plane_offsets = {}};
+  for (std::size_t i = 1; i < element::kMostPlanes; ++i)
+    args.plane_offsets[i] = args.plane_offsets[i - 1] + band.plane_bytes.at(i - 1);
+  return args;
+}
+
 BandArgs rows_of_band(const MatrixForm& form, const MatrixForm::Band& band, const void* matrix,
                       std::size_t first, std::size_t stop) {
   const std::size_t begin = std::clamp(first, band.first_row, band.first_row + band.rows);
@@ -90,15 +105,13 @@ BandArgs rows_of_band(const MatrixForm& form, const MatrixForm::Band& band, cons
   const U8* codes = static_cast<const U8*>(matrix) + band.offset;
   const U8* scales = codes + band.rows * band.row_bytes;
   const std::size_t skipped = begin - band.first_row;
-  return {codes + skipped * band.row_bytes,
-          scales + skipped * band.row_scale_bytes,
-          static_cast<U32>(band.row_bytes),
-          static_cast<U32>(band.row_scale_bytes),
-          static_cast<U32>(begin),
-          static_cast<U32>(end - begin),
-          static_cast<U32>(form.columns()),
-          static_cast<U32>(form.weave().down),
-          static_cast<U32>(form.weave().across)};
+  BandArgs args = shape_of_band(form, band);
+  args.codes = codes + skipped * band.row_bytes;
+  args.scales = scales + skipped * band.row_scale_bytes;
+  args.first_row = begin;
+  args.rows = end - begin;
+  args.skipped_rows = skipped;
+  return args;
 }
 
 std::vector<BandRows> bands_of(const RowsToDecode& rows) {

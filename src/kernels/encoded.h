@@ -67,6 +67,9 @@ struct BandRows {
   void* outputs;
 };
 
+// All of a band's rows, without their addresses.
+element::BandArgs shape_of_band(const MatrixForm& form, const MatrixForm::Band& band);
+
 // Those of a band's rows that are among the stored rows `first` up to `stop`, which may be none.
 element::BandArgs rows_of_band(const MatrixForm& form, const MatrixForm::Band& band,
                                const void* matrix, std::size_t first, std::size_t stop);

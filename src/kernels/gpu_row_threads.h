@@ -3,7 +3,7 @@
 // What one GPU thread does to decode stored rows, or to multiply by them. Tests run it on the host.
 
 #include "kernels/gpu_lanes.h"
-#include "kernels/rows.h"
+#include "kernels/scaled_rows.h"
 
 namespace overspill::element {
 
@@ -11,8 +11,6 @@ inline constexpr U32 kBlockThreads = 256;
 inline constexpr U32 kWarpThreads = 32;
 inline constexpr U32 kRowsPerWarp = 4;   // In a product.
 inline constexpr U32 kThreadValues = 8;  // Side by side, where a thread takes less than a run.
-
-OVERSPILL_ELEMENT U32 bytes_of(FloatType type) { return type == FloatType::kFloat32 ? 4 : 2; }
 
 template <typename Visit>
 OVERSPILL_ELEMENT auto with_type(FloatType type, const Visit& visit) {
@@ -33,6 +31,52 @@ OVERSPILL_ELEMENT Run<Lanes> unpack_run(const BandArgs& band, U32 row, U32 run) 
                         run % kRuns);
 }
 
+struct GpuScaleLoads {
+  static OVERSPILL_ELEMENT float widen(U16 half) { return widen_half(half); }
+  static OVERSPILL_ELEMENT float number(FloatType type, const U8* numbers, U64 index) {
+    return load_float(type, numbers, index);
+  }
+};
+
+// The values from column `first` on, of a row that is not ragged. They are all in one block.
+template <typename Format>
+OVERSPILL_ELEMENT Array<float, kThreadValues> scaled_values(const BandArgs& band, U32 row,
+                                                            U32 first) {
+  const Planes<GpuScaleLoads> planes(band);
+  const U8* codes = band.codes_of(row) + U64{first} * Format::kBytes / Format::kValues;
+  const auto word = [&](U32 at) {
+    const bool is_aligned = reinterpret_cast<U64>(codes) % 4 == 0;
+    return is_aligned ? load_aligned<U32>(codes + at) : GpuLanes<1>{codes, nullptr}.word(at);
+  };
+  const Array<U32, 2> words{word(0), Format::kValues == 1 ? word(4) : 0};
+  const Factor factor = Format::factor(planes, band.skipped_rows + row, first);
+  Array<float, kThreadValues> values;
+  OVERSPILL_UNROLL
+  for (U32 i = 0; i < kThreadValues; ++i) {
+    constexpr U32 kInWord = 4 * Format::kValues;
+    values[i] =
+        planes.template value<Format>(code_in<Format>(words[i / kInWord], i % kInWord), factor);
+  }
+  return values;
+}
+
+// The same of a ragged row, with zeros past its end.
+template <typename Format>
+OVERSPILL_ELEMENT Array<float, kThreadValues> ragged_values(const BandArgs& band, U32 row,
+                                                            U32 first) {
+  const Planes<GpuScaleLoads> planes(band);
+  Array<float, kThreadValues> values{};
+  OVERSPILL_DO_NOT_UNROLL
+  for (U32 column = first; column < first + kThreadValues; ++column) {
+    // Indexing by a variable would take them out of registers.
+    OVERSPILL_UNROLL
+    for (U32 i = 1; i < kThreadValues; ++i) values[i - 1] = values[i];
+    values[kThreadValues - 1] =
+        column < band.columns ? planes.template value_at<Format>(band, row, column) : 0;
+  }
+  return values;
+}
+
 // ---- Decoding
 
 // Up to kMostParts bands of one encoding and size, of any matrices.
@@ -43,6 +87,7 @@ struct DecodeArgs {
     const U8* scales;
     void* outputs;
     U32 first_row;
+    U32 skipped_rows;
   };
 
   BandArgs band;  // But for what each part has of its own.
@@ -56,7 +101,10 @@ template <typename Format, U32 kAlignment>
 OVERSPILL_ELEMENT Array<float, kThreadValues> decode_values(const BandArgs& band, U32 row,
                                                             U32 first) {
   Array<float, kThreadValues> values{};
-  if constexpr (Format::kIsQuantized) {
+  if constexpr (Format::kFamily == Family::kScaled) {
+    values = is_ragged(band) ? ragged_values<Format>(band, row, first)
+                             : scaled_values<Format>(band, row, first);
+  } else if constexpr (Format::kFamily == Family::kRuns) {
     const auto run = unpack_run<Format, GpuLanes<kAlignment, true>>(band, row, first / kRunValues);
     const U32 quarter = first % kRunValues / kThreadValues;
     // Indexing by a variable would take the run out of registers.
@@ -119,13 +167,16 @@ OVERSPILL_ELEMENT void decode_thread(const DecodeArgs& args, U32 block, U32 thre
   band.codes = part.codes;
   band.scales = part.scales;
   band.first_row = part.first_row;
+  band.skipped_rows = part.skipped_rows;
   const U32 thread = block % args.blocks_per_part * kBlockThreads + thread_in_block;
   const U32 row_threads = (band.columns + kThreadValues - 1) / kThreadValues;
   const U32 row = thread / row_threads;
   const U32 first = thread % row_threads * kThreadValues;
   if (row >= band.rows) return;
 
-  constexpr U32 kAlignment = Format::kIsQuantized ? kGroupAlignment<Format> : 16;
+  constexpr U32 kAlignment = Format::kFamily == Family::kRuns     ? kGroupAlignment<Format>
+                             : Format::kFamily == Family::kFloats ? 16
+                                                                  : 1;
   const bool is_aligned = (reinterpret_cast<U64>(band.codes) | band.row_bytes) % kAlignment == 0;
   const auto values = is_aligned ? decode_values<Format, kAlignment>(band, row, first)
                                  : decode_values<Format, 1>(band, row, first);
@@ -178,6 +229,7 @@ OVERSPILL_ELEMENT WarpTask task_of(const ProductArgs& args, U32 warp) {
   U32 stop = band.first_row + band.rows;
   if (args.stored_rows != nullptr && *args.stored_rows < stop) stop = *args.stored_rows;
   band.first_row += first;
+  band.skipped_rows = first;
   if (matrix == nullptr || band.first_row >= stop) return {};
   band.rows = stop - band.first_row < kRowsPerWarp ? stop - band.first_row : kRowsPerWarp;
   band.codes = matrix + args.codes_offset + U64{first} * band.row_bytes;
@@ -193,7 +245,7 @@ OVERSPILL_ELEMENT WarpTask task_of(const ProductArgs& args, U32 warp) {
 
 // Quantized rows: a thread takes every 32nd run of all the warp's rows. So it puts its own inputs
 // in fixed point, in registers, and threads share nothing.
-template <typename Format, bool kIsQuantized = Format::kIsQuantized>
+template <typename Format, bool kHasRuns = Format::kFamily == Family::kRuns>
 struct WarpProduct {
   static constexpr U32 kRowThreads = kRunSums;
   static constexpr U32 kSums = kRowsPerWarp;
@@ -256,7 +308,7 @@ struct WarpProduct {
   }
 };
 
-// Rows of floats: eight threads share a row, and read whole cache lines of it.
+// Rows of floats, or of a scaled format: eight threads share a row, and take turns along it.
 template <typename Format>
 struct WarpProduct<Format, false> {
   static constexpr U32 kRowThreads = kValueSums / kThreadValues;
@@ -291,6 +343,50 @@ struct WarpProduct<Format, false> {
   }
 
   static OVERSPILL_ELEMENT Sums sums(const WarpTask& task, U32 lane) {
+    if constexpr (Format::kFamily == Family::kScaled) {
+      if (is_ragged(task.band)) return ragged_sums(task, lane);
+      return with_type(task.type,
+                       [&]<typename Type>(Type) { return scaled_sums<Type::kType>(task, lane); });
+    } else {
+      return float_sums(task, lane);
+    }
+  }
+
+  template <FloatType kType>
+  static OVERSPILL_ELEMENT Sums scaled_sums(const WarpTask& task, U32 lane) {
+    using Inputs = StoredFloats<kType, kThreadValues>;
+    const U32 row = task.row(lane / kRowThreads);
+    const bool is_aligned = reinterpret_cast<U64>(task.inputs) % 16 == 0;
+    Sums sums{};
+    OVERSPILL_DO_NOT_UNROLL
+    for (U32 column = lane % kRowThreads * kThreadValues; column < task.band.columns;
+         column += kValueSums) {
+      const U8* at = task.inputs + U64{column} * Inputs::kValueBytes;
+      const auto inputs = is_aligned ? Inputs::template load<16>(at) : Inputs::template load<1>(at);
+      const auto values = scaled_values<Format>(task.band, row, column);
+      OVERSPILL_UNROLL
+      for (U32 i = 0; i < kSums; ++i) sums[i] = fused_multiply_add(values[i], inputs(i), sums[i]);
+    }
+    return sums;
+  }
+
+  static OVERSPILL_ELEMENT Sums ragged_sums(const WarpTask& task, U32 lane) {
+    const U32 columns = task.band.columns;
+    Sums sums{};
+    OVERSPILL_DO_NOT_UNROLL
+    for (U32 column = lane % kRowThreads * kThreadValues; column < columns; column += kValueSums) {
+      const auto values = ragged_values<Format>(task.band, task.row(lane / kRowThreads), column);
+      OVERSPILL_UNROLL
+      for (U32 i = 0; i < kSums; ++i) {
+        if (column + i >= columns) continue;
+        sums[i] =
+            fused_multiply_add(values[i], load_float(task.type, task.inputs, column + i), sums[i]);
+      }
+    }
+    return sums;
+  }
+
+  static OVERSPILL_ELEMENT Sums float_sums(const WarpTask& task, U32 lane) {
     const U8* row = task.band.codes_of(task.row(lane / kRowThreads));
     const U32 columns = task.band.columns;
     U32 column = lane % kRowThreads * kThreadValues;

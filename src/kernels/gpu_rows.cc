@@ -16,7 +16,7 @@ constexpr std::size_t kMostPartThreads = std::size_t{1} << 30;
 std::vector<MatrixForm::Band> joined_bands(const MatrixForm& form) {
   std::vector<MatrixForm::Band> bands;
   for (const MatrixForm::Band& band : form.bands()) {
-    if (!bands.empty() && bands.back().encoding == band.encoding && band.row_scale_bytes == 0) {
+    if (!bands.empty() && bands.back().encoding == band.encoding && !band.has_planes()) {
       bands.back().rows += band.rows;
     } else if (band.rows > 0) {
       bands.push_back(band);
@@ -40,16 +40,19 @@ std::vector<DecodeLaunch> launches_for(const RowsToDecode& rows) {
       const auto blocks =
           static_cast<U32>(ceil_div(args.rows * row_threads, element::kBlockThreads));
       auto launch = std::ranges::find_if(launches, [&](const DecodeLaunch& each) {
-        return each.encoding == band.encoding.index && each.args.band.rows == args.rows &&
+        const element::BandArgs& other = each.args.band;
+        return each.encoding == band.encoding.index && other.rows == args.rows &&
+               other.scaling == args.scaling &&
+               std::ranges::equal(other.plane_offsets.values, args.plane_offsets.values) &&
                each.args.count < DecodeArgs::kMostParts;
       });
       if (launch == launches.end()) {
         launch = launches.insert(
             launch, {band.encoding.index, {args, float_type(rows.dtype), 0, blocks, {}}, 0});
       }
-      launch->args.parts[launch->args.count++] = {args.codes_of(first), args.scales_of(first),
-                                                  band.outputs,
-                                                  static_cast<U32>(args.first_row + first)};
+      launch->args.parts[launch->args.count++] = {
+          args.codes_of(first), args.scales_of(first), band.outputs,
+          static_cast<U32>(args.first_row + first), static_cast<U32>(args.skipped_rows + first)};
       launch->threads += std::size_t{blocks} * element::kBlockThreads;
     }
   }
@@ -61,18 +64,9 @@ std::vector<ProductLaunch> launches_for(const PairProducts& products) {
   std::vector<ProductLaunch> launches;
   if (products.pairs == 0) return launches;
   for (const MatrixForm::Band& band : joined_bands(form)) {
-    const element::BandArgs shape{nullptr,
-                                  nullptr,
-                                  static_cast<U32>(band.row_bytes),
-                                  static_cast<U32>(band.row_scale_bytes),
-                                  static_cast<U32>(band.first_row),
-                                  static_cast<U32>(band.rows),
-                                  static_cast<U32>(form.columns()),
-                                  static_cast<U32>(form.weave().down),
-                                  static_cast<U32>(form.weave().across)};
     const std::size_t offset = products.offset_bytes + band.offset;
     const element::ProductArgs args{
-        .band = shape,
+        .band = shape_of_band(form, band),
         .matrices = reinterpret_cast<const U8* const*>(products.matrices),
         .matrix = nullptr,
         .stored_rows = nullptr,

@@ -10,8 +10,8 @@ namespace overspill::element {
 // A row's terms take turns among some running sums, which are then folded in half until one is
 // left. So AVX2, AVX-512 and the GPU give the same bits. The baseline rounds each term too, since
 // it has no fused multiply-add.
-inline constexpr U32 kValueSums = 64;  // For floats, a term is a value.
-inline constexpr U32 kRunSums = 32;    // For a quantized row, it is a run.
+inline constexpr U32 kValueSums = 64;  // For floats or a scaled format, a term is a value.
+inline constexpr U32 kRunSums = 32;    // For any other, it is a run.
 
 template <typename Value, U32 kCount>
 OVERSPILL_ELEMENT Value folded(const Array<Value, kCount>& sums) {
@@ -36,6 +36,10 @@ struct BandArgs {
   U32 columns;
   U32 weave_down;
   U32 weave_across;
+  // For a scaled format, whose `scales` are always those of the whole band.
+  U32 skipped_rows;  // Of the whole band, before these.
+  Scaling scaling;
+  Array<U32, kMostPlanes> plane_offsets;
 
   [[nodiscard]] OVERSPILL_ELEMENT const U8* codes_of(U64 row) const {
     return codes + row * row_bytes;

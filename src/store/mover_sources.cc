@@ -2,6 +2,7 @@
 // values taken from there, unless their target lies as far into a page as they do.
 
 #include <algorithm>
+#include <cstring>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -55,8 +56,9 @@ class SourceReads {
     const std::uint64_t low = position == 0 ? round_down(begin, kPageBytes) : padded(begin);
     const std::uint64_t high =
         position + range.elements == elements_ ? padded(end) : round_down(end, kPageBytes);
-    if (transfer_.to.kind != Place::Kind::kSkewed || range.dtype != dtype_ || low >= high ||
-        begin % element_bytes != 0 || end - begin < std::min(kLeastDirectBytes, transfer_.bytes) ||
+    if (transfer_.to.kind != Place::Kind::kSkewed || range.dtype != dtype_ || !range.file ||
+        low >= high || begin % element_bytes != 0 ||
+        end - begin < std::min(kLeastDirectBytes, transfer_.bytes) ||
         reinterpret_cast<std::uintptr_t>(to) % kPageBytes != begin % kPageBytes) {
       return stage(range, position);
     }
@@ -106,7 +108,7 @@ class SourceReads {
   }
 
   [[nodiscard]] bool can_join(const Source::Range& first, const Source::Range& next) const {
-    return first.file == next.file && first.dtype == next.dtype &&
+    return first.file && first.file == next.file && first.dtype == next.dtype &&
            first.offset_bytes + first.elements * size_of(first.dtype) == next.offset_bytes &&
            first.offset_bytes / stretch_bytes(first) == next.offset_bytes / stretch_bytes(first);
   }
@@ -173,6 +175,10 @@ void Mover::read_source_piece(const Source::Range& range, DType dtype, std::vect
         copy(next);
       });
     };
+  }
+  if (!range.file) {
+    std::memcpy(buffer, &range.constant, sizeof(range.constant));
+    return processors_.workers().submit([deliver, done] { deliver(done); });
   }
   disk_.submit({range.file.get(), false, buffer, padded(needed), range.offset_bytes - skew,
                 padded(needed) - needed},

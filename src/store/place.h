@@ -18,6 +18,7 @@ struct Source {
     std::uint64_t offset_bytes = 0;
     std::size_t elements = 0;
     DType dtype = DType::kFloat32;
+    float constant = 0;  // Stands for the file, if that is null.
   };
   std::vector<Range> ranges;
   DType dtype = DType::kFloat32;  // What they are converted to.

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <future>
 #include <map>
+#include <numeric>
 #include <random>
 #include <tuple>
 
@@ -26,6 +27,15 @@ using Bytes = std::vector<std::uint8_t>;
 Bytes random_stack(const MatrixForm& form, std::size_t matrices, std::mt19937& random) {
   Bytes bytes(matrices * form.bytes());
   for (auto& byte : bytes) byte = random();
+  for (std::size_t start = 0; start < bytes.size(); start += form.bytes()) {
+    for (const MatrixForm::Band& band : form.bands()) {
+      if (band.encoding->layout == nullptr) continue;
+      // A scaled format may multiply or divide its scales, so they are all near 1.
+      std::generate_n(&bytes[start + band.offset + band.rows * band.row_bytes],
+                      std::reduce(band.plane_bytes.begin(), band.plane_bytes.end()),
+                      [&] { return 0x3c + random() % 4; });
+    }
+  }
   Workers threads("test", 1);
   std::vector<float> values(matrices * form.rows() * form.columns());
   const auto is_tame = [](float value) { return std::abs(value) < 1e30F; };
@@ -78,6 +88,25 @@ std::vector<const CpuKernels*> processors() {
   return all;
 }
 
+// Blocks that span rows or end within one, each dtype, and two bands that differ in their scaling.
+void add_scalings(std::vector<MatrixForm>& forms) {
+  using enum element::FloatType;
+  constexpr element::U8 kWhole = element::kWholeSide;
+  const std::array<element::Scaling, 5> scalings{{{0, 4, kFloat16, kFloat16, true},
+                                                  {0, 5, kBFloat16, kBFloat16, true},
+                                                  {3, 7, kFloat32, kBFloat16, false},
+                                                  {0, kWhole, kBFloat16, kFloat32, false},
+                                                  {kWhole, kWhole, kFloat32, kFloat32, false}}};
+  for (const Encoding& encoding : encodings()) {
+    for (std::size_t i = 0; encoding.layout != nullptr && i < scalings.size(); ++i) {
+      const element::Scaling next = scalings.at((i + 1) % scalings.size());
+      for (const std::size_t columns : {80, 1056, 1030}) {
+        forms.push_back({{{&encoding, 19, scalings.at(i)}, {&encoding, 19, next}}, columns, {}});
+      }
+    }
+  }
+}
+
 std::vector<MatrixForm> forms_to_try() {
   std::vector<MatrixForm> forms;
   for (const Encoding& encoding : encodings()) {
@@ -90,6 +119,7 @@ std::vector<MatrixForm> forms_to_try() {
     forms.push_back({{{find_encoding("MXFP4"), 3}, {&encoding, 3}}, 256, {2, 3}});
   }
   forms.push_back({{{find_encoding("MXFP4"), 1}, {find_encoding("F32"), 1}}, 32, {2, 1}});
+  add_scalings(forms);
   return forms;
 }
 

@@ -1,17 +1,25 @@
 """Each encoding decodes to its oracle's bits, and multiplies as those values do."""
 
+import itertools
+import struct
+
 import gguf
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import overspill
 from conftest import needs_gpu
 from gguf_support import QUANTIZED, decode
+from overspill._files.model.quantization import check_quantization
+from overspill._files.model.safetensors import read_header
+from overspill._models.loading.scaled import scaled_tensors
 from overspill._native import DType, Encoding, Gpu, MatrixForm, ParameterSpec
 from overspill._pool import Handle, choose_pool, open_pool
 from overspill._torch import interop, private
+from scaled_support import FORMATS
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")
 DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -48,7 +56,7 @@ def assert_same_bits(actual, expected):
 
 def test_every_encoding_has_an_oracle_here():
     names = {each.name for each in Encoding.all()}
-    assert names == {*QUANTIZED, "F32", "F16", "BF16", "MXFP4_PAIRS"}
+    assert names == {*QUANTIZED, "F32", "F16", "BF16", "MXFP4_PAIRS", "NF4", "FP8", "INT4", "NVFP4"}
 
 
 @pytest.mark.parametrize("encoding", [*QUANTIZED, "F32", "F16", "BF16"])
@@ -72,6 +80,42 @@ def test_gpt_oss_decodes_as_transformers_decodes_it(handle):
     for dtype in torch.float32, torch.bfloat16:
         expected = convert_moe_packed_tensors(codes, scales, dtype=dtype)[0].T.contiguous()
         assert_same_bits(decoded(handle, form, stored, dtype), expected)
+
+
+def stored_as_read(folder, form, parts):
+    """The form and the bytes that loading finds for a weight."""
+    save_file({f"layer.{end}": each.contiguous() for end, each in parts.items()}, folder / "file")
+    quantization = check_quantization("", {"quantization_config": form.config})
+    tensors = scaled_tensors(read_header(str(folder / "file")), quantization, torch.nn.Module())
+    weight, file = tensors["layer.weight"].encoded(), (folder / "file").read_bytes()
+    runs = (
+        struct.pack("f", at) if isinstance(at, float) else file[at.offset_bytes :][:size]
+        for at, size in weight.runs()
+    )
+    return weight.form, torch.frombuffer(bytearray(b"".join(runs)), dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_scaled_formats_decode_as_their_tools_decode_them(handle, tmp_path, name):
+    torch.manual_seed(0)
+    step = getattr(FORMATS[name], "weights", {}).get("group_size", 8 if "int4" in name else 2)
+    shapes = (2, 16), (131, 208), (21, 2160), (7, 4160), (10, 2086)
+    for (rows, columns), made_from in zip(shapes, itertools.cycle(DTYPES[::-1])):
+        weight = torch.randn(rows, -(-columns // step) * step) * torch.rand(rows, 1) ** 8
+        parts, values = FORMATS[name].encode(weight.to(made_from))
+        form, stored = stored_as_read(tmp_path, FORMATS[name], parts)
+        for dtype in DTYPES:
+            assert_same_bits(decoded(handle, form, stored, dtype), values.to(dtype))
+
+
+def test_every_code_of_fp8_decodes_as_pytorch_decodes_it(handle):
+    codes, scale = torch.arange(256, dtype=torch.uint8), torch.tensor([0.3])
+    for dtype in DTYPES:
+        scaling = 0, 0, DType.FLOAT32, interop.DTYPES[dtype], False
+        form = MatrixForm([("FP8", 1)], 256, (1, 1), [scaling])
+        expected = (codes.view(torch.float8_e4m3fn).float() * scale).to(dtype).float()
+        stored = torch.cat([codes, scale.view(torch.uint8)])
+        assert_same_bits(decoded(handle, form, stored, torch.float32)[0], expected)
 
 
 def random_matrices(form, count):

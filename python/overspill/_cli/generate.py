@@ -9,7 +9,7 @@ from typer import Argument, Option
 from .._base.console import say
 from .._jobs.generate.settings import GenerateSettings, Sparse
 from .invocation import import_libraries, reporting_mistakes, settings_among
-from .options import AsJson, Device, Disk, Dtype, Gpu, Ram, RandomWeights, Trace
+from .options import AsJson, Device, Disk, Dtype, Gpu, Quantize, Ram, RandomWeights, Trace
 
 
 def generate(
@@ -50,6 +50,7 @@ def generate(
         ),
     ] = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     random_weights: RandomWeights = False,
     trace: Trace = None,
     gpu: Gpu = "auto",

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .._jobs.settings import MomentsDtype
+from .._jobs.settings import MomentsDtype, PackedFormat
 
 _MEMORY = "Memory"
 ModelName = Annotated[
@@ -53,6 +53,10 @@ Device = Annotated[
 ]
 Dtype = Annotated[
     str | None, Option(help="float32, bfloat16 or float16.", show_default="the model's")
+]
+Quantize = Annotated[
+    PackedFormat | None,
+    Option(help="Pack a 16-bit model in 4 bits as it loads, as bitsandbytes does."),
 ]
 RandomWeights = Annotated[
     bool, Option("--random-weights", help="Read only config.json, to try a size.")

@@ -20,6 +20,7 @@ from .options import (
     GradientCheckpointing,
     ModelName,
     Moments,
+    Quantize,
     Ram,
     Verbose,
 )
@@ -67,6 +68,7 @@ def plan(
         Path | None, Option(metavar="FILE", help="Draw speed against the tokens in a step.")
     ] = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     moments_dtype: Moments = MomentsDtype.FLOAT32,
     gradient_checkpointing: GradientCheckpointing = True,
     random_weights: Annotated[

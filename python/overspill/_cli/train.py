@@ -25,6 +25,7 @@ from .options import (
     GradientCheckpointing,
     ModelName,
     Moments,
+    Quantize,
     Ram,
     RandomWeights,
     Trace,
@@ -156,6 +157,7 @@ def train(
         Dashboard, Option(help="Also write the metrics for this tool, in DIR/tensorboard.")
     ] = Dashboard.NONE,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     moments_dtype: Moments = MomentsDtype.FLOAT32,
     gradient_checkpointing: GradientCheckpointing = True,
     random_weights: RandomWeights = False,

@@ -1,13 +1,17 @@
 """How a quantized weight lies in its files."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from .._native import DType, FileRange, MatrixForm, ParameterSpec
+from .._torch.interop import DTYPES
 
 FLOAT_ENCODINGS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+WHOLE = 0  # As the side of a block.
 
 
 class Plane(NamedTuple):
@@ -17,13 +21,30 @@ class Plane(NamedTuple):
     offset_bytes: int
 
 
+class Scaling(NamedTuple):
+    """What a file may choose within NF4, FP8, INT4 or NVFP4. See src/formats/scaled.h."""
+
+    block_rows: int
+    block_columns: int
+    scale_dtype: torch.dtype = torch.float32
+    rounding: torch.dtype = torch.float32
+    is_extended: bool = False  # Whether NF4 has double quantization, or INT4 zero points.
+
+    def for_engine(self) -> tuple[int, int, DType, DType, bool]:
+        dtypes = DTYPES[self.scale_dtype], DTYPES[self.rounding]
+        return self.block_rows, self.block_columns, *dtypes, self.is_extended
+
+
 class Band(NamedTuple):
     """The rows that one tensor of a file gives to each of a weight's matrices."""
 
     encoding: str  # The name of an `Encoding`.
     rows: int
-    # The codes, and then the scales if they are kept apart. Empty if only a config is known.
-    planes: tuple[Plane, ...]
+    # The codes, and then any scales that are kept apart. A float stands for its own four bytes.
+    # Empty if only a config is known, or if it is packed while loading.
+    planes: tuple[Plane | float, ...]
+    scaling: Scaling | None = None
+    is_scattered: bool = False  # Whether `planes` has those of each matrix in turn.
 
 
 class Encoded(NamedTuple):
@@ -45,8 +66,8 @@ class Encoded(NamedTuple):
         return math.prod(self.shape) // (self.rows * self.columns)
 
     @property
-    def grid_rows(self) -> int:
-        return math.prod(self.weave)
+    def is_in_files(self) -> bool:
+        return bool(self.bands[0].planes)
 
     @property
     def is_quantized(self) -> bool:
@@ -63,44 +84,93 @@ class Encoded(NamedTuple):
 
     @property
     def form(self) -> MatrixForm:
-        return MatrixForm([band[:2] for band in self.bands], self.columns, self.weave)
+        return _form(self.bands, self.columns, self.weave)
 
     def unless_as_floats(self, float_bytes: int | None) -> "Encoded | None":
         """None if the engine can read it as floats of that size, and they take no more room."""
         return None if float_bytes is not None and float_bytes <= self.nbytes else self
 
     def tile(self, rows: slice | None) -> "Encoded":
-        """Whole grids of a weight that can be tiled. None stands for all of any weight."""
+        """A multiple of `form.cut_rows` of a weight that can be tiled, or with None all of any."""
         if rows is None:
             return self
         (band,), count = self.bands, rows.stop - rows.start
-        planes = tuple(
-            Plane(plane.path, plane.offset_bytes + rows.start * row_bytes)
-            for plane, row_bytes in self._planes_of(band)
-        )
-        return self._replace(
-            shape=(count, self.columns), bands=(Band(band.encoding, count, planes),)
-        )
+        planes = tuple(map(_after, band.planes, self._skipped_bytes(rows.start)))
+        bands = (band._replace(rows=count, planes=planes),)
+        return self._replace(shape=(count, self.columns), bands=bands)
 
-    def runs(self) -> list[tuple[Plane, int]]:
+    def spans(self, rows: slice | None) -> list[slice]:
+        """Where the bytes of a tile are among those of the whole."""
+        if rows is None:
+            return [slice(0, self.nbytes)]
+        starts = itertools.accumulate(self.form.plane_bytes(0), initial=0)
+        sizes = self.tile(rows).form.plane_bytes(0)
+        planes = zip(starts, self._skipped_bytes(rows.start), sizes, strict=False)
+        return [slice(start + skip, start + skip + size) for start, skip, size in planes]
+
+    def runs(self) -> list[tuple[Plane | float, int]]:
         """Where its bytes are and how many, in the order of `form`."""
-        parts = [(p, band.rows * size) for band in self.bands for p, size in self._planes_of(band)]
-        if len(parts) == 1:
-            return [(parts[0][0], self.nbytes)]
-        return [
-            (Plane(plane.path, plane.offset_bytes + matrix * size), size)
-            for matrix in range(self.matrices)
-            for plane, size in parts
-        ]
+        form, runs = self.form, list[tuple[Plane | float, int]]()
+        sizes = [list(filter(None, form.plane_bytes(i))) for i in range(len(self.bands))]
+        if sum(len(band.planes) for band in self.bands) == 1:
+            return [(self.bands[0].planes[0], self.nbytes)]
+        for matrix in range(self.matrices if self.is_in_files else 0):
+            for band, own in zip(self.bands, sizes, strict=True):
+                for i, size in enumerate(own):
+                    if band.is_scattered:
+                        runs.append((band.planes[matrix * len(own) + i], size))
+                    else:
+                        runs.append((_after(band.planes[i], matrix * size), size))
+        return runs
 
     def spec(self, name: str) -> ParameterSpec:
-        source = [FileRange(*plane, size, DType.BYTE) for plane, size in self.runs()]
+        source = [
+            FileRange(*at, size, DType.BYTE) if isinstance(at, Plane) else FileRange.constant(at)
+            for at, size in self.runs()
+        ]
         return ParameterSpec(name, self.nbytes, DType.BYTE, source, False)
 
-    def _planes_of(self, band: Band) -> list[tuple[Plane, int]]:
-        """With the bytes that a row takes in each."""
-        sizes = MatrixForm([(band.encoding, 1)], self.columns, (1, 1)).row_bytes(0)
-        return list(zip(band.planes, sizes, strict=False))
+    def _skipped_bytes(self, rows: int) -> list[int]:
+        """What the first rows take in each plane, which is nothing in one that all rows share."""
+        sizes = (
+            _form([self.bands[0]._replace(rows=count)], self.columns, (1, 1)).plane_bytes(0)
+            for count in (rows, 0)
+        )
+        return [some - none for some, none in zip(*sizes, strict=True)]
+
+
+def _form(bands: Sequence[Band], columns: int, weave: tuple[int, int]) -> MatrixForm:
+    scalings = [band.scaling and band.scaling.for_engine() for band in bands]
+    return MatrixForm([band[:2] for band in bands], columns, weave, scalings)
+
+
+def _after(plane: Plane | float, size: int) -> Plane | float:
+    return Plane(plane.path, plane.offset_bytes + size) if isinstance(plane, Plane) else plane
+
+
+def stacked(weights: Sequence[Encoded]) -> Encoded | None:
+    """As `torch.stack` joins matrices, if they have one form."""
+    first = weights[0]
+    forms = {(each.shape, each.bands[0]._replace(planes=())) for each in weights}
+    if len(forms) > 1 or not all(each.can_be_tiled and 1 in each.weave for each in weights):
+        return None
+    planes = tuple(plane for each in weights for plane in each.bands[0].planes)
+    band = first.bands[0]._replace(planes=planes, is_scattered=True)
+    return Encoded((len(weights), *first.shape), (band,), first.columns)
+
+
+def joined(weights: Sequence[Encoded]) -> Encoded | None:
+    """As `torch.cat` joins the rows of matrices, or of stacks."""
+    for each in weights:
+        if (
+            each.shape[-2:] != (each.rows, each.columns)
+            or each.is_transposed
+            or 1 not in each.weave
+        ):
+            return None
+    *stack, _, columns = weights[0].shape
+    bands = tuple(band for each in weights for band in each.bands)
+    return Encoded((*stack, sum(band.rows for band in bands), columns), bands, columns)
 
 
 def mark(parameter: torch.Tensor, encoded: Encoded | None) -> None:

@@ -35,7 +35,8 @@ class Origin(NamedTuple):
     like: torch.Tensor  # On the meta device, with the geometry to keep.
     ranges: Sequence[Range]
     values: Callable[[], torch.Tensor]
-    encoded: Encoded | None = None  # If the engine keeps it as its files have it.
+    # If the engine keeps it so. Unless its files have it so, `values` gives its bytes.
+    encoded: Encoded | None = None
 
     @classmethod
     def of(cls, parameter: torch.Tensor) -> "Origin":

@@ -17,7 +17,7 @@ from .._files.gguf.generation import generation_config_of
 from .._files.gguf.location import find_gguf
 from .._files.gguf.weights import weights_of
 from .._files.model import checkpoint
-from .._files.model.quantization import compute_dtype, is_quantized
+from .._files.model.quantization import NF4, compute_dtype, is_quantized, packing_for
 from .._models.adapters import applying as adapters
 from .._models.chat.chat_template import ChatTemplate
 from .._models.chat.fixed_time import AtFixedTime
@@ -69,6 +69,8 @@ class LanguageModel:
             raise FormatError(
                 f"{error}. It is the base model that {adapter.config_path} names."
             ) from error
+        self._asked = NF4 if settings.quantize else None
+        self.packing = packing_for(self.name, self.config, self._asked, self.has_quantized_files)
         self.has_encoder: bool = self.config.is_encoder_decoder
         self._classes = language_classes(self.config)
         if not self._classes or (self.has_encoder and not may_have_encoder):
@@ -92,6 +94,10 @@ class LanguageModel:
 
     @property
     def is_quantized(self) -> bool:
+        return self.has_quantized_files or self.packing is not None
+
+    @property
+    def has_quantized_files(self) -> bool:
         return float_dtype(self.gguf) is None if self.gguf else is_quantized(self.config)
 
     def dtype_on(self, device_type: str) -> torch.dtype:
@@ -228,6 +234,7 @@ class LanguageModel:
             device=device,
             offload_activations=offload_activations,
             random_weights=settings.random_weights,
+            quantization_config=self._asked,
             adapter_kwargs=False,
             **self._hub,
         )

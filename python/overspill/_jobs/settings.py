@@ -15,6 +15,10 @@ class MomentsDtype(str, enum.Enum):
     BFLOAT16 = "bfloat16"
 
 
+class PackedFormat(str, enum.Enum):
+    NF4 = "nf4"
+
+
 @dataclasses.dataclass(frozen=True)
 class ModelSettings:
     model: str
@@ -25,6 +29,7 @@ class ModelSettings:
     ram: str
     disk: list[Path] | None
     device: str | None
+    quantize: PackedFormat | None = dataclasses.field(default=None, kw_only=True)
 
     def check(self) -> None:
         """Finds the mistakes that need no model."""

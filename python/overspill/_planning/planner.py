@@ -14,7 +14,8 @@ from .._decoding.decoder import Decoder
 from .._decoding.experts import stack_names
 from .._files.gguf.header import Gguf
 from .._files.machine.description import Machine
-from .._files.model.quantization import is_quantized
+from .._files.model.quantization import is_quantized, quantization_of
+from .._files.model.schemes import Quantization
 from .._models.adapters import lora
 from .._models.attention.eager import bound_attention
 from .._models.language_classes import config_for, language_classes
@@ -53,6 +54,7 @@ class PlanRequest:
     adapter: Any = None  # PEFT's config, of an adapter that is trained further.
     packed_seq: int = 0  # The longest row that sequences share, which takes an attention mask.
     gguf: Gguf | None = None  # If that is where the config is from.
+    packing: Quantization | None = None
 
 
 class Planner:
@@ -62,8 +64,8 @@ class Planner:
         self.request = request
         self.machine = machine
         base = _skeleton(request)
-        if not request.random_weights:
-            mark_as_stored(base, request.gguf, is_quantized(request.config))
+        if request.packing or not request.random_weights:
+            mark_as_stored(base, request.gguf, quantization_of(request.config), request.packing)
         early = skeleton_origins(base)
         self._outline = outline_of(base, [] if request.trains else _experts(base))
         options = interop.model_options(request.offload_activations)
@@ -157,7 +159,7 @@ class Planner:
             parts.options,
             interop.DTYPES[request.moments_dtype],
             request.accum,
-            None if request.random_weights else stored,
+            None if request.random_weights or request.packing else stored,
             max(making) if request.random_weights else 0,
             late.specs,
             [[ids[p] for p in block] for block in members],

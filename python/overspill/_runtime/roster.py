@@ -19,6 +19,7 @@ from .._tensors.weight import Weight
 from .._torch import registrations
 from .._torch.aliases import sole_owners
 from .._torch.enclosure import enclose, is_computing
+from .._torch.interop import address_of
 from . import structure
 from .binding import adopt, watch_statistics
 from .block import Block, Lookup
@@ -206,6 +207,12 @@ class Roster:
 def _weight_from(name: str, origin: Origin, tiling: Tiling) -> Weight:
     if (encoded := origin.encoded) is not None:
         forms = [encoded.tile(tile.rows).form for tile in tiling.tiles]
+        if not encoded.is_in_files:
+            packed = origin.values()
+            for tile in tiling.tiles:
+                parts = [packed[span] for span in encoded.spans(tile.rows)]
+                own = parts[0] if len(parts) == 1 else torch.cat(parts)
+                tiling.handle.write(tile.id, Field.WEIGHT, address_of(own), tiling.stream)
         return EncodedWeight(name, tiling, forms, encoded.is_transposed)
     if not origin.ranges:
         tiling.write(Field.WEIGHT, origin.values())

@@ -215,7 +215,7 @@ def _rows_of_tiles(origin: Origin, tiler: _native.Tiler) -> list[slice | None]:
     like, encoded = origin.like, origin.encoded
     if like.dim() != 2 or not like.is_contiguous() or (encoded and not encoded.can_be_tiled):
         return [None]
-    grid = encoded.grid_rows if encoded else 1
+    grid = encoded.form.cut_rows if encoded else 1
     step = grid * tiler.rows_per_tile(grid * (encoded or like).nbytes // len(like))
     if step >= len(like):
         return [None]

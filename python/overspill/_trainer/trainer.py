@@ -11,6 +11,10 @@ from .deepspeed_trainer import ConfigurableTrainer
 from .ranks import ShardingTrainer
 from .weights import ReloadingTrainer
 
+# bitsandbytes' kinds differ only in how they save memory, which the budgets do here.
+_ADAMW = {"adamw_torch", "adamw_torch_fused"}
+_ADAMW |= {"paged_adamw_32bit", "paged_adamw_8bit", "adamw_8bit", "adamw_bnb_8bit"}
+
 
 class Trainer(ConfigurableTrainer, CheckpointingTrainer, ReloadingTrainer, ShardingTrainer):
     """The stock Trainer, whose optimizer is `overspill.AdamW` with the settings in `args`.
@@ -36,7 +40,7 @@ class Trainer(ConfigurableTrainer, CheckpointingTrainer, ReloadingTrainer, Shard
     @staticmethod
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
         name = getattr(args.optim, "value", args.optim)
-        if name not in ("adamw_torch", "adamw_torch_fused") or args.optim_args:
+        if name not in _ADAMW or args.optim_args:
             raise Error(
                 f"overspill.Trainer trains with AdamW, but optim is '{name}' with optim_args "
                 f"{args.optim_args!r}. Leave both unset, or use transformers.Trainer."

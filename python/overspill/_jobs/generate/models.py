@@ -32,7 +32,7 @@ class Sources:
         self._sparse = settings.sparse.value if settings.sparse else None
         self._draft = None
         if settings.draft is not None:
-            draft = dataclasses.replace(settings, model=settings.draft)
+            draft = dataclasses.replace(settings, model=settings.draft, quantize=None)
             self._draft = LanguageModel(draft, may_have_encoder=True)
         self.main = LanguageModel(settings, may_have_encoder=True)
         self.reply_format = ReplyFormat(self.main.tokenizer, self.main.template)

@@ -40,6 +40,7 @@ class Room:
             random_weights=settings.random_weights,
             model_class=source.model_class,
             gguf=source.gguf,
+            packing=source.packing,
         )
         self._context = context or sys.maxsize
         self._is_on_cpu = device.type == "cpu"

@@ -77,6 +77,8 @@ def run_packing(settings: PackSettings) -> PackResult:
     device, dtype = interop.resolve_device(settings.device), interop.resolve_dtype(settings.dtype)
     if is_pack(settings.model):
         raise Error(f"{settings.model} is a pack. Give the model that it was made from.")
+    if settings.quantize:
+        raise Error("a pack holds its neurons as floats, so it cannot be made with --quantize")
     model = os.path.expanduser(settings.model)
     config = packable_skeleton(model).config
     files = find_files("--calibrate", settings.calibrate, [settings.out])

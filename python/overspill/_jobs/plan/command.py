@@ -63,7 +63,7 @@ def run_plan(settings: PlanSettings) -> PlanResult:
         require("peft", "lora", "planning LoRA")
     figures = settings.plot and require("matplotlib.figure", "plot", "--plot")
     source = LanguageModel(settings)
-    if settings.random_weights and source.is_quantized:
+    if settings.random_weights and source.has_quantized_files:
         raise no_random_weights(source.name)
     seq = settings.seq or min(_DEFAULT_SEQ, source.context or _DEFAULT_SEQ)
     if source.context and source.context < seq:
@@ -93,6 +93,7 @@ def run_plan(settings: PlanSettings) -> PlanResult:
         model_class=source.model_class,
         adapter=adapter,
         gguf=source.gguf,
+        packing=source.packing,
     )
     planner = Planner(request, machine)
     plan = make_plan(planner, settings.batch)

@@ -12,6 +12,7 @@ def next_command(plan: Plan, settings: PlanSettings) -> str:
     trains = plan.task != "generate"
     flags: dict[str, object] = {
         "--dtype": settings.dtype,
+        "--quantize": settings.quantize and settings.quantize.value,
         "--gpu": None if is_auto(settings.gpu) else settings.gpu,
         "--ram": None if is_auto(settings.ram) else settings.ram,
         "--device": settings.device,

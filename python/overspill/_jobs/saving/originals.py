@@ -48,7 +48,7 @@ class Originals:
             self._files |= read_files(adapter.source, _PROCESSOR_FILES, **EVEN_OFFLINE)
         self._tensors: dict[str, FileEntry] = {}
         # A quantized model's are codes and scales, which a model of floats could not use.
-        if has_weights and source.gguf is None and not source.is_quantized:
+        if has_weights and source.gguf is None and not source.has_quantized_files:
             self._tensors = checkpoint.find_tensors(name, None, None, revision=revision)
 
     def copy_processor(self, folder: Path) -> None:

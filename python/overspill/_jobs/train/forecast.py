@@ -131,6 +131,7 @@ def _request(
         gradient_checkpointing=settings.gradient_checkpointing,
         offload_activations=offloading.get("offload_activations", "auto"),
         random_weights=settings.random_weights,
+        packing=source.packing,
         model_class=source.model_class,
         adapter=source.adapter and lora_config(source.adapter),
         packed_seq=(settings.seq or MOST_PACKED_TOKENS) * settings.packing,

@@ -35,6 +35,7 @@ def of_settings(settings: TrainSettings) -> dict[str, Any]:
         "--packing": settings.packing,
         "--seed": settings.seed,
         "--random-weights": settings.random_weights,
+        "--quantize": settings.quantize and settings.quantize.value,
         "--lora": settings.lora,
         "--lora-alpha": settings.lora and (settings.lora_alpha or 2 * settings.lora),
         "--lora-targets": ",".join(sorted(settings.adapted_layers)) or None,

@@ -63,7 +63,7 @@ def prepare(
     source = LanguageModel(settings, now=began)
     if source.is_packed and not settings.lora:
         raise source.needs_lora()
-    if source.is_quantized and settings.random_weights:
+    if source.has_quantized_files and settings.random_weights:
         raise no_random_weights(source.name)
     experts = earlier is None or ADAPTS_EXPERTS in earlier
     selective = earlier is None or TAUGHT_TOKENS in earlier

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..._files.encoded import Encoded
+from ..._files.encoded import Encoded, joined, stacked
 from ..._files.model.entry import FileEntry
 from ..._files.origin import Range, slice_ranges
 from ..._torch import private
@@ -176,7 +176,15 @@ def _ranges_of(
 def _encoded_of(
     operator: private.Operator, args: Sequence[Any], result: torch.Tensor
 ) -> Encoded | None:
-    """It survives only a copy, or one rounding."""
+    """It survives only a copy, one rounding, or being joined to others as experts are."""
+    if operator in (aten.cat.default, aten.stack.default):
+        parts = [each._encoded for each in args[0] if _is_as_encoded(each, result.dtype)]
+        dim = (args[1] if len(args) > 1 else 0) % result.dim()
+        if len(parts) < len(args[0]):
+            return None
+        if operator is aten.stack.default:
+            return stacked(parts) if dim == 0 else None
+        return joined(parts) if dim == result.dim() - 2 else None
     if operator not in _SAME_ORDER + _COPIES or not result.is_contiguous():
         return None
     source: DeferredTensor = args[0]
@@ -185,6 +193,15 @@ def _encoded_of(
     is_exact = source.dtype == torch.float32 or source.nbytes == encoded.nbytes
     is_same = result.shape == source.shape and (is_exact or result.dtype == source.dtype)
     return encoded if is_same else None
+
+
+def _is_as_encoded(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    return (
+        isinstance(tensor, DeferredTensor)
+        and tensor._encoded is not None
+        and tensor._root()._changed is None
+        and tensor.dtype == dtype
+    )
 
 
 def _interleave(tensors: Sequence[torch.Tensor], rows: int) -> list[Range] | None:

@@ -5,16 +5,64 @@ import functools
 import torch
 from torch import nn
 
-from ..._files.encoded import FLOAT_ENCODINGS, Encoded, mark
+from ..._files.encoded import FLOAT_ENCODINGS, Band, Encoded, Plane, mark
 from ..._files.model.entry import FileEntry
 from ..._files.origin import Range
-from ..._native import DType
+from ..._native import DType, FormatError
 from .deferred import DeferredTensor, read_entry
+
+_NAMES_OF_FLOATS = {dtype: name for name, dtype in FLOAT_ENCODINGS.items()}
 
 
 def deferred_tensors(weights: dict[str, Encoded]) -> dict[str, DeferredTensor]:
     is_quantized = any(weight.is_quantized for weight in weights.values())
     return {name: _deferred(weight, is_quantized) for name, weight in weights.items()}
+
+
+def with_floats(
+    weights: dict[str, Encoded], others: dict[str, FileEntry]
+) -> dict[str, DeferredTensor]:
+    """The tensors of a quantized model, of whose files these are the two parts."""
+    weights = weights | {
+        name: _float_matrix(entry.shape, entry.dtype, (plane_of(entry),))
+        for name, entry in others.items()
+        if len(entry.shape) == 2 and entry.dtype in _NAMES_OF_FLOATS and is_one_run(entry)
+    }
+    plain = {name: DeferredTensor.of(each) for name, each in others.items() if name not in weights}
+    return plain | {name: _deferred(weight, True) for name, weight in weights.items()}
+
+
+def assumed_floats(skeleton: nn.Module, dtype: torch.dtype) -> dict[str, Encoded]:
+    """Its matrices, without their places."""
+    return {
+        name: _float_matrix(tuple(parameter.shape), dtype, ())
+        for name, parameter in skeleton.named_parameters()
+        if parameter.dim() == 2 and parameter.numel() > 0
+    }
+
+
+def checked(name: str, weight: Encoded) -> Encoded:
+    """Raises if the kernels do not take it."""
+    try:
+        if max(weight.shape) >= 2**32:
+            raise FormatError(f"it has shape {list(weight.shape)}")
+        _ = weight.form
+    except FormatError as error:
+        raise FormatError(f"overspill does not read {name}: {error}") from None
+    return weight
+
+
+def is_one_run(entry: FileEntry) -> bool:
+    return entry.strides is None and entry.member is None and entry.span > 0
+
+
+def plane_of(entry: FileEntry) -> Plane:
+    return Plane(entry.path, entry.offset_bytes)
+
+
+def _float_matrix(shape: tuple[int, ...], dtype: torch.dtype, planes: tuple[Plane, ...]) -> Encoded:
+    rows, columns = shape
+    return Encoded(shape, (Band(_NAMES_OF_FLOATS[dtype], rows, planes),), columns)
 
 
 def mark_encoded(skeleton: nn.Module, weights: dict[str, Encoded]) -> None:
@@ -58,6 +106,7 @@ def _ranges(weight: Encoded) -> list[Range]:
     runs = [
         Range(*plane, size // (dtype := dtypes[index % len(dtypes)]).itemsize, dtype)
         for index, (plane, size) in enumerate(weight.runs())
+        if isinstance(plane, Plane)
     ]
     if 1 in weight.weave:
         return runs
@@ -72,9 +121,14 @@ def _ranges(weight: Encoded) -> list[Range]:
     return [rows[index] for index in order.flatten().tolist()]
 
 
+def _bytes_at(plane: Plane | float, size: int) -> torch.Tensor:
+    if isinstance(plane, Plane):
+        return read_entry(FileEntry(*plane, (size,), torch.uint8))
+    return torch.tensor([plane], dtype=torch.float32, device="cpu").view(torch.uint8)
+
+
 def _decoded(weight: Encoded, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    entries = (FileEntry(*plane, (size,), torch.uint8) for plane, size in weight.runs())
-    stack = torch.cat([read_entry(entry) for entry in entries])
+    stack = torch.cat([_bytes_at(*run) for run in weight.runs()])
     values = torch.empty(
         (weight.matrices, weight.rows, weight.columns), dtype=torch.float32, device="cpu"
     )

@@ -20,8 +20,9 @@ from ..._sharding.devices import device_of_rank
 from ..._torch import interop, private
 from ..offload import attach, check_budgets, open_on_all_ranks
 from .deferred import DeferredTensor
+from .packing import packable_weights, packed
 from .pretrained import build_skeleton, load_deferred
-from .request import LoadRequest, request_for, with_whole_rope
+from .request import LoadRequest, device_for, request_for, with_whole_rope
 from .tensors import GgufTensors, RandomTensors, SavedTensors, Tensors, mark_as_stored
 
 
@@ -56,10 +57,11 @@ def load(
         gpu, ram, disk, pool, device, blocks, offload_activations: As for `offload`.
         random_weights: Reads only the config, and makes weights up. For trying sizes and speeds.
         kwargs: Passed on to `from_pretrained`. `gguf_file` chooses among a repository's files, as
-            does a `source` such as "REPOSITORY:Q4_K_M".
+            does a `source` such as "REPOSITORY:Q4_K_M". A `quantization_config` for
+            bitsandbytes' NF4 packs the model as it loads.
     """
     source = os.path.expanduser(source)
-    compute_device = device_of_rank(device)
+    compute_device = device_of_rank(device_for(kwargs.pop("device_map", None), device))
     pool = choose_pool(pool, gpu, ram, disk)
     options = interop.model_options(offload_activations)
     blocks = blocks if blocks is None or isinstance(blocks, str | type) else list(blocks)
@@ -74,13 +76,13 @@ def load(
             sparsity = settle_sparsity(skeleton, request.base, pack, sparse, skeleton.config.dtype)
             # Before any download. If only the weights tell their dtype, budgets are checked later.
             opened = open_on_all_ranks(pool, compute_device)
-            if not random_weights:
-                mark_as_stored(skeleton, request.gguf, request.is_quantized)
+            if request.packing or not random_weights:
+                mark_as_stored(skeleton, request.gguf, request.quantization, request.packing)
             if skeleton.config.dtype is not None:
                 check_budgets(
                     skeleton, opened, blocks, Decoder(skeleton, opened, sparsity).describe
                 )
-            tensors: Tensors = SavedTensors(pack, kwargs.get("revision"), request.is_quantized)
+            tensors: Tensors = SavedTensors(request, kwargs.get("revision"), skeleton)
             if random_weights:
                 tensors = RandomTensors(skeleton)
             elif request.gguf is not None:
@@ -89,6 +91,15 @@ def load(
             loaded = load_deferred(request, tensors, is_checked=not random_weights)
         model = loaded.model
         decoder, origins = Decoder(model, opened, sparsity), _take_origins(model)
+        if request.packing is not None:
+            for name, weight in packable_weights(model, request.packing).items():
+                if name in origins:
+                    origins[name] = packed(origins[name], weight, request.packed_dtype)
+                    mark(model.get_parameter(name).requires_grad_(False), origins[name].encoded)
+        if request.is_quantized or request.packing:
+            # Of the marks for which prepare_model_for_kbit_training casts nothing to fp32, only
+            # this one has no effect on transformers.
+            model.hqq_quantized = True
         decoder.install(attach(model, origins, opened, options, blocks, decoder.describe))
         tensors.check_unchanged()
         info = loaded.finish(request)

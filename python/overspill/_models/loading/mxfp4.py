@@ -1,20 +1,16 @@
 """gpt-oss as it ships: each stack of experts is a tensor of MXFP4 codes and one of their scales."""
 
-from collections.abc import Sequence
-
-import torch
 from torch import nn
 
-from ..._files.encoded import FLOAT_ENCODINGS, Band, Encoded, Plane
+from ..._files.encoded import Band, Encoded, Plane
 from ..._files.model.entry import FileEntry
 from ..._native import FormatError
 from .deferred import DeferredTensor
-from .encoded import deferred_tensors
+from .encoded import is_one_run, plane_of, with_floats
 
 _ENCODING = "MXFP4_PAIRS"
 _GROUP_VALUES, _GROUP_BYTES = 32, 16
 _STACKS = ("experts.gate_up_proj", "experts.down_proj")
-_NAMES_OF_FLOATS = {dtype: name for name, dtype in FLOAT_ENCODINGS.items()}
 
 
 def mxfp4_tensors(entries: dict[str, FileEntry]) -> dict[str, DeferredTensor]:
@@ -24,15 +20,13 @@ def mxfp4_tensors(entries: dict[str, FileEntry]) -> dict[str, DeferredTensor]:
         stack, _, part = name.rpartition("_")
         if stack.endswith(_STACKS) and part in ("blocks", "scales"):
             weights[stack] = _stack_in(entries, stack)
-        elif len(entry.shape) == 2 and entry.dtype in _NAMES_OF_FLOATS and _is_one_run(entry):
-            weights[name] = _matrix(entry.shape, entry.dtype, (_plane_of(entry),))
         else:
-            others[name] = DeferredTensor.of(entry)
-    return others | deferred_tensors(weights)
+            others[name] = entry
+    return with_floats(weights, others)
 
 
 def mxfp4_weights(skeleton: nn.Module) -> dict[str, Encoded]:
-    """As far as a config tells, which is without their places. The other matrices are in bf16."""
+    """As far as a config tells, which is without their places."""
     weights = {}
     for name, parameter in skeleton.named_parameters():
         if name.endswith(_STACKS):
@@ -43,14 +37,7 @@ def mxfp4_weights(skeleton: nn.Module) -> dict[str, Encoded]:
                     f"{_GROUP_VALUES}"
                 )
             weights[name] = _stack(experts, rows, columns, ())
-        elif parameter.dim() == 2 and parameter.numel() > 0:
-            weights[name] = _matrix(parameter.shape, torch.bfloat16, ())
     return weights
-
-
-def _matrix(shape: Sequence[int], dtype: torch.dtype, planes: tuple[Plane, ...]) -> Encoded:
-    rows, columns = shape
-    return Encoded((rows, columns), (Band(_NAMES_OF_FLOATS[dtype], rows, planes),), columns)
 
 
 def _stack(experts: int, rows: int, columns: int, planes: tuple[Plane, ...]) -> Encoded:
@@ -69,23 +56,15 @@ def _stack_in(entries: dict[str, FileEntry], name: str) -> Encoded:
             "first three of those."
         )
     experts, rows, groups = scales.shape
-    return _stack(experts, rows, groups * _GROUP_VALUES, (_plane_of(codes), _plane_of(scales)))
+    return _stack(experts, rows, groups * _GROUP_VALUES, (plane_of(codes), plane_of(scales)))
 
 
 def _bytes_in(entries: dict[str, FileEntry], name: str) -> FileEntry:
     if (entry := entries.get(name)) is None:
         raise FormatError(f"the model's files have no tensor {name}. Download them again.")
-    if entry.dtype.itemsize != 1 or not _is_one_run(entry):
+    if entry.dtype.itemsize != 1 or not is_one_run(entry):
         raise FormatError(
             f"{name} in {entry.path} is {entry.dtype} of shape {list(entry.shape)}, and MXFP4 "
             "needs contiguous bytes"
         )
     return entry
-
-
-def _is_one_run(entry: FileEntry) -> bool:
-    return entry.strides is None and entry.member is None and entry.span > 0
-
-
-def _plane_of(entry: FileEntry) -> Plane:
-    return Plane(entry.path, entry.offset_bytes)

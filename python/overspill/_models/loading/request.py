@@ -21,17 +21,19 @@ from ..._files.model.hub import hub_arguments, settle_revision
 from ..._files.model.limits import check_limits
 from ..._files.model.location import prepare_location
 from ..._files.model.quantization import (
+    asked_dtype,
     check_quantization,
     compute_dtype,
-    format_name,
-    is_quantized,
+    packing_for,
+    quantization_of,
+    without_quantization,
 )
+from ..._files.model.schemes import Quantization
 from ..._files.pack import Pack, is_pack, read_pack
 from ..._native import Error, FormatError
 from ..._torch import interop
 
 _PLACEMENTS = (
-    "device_map",
     "device_mesh",
     "distributed_config",
     "max_memory",
@@ -40,6 +42,7 @@ _PLACEMENTS = (
     "tp_plan",
     "tp_size",
 )
+_AUTOMATIC_MAPS = "auto", "balanced", "balanced_low_0", "sequential"
 # The classes for adapters that bring a head of their own, by PEFT's names for their tasks.
 _HEADS = {
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
@@ -57,7 +60,26 @@ class LoadRequest(NamedTuple):
     allows_new_head: bool
     applies_adapter: bool
     gguf: Gguf | None  # The headers of `base`, if that is GGUF.
-    is_quantized: bool
+    is_quantized: bool  # In its files.
+    quantization: Quantization | None  # Of its safetensors.
+    packing: Quantization | None  # What is done to its floats as they load.
+    packed_dtype: torch.dtype | None  # What they are first converted to.
+
+
+def device_for(device_map: Any, device: interop.DeviceLike) -> interop.DeviceLike:
+    """Where to compute. The budgets do what a map that names no modules asks for."""
+    if isinstance(device_map, dict) and device_map.keys() == {""}:
+        device_map = device_map[""]
+    if isinstance(device_map, dict) or device_map == "disk":
+        raise Error(
+            "overspill.load takes no device_map that places modules: gpu, ram and disk say where "
+            "weights go"
+        )
+    if device is not None or device_map in (None, *_AUTOMATIC_MAPS):
+        return device
+    if isinstance(device_map, int):
+        return f"cuda:{device_map}" if torch.cuda.is_available() else None
+    return str(device_map)
 
 
 def request_for(
@@ -68,7 +90,7 @@ def request_for(
     for name in _PLACEMENTS:
         if kwargs.pop(name, None) is not None:
             raise Error(f"overspill.load takes no {name}: gpu, ram and disk say where weights go")
-    quantization = kwargs.pop("quantization_config", None)
+    wanted = kwargs.pop("quantization_config", None)
     kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))
     dtype = _dtype(kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None))
     given = kwargs.pop("adapter_kwargs", None)
@@ -99,22 +121,32 @@ def request_for(
             f"{str(error).rstrip('.')}. It is the base model of the adapter {source}."
         ) from error
     config = kwargs["config"]
-    quantized = float_dtype(gguf) is None if gguf else is_quantized(config)
-    # Scripts for gpt-oss pass an Mxfp4Config, whose settings change none of its values.
-    if quantization is not None and not (quantized and format_name(quantization) == "mxfp4"):
-        raise FormatError(
-            f"overspill cannot apply the quantization_config for {format_name(quantization)} to "
-            f"{source}. It reads a model in the format of its files."
-        )
+    quantization = quantization_of(config)
+    quantized = float_dtype(gguf) is None if gguf else quantization is not None
+    if wanted is not None and pack is not None:
+        raise Error(f"{source} is a pack, which cannot be quantized. Load {pack.source}.")
+    packing = packing_for(source, config, wanted, quantized)
+    packed_dtype = dtype or getattr(config, "dtype", None)
+    if quantized or packing:
+        dtype = dtype or asked_dtype(wanted) or compute_dtype(device.type)
     if quantized:
-        dtype = dtype or compute_dtype(device.type)
-        # transformers would put layers of its own in place of the model's.
-        kwargs["config"] = copy.deepcopy(config)
-        vars(kwargs["config"]).pop("quantization_config", None)
+        kwargs["config"] = without_quantization(config)
     kwargs["dtype"] = dtype or (pack.dtype if pack else None) or (gguf and float_dtype(gguf))
     kwargs["adapter_kwargs"] = of_adapter
-    flags = auto_class is not None, given is not False
-    return LoadRequest(source, base, pack, loader, kwargs, *flags, gguf, quantized)
+    return LoadRequest(
+        source,
+        base,
+        pack,
+        loader,
+        kwargs,
+        allows_new_head=auto_class is not None,
+        applies_adapter=given is not False,
+        gguf=gguf,
+        is_quantized=quantized,
+        quantization=quantization,
+        packing=packing,
+        packed_dtype=packed_dtype,
+    )
 
 
 def with_whole_rope(request: LoadRequest, fetched: Gguf) -> LoadRequest:

@@ -10,18 +10,37 @@ from ..._files.gguf.header import Gguf
 from ..._files.gguf.weights import weights_of
 from ..._files.model import weights
 from ..._files.model.entry import FileEntry
-from ..._files.pack import Pack, check_source
+from ..._files.model.schemes import Quantization
+from ..._files.pack import check_source
+from .coverage import covered_weights
 from .deferred import DeferredTensor
-from .encoded import deferred_tensors, mark_encoded
+from .encoded import assumed_floats, checked, deferred_tensors, mark_encoded, with_floats
 from .mxfp4 import mxfp4_tensors, mxfp4_weights
+from .packing import packable_weights
+from .request import LoadRequest
+from .scaled import scaled_tensors
 
 Found = tuple[list[str], dict[str, Any] | None]  # The files' paths, and any index's metadata.
 
 
-def mark_as_stored(skeleton: Any, gguf: Gguf | None, is_quantized: bool) -> None:
+def mark_as_stored(
+    skeleton: Any,
+    gguf: Gguf | None,
+    quantization: Quantization | None,
+    packing: Quantization | None,
+) -> None:
     """Gives a model on the meta device the sizes that it will have in the engine."""
-    if gguf is not None or is_quantized:
-        mark_encoded(skeleton, weights_of(gguf) if gguf else mxfp4_weights(skeleton))
+    if packing is not None:
+        encoded = packable_weights(skeleton, packing)
+    elif quantization is None:
+        mark_encoded(skeleton, weights_of(gguf) if gguf else {})
+        return
+    elif quantization.method == "mxfp4":
+        encoded = mxfp4_weights(skeleton)
+    else:
+        covered = covered_weights(skeleton, quantization).items()
+        encoded = {name: checked(name, weight) for name, weight in covered}
+    mark_encoded(skeleton, assumed_floats(skeleton, torch.bfloat16) | encoded)
 
 
 class Tensors(Protocol):
@@ -36,10 +55,11 @@ class Tensors(Protocol):
 class SavedTensors:
     """A pack has no copy of them, and names the model that does."""
 
-    def __init__(self, pack: Pack | None, revision: str | None, is_mxfp4: bool) -> None:
-        self._pack = pack
+    def __init__(self, request: LoadRequest, revision: str | None, skeleton: Any) -> None:
+        self._request = request
+        self._pack = request.pack
         self._revision = revision
-        self._is_mxfp4 = is_mxfp4
+        self._skeleton = skeleton
         self._entries: dict[str, FileEntry] = {}
         self._versions: weights.Versions = {}
 
@@ -58,8 +78,12 @@ class SavedTensors:
     def open(self, paths: list[str]) -> dict[str, DeferredTensor]:
         """Some configs add files to those that were found."""
         self._read([path for path in paths if path not in self._versions])
-        if self._is_mxfp4:
-            return mxfp4_tensors(self._entries)
+        if (quantization := self._request.quantization) is not None:
+            if quantization.method == "mxfp4":
+                return mxfp4_tensors(self._entries)
+            return scaled_tensors(self._entries, quantization, self._skeleton)
+        if self._request.packing is not None:
+            return with_floats({}, self._entries)
         return {name: DeferredTensor.of(entry) for name, entry in self._entries.items()}
 
     def check_unchanged(self) -> None:

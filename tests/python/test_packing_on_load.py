@@ -1,0 +1,178 @@
+"""A BitsAndBytesConfig packs a model as it loads, and a QLoRA script then runs as it is."""
+
+import os
+import types
+
+import peft
+import pytest
+import torch
+import transformers as hf
+
+import overspill
+from cli_support import overspill as command
+from cli_support import result_of, save_chat_model, turns, write_lines
+from generate_support import chat, plain_chat
+from overspill._files.encoded import Band, Encoded, Scaling
+from overspill._files.origin import Origin
+from overspill._models.loading.packing import packed
+from scaled_support import Nf4, save_floats, tiny_config
+from support import assert_identical_weights
+from test_quantized import PROMPT, assert_close, assert_generates_alike, logits_of, moved_bytes
+from test_scaled_models import weight_bytes
+
+
+def nf4(is_nested=False, **settings):
+    return hf.BitsAndBytesConfig(**Nf4(is_nested).config, **settings)
+
+
+def stock(folder, settings, **arguments):
+    """What transformers and bitsandbytes make of it, dequantized."""
+    model = hf.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=settings, device_map="cpu", **arguments
+    )
+    return model.dequantize()
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "dtype"),
+    [
+        (tiny_config(tie_word_embeddings=True), nf4(), "auto"),
+        (tiny_config(intermediate_size=330), nf4(True), "auto"),
+        (tiny_config(), nf4(True, llm_int8_skip_modules=["o_proj", "layers.0"]), "float16"),
+        (tiny_config("gpt2"), nf4(), "float32"),
+    ],
+    ids=["tied", "nested", "skipping", "transposed"],
+)
+def test_it_has_the_values_that_transformers_gives(tmp_path, config, settings, dtype):
+    save_floats(tmp_path, config)
+    model = overspill.load(tmp_path, quantization_config=settings, device_map="cpu", dtype=dtype)
+    plain = stock(tmp_path, settings, dtype=dtype).to(model.dtype)
+    for name, layer in plain.named_modules():  # It has linear layers in place of GPT-2's.
+        if isinstance(model.get_submodule(name), hf.Conv1D):
+            layer.weight.data = layer.weight.data.T
+    assert_identical_weights(model, plain)
+
+
+@pytest.mark.parametrize("shape", [(3, 14), (1024, 4112), (64, 256)])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_any_matrix_gets_the_values_that_bitsandbytes_gives(shape, is_nested):
+    torch.manual_seed(0)
+    weight = torch.randn(shape) * torch.rand(shape[0], 1) * (shape != (64, 256))
+    weight[1] = 0
+    band = Band("NF4", shape[0], (), Scaling(1, 64, is_extended=is_nested))
+    actual = packed(Origin.of(weight), Encoded(shape, (band,), shape[1]), None).values()
+    parts, _ = Nf4(is_nested).encode(weight)
+    ends = ["", ".absmax", *[".nested_absmax", ".nested_quant_map"] * is_nested]
+    expected = torch.cat([parts[f"weight{end}"].flatten().view(torch.uint8) for end in ends])
+    assert torch.equal(actual[: len(actual) - 4 * is_nested], expected)
+
+
+@pytest.mark.parametrize(
+    ("config", "room"),
+    [
+        (tiny_config(intermediate_size=12288, num_hidden_layers=1), "1536KiB"),
+        (tiny_config("qwen3_moe", num_experts=32), "2MiB"),
+        (tiny_config("gpt_oss", num_local_experts=16, intermediate_size=256), "2MiB"),
+    ],
+    ids=["tiles", "experts", "transposed experts"],
+)
+def test_only_what_is_packed_goes_to_scratch(tmp_path, config, room):
+    plain = hf.AutoModelForCausalLM.from_pretrained(save_floats(tmp_path, config), dtype="float32")
+    for name, weight in plain.named_parameters():
+        for matrix in weight.data.view(-1, *weight.shape[-2:]) if "_proj" in name else ():
+            if "bias" not in name:
+                matrix = (
+                    matrix.T if config.model_type == "gpt_oss" and "experts" in name else matrix
+                )
+                matrix.copy_(Nf4(True).encode(matrix.bfloat16().contiguous())[1])
+    model = overspill.load(tmp_path, quantization_config=nf4(True), device="cpu", ram=room)
+    assert_generates_alike(model, plain)
+    size = os.path.getsize(tmp_path / "model.safetensors")
+    assert 0 < moved_bytes(model)["disk_written"] < 0.3 * size
+    assert weight_bytes(model) < 0.3 * size
+
+
+@pytest.mark.parametrize("device_map", ["auto", {"": 0}])
+@pytest.mark.filterwarnings("ignore:SGD gives")
+def test_a_qlora_script_trains_and_expands_nothing(tmp_path, device_map):
+    def train(model):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
+        optimizer = torch.optim.SGD(model.train().parameters(), lr=1)
+        for _ in range(3):
+            model(tokens := PROMPT.to(model.device), labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return logits_of(model).detach().float()
+
+    save_floats(tmp_path, tiny_config())
+    settings = nf4(True, bnb_4bit_compute_dtype=torch.bfloat16)
+    model = overspill.load(tmp_path, quantization_config=settings, device_map=device_map)
+    size, before = weight_bytes(model), logits_of(model).detach()
+    model = peft.prepare_model_for_kbit_training(model)
+    assert (model.dtype, weight_bytes(model)) == (torch.bfloat16, size)
+    after = train(model)
+    assert_close(after, train(stock(tmp_path, settings).to(model.device)), 0.1)
+    assert (after - before).abs().max() > before.std()
+
+
+def test_the_commands_take_quantize(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_chat_model()
+    save_floats(
+        "model", hf.AutoConfig.from_pretrained("model", initializer_range=1.0), torch.float32
+    )
+    expected = plain_chat(stock("model", nf4()))
+    assert chat("--quantize=nf4") == expected != chat()
+
+    save_floats("wide", tiny_config())
+    size = weight_bytes(overspill.load("wide", quantization_config=nf4(), device="cpu"))
+    flags = "wide", "--quantize=nf4", "--machine=laptop", "--device=cpu"
+    planned = result_of(command("plan", *flags, "--json"))["placement_bytes_by_role"]
+    assert sum(planned["weights"].values()) == size
+    assert "--quantize nf4" in command("plan", *flags).stdout
+    refused = command("pack", "wide", "--quantize=nf4", "--calibrate=text", "--out=out")
+    assert "cannot be made with --quantize" in refused.stderr
+
+
+def test_train_makes_an_adapter_for_the_packed_base(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_chat_model()
+    write_lines("data.jsonl", [{"messages": turns("Where is door?", "It is on floor.")}] * 4)
+    flags = "train", "model", "--data=data.jsonl", "--device=cpu", "--steps=2", "--out=out"
+    assert "--lora 16" in command(*flags, "--quantize=nf4").stderr
+    assert "generate out --quantize nf4" in command(*flags, "--quantize=nf4", "--lora=2").stdout
+    assert "--quantize was nf4" in command(*flags, "--lora=2", "--resume").stderr
+    model = overspill.load("out", quantization_config=nf4(), device="cpu")
+    plain = peft.PeftModel.from_pretrained(stock("model", nf4()), "out")
+    assert_close(logits_of(model), logits_of(plain))
+
+
+def test_random_weights_can_be_packed(tmp_path):
+    tiny_config().save_pretrained(tmp_path)
+    model = overspill.load(tmp_path, quantization_config=nf4(), random_weights=True, device="cpu")
+    weight = model.model.layers[0].mlp.up_proj.weight
+    assert len(weight[0, :64].clone().unique()) <= 16 < len(weight[0].clone().unique())
+
+
+@pytest.mark.parametrize("optim", ["paged_adamw_32bit", "paged_adamw_8bit"])
+def test_the_optimizers_of_qlora_scripts_are_adamw(optim):
+    arguments = types.SimpleNamespace(
+        optim=optim, optim_args=None, learning_rate=1, adam_beta1=0, adam_beta2=0, adam_epsilon=1
+    )
+    assert overspill.Trainer.get_optimizer_cls_and_kwargs(arguments)[0] is overspill.AdamW
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"quantization_config": {"load_in_4bit": True}}, 'bnb_4bit_quant_type="nf4"'),
+        ({"quantization_config": {"load_in_8bit": True}}, "packs only NF4"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "for fp8"),
+        ({"device_map": {"lm_head": "cpu"}}, "no device_map that places modules"),
+    ],
+)
+def test_what_cannot_be_obeyed_is_refused(tmp_path, arguments, message):
+    tiny_config().save_pretrained(tmp_path)
+    with pytest.raises(overspill.Error, match=message):
+        overspill.load(tmp_path, **arguments)
