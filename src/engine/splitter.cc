@@ -61,7 +61,9 @@ bool Splitter::begin(Stream stream) {
 bool Splitter::find_sources(std::vector<SplitServer::Table>& tables) {
   sources_.clear();
   tables.assign(member_.tables().size(), {});
-  for (const ParameterId id : member_.options.decoding->multiplied) {
+  const auto& decoding = member_.options.decoding;
+  if (!decoding) return false;
+  for (const ParameterId id : decoding->multiplied) {
     const Parameter& each = member_.parameters[id];
     if (!each.has_weight() || !each.arranged.is_split) continue;
     const std::byte* home = pool_.store().current_home_in_ram(each.weight);

@@ -90,8 +90,8 @@ OVERSPILL_ELEMENT void attend(const AttentionArgs& args, U32 block, AttentionScr
   const U64 start = sequence * past.batch_stride + key_head * past.head_stride;
   Stored* keys = static_cast<Stored*>(past.keys) + start;
   Stored* values = static_cast<Stored*>(past.values) + start;
-  const Stored* new_key = args.key.at<Stored>(sequence, key_head);
-  const Stored* new_value = args.value.at<Stored>(sequence, key_head);
+  const auto* new_key = args.key.at<Stored>(sequence, key_head);
+  const auto* new_value = args.value.at<Stored>(sequence, key_head);
   // Past the end is the new token again, which then has no weight.
   const auto row = [&](const Stored* rows, const Stored* newest, U64 token) {
     return token < past.count ? rows + token * width : newest;

@@ -48,6 +48,7 @@ struct alignas(64) FixedRun {
 // An input is off by at most 2^-22 of its run's largest with three limbs, and 2^-15 with two.
 // The second is enough only for bf16, whose own rounding of that largest input is far coarser.
 template <FloatType kType>
+// NOLINTNEXTLINE(modernize-avoid-c-style-cast): it takes the template's argument for a cast.
 inline constexpr U32 kLimbsFor = kType == FloatType::kBFloat16 ? 2 : 3;
 
 // One byte of each of four words.

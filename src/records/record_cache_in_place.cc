@@ -21,7 +21,7 @@ void RecordCache::rest() {
   give_up();
   Lock lock(mutex_);
   sweep_slots_.clear();
-  changed_.wait(lock, [this] { return background_work_ == (is_promoting_ ? 1 : 0); });
+  changed_.wait(lock, [this] { return background_work_ == (is_promoting_ ? 1U : 0U); });
 }
 
 std::vector<RecordCache::Located> RecordCache::locate(Request request) {
