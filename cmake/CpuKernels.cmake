@@ -11,7 +11,7 @@ endfunction()
 
 # Unrolled, with a check at each step, the formats' kernels would take most of the build's time.
 if(OVERSPILL_SANITIZE)
-  set_source_files_properties(src/kernels/cpu_rows.cc PROPERTIES COMPILE_OPTIONS -Og)
+  set_source_files_properties(src/kernels/cpu_rows.cc PROPERTIES COMPILE_OPTIONS -O0)
 endif()
 
 overspill_cpu_target(baseline)
