@@ -103,7 +103,9 @@ void Weights::write(ParameterId id, Address from, Stream stream) {
 
 bool Weights::is_as_loaded(ParameterId id) const {
   const Permit permit(pool_.permits());
-  return pool_.store().matches_source(member_.owned(id).weight);
+  const Parameter& parameter = member_.owned(id);
+  // One that was packed as it loaded has no source, but cannot have changed either.
+  return parameter.dtype == DType::kByte || pool_.store().matches_source(parameter.weight);
 }
 
 bool Weights::is_resident(ParameterId id) const {

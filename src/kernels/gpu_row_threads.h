@@ -362,6 +362,7 @@ struct WarpProduct<Format, false> {
     for (U32 column = lane % kRowThreads * kThreadValues; column < task.band.columns;
          column += kValueSums) {
       const U8* at = task.inputs + U64{column} * Inputs::kValueBytes;
+      // NOLINTNEXTLINE(misc-redundant-expression): it overlooks the templates' arguments.
       const auto inputs = is_aligned ? Inputs::template load<16>(at) : Inputs::template load<1>(at);
       const auto values = scaled_values<Format>(task.band, row, column);
       OVERSPILL_UNROLL

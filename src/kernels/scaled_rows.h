@@ -19,12 +19,12 @@ OVERSPILL_ELEMENT bool is_ragged(const BandArgs& band) {
 // The scales of a band. `Loads` reads numbers at any alignment.
 template <typename Loads>
 struct Planes {
-  Array<const U8*, kMostPlanes> starts;
+  Array<const U8*, kMostPlanes> starts{};
   Scaling scaling;
   U32 columns;
 
   OVERSPILL_ELEMENT explicit Planes(const BandArgs& band)
-      : starts{}, scaling(band.scaling), columns(band.columns) {
+      : scaling(band.scaling), columns(band.columns) {
     OVERSPILL_UNROLL
     for (U32 i = 0; i < kMostPlanes; ++i) starts[i] = band.scales + band.plane_offsets[i];
   }

@@ -116,6 +116,18 @@ def test_a_qlora_script_trains_and_expands_nothing(tmp_path, device_map):
     assert (after - before).abs().max() > before.std()
 
 
+def test_a_checkpoint_leaves_out_the_base_and_resumes(tmp_path):
+    def adapted():
+        model = overspill.load(tmp_path, quantization_config=nf4(True), device="cpu")
+        return peft.get_peft_model(model, peft.LoraConfig(r=1, init_lora_weights=False))
+
+    save_floats(tmp_path, tiny_config())
+    overspill.save(tmp_path / "checkpoint", model := adapted())
+    assert sum(each.stat().st_size for each in (tmp_path / "checkpoint").iterdir()) < 2**18
+    overspill.resume(tmp_path / "checkpoint", other := adapted())
+    assert torch.equal(logits_of(other), logits_of(model))
+
+
 def test_the_commands_take_quantize(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_chat_model()

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ..._files.encoded import encoded_of
 from ..._models.decoded_copy import saved_bytes
 from ..settings import MomentsDtype
 from .settings import TrainSettings
@@ -26,7 +27,7 @@ def checkpoint_bytes(model: Any, settings: TrainSettings) -> int:
         if parameter.requires_grad:
             state = moments + _MASTER_EXTRA_BYTES.get(parameter.dtype, 0)
             total += parameter.nbytes + parameter.numel() * state
-        elif settings.random_weights:
+        elif settings.random_weights and encoded_of(parameter) is None:
             total += parameter.nbytes
     return total
 
