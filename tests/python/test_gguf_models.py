@@ -202,7 +202,7 @@ def test_an_adapter_applies_to_its_gguf_base():
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("general.architecture", "gemma3", "general.architecture as 'gemma3'.*supports llama"),
+        ("general.architecture", "gemma2", "general.architecture as 'gemma2'.*supports llama"),
         ("general.architecture", None, "no general.architecture"),
         ("general.type", "adapter", "general.type"),
         ("llama.block_count", 10**9, "block_count as 1000000000"),
@@ -219,7 +219,8 @@ def test_an_adapter_applies_to_its_gguf_base():
         ("llama.attention.value_length", 32, "value_length"),
         ("llama.attention.causal", False, "causal"),
         ("llama.attention.layer_norm_rms_epsilon", float("nan"), "epsilon as nan"),
-        ("llama.expert_count", 8, "expert_count"),
+        ("llama.expert_count", 8, "no llama.expert_used_count"),
+        ("prism.hadamard.version", 1, "rotated"),
         ("llama.rope.dimension_count", 32, "dimension_count"),
         ("llama.rope.freq_base", 0.0, "freq_base"),
         ("llama.rope.scaling.type", "longrope", "scaling.type as 'longrope'"),

@@ -72,6 +72,7 @@ NAMED = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_tok
     ("architecture", "pre", "kind"),
     [
         ("qwen3", "qwen2", hf.Qwen2Tokenizer),
+        ("qwen35", "qwen35", hf.Qwen3_5Tokenizer),
         ("llama", "gpt-2", hf.GPT2Tokenizer),
         ("granitemoe", "refact", hf.GPT2Tokenizer),
     ],
@@ -110,6 +111,9 @@ def test_llama_3_starts_with_bos_and_takes_known_words_whole(tmp_path):
     [
         ("smollm", "a  12", "a|ĠĠ|1|2"),
         ("gpt-4o", "camelCase It's 12345;/a", "camel|Case|ĠIt's|Ġ|123|45|;/|a"),
+        ("glm4", "It's 12345;\n", "It|'s|Ġ|123|45|;Ċ"),
+        ("qwen35", "ex\u0301y 12", "exÌģy|Ġ|1|2"),
+        ("deepseek-v3", "a\u5b50b 12345 f(x);\n", "a|åŃĲ|b|Ġ|123|45|Ġf|(x|);Ċ"),
         ("tekken", "camelCase It's 12", "camel|Case|ĠIt|'s|Ġ|1|2"),
     ],
 )
@@ -173,3 +177,11 @@ def test_a_tokenizer_that_is_damaged_or_unknown_is_refused(tmp_path, key, value,
     tiny.metadata = {key: value for key, value in changed.items() if value is not None}
     with pytest.raises(overspill.FormatError, match=message):
         overspill.load_tokenizer(tiny.write(tmp_path / "model.gguf"))
+
+
+def test_a_template_that_is_only_a_name_is_refused(tmp_path):
+    tiny = tiny_gguf()
+    tiny.metadata["tokenizer.chat_template"] = "mistral-v7"
+    with pytest.raises(overspill.FormatError, match="chat_template as 'mistral-v7'"):
+        overspill.load_tokenizer(path := tiny.write(tmp_path / "model.gguf"))
+    assert overspill.load_tokenizer(path, chat_template=TEMPLATE).chat_template == TEMPLATE

@@ -10,9 +10,10 @@ from ..encoded import FLOAT_ENCODINGS
 from ..model.errors import explaining_failure
 from .families import Family, family_of
 from .header import Gguf
+from .layer_settings import layer_settings
 from .metadata import Metadata
 from .repository import RemoteGguf
-from .rope import DIVISORS, divided, rope_of
+from .rope import divided, divides, rope_of
 from .vocabulary import named_tokens
 
 EMBEDDINGS = "token_embd.weight"
@@ -26,10 +27,11 @@ def config_of(gguf: Gguf) -> Any:
     own = Metadata(gguf, f"{family.architecture}.")
     if not own.flag("attention.causal", True):
         raise own.unsupported("attention.causal")
-    settings = _sizes(gguf, own) | _experts(family, own) | _peculiar(gguf, family, own)
+    settings = _sizes(gguf, family, own)
+    settings |= layer_settings(gguf, family, settings)
     head_dim, context = settings["head_dim"], settings["max_position_embeddings"]
     rope = rope_of(gguf, family, head_dim, context)
-    if DIVISORS in gguf.tensors and not isinstance(gguf, RemoteGguf):
+    if divides(gguf, family) and not isinstance(gguf, RemoteGguf):
         rope = divided(gguf, rope["rope_theta"], head_dim, context)
     tokens = named_tokens(gguf, settings["vocab_size"])
     settings |= {
@@ -39,12 +41,12 @@ def config_of(gguf: Gguf) -> Any:
         "rope_parameters": rope,
         "rms_norm_eps": own.number("attention.layer_norm_rms_epsilon"),
         "tie_word_embeddings": "output.weight" not in gguf.tensors,
-        "attention_bias": "blk.0.attn_output.bias" in gguf.tensors or family.is_gpt_oss,
         "bos_token_id": tokens["bos"],
         "eos_token_id": tokens["eos"],
     }
+    kind = getattr(transformers, f"{family.stem}{'Text' * family.is_text_part}Config")
     with explaining_failure(gguf.name):  # Each class has checks of its own.
-        return getattr(transformers, f"{family.stem}Config")(**settings)
+        return kind(**settings)
 
 
 def float_dtype(gguf: Gguf) -> torch.dtype | None:
@@ -56,9 +58,30 @@ def float_dtype(gguf: Gguf) -> torch.dtype | None:
     return FLOAT_ENCODINGS[narrow.pop()] if len(narrow) == 1 else torch.float32
 
 
-def _sizes(gguf: Gguf, own: Metadata) -> dict[str, Any]:
-    layers = own.whole("block_count", most=_MOST_LAYERS)
+def further_layers(gguf: Gguf) -> range:
+    """After the model's own. They guess further tokens, and transformers does not run them."""
+    own = Metadata(gguf, f"{family_of(gguf).architecture}.")
+    count = own.whole("block_count", most=_MOST_LAYERS)
+    return range(count - own.whole("nextn_predict_layers", 0, least=0, most=count - 1), count)
+
+
+def _sizes(gguf: Gguf, family: Family, own: Metadata) -> dict[str, Any]:
+    layers = further_layers(gguf).start
     hidden, heads = own.whole("embedding_length"), own.whole("attention.head_count")
+    of_heads = _latent_heads(own, heads) if family.is_deepseek else _heads(gguf, own, hidden, heads)
+    if EMBEDDINGS not in gguf.tensors:
+        raise FormatError(f"{gguf.name} has no tensor {EMBEDDINGS}")
+    rows = max((*gguf.tensors[EMBEDDINGS].shape, 1)[0], 1)
+    return of_heads | {
+        "vocab_size": len(Metadata(gguf, "tokenizer.ggml.").each("tokens", str, ())) or rows,
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "max_position_embeddings": own.whole("context_length"),
+    }
+
+
+def _heads(gguf: Gguf, own: Metadata, hidden: int, heads: int) -> dict[str, Any]:
     groups = own.whole("attention.head_count_kv", heads)
     if heads % groups:
         raise own.wrong("attention.head_count_kv", f"a divisor of the {heads} heads")
@@ -70,51 +93,21 @@ def _sizes(gguf: Gguf, own: Metadata) -> dict[str, Any]:
         )
     if own.whole("attention.value_length", head_dim) != head_dim:
         raise own.wrong("attention.value_length", f"that of the keys, {head_dim}")
-    if EMBEDDINGS not in gguf.tensors:
-        raise FormatError(f"{gguf.name} has no tensor {EMBEDDINGS}")
-    rows = max((*gguf.tensors[EMBEDDINGS].shape, 1)[0], 1)
+    return {"num_key_value_heads": groups, "head_dim": head_dim}
+
+
+def _latent_heads(own: Metadata, heads: int) -> dict[str, Any]:
+    """DeepSeek's. Newer files give the latent vector's sizes under the plain keys."""
+    suffix = "_mla" if own.has("attention.key_length_mla") else ""
+    key = own.whole(f"attention.key_length{suffix}", most=_MOST_HEAD_DIM)
+    if (rotated := own.whole("rope.dimension_count", most=key - 1)) % 2:
+        raise own.wrong("rope.dimension_count", "even")
     return {
-        "vocab_size": len(Metadata(gguf, "tokenizer.ggml.").each("tokens", str, ())) or rows,
-        "hidden_size": hidden,
-        "intermediate_size": own.whole("feed_forward_length"),
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": groups,
-        "head_dim": head_dim,
-        "max_position_embeddings": own.whole("context_length"),
+        "num_key_value_heads": heads,
+        "head_dim": rotated,
+        "qk_rope_head_dim": rotated,
+        "qk_nope_head_dim": key - rotated,
+        "v_head_dim": own.whole(f"attention.value_length{suffix}"),
+        "q_lora_rank": own.whole("attention.q_lora_rank", 0, least=0) or None,
+        "kv_lora_rank": own.whole("attention.kv_lora_rank"),
     }
-
-
-def _experts(family: Family, own: Metadata) -> dict[str, Any]:
-    if family.router is None:
-        if own.whole("expert_count", 0, least=0):  # Such as Mixtral, which is filed under Llama.
-            raise own.unsupported("expert_count")
-        return {}
-    count = own.whole("expert_count")
-    return {
-        "num_experts" if family.stem == "Qwen3Moe" else "num_local_experts": count,
-        "num_experts_per_tok": own.whole("expert_used_count", most=count),
-    }
-
-
-def _peculiar(gguf: Gguf, family: Family, own: Metadata) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    if family.stem in ("Llama", "Granite"):
-        settings["mlp_bias"] = "blk.0.ffn_down.bias" in gguf.tensors
-    if family.stem.startswith("Granite"):
-        settings |= {
-            "attention_multiplier": own.number("attention.scale", None)
-            or _sizes(gguf, own)["head_dim"] ** -0.5,
-            "embedding_multiplier": own.number("embedding_scale", None) or 1.0,
-            "residual_multiplier": own.number("residual_scale", None) or 1.0,
-            "logits_scaling": own.positive("logit_scale"),
-        }
-    if family.stem == "Qwen3Moe":
-        settings["moe_intermediate_size"] = own.whole("expert_feed_forward_length")
-        settings["norm_topk_prob"] = True
-    if family.is_gpt_oss:
-        settings["intermediate_size"] = own.whole("expert_feed_forward_length")
-        settings["sliding_window"] = own.whole("attention.sliding_window")
-        if own.whole("attention.sliding_window_pattern", 2) != 2:
-            raise own.unsupported("attention.sliding_window_pattern")
-    return settings

@@ -19,6 +19,9 @@ class Metadata:
         self._gguf = gguf
         self._prefix = prefix
 
+    def has(self, key: str) -> bool:
+        return self._prefix + key in self._gguf.metadata
+
     def names(self) -> list[str]:
         keys = (key for key in self._gguf.metadata if key.startswith(self._prefix))
         return [key.removeprefix(self._prefix) for key in keys]
@@ -65,7 +68,7 @@ class Metadata:
                 and not (kind is float and any(map(math.isnan, value)))
             )
 
-        items = {str: "strings", int: "whole numbers", float: "numbers"}[kind]
+        items = {str: "strings", int: "whole numbers", float: "numbers", bool: "flags"}[kind]
         wanted = f"a list of {items}" if count is None else f"a list of {count:,} {items}"
         return self._take(key, default, wanted, is_right)
 

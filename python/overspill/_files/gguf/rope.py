@@ -21,28 +21,65 @@ _LLAMA3_CONTEXT = 8192
 
 def rope_of(gguf: Gguf, family: Family, head_dim: int, context: int) -> dict[str, Any]:
     """All that the header tells. `divided` adds the rest."""
-    rope = Metadata(gguf, f"{family.architecture}.rope.")
-    for key in sorted(set(rope.names()) - set(_KNOWN.split())):
+    own, rope = (Metadata(gguf, f"{family.architecture}.{part}") for part in ("", "rope."))
+    for key in sorted(set(rope.names()) - {*_KNOWN.split(), *family.rope_keys}):
         raise rope.unsupported(key)
-    if rope.whole("dimension_count", head_dim) != head_dim:
-        raise rope.wrong("dimension_count", f"the size of a head, {head_dim}")
     # Granite uses this key to turn them off.
     if family.stem.startswith("Granite") and not rope.flag("scaling.finetuned", True):
         raise rope.unsupported("scaling.finetuned")
-    base = {"rope_theta": rope.positive("freq_base", 10000.0)}
+    settings = {"rope_theta": rope.positive("freq_base", 10000.0)}
+    settings |= _extent(family, rope, head_dim) | _scaling(family, rope, context)
+    if divides(gguf, family) and settings["rope_type"] != "default":
+        raise FormatError(f"{gguf.name} has both {DIVISORS} and {settings['rope_type']} scaling")
+    if family.stem == "Ministral3":
+        if settings["rope_type"] != "yarn":
+            raise own.wrong("attention.temperature_scale", "0 without YaRN")
+        settings["llama_4_scaling_beta"] = own.number("attention.temperature_scale")
+    if family.is_gemma:
+        local = {"rope_type": "default", "rope_theta": rope.positive("freq_base_swa", 10000.0)}
+        return {"full_attention": settings, "sliding_attention": local}
+    return settings
+
+
+def divides(gguf: Gguf, family: Family) -> bool:
+    """Only Llama's kin can."""
+    return family.interleaves_heads and DIVISORS in gguf.tensors
+
+
+def _extent(family: Family, rope: Metadata, head_dim: int) -> dict[str, Any]:
+    """How much of a head is rotated."""
+    count = rope.whole("dimension_count", head_dim, most=head_dim)
+    if not (family.is_qwen35 or family.stem == "Glm4Moe"):
+        if count != head_dim:
+            raise rope.wrong("dimension_count", f"the size of a head, {head_dim}")
+        return {}
+    if count % 2 or int(head_dim * (count / head_dim)) != count:  # As transformers rounds it.
+        raise rope.unsupported("dimension_count")
+    settings: dict[str, Any] = {"partial_rotary_factor": count / head_dim}
+    if family.is_qwen35:
+        *sections, unused = rope.each("dimension_sections", int, count=4)
+        if unused or min(sections) < 0:
+            raise rope.unsupported("dimension_sections")
+        settings |= {"mrope_section": sections, "mrope_interleaved": True}
+    return settings
+
+
+def _scaling(family: Family, rope: Metadata, context: int) -> dict[str, Any]:
     kind = rope.text("scaling.type", "linear")
     if kind not in ("none", "linear", "yarn"):
         raise rope.unsupported("scaling.type", "none, linear, yarn")
     factor = rope.number("scaling.factor", None) or rope.number("scale_linear", None) or 1.0
     if kind == "none" or factor == 1:
-        return base | {"rope_type": "default"}
-    if DIVISORS in gguf.tensors:
-        raise FormatError(f"{gguf.name} has both {DIVISORS} and {kind} scaling")
-    scaled = base | {"rope_type": kind, "factor": factor}
+        return {"rope_type": "default"}
+    scaled = {"rope_type": kind, "factor": factor}
     if kind == "linear":
         return scaled
     if attention_factor := rope.positive("scaling.yarn_attn_factor", None):
         scaled["attention_factor"] = attention_factor
+    if multiplier := rope.number("scaling.yarn_log_multiplier", None):
+        # DeepSeek's files hold a tenth of it, and its two scales are the same.
+        whole = round(10 * multiplier, 6) if family.is_deepseek else multiplier
+        scaled |= {"mscale_all_dim": whole, "mscale": whole if family.is_deepseek else 1.0}
     return scaled | {
         "original_max_position_embeddings": rope.whole("scaling.original_context_length", context),
         "beta_fast": rope.positive("scaling.yarn_beta_fast", 32.0),

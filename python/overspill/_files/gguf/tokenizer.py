@@ -26,8 +26,9 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
-def _by_letters(number: str) -> str:
-    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"
+def _by_letters(number: str, letters: str = r"\p{L}") -> str:
+    words = rf"{_CONTRACTION}|{_LEAD}[{letters}]+"
+    return rf"{words}|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}"
 
 
 def _by_case(number: str, ending: str = "") -> str:
@@ -39,6 +40,7 @@ class _Splitting(NamedTuple):
     """How text is cut into words, within which bytes are merged."""
 
     pattern: str | None = None  # Without one, GPT-2's.
+    first_patterns: tuple[str, ...] = ()  # Each cuts the text before `pattern` does.
     parts_digits: bool = False
     composes: bool = False  # To Unicode's NFC.
     keeps_words: bool = False  # A word that is a token is taken whole, whatever the merges say.
@@ -47,15 +49,23 @@ class _Splitting(NamedTuple):
 
 _LLAMA3 = _Splitting(_by_letters(r"\p{N}{1,3}"), keeps_words=True, adds_bos=True)
 _QWEN2 = _Splitting(_by_letters(r"\p{N}"), composes=True)
+_DEEPSEEK3 = _Splitting(
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+    + _BLANKS,
+    (r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+"),  # The second is Han and kana.
+)
 _SPLITTINGS = {
     "dbrx": _Splitting(_LLAMA3.pattern),
     "deepseek-r1-qwen": _QWEN2,
+    "deepseek-v3": _DEEPSEEK3,
+    "glm4": _Splitting(_LLAMA3.pattern, keeps_words=True),
     "gpt-2": _Splitting(),
     "gpt-4o": _Splitting(_by_case(r"\p{N}{1,3}", f"{_CONTRACTION}?"), keeps_words=True),
     "llama-bpe": _LLAMA3,
     "llama-v3": _LLAMA3,
     "llama3": _LLAMA3,
     "qwen2": _QWEN2,
+    "qwen35": _Splitting(_by_letters(r"\p{N}", r"\p{L}\p{M}"), composes=True),
     "refact": _Splitting(parts_digits=True),
     "smaug-bpe": _Splitting(_LLAMA3.pattern),
     "smollm": _Splitting(parts_digits=True),
@@ -96,7 +106,7 @@ def tokenizer_of(gguf: Gguf, **settings: Any) -> Any:
         "pad_token": spelled["padding"],
         "add_bos_token": metadata.flag("add_bos_token", adds_bos) and named["bos"] is not None,
         "add_eos_token": metadata.flag("add_eos_token", False) and named["eos"] is not None,
-        "chat_template": _chat_template(gguf),
+        "chat_template": None if "chat_template" in settings else _chat_template(gguf),
         "clean_up_tokenization_spaces": False,
         "padding_side": "left",  # The file does not say, and a batch of prompts needs this.
         "model_input_names": ["input_ids", "attention_mask"],
@@ -129,8 +139,8 @@ def _byte_level(gguf: Gguf, vocabulary: dict[str, int], splitting: _Splitting) -
         models.BPE(vocabulary, merges, ignore_merges=splitting.keeps_words)
     )
     steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] * splitting.parts_digits
-    if splitting.pattern is not None:
-        steps.append(pre_tokenizers.Split(tokenizers.Regex(splitting.pattern), "isolated"))
+    patterns = filter(None, (*splitting.first_patterns, splitting.pattern))
+    steps += [pre_tokenizers.Split(tokenizers.Regex(each), "isolated") for each in patterns]
     steps.append(pre_tokenizers.ByteLevel(False, use_regex=splitting.pattern is None))
     backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     if splitting.composes:
@@ -171,7 +181,10 @@ def _sentencepiece(
 
 def _chat_template(gguf: Gguf) -> str | dict[str, str] | None:
     """Some models have further ones, by name, such as one for tools."""
-    default: str | None = Metadata(gguf, "tokenizer.").text("chat_template", None)
+    metadata = Metadata(gguf, "tokenizer.")
+    default: str | None = metadata.text("chat_template", None)
+    if default and "{" not in default:  # Such as "mistral-v7", which is code in llama.cpp.
+        raise metadata.wrong("chat_template", "a Jinja template, and not the name of one")
     further = Metadata(gguf, "tokenizer.chat_template.")
     named = {name: further.text(name) for name in further.names()}
     return named | {"default": default} if named and default else default

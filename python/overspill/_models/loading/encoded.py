@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ..._files.encoded import FLOAT_ENCODINGS, Band, Encoded, Plane, mark
+from ..._files.gguf.tensors import Derived
 from ..._files.model.entry import FileEntry
 from ..._files.origin import Range
 from ..._native import DType, FormatError
@@ -17,6 +18,13 @@ _NAMES_OF_FLOATS = {dtype: name for name, dtype in FLOAT_ENCODINGS.items()}
 def deferred_tensors(weights: dict[str, Encoded]) -> dict[str, DeferredTensor]:
     is_quantized = any(weight.is_quantized for weight in weights.values())
     return {name: _deferred(weight, is_quantized) for name, weight in weights.items()}
+
+
+def derived_tensor(weight: Derived) -> DeferredTensor:
+    def compute() -> torch.Tensor:
+        return weight.undo(*map(_decoded, weight.sources)).reshape(weight.shape)
+
+    return DeferredTensor(torch.empty(weight.shape, dtype=torch.float32, device="meta"), compute)
 
 
 def with_floats(

@@ -7,14 +7,21 @@ from typing import Any, Protocol
 import torch
 
 from ..._files.gguf.header import Gguf
-from ..._files.gguf.weights import weights_of
+from ..._files.gguf.weights import derived_weights_of, weights_of
 from ..._files.model import weights
 from ..._files.model.entry import FileEntry
 from ..._files.model.schemes import Quantization
 from ..._files.pack import check_source
 from .coverage import covered_weights
 from .deferred import DeferredTensor
-from .encoded import assumed_floats, checked, deferred_tensors, mark_encoded, with_floats
+from .encoded import (
+    assumed_floats,
+    checked,
+    deferred_tensors,
+    derived_tensor,
+    mark_encoded,
+    with_floats,
+)
 from .mxfp4 import mxfp4_tensors, mxfp4_weights
 from .packing import packable_weights
 from .request import LoadRequest
@@ -102,7 +109,8 @@ class GgufTensors:
         return [], None
 
     def open(self, paths: list[str]) -> dict[str, DeferredTensor]:
-        return deferred_tensors(weights_of(self._gguf))
+        derived = {n: derived_tensor(w) for n, w in derived_weights_of(self._gguf).items()}
+        return deferred_tensors(weights_of(self._gguf)) | derived
 
     def check_unchanged(self) -> None:
         weights.check_unchanged(self._gguf.versions)

@@ -1,0 +1,161 @@
+"""The variants of each family in GGUF. tests/long compares the families with the converter."""
+
+import numpy as np
+import peft
+import pytest
+import torch
+
+import overspill
+from gguf_support import QUANTIZED, encode, tiny_gguf
+from overspill._files.gguf.config import config_of
+from overspill._files.gguf.header import read_gguf
+
+PROMPT = torch.arange(3, 203, 10)[None]
+ALIKE_HEADS = {"linear_num_value_heads": 2}
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(tiny, **arguments):
+        path = tiny.write(tmp_path / "model.gguf")
+        return overspill.load(path, **{"device": "cpu", "disk": tmp_path / "disk"} | arguments)
+
+    return load
+
+
+@torch.no_grad()
+def assert_generates_alike(model, plain, tokens=1):
+    settings = {"max_new_tokens": tokens, "output_logits": True, "return_dict_in_generate": True}
+    results = [each.generate(PROMPT.to(each.device), **settings) for each in (model, plain)]
+    logits, expected = (torch.stack(each.logits).cpu() for each in results)
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4 * expected.std().item())
+
+
+def fuse(tiny, whole, *parts, axis=0):
+    rows, encodings = zip(*(tiny.tensors.pop(f"{part}.weight") for part in parts), strict=True)
+    tiny.tensors[f"{whole}.weight"] = np.concatenate(rows, axis), encodings[0]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("mixtral", {}),
+        ("qwen2moe", {}),
+        ("qwen35", ALIKE_HEADS),
+        ("gemma3", {"final_logit_softcapping": 2.0}),
+        ("glm4moe", {"attention_bias": False, "use_qk_norm": False, "n_group": 1, "topk_group": 1}),
+    ],
+)
+def test_it_generates_in_place_under_a_budget(load, architecture, settings):
+    tiny = tiny_gguf(architecture, **settings)
+    assert_generates_alike(model := load(tiny, ram="2MiB"), tiny.model, 6)
+    assert overspill.report(model).to_dict()["moved_bytes"]["disk_written"] == 0
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "unpacked"),
+    [
+        ("qwen35moe", {}, "out_proj"),
+        ("deepseek2", {"q_lora_rank": None, "norm_topk_prob": False}, "kv_b_proj"),
+    ],
+)
+def test_only_a_matrix_whose_columns_were_moved_is_unpacked(
+    load, device, architecture, settings, unpacked
+):
+    tiny = tiny_gguf(architecture, **settings)
+    assert_generates_alike(model := load(tiny, device=device, dtype="float32"), tiny.model, 6)
+    stored = sum(rows.nbytes for rows, _ in tiny.tensors.values())
+    floats = sum(each.nbytes for name, each in tiny.model.named_parameters() if unpacked in name)
+    places = overspill.report(model).to_dict()["placement_bytes"]["weights"]
+    assert sum(places.values()) <= 1.05 * stored + floats
+
+
+@pytest.mark.parametrize("architecture", ["qwen35moe", "gemma3", "deepseek2"])
+def test_lora_on_any_format_has_the_dequantized_models_gradients(load, architecture):
+    tiny, gradients = tiny_gguf(architecture, QUANTIZED), []
+    for base in load(tiny), tiny.model:
+        torch.manual_seed(0)
+        model = peft.get_peft_model(
+            base, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        )
+        model(PROMPT, labels=PROMPT).loss.backward()
+        gradients.append({n: p.grad for n, p in model.named_parameters() if p.requires_grad})
+    assert gradients[0].keys() == gradients[1].keys()
+    for name, expected in gradients[1].items():
+        assert (gradients[0][name] - expected).norm() < 1e-3 * expected.norm(), name
+
+
+@pytest.mark.parametrize("architecture", ["qwen35", "deepseek2"])
+def test_a_file_of_floats_gives_the_original_parameters(load, architecture):
+    tiny = tiny_gguf(architecture, ["F32"])
+    torch.testing.assert_close(dict(load(tiny).state_dict()), dict(tiny.model.state_dict()))
+
+
+def test_qwen_35_may_have_fused_tensors_and_a_layer_for_further_tokens(load):
+    tiny = tiny_gguf("qwen35moe", ["Q5_K"])
+    fuse(tiny, "blk.0.attn_qkv_gate", "blk.0.attn_qkv", "blk.0.attn_gate")
+    fuse(tiny, "blk.0.ssm_beta_alpha", "blk.0.ssm_beta", "blk.0.ssm_alpha")
+    fuse(tiny, "blk.1.attn_qkv", *(f"blk.1.attn_{part}" for part in "qkv"))
+    fuse(tiny, "blk.1.ffn_gate_up_exps", "blk.1.ffn_gate_exps", "blk.1.ffn_up_exps", axis=1)
+    tiny.tensors["blk.2.nextn.enorm.weight"] = encode(torch.ones(256)), "F32"
+    own = {"block_count": 3, "nextn_predict_layers": 1, "full_attention_interval": 4}
+    own["attention.recurrent_layers"] = [True, False, False]
+    tiny.metadata |= {f"qwen35moe.{key}": value for key, value in own.items()}
+    assert_generates_alike(load(tiny), tiny.model)
+
+
+def test_deepseeks_first_files_keep_keys_and_values_in_one_matrix(load):
+    tiny = tiny_gguf("deepseek2", n_group=1, topk_group=1)
+    for index, layer in enumerate(tiny.model.model.layers):
+        for part in "kv":
+            del tiny.tensors[f"blk.{index}.attn_{part}_b.weight"]
+        whole = layer.self_attn.kv_b_proj.weight.detach()
+        tiny.tensors[f"blk.{index}.attn_kv_b.weight"] = encode(whole), "F32"
+    for key in "deepseek2.attention.key_length", "deepseek2.attention.value_length":
+        tiny.metadata[key] = tiny.metadata.pop(f"{key}_mla")
+    tiny.metadata = {key: value for key, value in tiny.metadata.items() if "_group_" not in key}
+    assert_generates_alike(load(tiny), tiny.model)
+
+
+def test_gemma_27b_is_known_by_its_depth(tmp_path):
+    tiny = tiny_gguf("gemma3", num_hidden_layers=1, head_dim=128)
+    for layers, scalar in (48, 128), (62, 256 // 4):
+        tiny.metadata["gemma3.block_count"] = layers
+        assert config_of(read_gguf(tiny.write(tmp_path / "m.gguf"))).query_pre_attn_scalar == scalar
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        (
+            "deepseek2",
+            {
+                "expert_gating_func": 1,
+                "expert_group_count": 3,
+                "expert_group_used_count": 1,
+                "attention.temperature_scale": 0.1,
+                "rope.dimension_count": 48,
+            },
+        ),
+        ("glm4moe", {"rope.dimension_sections": [8, 4, 4, 0], "nextn_predict_layers": 2}),
+        (
+            "qwen35",
+            {
+                "ssm.group_count": 4,
+                "ssm.inner_size": 769,
+                "ssm.time_step_rank": 2**30,
+                "attention.recurrent_layers": [True],
+                "rope.dimension_count": 15,
+            },
+        ),
+        ("mistral3", {"attention.temperature_scale": 0.1, "expert_count": 4}),
+        ("qwen2", {"rope.freq_base_swa": 1e4}),
+    ],
+)
+def test_a_variant_that_is_unknown_or_wrong_is_refused_by_its_key(load, architecture, changes):
+    tiny = tiny_gguf(architecture)
+    whole = tiny.metadata
+    for key, value in changes.items():
+        tiny.metadata = whole | {f"{architecture}.{key}": value}
+        with pytest.raises(overspill.FormatError, match=f"gives {architecture}.{key} as"):
+            load(tiny)
