@@ -150,7 +150,7 @@ def test_it_generates_alike_and_is_replayed(pair, architecture, room, packed):
     for tokens in TOKENS[:1], TOKENS.repeat(2, 1):
         assert_close(logits_of_generating(model, tokens), logits_of_generating(plain, tokens))
     if room is None:
-        assert overspill.report(model).to_dict()["not_replayed"] == {}
+        assert overspill.report(model).replayed == ["model.layers.0", "model.layers.1"]
 
 
 @torch.no_grad()

@@ -119,8 +119,9 @@ def check_loadable(adapted: Any) -> None:
     saved = peft.get_peft_model_state_dict(adapted, dict(own), save_embedding_layers=False)
     result: Any = peft.set_peft_model_state_dict(adapted, saved)
     if lost := own.keys() & result.missing_keys:
-        layers = {_layer_of(name) for name in lost}
-        others = ",".join(sorted({_layer_of(name) for name in own if ".lora_" in name} - layers))
+        layers = {_layer_of(adapted, name) for name in lost}
+        adapted_layers = {_layer_of(adapted, name) for name in own if ".lora_" in name}
+        others = ",".join(sorted(adapted_layers - layers))
         raise Error(
             f"PEFT could not load this adapter again, because it does not find the tensors of "
             f"{', '.join(sorted(layers))} in this model. "
@@ -150,8 +151,11 @@ def _chosen_stacks(
     return sorted({name for target in chosen for name in stacks.get(target, ())})
 
 
-def _layer_of(tensor: str) -> str:
-    return tensor.partition(".lora_")[0].rpartition(".")[2]
+def _layer_of(adapted: nn.Module, tensor: str) -> str:
+    """As a target would name it."""
+    path, is_lora, _ = tensor.partition(".lora_")
+    stack = getattr(adapted.get_submodule(path), "parameter_name", None) if is_lora else None
+    return path.rpartition(".")[2] if stack in (None, "weight") else str(stack)
 
 
 def _in_any_layer(name: str) -> str:
