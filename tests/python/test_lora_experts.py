@@ -83,7 +83,7 @@ def test_gradients_are_those_of_the_plain_model(pair, architecture, room, settin
 @pytest.mark.parametrize("piece", [1, 3 << 19])
 def test_a_stack_in_many_pieces_with_idle_experts(pair, monkeypatch, device, piece):
     monkeypatch.setitem(expert_groups.STACK_PIECE_BYTES, device, piece)
-    model, plain = map(adapt, pair("gpt-oss", **MANY))
+    model, plain = map(adapt, pair("gpt-oss", num_hidden_layers=1, **MANY))
     assert_same_gradients(model, plain, TOKENS[:1, :7])
 
 
@@ -185,7 +185,8 @@ def test_adapters_can_be_switched_and_summed_and_hooks_still_run(pair):
         experts.register_forward_hook(lambda _, __, result: 2 * result)
         yield logits_of_generating(model, tokens)
 
-    actual, expected = (list(variants(adapt(each))) for each in pair("gpt-oss"))
+    models = pair("gpt-oss", num_hidden_layers=1, intermediate_size=256)
+    actual, expected = (list(variants(adapt(each))) for each in models)
     for ours, theirs in zip(actual, expected, strict=True):
         assert_close(ours, theirs)
 
