@@ -13,6 +13,7 @@
 #include <random>
 #include <tuple>
 
+#include "base/bytes.h"
 #include "fakes.h"
 #include "gpu_threads.h"
 #include "kernels/row_products.h"
@@ -25,7 +26,9 @@ using Bytes = std::vector<std::uint8_t>;
 
 // Random bytes, but for those that would make a value huge or not a number.
 Bytes random_stack(const MatrixForm& form, std::size_t matrices, std::mt19937& random) {
-  Bytes bytes(matrices * form.bytes());
+  Bytes bytes;
+  bytes.reserve(round_up(matrices * form.bytes(), 4));  // A GPU reads whole aligned words.
+  bytes.resize(matrices * form.bytes());
   for (auto& byte : bytes) byte = random();
   for (std::size_t start = 0; start < bytes.size(); start += form.bytes()) {
     for (const MatrixForm::Band& band : form.bands()) {
