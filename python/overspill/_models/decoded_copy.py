@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from .._files.encoded import encoded_of
-from .._native import SnapshotWriter
+from .._native import SnapshotWriter, release_freed_memory
 from .._runtime.tracker import find_tracker
 from .._torch import interop
 from .save_pretrained import shard_bytes
 
-_PIECE_VALUES = 2**22
+_PIECE_VALUES = 2**20
 
 
 def is_packed(model: nn.Module) -> bool:
@@ -53,6 +53,7 @@ class DecodedCopy:
             rounded = piece.to(interop.CPU, self.dtype).contiguous()
             writer.append(rounded.data_ptr(), rounded.nbytes)
         self._values[weight] = interop.as_host_tensor(writer.finish(), like)
+        release_freed_memory()  # Or the heap grows by the holes that the pieces leave.
 
     @torch.no_grad()
     def save_pretrained(self, folder: Path) -> None:
