@@ -364,3 +364,11 @@ def test_inconsistent_mxfp4_is_refused_by_the_tensors_name(tmp_path, spoil):
     save_gpt_oss(tmp_path, spoil)
     with pytest.raises(overspill.FormatError, match=STACK):
         overspill.load(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.float8_e4m3fn], ids=str)
+def test_codes_do_not_pass_for_a_weight_of_floats(tmp_path, dtype):
+    name = "model.layers.0.self_attn.q_proj.weight"
+    save_gpt_oss(tmp_path, lambda tensors: tensors.update({name: tensors[name].to(dtype)}))
+    with pytest.raises(overspill.FormatError, match=f"{name} .* has no scales"):
+        overspill.load(tmp_path)

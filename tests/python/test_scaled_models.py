@@ -165,6 +165,17 @@ def test_an_inconsistent_file_is_refused_by_the_tensors_name(tmp_path, form, end
         overspill.load(tmp_path)
 
 
+def test_an_experts_codes_do_not_pass_for_floats_under_the_name_of_its_stack(tmp_path):
+    def spoil(tensors):
+        for name in [name for name in tensors if ".1.mlp.experts" in name and "down" in name]:
+            del tensors[name]
+            tensors[f"{name.rpartition('.')[0]}.weight"] = torch.ones(192, 192, dtype=torch.int32)
+
+    save_quantized(tmp_path, fp8(), tiny_config("qwen3_moe", num_experts=2), spoil)
+    with pytest.raises(overspill.FormatError, match=r"1\.mlp\.experts\.down_proj .* is int32"):
+        overspill.load(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("quantization", "name"),
     [

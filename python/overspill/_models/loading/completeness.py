@@ -11,6 +11,7 @@ from ..._files.model.hub import hub_arguments
 from ..._files.model.quantization import unsupported
 from ..._native import FormatError
 from ..._torch.interop import dtype_name
+from .deferred import DeferredTensor
 from .request import LoadRequest
 
 # Published checkpoints leave these out: a summary that their head does not use, and what takes the
@@ -28,6 +29,20 @@ def check_no_scales(
     if scales and narrow:
         kind = min(map(dtype_name, narrow))
         raise unsupported(request.base, kind, f"its tensor {min(scales)}")
+
+
+def check_no_codes(request: LoadRequest, model: Any, saved: Mapping[str, torch.Tensor]) -> None:
+    """transformers would cast codes that have lost their scales, as if they were values."""
+    for name, weight in model.named_parameters() if request.quantization else ():
+        # Its ranges follow it through any change of name.
+        ranges = weight.ranges() if isinstance(weight, DeferredTensor) else None
+        parts: list[Any] = ranges or [saved.get(name, weight)]
+        for dtype in (part.dtype for part in parts if weight.is_floating_point()):
+            if dtype.itemsize == 1 or not dtype.is_floating_point:
+                raise FormatError(
+                    f"{name} in {request.base} is {dtype_name(dtype)} and has no scales, but its "
+                    "quantization_config needs floats there"
+                )
 
 
 def check_complete(request: LoadRequest, model: Any, missing: set[str]) -> None:

@@ -19,7 +19,13 @@ from ..._files.model.intercept import intercepting
 from ..._files.model.quantization import format_name, unsupported
 from ..._native import FormatError
 from . import hub_kernels
-from .completeness import check_complete, check_mostly_there, check_no_scales, check_shapes
+from .completeness import (
+    check_complete,
+    check_mostly_there,
+    check_no_codes,
+    check_no_scales,
+    check_shapes,
+)
 from .request import LoadRequest
 from .saved_adapter import apply_adapter
 from .tensors import Tensors
@@ -91,6 +97,7 @@ def load_deferred(request: LoadRequest, tensors: Tensors, is_checked: bool) -> L
         info, offload_index = original(model, saved := tensors.open(paths), paths, settings)
         if is_checked:
             check_no_scales(request, saved, info.unexpected_keys)
+            check_no_codes(request, model, saved)
             check_shapes(request, info, settings.ignore_mismatched_sizes)
             check_mostly_there(request, model, info.missing_keys)
         found.append(Loaded(model, info, _postpone(model, *last_steps)))
