@@ -153,11 +153,27 @@ def test_train_makes_an_adapter_for_the_packed_base(tmp_path, monkeypatch):
     write_lines("data.jsonl", [{"messages": turns("Where is door?", "It is on floor.")}] * 4)
     flags = "train", "model", "--data=data.jsonl", "--device=cpu", "--steps=2", "--out=out"
     assert "--lora 16" in command(*flags, "--quantize=nf4").stderr
-    assert "generate out --quantize nf4" in command(*flags, "--quantize=nf4", "--lora=2").stdout
+    result_of(command(*flags, "--quantize=nf4", "--lora=2", "--json"))
     assert "--quantize was nf4" in command(*flags, "--lora=2", "--resume").stderr
-    model = overspill.load("out", quantization_config=nf4(), device="cpu")
     plain = peft.PeftModel.from_pretrained(stock("model", nf4()), "out")
-    assert_close(logits_of(model), logits_of(plain))
+    assert_close(logits_of(overspill.load("out", device="cpu")), logits_of(plain))
+    floats = overspill.load("out", quantization_config=None, device="cpu")
+    assert_close(logits_of(floats), logits_of(hf.AutoModelForCausalLM.from_pretrained("out")))
+
+    # The packing passes to an adapter that is trained further, and from that to its merged model.
+    result_of(command("train", "out", *flags[2:], "--out=further", "--json"))
+    result_of(command("merge", "further", "--out=merged", "--json"))
+    plain = peft.PeftModel.from_pretrained(stock("model", nf4()), "further").merge_and_unload()
+    merged = hf.AutoModelForCausalLM.from_pretrained("merged")
+    torch.testing.assert_close(
+        merged.state_dict(), plain.bfloat16().state_dict(), atol=1e-7, rtol=2**-7
+    )
+
+    nf4(True).to_json_file("out/base_quantization.json")
+    plain = peft.PeftModel.from_pretrained(stock("model", nf4(True)), "out")
+    assert_close(logits_of(overspill.load("out", device="cpu")), logits_of(plain))
+    (tmp_path / "out/base_quantization.json").write_text("{")
+    assert "base_quantization.json of out is damaged" in command("generate", "out").stderr
 
 
 def test_random_weights_can_be_packed(tmp_path):

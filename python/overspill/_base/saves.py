@@ -10,7 +10,7 @@ from .. import _native
 from .._native import FolderSave
 from .errors import storage_errors
 
-_ADAPTER = [r"adapter_model\.(safetensors|bin)"]
+_ADAPTER = [r"adapter_model\.(safetensors|bin)", r"base_quantization\.json"]
 
 
 def replace_file(path: Path, contents: bytes | Callable[[BinaryIO], object]) -> None:

@@ -69,8 +69,9 @@ class LanguageModel:
             raise FormatError(
                 f"{error}. It is the base model that {adapter.config_path} names."
             ) from error
-        self._asked = NF4 if settings.quantize else None
-        self.packing = packing_for(self.name, self.config, self._asked, self.has_quantized_files)
+        recorded = adapter.base_packing if adapter and not self.has_quantized_files else None
+        self.quantization_config = asked = recorded or (NF4 if settings.quantize else None)
+        self.packing = packing_for(self.name, self.config, asked, self.has_quantized_files)
         self.has_encoder: bool = self.config.is_encoder_decoder
         self._classes = language_classes(self.config)
         if not self._classes or (self.has_encoder and not may_have_encoder):
@@ -234,7 +235,7 @@ class LanguageModel:
             device=device,
             offload_activations=offload_activations,
             random_weights=settings.random_weights,
-            quantization_config=self._asked,
+            quantization_config=self.quantization_config,
             adapter_kwargs=False,
             **self._hub,
         )

@@ -8,8 +8,10 @@ from transformers.utils import find_adapter_config_file
 
 from ..._native import FormatError
 from .errors import explaining_failure
-from .hub import commit_of
+from .hub import EVEN_OFFLINE, commit_of, read_files
 from .location import prepare_location
+
+PACKING_NAME = "base_quantization.json"
 
 
 class AdapterBase(NamedTuple):
@@ -28,6 +30,20 @@ def find_adapter_base(source: str, **hub: Any) -> AdapterBase | None:
     fields, base = read_adapter_config(path, source if is_beside else None)
     task = fields.get("task_type")
     return AdapterBase(base, commit_of(source, path), task if isinstance(task, str) else None)
+
+
+def read_base_packing(source: str, **hub: Any) -> dict[str, Any] | None:
+    """The quantization_config that an adapter's base was packed with as it trained, if it says."""
+    if (
+        text := read_files(source, [PACKING_NAME], **EVEN_OFFLINE, **hub).get(PACKING_NAME)
+    ) is None:
+        return None
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError, RecursionError):
+        raise FormatError(
+            f"{PACKING_NAME} of {source} is damaged: it is not a JSON object"
+        ) from None
 
 
 def read_adapter_config(path: str, base: str | None = None) -> tuple[dict[str, Any], str]:

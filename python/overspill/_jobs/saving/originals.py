@@ -41,6 +41,7 @@ class Originals:
             source.vocabulary != source.text_config.vocab_size
             or adapter.vocabulary(source.model_class, source.config) is not None
         )
+        self.base_packing = source.quantization_config if source.packing else None
         self._files: dict[str, bytes] = {}
         if source.gguf is None:
             self._files = read_files(name, _PROCESSOR_FILES, revision=revision, **EVEN_OFFLINE)

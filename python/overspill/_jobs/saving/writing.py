@@ -1,6 +1,7 @@
 """Writing a model or an adapter, with its tokenizer and processor, as one whole."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ import safetensors
 import transformers
 
 from ..._base.saves import pending_folder
+from ..._files.model.adapter import PACKING_NAME
 from ..._models.decoded_copy import DecodedCopy
 from ..._native import StorageError
 from .originals import Originals
@@ -52,3 +54,5 @@ def write_model(saved: Any, originals: Originals, pending: Path) -> None:
 def write_adapter(adapted: Any, originals: Originals, pending: Path) -> None:
     # Left to decide, PEFT asks the hub whether the vocabulary has changed.
     adapted.save_pretrained(pending, save_embedding_layers=originals.adapter_has_tables)
+    if originals.base_packing:  # PEFT warns of any field in its own config that it does not know.
+        (pending / PACKING_NAME).write_text(json.dumps(originals.base_packing) + "\n", "utf-8")

@@ -102,6 +102,4 @@ def _ways_on(result: TrainResult, settings: TrainSettings) -> list[str]:
         merged = shlex.quote(f"{result.out}-merged")
         lines.append(f"To make a full model of it: overspill merge {out} --out {merged}")
     prompt = "" if result.can_chat else " --prompt 'Some text to continue'"
-    if settings.quantize and result.is_adapter:
-        prompt = f" --quantize {settings.quantize.value}{prompt}"
     return [*lines, f"To try it: overspill generate {out}{prompt}"]
