@@ -165,6 +165,19 @@ def test_an_inconsistent_file_is_refused_by_the_tensors_name(tmp_path, form, end
         overspill.load(tmp_path)
 
 
+@pytest.mark.parametrize(("lost", "other"), [("0.up_proj", None), ("0.", "2.")])
+def test_an_expert_that_is_missing_or_misnumbered_is_named(tmp_path, lost, other):
+    def spoil(tensors):
+        for name in [name for name in tensors if f"1.mlp.experts.{lost}" in name]:
+            tensor = tensors.pop(name)
+            if other:
+                tensors[name.replace(f"experts.{lost}", f"experts.{other}")] = tensor
+
+    save_quantized(tmp_path, fp8(), tiny_config("qwen3_moe", num_experts=2), spoil)
+    with pytest.raises(overspill.FormatError, match=f"no tensor model.layers.1.mlp.experts.{lost}"):
+        overspill.load(tmp_path)
+
+
 def test_an_experts_codes_do_not_pass_for_floats_under_the_name_of_its_stack(tmp_path):
     def spoil(tensors):
         for name in [name for name in tensors if ".1.mlp.experts" in name and "down" in name]:

@@ -1,6 +1,7 @@
 """NF4, FP8, int4 and NVFP4 in safetensors: a weight is a tensor of codes, and others beside it."""
 
 import json
+import re
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ..._base import schema
+from ..._decoding.experts import stack_names
 from ..._files.encoded import FLOAT_ENCODINGS, WHOLE, Band, Encoded, Plane, Scaling
 from ..._files.model.entry import FileEntry
 from ..._files.model.schemes import Quantization, UnreadError, blocks_of
@@ -26,6 +28,7 @@ _OF_ACTIVATIONS = {
     for role in ("input", "output", "activation", "q", "k", "v", "kv")
     for part in ("scale", "global_scale", "zero_point")
 }
+_OF_AN_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
 _NESTED_BLOCKS = 256
 _LONGEST_STATE_BYTES = 4096
 
@@ -51,7 +54,21 @@ def scaled_tensors(
         for name, entry in reader.left.items()
         if name in own or name.rpartition(".")[2] not in _OF_ACTIVATIONS
     }
+    if any(map(stack_names, skeleton.modules())):
+        _check_experts(weights.keys() | rest.keys())
     return with_floats(weights, rest)
+
+
+def _check_experts(names: set[str]) -> None:
+    """transformers stacks whichever it finds, so after a gap they would take others' places."""
+    layers: dict[str, list[tuple[str, ...]]] = {}
+    for match in filter(None, map(_OF_AN_EXPERT.fullmatch, names)):
+        layers.setdefault(match[1], []).append(match.groups()[1:])
+    for layer, found in sorted(layers.items()):
+        numbers, parts = map(set, zip(*found, strict=True))
+        needed = (f"{layer}.{n}.{part}" for n in range(len(numbers)) for part in sorted(parts))
+        if name := next((each for each in needed if each not in names), None):
+            raise _missing(name)
 
 
 class _Reader:
@@ -220,7 +237,7 @@ class _Reader:
         self, name: str, dtypes: Collection[torch.dtype] = (), shape: tuple[int, ...] | None = None
     ) -> FileEntry:
         if (entry := self.left.pop(name, None)) is None:
-            raise FormatError(f"the model's files have no tensor {name}. Download them again.")
+            raise _missing(name)
         if dtypes and entry.dtype not in dtypes:
             raise _misfit(name, entry, " or ".join(map(str, dtypes)))
         if shape is not None and entry.shape != shape:
@@ -232,6 +249,10 @@ class _Reader:
 
 def _blocks(length: int, side: int) -> int:
     return 1 if side == WHOLE else -(-length // side)
+
+
+def _missing(name: str) -> FormatError:
+    return FormatError(f"the model's files have no tensor {name}. Download them again.")
 
 
 def _misfit(name: str, entry: FileEntry, wanted: str) -> FormatError:
