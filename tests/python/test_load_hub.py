@@ -143,6 +143,21 @@ def test_an_adapter_in_a_subfolder(hub, tmp_path):
     assert model.active_adapters() == ["default"]
 
 
+def test_an_adapter_on_the_hub_packs_its_base_as_it_records(hub, tmp_path):
+    pytest.importorskip("peft")
+    folder = save_adapter(tmp_path / "adapter", saved(tmp_path / "base"))
+    settings = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    packed = overspill.load(folder, device="cpu", quantization_config=settings).state_dict()
+    hub.push(NAME, folder, "floats")
+    transformers.BitsAndBytesConfig(**settings).to_json_file(folder / "base_quantization.json")
+    hub.push(NAME, folder)
+    for revision, is_packed in ("main", True), ("floats", False):
+        for is_offline in False, True:
+            arguments = {"adapter_kwargs": {"revision": revision}, "local_files_only": is_offline}
+            own = overspill.load(NAME, device="cpu", **arguments).state_dict()
+            assert all(torch.equal(own[name], packed[name]) for name in packed) == is_packed
+
+
 def test_refusals_come_before_any_weights(hub, tmp_path):
     hub.push(NAME, folder := saved(tmp_path / "model"))
     edit(folder / "config.json", quantization_config={"quant_method": "gptq", "bits": 4})
