@@ -12,7 +12,7 @@ import torch
 from .._native import MOST_SPLIT_PAIRS, MOST_SPLIT_TOKENS, MatrixForm, Memory
 from .._pool import Handle
 from .._runtime.tracker import tracker_of
-from .._torch import dispatch, opaque, private
+from .._torch import opaque, private
 from .._torch.interop import DTYPES
 from .expert_updates import Update, add_updates
 from .split_products import split_product, takes_own_products
@@ -46,28 +46,22 @@ def pair_products(
 
 
 def host_products(
-    handle: Handle, stacks: Sequence[Stack], leases: list[Memory]
+    handle: Handle, stacks: Sequence[Stack], leases: list[Memory], choices: torch.Tensor
 ) -> list[PairProduct]:
     """For stacks that are resident on a CPU. They give the bits of the engine's loop."""
-    return [
-        functools.partial(_host_product, handle, stack.form, lease.address(), stack.experts)
-        for stack, lease in zip(stacks, leases, strict=True)
-    ]
+    pairs, dtype = choices.numel(), stacks[-1].dtype
 
+    def product(stack: Stack, lease: Memory, vectors: int) -> opaque.Kernel:
+        place = stack.form, lease.address(), stack.experts
 
-def _host_product(
-    handle: Handle,
-    form: MatrixForm,
-    stack: int,
-    experts: int,
-    inputs: torch.Tensor,
-    choices: torch.Tensor,
-) -> torch.Tensor:
-    pairs, address = choices.shape[0], dispatch.address
-    outputs = inputs.new_empty((pairs, form.rows))
-    operands = address(choices), pairs, inputs.shape[0], address(inputs), address(outputs)
-    handle.multiply_chosen(form, stack, experts, *operands, DTYPES[inputs.dtype])
-    return outputs
+        def arguments(outputs: int, inputs: int, experts: int) -> tuple[Any, ...]:
+            return *place, experts, pairs, vectors, inputs, outputs, DTYPES[dtype]
+
+        shape = pairs, stack.form.rows
+        allocate = functools.partial(torch.empty, shape, dtype=dtype, device="cpu")
+        return opaque.Kernel(allocate, handle.multiply_chosen, arguments)
+
+    return list(map(product, stacks, leases, (len(choices), pairs)))
 
 
 def _resident_product(

@@ -105,7 +105,7 @@ class RoutedExperts:
             return apply_by_groups(self._layer(), self._names, *operands, updates)
         stacks, handle = (self._up, self._down), self._runtime.handle
         leases = self._lease_for_a_recording(top_k_index)
-        products = leases and host_products(handle, stacks, leases)
+        products = leases and host_products(handle, stacks, leases, top_k_index)
         if products := products or pair_products(handle, stacks, top_k_index):
             inputs = hidden_states.to(self._down.dtype)
             outputs = apply_by_pairs(

@@ -1,13 +1,13 @@
 """Multiplying by an encoded weight, and looking rows up in one, without decoding all of it."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from .._native import Memory
-from .._torch import dispatch, opaque, private
+from .._torch import opaque, private
 from .._torch.interop import DTYPES
 from .encoded import EncodedWeight, Fetched
 from .rows import gather_rows, reads_rows
@@ -95,18 +95,16 @@ def replayable_product(weight: EncodedWeight, inputs: torch.Tensor) -> torch.Ten
 
 def _for_these_shapes(
     weight: EncodedWeight, address: int, like: torch.Tensor, vectors: int
-) -> Callable[[torch.Tensor], torch.Tensor]:
+) -> opaque.Kernel:
     """`multiply`, with all worked out beforehand that a replay cannot change."""
-    form, device, kernel = weight.form, weight.device, weight.tiling.handle.multiply_vectors
-    shape, dtype = (*like.shape[:-1], form.rows), DTYPES[like.dtype]
+    form, device, dtype = weight.form, weight.device, DTYPES[like.dtype]
+    shape = *like.shape[:-1], form.rows
 
-    def product(inputs: torch.Tensor) -> torch.Tensor:
-        outputs = inputs.new_empty(shape)
-        operands = dispatch.address(inputs), dispatch.address(outputs)
-        kernel(form, address, vectors, *operands, dtype, private.current_stream(device))
-        return outputs
+    def arguments(outputs: int, inputs: int) -> tuple[Any, ...]:
+        return form, address, vectors, inputs, outputs, dtype, private.current_stream(device)
 
-    return product
+    allocate = functools.partial(torch.empty, shape, dtype=like.dtype, device=device)
+    return opaque.Kernel(allocate, weight.tiling.handle.multiply_vectors, arguments)
 
 
 def _side_by_side(

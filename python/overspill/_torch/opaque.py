@@ -3,12 +3,15 @@
 A layer that is being recorded for replay must be told of it.
 """
 
+import dataclasses
 import threading
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, TypeVar
 
 import torch
+
+from .dispatch import address
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
@@ -20,6 +23,21 @@ class _Listening(threading.local):
 
 listening = _Listening()
 UNRECORDED: set[CodeType] = set()
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A function for `call` that fills a new tensor, and needs only addresses."""
+
+    allocate: Callable[[], torch.Tensor]
+    launch: Callable[..., None]
+    # Puts the addresses of the result and of the operands, whatever their type, among `launch`'s.
+    arguments: Callable[..., tuple[Any, ...]]
+
+    def __call__(self, *operands: torch.Tensor) -> torch.Tensor:
+        result = self.allocate()
+        self.launch(*self.arguments(address(result), *map(address, operands)))
+        return result
 
 
 def call(function: Callable[..., _Result], *tensors: torch.Tensor, capturable: bool) -> _Result:

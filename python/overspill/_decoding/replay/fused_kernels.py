@@ -2,15 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.nn import functional
 
 from ..._native import Chain, Fused
 from ..._pool import Handle
-from ..._torch import dispatch, private
+from ..._torch import private
 from ..._torch.interop import DTYPES
+from ..._torch.opaque import Kernel
 from .program import Geometry
 
 Order = tuple[int, bool]  # How many lanes sum a row's squares, and whether each takes neighbours.
@@ -40,22 +42,15 @@ def describe(
     return Fused(chain, DTYPES[dtype], shape, strides, offsets)
 
 
-def kernel(
-    handle: Handle, fused: Fused, output: Geometry, dtype: torch.dtype
-) -> Callable[..., torch.Tensor]:
+def kernel(handle: Handle, fused: Fused, output: Geometry, dtype: torch.dtype) -> Kernel:
     """It takes the tensors of which the operands are views."""
-    address, device, shape, strides = dispatch.address, handle.pool.device, *output[:2]
+    device = handle.pool.device
 
-    def run(
-        first: torch.Tensor, second: torch.Tensor, third: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        last = 0 if third is None else address(third)
-        stream = private.current_stream(device)
-        handle.run_fused(fused, address(first), address(second), last, address(result), stream)
-        return result
+    def arguments(result: int, first: int, second: int, third: int = 0) -> tuple[Any, ...]:
+        return fused, first, second, third, result, private.current_stream(device)
 
-    return run
+    allocate = functools.partial(torch.empty_strided, *output[:2], dtype=dtype, device=device)
+    return Kernel(allocate, handle.run_fused, arguments)
 
 
 def order_of_sums(handle: Handle, shape: tuple[int, ...]) -> Order | None:

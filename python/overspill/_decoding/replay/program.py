@@ -81,6 +81,7 @@ class Program:
     constants: dict[int, torch.Tensor]
     # Of each tensor whose shape is fixed. The others, such as a mask, only pass through breaks.
     layouts: dict[int, tuple[Geometry, torch.dtype]]
+    aliased: set[int]  # Those whose memory a value with another number shares.
 
     def geometry(self, value: Value) -> Geometry:
         return value.view or self.layouts[value.number][0]
@@ -113,7 +114,7 @@ def as_function(
     constants: dict[int, torch.Tensor],
 ) -> Callable[..., Any]:
     """Python's own bytecode is the fastest way through the steps."""
-    names: dict[str, Any] = {}
+    names: dict[str, Any] = {"kept": constants}  # A step may have only the address of one.
 
     def named(constant: Any) -> str:
         names[name := f"c{len(names)}"] = constant

@@ -43,6 +43,7 @@ class Recorder:
         self._offsets: list[int] = []  # By number: where each started in its storage.
         self._numbers: dict[int, tuple[Any, int]] = {}  # By `id`, which keeping the object pins.
         self._writable: set[int] = set()
+        self._aliased: set[int] = set()
         self._blank: set[int] = set()  # Allocated, and not yet written by an operator.
         self._growing: set[int] = set()  # Results of breaks whose shapes change between calls.
         self.examined: set[int] = set()  # The arguments whose shapes the program depends on.
@@ -87,6 +88,8 @@ class Recorder:
             self._blank -= {self._value(each).number for each in outputs}
             return
         results = self._results(result, is_writable=not any(aliases))
+        if any(aliases):
+            self._aliased.add(operands[0][0].number)
         if "empty" in private.operator_name(operator).split("_") and result.numel() > 0:
             self._blank.add(results.number)
         if dispatch.can_be_captured(operator):
@@ -144,7 +147,9 @@ class Recorder:
             raise Refusal("it returns one of its own tensors")
         unexamined = set(range(self._arguments)) - self.examined
         layouts = {n: layout for n, layout in self._layouts.items() if n not in unexamined}
-        return Program(self._arguments, self._steps, returned, self._constants, layouts)
+        return Program(
+            self._arguments, self._steps, returned, self._constants, layouts, self._aliased
+        )
 
     def _as_replayed(self, tensor: torch.Tensor, value: Value) -> torch.Tensor:
         if (constant := self._constants.get(value.number)) is None:

@@ -17,6 +17,7 @@ from ..._runtime.tracker import find_held, find_tracker
 from ..._tensors.weight import Weight
 from ..._torch import cast_cache, dispatch, private
 from .assumptions import CodeState, LayerState, Partials, arguments_pattern, code_state
+from .buffers import Buffers, with_buffers
 from .checking import repeats
 from .fusion import fused
 from .graphs import Capture, with_graphs
@@ -38,9 +39,10 @@ class Replayer:
 
     runtime: Runtime
     capture: Capture | None
-    # A graph's tensors serve one call at a time. Nobody waits for it: its holder may be
-    # waiting for the end of their split pass.
+    # A graph's tensors and the buffers serve one call at a time. Nobody waits for it: its holder
+    # may be waiting for the end of their split pass.
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+    buffers: Buffers = dataclasses.field(default_factory=Buffers)
 
     def circumstances(self) -> Circumstances:
         device = self.runtime.device
@@ -183,6 +185,8 @@ class Attempt:
                     with_ports(form.program, runtime.handle, self._arguments) if is_fused else form
                 )
                 form = form._replace(program=with_graphs(form.program, capture, runtime.device))
+            elif is_fused and runtime.device.type == "cpu":
+                form = Ported(with_buffers(form.program, self._replayer.buffers))
             if repeats(form.program, form.rehearsal or self._arguments, result):
                 return form
         raise Refusal("a replay did not give the same bits")
