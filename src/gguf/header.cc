@@ -72,13 +72,19 @@ std::uint64_t alignment_of(const Metadata& metadata, const Cursor& cursor) {
   return numbers->front();
 }
 
+// GGUF keeps scales within its blocks, so its NVFP4 is not the one that safetensors have.
+const Encoding* gguf_encoding(std::string_view name) {
+  const Encoding* found = find_encoding(name);
+  return found != nullptr && found->layout == nullptr ? found : nullptr;
+}
+
 const Encoding& supported_encoding(std::uint32_t type, const std::string& tensor,
                                    const Source& source) {
   const bool is_known = type < kTypeNames.size();
-  if (const Encoding* found = is_known ? find_encoding(kTypeNames[type]) : nullptr) return *found;
+  if (const Encoding* found = is_known ? gguf_encoding(kTypeNames[type]) : nullptr) return *found;
   std::string supported;
   for (const std::string_view name : kTypeNames) {
-    if (find_encoding(name) != nullptr)
+    if (gguf_encoding(name) != nullptr)
       supported.append(supported.empty() ? "" : ", ").append(name);
   }
   throw FormatError(
