@@ -25,8 +25,8 @@ def is_quantized(config: Any) -> bool:
 
 
 def quantization_of(config: Any) -> Quantization | None:
-    """Likewise."""
-    if config is None or not is_quantized(config):
+    """Likewise. One that is left for the model's class to read, as a path or None, has none."""
+    if not isinstance(config, transformers.PreTrainedConfig) or not is_quantized(config):
         return None
     found = check_quantization(config.name_or_path, config.to_dict())
     # Since 5, transformers holds experts in stacks, which its bitsandbytes leaves as they are.
