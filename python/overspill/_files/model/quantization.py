@@ -28,7 +28,7 @@ def quantization_of(config: Any) -> Quantization | None:
     """Likewise. One that is left for the model's class to read, as a path or None, has none."""
     if not isinstance(config, transformers.PreTrainedConfig) or not is_quantized(config):
         return None
-    found = check_quantization(config.name_or_path, config.to_dict())
+    found = check_quantization(str(config.name_or_path), config.to_dict())
     # Since 5, transformers holds experts in stacks, which its bitsandbytes leaves as they are.
     is_recent = not str(getattr(config, "transformers_version", "")).startswith("4.")
     if found and found.method == "bitsandbytes" and is_recent:
