@@ -398,14 +398,14 @@ def test_a_model_can_leave_while_one_reads_experts_and_another_waits_to_join(tmp
     pooled = {"device": "cpu", "pool": overspill.Pool(ram="2MiB")}
     model = overspill.load(tmp_path / "mixtral", **pooled)
     leaving = [overspill.offload(torch.nn.Linear(4, 4), **pooled)]
-    is_inside, has_left, apply_gate = threading.Event(), threading.Event(), private.apply_gate
+    is_inside, has_left, activate = threading.Event(), threading.Event(), private.apply_activation
 
     def wait_inside(*args):
         is_inside.set()
         assert has_left.wait(20)
-        return apply_gate(*args)
+        return activate(*args)
 
-    monkeypatch.setattr(private, "apply_gate", wait_inside)
+    monkeypatch.setattr(private, "apply_activation", wait_inside)
     with ThreadPoolExecutor(2) as threads:
         logits = threads.submit(torch.no_grad()(lambda: model(tokens).logits))
         assert is_inside.wait(20)

@@ -14,7 +14,7 @@ from torch.nn import functional
 from .._runtime.guard import stand_in_for
 from .._runtime.tracker import find_held
 from .._tensors import encoded_products
-from .._tensors.encoded import EncodedWeight, Fetched
+from .._tensors.encoded import EncodedWeight
 from .._torch import interop
 
 # The most of a stack that is decoded at once. On a GPU, a piece's products should outlast Python's
@@ -137,7 +137,7 @@ def _encoded_product(
         ends = list(itertools.accumulate(counts[expert] for expert in experts))
         own, matrices = slice(start, start := start + ends[-1]), list(map(stack.matrix, experts))
         if step > 1:
-            floats = _decode(weight, matrices, decoded)
+            floats = weight.decode_matrices(matrices, decoded)
             offsets = torch.tensor(ends, dtype=torch.int32, device=interop.CPU)
             offsets = offsets.to(rows.device, non_blocking=True)
             outputs[own] = functional.grouped_mm(
@@ -148,10 +148,3 @@ def _encoded_product(
         else:
             outputs[own] = encoded_products.multiply(weight, matrices[0], rows[own])
     return outputs
-
-
-def _decode(weight: EncodedWeight, matrices: list[Fetched], into: torch.Tensor) -> torch.Tensor:
-    addresses, tiling = [each.address for each in matrices], weight.tiling
-    dtype = interop.DTYPES[into.dtype]
-    tiling.handle.decode_matrices(weight.form, addresses, into.data_ptr(), dtype, tiling.stream)
-    return into[: len(matrices)]

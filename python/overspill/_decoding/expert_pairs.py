@@ -110,7 +110,7 @@ def apply_by_pairs(
         return outputs.add_(bias[experts.clamp(max=len(bias) - 1)] * is_expert)
 
     projected = project(0, inputs)
-    gated = private.apply_gate(layer, projected) if layer.has_gate else layer.act_fn(projected)
+    gated = private.apply_activation(layer, projected)
     outputs = project(1, gated)
     if getattr(layer, "has_post_expert_norm", False):
         return private.apply_post_expert_norm(layer, outputs, experts)

@@ -92,7 +92,7 @@ def apply_by_groups(
         return outputs.add_(_widened(terms, groups)) if terms else outputs
 
     rows = project(0, groups.spread(hidden_states), ones)
-    rows = private.apply_gate(layer, rows) if layer.has_gate else layer.act_fn(rows)
+    rows = private.apply_activation(layer, rows)
     if getattr(layer, "has_post_expert_norm", False):
         rows = project(1, rows, ones)
         rows = private.apply_post_expert_norm(layer, rows, groups.experts) * weights

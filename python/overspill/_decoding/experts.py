@@ -269,7 +269,7 @@ class _ExpertPass:
             projected += self._added[rows]
         if self._biases:
             projected += self._biases[0][self._experts[rows]]
-        inner = private.apply_gate(layer, projected) if layer.has_gate else layer.act_fn(projected)
+        inner = private.apply_activation(layer, projected)
         if self._updates:
             self._inner[rows] = inner.to(self._inner.dtype)
         return inner

@@ -34,14 +34,13 @@ def multiply(
     weight: EncodedWeight, matrices: Sequence[Fetched], inputs: torch.Tensor, counts: list[int]
 ) -> torch.Tensor:
     """Each matrix takes its count of the rows of `inputs`, in turn."""
-    form, tiling, step = weight.form, weight.tiling, _matrices_per_piece(weight)
+    form, step = weight.form, _matrices_per_piece(weight)
     decoded = inputs.new_empty((min(step, len(matrices)), form.rows, form.columns))
-    dtype, start, parts = interop.DTYPES[inputs.dtype], 0, []
+    start, parts = 0, []
     for first in range(0, len(matrices), step):
-        addresses = [each.address for each in matrices[first : first + step]]
-        tiling.handle.decode_matrices(form, addresses, decoded.data_ptr(), dtype, tiling.stream)
+        floats = weight.decode_matrices(matrices[first : first + step], decoded)
         own = counts[first : first + step]
-        parts += _products(inputs[start : (start := start + sum(own))], decoded[: len(own)], own)
+        parts += _products(inputs[start : (start := start + sum(own))], floats, own)
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 

@@ -110,10 +110,10 @@ class Encoded(NamedTuple):
 
     def runs(self) -> list[tuple[Plane | float, int]]:
         """Where its bytes are and how many, in the order of `form`."""
-        form, runs = self.form, list[tuple[Plane | float, int]]()
-        sizes = [list(filter(None, form.plane_bytes(i))) for i in range(len(self.bands))]
         if sum(len(band.planes) for band in self.bands) == 1:
             return [(self.bands[0].planes[0], self.nbytes)]
+        form, runs = self.form, list[tuple[Plane | float, int]]()
+        sizes = [list(filter(None, form.plane_bytes(i))) for i in range(len(self.bands))]
         for matrix in range(self.matrices if self.is_in_files else 0):
             for band, own in zip(self.bands, sizes, strict=True):
                 for i, size in enumerate(own):

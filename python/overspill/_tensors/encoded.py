@@ -98,6 +98,13 @@ class EncodedWeight(Weight):
         )
         return rows
 
+    def decode_matrices(self, matrices: Sequence[Fetched], into: torch.Tensor) -> torch.Tensor:
+        """Whole ones of a stack. Returns the part of `into` that they fill."""
+        addresses, tiling = [each.address for each in matrices], self.tiling
+        dtype = interop.DTYPES[into.dtype]
+        tiling.handle.decode_matrices(self.form, addresses, into.data_ptr(), dtype, tiling.stream)
+        return into[: len(matrices)]
+
     def pieces(
         self, fetched: Fetched, least_bytes: int = 0
     ) -> Iterator[tuple[slice, torch.Tensor]]:

@@ -31,11 +31,9 @@ class Pointer(int):
         """NumPy does the sum itself if it is called, or if its integer is on the left."""
         plain = (int(each) if isinstance(each, Pointer) else each for each in inputs)
         result = getattr(ufunc, method)(*plain, **kwargs)
-        first, *rest = inputs
-        if method == "__call__" and ufunc.__name__ in ("add", "subtract") and first is self:
-            return self._moved(result, *rest)
-        is_sum = (ufunc.__name__, method) == ("add", "__call__")
-        return self._moved(result, first) if is_sum else result
+        call, is_first = (ufunc.__name__, method), inputs[0] is self
+        is_offset = call == ("add", "__call__") or (call == ("subtract", "__call__") and is_first)
+        return self._moved(result, inputs[1 if is_first else 0]) if is_offset else result
 
     def _moved(self, address: Any, offset: Any) -> Any:
         is_address = isinstance(address, Integral) and not isinstance(offset, Pointer)

@@ -385,8 +385,10 @@ def experts_implementation(config: Any) -> object:
     return config._experts_implementation
 
 
-def apply_gate(experts: Any, projected: torch.Tensor) -> torch.Tensor:
-    return experts._apply_gate(projected)  # type: ignore[no-any-return]
+def apply_activation(experts: Any, projected: torch.Tensor) -> torch.Tensor:
+    """With its gate, if it has one."""
+    activate = experts._apply_gate if experts.has_gate else experts.act_fn
+    return activate(projected)  # type: ignore[no-any-return]
 
 
 def apply_post_expert_norm(experts: Any, rows: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,8 @@ import torch
 from ..._base import schema
 from ..encoded import WHOLE, Scaling
 
+NESTED_BLOCKS = 256  # That share one scale of their scales, in NF4's double quantization.
+
 
 class Scheme(NamedTuple):
     """One encoding, and the layers that have it. Only the files tell the dtypes of its scaling."""

@@ -60,6 +60,10 @@ def checked(name: str, weight: Encoded) -> Encoded:
     return weight
 
 
+def missing_tensor(name: str) -> FormatError:
+    return FormatError(f"the model's files have no tensor {name}. Download them again.")
+
+
 def is_one_run(entry: FileEntry) -> bool:
     return entry.strides is None and entry.member is None and entry.span > 0
 

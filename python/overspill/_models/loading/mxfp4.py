@@ -6,7 +6,7 @@ from ..._files.encoded import Band, Encoded, Plane
 from ..._files.model.entry import FileEntry
 from ..._native import FormatError
 from .deferred import DeferredTensor
-from .encoded import is_one_run, plane_of, with_floats
+from .encoded import is_one_run, missing_tensor, plane_of, with_floats
 
 _ENCODING = "MXFP4_PAIRS"
 _GROUP_VALUES, _GROUP_BYTES = 32, 16
@@ -61,7 +61,7 @@ def _stack_in(entries: dict[str, FileEntry], name: str) -> Encoded:
 
 def _bytes_in(entries: dict[str, FileEntry], name: str) -> FileEntry:
     if (entry := entries.get(name)) is None:
-        raise FormatError(f"the model's files have no tensor {name}. Download them again.")
+        raise missing_tensor(name)
     if entry.dtype.itemsize != 1 or not is_one_run(entry):
         raise FormatError(
             f"{name} in {entry.path} is {entry.dtype} of shape {list(entry.shape)}, and MXFP4 "

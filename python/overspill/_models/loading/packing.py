@@ -8,7 +8,7 @@ import torch
 
 from ..._files.encoded import Encoded
 from ..._files.model.entry import FileEntry
-from ..._files.model.schemes import Quantization
+from ..._files.model.schemes import NESTED_BLOCKS, Quantization
 from ..._files.origin import Origin, slice_ranges
 from ..._native import NF4_BLOCK_VALUES, pack_nf4
 from ..._torch.interop import CPU, DTYPES
@@ -16,7 +16,6 @@ from .coverage import covered_weights
 from .deferred import read_entry
 
 _PIECE_VALUES = 2**22
-_NESTED_BLOCKS = 256
 _BINS = 2**16
 
 
@@ -74,8 +73,8 @@ def _nested(scales: torch.Tensor) -> list[torch.Tensor]:
     """The planes of double quantization. The mean's last bit depends on PyTorch's order of sums."""
     levels, code_of_bin = _nested_levels()
     offset = scales.mean()
-    padding = 0, -len(scales) % _NESTED_BLOCKS
-    blocks = torch.nn.functional.pad(scales - offset, padding).view(-1, _NESTED_BLOCKS)
+    padding = 0, -len(scales) % NESTED_BLOCKS
+    blocks = torch.nn.functional.pad(scales - offset, padding).view(-1, NESTED_BLOCKS)
     largest = blocks.abs().amax(1, keepdim=True)
     shares = (blocks * largest.reciprocal()).nan_to_num(0).clamp(-1, 1)
     # In fp64, to round once, as a fused multiply-add does.

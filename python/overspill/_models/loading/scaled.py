@@ -13,10 +13,10 @@ from ..._base import schema
 from ..._decoding.experts import stack_names
 from ..._files.encoded import FLOAT_ENCODINGS, WHOLE, Band, Encoded, Plane, Scaling
 from ..._files.model.entry import FileEntry
-from ..._files.model.schemes import Quantization, UnreadError, blocks_of
+from ..._files.model.schemes import NESTED_BLOCKS, Quantization, UnreadError, blocks_of
 from ..._native import NF4_LEVELS, FormatError
 from .deferred import DeferredTensor, read_entry
-from .encoded import checked, is_one_run, plane_of, with_floats
+from .encoded import checked, is_one_run, missing_tensor, plane_of, with_floats
 
 _FLOATS = tuple(FLOAT_ENCODINGS.values())
 _FP8 = torch.float8_e4m3fn
@@ -29,7 +29,6 @@ _OF_ACTIVATIONS = {
     for part in ("scale", "global_scale", "zero_point")
 }
 _OF_AN_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
-_NESTED_BLOCKS = 256
 _LONGEST_STATE_BYTES = 4096
 
 
@@ -68,7 +67,7 @@ def _check_experts(names: set[str]) -> None:
         numbers, parts = map(set, zip(*found, strict=True))
         needed = (f"{layer}.{n}.{part}" for n in range(len(numbers)) for part in sorted(parts))
         if name := next((each for each in needed if each not in names), None):
-            raise _missing(name)
+            raise missing_tensor(name)
 
 
 class _Reader:
@@ -136,7 +135,7 @@ class _Reader:
         if scaling.is_extended:
             scales = [
                 self._take(f"{name}.absmax", [torch.uint8], (blocks,)),
-                floats(".nested_absmax", _blocks(blocks, _NESTED_BLOCKS)),
+                floats(".nested_absmax", _blocks(blocks, NESTED_BLOCKS)),
                 floats(".nested_quant_map", 256),
             ]
         else:
@@ -158,7 +157,7 @@ class _Reader:
             if rounding is None or len(state.shape) != 2 or min(state.shape) < 1:
                 raise ValueError("it is not of a matrix of floats")
             offset = [] if state.nested_offset is None else [float(state.nested_offset)]
-            nesting = (_NESTED_BLOCKS, "float32") if offset else (None, None)
+            nesting = (NESTED_BLOCKS, "float32") if offset else (None, None)
             if (state.nested_blocksize, state.nested_dtype) != nesting:
                 raise ValueError("its double quantization is not bitsandbytes' own")
             scaling = blocks_of(1, state.blocksize)
@@ -237,7 +236,7 @@ class _Reader:
         self, name: str, dtypes: Collection[torch.dtype] = (), shape: tuple[int, ...] | None = None
     ) -> FileEntry:
         if (entry := self.left.pop(name, None)) is None:
-            raise _missing(name)
+            raise missing_tensor(name)
         if dtypes and entry.dtype not in dtypes:
             raise _misfit(name, entry, " or ".join(map(str, dtypes)))
         if shape is not None and entry.shape != shape:
@@ -249,10 +248,6 @@ class _Reader:
 
 def _blocks(length: int, side: int) -> int:
     return 1 if side == WHOLE else -(-length // side)
-
-
-def _missing(name: str) -> FormatError:
-    return FormatError(f"the model's files have no tensor {name}. Download them again.")
 
 
 def _misfit(name: str, entry: FileEntry, wanted: str) -> FormatError:
