@@ -18,7 +18,8 @@ from generate_support import (
     plain_chat,
     plain_reply,
 )
-from overspill._jobs.generate.kept_cache import ADAPTERS, KeptCache
+from overspill._jobs.generate.kept_cache import KeptCache
+from overspill._models.cutting import ADAPTERS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 LAYERS = {"target_modules": ["q_proj", "v_proj"]}

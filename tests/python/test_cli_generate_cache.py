@@ -5,7 +5,8 @@ import torch
 import transformers as hf
 
 from generate_support import lively
-from overspill._jobs.generate.kept_cache import ARCHITECTURES, KeptCache
+from overspill._jobs.generate.kept_cache import KeptCache
+from overspill._models.cutting import ARCHITECTURES
 from overspill._models.language_classes import language_classes
 from tests.long.tiny_configs import tiny_config
 

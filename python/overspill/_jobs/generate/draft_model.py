@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from transformers.cache_utils import DynamicCache, LinearAttentionCacheLayerMixin
 
 from ..._base.errors import first_line
+from ..._models.cutting import adapts_each_token_alone
 from ..._models.rope import frequencies_at
 from ..._native import FormatError
 from .foreign_guesses import MOST_GUESSES, ForeignGuesses
-from .kept_cache import CACHE_ARGUMENT, adapts_each_token_alone, holds_keys_and_values
+from .kept_cache import CACHE_ARGUMENT, holds_keys_and_values
 
 # Arguments for `generate` that turn off the guessing that a model's own settings can ask for.
 NO_GUESSES = dict.fromkeys(["prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp"])

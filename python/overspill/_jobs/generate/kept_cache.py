@@ -3,7 +3,7 @@
 A kept entry must be what a pass over the whole new prompt would compute. That holds if all of
 these do, and anything that is not listed computes its prompt again:
 
-- The architecture is one of `ARCHITECTURES`, with causal attention.
+- The architecture is one of `cutting.ARCHITECTURES`, with causal attention.
 - Its adapters treat each token by itself.
 - `generate` decodes one token at a time, after one pass over the prompt.
 - The cache is plain keys and values, with no recurrent state.
@@ -17,20 +17,9 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..._models.chat.prefix import shared_length
+from ..._models.cutting import can_be_cut
 from ..._models.rope import frequencies_at
 
-# By `model_type`. The tests compare each with a pass over the whole prompt.
-ARCHITECTURES = frozenset(
-    """bloom cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4 falcon gemma
-    gemma2 gemma3 gemma3_text gemma4 gemma4_text glm glm4 glm4_moe glm4_moe_lite gpt2 gpt_bigcode
-    gpt_neo gpt_neox gpt_oss gptj granite granitemoe llama llama4 llama4_text minimax_m2 ministral
-    ministral3 mistral mistral3 mixtral mpt nemotron olmo olmo2 olmo3 olmoe opt persimmon phi phi3
-    phimoe qwen2 qwen2_moe qwen3 qwen3_moe seed_oss smollm3 stablelm starcoder2""".split()  # noqa: SIM905
-)
-# By `peft_type`. Others add tokens of their own, or choose weights by the whole text.
-ADAPTERS = frozenset(
-    {"ADALORA", "IA3", "LN_TUNING", "LOHA", "LOKR", "LORA", "OFT", "TRAINABLE_TOKENS", "VERA"}
-)
 # Of `generate`, and in what it returns. transformers is renaming it.
 CACHE_ARGUMENT = (
     "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
@@ -43,28 +32,14 @@ def holds_keys_and_values(cache: Any) -> bool:
     return type(cache) is DynamicCache and all(type(each) in kinds for each in cache.layers)
 
 
-def adapts_each_token_alone(model: Any) -> bool:
-    """Whether the model's adapters, if any, give the same however a text is cut into passes."""
-    configs = getattr(model, "peft_config", {}).values()
-    return all(config.peft_type.value in ADAPTERS for config in configs) and all(
-        type(variant).__name__.startswith("Dora")
-        for module in model.modules()
-        for variant in vars(module).get("lora_variant", {}).values()
-    )
-
-
 class KeptCache:
     """For one model, whose weights do not change, and one text at a time."""
 
     def __init__(self, model: Any, draft: Any = None) -> None:
-        self._config = config = model.config.get_text_config()
+        self._config = model.config.get_text_config()
         settings = model.generation_config
         self._is_allowed = (
-            model.config.model_type in ARCHITECTURES
-            and config.model_type in ARCHITECTURES
-            and getattr(config, "is_causal", True)
-            and getattr(config, "use_bidirectional_attention", None) in (None, False, "vision")
-            and adapts_each_token_alone(model)
+            can_be_cut(model)
             and settings.get_generation_mode(draft) in ("greedy_search", "sample")
             and not (settings.prefill_chunk_size or settings.token_healing)
         )

@@ -1,0 +1,38 @@
+"""Which models give the same for a text however it is cut into passes."""
+
+from typing import Any
+
+# By `model_type`. The tests compare each with a pass over the whole prompt.
+ARCHITECTURES = frozenset(
+    """bloom cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4 falcon gemma
+    gemma2 gemma3 gemma3_text gemma4 gemma4_text glm glm4 glm4_moe glm4_moe_lite gpt2 gpt_bigcode
+    gpt_neo gpt_neox gpt_oss gptj granite granitemoe llama llama4 llama4_text minimax_m2 ministral
+    ministral3 mistral mistral3 mixtral mpt nemotron olmo olmo2 olmo3 olmoe opt persimmon phi phi3
+    phimoe qwen2 qwen2_moe qwen3 qwen3_moe seed_oss smollm3 stablelm starcoder2""".split()  # noqa: SIM905
+)
+# By `peft_type`. Others add tokens of their own, or choose weights by the whole text.
+ADAPTERS = frozenset(
+    {"ADALORA", "IA3", "LN_TUNING", "LOHA", "LOKR", "LORA", "OFT", "TRAINABLE_TOKENS", "VERA"}
+)
+
+
+def adapts_each_token_alone(model: Any) -> bool:
+    """Whether the model's adapters, if any, give the same however a text is cut into passes."""
+    configs = getattr(model, "peft_config", {}).values()
+    return all(config.peft_type.value in ADAPTERS for config in configs) and all(
+        type(variant).__name__.startswith("Dora")
+        for module in model.modules()
+        for variant in vars(module).get("lora_variant", {}).values()
+    )
+
+
+def can_be_cut(model: Any) -> bool:
+    """Apart from rotary frequencies that change with the length, which `rope` tells of."""
+    config = model.config.get_text_config()
+    return bool(
+        model.config.model_type in ARCHITECTURES
+        and config.model_type in ARCHITECTURES
+        and getattr(config, "is_causal", True)
+        and getattr(config, "use_bidirectional_attention", None) in (None, False, "vision")
+        and adapts_each_token_alone(model)
+    )
