@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import overspill
-from benchmarks.decoding.llama_cpp import job, placement, random_gguf, shapes, summary
+from benchmarks.common import random_gguf, shapes
+from benchmarks.decoding.llama_cpp import job, placement, summary
 
 
 def narrow(name, layers=2):

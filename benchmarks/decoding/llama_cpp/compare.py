@@ -23,12 +23,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ...common import drive, memory_cap
-from . import random_gguf, summary
+from ...common import drive, memory_cap, random_gguf
+from ...common.shapes import EMBEDDING, SHAPES, Shape, tensors_of
+from . import summary
 from .job import GIB, Job, Result, Work, random_tokens
 from .library import LIBRARY
 from .placement import METHODS, Layout
-from .shapes import EMBEDDING, SHAPES, Shape, tensors_of
 from .worker import SYSTEMS, Worker
 
 _WORKS = "one", "batch", "prompt"

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import gguf
 
+from ...common.shapes import EMBEDDING
 from .job import Work
-from .shapes import EMBEDDING
 
 # Each with the flags that do the same in llama.cpp's programs.
 METHODS = {

@@ -6,6 +6,7 @@ import functools
 import mmap
 import os
 import random
+import string
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,10 +23,10 @@ _ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 Piece = tuple[int, np.ndarray]  # An offset in the file, and the bytes that go there.
 
 
-def write(shape: Shape, path: Path) -> None:
+def write(shape: Shape, path: Path, with_tokenizer: bool = False) -> None:
     draft = path.with_suffix(".draft")
     tensors = tensors_of(shape)
-    _write_header(shape, tensors, draft)
+    _write_header(shape, tensors, draft, with_tokenizer)
     pieces = [(0, np.fromfile(draft, np.uint8))]
     end = draft.stat().st_size
     for tensor in tensors:
@@ -36,10 +37,10 @@ def write(shape: Shape, path: Path) -> None:
     draft.rename(path)
 
 
-def _write_header(shape: Shape, tensors: list[Tensor], path: Path) -> None:
+def _write_header(shape: Shape, tensors: list[Tensor], path: Path, with_tokenizer: bool) -> None:
     writer = gguf.GGUFWriter(path, shape.architecture)
     writer.add_block_count(shape.layers)
-    writer.add_context_length(32_768)
+    writer.add_context_length(131_072)
     writer.add_embedding_length(shape.hidden)
     writer.add_feed_forward_length(shape.inner)
     writer.add_head_count(shape.heads)
@@ -48,7 +49,10 @@ def _write_header(shape: Shape, tensors: list[Tensor], path: Path) -> None:
     writer.add_value_length(shape.head_size)
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_vocab_size(shape.vocabulary)
-    writer.add_tokenizer_model("none")
+    if with_tokenizer:
+        _add_tokenizer(writer, shape.vocabulary)
+    else:
+        writer.add_tokenizer_model("none")
     if shape.experts:
         writer.add_expert_count(shape.experts)
         writer.add_expert_used_count(shape.experts_used)
@@ -62,6 +66,24 @@ def _write_header(shape: Shape, tensors: list[Tensor], path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     writer.close()
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:
+    """Its tokens are the bytes, the words of one or two small letters, and an end."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    of_bytes, letters = bytes_to_unicode(), string.ascii_lowercase
+    space = of_bytes[ord(" ")]
+    merges = [(space, a) for a in letters] + [(space + a, b) for a in letters for b in letters]
+    tokens = [*of_bytes.values(), *map("".join, merges), "<|endoftext|>"]
+    kinds = [gguf.TokenType.NORMAL] * (len(tokens) - 1) + [gguf.TokenType.CONTROL]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens + [f"[PAD{n}]" for n in range(len(tokens), size)])
+    writer.add_token_types(kinds + [gguf.TokenType.UNUSED] * (size - len(tokens)))
+    writer.add_token_merges(list(map(" ".join, merges)))
+    writer.add_bos_token_id(len(tokens) - 1)
+    writer.add_eos_token_id(len(tokens) - 1)
 
 
 def _pool_for(shape: Shape, tensor: Tensor) -> np.ndarray:
