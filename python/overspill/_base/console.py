@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 ShowStep = Callable[[int, float, float, float], None]  # Step, loss, tokens a second, seconds left.
 _Item = TypeVar("_Item")
+_SECONDS_BETWEEN_LINES = 10
 # Control characters, those that reorder a line, and halves of pairs, which cannot be encoded.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -106,5 +108,26 @@ def training_progress(steps: int) -> Iterator[ShowStep]:
             bar.update(task, completed=step, description=status)
             if step in (1, steps) or step % -(-steps // 100) == 0:
                 bar.console.print(f"step {step:>{len(str(steps))}}/{steps}  {status}")
+
+        yield show
+
+
+@contextlib.contextmanager
+def batch_progress(done: int, total: int) -> Iterator[Callable[[int, float], None]]:
+    """Takes the answers so far and the tokens a second. With no terminal, prints some as lines."""
+    with _bar() as bar:
+        task = bar.add_task("first pass", completed=done, total=total)
+        start = shown = time.monotonic()
+
+        def show(answered: int, tokens_per_second: float) -> None:
+            nonlocal shown
+            now, status = time.monotonic(), f"{tokens_per_second:,.0f} tokens/s"
+            if answered > done:
+                left = (now - start) * (total - answered) / (answered - done)
+                status += f"  {datetime.timedelta(seconds=round(left))} left"
+            bar.update(task, completed=answered, description=status)
+            if bar.disable and (now > shown + _SECONDS_BETWEEN_LINES or answered == total):
+                shown = now
+                say(f"{answered}/{total} answers  {status}")
 
         yield show

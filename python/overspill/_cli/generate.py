@@ -2,14 +2,17 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from .._base.console import say
 from .._jobs.generate.settings import GenerateSettings, Sparse
 from .invocation import import_libraries, reporting_mistakes, settings_among
 from .options import AsJson, Device, Disk, Dtype, Gpu, Quantize, Ram, RandomWeights, Trace
+
+_BATCH = "A file of prompts"
 
 
 def generate(
@@ -49,6 +52,30 @@ def generate(
             show_default="the faster of off and exact",
         ),
     ] = None,
+    prompts: Annotated[
+        list[str] | None,
+        Option(
+            metavar="FILE",
+            help="Rows with a prompt or messages, in JSON, CSV or Parquet, or text with a prompt "
+            "on each line. Also a folder or a pattern.",
+            rich_help_panel=_BATCH,
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="For the answers, as JSON Lines.", rich_help_panel=_BATCH),
+    ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on after the answers in --out.", rich_help_panel=_BATCH)
+    ] = False,
+    prompt_field: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="The field to answer. Repeat it to join several.",
+            rich_help_panel=_BATCH,
+        ),
+    ] = None,
     dtype: Dtype = None,
     quantize: Quantize = None,
     random_weights: RandomWeights = False,
@@ -59,16 +86,20 @@ def generate(
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
-    """Stream a language model's reply, or chat with it."""
+    """Stream a language model's reply, chat with it, or answer a file of prompts."""
     settings = GenerateSettings(**settings_among(locals()))
     screen = None if as_json else sys.stdout
     with reporting_mistakes():
         settings.check()
         settings.tune_threads()
         import_libraries()
+        from .._jobs.generate.batch import BatchResult, run_batch
         from .._jobs.generate.command import run_generation
 
-        result = run_generation(settings, screen)
+        result = run_batch(settings) if prompts else run_generation(settings, screen)
     say(str(result))
     if as_json:
         print(json.dumps(result.to_dict()))
+    if isinstance(result, BatchResult) and result.failed:
+        say(f'overspill: {result.failed:,} rows of {out} have "error" as their finish_reason')
+        raise Exit(2)

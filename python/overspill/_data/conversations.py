@@ -45,17 +45,25 @@ def of_instruction(row: RowValues) -> Conversation:
     """Alpaca's format."""
     question = _joined([row.text("instruction"), row.optional_text("input")])
     last = [question, row.text_or_number("output")]
-    messages = []
-    for pair in [*row.items("history"), last]:
-        if not isinstance(pair, list) or len(pair) != 2 or not all(map(is_text, pair)):
-            raise row.error(f'"history" holds {shown(pair)}, which is not [question, answer]')
-        messages += [
-            {"role": "user", "content": pair[0]},
-            {"role": "assistant", "content": pair[1]},
-        ]
+    messages = _of_pairs(row, [*row.items("history"), last])
     plain = (last[0], "\n" + last[1]) if len(messages) == 2 else None
     used = ["instruction", "input", "output", "history"]
     return _with_reasoning(row, of_messages(row, messages, used, plain), used, REASONING_FIELDS)
+
+
+def of_prompt(row: RowValues, names: Sequence[str], is_named: bool) -> Conversation:
+    """For a row that is to be answered, so that any answer beside it is only carried along."""
+    lists = [
+        n for n in names if folded(n) in ("messages", "conversations") or row.holds_messages(n)
+    ]
+    messages = [message for name in lists for message in read_messages(row, name)]
+    used, plain = [*names, *_ANSWERS, *_CONTEXTS * is_named], None
+    if names[0] == "instruction" and not is_named:
+        messages, used = _of_pairs(row, row.items("history")) + messages, [*used, "history"]
+    if texts := [row.optional_text(name) for name in names if name not in lists]:
+        plain = None if messages else (_joined(texts), "")
+        messages += [{"role": "user", "content": _joined(texts)}] * (not lists or any(texts))
+    return of_messages(row, messages, used, plain)
 
 
 def of_messages(
@@ -91,6 +99,18 @@ def check_no_answer_beside(row: RowValues, text: str) -> None:
                 f'it has "{name}", which is no part of its "text". Choose with --text-field text, '
                 f"or with --prompt-field and --answer-field {name}."
             )
+
+
+def _of_pairs(row: RowValues, pairs: list[Any]) -> list[Message]:
+    messages = []
+    for pair in pairs:
+        if not isinstance(pair, list) or len(pair) != 2 or not all(map(is_text, pair)):
+            raise row.error(f'"history" holds {shown(pair)}, which is not [question, answer]')
+        messages += [
+            {"role": "user", "content": pair[0]},
+            {"role": "assistant", "content": pair[1]},
+        ]
+    return messages
 
 
 def _in_sequence(

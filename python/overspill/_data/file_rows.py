@@ -1,7 +1,7 @@
 """What every reader of a data file yields, and the limits that they share."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 from .._native import FormatError
 
@@ -17,6 +17,16 @@ class FileRow(NamedTuple):
     where: str  # The file and line, for messages.
     fields: dict[str, Any]
     is_from_table: bool = False  # Then every value is text, and a list is JSON.
+
+
+class Wanted(Protocol):
+    """The fields that a command looks for."""
+
+    def are_among(self, names: Iterable[str]) -> bool: ...
+
+    def may_use(self, name: str) -> bool: ...
+
+    def missing(self, where: str, names: Collection[str]) -> FormatError: ...
 
 
 def fields_of(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -48,6 +48,11 @@ def check_no_link_to_media(row: RowValues, used: Collection[str]) -> None:
         raise _not_text(row, name)
 
 
+def first_media(row: RowValues, used: Collection[str]) -> str | None:
+    """The field that holds images, audio or video, or a link to them."""
+    return row.first_filled(name for name in (*_MEDIA, *_MEDIA_LINKS) if name not in used)
+
+
 def has_good_feedback(row: RowValues, used: Collection[str]) -> bool:
     """Whether its last answer is marked as good, as for KTO. Raises if it is marked as bad."""
     names = [name for name in _FEEDBACK if name not in used and row.is_filled(name)]

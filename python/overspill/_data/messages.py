@@ -114,7 +114,7 @@ def _content(given: RowValues, key: str, role: str, message: Message) -> str:
     for part in content:
         kind = _kind(part)
         if kind is None or kind in _MEDIA_PARTS:
-            raise given.error(f"it holds {shown(part)}, and only text can be trained on")
+            raise given.error(f"it holds {shown(part)}, and only text can be read")
         values = RowValues(part, given.where)
         said = values.text(values.first_filled(["text", "value", kind]) or "text")
         if kind in _THOUGHT_PARTS:

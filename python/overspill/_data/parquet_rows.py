@@ -8,8 +8,7 @@ from typing import Any
 
 from .._base.extras import require
 from .._native import FormatError
-from .fields import Fields
-from .file_rows import FileRow
+from .file_rows import FileRow, Wanted
 from .text import opened
 from .tools import read_tools, required_arguments
 from .values import RowValues
@@ -20,7 +19,7 @@ _RENDERED_AS_JSON = {"arguments", "parameters"}
 _NULL = object()  # A null that the row is known to have had.
 
 
-def read_parquet(path: Path, wanted: Fields) -> Iterator[FileRow]:
+def read_parquet(path: Path, wanted: Wanted) -> Iterator[FileRow]:
     arrow = require("pyarrow", "parquet", f"reading {path}")
     parquet = require("pyarrow.parquet", "parquet", f"reading {path}")
     number = 0

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._native import FormatError
-from .fields import Fields
-from .file_rows import MOST_CHARACTERS, FileRow, Tally, fields_of, folded, too_long
+from .file_rows import MOST_CHARACTERS, FileRow, Tally, Wanted, fields_of, folded, too_long
 from .text import read_blocks, read_lines
 
 _SEPARATORS = ",;\t|"
@@ -24,8 +23,8 @@ class _Header(NamedTuple):
     separator: str
 
 
-def read_table(path: Path, wanted: Fields, tally: Tally) -> Iterator[FileRow]:
-    """The header is the first line that names fields to train on."""
+def read_table(path: Path, wanted: Wanted, tally: Tally) -> Iterator[FileRow]:
+    """The header is the first line that names the wanted fields."""
     csv.field_size_limit(MOST_CHARACTERS)
     header = _find_header(path, wanted, tally)
     if header is None:
@@ -74,7 +73,7 @@ def read_table(path: Path, wanted: Fields, tally: Tally) -> Iterator[FileRow]:
             yield FileRow(where, fields_of(zip(names, cells, strict=False)), is_from_table=True)
 
 
-def starts_as_table(path: Path, wanted: Fields) -> bool:
+def starts_as_table(path: Path, wanted: Wanted) -> bool:
     """Whether its first line is a header of several columns, as in Excel's Unicode text."""
     line = next(read_blocks(path), "").lstrip("\n").partition("\n")[0]
     header = _as_header(1, line, wanted)
@@ -97,7 +96,7 @@ def _has_stray_cell(cells: list[str], names: list[str]) -> bool:
     return any(cell.strip() for cell in cells[named:])
 
 
-def _find_header(path: Path, wanted: Fields, tally: Tally) -> _Header | None:
+def _find_header(path: Path, wanted: Wanted, tally: Tally) -> _Header | None:
     """None if the file is blank."""
     filled = (pair for pair in enumerate(read_lines(path), 1) if pair[1].strip(_SEPARATORS + " \n"))
     lines = list(itertools.islice(filled, _MOST_TITLE_LINES + 1))
@@ -121,7 +120,7 @@ def _readings(number: int, line: str) -> list[_Header]:
     return sorted(readings, key=lambda reading: -len(reading.names))
 
 
-def _as_header(number: int, line: str, wanted: Fields) -> _Header | None:
+def _as_header(number: int, line: str, wanted: Wanted) -> _Header | None:
     return next((each for each in _readings(number, line) if wanted.are_among(each.names)), None)
 
 
@@ -129,7 +128,7 @@ def _is_plain(header: _Header) -> bool:
     return sum(map(bool, header.names)) > 1 and all(map(_PLAIN_NAME.fullmatch, header.names))
 
 
-def _is_title(header: _Header, following: list[tuple[int, str]], wanted: Fields) -> bool:
+def _is_title(header: _Header, following: list[tuple[int, str]], wanted: Wanted) -> bool:
     """A title can name a field by chance. The real header then follows it."""
     others = (_as_header(*line, wanted) for line in following)
     return not _is_plain(header) and any(other and _is_plain(other) for other in others)

@@ -25,6 +25,7 @@ from .._models.generation_settings import as_list, read_generation_settings
 from .._models.language_classes import config_for, language_classes
 from .._models.loading.load import load
 from .._models.loading.tokenizer import has_saved_tokenizer
+from .._models.rope import stretched_context
 from .._native import BudgetError, Error, FormatError
 from .._pool import Pool
 from .._runtime.report import trace
@@ -85,6 +86,7 @@ class LanguageModel:
             generation = generation_config_of(self.gguf, self.config.vocab_size)
         else:
             generation = read_generation_settings(self.name, self.config, **self._hub)
+        self.generation_settings = generation
         self.stop_tokens: list[int] = as_list(generation.eos_token_id)
 
     def _read_config(self) -> Any:
@@ -171,6 +173,14 @@ class LanguageModel:
         names = "max_position_embeddings", "max_seq_len", "max_target_positions"
         limits = (getattr(self.text_config, name, None) for name in names)
         return next((limit for limit in limits if limit and limit > 0), None)
+
+    @property
+    def usable_context(self) -> int | None:
+        """For a prompt and its reply: with RoPE's scaling, and less an adapter's own tokens."""
+        if self.context is None:
+            return None
+        taken = self.adapter.virtual_tokens if self.adapter else 0
+        return max(self.context, stretched_context(self.text_config)) - taken
 
     @property
     def has_tokenizer(self) -> bool:

@@ -62,6 +62,11 @@ def run_generation(settings: GenerateSettings, screen: TextIO | None) -> Generat
             say("This model takes each line by itself.")
         elif sources.main.template is None:
             say("This model has no chat template, so it continues what you write.")
+        if not sources.main.has_encoder and not sys.stdin.isatty():
+            say(
+                "These lines are one chat, whose history is kept. To answer each by itself, and "
+                "many at once, use --prompts FILE --out FILE."
+            )
 
     # cuDNN plans its attention anew for each length, which can take longer than the token.
     torch.backends.cuda.enable_cudnn_sdp(False)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from ..._base.console import say, saying_warnings
 from ..._models.chat.replies import ReplyFormat
-from ..._models.rope import stretched_context
 from ..._native import Error
 from ..._pool import Pool
 from ..._torch import interop
@@ -57,7 +56,7 @@ class Sources:
 
     @functools.cached_property
     def context(self) -> int | None:
-        limits = [_context(each) for each in (self.main, self._draft) if each]
+        limits = [each.usable_context for each in (self.main, self._draft) if each]
         return min((limit for limit in limits if limit is not None), default=None)
 
     def _with_draft(self, model: Any) -> Models:
@@ -78,10 +77,3 @@ class Sources:
 def _without_draft(model: Any, reason: str) -> Models:
     say(f"The draft is not used: {reason}.")
     return Models(model, None, {})
-
-
-def _context(source: LanguageModel) -> int | None:
-    if source.context is None:
-        return None
-    taken = source.adapter.virtual_tokens if source.adapter else 0
-    return max(source.context, stretched_context(source.text_config)) - taken

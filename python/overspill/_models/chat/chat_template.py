@@ -44,6 +44,11 @@ class ChatTemplate:
         _, found, rest = text.rpartition(self._after_question or MARKER)
         return bool(found) and bool(_TAGS.fullmatch(rest))
 
+    @property
+    def question(self) -> Messages:
+        """The shortest conversation that it takes."""
+        return self._form.question
+
     @functools.cached_property
     def endings(self) -> Endings:
         return Endings(self._tokenizer, self._stop_tokens, self.render, self._form.question)

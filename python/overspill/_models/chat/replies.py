@@ -21,6 +21,9 @@ class _Splitter(Protocol):
     def split(self, text: str, is_whole: bool) -> SplitReply:
         """Each call's `text` continues the last one's, and so do the parts."""
 
+    def is_reasoning(self, text: str) -> bool:
+        """At the end of `text`, which is the last that was split."""
+
     def message(self, parts: SplitReply) -> dict[str, Any]: ...
 
 
@@ -48,6 +51,10 @@ class ReplyFormat:
         self._leftovers = re.compile(
             "|".join(re.escape(self._special[index]) for index in self._spelled) or "(?!)"
         )
+
+    @property
+    def has_reasoning(self) -> bool:
+        return self._is_parsed or self._marks is not None
 
     def read(self, prompt: list[int], tokens: list[int], is_finished: bool) -> Reply:
         """`is_finished` is false if the reply was cut short."""
@@ -77,24 +84,46 @@ class ReplyFormat:
         return self._leftovers.sub("", text)
 
 
+class TextStream:
+    """Gives the text that each token adds."""
+
+    def __init__(self, decode: Callable[[list[int]], str], before: Iterable[int] = ()) -> None:
+        self._decode = decode
+        self._decoded = list(before)  # The last few, on which the next one's spacing depends.
+        self._waiting: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._waiting.append(token)
+        text = self.rest()
+        if not text or text.endswith("\ufffd"):  # A character may take several tokens.
+            return ""
+        self._decoded, self._waiting = self._waiting, []
+        return text
+
+    def rest(self, last: Iterable[int] = ()) -> str:
+        """That of the tokens which have given none yet, and of `last`."""
+        text = self._decode([*self._decoded, *self._waiting, *last])
+        return text[len(self._decode(self._decoded)) :]
+
+
 class ReplyStream:
     """Gives what each token adds to a reply's parts."""
 
     def __init__(self, reply_format: ReplyFormat, prompt: list[int]) -> None:
         self._format = reply_format
         self._splitter = reply_format.splitter(prompt)
+        self._stream = TextStream(reply_format.decode)
         self._text = ""
-        self._decoded: list[int] = []  # The last few, on which the next one's spacing depends.
-        self._waiting: list[int] = []
         self._given = SplitReply("", "")
 
+    @property
+    def is_reasoning(self) -> bool:
+        return self._splitter.is_reasoning(self._text)
+
     def add(self, token: int) -> SplitReply:
-        self._waiting += self._format.visible([token])
-        text = self._format.decode(self._decoded + self._waiting)
-        if not self._waiting or text.endswith("\ufffd"):  # A character may take several tokens.
+        if not (self._format.visible([token]) and (text := self._stream.add(token))):
             return SplitReply("", "")
-        self._text += text[len(self._format.decode(self._decoded)) :]
-        self._decoded, self._waiting = self._waiting, []
+        self._text += text
         parts = self._splitter.split(self._text, is_whole=False)
         return self.catch_up(SplitReply(*map(self._format.clean, parts)))
 
@@ -113,6 +142,10 @@ class _Marked:
         if self._marks is None:
             return SplitReply("", text)
         return self._marks.split(self._opened + text, is_whole)
+
+    def is_reasoning(self, text: str) -> bool:
+        marks, text = self._marks, (self._opened + text).lstrip()
+        return marks is not None and text.startswith(marks.opening) and marks.closing not in text
 
     def message(self, parts: SplitReply) -> dict[str, Any]:
         message = {"role": "assistant", "content": parts.answer}
@@ -134,6 +167,7 @@ class _Parsed:
         self._has_failed = False
         self._reasoning = self._answer = self._held = ""
         self._message: dict[str, Any] | None = None
+        self._last_event: dict[str, Any] = next(reversed(self._parser.initial_events), {})
 
     def split(self, text: str, is_whole: bool) -> SplitReply:
         new, self._fed = text[self._fed :], len(text)
@@ -144,6 +178,10 @@ class _Parsed:
         if is_whole:
             self._note(self._finalize)
         return SplitReply(self._reasoning.strip(), self._answer.strip())
+
+    def is_reasoning(self, text: str) -> bool:
+        event = self._last_event
+        return event.get("field") in REASONING_FIELDS and event["type"] != "region_close"
 
     def message(self, parts: SplitReply) -> dict[str, Any]:
         return {"role": "assistant", "content": ""} | (self._message or {"content": parts.answer})
@@ -161,7 +199,7 @@ class _Parsed:
         if self._has_failed:
             events = [{"field": "content", "text": self._held}]
         for event in events:
-            self._held = ""
+            self._held, self._last_event = "", event
             if event["field"] in REASONING_FIELDS:
                 self._reasoning += event.get("text", "")
             else:

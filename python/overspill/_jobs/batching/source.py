@@ -1,0 +1,128 @@
+"""A model that is to answer many prompts: making their tokens, and then loading it."""
+
+import datetime
+import functools
+from typing import Any
+
+import torch
+
+from ..._base.console import saying_warnings
+from ..._data import omissions
+from ..._data.examples import Conversation, in_pieces
+from ..._data.values import is_text
+from ..._models.chat.answers import AnswerFinder
+from ..._models.chat.calls import CallForm, CallWatcher, find_call_form
+from ..._models.chat.replies import ReplyFormat
+from ..._native import Error, FormatError
+from ..._pool import Pool
+from ..._torch import interop
+from ..language_model import LanguageModel
+from ..settings import ModelSettings
+
+
+class TooLongError(FormatError):
+    """A prompt that the model's context cannot hold."""
+
+
+class Source:
+    """Everything short of the weights. Its errors about a prompt do not say which."""
+
+    def __init__(self, settings: ModelSettings, now: datetime.datetime | None = None) -> None:
+        self.device = interop.resolve_device(settings.device)
+        self._dtype = interop.resolve_dtype(settings.dtype)
+        self._pool = Pool(settings.gpu, settings.ram, settings.disk)
+        self.model = model = LanguageModel(settings, now, may_have_encoder=True)
+        if model.has_encoder:
+            raise Error(
+                f"{model.name} has an encoder, so it takes one prompt at a time. Pipe the lines "
+                "to overspill generate, with no --prompts."
+            )
+        self.tokenizer, self.template = model.tokenizer, model.template
+        self.context = model.usable_context
+        self.reply_format = ReplyFormat(self.tokenizer, self.template)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype or self.model.dtype_on(self.device.type)
+
+    @functools.cached_property
+    def call_form(self) -> CallForm | None:
+        return find_call_form(self.tokenizer, self.template) if self.template else None
+
+    def watcher(self, tools: Any) -> CallWatcher | None:
+        return CallWatcher(self.call_form, tools) if tools and self.call_form else None
+
+    def load(self, sparse: str | None = None) -> Any:
+        # cuDNN plans its attention anew for each length, which can take longer than the token.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        torch.manual_seed(0)  # For random weights.
+        with saying_warnings():
+            base = self.model.load(self._dtype, self.device, sparse=sparse, pool=self._pool)
+            if self.template is not None or self.model.adapter is not None:
+                self.model.stop_at_end_of_answer(base)
+            return self.model.adapt(base).eval()
+
+    def of_conversation(self, conversation: Conversation) -> list[int]:
+        """The prompt for its next answer. Raises if the template would leave some of it out."""
+        if self.template is None:
+            raise FormatError(
+                "this is a conversation, and the model has no chat template. Use its instruct or "
+                "chat release, or give it text to continue."
+            )
+        messages, tools = conversation.messages, conversation.tools
+        finder = AnswerFinder(self.template, tools, conversation.variables)
+        text = finder.render(messages, prompt=True)
+        tokens = self.of_text(text, is_rendered=True)
+        for index in range(len(messages)):
+            omissions.check_in_prompt(messages, index, text, finder)
+        if tools:
+            bare = AnswerFinder(self.template, None, conversation.variables)
+            omissions.check_tools(text, _rendered_or_empty(bare, conversation))
+        return tokens
+
+    def of_text(self, text: str, is_rendered: bool = False) -> list[int]:
+        """A template writes its own start token."""
+        if not is_text(text):
+            raise FormatError("the prompt holds half of a character (an unpaired surrogate)")
+        encode = functools.partial(self.tokenizer.encode, verbose=False)
+        if self.context is not None and len(pieces := list(in_pieces([text]))) > 1:
+            # Whole, a text that is far too long would take a hundred times its size in memory.
+            count = 0
+            for piece in pieces:
+                if (count := count + len(encode(piece))) > 2 * self.context:
+                    raise self._too_long(f"over {count:,}")
+        return self.of_tokens(list(encode(text, add_special_tokens=not is_rendered)))
+
+    def of_tokens(self, tokens: list[int]) -> list[int]:
+        if not tokens:
+            raise FormatError("the prompt is empty")
+        if self.context is not None and len(tokens) > self.context:
+            raise self._too_long(f"{len(tokens):,}")
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < self.model.vocabulary:
+                raise FormatError(
+                    f"the prompt has the token {token}, and the model's go from 0 to "
+                    f"{self.model.vocabulary - 1}"
+                )
+        return tokens
+
+    def room_after(self, prompt: list[int], wanted: int) -> int:
+        """How many of the wanted tokens the context holds. Raises if that is none of them."""
+        if self.context is None:
+            return wanted
+        if wanted and len(prompt) == self.context:
+            raise self._too_long(f"{len(prompt):,}")
+        return min(wanted, self.context - len(prompt))
+
+    def _too_long(self, count: str) -> TooLongError:
+        return TooLongError(
+            f"the prompt has {count} tokens, and the model's context holds {self.context:,}, the "
+            "reply included. Shorten it."
+        )
+
+
+def _rendered_or_empty(finder: AnswerFinder, conversation: Conversation) -> str:
+    try:
+        return finder.render(conversation.messages, prompt=True)
+    except FormatError:  # The template needs its tools.
+        return ""
