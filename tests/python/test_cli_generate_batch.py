@@ -16,7 +16,7 @@ from generate_support import TOKENIZER, decode, generate, lively, plain_reply
 from overspill._jobs.batching.scheduler import Scheduler
 from overspill._models.batch.runner import Runner
 
-QUESTIONS = ["Where is door?", "a", "yes, é 蓝", "It is on floor. " * 5]
+QUESTIONS = ["Where is door?", "a", "yes, é 蓝", " It is on floor." * 5]
 ROWS = [{"id": str(index), "prompt": text} for index, text in enumerate(QUESTIONS)]
 OUT = Path("answers.jsonl")
 
@@ -81,7 +81,7 @@ def test_every_format_gives_the_same_answers(plain):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), "rows.parquet")
     for name in ("rows.csv", "rows.json.gz", "rows.parquet"):
         assert answers(prompts=name) == expected, name
-    Path("rows.txt").write_text("\r\n\r\n".join(QUESTIONS), "utf-16")
+    Path("rows.txt").write_text(" \r\n\r\n".join(QUESTIONS), "utf-16")
     assert [{"id": str(n)} | row for n, row in enumerate(answers(prompts="rows.txt"))] == expected
 
 

@@ -9,6 +9,7 @@ from .pack import pack
 from .plan import plan
 from .probe import probe
 from .repeats import RefusingRepeats
+from .serve import serve
 from .train import train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -19,7 +20,7 @@ def overview() -> None:
     """Train and run PyTorch models that do not fit in memory, across GPU, RAM and disk."""
 
 
-for command in (train, merge, generate, pack, plan, probe):
+for command in (train, merge, generate, serve, pack, plan, probe):
     app.command(cls=RefusingRepeats)(command)
 
 

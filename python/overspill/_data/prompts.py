@@ -73,7 +73,7 @@ class _PromptFields:
 def _lines(path: Path) -> Iterator[FileRow]:
     for number, line in enumerate(read_lines(path), 1):
         # Files that were joined have byte-order marks in the middle.
-        if (text := line.removeprefix("\ufeff").removesuffix("\n")).strip():
+        if text := line.removeprefix("\ufeff").rstrip():
             yield FileRow(f"{path}, line {number}", {"prompt": text})
 
 

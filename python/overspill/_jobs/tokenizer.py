@@ -25,6 +25,9 @@ class ByteTokenizer:
     def decode(self, tokens: list[int], **_: Any) -> str:
         return bytes(token % 256 for token in tokens).decode(errors="replace")
 
+    def convert_ids_to_tokens(self, token: int) -> str:
+        return f"<0x{token % 256:02X}>"
+
     def get_vocab(self) -> dict[str, int]:
         return {}
 

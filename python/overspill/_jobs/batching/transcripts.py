@@ -7,8 +7,6 @@ from ..._models.chat.calls import Call, CallWatcher
 from ..._models.chat.reasoning import SplitReply
 from ..._models.chat.replies import ReplyFormat, ReplyStream, TextStream
 
-_LEAD = 8  # Tokens of a prompt on which the spacing of what follows may depend.
-
 
 class Transcript:
     """`add` and `end` return what is new. Neither is given the model's stop token."""
@@ -55,7 +53,7 @@ class Continuation(Transcript):
         def decode(tokens: list[int]) -> str:
             return str(tokenizer.decode(tokens, skip_special_tokens=True))
 
-        self._stream = TextStream(decode, prompt[-_LEAD:])
+        self._stream = TextStream.after(decode, prompt)
 
     def add(self, token: int) -> SplitReply:
         return SplitReply("", self._extend(self._stream.add(token)))

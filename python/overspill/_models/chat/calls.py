@@ -17,7 +17,10 @@ from .message_form import MARKER, TRIAL_TOOLS, trial_calls
 from .replies import TextStream
 
 _NAME = r"(?P<name>[\w.-]+)"
-_NAMED = {"transform": {"name": "{name}", "arguments": "{content}"}}
+# In this shape, transformers gives each argument the type that the tool declares.
+_NAMED = {
+    "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+}
 _DEEPSEEK = r"<\uff5ctool\u2581{}\uff5c>".format
 
 

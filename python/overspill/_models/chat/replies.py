@@ -10,6 +10,8 @@ from .chat_template import ChatTemplate
 from .message_form import REASONING_FIELDS
 from .reasoning import Marks, SplitReply, find_marks
 
+_LEAD = 8  # Tokens of a prompt on which the spacing of what follows may depend.
+
 
 class Reply(NamedTuple):
     token_ids: list[int]
@@ -91,6 +93,10 @@ class TextStream:
         self._decode = decode
         self._decoded = list(before)  # The last few, on which the next one's spacing depends.
         self._waiting: list[int] = []
+
+    @classmethod
+    def after(cls, decode: Callable[[list[int]], str], prompt: list[int]) -> "TextStream":
+        return cls(decode, prompt[-_LEAD:])
 
     def add(self, token: int) -> str:
         self._waiting.append(token)
