@@ -180,7 +180,7 @@ def measure(run: Run, device: str, folder: str, to: str) -> None:
     import transformers
 
     import overspill
-    from overspill._planning.probe.measure import supply
+    from overspill._torch.interop import supply
 
     transformers.logging.disable_progress_bar()
     gc.freeze()  # A full collection of the libraries would land in one step.

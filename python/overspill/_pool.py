@@ -49,6 +49,9 @@ class OpenPool(_native.Pool):
 
     def __init__(self, budgets: _native.Budgets, device: torch.device) -> None:
         options = interop.pool_options(device, budgets)
+        # Where it computes, before it holds anything.
+        self.available_bytes = interop.supply(device).available_bytes
+        self.given_bytes = budgets.gpu_bytes if device.type == "cuda" else budgets.ram_bytes
         super().__init__(options)
         self.device = device
         self.folder = next(iter(budgets.disk_folders), "")
@@ -57,6 +60,11 @@ class OpenPool(_native.Pool):
         self.pass_lock = threading.RLock()
         self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         _alive[id(self)] = self
+
+    def expect_freed(self, count: int) -> None:
+        """A model is about to hand over so many bytes where the pool computes."""
+        free = interop.supply(self.device).available_bytes
+        self.available_bytes = max(self.available_bytes, free + count)
 
 
 class Handle(_native.Model):

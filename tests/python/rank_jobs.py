@@ -171,6 +171,22 @@ def replaced_forwards():
         assert_trains_alike(plain, sharded, steps=range(3), loss=loss, parts=1)
 
 
+def slices_on_one_rank():
+    """The first rank's rows are long enough to be sliced, and the others' are not."""
+    with mock.patch("overspill._models.offload.activation_room", return_value=2**17):
+        plain, sharded = pair(llama(layers=2))
+    lengths = [45] + [5] * (size() - 1)
+    rows = [torch.randint(128, (1, n), generator=seeded(n)).to(DEVICE) for n in lengths]
+    for model, mine in (plain, rows), (sharded, [rows[rank()]]):
+        model.gradient_checkpointing_enable()
+        optimizer = adamw_for(model)
+        (sum(language_loss(model, each) for each in mine) / len(mine)).backward()
+        optimizer.step()
+    assert ("forward" in vars(sharded.model.layers[0].mlp.up_proj)) or rank() > 0
+    with overspill.gathered():
+        assert_same_weights(sharded, plain)
+
+
 def uneven_sizes():
     assert_trains_alike(*pair(odd_sizes()), data=points, loss=squared)
 

@@ -69,12 +69,13 @@ def test_the_batch_is_smaller_when_memory_is_short(set_free):
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
-def test_the_chosen_batch_fits_and_is_nearly_the_largest_that_does(on_gpu):
+def test_the_chosen_batch_fits_and_is_nearly_the_largest_that_does(on_gpu, monkeypatch):
     config = transformers.LlamaConfig(num_hidden_layers=2, dtype="bfloat16")
     request = PlanRequest(config, torch.bfloat16, trains=True, seq=512)
     planner = Planner(request, Machine(description.read("laptop"), on_gpu))
     batch = largest_batch(planner, 128)
-    assert not planner.memory(batch).obstacles
+    assert not (planner.memory(batch).obstacles or planner.slices(batch))
+    monkeypatch.setattr("overspill._planning.planner.activation_room", lambda *_: 2**62)
     larger = planner.memory(batch * 3 // 2)
     assert larger.activation_bytes > larger.activation_room_bytes
 

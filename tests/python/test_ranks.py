@@ -31,9 +31,9 @@ SEVERAL = [*ALONE_TOO, "first_ranks_weights", "parting_ways", "deepspeed_engine"
 SEVERAL += ["writes_to_whole_parameters", "writes_of_one_rank", "failed_backward_passes"]
 SEVERAL += ["replaced_forwards", "kept_tensors", "kept_gradients_and_state"]
 SEVERAL += ["large_adapters", "resized_tables", "kept_state_dicts"]
-SEVERAL += ["assigned_gradients", "arrays_of_gradients"]
+SEVERAL += ["assigned_gradients", "arrays_of_gradients", "slices_on_one_rank"]
 SLOW = {"deepspeed_engine", "writes", "gradient_checkpointing", "adapters", "generating_and_saving"}
-SLOW |= {"replaced_forwards", "large_adapters"}
+SLOW |= {"replaced_forwards", "large_adapters", "slices_on_one_rank"}
 COMPARED = ["command", "traffic", "automatic_budget"]
 
 

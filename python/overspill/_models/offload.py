@@ -32,6 +32,7 @@ from .._torch.enclosure import enclose_model
 from .adapters.watching import watch_adapters
 from .attention.eager import bound_attention
 from .save_pretrained import shape_saves
+from .slicing.layers import Slicing, activation_room
 
 _Module = TypeVar("_Module", bound=nn.Module)
 DescribeDecoding = Callable[[structure.Parts], None]
@@ -72,7 +73,9 @@ def offload(
     origins = {name: Origin.of(parameter) for name, parameter in parameters.items()}
     # Moving to another device parts a tensor from its aliases in plain PyTorch too.
     aliased = aliased_values(p for p in parameters.values() if p.device == compute_device)
-    runtime = attach(module, origins, open_on_all_ranks(pool, compute_device), options, blocks)
+    opened = open_on_all_ranks(pool, compute_device)
+    opened.expect_freed(sum(p.nbytes for p in parameters.values() if p.device == compute_device))
+    runtime = attach(module, origins, opened, options, blocks)
     if runtime.can_share:
         for parameter, values in aliased.items():
             share(parameter, values)
@@ -127,6 +130,8 @@ def _finish(
     device = runtime.device
     watch_statistics(module)
     watch_raw_memory()
+    pool = runtime.handle.pool
+    Slicing(module, activation_room(pool.available_bytes, pool.given_bytes))
     offloads_activations = options.activations != _native.Offloading.NEVER
     enclose_model(module, ForwardPass(runtime, roster, offloads_activations))
     _move_the_rest(module, device)

@@ -1,5 +1,6 @@
 """Making a job fit in memory, or saying what would."""
 
+import bisect
 from collections.abc import Iterable
 
 from .._native import BudgetError, Prediction, format_bytes
@@ -12,9 +13,14 @@ _USABLE_IF_ROUGH = 0.25  # A rough count leaves out what happens between the pro
 _VARIATION_BYTES = 2**24  # In what a process holds, from one start to the next.
 
 
+def largest_unsliced_batch(planner: Planner, most: int) -> int:
+    """Slices cost some arithmetic, so they are for a batch that cannot be smaller."""
+    return 1 + bisect.bisect_left(range(2, most + 1), True, key=planner.slices)
+
+
 def largest_batch(planner: Planner, most: int) -> int:
     """About the largest whose activations fit with room to spare. It is 1 if none do."""
-    batch = most
+    batch = largest_unsliced_batch(planner, most)
     while batch > 1:
         predicted = planner.memory(batch)
         fraction = _USABLE if planner.counts(batch).why_rough is None else _USABLE_IF_ROUGH

@@ -160,6 +160,8 @@ def _assumptions(planner: Planner, batch: int) -> list[str]:
             "Time and activations are rough, and count only the products with the weights, "
             f"because this model cannot be followed without values ({cause})."
         )
+    if planner.slices(batch):
+        found.append("Feed-forward parts and norms run over slices of the tokens, to save memory.")
     if any(map(holds_experts, planner.model.modules())):
         found.append("Tokens are assumed to choose their experts uniformly at random.")
     return found

@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -22,6 +23,7 @@ from .._models.language_classes import config_for, language_classes
 from .._models.loading.tensors import mark_as_stored
 from .._models.loss.chunked_loss import chunked_loss
 from .._models.recomputing import recompute_activations
+from .._models.slicing.layers import Slicing, activation_room
 from .._models.towers import freeze_towers
 from .._native import FormatError
 from .._pool import Room
@@ -29,7 +31,12 @@ from .._runtime.structure import Cut, Parts, blocks_for, outline_of, skeleton_or
 from .._torch import interop
 from .counts.passes import Counts, count_pass
 
-_Rows = tuple[int, int, bool]  # How many, how long, and whether they are packed.
+
+class _Rows(NamedTuple):
+    number: int
+    length: int
+    are_packed: bool
+    room_bytes: int  # For activations. It is without limit unless that would change the pass.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +78,7 @@ class Planner:
         options = interop.model_options(request.offload_activations)
         parts = Parts(base, early, self._room(), options, None)
         Decoder(base).describe(parts)
+        self._slicing = Slicing(base, sys.maxsize)
         self.model = _prepared(base, request)
         known = {origin.like for origin in early.values()}
         late = {n: o for n, o in skeleton_origins(self.model).items() if o.like not in known}
@@ -99,9 +107,15 @@ class Planner:
 
     def counts(self, batch: int) -> Counts:
         if (rows := self._rows(batch)) not in self._counts:
-            device_type = self.machine.device_type
-            self._counts[rows] = count_pass(self.model, self._weights, device_type, *rows)
+            device_type, self._slicing.room_bytes = self.machine.device_type, rows.room_bytes
+            self._counts[rows] = count_pass(
+                self.model, self._weights, device_type, *rows[:3], self.slices(batch)
+            )
         return self._counts[rows]
+
+    def slices(self, batch: int) -> bool:
+        """Whether its layers would run parts of themselves over slices of the tokens."""
+        return self._room_to_slice_for(batch) is not None
 
     def memory(self, batch: int) -> _native.Prediction:
         """A prediction without times, for which the machine needs no rates."""
@@ -124,7 +138,14 @@ class Planner:
     def _rows(self, batch: int) -> _Rows:
         seq, packed_seq = self.request.seq, self.request.packed_seq
         # A longer row needs a mask only beside a packed one.
-        return batch, seq, seq <= packed_seq or (packed_seq > 0 and batch > 1)
+        are_packed = seq <= packed_seq or (packed_seq > 0 and batch > 1)
+        return _Rows(batch, seq, are_packed, self._room_to_slice_for(batch) or sys.maxsize)
+
+    def _room_to_slice_for(self, batch: int) -> int | None:
+        given, gpu = interop.budgets(self.request.gpu, self.request.ram, None), self.machine.gpu
+        supply, budget = (gpu, given.gpu_bytes) if gpu else (self.machine.ram, given.ram_bytes)
+        room = activation_room(supply.available_bytes, budget)
+        return room if self._slicing.bytes_for(batch * self.request.seq) > room else None
 
     def _trace(self, batch: int) -> _native.Trace:
         if (rows := self._rows(batch)) not in self._traces:

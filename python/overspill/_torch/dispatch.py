@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .private import Operator, operator_name
+from .private import Operator, has_hooks, operator_name
 
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
@@ -151,6 +151,21 @@ def hooks_after(module: nn.Module) -> list[Any]:
     """Those that are given what its forward method returns."""
     shared = torch.nn.modules.module
     return [*shared._global_forward_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_any_hooks(modules: Sequence[nn.Module]) -> bool:
+    """Whether calling one of them would run any, or set any for the backward pass."""
+    shared = torch.nn.modules.module
+    for_all = shared._global_backward_hooks or shared._global_backward_pre_hooks
+    return any(
+        for_all or has_hooks(m) or m._backward_hooks or m._backward_pre_hooks for m in modules
+    )
+
+
+def arguments_by_name(operator: Operator, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Without those that have their default values."""
+    names = (argument.name for argument in operator._schema.arguments)
+    return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
 def hooks_within(layer: nn.Module) -> Iterator[tuple[str, Any]]:

@@ -46,6 +46,10 @@ def enclose_model(model: nn.Module, around: Around) -> None:
     watch_wrappers(_enclose_wrapper)
 
 
+def is_enclosed(module: nn.Module) -> bool:
+    return _enclosure_of(module) is not None
+
+
 def is_computing() -> bool:
     """Whether this thread is in an offloaded model's forward pass, or in a backward function."""
     return bool(_running.enclosures) or private.running_backward_function() is not None

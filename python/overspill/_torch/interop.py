@@ -79,6 +79,15 @@ def pool_options(device: torch.device, given: _native.Budgets) -> _native.PoolOp
     return options
 
 
+def supply(device: torch.device) -> _native.Supply:
+    if device.type == "cpu":
+        _native.release_freed_memory()
+        return _native.host_memory()
+    allowed = gpu_fraction.allowance(device)
+    free, total = torch.cuda.mem_get_info(device)
+    return _native.Supply(total, min(free, allowed))
+
+
 def tier_of(tensor: torch.Tensor) -> _native.Tier:
     return _native.Tier.GPU if tensor.is_cuda else _native.Tier.RAM
 

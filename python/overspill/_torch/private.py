@@ -363,6 +363,10 @@ def operators_are_stock() -> bool:
     return not torch._C._is_tracing() and functional.linear is stock_linear
 
 
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 

@@ -9,7 +9,7 @@ from ... import _native
 from ..._files.machine.description import Machine
 from ..._planning.fitting import check_ram, halves
 from ..._planning.planner import Planner, PlanRequest
-from ..._planning.probe import measure
+from ..._torch import interop
 from ..language_model import LanguageModel
 from ..settings import is_auto
 from .settings import GenerateSettings
@@ -48,7 +48,7 @@ class Room:
         self._budget_bytes = 0 if is_auto(settings.ram) else _native.parse_bytes(settings.ram)
         if not self._is_ample(0):
             self._planner.counts(1)  # That imports code, which takes memory too.
-            self._free_bytes = measure.supply(device).available_bytes
+            self._free_bytes = interop.supply(device).available_bytes
             del self._planner
 
     def fit(self, prompt: int, reply: int) -> tuple[int, int | None]:

@@ -25,6 +25,8 @@ from .settings import TrainSettings
 # Without --seq. A text can be split anywhere. A conversation cannot, so a longer one is alone.
 _TEXT_TOKENS = 512
 MOST_PACKED_TOKENS = 2048
+# Even with --seq. A shared row takes an attention mask, which at this width has 3 GiB.
+WIDEST_PACKED_ROW = 32768
 _EXAMPLES_TRIED_FIRST = 20
 
 
@@ -51,7 +53,7 @@ class DataFiles:
         settings, evaluation = self._settings, self._settings.evaluation
         corpus = self._tokenize(settings.data_files, self._size)
         say(sample.describe(corpus.sample, self._source.tokenizer))
-        width = self._width(corpus.longest)
+        width = min(self._width(corpus.longest), WIDEST_PACKED_ROW)
         packed = layout.may_pack(model, corpus, width, settings)
 
         def rows(of: Corpus, count: int = 0, held_out: bool = False) -> BatchRows:

@@ -14,7 +14,7 @@ from ..._files.machine.cache import Description
 from ..._files.machine.description import Machine
 from ..._native import BudgetError, StorageError, format_bytes
 from ..._planning.counters import tabulate
-from ..._planning.fitting import check_ram, halves
+from ..._planning.fitting import check_ram, halves, largest_unsliced_batch
 from ..._planning.plan import make_plan
 from ..._planning.planner import Planner, PlanRequest
 from ..._planning.probe import measure
@@ -24,7 +24,7 @@ from ..._torch import interop
 from .. import folder
 from ..language_model import LanguageModel
 from . import space
-from .dataset import MOST_PACKED_TOKENS
+from .dataset import MOST_PACKED_TOKENS, WIDEST_PACKED_ROW
 from .further import lora_config
 from .micro_batch import choose_batch, most_rows
 from .settings import TrainSettings
@@ -63,7 +63,8 @@ def plan_run(
     if not is_alone:
         return planner
     # Planning imports the model's code, which takes memory too.
-    planner.counts(settings.batch or most_rows(planner, count, settings)[0])
+    most = most_rows(planner, count, settings)[0]
+    planner.counts(settings.batch or largest_unsliced_batch(planner, most))
     planner.machine = machine()
     batch = settings.batch or choose_batch(planner, count, settings)[0]
     if starts:
@@ -134,7 +135,7 @@ def _request(
         packing=source.packing,
         model_class=source.model_class,
         adapter=source.adapter and lora_config(source.adapter),
-        packed_seq=(settings.seq or MOST_PACKED_TOKENS) * settings.packing,
+        packed_seq=min(settings.seq or MOST_PACKED_TOKENS, WIDEST_PACKED_ROW) * settings.packing,
         gguf=source.gguf,
     )
 

@@ -22,6 +22,7 @@ aten = torch.ops.aten
 MemoryEvent = tuple[int, int]  # An identity and its bytes, which are 0 when it is freed.
 ELEMENTWISE = "elementwise"
 _MOST_OPERATORS = 250_000  # Beyond this, the model loops over its tokens in Python.
+_SLICES_OF_A_LAYER = 16  # About.
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 _GROUPED_PRODUCT = "_grouped_mm"
 _FLOAT32_PRODUCTS = "matmul_float32"
@@ -45,7 +46,11 @@ class Counter(private.DispatchMode):
     """A stage starts wherever an operator needs another of `weights` than the last."""
 
     def __init__(
-        self, weights: Sequence[torch.Tensor] = (), tokens: int = 0, device_type: str = "cpu"
+        self,
+        weights: Sequence[torch.Tensor] = (),
+        tokens: int = 0,
+        device_type: str = "cpu",
+        is_sliced: bool = False,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.stages = [Stage(Call.NONE, 0)]
@@ -62,7 +67,7 @@ class Counter(private.DispatchMode):
         self._device_type = device_type
         self._live: dict[int, tuple[int, Any]] = {}  # By the storage's id.
         self._known: dict[Any, Any] = {}
-        self._operators = 0
+        self._operators_left = _MOST_OPERATORS * (_SLICES_OF_A_LAYER if is_sliced else 1)
 
     def begin(self, call: Call, subject: int) -> None:
         self.stages.append(Stage(call, subject))
@@ -90,8 +95,8 @@ class Counter(private.DispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        self._operators += 1
-        if self._operators > _MOST_OPERATORS:
+        self._operators_left -= 1
+        if self._operators_left < 0:
             raise RuntimeError("it runs too many operators to follow")
         self.stages[-1].operators += 1
         kwargs = kwargs or {}
@@ -174,7 +179,7 @@ class Counter(private.DispatchMode):
                 size = PIECE_BYTES[self._device_type]
                 if torch.is_grad_enabled() or private.in_backward():
                     size = max(size, training_piece_bytes(right, left))
-                self._add_temporaries(min(right.nbytes, size))
+                self.add_temporaries(min(right.nbytes, size))
         work[key] += 2 * left.numel() * right.shape[-1]
 
     def _add_grouped_product(
@@ -193,9 +198,9 @@ class Counter(private.DispatchMode):
             results = rows * right.shape[-1] * left.itemsize
             self.add_bytes(piece, right.nbytes, grows=False)
             self.add_bytes(results, 2 * results)
-            self._add_temporaries(piece, results * piece // right.nbytes)
+            self.add_temporaries(piece, results * piece // right.nbytes)
 
-    def _add_temporaries(self, *sizes: int) -> None:
+    def add_temporaries(self, *sizes: int) -> None:
         made = list(enumerate(filter(None, sizes), len(self.allocations)))
         self.allocations += [*made, *((identity, 0) for identity, _ in made)]
 

@@ -59,13 +59,14 @@ def count_pass(
     rows: int,
     length: int,
     packed: bool = False,
+    is_sliced: bool = False,
 ) -> Counts:
     """Trains if the model is in training mode. Otherwise it decodes after `length` tokens.
 
     `weights` are those that the engine would hold.
     """
     run = _train if model.training else _decode
-    count = functools.partial(_count, model, weights, device_type, rows, length, packed)
+    count = functools.partial(_count, model, weights, device_type, rows, length, packed, is_sliced)
     try:
         return count(run, None)
     except Exception as error:  # A model that looks at its values can raise anything.
@@ -80,10 +81,11 @@ def _count(
     rows: int,
     length: int,
     packed: bool,
+    is_sliced: bool,
     run: Callable[[Any, torch.Tensor, Counter], None],
     why_rough: str | None,
 ) -> Counts:
-    counter = Counter(weights, rows * length, device_type)
+    counter = Counter(weights, rows * length, device_type, is_sliced)
     inputs = _CheckpointInputs(counter)
     with (
         warnings.catch_warnings(),

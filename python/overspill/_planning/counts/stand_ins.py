@@ -64,7 +64,7 @@ def _attention(
     pairs = len(query) * query.shape[2] * key.shape[2]
     mask_bytes = query.itemsize + 1 if packed else query.itemsize * (attn_mask is not None)
     mask = query.new_empty(pairs * mask_bytes, dtype=torch.uint8)
-    return _Attention.apply(query, key, value, mask, counter, is_causal)
+    return _Attention.apply(query, key, value, mask, counter, is_causal, device_type == "cuda")
 
 
 class _Attention(torch.autograd.Function):
@@ -79,12 +79,13 @@ class _Attention(torch.autograd.Function):
         mask: torch.Tensor,
         counter: Counter,
         is_causal: bool,
+        on_gpu: bool,
     ) -> torch.Tensor:
         rows, heads, length, _ = query.shape
         result = query.new_empty(rows, length, heads, value.shape[-1]).transpose(1, 2)
         normalizers = query.new_empty(rows, heads, length, dtype=torch.float32)
         context.save_for_backward(query, key, value, result, normalizers, mask)
-        context.counter = counter
+        context.counter, context.on_gpu = counter, on_gpu
         context.flops = 2 * (query.numel() + result.numel()) * key.shape[2] / (1 + is_causal)
         if length == 1:
             counter.add_traffic(key, value)
@@ -96,7 +97,12 @@ class _Attention(torch.autograd.Function):
     def backward(context: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, value, *_kept = context.saved_tensors
         context.counter.add_attention(query.dtype, query.shape[2], 2.5 * context.flops)
-        return *map(torch.empty_like, (query, key, value)), None, None, None
+        gradients = list(map(torch.empty_like, (query, key, value)))
+        if context.on_gpu:
+            # The kernel sums the queries' gradient in fp32, and gives each head keys of its own.
+            copies = 2 * (key.shape[1] < query.shape[1])
+            context.counter.add_temporaries(4 * query.numel(), *[query.nbytes] * copies)
+        return *gradients, None, None, None, None
 
 
 class _LossKernels:

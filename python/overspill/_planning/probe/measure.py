@@ -12,7 +12,8 @@ import torch
 
 from ... import _native
 from ..._files.machine.cache import VERSION, Description, cached_description, keep
-from ..._torch import gpu_fraction, interop
+from ..._torch import interop
+from ..._torch.interop import supply
 from ..._torch.precision import has_fast_bf16
 from .processor import Effort, Processor
 
@@ -99,15 +100,6 @@ def with_present_room(
         gpu["available_bytes"] -= min(gpu["available_bytes"], max(0, loaded - _in_use(device)))
         gpu["shares_ram"] = bool(torch.cuda.get_device_properties(device).is_integrated)
     return description | {part: description[part] | fields for part, fields in now.items()}
-
-
-def supply(device: torch.device) -> _native.Supply:
-    if device.type == "cpu":
-        _native.release_freed_memory()
-        return _native.host_memory()
-    allowed = gpu_fraction.allowance(device)
-    free, total = torch.cuda.mem_get_info(device)
-    return _native.Supply(total, min(free, allowed))
 
 
 def _resident_bytes() -> int:

@@ -24,6 +24,7 @@ _Curves = dict[str, dict[str, float]]  # FLOPs or bytes a second, by kind and th
 _MIB = 2**20
 _MOST_ROWS_DECODED = 4
 _HEAD_WIDTH = 64
+_LONG_ROW = 16384
 
 
 class Effort(NamedTuple):
@@ -55,7 +56,9 @@ class Processor:
         rows = [4**power for power in range(7) if 4**power <= side]
         products = self._curve(functools.partial(self._products, weights), rows)
         del weights
-        lengths = (512, 2048) if self._is_gpu else (32, 128, 512, 2048)
+        lengths = [512, 2048] if self._is_gpu else [32, 128, 512, 2048]
+        if self._is_gpu and dtype.itemsize == 2 and self._effort.memory_bytes >= 256 * _MIB:
+            lengths.append(_LONG_ROW)
         attention = self._curve(functools.partial(self._attention, dtype), lengths)
         name = dtype_name(dtype)
         return {f"matmul_{name}": products, f"attention_{name}": attention}
@@ -154,6 +157,8 @@ class Processor:
         # A GPU needs much work to be full.
         tokens = self._effort.memory_bytes // 2**15 if self._is_gpu else 0
         shape = max(1, tokens // length), 32 if self._is_gpu else 8, length, _HEAD_WIDTH
+        if length == _LONG_ROW:  # Attention is most of such a row's time, and its heads are wide.
+            shape = 1, 8, length, 2 * _HEAD_WIDTH
         inputs = [self._random(*shape, dtype=dtype).requires_grad_() for _ in range(3)]
 
         def work() -> None:

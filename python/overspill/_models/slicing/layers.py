@@ -1,0 +1,184 @@
+"""Deciding when a layer's activations would not fit, and which of its parts then run in slices."""
+
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..._runtime.structure import automatic_blocks
+from ..._torch import dispatch, private
+from ..._torch.enclosure import enclose, is_enclosed
+from ..._torch.override import arounds_of, override
+from .call import Call
+from .slices import run_in_slices
+from .trial import Work, work_of
+
+_LEAST_SLICES = 4
+_MOST_SLICES = 64  # Each costs its operators' overhead again.
+_MOST_EXPANSION = 1024  # No layer's activations are so many times its input.
+_USUAL_EXPERTS_PER_TOKEN = 8
+# Of a matrix's inputs and outputs. A plan counts about a seventh less for Llama, with and without LoRA.
+_COPIES, _COPIES_IF_THIN = 2.25, 0.55
+_THIN = 8  # The ratio of its sides, from which a matrix is taken for an adapter's factor.
+
+
+def activation_room(available_bytes: int, budget_bytes: int | None) -> int:
+    """Beside the compute tier's budget. An automatic one may hold a quarter in the first pass."""
+    held = available_bytes // 4 if budget_bytes is None else budget_bytes
+    room = max(available_bytes - held, available_bytes // 8)
+    # Rounded, so that a plan and each start of a run nearly always slice alike.
+    dropped = max(0, room.bit_length() - 5)
+    return room >> dropped << dropped
+
+
+class Slicing:
+    """Watches the layers of a model, whose activations have `room_bytes`."""
+
+    def __init__(self, model: nn.Module, room_bytes: int) -> None:
+        self.room_bytes = room_bytes
+        self._layers = weakref.WeakSet(
+            layer
+            for layer in automatic_blocks(model, sys.maxsize)
+            # A lone matrix, such as a head, makes nothing but its output.
+            if list(layer.children()) or {p.dim() for p in layer.parameters()} == {1}
+        )
+        for layer in self._layers:
+            if is_enclosed(layer):  # Which outlasts a kernel library's new forward method.
+                enclose(layer, _Layer(layer, self))
+            else:
+                override(layer, "forward", _Layer(layer, self))
+
+    def bytes_for(self, tokens: int) -> int:
+        """What the widest layer would need without slices."""
+        return tokens * max(map(_bytes_per_token, self._layers), default=0)
+
+
+def _bytes_per_token(layer: nn.Module) -> int:
+    """A little more than the peak of a backward pass, from the widths of its matrices."""
+    chosen = (getattr(module, "top_k", None) for module in layer.modules())
+    experts = next((each for each in chosen if isinstance(each, int)), _USUAL_EXPERTS_PER_TOKEN)
+    total = 0.0
+    with private.without_torch_function():
+        for matrix in (p for p in layer.parameters() if p.dim() in (2, 3)):
+            short, long = sorted(matrix.shape[-2:])
+            copies = _COPIES if short * _THIN > long else _COPIES_IF_THIN
+            uses = min(len(matrix), experts) if matrix.dim() == 3 else 1
+            total += (short + long) * matrix.element_size() * copies * uses
+    return int(total)
+
+
+class _Running(threading.local):
+    long_call: "_LongCall | None" = None
+    is_in_a_slice = False
+
+
+class _LongCall(NamedTuple):
+    room_bytes: int
+    has_gradients: bool
+
+
+_running = _Running()
+
+
+class _Layer:
+    """Wraps a layer's forward method. Its parts are wrapped at the first call that is too long."""
+
+    def __init__(self, layer: nn.Module, slicing: Slicing) -> None:
+        self._layer = weakref.ref(layer)
+        self._slicing = slicing
+        self._as_a_part = _Part(layer)
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_too_long(args[0] if args else kwargs.get("hidden_states")):
+            return self._call_long(forward, args, kwargs)
+        return forward(*args, **kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _is_too_long(self, hidden: Any) -> bool:
+        room = self._slicing.room_bytes
+        if (
+            type(hidden) is not torch.Tensor
+            or hidden.layout != torch.strided
+            or hidden.nbytes * _MOST_EXPANSION <= room
+            or hidden.is_nested
+            or hidden.dim() < 2
+            or private.transforms_functions()
+        ):
+            return False
+        layer: Any = self._layer()
+        tokens = hidden.shape[:-1].numel()
+        # One that has no matrix, such as the last norm, follows the others.
+        return (tokens * _bytes_per_token(layer) or self._slicing.bytes_for(tokens)) > room
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _call_long(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        layer: Any = self._layer()
+        for part in list(layer.modules())[1:]:
+            is_wrapped = any(isinstance(each, _Part) for each in arounds_of(part, "forward"))
+            if not is_wrapped and next(part.parameters(), None) is not None:
+                override(part, "forward", _Part(part))
+        earlier = _running.long_call
+        try:
+            _running.long_call = _LongCall(self._slicing.room_bytes, torch.is_grad_enabled())
+            if dispatch.has_any_hooks([layer]):  # `forward` may include them.
+                return forward(*args, **kwargs)
+            return self._as_a_part(forward, *args, **kwargs)
+        finally:
+            _running.long_call = earlier
+
+
+class _Part:
+    """Wraps a module in a layer. If it cannot be sliced, its own parts get their turn."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
+        # By the tokens' shape. A checkpoint inside the layer recomputes without calling that.
+        self._choices: dict[torch.Size, tuple[int, bool] | None] = {}
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = self._in_slices(forward, args, kwargs)
+        return forward(*args, **kwargs) if result is None else result
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _in_slices(self, forward: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
+        long_call = _running.long_call
+        if not (long_call or private.in_backward()) or _running.is_in_a_slice:
+            return None
+        if (call := Call.of(args, kwargs)) is None:
+            return None
+        module: Any = self._module()
+        if long_call is None:
+            choice = self._choices.get(call.token_shape)
+        else:
+            # A hook inside it must see all the tokens, once.
+            is_watched = dispatch.has_any_hooks(list(module.modules())[1:])
+            work = None if is_watched else work_of(module, call)
+            choice = work and (_slice_count(work, long_call.room_bytes), work.has_dropout)
+            if long_call.has_gradients and (choice or call.token_shape in self._choices):
+                self._choices[call.token_shape] = choice
+        if choice is None:
+            return None
+        return run_in_slices(module, functools.partial(_as_a_slice, forward), call, *choice)
+
+
+def _slice_count(work: Work, room_bytes: int) -> int:
+    count = _LEAST_SLICES
+    while count < _MOST_SLICES and work.allocated_bytes / count > room_bytes / 3:
+        count *= 2
+    return count
+
+
+def _as_a_slice(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    earlier = _running.is_in_a_slice
+    try:
+        _running.is_in_a_slice = True
+        return forward(*args, **kwargs)
+    finally:
+        _running.is_in_a_slice = earlier

@@ -1,0 +1,251 @@
+"""Layers whose activations would not fit, against the same model unsliced in plain PyTorch."""
+
+import collections
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import overspill
+from overspill._files.machine import description
+from overspill._models.slicing import layers
+from overspill._planning.planner import Planner, PlanRequest
+from support import llama, peak_of, seeded
+
+ROOM = 2**16
+
+
+@pytest.fixture
+def sliced(monkeypatch):
+    """Leaves little room for activations, and counts the calls that run in slices, by class."""
+    calls, run = collections.Counter(), layers.run_in_slices
+
+    def counting(module, *arguments):
+        calls[type(module).__name__] += 1
+        return run(module, *arguments)
+
+    monkeypatch.setattr("overspill._models.offload.activation_room", lambda *_: ROOM)
+    monkeypatch.setattr(layers, "run_in_slices", counting)
+    return calls
+
+
+def adapted(model, **settings):
+    torch.manual_seed(1)
+    settings = {"target_modules": "all-linear", "r": 4, "init_lora_weights": False} | settings
+    return peft.get_peft_model(model, peft.LoraConfig(**settings))
+
+
+def pair(model, budgets, prepare=lambda model: model):
+    offloaded = overspill.offload(copy.deepcopy(model), **budgets)
+    return prepare(model.to(budgets["device"])).train(), prepare(offloaded).train()
+
+
+def tokens_on(device, shape=(2, 45)):
+    return torch.randint(128, shape, generator=seeded(0)).to(device)
+
+
+def results_of(model, device, dtype=None, **options):
+    tokens = tokens_on(device)
+    torch.manual_seed(2)
+    with torch.autocast(device, dtype, enabled=dtype is not None):
+        outputs = model(input_ids=tokens, labels=tokens, **options)
+    outputs.loss.backward()
+    gradients = {n: p.grad.clone() for n, p in model.named_parameters() if p.grad is not None}
+    assert max(each.abs().max() for each in gradients.values()) > 1e-3
+    return dict(outputs) | gradients | {"next random number": torch.rand(1, device=device)}
+
+
+def assert_same_results(plain, offloaded, device, atol=2e-6, **options):
+    expected, actual = (results_of(each, device, **options) for each in (plain, offloaded))
+    torch.testing.assert_close(actual, expected, atol=atol, rtol=1e-4)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("lora", [False, True])
+def test_slices_give_the_same_results(sliced, tight, lora, reentrant):
+    def prepare(model):
+        if reentrant is not None:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        return adapted(model, lora_dropout=0.2) if lora else model
+
+    assert_same_results(*pair(llama(layers=2), tight, prepare), tight["device"])
+    assert sliced.keys() == {"LlamaMLP", "LlamaRMSNorm", *["Linear"] * lora}
+
+
+def test_a_loaded_model_slices_its_last_norm_after_its_kernels_are_reset(sliced, device, tmp_path):
+    (plain := llama(layers=1)).save_pretrained(tmp_path)
+    loaded = overspill.load(
+        tmp_path, device=device, gpu="4MiB", ram="4MiB", attn_implementation="eager"
+    ).train()
+    vars(loaded.model.norm).pop("forward", None)
+    assert_same_results(plain.to(device), loaded, device)
+    assert sliced["LlamaRMSNorm"] == 3
+
+
+def test_dropout_draws_the_same_masks_in_another_architecture(sliced, tight):
+    config = transformers.GPT2Config(
+        vocab_size=128, n_embd=64, n_layer=2, n_head=4, use_cache=False
+    )
+    model = transformers.GPT2LMHeadModel(config)
+    model.gradient_checkpointing_enable()
+    assert_same_results(*pair(model, tight), tight["device"])
+    assert sliced.keys() == {"GPT2MLP"}
+
+
+def test_autocast_applies_when_a_slice_is_recomputed(sliced, tight):
+    model = llama(layers=2)
+    model.gradient_checkpointing_enable()
+    plain, offloaded = pair(model, tight)
+    expected, actual = (results_of(m, tight["device"], torch.bfloat16) for m in (plain, offloaded))
+    for name, value in expected.items():
+        assert (actual[name] - value).norm() <= 0.02 * value.norm(), name
+    assert sliced["LlamaMLP"]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_experts_are_sliced_and_their_router_sees_all_the_tokens(sliced, device, lora):
+    config = transformers.Qwen2MoeConfig(
+        vocab_size=128,
+        hidden_size=32,
+        moe_intermediate_size=16,
+        shared_expert_intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        num_experts=4,
+        num_experts_per_tok=2,
+        router_aux_loss_coef=1.0,
+        use_cache=False,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.gradient_checkpointing_enable()
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+
+    def prepare(model):
+        return (
+            adapted(model, target_modules=["q_proj"], target_parameters=stacks) if lora else model
+        )
+
+    plain, offloaded = pair(model, {"device": device, "gpu": "4MiB", "ram": "4MiB"}, prepare)
+    assert_same_results(plain, offloaded, device, output_router_logits=True)
+    assert sliced.keys() >= {"ParamWrapper" if lora else "Qwen2MoeExperts", "Qwen2MoeMLP"}
+
+
+def test_hooks_run_once_and_see_all_the_tokens(sliced, tight):
+    def watch(model):
+        model.seen = seen = []
+        first, second, third = (layer.mlp for layer in model.model.layers)
+        first.register_forward_hook(lambda _, __, output: output - output.mean(1, keepdim=True))
+        first.up_proj.weight.register_hook(lambda gradient: seen.append(gradient.norm()))
+        second.up_proj.register_forward_hook(lambda _, __, output: seen.append(output.detach()))
+        third.up_proj.register_full_backward_hook(lambda _, __, outputs: seen.append(outputs[0]))
+        return model
+
+    plain, offloaded = pair(llama(layers=3), tight, watch)
+    assert_same_results(plain, offloaded, tight["device"])
+    torch.testing.assert_close(offloaded.seen, plain.seen)
+    assert sliced["LlamaMLP"] == 1
+
+
+class Gated(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.up, self.down, self.between = nn.Linear(16, 128), nn.Linear(128, 16), between
+        self.register_buffer("calls", torch.zeros(()))
+        self.kept = []
+
+    def forward(self, inputs):
+        return self.down(self.between(self, self.up(inputs).tanh()))
+
+
+def _keep(module, inner):
+    module.kept.append(inner.detach().sum(-1))
+    return inner
+
+
+NOT_TOKENWISE = {
+    "mean over tokens": lambda _, x: x - x.mean(1, keepdim=True),
+    "largest of all": lambda _, x: x / x.abs().amax(),
+    "running sum": lambda _, x: x.cumsum(1),
+    "shift": lambda _, x: torch.cat([x[:, :1], x[:, :-1]], 1),
+    "positions": lambda _, x: x * torch.arange(x.shape[1], device=x.device)[:, None],
+    "length": lambda _, x: x / x.shape[1],
+    "branch on length": lambda _, x: x.sin() if x.shape[1] == 128 else x.cos(),
+    "noise": lambda _, x: x + torch.randn_like(x),
+    "dropout in place": lambda _, x: nn.functional.dropout(x + 1, inplace=True),
+    "counter": lambda module, x: x * module.calls.add_(1).clone(),
+    "kept values": _keep,
+}
+
+
+@pytest.mark.parametrize("name", ["gate", *NOT_TOKENWISE])
+def test_only_what_treats_each_token_alone_is_sliced(sliced, name):
+    between = NOT_TOKENWISE.get(name, lambda _, x: x * x.softmax(-1).flatten(0, 1).view_as(x))
+    inputs, results = torch.randn(2, 128, 16), []
+    for model in pair(nn.Sequential(Gated(between)), {"device": "cpu", "ram": "2MiB"}):
+        torch.manual_seed(0)
+        (outputs := model(inputs)).square().mean().backward()
+        results.append([outputs, model[0].up.weight.grad.clone(), model[0].calls, model[0].kept])
+    torch.testing.assert_close(*results)
+    assert bool(sliced) == (name == "gate")
+
+
+def test_short_calls_and_generation_are_as_before(sliced, device):
+    plain, offloaded = pair(llama(layers=2), {"device": device, "gpu": "4MiB", "ram": "4MiB"})
+    offloaded(tokens_on(device, (1, 4))).logits.sum().backward()
+    assert not sliced
+    arguments = {"max_new_tokens": 8, "do_sample": False, "use_cache": True, "pad_token_id": 0}
+    tokens = tokens_on(device, (1, 90))
+    assert torch.equal(*(m.eval().generate(tokens, **arguments) for m in (plain, offloaded)))
+    assert sliced["LlamaMLP"] == 2
+    assert len(overspill.report(offloaded).replayed) == 2
+
+
+def test_a_change_before_the_backward_pass_is_an_error(sliced):
+    model = overspill.offload(llama(layers=1), device="cpu", ram="4MiB")
+    logits = model(tokens_on("cpu")).logits
+    with torch.no_grad():
+        model.model.layers[0].mlp.up_proj.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        logits.sum().backward()
+
+
+def test_slices_save_the_memory_that_the_plan_says(monkeypatch):
+    config = transformers.LlamaConfig(
+        vocab_size=32,
+        hidden_size=64,
+        intermediate_size=512,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+    )
+    tokens, peaks = torch.zeros(1, 1024, dtype=torch.long), []
+    machine = description.Machine(description.read("laptop"), on_gpu=False)
+    for room in 2**30, 2**23:
+        for owner in "_models.offload", "_planning.planner":
+            monkeypatch.setattr(f"overspill.{owner}.activation_room", lambda *_, room=room: room)
+        model = overspill.offload(transformers.LlamaForCausalLM(config), device="cpu", ram="16MiB")
+        overspill.chunked_loss(model).train().gradient_checkpointing_enable()
+        run = lambda m=model: m(tokens, labels=tokens, use_cache=False).loss.backward()  # noqa: E731
+        peaks.append(peak_of(run))
+        planner = Planner(PlanRequest(config, torch.float32, True, 1024, ram="16MiB"), machine)
+        assert planner.memory(1).activation_bytes == pytest.approx(peaks[-1], rel=0.1)
+    assert peaks[1] < peaks[0] / 2
+
+
+def test_an_8b_layer_with_lora_fits_a_desktop_at_131072_tokens():
+    config = transformers.LlamaConfig(
+        vocab_size=1024,
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=1,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+    )
+    machine = description.Machine(description.read("desktop"), on_gpu=True)
+    planner = Planner(PlanRequest(config, torch.bfloat16, True, 131072, lora=16), machine)
+    assert planner.counts(1).why_rough is None
+    assert not planner.memory(1).obstacles
+    assert not planner.with_rows(16384).slices(1)
