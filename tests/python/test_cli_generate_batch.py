@@ -164,7 +164,8 @@ def test_answers_are_written_as_they_come(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(Scheduler, "step", until_two_are_written)
-        assert batch("--temperature=1", "--seed=3", "--resume").exit_code == 130
+        run = batch("--temperature=1", "--seed=3", "--resume")
+    assert (run.exit_code, "Stopped after 2 answers" in run.stderr) == (130, True)
     assert "after 2 of 4" in batch("--temperature=1", "--seed=3", "--resume").stderr
     assert list(map(json.loads, OUT.read_bytes().splitlines())) == expected
 

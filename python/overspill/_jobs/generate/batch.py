@@ -90,7 +90,13 @@ def run_batch(settings: GenerateSettings) -> BatchResult:
             if done:
                 say(f"Going on after {done:,} of {count:,} answers.")
             rows = itertools.islice(enumerate(_rows_in(spool)), done, None)
-            _Answering(settings, source, batch.seed, result).run(rows, done, answers)
+            try:
+                _Answering(settings, source, batch.seed, result).run(rows, done, answers)
+            except KeyboardInterrupt:
+                say(
+                    f"Stopped after {done + result.answered:,} answers. --resume goes on from there."
+                )
+                raise
     return result
 
 
