@@ -90,7 +90,8 @@ nb::class_<Model> bind_model(nb::module_& module) {
       .def_rw("handed_over_from", &ModelOptions::handed_over_from)
       .def_rw("activations", &ModelOptions::activations)
       .def_rw("decoding", &ModelOptions::decoding, nb::for_setter(nb::arg().none()))
-      .def_rw("reserved_bytes", &ModelOptions::reserved_bytes);
+      .def_rw("reserved_bytes", &ModelOptions::reserved_bytes)
+      .def_rw("holds_state", &ModelOptions::holds_state);
   const nb::arg arg;
   return nb::class_<Model>(module, "Model")
       .def(nb::init<const Pool&, const Specs&, const ModelOptions&>(), NoGil())

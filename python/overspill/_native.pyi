@@ -252,6 +252,7 @@ class ModelOptions:
     handed_over_from: Tier | None
     activations: Offloading
     decoding: Decoding | None
+    holds_state: bool
     reserved_bytes: int
 
 class AdamWStep:

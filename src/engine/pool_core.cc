@@ -55,6 +55,7 @@ void PoolCore::arrange(Permit& permit, Tiers::Blueprint blueprint) {
   is_outdated_ = is_outdated_after_pass_ = false;
   std::vector<ExtentId> order;
   for (const Member* member : members_) {
+    if (member->options.holds_state) continue;
     for (const Parameter& each : member->parameters) {
       if (!each.has_weight() || each.arranged.is_read_in_parts) continue;
       if (store().streamed(each.weight)) order.push_back(each.weight);

@@ -16,8 +16,9 @@ void for_each_role(const Members& members, Tiers& tiers, const Visit& visit) {
     visit(role, store.home(id), store.bytes(id), may_live_on_gpu);
   };
   for (const Member* member : members) {
+    const char* held = member->options.holds_state ? "optimizer" : "weights";
     for (const Parameter& each : member->parameters) {
-      if (each.has_weight()) extent("weights", each.weight, true);
+      if (each.has_weight()) extent(held, each.weight, true);
       if (each.has_weight() && each.trainable) extent("gradients", each.gradient, true);
       const auto& awaited = each.arranged.awaited_homes;
       for (std::size_t i = 0; i < each.state.chunks.size(); ++i) {

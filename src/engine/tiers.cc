@@ -38,6 +38,7 @@ Workload Tiers::workload_of(const Members& members) const {
       auto& needs = own.parameters.emplace_back();
       needs.weight_bytes = parameter.external ? 0 : parameter.bytes();
       needs.gradient_bytes = parameter.trainable ? needs.weight_bytes : 0;
+      needs.is_state = options.holds_state;
       needs.can_stay_in_source = !parameter.awaits_weight && parameter.state.chunks.empty();
       if (parameter.awaits_weight) needs.handed_over_from = options.handed_over_from;
       for (const ExtentId id : parameter.state.chunks)

@@ -30,6 +30,8 @@ struct ModelOptions {
   std::optional<Decoding> decoding{};
   // The part of the compute tier's budget that the caller fills, with weights from other ranks.
   std::size_t reserved_bytes = 0;
+  // Its weights are the state of an optimizer that the caller runs, and are placed as state is.
+  bool holds_state = false;
 };
 
 }  // namespace overspill

@@ -70,7 +70,7 @@ bool trains_only_adapters(const Workload& workload) {
   std::size_t all = 0;
   std::size_t trained = 0;
   for (const auto& needs : workload.parameters) {
-    all += needs.weight_bytes;
+    all += needs.is_state ? 0 : needs.weight_bytes;
     trained += needs.gradient_bytes;
   }
   return trained <= all / 8;
@@ -92,6 +92,10 @@ std::size_t fill(const Workload& workload, Placement& placement, Tier tier, std:
   for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
     const auto& needs = workload.parameters[i];
     auto& homes = placement.parameters[i];
+    if (needs.is_state) {
+      (adapters ? first : state).emplace_back().add(tier, needs.weight_bytes, homes.weight);
+      continue;
+    }
     const bool together = tier == Tier::kGpu && !needs.state_bytes.empty();
     if (together && needs.weight_bytes == 0) continue;
     if (together) whole.emplace_back();

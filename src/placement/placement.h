@@ -29,6 +29,7 @@ struct Workload {
     bool is_fetched_alone = false;    // By the operator that uses it, and not with its block.
     bool can_split = false;           // A split pass can multiply by it in RAM.
     bool can_stay_in_source = false;  // On disk, its weight takes no scratch.
+    bool is_state = false;            // Its weight is the state of the caller's optimizer.
     bool decodes = false;             // Its model does, and it is not trained.
     std::size_t model = 0;
     // Where the caller has the weight now, if it is about to hand it over and free it.

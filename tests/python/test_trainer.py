@@ -101,12 +101,32 @@ def test_resuming_from_a_rotated_and_moved_checkpoint(tight, tmp_path, dtype):
     assert_identical_weights(resumed.model, whole.model)
 
 
-def test_another_optimizer_in_the_arguments_is_refused(tmp_path):
-    trainer = overspill.Trainer(
-        llama(), arguments(tmp_path, "cpu", optim="sgd"), train_dataset=ROWS
+@pytest.mark.filterwarnings("error:.*outside the budget")
+@pytest.mark.parametrize("optim", ["rmsprop", "adafactor"])
+def test_another_optim_is_offloaded_and_resumed(tight, tmp_path, optim):
+    start = llama(layers=2)
+
+    def trainer(kind, model):
+        changes = {"optim": optim, "learning_rate": 1e-4, "save_strategy": "steps", "save_steps": 2}
+        args = arguments(tmp_path / kind.__module__, tight["device"], **changes)
+        args.gradient_accumulation_steps, args.max_grad_norm = 1, 0
+        return kind(model, args, train_dataset=ROWS)
+
+    (stock := trainer(transformers.Trainer, copy.deepcopy(start))).train()
+    whole, resumed = (
+        trainer(overspill.Trainer, overspill.offload(copy.deepcopy(start), **tight)) for _ in "ab"
     )
-    with pytest.raises(overspill.Error, match="optim is 'sgd'"):
-        trainer.train()
+    whole.train()
+    resumed.train(f"{whole.args.output_dir}/checkpoint-2")
+    assert type(whole.optimizer.optimizer) is type(stock.optimizer.optimizer)
+    assert_same_weights(whole.model, stock.model)
+    assert_identical_weights(resumed.model, whole.model)
+
+
+def test_an_optim_that_updates_in_the_backward_pass_is_refused(tmp_path):
+    args = arguments(tmp_path, "cpu", optim="lomo")
+    with pytest.raises(overspill.Error, match="optim is 'lomo'"):
+        overspill.Trainer(llama(), args, train_dataset=ROWS).train()
 
 
 def test_trl(tight, tmp_path):

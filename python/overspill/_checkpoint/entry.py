@@ -44,8 +44,8 @@ class Form(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def allocate(self) -> torch.Tensor:
-        return torch.empty_permuted(self.shape, self.order, dtype=self.dtype, device="cpu")
+    def allocate(self, device: str = "cpu") -> torch.Tensor:
+        return torch.empty_permuted(self.shape, self.order, dtype=self.dtype, device=device)
 
     def __str__(self) -> str:
         text = f"{dtype_name(self.dtype)} {list(self.shape)}"

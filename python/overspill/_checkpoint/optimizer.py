@@ -6,7 +6,9 @@ import torch
 
 from .._optim.adamw import AdamW
 from .._optim.saving import engine_state_layout, start_engine_state
-from .._optim.settings import has_valid_settings
+from .._optim.settings import has_valid_settings, parameters_of
+from .._optim.stock.offloading import keeper_of
+from .._tensors.state_store import fill
 from . import live
 from .manifest import Manifest
 from .matching import check_form, mismatch
@@ -45,7 +47,8 @@ class OptimizerResume:
     def load(self, reading: Reading) -> Targets:
         """Returns the state that is still to be restored, having made room for it."""
         states, settings = reading.decode(
-            [list(self._plain.values()), [group.settings for group in self._groups]]
+            [list(self._plain.values()), [group.settings for group in self._groups]],
+            self._room_in_the_pool(),
         )
         state_of = dict(zip(self._plain, states, strict=True))
         steps = {name: self._step_of(name, state_of.pop(name)) for name in self._streamed}
@@ -71,6 +74,22 @@ class OptimizerResume:
             index: self._optimizer.state[self._weights[name]][key]
             for name, fields in self._streamed.items()
             for key, index in fields.items()
+        }
+
+    def _room_in_the_pool(self) -> Targets:
+        """For the large state of a stock optimizer that is offloaded."""
+        if (keeper := keeper_of(self._optimizer)) is None:
+            return {}
+        keeper.meet(parameters_of(self._optimizer))
+        likes = {
+            index: (self._weights[name], self._saved.tensors[index].form.allocate("meta"))
+            for name, encoded in self._plain.items()
+            for _, value in encoded["dict"]
+            if isinstance(value, dict) and (index := value.get("tensor")) is not None
+        }
+        # The engine restores only what has been written once.
+        return {
+            i: fill(t, torch.zeros(()).expand(t.shape)) for i, t in keeper.reserve(likes).items()
         }
 
     def _check_groups(self) -> None:

@@ -39,12 +39,13 @@ class Reading:
         names, sections = [e.name for e in entries], [e.section for e in entries]
         self._carrier.handle.verify(names, sections, self._saved.reader)
 
-    def decode(self, encoded: list[Any]) -> list[Any]:
-        """The values, with new tensors on the CPU."""
+    def decode(self, encoded: list[Any], into: Targets | None = None) -> list[Any]:
+        """The values, with the tensors of `into`, and otherwise new ones on the CPU."""
         made: Targets = {}
 
         def allocate(index: int) -> torch.Tensor:
-            made[index] = self._saved.tensors[index].form.allocate()
+            form = self._saved.tensors[index].form
+            made[index] = into[index] if into and index in into else form.allocate()
             return made[index]
 
         values = [tree.decode(each, allocate) for each in encoded]

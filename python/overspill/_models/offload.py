@@ -9,7 +9,11 @@ from torch import nn
 
 from .. import _native
 from .._files.origin import Origin
+from .._native import Error
+from .._optim.adamw import AdamW
 from .._optim.other_optimizers import watch_optimizers
+from .._optim.settings import parameters_of
+from .._optim.stock.offloading import offload_optimizer
 from .._pool import Handle, OpenPool, Pool, choose_pool, open_pool
 from .._runtime import structure
 from .._runtime.binding import watch_statistics
@@ -34,7 +38,7 @@ from .attention.eager import bound_attention
 from .save_pretrained import shape_saves
 from .slicing.layers import Slicing, activation_room
 
-_Module = TypeVar("_Module", bound=nn.Module)
+_Module = TypeVar("_Module", bound=nn.Module | torch.optim.Optimizer)
 DescribeDecoding = Callable[[structure.Parts], None]
 
 atexit.register(private.drop_failed_backward_passes)
@@ -53,6 +57,8 @@ def offload(
 ) -> _Module:
     """Spreads a module's weights over GPU, RAM and disk, and returns the same module.
 
+    Given an optimizer, it does that with its state, within the budgets of its model.
+
     Args:
         gpu: The most GPU memory to hold, in bytes or as text such as "8GiB".
         ram: The most host memory to hold.
@@ -64,6 +70,13 @@ def offload(
         offload_activations: Whether what gradient checkpointing saves goes to RAM, and beyond
             that to disk. By default it does when memory is short.
     """
+    if isinstance(module, torch.optim.Optimizer):
+        if (device, blocks, offload_activations) != (None, None, "auto"):
+            raise Error("device, blocks and offload_activations are for a model, not an optimizer")
+        has_budgets = (pool, gpu, ram, disk) != (None, "auto", "auto", None)
+        chosen = _pool_for(module, choose_pool(pool, gpu, ram, disk)) if has_budgets else None
+        offload_optimizer(module, chosen)
+        return module
     compute_device = device_of_rank(device)
     pool = choose_pool(pool, gpu, ram, disk)
     options = interop.model_options(offload_activations)
@@ -83,6 +96,15 @@ def offload(
         mirror(aliased)
     take_assigned_gradients(parameters.values())
     return module
+
+
+def _pool_for(optimizer: torch.optim.Optimizer, pool: Pool) -> OpenPool:
+    parameters = parameters_of(optimizer)
+    opened = open_pool(pool, interop.resolve_device(parameters[0].device))
+    trackers = filter(None, map(find_tracker, parameters))
+    if isinstance(optimizer, AdamW) or any(t.runtime.handle.pool is not opened for t in trackers):
+        raise Error("this optimizer's state goes to its model's pool. Leave out its own budgets.")
+    return opened
 
 
 def open_on_all_ranks(pool: Pool, device: torch.device) -> OpenPool:

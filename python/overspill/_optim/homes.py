@@ -45,7 +45,7 @@ class Homes(dict[torch.Tensor, StateHome]):
                 and not find_tracker(p)
                 and (p in wanted or (p.requires_grad and engine_can_update(p)))
             ]
-            for pool, group in _by_pool(homeless, parameters_of(optimizer)).items():
+            for pool, group in by_pool(homeless, parameters_of(optimizer)).items():
                 self.update(host_homes(group, self.moments_dtype, pool))
 
     def load(self, parameter: torch.Tensor, saved: dict[str, Any]) -> dict[str, Any]:
@@ -62,7 +62,7 @@ class Homes(dict[torch.Tensor, StateHome]):
         return home.tiling is tiling and tiling.moments_dtype == self.moments_dtype
 
 
-def _by_pool(
+def by_pool(
     homeless: Sequence[torch.Tensor], companions: Sequence[torch.Tensor]
 ) -> dict[OpenPool, list[torch.Tensor]]:
     """Each goes to its model's pool, or else to a companion's, or else to the automatic one."""

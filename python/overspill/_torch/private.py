@@ -399,6 +399,29 @@ def apply_post_expert_norm(experts: Any, rows: torch.Tensor, ids: torch.Tensor) 
     return experts._apply_post_expert_norm(rows, ids)  # type: ignore[no-any-return]
 
 
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def drop_step_hooks(optimizer: Any) -> None:
+    """Of a shallow copy. The step of a base class would run them again."""
+    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = {}, {}
+
+
+def is_schedulers_wrapper(step: object) -> bool:
+    """That does what `note_step_for_schedulers` does, and calls the class's method."""
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
+def mark_as_schedulers_wrapper(step: Any) -> None:
+    step._wrapped_by_lr_sched = True
+
+
+def note_step_for_schedulers(optimizer: Any) -> None:
+    optimizer._opt_called = True
+
+
 def allow_foreach(cls: type[torch.Tensor]) -> None:
     """Lets stock clipping pass all gradients of this class in one call."""
     torch.utils._foreach_utils._foreach_supported_types.append(cls)

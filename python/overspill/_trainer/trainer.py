@@ -3,8 +3,11 @@
 import warnings
 from typing import Any
 
+import transformers
+
 from .._native import Error
 from .._optim.adamw import AdamW
+from .._optim.stock.offloading import offload_optimizer
 from .._runtime.tracker import find_tracker
 from .checkpoints import CheckpointingTrainer
 from .deepspeed_trainer import ConfigurableTrainer
@@ -18,6 +21,8 @@ _ADAMW |= {"paged_adamw_32bit", "paged_adamw_8bit", "adamw_8bit", "adamw_bnb_8bi
 
 class Trainer(ConfigurableTrainer, CheckpointingTrainer, ReloadingTrainer, ShardingTrainer):
     """The stock Trainer, whose optimizer is `overspill.AdamW` with the settings in `args`.
+
+    An `optim` that is not AdamW gives the stock optimizer, with its state offloaded.
 
     `deepspeed`, a DeepSpeed config or its path, makes it offload and train as that config says.
     """
@@ -37,13 +42,27 @@ class Trainer(ConfigurableTrainer, CheckpointingTrainer, ReloadingTrainer, Shard
             self.args._n_gpu = 1
             self._train_batch_size = self.args.train_batch_size
 
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        is_ours_to_make = self.optimizer is None and self.optimizer_cls_and_kwargs is None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if is_ours_to_make:
+            offload_optimizer(optimizer)
+        return optimizer
+
     @staticmethod
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
         name = getattr(args.optim, "value", args.optim)
-        if name not in _ADAMW or args.optim_args:
+        if "lomo" in name or name.endswith("layerwise"):
             raise Error(
-                f"overspill.Trainer trains with AdamW, but optim is '{name}' with optim_args "
-                f"{args.optim_args!r}. Leave both unset, or use transformers.Trainer."
+                f"optim is '{name}', which updates during the backward pass, where its state "
+                "cannot be offloaded. Choose another, or use transformers.Trainer."
+            )
+        if name not in _ADAMW:
+            return transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+        if args.optim_args:
+            raise Error(
+                f"overspill.AdamW stands in for '{name}', and takes no optim_args such as "
+                f"{args.optim_args!r}. Leave them unset, or use transformers.Trainer."
             )
         betas = args.adam_beta1, args.adam_beta2
         return AdamW, {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon}

@@ -22,7 +22,7 @@ _LEAST_SLICES = 4
 _MOST_SLICES = 64  # Each costs its operators' overhead again.
 _MOST_EXPANSION = 1024  # No layer's activations are so many times its input.
 _USUAL_EXPERTS_PER_TOKEN = 8
-# Of a matrix's inputs and outputs. A plan counts about a seventh less for Llama, with and without LoRA.
+# Of a matrix's inputs and outputs. A plan counts a little less for Llama, with LoRA or not.
 _COPIES, _COPIES_IF_THIN = 2.25, 0.55
 _THIN = 8  # The ratio of its sides, from which a matrix is taken for an adapter's factor.
 

@@ -1,0 +1,128 @@
+"""`overspill.offload` of an optimizer, whose class goes on doing the arithmetic."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..._native import Error
+from ..._pool import OpenPool
+from ..._runtime.tracker import find_tracker
+from ..._sharding.weight import order_of
+from ..._tensors.stored import StoredTensor
+from ..._torch import private
+from ..._torch.override import override
+from ..adamw import AdamW
+from ..settings import parameters_of
+from .alone import StepsAlone
+from .coupling import check_uncoupled
+from .state import State, StateKeeper
+
+
+def offload_optimizer(optimizer: Optimizer, pool: OpenPool | None = None) -> None:
+    """Without `pool`, each parameter's state goes to the pool of its model."""
+    if isinstance(optimizer, AdamW) or keeper_of(optimizer) is not None:
+        return
+    check_uncoupled(optimizer)
+    name, earlier = type(optimizer).__name__, vars(optimizer).get("step")
+    if order_of(parameters_of(optimizer)) is not None:
+        raise Error(f"the state of {name} cannot be sharded over ranks. Use overspill.AdamW.")
+    if earlier is not None and not private.is_schedulers_wrapper(earlier):
+        raise Error(f"the step method of this {name} has been replaced. Offload it before that.")
+    step = _Step(optimizer, StateKeeper(pool))
+    step.adopt_state(optimizer)  # Adagrad has some from the start.
+    override(optimizer, "step", step)
+    if earlier is not None:
+        private.mark_as_schedulers_wrapper(optimizer.step)
+    optimizer.register_load_state_dict_pre_hook(step.before_loading)
+    optimizer.register_load_state_dict_post_hook(step.adopt_state)
+
+
+def keeper_of(optimizer: Optimizer) -> StateKeeper | None:
+    """If it is offloaded."""
+    step = _steps.get(optimizer, lambda: None)()
+    return None if step is None else step.keeper
+
+
+_steps: weakref.WeakKeyDictionary[Optimizer, weakref.ref["_Step"]] = weakref.WeakKeyDictionary()
+
+
+class _Step:
+    """Takes the place of the step method."""
+
+    def __init__(self, optimizer: Optimizer, keeper: StateKeeper) -> None:
+        self.keeper = keeper
+        self._optimizer = weakref.ref(optimizer)
+        _steps[optimizer] = weakref.ref(self)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, _: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        optimizer: Any = self._optimizer()
+        private.note_step_for_schedulers(optimizer)
+        return Optimizer.profile_hook_step(self._step)(optimizer, *args, **kwargs)
+
+    def adopt_state(self, optimizer: Optimizer) -> None:
+        self.keeper.meet(parameters := list(dict.fromkeys(parameters_of(optimizer))))
+        self.keeper.adopt((p, optimizer.state[p]) for p in parameters if p in optimizer.state)
+
+    def before_loading(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        """The stock code would move all of it to where the model computes."""
+        self.keeper.meet(parameters := parameters_of(optimizer))
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        owners = {k: p for k, p in zip(keys, parameters, strict=False) if k in saved["state"]}
+        states = {key: dict(saved["state"][key]) for key in owners}
+        self.keeper.adopt((owners[key], state) for key, state in states.items())
+        return saved | {"state": saved["state"] | states}
+
+    def _step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self.keeper.meet(parameters_of(optimizer))
+        work = [
+            (group, position, parameter)
+            for group in optimizer.param_groups
+            for position, parameter in enumerate(group["params"])
+            if parameter.grad is not None
+        ]
+        # Making room arranges the pool, so parameters that are alike get theirs together.
+        waiting = Counter((p.shape, p.dtype, len(optimizer.state.get(p, ()))) for *_, p in work)
+        steps = StepsAlone(optimizer)
+        try:
+            with torch.no_grad():
+                for group, position, parameter in work:
+                    state = optimizer.state.get(parameter, {})
+                    stepped = _update(steps, group, position, state)
+                    alike = waiting[form := (parameter.shape, parameter.dtype, len(state))]
+                    if stepped or state:
+                        self.keeper.keep(parameter, optimizer.state[parameter], stepped, alike)
+                    waiting[form] -= 1
+                    del stepped
+            steps.conclude()
+        finally:
+            self.keeper.tidy(optimizer.state.values())
+        return loss
+
+
+def _update(steps: StepsAlone, group: dict[str, Any], position: int, state: State) -> State:
+    """On ordinary tensors, for which PyTorch chooses a plain model's kernels."""
+    parameter = group["params"][position]
+    state = {key: _ordinary(values) for key, values in state.items()}
+    if not (find_tracker(parameter) or isinstance(parameter, StoredTensor)):
+        return steps.run(group, position, parameter, state)
+    copy = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
+    vars(copy).update({k: v for k, v in vars(parameter).items() if k != "_overspill"})
+    copy.grad = gradient = _ordinary(parameter.grad)
+    version = private.version(gradient)
+    state = steps.run(group, position, copy, state)
+    parameter.copy_(copy.detach())
+    if private.version(gradient) != version:  # As Nesterov's momentum may.
+        parameter.grad.copy_(gradient)
+    return state
+
+
+def _ordinary(values: Any) -> Any:
+    return values.clone() if isinstance(values, StoredTensor) else values

@@ -1,0 +1,111 @@
+"""Moving a stock optimizer's state into the pools of its parameters."""
+
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ... import _native
+from ..._pool import OpenPool
+from ..._runtime.parameter import MOST_SHARED_BYTES
+from ..._runtime.roster import settle_late
+from ..._runtime.tracker import find_tracker
+from ..._tensors.optimizer_state import host_states
+from ..._tensors.state_store import LEAST_BYTES, StateStore, fill
+from ..._tensors.stored import StoredTensor
+from ..homes import by_pool
+
+State = dict[Any, Any]  # Of one parameter.
+
+
+class StateKeeper:
+    """One optimizer's."""
+
+    def __init__(self, pool: OpenPool | None) -> None:
+        self._given_pool = pool
+        self._stores: dict[OpenPool, StateStore] = {}
+        self._store_of: dict[torch.Tensor, StateStore] = {}
+        self._spare: dict[Any, list[StoredTensor]] = defaultdict(list)  # By store and form.
+        self._has_warned = False
+
+    def meet(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Finds the pool of each that is new."""
+        settle_late(new := [p for p in parameters if p not in self._store_of])
+        pools = {p: t.runtime.handle.pool for p in new if (t := find_tracker(p))}
+        if self._given_pool is not None:
+            pools |= {p: self._given_pool for p in new if p.device == self._given_pool.device}
+        if others := [p for p in new if p not in pools]:
+            pools |= {p: pool for pool, own in by_pool(others, parameters).items() for p in own}
+        for parameter, pool in pools.items():
+            if pool not in self._stores:
+                self._stores[pool] = StateStore(pool)
+            self._store_of[parameter] = store = self._stores[pool]
+            host_states[parameter] = pool, weakref.ref(store.handle)
+
+    def reserve(
+        self, likes: Mapping[Any, tuple[torch.Tensor, torch.Tensor]]
+    ) -> dict[Any, StoredTensor]:
+        """Tensors to fill, for those of these pairs of a parameter and state that a pool takes."""
+        wanted: dict[StateStore, dict[Any, torch.Tensor]] = defaultdict(dict)
+        for key, (parameter, like) in likes.items():
+            if StateStore.takes(like):
+                wanted[self._store_of[parameter]][key] = like
+        return {
+            key: tensor
+            for store, own in wanted.items()
+            for key, tensor in zip(own, store.reserve(list(own.values())), strict=True)
+        }
+
+    def adopt(self, states: Iterable[tuple[torch.Tensor, State]]) -> None:
+        """Puts stored tensors in place of the large ones, which are freed one by one."""
+        entries = [(parameter, state, key) for parameter, state in states for key in state]
+        likes = {at: (p, state[key]) for at, (p, state, key) in enumerate(entries)}
+        reserved = self.reserve(likes)
+        del likes
+        for at, tensor in reserved.items():
+            _, state, key = entries[at]
+            state[key] = fill(tensor, state[key])
+
+    def keep(self, parameter: torch.Tensor, state: State, stepped: State, alike: int) -> None:
+        """Brings `state` up to date. So many parameters, with this, may soon need the same room."""
+        store, fresh = self._store_of[parameter], {}
+        for key in state.keys() - stepped.keys():
+            del state[key]
+        for key, values in stepped.items():
+            if not (StateStore.takes(values) and values.device == store.handle.pool.device):
+                state[key] = values
+            elif isinstance(kept := state.get(key), StoredTensor) and _form(kept) == _form(values):
+                kept.copy_(values)
+            else:
+                state[key] = fresh[key] = values
+        for key, values in fresh.items():
+            if not self._spare[store, _form(values)]:
+                likes = [*fresh.values()] * alike
+                for like, tensor in zip(likes, store.reserve(likes), strict=True):
+                    self._spare[store, _form(like)].append(tensor)
+            state[key] = fill(self._spare[store, _form(values)].pop(), values)
+
+    def tidy(self, states: Iterable[Any]) -> None:
+        """After a step."""
+        self._spare.clear()
+        for store in self._stores.values():
+            store.free_unused()
+        if self._has_warned:
+            return
+        values = (each for state in states if isinstance(state, dict) for each in state.values())
+        others = (each for each in values if type(each) is torch.Tensor and not each.is_sparse)
+        size = sum(each.nbytes for each in others if each.nbytes >= LEAST_BYTES)
+        if size > MOST_SHARED_BYTES:
+            self._has_warned = True
+            warnings.warn(
+                f"{_native.format_bytes(size)} of optimizer state stays outside the budgets, which "
+                "take only fp32, bf16 and fp16 on the parameter's device.",
+                stacklevel=1,
+            )
+
+
+def _form(values: torch.Tensor) -> tuple[Any, ...]:
+    return values.dtype, values.shape, values.stride()
