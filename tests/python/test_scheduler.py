@@ -79,6 +79,16 @@ def test_a_request_joins_and_leaves_between_passes(pair):
     assert second.tokens == alone(plain, second.prompt, 6)
 
 
+@pytest.mark.parametrize(("is_open_ended", "together"), [(False, 1), (True, 3)])
+def test_a_reply_with_no_limit_of_its_own_does_not_take_the_whole_cache(
+    pair, is_open_ended, together
+):
+    scheduler = scheduler_of(pair[1], cached_tokens=2000)
+    for prompt in prompts(4):
+        scheduler.add(Request(prompt, 1500, is_open_ended=is_open_ended))
+    assert len(scheduler.step()) == together
+
+
 def test_the_models_own_settings_are_followed(pair):
     plain, model = pair
     usual = [alone(plain, prompt, 8) for prompt in prompts(3, 6)]

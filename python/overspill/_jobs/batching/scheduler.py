@@ -17,6 +17,7 @@ from .requests import Finish, Request, Score
 from .sampler import Sampler, on_device, score
 
 _Work = list[tuple[Request, Step]]
+_TOKENS_AHEAD = 512
 
 
 class NotFiniteError(Error):
@@ -86,10 +87,10 @@ class Scheduler:
 
         for request in self._running:
             take(request)
-        decoded, cached = new_tokens, sum(map(_longest, self._running))
+        decoded, cached = new_tokens, sum(map(_room_for, self._running))
         while self._waiting and len(self._running) < limits.sequences:
             request = self._waiting[0]
-            cached += _longest(request)
+            cached += _room_for(request)
             if self._running and cached > limits.cached_tokens:
                 break
             if new_tokens > decoded and new_tokens >= limits.pass_tokens:
@@ -192,8 +193,10 @@ class Scheduler:
             self.runner.close(sequence)
 
 
-def _longest(request: Request) -> int:
-    return len(request.prompt) + request.most_tokens
+def _room_for(request: Request) -> int:
+    """In the KV cache. A reply that outgrows it is slower, but still right."""
+    likely = len(request.tokens) + _TOKENS_AHEAD if request.is_open_ended else request.most_tokens
+    return len(request.prompt) + min(likely, request.most_tokens)
 
 
 def _count(request: Request) -> int:

@@ -93,9 +93,7 @@ def run_batch(settings: GenerateSettings) -> BatchResult:
             try:
                 _Answering(settings, source, batch.seed, result).run(rows, done, answers)
             except KeyboardInterrupt:
-                say(
-                    f"Stopped after {done + result.answered:,} answers. --resume goes on from there."
-                )
+                say(f"Stopped after {done + result.answered:,} answers. To go on, add --resume.")
                 raise
     return result
 

@@ -16,8 +16,7 @@ from .body import Body
 from .conversation import read_conversation
 from .errors import ApiError
 
-# Without `max_tokens`. The scheduler keeps room for a reply's longest, so a chat's has a bound too.
-_COMPLETION_TOKENS, _CHAT_TOKENS = 16, 8192
+_COMPLETION_TOKENS = 16  # OpenAI's, without `max_tokens`.
 # These never change an answer.
 _HARMLESS = """user metadata store service_tier safety_identifier prediction prompt_cache_key
     prompt_cache_retention prompt_cache_options""".split()  # noqa: SIM905
@@ -75,6 +74,7 @@ class OrderReader:
         is_scored = body.take("logprobs", bool)
         if alternatives and not is_scored:
             raise body.error("top_logprobs", 'needs "logprobs": true')
+        alternatives = (alternatives or 0) if is_scored else None
         most_calls = 1 if body.take("parallel_tool_calls", bool) is False else None
         body.only("modalities", ["text"])
         body.only("verbosity", "medium")
@@ -82,10 +82,10 @@ class OrderReader:
             conversation = read_conversation(body, source)
             body.check_nothing_is_left(_HARMLESS)
             prompt = source.of_conversation(conversation)
-            most = self._most_tokens(prompt, next(iter(lengths), None), _CHAT_TOKENS)
+            most = self._most_tokens(prompt, next(iter(lengths), None), limits.REPLY_TOKENS)
         choices = [
             Choice(
-                Request(prompt, most, sampling, (alternatives or 0) if is_scored else None),
+                Request(prompt, most, sampling, alternatives, is_open_ended=not lengths),
                 ChatReply(
                     source.reply_format, prompt, shared.stops, source.watcher(conversation.tools)
                 ),
