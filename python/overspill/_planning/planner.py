@@ -18,6 +18,7 @@ from .._files.machine.description import Machine
 from .._files.model.quantization import is_quantized, quantization_of
 from .._files.model.schemes import Quantization
 from .._models.adapters import lora
+from .._models.adapters.linear import compute_in_bf16
 from .._models.attention.eager import bound_attention
 from .._models.language_classes import config_for, language_classes
 from .._models.loading.tensors import mark_as_stored
@@ -227,6 +228,8 @@ def _prepared(base: Any, request: PlanRequest) -> Any:
             model = lora.add_lora(
                 base, request.lora, request.lora, request.lora_targets, experts=request.lora_experts
             )
+    if model is not base:
+        compute_in_bf16(model)
     if request.gradient_checkpointing:
         recompute_activations(base)
     return chunked_loss(model).train()

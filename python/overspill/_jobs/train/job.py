@@ -10,6 +10,7 @@ from ..._base.console import say
 from ..._base.extras import require
 from ..._files.model.quantization import no_random_weights
 from ..._models.adapters import lora, merging
+from ..._models.adapters.linear import compute_in_bf16
 from ..._models.adapters.token_rows import compute_by_rows, untrained_tokens
 from ..._models.language_classes import language_classes
 from ..._models.loss.chunked_loss import chunked_loss
@@ -112,6 +113,8 @@ def prepare(
             "the adapter is on a layer whose weight another shares, so --merge would change "
             "both. Leave out --merge, or give --lora-targets without that layer."
         )
+    if settings.lora:
+        compute_in_bf16(model)
     optimizer = _optimizer(model, settings)
     folder.check_room(settings.out, space.output_bytes(model, settings))
     if dataset.has_answers:
