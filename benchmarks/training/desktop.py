@@ -2,11 +2,12 @@
 
     python -m benchmarks.training.desktop llama-70b qwen3-30b gpt-oss-120b --folder /dev/shm
 
-Each base is a GGUF file of random weights, written to the folder and deleted afterwards. The
-command gets no flags for memory: the process is limited by PyTorch's fraction and `ulimit -m`.
+Each base is a GGUF file of random weights, written to the folder and deleted afterwards, unless it
+is there already. The command gets no flags for memory: PyTorch's fraction and `ulimit -m` limit it.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -61,7 +62,7 @@ def limit_memory(args: argparse.Namespace) -> None:
         torch.cuda.set_per_process_memory_fraction(room / total)
 
 
-def train(name: str, row: Row, folder: Path, args: argparse.Namespace) -> None:
+def train(name: str, row: Row, base: Path, scratch: Path, args: argparse.Namespace) -> None:
     """The command itself, which is watched, and ended before it saves."""
     import overspill
     from overspill._cli.main import app
@@ -96,15 +97,15 @@ def train(name: str, row: Row, folder: Path, args: argparse.Namespace) -> None:
             os._exit(0)  # Unpinning and freeing would only take time.
         return values
 
-    write_texts(folder / "texts.jsonl", args.steps * row.batch, row.seq)
-    flags = {"data": folder / "texts.jsonl", "out": args.scratch / "adapter", "disk": args.scratch}
+    write_texts(scratch / "texts.jsonl", args.steps * row.batch, row.seq)
+    flags = {"data": scratch / "texts.jsonl", "out": scratch / "adapter", "disk": scratch}
     flags |= {"lora": 16, "batch": row.batch, "seq": row.seq, "steps": args.steps, "save-every": 0}
     command = [f"--{flag}={value}" for flag, value in flags.items()]
     with (
         mock.patch.object(forecast, "make_plan", keep_plan),
         mock.patch.object(loop, "_update", end_step),
     ):
-        app(["train", str(folder / "model.gguf"), *command])
+        app(["train", str(base), *command])
 
 
 def summary(line: dict[str, Any]) -> str:
@@ -125,14 +126,15 @@ def measure(name: str, args: argparse.Namespace) -> bool:
     if args.narrow:
         row = Row(row.shape.narrowed(), 2, 64)
     row = row._replace(shape=dataclasses.replace(row.shape, layers=args.layers or row.shape.layers))
-    with (
-        tempfile.TemporaryDirectory(dir=args.folder) as folder,
-        tempfile.TemporaryDirectory() as scratch,
-    ):
-        start, args.scratch = time.perf_counter(), Path(scratch)
-        random_gguf.write(row.shape, Path(folder, "model.gguf"), with_tokenizer=True)
-        print(f"Wrote {name} in {time.perf_counter() - start:.0f} s.", flush=True)
-        child = multiprocessing.Process(target=train, args=(name, row, Path(folder), args))
+    base = args.folder / f"{name}-{row.shape.layers}{'-narrow' * args.narrow}.gguf"
+    with contextlib.ExitStack() as stack:
+        if not base.exists():
+            start = time.perf_counter()
+            random_gguf.write(row.shape, base, with_tokenizer=True)
+            stack.callback(base.unlink)
+            print(f"Wrote {base} in {time.perf_counter() - start:.0f} s.", flush=True)
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        child = multiprocessing.Process(target=train, args=(name, row, base, scratch, args))
         child.start()
         child.join()
     return child.exitcode == 0
@@ -144,7 +146,7 @@ def main() -> None:
     )
     add = parser.add_argument
     add("rows", nargs="+", choices=ROWS)
-    add("--folder", help="for the base's file")
+    add("--folder", type=Path, default=Path(tempfile.gettempdir()), help="for the base's file")
     add("--gpu", type=float, default=24, help="GiB for the whole process")
     add("--ram", type=float, default=60, help="GiB for the whole process")
     add("--steps", type=int, default=3, help="of which the last is the one timed")

@@ -81,7 +81,7 @@ bool trains_only_adapters(const Workload& workload) {
 // The GPU first takes whole parameters, state included, since only those can be updated there.
 // Otherwise the order is by traffic saved for each byte: weights, gradients, activations, state.
 // The state of external parameters goes before them all, because their step is not hidden. So does
-// all that adapters need, which spares the disk any writes.
+// all that adapters need, and then activations, which spares the disk any writes.
 std::size_t fill(const Workload& workload, Placement& placement, Tier tier, std::size_t room) {
   std::vector<Item> whole;
   std::vector<Item> weights;
@@ -117,7 +117,9 @@ std::size_t fill(const Workload& workload, Placement& placement, Tier tier, std:
   }
   Filler filler(tier, room);
   filler.take_in_order(std::move(whole));
-  for (auto* list : {&first, &weights, &gradients, &activations, &state}) {
+  filler.take_evenly(std::move(first));
+  if (adapters) filler.take_evenly(std::exchange(activations, {}));
+  for (auto* list : {&weights, &gradients, &activations, &state}) {
     filler.take_evenly(std::move(*list));
   }
   return filler.room();
