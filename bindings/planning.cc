@@ -46,6 +46,7 @@ void bind_probe(nb::module_& module) {
       .def("ram", &Probe::ram, NoGil())
       .def("gpu", &Probe::gpu, NoGil())
       .def("disk", &Probe::disk, NoGil())
+      .def("file", &Probe::file, NoGil())
       .def("random_reads", &Probe::random_reads)
       .def("features", &Probe::features);
   module.def("host_memory", [] {

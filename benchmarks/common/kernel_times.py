@@ -1,29 +1,34 @@
-"""Where the GPU's time went, by kernel."""
+"""Where the GPU's time went: in which kernels, and waiting before which."""
 
 import collections
 
-_LINES = 32
+import torch
 
 
 class KernelTimes:
     def start(self) -> None:
-        from torch import cuda, profiler
-
-        self._on_gpu = cuda.is_available()
-        kind = profiler.ProfilerActivity.CUDA if self._on_gpu else profiler.ProfilerActivity.CPU
-        self._profile = profiler.profile(activities=[kind])
+        self._kind = "CUDA" if torch.cuda.is_available() else "CPU"
+        activity = getattr(torch.profiler.ProfilerActivity, self._kind)
+        self._profile = torch.profiler.profile(activities=[activity])
         self._profile.start()
 
     def stop(self) -> str:
-        """A table. The raw events are summed, since PyTorch's own table takes minutes."""
+        """Two tables. The raw events are summed, since PyTorch's own table takes minutes."""
         self._profile.stop()
-        seconds: collections.Counter[str] = collections.Counter()
-        calls: collections.Counter[str] = collections.Counter()
-        for event in self._profile.profiler.kineto_results.events():
-            if event.device_type().name == ("CUDA" if self._on_gpu else "CPU"):
-                name = event.name().replace("at::native::", "").removeprefix("void ")[:170]
-                seconds[name] += event.duration_ns() / 1e9
-                calls[name] += 1
-        total = sum(time for name, time in seconds.items() if not name.startswith("Memcpy"))
-        lines = (f"{t:7.3f} s {calls[name]:6} {name}" for name, t in seconds.most_common(_LINES))
-        return "\n".join([f"{total:7.3f} s in kernels", *lines])
+        events = sorted(
+            (event.start_ns() / 1e9, event.duration_ns() / 1e9, event.name())
+            for event in self._profile.profiler.kineto_results.events()
+            if event.device_type().name == self._kind and "Pinned" not in event.name()
+        )
+        busy, idle, end = collections.Counter(), collections.Counter(), events[0][0]
+        for start, seconds, name in events:
+            name = name.replace("at::native::", "").removeprefix("void ")[:170]
+            busy[name] += seconds
+            idle[name] += max(0, start - end)
+            end = max(end, start + seconds)
+        tables = ("in kernels", busy, 30), ("idle, before these", idle, 8)
+        return "\n".join(
+            f"{seconds:7.3f} s {name}"
+            for title, table, lines in tables
+            for name, seconds in [(title, table.total()), *table.most_common(lines)]
+        )

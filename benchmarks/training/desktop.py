@@ -24,7 +24,6 @@ from unittest import mock
 
 from ..common import random_gguf
 from ..common.forking import fork_after_importing
-from ..common.kernel_times import KernelTimes
 from ..common.shapes import SHAPES, Shape
 
 GIB = 2**30
@@ -64,9 +63,13 @@ def limit_memory(args: argparse.Namespace) -> None:
 
 def train(name: str, row: Row, base: Path, scratch: Path, args: argparse.Namespace) -> None:
     """The command itself, which is watched, and ended before it saves."""
+    import torch
+
     import overspill
     from overspill._cli.main import app
     from overspill._jobs.train import forecast, loop
+
+    from ..common.kernel_times import KernelTimes
 
     limit_memory(args)
     began, plans, ends, waits, kernels = time.perf_counter(), [], [], [], KernelTimes()
@@ -81,7 +84,8 @@ def train(name: str, row: Row, base: Path, scratch: Path, args: argparse.Namespa
         ends.append(time.perf_counter())
         report = overspill.report(job.model)
         waits.append(sum(report.stall_seconds.values()))
-        print(f"Step {len(ends)} ended at {ends[-1] - began:.1f} s: {values}", flush=True)
+        retries = torch.cuda.memory_stats().get("num_alloc_retries", 0)
+        print(f"Step {len(ends)} ended at {ends[-1] - began:.1f} s, {retries} retries: {values}")
         if len(ends) == args.steps - 1 and args.profile:
             kernels.start()
         if len(ends) == args.steps:

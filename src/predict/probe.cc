@@ -13,6 +13,7 @@
 #include "base/bytes.h"
 #include "optim/updater.h"
 #include "overspill/error.h"
+#include "placement/staging.h"
 #include "store/mover.h"
 
 namespace overspill {
@@ -210,6 +211,28 @@ Figures Probe::disk(const std::vector<std::string>& folders) {
     random_reads_[size] = rate_of([&] { return scattered(size); });
   }
   return figures;
+}
+
+double Probe::file(const std::string& path) {
+  const auto opened = File::open(path, caching_);
+  const std::size_t size = opened->size_bytes();
+  const std::size_t round = std::min({effort_.memory_bytes / 2, kRoundBytes, size});
+  if (round == 0) throw StorageError(path + " is empty");
+  const Allocation target =
+      allocator_.allocate(processors_.compute_tier(), round, false, "the probe");
+  const std::size_t buffer_bytes = Staging::within(16 * round, round).transfer_buffer_bytes();
+  StagingBuffers staging(allocator_, buffer_bytes, Staging::kTransferBuffers);
+  Scratch unused({}, caching_);
+  Mover mover(processors_, disk_, unused, staging);
+  const Source source{{{opened, 0, size, DType::kByte}}, DType::kByte};
+  std::size_t turn = 0;
+  return rate_of([&] {
+    const Place from{Place::Kind::kSource, nullptr, turn++ % (size / round) * round, &source};
+    Waiter copy;
+    mover.copy({from, Place::of(target), round, Priority::kDemand, "a probe"}, copy.add());
+    copy.wait();
+    return static_cast<double>(round);
+  });
 }
 
 std::uint64_t free_scratch_bytes(const std::vector<std::string>& folders) {

@@ -33,6 +33,8 @@ class Probe {
   Figures gpu();
   // Scratch in `folders`, checksums included. Throws StorageError.
   Figures disk(const std::vector<std::string>& folders);
+  // Bytes a second from a model's file to the compute tier. Throws StorageError.
+  double file(const std::string& path);
   // Bytes a second, by the size of a read. Filled by `disk`.
   [[nodiscard]] const std::map<std::size_t, double>& random_reads() const { return random_reads_; }
   // What the measurements so far have used, under the names that a report has.

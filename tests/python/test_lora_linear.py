@@ -52,7 +52,7 @@ def gradient_of(model, device="cpu"):
 def test_gradients_are_those_of_fp32_to_rounding(name, options, device):
     model = adapted(name, **options)
     expected = gradient_of(copy.deepcopy(model).float())
-    overspill.offload(model, device=device)
+    overspill.offload(model, device=device, blocks=torch.nn.Linear if name == "llama" else None)
     compute_in_bf16(model)
     for found, wanted in zip(gradient_of(model, device), expected, strict=True):
         assert found.dtype == torch.float32

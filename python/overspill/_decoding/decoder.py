@@ -1,7 +1,10 @@
 """Telling the engine which weights of a transformers model each new token needs."""
 
+import contextlib
+import contextvars
 import math
 import statistics
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -25,6 +28,19 @@ from .split_products import large_linear_layers
 _USUAL_EXPERTS_PER_TOKEN = 8
 
 
+_may_decode = contextvars.ContextVar("may_decode", default=True)
+
+
+@contextlib.contextmanager
+def never_decoding() -> Iterator[None]:
+    """Models loaded within it have one placement. Each switch would fill all of RAM afresh."""
+    token = _may_decode.set(False)
+    try:
+        yield
+    finally:
+        _may_decode.reset(token)
+
+
 class Decoder:
     """Call `describe` before the model joins its pool, and `install` after."""
 
@@ -42,7 +58,7 @@ class Decoder:
     def describe(self, parts: Parts) -> None:
         """Sets `decoding` in the options that `parts` was made with."""
         model = self._model
-        if not model.can_generate():
+        if not (model.can_generate() and _may_decode.get()):
             parts.options.decoding = None
             return
         weights = _Weights(model, parts)

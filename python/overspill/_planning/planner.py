@@ -23,6 +23,7 @@ from .._models.attention.eager import bound_attention
 from .._models.language_classes import config_for, language_classes
 from .._models.loading.tensors import mark_as_stored
 from .._models.loss.chunked_loss import chunked_loss
+from .._models.norms import fuse_norms
 from .._models.recomputing import recompute_activations
 from .._models.slicing.layers import Slicing, activation_room
 from .._models.towers import freeze_towers
@@ -81,6 +82,8 @@ class Planner:
         Decoder(base).describe(parts)
         self._slicing = Slicing(base, sys.maxsize)
         self.model = _prepared(base, request)
+        if request.trains and machine.gpu is not None:
+            fuse_norms(self.model)
         known = {origin.like for origin in early.values()}
         late = {n: o for n, o in skeleton_origins(self.model).items() if o.like not in known}
         cut = Cut(self.model, late, self._room(), len(parts.specs))

@@ -1,5 +1,6 @@
 """A weight that the engine holds as its file has it, and that is decoded for each use."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from .weight import Weight
 
 # The most that is decoded at once for a product or a file. On a CPU it should stay in the cache.
 PIECE_BYTES = {"cpu": 4 << 20, "cuda": 64 << 20}
+_ROUND_ROWS = 64
 
 
 class Fetched(NamedTuple):
@@ -110,10 +112,11 @@ class EncodedWeight(Weight):
     ) -> Iterator[tuple[slice, torch.Tensor]]:
         """The rows of one matrix, a few at a time, or up to `least_bytes` if that is more."""
         form = fetched.form
-        grid_bytes = form.grid_rows * form.columns * self.like.itemsize
-        step = form.grid_rows * max(
-            1, max(PIECE_BYTES[self.device.type], least_bytes) // grid_bytes
-        )
+        rows = max(PIECE_BYTES[self.device.type], least_bytes) // form.columns // self.like.itemsize
+        # cuBLAS takes three times as long over a width that is not round.
+        grid = math.lcm(form.grid_rows, _ROUND_ROWS)
+        grid = grid if grid <= rows < form.rows else form.grid_rows
+        step = grid * max(1, rows // grid)
         for first in range(0, form.rows, step):
             stop = min(first + step, form.rows)
             yield slice(first, stop), self.decode(fetched, first, stop)

@@ -83,6 +83,17 @@ def override(owner: object, name: str, around: Callable[..., Any]) -> None:
             setattr(type(owner), "__del__", _live_on_in_methods)  # noqa: B010
 
 
+def override_beneath(owner: object, name: str, around: Callable[..., Any]) -> None:
+    """As `override`, but the earlier ones stay around it."""
+    if not isinstance(last := vars(owner).get(name), Override):
+        return override(owner, name, around)
+    while isinstance(last.earlier, Override):
+        last = last.earlier
+    added = Override(owner, name, around)
+    added.earlier, last.earlier = last.earlier, added
+    return None
+
+
 def _live_on_in_methods(owner: object, is_ending: Callable[[], bool] = sys.is_finalizing) -> None:
     """A bound method keeps its object alive, as in `load(name).save_pretrained(folder)`.
 

@@ -15,6 +15,7 @@ from ..._files.model.quantization import no_random_weights
 from ..._native import Error
 from ..._planning import picture
 from ..._planning.counters import tabulate
+from ..._planning.model_drive import with_model_drive
 from ..._planning.plan import Plan, make_plan, smallest_hiding_batch
 from ..._planning.planner import Planner, PlanRequest
 from ..._planning.probe import measure
@@ -96,6 +97,9 @@ def run_plan(settings: PlanSettings) -> PlanResult:
         packing=source.packing,
     )
     planner = Planner(request, machine)
+    if settings.machine is None:
+        where = Path(source.name), budgets.disk_folders, interop.resolve_device(settings.device)
+        planner.machine = with_model_drive(planner, settings.batch, *where)
     plan = make_plan(planner, settings.batch)
     if settings.plot is not None:
         _plot(figures, planner, plan, settings.plot)

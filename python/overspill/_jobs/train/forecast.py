@@ -15,6 +15,7 @@ from ..._files.machine.description import Machine
 from ..._native import BudgetError, StorageError, format_bytes
 from ..._planning.counters import tabulate
 from ..._planning.fitting import check_ram, halves, largest_unsliced_batch
+from ..._planning.model_drive import with_model_drive
 from ..._planning.plan import make_plan
 from ..._planning.planner import Planner, PlanRequest
 from ..._planning.probe import measure
@@ -75,6 +76,7 @@ def plan_run(
     if not probed and any(role["disk"] for role in planner.memory(batch).placement_bytes.values()):
         found = measure.glance_at_disk(planner.machine.description, folders)
         planner.machine = Machine(found, device.type == "cuda")
+    planner.machine = with_model_drive(planner, batch, Path(source.name), folders, device)
 
     plan, steps = make_plan(planner, batch), settings.step_count(count, batch)
     say(describe(plan, steps))

@@ -8,12 +8,14 @@ import torch
 
 from ..._base.console import say
 from ..._base.extras import require
+from ..._decoding.decoder import never_decoding
 from ..._files.model.quantization import no_random_weights
 from ..._models.adapters import lora, merging
 from ..._models.adapters.linear import compute_in_bf16
 from ..._models.adapters.token_rows import compute_by_rows, untrained_tokens
 from ..._models.language_classes import language_classes
 from ..._models.loss.chunked_loss import chunked_loss
+from ..._models.norms import fuse_norms
 from ..._models.recomputing import recompute_activations
 from ..._models.towers import freeze_towers
 from ..._native import Error
@@ -85,7 +87,8 @@ def prepare(
     planner = forecast.plan_run(settings, source, dtype, device, estimate, earlier is None, experts)
     torch.manual_seed(settings.seed)
     offloading = settings.config.offload_arguments if settings.config else {}
-    model = base = source.load(dtype, device, offloading.get("offload_activations", "auto"))
+    with never_decoding():
+        model = base = source.load(dtype, device, offloading.get("offload_activations", "auto"))
     originals = Originals(source, has_weights=not settings.random_weights)
     if selective:
         freeze_towers(base)
@@ -115,6 +118,8 @@ def prepare(
         )
     if settings.lora:
         compute_in_bf16(model)
+    if on_gpu:
+        fuse_norms(model)
     optimizer = _optimizer(model, settings)
     folder.check_room(settings.out, space.output_bytes(model, settings))
     if dataset.has_answers:

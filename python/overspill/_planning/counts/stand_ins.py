@@ -1,4 +1,4 @@
-"""What the meta device lacks: fused attention and loss, and routing that depends on values."""
+"""What the meta device lacks: fused kernels, and routing that depends on values."""
 
 import contextlib
 import functools
@@ -36,6 +36,8 @@ def as_on(device_type: str, model: nn.Module, counter: Counter, packed: bool) ->
     if device_type == "cuda":
         loss = functools.partial(_fused_loss, counter)
         patches.append(mock.patch.object(chunked_loss, "summed_cross_entropy", loss))
+        norm = functools.partial(_fused_norm, counter)
+        patches.append(mock.patch.object(functional, "rms_norm", norm))
     with contextlib.ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patch)
@@ -103,6 +105,29 @@ class _Attention(torch.autograd.Function):
             copies = 2 * (key.shape[1] < query.shape[1])
             context.counter.add_temporaries(4 * query.numel(), *[query.nbytes] * copies)
         return *gradients, None, None, None, None
+
+
+def _fused_norm(
+    counter: Counter, inputs: torch.Tensor, _: Any, weight: Any = None, eps: Any = None
+) -> Any:
+    # An operator with the weight tells the counter that it is used.
+    return _Norm.apply(inputs.contiguous(), None if weight is None else weight * 1, counter)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: torch.Tensor, weight: Any, counter: Counter) -> torch.Tensor:
+        context.save_for_backward(inputs, weight)
+        context.counter = counter
+        counter.add_traffic(inputs, inputs)
+        return torch.empty_like(inputs)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs, weight = context.saved_tensors
+        trains = context.needs_input_grad[1]
+        context.counter.add_traffic(*[inputs] * (3 + 2 * trains))
+        return torch.empty_like(inputs), torch.empty_like(weight) if trains else None, None
 
 
 class _LossKernels:

@@ -83,6 +83,15 @@ def glance_at_disk(description: Description, folders: Sequence[str]) -> Descript
     return description | {"disk": disk, "features": description["features"] | engine.features()}
 
 
+def glance_at_model(path: Path, folders: Sequence[str], device: torch.device) -> float | None:
+    """How fast a model's file or folder is read, if it is not on a drive that has scratch."""
+    files = filter(Path.is_file, path.iterdir() if path.is_dir() else [path])
+    largest = max(files, key=os.path.getsize, default=None)
+    if largest is None or largest.stat().st_dev in _drives(folders):
+        return None
+    return _engine_probe(device, BRIEF._replace(engine_seconds=0.1)).file(str(largest))
+
+
 def with_present_room(
     description: Description, folders: Sequence[str], device: torch.device
 ) -> Description:
