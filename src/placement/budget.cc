@@ -35,7 +35,12 @@ Supplies divide_shared_memory(Supply both, const Budgets& given) {
 }
 
 std::size_t automatic_budget(Tier tier, std::size_t available_bytes, const Workload& workload) {
-  const std::size_t share = available_bytes / 100 * automatic_percent(tier, workload);
+  std::size_t share = available_bytes / 100 * automatic_percent(tier, workload);
+  // Behind a GPU, what the rest of the process needs in RAM grows little with the machine.
+  if (tier == Tier::kRam && workload.compute_tier == Tier::kGpu) {
+    const std::size_t enough = std::max(4 * kGiB, available_bytes / 16);
+    share = std::max(share, saturating_sub(available_bytes, enough));
+  }
   return tier == Tier::kRam ? std::min(share, ram_left_by(0, available_bytes)) : share;
 }
 
