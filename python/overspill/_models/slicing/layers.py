@@ -14,6 +14,7 @@ from ..._runtime.structure import automatic_blocks
 from ..._torch import dispatch, private
 from ..._torch.enclosure import enclose, is_enclosed
 from ..._torch.override import arounds_of, override
+from ..adapters.watching import wraps_a_parameter
 from .call import Call
 from .slices import run_in_slices
 from .trial import Work, work_of
@@ -62,9 +63,12 @@ def _bytes_per_token(layer: nn.Module) -> int:
     """A little more than the peak of a backward pass, from the widths of its matrices."""
     chosen = (getattr(module, "top_k", None) for module in layer.modules())
     experts = next((each for each in chosen if isinstance(each, int)), _USUAL_EXPERTS_PER_TOKEN)
+    # These hold the thin factors of all the experts side by side, and make no copy in fp32.
+    wrappers: Any = filter(wraps_a_parameter, layer.modules())
+    factors = {id(p) for m in wrappers for p in (*m.lora_A.parameters(), *m.lora_B.parameters())}
     total = 0.0
     with private.without_torch_function():
-        for matrix in (p for p in layer.parameters() if p.dim() in (2, 3)):
+        for matrix in (p for p in layer.parameters() if p.dim() in (2, 3) and id(p) not in factors):
             short, long = sorted(matrix.shape[-2:])
             copies = _COPIES if short * _THIN > long else _COPIES_IF_THIN
             uses = min(len(matrix), experts) if matrix.dim() == 3 else 1
