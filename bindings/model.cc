@@ -118,6 +118,7 @@ nb::class_<Model> bind_model(nb::module_& module) {
       .def("check_training", check_training, NoGil())
       .def("step", step, NoGil())
       .def("state_bytes", of(&Model::optimizer, &Optimizer::state_bytes), NoGil())
+      .def("expect_activations", of(&Model::activations, &Activations::expect), NoGil())
       .def("offload_activation", offload_activation, NoGil())
       .def("restore_activation", restore_activation, NoGil());
 }

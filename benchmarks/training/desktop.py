@@ -45,9 +45,9 @@ ROWS = {
 
 
 def write_texts(path: Path, count: int, tokens: int) -> None:
-    """Each word is a token of `random_gguf`'s vocabulary, and the command adds one at each end."""
+    """Each word is a token of `random_gguf`'s vocabulary, and the command adds one at the end."""
     words = [f" {a}{b}" for a, b in itertools.product(string.ascii_lowercase, repeat=2)]
-    texts = ("".join(random.Random(seed).choices(words, k=tokens - 2)) for seed in range(count))
+    texts = ("".join(random.Random(seed).choices(words, k=tokens - 1)) for seed in range(count))
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 

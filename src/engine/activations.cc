@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/bytes.h"
 #include "engine/pool_core.h"
 #include "overspill/error.h"
 
@@ -31,7 +32,28 @@ void add_pieces(Permit& permit, PoolCore& pool, std::size_t bytes) {
   }
 }
 
+void resize_pieces(Permit& permit, Tiers& tiers, std::size_t piece_bytes) {
+  if (tiers.activations().piece_bytes() == piece_bytes) return;
+  const std::vector<ExtentId> old = tiers.activations().shed_all(piece_bytes);
+  permit.wait([&] { tiers.store().remove(old); });
+}
+
 }  // namespace
+
+void Activations::expect(const std::vector<std::size_t>& sizes) {
+  Permit permit(pool_.permits());
+  permit.exclude_others();
+  Tiers& tiers = pool_.tiers();
+  ActivationPieces& pieces = tiers.activations();
+  resize_pieces(permit, tiers, tiers.present().staging.activation_piece_bytes());
+  std::size_t total = 0;
+  for (const std::size_t bytes : sizes) {
+    if (bytes < pieces.piece_bytes() / 2) continue;
+    pieces.expect(bytes);
+    total += round_up(bytes, pieces.piece_bytes());
+  }
+  if (!pieces.grow_to(total).empty()) pool_.rearrange_soon();
+}
 
 std::shared_ptr<Activation> Activations::offload(const void* values, std::size_t bytes,
                                                  Stream stream) {
@@ -43,10 +65,7 @@ std::shared_ptr<Activation> Activations::offload(const void* values, std::size_t
       !tiers.budgeter().offloads_activations(member_.options.activations)) {
     return nullptr;
   }
-  if (pieces.piece_bytes() != best_bytes) {
-    const std::vector<ExtentId> old = pieces.shed_all(best_bytes);
-    permit.wait([&] { tiers.store().remove(old); });
-  }
+  resize_pieces(permit, tiers, best_bytes);
   // The window cannot change while a block is in it, so that waits for the next block.
   if (pieces.expect(bytes)) pool_.rearrange_soon();
   if (pool_.rearranges_soon()) return nullptr;

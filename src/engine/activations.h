@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <vector>
 
 #include "base/types.h"
 
@@ -23,6 +24,9 @@ class Activations {
   std::shared_ptr<Activation> offload(const void* values, std::size_t bytes, Stream stream);
   // Copies it back, in order with the work on `stream`. It can be done any number of times.
   void restore(const Activation& activation, void* values, Stream stream);
+  // Gives homes to so many before a pass brings them. Otherwise they get only the RAM that is
+  // spare.
+  void expect(const std::vector<std::size_t>& sizes);
 
  private:
   PoolCore& pool_;

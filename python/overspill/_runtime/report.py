@@ -134,6 +134,11 @@ def expect_activations(model: nn.Module, count: int) -> None:
     _handles_of(model)[0].expect_in_ram(count)
 
 
+def expect_offloaded(model: nn.Module, sizes: list[int]) -> None:
+    """Gives homes to the activations that each pass will offload, so the first needs no disk."""
+    _handles_of(model)[1][0].expect_activations(sizes)
+
+
 def report(model: nn.Module | Pool) -> Report:
     """Where the memory and the time went, and what to change. Waits for any pending update."""
     parameters = {} if isinstance(model, Pool) else dict(model.named_parameters())

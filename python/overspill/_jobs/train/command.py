@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ..._base.console import say
 from ..._native import StorageError
 from ..._planning.text import count_of
-from ..._runtime.report import expect_activations, report
+from ..._runtime.report import expect_activations, expect_offloaded, report
 from ..._sharding import roles
 from ..._sharding.start import join_ranks
 from ..._torch import interop
@@ -82,6 +82,8 @@ def _make_room(job: Job, batch: int, starts: bool) -> None:
         forecast.check_fits(job.planner, batch, starts)
     if job.model.device.type == "cpu":
         expect_activations(job.model, job.planner.memory(for_a_rank(batch)).activation_bytes)
+    elif roles.count() == 1 and job.planner.memory(batch).placement_bytes["activations"]["ram"]:
+        expect_offloaded(job.model, job.planner.counts(batch).activation_bytes)
 
 
 def _train(job: Job, settings: TrainSettings, run: Run, checkpoints: Checkpoints) -> TrainResult:
