@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import overspill
+from overspill._runtime.report import expect_offloaded
 from support import (
     VOCABULARY,
     assert_identical_weights,
@@ -140,3 +141,22 @@ def test_room_that_only_one_long_batch_needed_goes_back_to_the_state(tight):
     assert on_disk[0] > 0
     assert on_disk[1] == 0
     assert sum(offloaded_bytes(model).values()) == 5 * rows(model, 128).nbytes
+
+
+@pytest.mark.parametrize("is_told", [False, True])
+def test_expected_activations_displace_frozen_weights_and_never_reach_the_disk(
+    is_told, device, tmp_path
+):
+    config = llama().config
+    config.num_hidden_layers = 24
+    type(llama())(config).save_pretrained(tmp_path)
+    size = (tmp_path / "model.safetensors").stat().st_size
+    budgets = {"ram": size * 3 // 4, "gpu": size // 4, "device": device}
+    model = overspill.load(tmp_path, **budgets, offload_activations=True).requires_grad_(False)
+    model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    model.enable_input_require_grads()
+    tokens = torch.randint(VOCABULARY, (2, 32), generator=seeded(0)).to(device)
+    if is_told:
+        expect_offloaded(model, [tokens.numel() * config.hidden_size * 4] * 24)
+    model(input_ids=tokens, labels=tokens).loss.backward()
+    assert (overspill.report(model).moved_bytes["disk_written"] == 0) == is_told
