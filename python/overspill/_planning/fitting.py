@@ -1,8 +1,10 @@
 """Making a job fit in memory, or saying what would."""
 
 import bisect
+import math
 from collections.abc import Iterable
 
+from .._base.joining import MOST_TOKENS
 from .._native import BudgetError, Prediction, format_bytes
 from .planner import Planner
 
@@ -30,6 +32,29 @@ def largest_batch(planner: Planner, most: int) -> int:
         # Counting is slow. Activations shrink no faster than the batch, so few that fit are missed.
         batch = max(1, min(batch * room // needed, batch * 15 // 16))
     return batch
+
+
+def joined_count(planner: Planner, batch: int) -> int:
+    """How many of a step's micro-batches can run as one."""
+    request = planner.request
+    most = min(batch * request.accum, MOST_TOKENS[planner.machine.device_type] // request.seq)
+    if not request.trains or most < 2 * batch:
+        return 1
+    # Dropout would draw other masks.
+    if planner.counts(batch).is_random or planner.counts(batch).why_rough is not None:
+        return 1
+    spills, count = _uses_the_disk(planner.memory(batch)), largest_batch(planner, most) // batch
+    while count > 1:
+        count = math.ceil(request.accum / math.ceil(request.accum / count))  # As few passes.
+        predicted = planner.memory(count * batch)
+        if not predicted.obstacles and (spills or not _uses_the_disk(predicted)):
+            return count
+        count //= 2
+    return 1
+
+
+def _uses_the_disk(predicted: Prediction) -> bool:
+    return any(role["disk"] for role in predicted.placement_bytes.values())
 
 
 def check_ram(planner: Planner, batch: int, smaller: Iterable[Alternative]) -> Prediction:

@@ -1,11 +1,13 @@
 """A job's plan: its prediction, and what follows from it."""
 
 import dataclasses
+import math
 from typing import Any
 
 from .. import _native
 from .._torch.interop import dtype_name
 from .counts.stand_ins import holds_experts
+from .fitting import joined_count
 from .planner import Planner
 
 TIERS = "gpu", "ram", "disk"
@@ -60,7 +62,8 @@ def tokens_in_a_step(planner: Planner, batch: float) -> float:
 
 
 def make_plan(planner: Planner, batch: int) -> Plan:
-    request, predicted = planner.request, planner.predict(batch)
+    request, joined = planner.request, joined_count(planner, batch)
+    predicted = _predict_joined(planner, batch, joined)
     timing, roles = predicted.timing, predicted.placement_bytes
     busy, moved = timing.busy_seconds, timing.moved_bytes
     flops = planner.counts(batch).flops * request.accum
@@ -108,8 +111,16 @@ def make_plan(planner: Planner, batch: int) -> Plan:
         smallest_untiled_budget_bytes=planner.least_budgets(tiled=False),
         terabytes_written_per_day=terabytes,
         warnings=_wear(terabytes),
-        assumptions=_assumptions(planner, batch),
+        assumptions=_assumptions(planner, batch, joined),
     )
+
+
+def _predict_joined(planner: Planner, batch: int, joined: int) -> _native.Prediction:
+    if joined == 1:
+        return planner.predict(batch)
+    passes = math.ceil(planner.request.accum / joined)
+    filled = planner.request.accum / (passes * joined)  # The last pass may have fewer.
+    return planner.on(planner.machine, accum=passes).predict(batch * joined, filled)
 
 
 def smallest_hiding_batch(planner: Planner, batch: int) -> int | None:
@@ -153,8 +164,10 @@ def _wear(terabytes_a_day: float) -> list[str]:
     ]
 
 
-def _assumptions(planner: Planner, batch: int) -> list[str]:
-    found = []
+def _assumptions(planner: Planner, batch: int, joined: int) -> list[str]:
+    found = [f"Up to {joined:,} micro-batches run as one, and share their transfers."] * (
+        joined > 1
+    )
     if (cause := planner.counts(batch).why_rough) is not None:
         found.append(
             "Time and activations are rough, and count only the products with the weights, "

@@ -9,6 +9,7 @@ from .._native import Error
 from .._optim.adamw import AdamW
 from .._optim.stock.offloading import offload_optimizer
 from .._runtime.tracker import find_tracker
+from .accumulation import AccumulatingTrainer
 from .checkpoints import CheckpointingTrainer
 from .deepspeed_trainer import ConfigurableTrainer
 from .ranks import ShardingTrainer
@@ -19,7 +20,13 @@ _ADAMW = {"adamw_torch", "adamw_torch_fused"}
 _ADAMW |= {"paged_adamw_32bit", "paged_adamw_8bit", "adamw_8bit", "adamw_bnb_8bit"}
 
 
-class Trainer(ConfigurableTrainer, CheckpointingTrainer, ReloadingTrainer, ShardingTrainer):
+class Trainer(
+    ConfigurableTrainer,
+    AccumulatingTrainer,
+    CheckpointingTrainer,
+    ReloadingTrainer,
+    ShardingTrainer,
+):
     """The stock Trainer, whose optimizer is `overspill.AdamW` with the settings in `args`.
 
     An `optim` that is not AdamW gives the stock optimizer, with its state offloaded.

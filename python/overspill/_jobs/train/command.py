@@ -23,7 +23,7 @@ from .holding import until_written
 from .job import ADAPTS_EXPERTS, TAUGHT_TOKENS, Job, prepare
 from .loop import run_steps
 from .metrics import Metrics
-from .micro_batch import FEWEST_STEPS, choose_batch, for_a_rank
+from .micro_batch import FEWEST_STEPS, choose_batch, for_a_rank, rows_in_a_pass
 from .picture import draw
 from .progress import Progress
 from .rescue import Rescue
@@ -80,10 +80,11 @@ def _make_room(job: Job, batch: int, starts: bool) -> None:
     """The plan only guessed at the longest row, which is known now."""
     if roles.count() == 1:
         forecast.check_fits(job.planner, batch, starts)
+    rows = for_a_rank(rows_in_a_pass(job.planner, batch))
     if job.model.device.type == "cpu":
-        expect_activations(job.model, job.planner.memory(for_a_rank(batch)).activation_bytes)
-    elif roles.count() == 1 and job.planner.memory(batch).placement_bytes["activations"]["ram"]:
-        expect_offloaded(job.model, job.planner.counts(batch).activation_bytes)
+        expect_activations(job.model, job.planner.memory(rows).activation_bytes)
+    elif roles.count() == 1 and job.planner.memory(rows).placement_bytes["activations"]["ram"]:
+        expect_offloaded(job.model, job.planner.counts(rows).activation_bytes)
 
 
 def _train(job: Job, settings: TrainSettings, run: Run, checkpoints: Checkpoints) -> TrainResult:

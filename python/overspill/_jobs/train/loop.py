@@ -16,6 +16,7 @@ from . import divergence
 from .job import Job
 from .loss import accumulate, evaluate
 from .metrics import Metrics
+from .passes import Passes
 from .progress import Progress
 from .rescue import Rescue
 from .settings import TrainSettings
@@ -41,15 +42,19 @@ def run_steps(
     groups = job.dataset.training.shuffled(batch * settings.accum, settings.seed, progress.position)
     evaluate_every = settings.eval_every or math.ceil(steps / _DEFAULT_EVALUATIONS)
     speed, scale = _Speed(), LossScale(_scaling(job, settings))
+    passes = Passes(job, batch)
     scale.load_state_dict(progress.loss_scale)
     with training_progress(steps) as show:
         while progress.step < steps:
             start, rows = time.perf_counter(), next(groups)
-            micro_batches = [collate(rows[at : at + batch]) for at in range(0, len(rows), batch)]
             with rescue.guarding():
-                loss = _find_gradients(job, settings, progress, scale, micro_batches)
+                loss = passes.run(
+                    rows, lambda each: _find_gradients(job, settings, progress, scale, each)
+                )
             values = _update(job, settings, progress, scale, loss, len(rows))
-            speed.add(sum(each.token_count for each in micro_batches), time.perf_counter() - start)
+            speed.add(
+                sum(len(sequence) for row in rows for sequence in row), time.perf_counter() - start
+            )
             step = progress.step
             show(step, values["loss"], speed.tokens_per_second, speed.step_seconds * (steps - step))
             try:

@@ -2,19 +2,18 @@
 
 import math
 
-from ..._planning.fitting import largest_batch
+from ..._base.joining import MOST_TOKENS
+from ..._planning.fitting import joined_count, largest_batch
 from ..._planning.planner import Planner
 from ..._sharding import roles
 from .settings import TrainSettings
 
 FEWEST_STEPS = 50
-# Beyond these, compute outweighs the transfers, and a larger batch only makes the steps fewer.
-_MOST_TOKENS = {"cuda": 65536, "cpu": 4096}
 
 
 def most_rows(planner: Planner, count: int, settings: TrainSettings) -> tuple[int, str]:
     """The lowest limit other than memory and its reason, for `count` rows like the planner's."""
-    fastest = _MOST_TOKENS[planner.machine.device_type] // planner.request.seq
+    fastest = MOST_TOKENS[planner.machine.device_type] // planner.request.seq
     caps = {
         "a larger one would be no faster": fastest * roles.count(),
         "that is all the data": math.ceil(count / settings.accum),
@@ -33,6 +32,11 @@ def choose_batch(planner: Planner, count: int, settings: TrainSettings) -> tuple
     return (
         (most, reason) if fitting >= most else (fitting, "it is the largest whose activations fit")
     )
+
+
+def rows_in_a_pass(planner: Planner, batch: int) -> int:
+    """With the micro-batches that run as one. Ranks could not recover if memory then ran out."""
+    return batch * (joined_count(planner, batch) if roles.count() == 1 else 1)
 
 
 def for_a_rank(batch: int) -> int:

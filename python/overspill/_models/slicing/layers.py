@@ -59,6 +59,12 @@ class Slicing:
         return tokens * max(map(_bytes_per_token, self._layers), default=0)
 
 
+def widest_layer_bytes(model: nn.Module, tokens: int) -> int:
+    """What its activations would need without slices."""
+    layers = (each for each in automatic_blocks(model, sys.maxsize) if list(each.children()))
+    return tokens * max(map(_bytes_per_token, layers), default=0)
+
+
 def _bytes_per_token(layer: nn.Module) -> int:
     """A little more than the peak of a backward pass, from the widths of its matrices."""
     chosen = (getattr(module, "top_k", None) for module in layer.modules())

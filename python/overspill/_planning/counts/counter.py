@@ -56,6 +56,7 @@ class Counter(private.DispatchMode):
         self.stages = [Stage(Call.NONE, 0)]
         self.allocations: list[MemoryEvent] = []
         self.tokens = tokens
+        self.is_random = False
         self._storages = [weight.untyped_storage() for weight in weights]
         self._weights = {id(storage): index for index, storage in enumerate(self._storages)}
         self._weight_shapes = {weight.shape for weight in weights}
@@ -100,6 +101,7 @@ class Counter(private.DispatchMode):
             raise RuntimeError("it runs too many operators to follow")
         self.stages[-1].operators += 1
         kwargs = kwargs or {}
+        self.is_random |= torch.Tag.nondeterministic_seeded in operator.tags
         if operator.is_view:
             return operator(*args, **kwargs)
         inputs = [t for t in _tensors((*args, *kwargs.values())) if t.is_meta]

@@ -28,6 +28,7 @@ class Counts:
     keeping: list[MemoryEvent]
     offloading: list[MemoryEvent]
     why_rough: str | None  # If the model itself could not be followed.
+    is_random: bool  # As dropout is.
 
     @property
     def operators(self) -> int:
@@ -107,6 +108,7 @@ def _count(
         inputs.as_if_kept(offloading),
         offloading,
         why_rough,
+        counter.is_random,
     )
 
 

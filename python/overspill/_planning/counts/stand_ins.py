@@ -56,6 +56,7 @@ def _attention(
     is_causal: bool = False,
     **more: Any,
 ) -> Any:
+    counter.is_random |= dropout_p > 0
     if device_type == "cpu":
         is_fused = dropout_p == 0
     else:

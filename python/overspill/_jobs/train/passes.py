@@ -1,0 +1,39 @@
+"""Cutting a step's rows into passes, each of as many micro-batches as there is memory for."""
+
+import traceback
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ..._base.console import say
+from ..._base.joining import join
+from ..._data.batch_rows import BatchRow
+from ..._data.batches import Batch, collate
+from .job import Job
+from .micro_batch import rows_in_a_pass
+
+
+class Passes:
+    def __init__(self, job: Job, batch: int) -> None:
+        self._job = job
+        self._batch = batch
+        self._most_rows = rows_in_a_pass(job.planner, batch)
+
+    def run(
+        self, rows: Sequence[BatchRow], find_gradients: Callable[[list[Batch]], float]
+    ) -> float:
+        """Returns the loss."""
+        parts = [rows[at : at + self._batch] for at in range(0, len(rows), self._batch)]
+        shapes = [(len(part), max(sum(map(len, row)) for row in part)) for part in parts]
+        device_type = self._job.model.device.type
+        groups = join(shapes, lambda count, _: count <= self._most_rows, device_type)
+        try:
+            return find_gradients([collate([row for i in g for row in parts[i]]) for g in groups])
+        except torch.OutOfMemoryError as error:
+            if len(groups) == len(parts):
+                raise
+            traceback.clear_frames(error.__traceback__)  # They hold the activations.
+        say("Memory ran out with several micro-batches in one pass, so they now run one by one.")
+        self._most_rows = 0
+        self._job.optimizer.zero_grad()
+        return find_gradients(list(map(collate, parts)))

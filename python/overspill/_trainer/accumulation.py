@@ -1,0 +1,180 @@
+"""Trainer's accumulation, with micro-batches run as one where that changes only rounding."""
+
+import functools
+import traceback
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch.nn import functional
+
+from .._base.joining import join
+from .._models.rope import frequencies_at
+from .._models.slicing.layers import activation_room, widest_layer_bytes
+from .._pool import OpenPool
+from .._runtime.report import report
+from .._runtime.tracker import find_tracker
+from .._torch import interop
+from .._torch.live_bytes import LiveBytes
+
+_PADDING = {"input_ids": 0, "labels": -100, "attention_mask": 0}
+_USABLE = 0.8  # Of the room for activations. Batches of other shapes fragment the rest.
+
+
+class _Allowance(NamedTuple):
+    """What a trial has found."""
+
+    tokens: float  # That one pass has the memory for.
+    width: int  # Of the trial's rows. Attention may grow with the square of that.
+
+    def covers(self, rows: int, width: int) -> bool:
+        return rows * width * max(1, width / self.width) <= self.tokens
+
+
+_NOTHING = _Allowance(0, 1)
+
+
+class AccumulatingTrainer(transformers.Trainer):
+    """The stock loop still counts each micro-batch. The last call of a step runs them all."""
+
+    model: Any
+    _allowance: _Allowance | None = None
+    _waiting: list[Any]  # This step's micro-batches, if they may be joined.
+    _calls = 0
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._allowance = None
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self._waiting = []
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, count = super().get_batch_samples(*args, **kwargs)
+        may_join = len(batches) > 1 and count is not None and self._is_stock_step()
+        self._waiting, self._calls = (
+            list(batches) if may_join and self._are_plain(batches) else [],
+            0,
+        )
+        return batches, count
+
+    def training_step(
+        self, model: Any, inputs: Any, num_items_in_batch: Any = None
+    ) -> torch.Tensor:
+        step = functools.partial(
+            super().training_step, model, num_items_in_batch=num_items_in_batch
+        )
+        batches = getattr(self, "_waiting", [])
+        if batches and self._allowance is None:
+            self._allowance = self._try(model, inputs, num_items_in_batch)
+        if not batches or self._allowance in (None, _NOTHING) or inputs is not batches[self._calls]:
+            return step(inputs)
+        self._calls += 1
+        if self._calls < len(batches):
+            return torch.zeros((), device=self.args.device)
+        self._waiting, allowance = [], self._allowance or _NOTHING
+        shapes = [batch["input_ids"].shape for batch in batches]
+        groups = join(shapes, allowance.covers, self.args.device.type)
+        try:
+            return torch.stack([step(_as_one([batches[i] for i in g])) for g in groups]).sum()
+        except torch.OutOfMemoryError as error:
+            if len(groups) == len(batches):
+                raise
+            traceback.clear_frames(error.__traceback__)  # They hold the activations.
+        self._allowance = _NOTHING
+        model.zero_grad()
+        return torch.stack(list(map(step, batches))).sum()
+
+    def _is_stock_step(self) -> bool:
+        """Other code might weigh its rows in any way, or expect the batch that it was promised."""
+        owners = (getattr(self, name).__module__ for name in ("training_step", "compute_loss"))
+        return (
+            all(owner.startswith(("overspill.", "transformers.")) for owner in owners)
+            and not (self.compute_loss_func or self.label_smoother or self.args.torch_compile)
+            and self.args.world_size == 1
+            and self._pool() is not None
+        )
+
+    def _pool(self) -> OpenPool | None:
+        tracker = next(filter(None, map(find_tracker, self.model.parameters())), None)
+        return tracker.runtime.handle.pool if tracker else None
+
+    def _are_plain(self, batches: list[Any]) -> bool:
+        """Rows of a causal language model, which padding on the right does not change."""
+        if not all(isinstance(b, Mapping) and b.keys() == batches[0].keys() for b in batches):
+            return False
+        if not {"input_ids", "labels"} <= batches[0].keys() <= _PADDING.keys():
+            return False
+        for batch in batches:
+            shapes = {getattr(each, "shape", ()) for each in batch.values()}
+            if len(shapes) > 1 or len(shapes.pop()) != 2:
+                return False
+        base = getattr(self.model, "get_base_model", lambda: self.model)()
+        if not getattr(base, "can_generate", bool)() or base.config.is_encoder_decoder:
+            return False
+        widths = {batch["input_ids"].shape[1] for batch in batches}
+        ropes = {frequencies_at(base.config.get_text_config(), width) for width in widths}
+        return len(widths) == 1 or (len(ropes) == 1 and None not in ropes)
+
+    def _try(self, model: Any, inputs: Any, count: Any) -> _Allowance:
+        """One forward pass shows any noise, how the loss is weighted, and the memory taken."""
+        device = self.args.device
+        inputs = self._prepare_inputs(inputs)
+        count = torch.as_tensor(count, device=device).float().clone().requires_grad_()
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            before = _random_state(device)
+            model.train()
+            with self.compute_loss_context_manager(), LiveBytes() as memory:
+                loss: Any = self.compute_loss(model, inputs, num_items_in_batch=count)
+            if not (before.equal(_random_state(device)) and _is_a_sum_over(count, loss)):
+                return _NOTHING
+        rows, width = inputs["input_ids"].shape
+        # The backward pass adds gradients of all that, and recomputes a layer.
+        token_bytes = 2 * memory.peak / (rows * width) + widest_layer_bytes(self.model, 1)
+        return _Allowance(self._most_tokens(token_bytes), width)
+
+    def _most_tokens(self, token_bytes: float) -> float:
+        pool: Any = self._pool()
+        if pool.device.type == "cpu":  # Where running out kills the process.
+            return interop.supply(pool.device).available_bytes / 2 / token_bytes
+        tokens = _USABLE * activation_room(pool.available_bytes, pool.given_bytes) / token_bytes
+        found = report(self.model)
+        in_ram, on_disk = (
+            sum(r[t] for r in found.placement_bytes.values()) for t in ("ram", "disk")
+        )
+        if on_disk:
+            return tokens
+        # Activations push other things off the GPU, and must not push any to the disk.
+        config = self.model.config.get_text_config()
+        saved = config.num_hidden_layers * config.hidden_size * self.model.dtype.itemsize
+        spare = _USABLE * (found.budget_bytes["ram"] - in_ram)
+        return float(min(tokens, spare / (token_bytes + saved)))
+
+
+def _random_state(device: torch.device) -> torch.Tensor:
+    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return torch.cat([torch.get_rng_state(), *on_gpu])
+
+
+def _is_a_sum_over(count: torch.Tensor, loss: torch.Tensor) -> bool:
+    """Whether all of it is divided by `count`. An auxiliary loss is not, nor is a plain mean."""
+    if not loss.requires_grad:
+        return False
+    (slope,) = torch.autograd.grad(loss, count, allow_unused=True)
+    return slope is not None and bool((slope * count + loss).abs() < 1e-6 * loss.abs())
+
+
+def _as_one(batches: list[Any]) -> Any:
+    if len(batches) == 1:
+        return batches[0]
+    width = max(batch["input_ids"].shape[1] for batch in batches)
+    return {
+        key: torch.cat(
+            [
+                functional.pad(b[key], (0, width - b[key].shape[1]), value=_PADDING[key])
+                for b in batches
+            ]
+        )
+        for key in batches[0]
+    }
