@@ -2,18 +2,23 @@
 
 import collections
 import copy
+import functools
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import overspill
+from cli_support import overspill as command
+from cli_support import result_of
 from overspill._files.machine import description
 from overspill._models.slicing import layers
 from overspill._planning.planner import Planner, PlanRequest
-from support import llama, peak_of, seeded
+from support import llama, peak_of, save_with_tokenizer, seeded
 
 ROOM = 2**16
 
@@ -81,8 +86,22 @@ def test_a_loaded_model_slices_its_last_norm_after_its_kernels_are_reset(sliced,
         tmp_path, device=device, gpu="4MiB", ram="4MiB", attn_implementation="eager"
     ).train()
     vars(loaded.model.norm).pop("forward", None)
+    for module in loaded.model.layers[0].children():  # As the library leaves them.
+        module.forward = type(module).forward.__get__(module)
     assert_same_results(plain.to(device), loaded, device)
-    assert sliced["LlamaRMSNorm"] == 3
+    assert sliced == {"LlamaRMSNorm": 3, "LlamaMLP": 1}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_may_be_around_the_layers_call(sliced, tight, monkeypatch, reentrant):
+    def call(layer, hidden, **kwargs):
+        whole = functools.partial(nn.Module.__call__, layer, **kwargs)
+        return checkpoint(whole, hidden.requires_grad_(), use_reentrant=reentrant)
+
+    monkeypatch.setattr(type((model := llama(layers=2)).model.layers[0]), "__call__", call)
+    prepare = functools.partial(adapted, lora_dropout=0.2)
+    assert_same_results(*pair(model, tight, prepare), tight["device"])
+    assert sliced["LlamaMLP"] == 4
 
 
 def test_dropout_draws_the_same_masks_in_another_architecture(sliced, tight):
@@ -233,6 +252,21 @@ def test_slices_save_the_memory_that_the_plan_says(monkeypatch):
         planner = Planner(PlanRequest(config, torch.float32, True, 1024, ram="16MiB"), machine)
         assert planner.memory(1).activation_bytes == pytest.approx(peaks[-1], rel=0.1)
     assert peaks[1] < peaks[0] / 2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_command_slices_a_long_row(sliced, device, tmp_path, monkeypatch, dtype):
+    monkeypatch.chdir(tmp_path)
+    save_with_tokenizer("model", [text := "The door opens at seven. " * 40])
+    Path("data.txt").write_text(text)
+    flags = "--data=data.txt", "--lora=2", "--seq=128", "--steps=3", "--batch=1", "--lr=0.01"
+    flags += f"--device={device}", f"--dtype={dtype}", "--gpu=8MiB", "--ram=8MiB"
+    losses = result_of(command("train", "model", *flags, "--out=sliced", "--json"))["losses"]
+    assert sliced["LlamaMLP"]
+    monkeypatch.setattr("overspill._models.offload.activation_room", lambda *_: 2**40)
+    whole = result_of(command("train", "model", *flags, "--out=whole", "--json"))
+    assert losses == pytest.approx(whole["losses"], rel=1e-5 if dtype == "float32" else 2e-3)
+    assert losses[2] < losses[0] - 0.05
 
 
 def test_an_8b_layer_with_lora_fits_a_desktop_at_131072_tokens():

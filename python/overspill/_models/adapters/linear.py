@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from ..._torch import private
-from ..._torch.override import override
+from ..._torch.override import arounds_of, override
 
 
 def compute_in_bf16(adapted: nn.Module) -> None:
@@ -22,6 +22,10 @@ def compute_in_bf16(adapted: nn.Module) -> None:
     for layer in adapted.modules():
         if type(layer) is Linear and _is_plain(layer):
             override(layer, "forward", _AdaptedLinear(layer))
+
+
+def computes_in_bf16(layer: nn.Module) -> bool:
+    return any(isinstance(each, _AdaptedLinear) for each in arounds_of(layer, "forward"))
 
 
 def _is_plain(layer: Any) -> bool:

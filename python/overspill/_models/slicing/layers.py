@@ -14,6 +14,7 @@ from ..._runtime.structure import automatic_blocks
 from ..._torch import dispatch, private
 from ..._torch.enclosure import enclose, is_enclosed
 from ..._torch.override import arounds_of, override
+from ..adapters.linear import computes_in_bf16
 from ..adapters.watching import wraps_a_parameter
 from .call import Call
 from .slices import run_in_slices
@@ -69,8 +70,8 @@ def _bytes_per_token(layer: nn.Module) -> int:
     """A little more than the peak of a backward pass, from the widths of its matrices."""
     chosen = (getattr(module, "top_k", None) for module in layer.modules())
     experts = next((each for each in chosen if isinstance(each, int)), _USUAL_EXPERTS_PER_TOKEN)
-    # These hold the thin factors of all the experts side by side, and make no copy in fp32.
-    wrappers: Any = filter(wraps_a_parameter, layer.modules())
+    # These adapters make no copy in fp32. The first kind has all the experts' factors side by side.
+    wrappers: Any = (m for m in layer.modules() if wraps_a_parameter(m) or computes_in_bf16(m))
     factors = {id(p) for m in wrappers for p in (*m.lora_A.parameters(), *m.lora_B.parameters())}
     total = 0.0
     with private.without_torch_function():

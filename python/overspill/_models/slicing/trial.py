@@ -19,7 +19,8 @@ from ..._torch import dispatch, private
 from ..._torch.override import Override, ends_in_its_class
 from .call import Call
 
-_ELEMENTWISE = {"_to_copy", "alias", "clone", "detach"}  # Beside those that PyTorch tags so.
+# Beside those that every version of PyTorch tags so.
+_ELEMENTWISE = {"_to_copy", "alias", "clone", "detach", "gelu", "mish", "silu", "softplus"}
 _RESHAPES = {"_unsafe_view", "squeeze", "unsqueeze", "view"}
 _ALONG_A_DIMENSION = frozenset(
     """
@@ -109,10 +110,12 @@ def _on_meta(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 
 def _likeness_of(module: nn.Module) -> nn.Module:
     """A copy that has no memory, no wrappers of ours, and containers of its own."""
-    _require(ends_in_its_class(vars(module).get("forward"), module, "forward"))
+    # A kernel from transformers' hub promises to compute what the class does.
+    has_kernels = hasattr(type(module), "kernel_layer_name")
+    _require(has_kernels or ends_in_its_class(vars(module).get("forward"), module, "forward"))
     likeness = object.__new__(type(module))
     for name, value in vars(module).items():
-        if not isinstance(value, Override):
+        if name != "forward" and not isinstance(value, Override):
             vars(likeness)[name] = copy.copy(value) if isinstance(value, list | dict) else value
     for table in private.own_parameters(likeness), private.own_buffers(likeness):
         table.update({name: _on_meta(t, t.shape) for name, t in table.items() if t is not None})
