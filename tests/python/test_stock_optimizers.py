@@ -50,9 +50,8 @@ def assert_identical(offloaded, plain):
 
 
 @pytest.mark.parametrize("kind", DENSE, ids=lambda kind: kind.__name__)
-def test_each_class_gives_its_own_bits_with_state_four_times_the_budget(kind, device, tmp_path):
-    budgets = {"gpu": "256KiB", "ram": "768KiB"} if device == "cuda" else {"ram": "1MiB"}
-    plain, offloaded = pair(mlp(layers=42), budgets | {"device": device, "disk": tmp_path})
+def test_each_class_gives_its_own_bits_with_state_four_times_the_budget(kind, tight):
+    plain, offloaded = pair(mlp(layers=45), tight)
     theirs, ours = (
         kind(matrices(m), lr=0.01, **SETTINGS.get(kind, {})) for m in (plain, offloaded)
     )
@@ -69,8 +68,17 @@ def test_each_class_gives_its_own_bits_with_state_four_times_the_budget(kind, de
         each.nbytes for each in state_of(theirs).values() if each.dim() == 2 and min(each.shape) > 1
     )
     assert sum(report.placement_bytes["optimizer"].values()) == large
-    assert large >= 4 * 2**20 or kind.__name__ in ("Adafactor", "ASGD")
+    assert large >= 4 * sum(report.budget_bytes.values()) or kind.__name__ in ("Adafactor", "ASGD")
     assert all(report.peak_bytes[tier] <= size for tier, size in report.budget_bytes.items())
+
+
+def test_state_gets_its_homes_after_weights_and_gradients(tmp_path):
+    model = overspill.offload(mlp(), device="cpu", ram="4MiB", disk=tmp_path)
+    optimizer = overspill.offload(optim.Adam(model.parameters()))
+    run(model, optimizer)
+    placed = overspill.report(model).placement_bytes
+    assert placed["weights"]["disk"] == placed["gradients"]["disk"] == 0
+    assert placed["optimizer"]["disk"] > 0
 
 
 @pytest.mark.parametrize("scheduler_first", [False, True])
