@@ -45,6 +45,7 @@ add_library(overspill STATIC
   src/engine/checkpoints.cc
   src/engine/decoder.cc
   src/engine/gradients.cc
+  src/engine/kv_cache.cc
   src/engine/leaseholders.cc
   src/engine/member.cc
   src/engine/model.cc
@@ -82,6 +83,12 @@ add_library(overspill STATIC
   src/kernels/nf4_packing.cc
   src/kernels/row_products.cc
   src/kernels/spread.cc
+  src/kv/attention.cc
+  src/kv/pages.cc
+  src/kv/pages_sheets.cc
+  src/kv/prefix_tree.cc
+  src/kv/room.cc
+  src/kv/sequences.cc
   src/memory/allocator.cc
   src/memory/page_sweeper.cc
   src/memory/ram_watch.cc

@@ -11,6 +11,7 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   encodings.cc
   experts.cc
   gguf.cc
+  kv_cache.cc
   layer_work.cc
   loss_kernels.cc
   model.cc

@@ -33,6 +33,14 @@ std::vector<Memory> fetch_block(Model& model, std::size_t block, Stream stream, 
   return leases;
 }
 
+std::optional<std::vector<Memory>> fetch_together(Model& model, const Ids& ids, Stream stream) {
+  const auto leases = model.weights().fetch_together(ids, stream);
+  if (!leases) return std::nullopt;
+  std::vector<Memory> memories;
+  for (const Lease& lease : *leases) memories.push_back({lease});
+  return memories;
+}
+
 Memory fetch_weight(Model& model, ParameterId id, Access access, Stream stream, bool backward) {
   return {model.weights().fetch(id, access, {stream, backward})};
 }
@@ -103,6 +111,7 @@ nb::class_<Model> bind_model(nb::module_& module) {
       .def("report", report, nb::arg("ceilings") = Report::Rates(),
            nb::arg("others") = std::vector<const Model*>(), NoGil())
       .def("fetch_block", fetch_block, arg, arg, arg, nb::arg() = false, NoGil())
+      .def("fetch_together", fetch_together, NoGil())
       .def("fetch_weight", fetch_weight, NoGil())
       .def("hold_resident", of(&Model::weights, &Weights::hold_resident), arg, nb::arg().none(),
            arg, NoGil())

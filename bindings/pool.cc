@@ -17,6 +17,7 @@ void bind_pool(nb::module_& module) {
       .def("note_out_of_memory", &Pool::note_out_of_memory, NoGil())
       .def("expect_in_ram", &Pool::expect_in_ram, NoGil())
       .def("gpu_floor", &Pool::gpu_floor, NoGil())
+      .def("compute_budget", &Pool::compute_budget, NoGil())
       .def("is_all_resident", &Pool::is_all_resident, NoGil())
       .def("is_unusable", &Pool::is_unusable, NoGil())
       .def("report", &Pool::report, nb::arg("ceilings") = Report::Rates(), NoGil())

@@ -18,7 +18,8 @@ struct Report {
   // By tier: gpu, ram, and for the peak also disk.
   std::map<std::string, std::uint64_t> budget_bytes;
   std::map<std::string, std::uint64_t> peak_bytes;
-  // By role (weights, gradients, optimizer, activations), then by tier.
+  // By role (weights, gradients, optimizer, activations, and any kv_cache at its largest), then by
+  // tier.
   std::map<std::string, std::map<std::string, std::uint64_t>> placement_bytes;
   // disk_read, disk_written, to_device, from_device, and host_products once the host's cores have
   // multiplied by weights in RAM for a GPU.

@@ -49,6 +49,11 @@ void Pool::expect_in_ram(std::size_t bytes) {
   core_->adapt(permit, false);
 }
 
+std::size_t Pool::compute_budget() const {
+  const Permit permit(core_->permits(), Permit::kGlance);
+  return core_->tiers().allocator().usage(core_->processors().compute_tier()).limit_bytes;
+}
+
 bool Pool::is_all_resident() const {
   const Permit permit(core_->permits(), Permit::kGlance);
   return std::ranges::all_of(core_->members(), [this](const Member* member) {

@@ -33,6 +33,8 @@ class Pool {
   [[nodiscard]] std::size_t gpu_floor() const;
   // The caller's passes will take this much more RAM, so an automatic budget makes way now.
   void expect_in_ram(std::size_t bytes);
+  // Of the compute tier, as it is now.
+  [[nodiscard]] std::size_t compute_budget() const;
   // Whether every weight lives on the compute tier, so that passes do not compete for room.
   [[nodiscard]] bool is_all_resident() const;
   // Whether data has been lost, or this is a forked child.
@@ -49,6 +51,8 @@ class Pool {
   std::string stop_trace(Stream stream);
 
  private:
+  friend class KvCache;
+  friend class KvTensors;
   friend class Model;
   std::shared_ptr<PoolCore> core_;
 };

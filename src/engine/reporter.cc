@@ -107,6 +107,10 @@ void add_memory(Report& report, Tiers& tiers, const Members& members) {
   for_each_role(members, tiers, [&](const char* role, Tier home, std::size_t bytes, bool) {
     report.placement_bytes[role][tier_name(home)] += bytes;
   });
+  const TierBytes kv = tiers.kv().at_largest();
+  if (kv != TierBytes{}) {
+    report.placement_bytes["kv_cache"] = {{"gpu", kv[0]}, {"ram", kv[1]}, {"disk", kv[2]}};
+  }
   const char* compute = tier_name(tiers.processors().compute_tier());
   for (const Member* member : members) {
     report.placement_bytes["weights"][compute] += member->callers_weight_bytes;

@@ -3,9 +3,24 @@
 #include <algorithm>
 #include <utility>
 
+#include "memory/footprint.h"
 #include "overspill/error.h"
 
 namespace overspill {
+namespace {
+
+// What the driver takes for the weights there, beyond their pages.
+std::size_t rounding_on_gpu(const Workload& workload, const Placement& placement) {
+  std::size_t total = 0;
+  for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
+    if (placement.parameters[i].weight != Tier::kGpu) continue;
+    const std::size_t bytes = workload.parameters[i].weight_bytes;
+    total += footprint(Tier::kGpu, bytes) - padded(bytes);
+  }
+  return total;
+}
+
+}  // namespace
 
 Tiers::Tiers(Hardware hardware, PoolOptions options)
     : options_(std::move(options)),
@@ -20,7 +35,9 @@ Tiers::Tiers(Hardware hardware, PoolOptions options)
       mover_(processors_, disk_, scratch_, transfer_buffers_),
       store_(processors_, allocator_, scratch_, mover_),
       activations_(store_),
-      records_(processors_, allocator_, mover_, store_) {
+      records_(processors_, allocator_, mover_, store_),
+      kv_(processors_.compute_tier(), processors_.gpu() != nullptr ? !options_.budgets.gpu_bytes
+                                                                   : !options_.budgets.ram_bytes) {
   blueprint_.staging.unit_bytes = 0;  // The first model decides what is of use.
   blueprint_.gpu_bytes = processors_.gpu() != nullptr ? options_.budgets.gpu_bytes.value_or(0) : 0;
   blueprint_.ram_bytes = options_.budgets.ram_bytes.value_or(0);
@@ -49,6 +66,7 @@ Workload Tiers::workload_of(const Members& members) const {
         !own.decodes && std::ranges::any_of(member->parameters, &Parameter::has_weight);
     all.append(std::move(own));
   }
+  all.attends_on_host = kv_.is_attended_to();
   all.activation_pieces = activations_.pieces().size();
   all.piece_bytes = activations_.piece_bytes();
   all.largest_activation_bytes = has_whole_passes ? activations_.largest_bytes() : 0;
@@ -90,13 +108,21 @@ Tiers::Blueprint Tiers::draw_up(const Members& members) {
       workload.parameters, [](const auto& needs) { return !needs.state_bytes.empty(); });
   // The old buffers go only once the new ones exist.
   const bool grows = blueprint.staging.unit_bytes > blueprint_.staging.unit_bytes;
+  auto& [rules, claimed, room] = blueprint.kv;
+  for (const Tier tier : {Tier::kGpu, Tier::kRam}) {
+    rules[index_of(tier)] = {budgets[index_of(tier)], least_budget(tier, workload)};
+    claimed[index_of(tier)] = kv_.claim(tier, rules[index_of(tier)]);
+  }
   auto [placement, ram_bytes, needed] = arrange_within(
-      workload, blueprint.gpu_bytes, budgets[index_of(Tier::kRam)],
+      workload, blueprint.gpu_bytes - claimed[index_of(Tier::kGpu)],
+      budgets[index_of(Tier::kRam)] - claimed[index_of(Tier::kRam)],
       blueprint.staging.bytes(blueprint.optimizes) + (grows ? blueprint_.staging.bytes(false) : 0));
   budgeter_.note_attempt();
   check_room(workload, needed);
   blueprint.placement = std::move(placement);
-  blueprint.ram_bytes = ram_bytes;
+  blueprint.ram_bytes = ram_bytes + claimed[index_of(Tier::kRam)];
+  needed[index_of(Tier::kGpu)] += rounding_on_gpu(workload, blueprint.placement);
+  for (std::size_t i = 0; i < room.size(); ++i) room[i] = saturating_sub(budgets[i], needed[i]);
   list_homes(members, blueprint);
   return blueprint;
 }
@@ -188,6 +214,7 @@ void Tiers::carry_out(const Blueprint& blueprint) {
   window_is_due_ = true;
   allocator_.set_limit(Tier::kGpu, blueprint.gpu_bytes);
   allocator_.set_limit(Tier::kRam, blueprint.ram_bytes);
+  kv_.impose(blueprint.kv);
   store_.vacate(blueprint.homes);
   if (!blueprint.optimizes ||
       (updater_ && updater_->buffer_bytes() < blueprint.staging.update_buffer_bytes())) {
@@ -244,6 +271,13 @@ SplitServer* Tiers::split_server(Permit& permit) {
 std::size_t Tiers::peak_bytes(Tier tier) const {
   return std::max(earlier_peaks_[index_of(tier)],
                   allocator_.usage(tier).peak_bytes + blueprint_.workload.reserved_on(tier));
+}
+
+void Tiers::note_kv_peak() {
+  const Tier tier = processors_.compute_tier();
+  const std::size_t bytes = allocator_.usage(tier).used_bytes + kv_.charged_bytes(tier) +
+                            blueprint_.workload.reserved_bytes;
+  earlier_peaks_[index_of(tier)] = std::max(earlier_peaks_[index_of(tier)], bytes);
 }
 
 void Tiers::occupy(Permit& permit, const Store::Homes& homes) {

@@ -9,6 +9,7 @@
 #include "engine/member.h"
 #include "engine/permit.h"
 #include "engine/records.h"
+#include "kv/room.h"
 #include "optim/updater.h"
 #include "placement/arrangement.h"
 #include "placement/staging.h"
@@ -34,6 +35,7 @@ class Tiers {
     std::vector<std::size_t> table_sizes;
     std::size_t gpu_bytes = 0;
     std::size_t ram_bytes = 0;
+    KvRoom::Terms kv;
     bool optimizes = false;
     bool spills_from_gpu = false;
   };
@@ -63,6 +65,8 @@ class Tiers {
 
   // With what was reserved at the time.
   [[nodiscard]] std::size_t peak_bytes(Tier tier) const;
+  // The caller's KV cache has grown.
+  void note_kv_peak();
   [[nodiscard]] Caching caching() const { return caching_; }
   // The first scratch folder that the caller named, or "".
   [[nodiscard]] std::string named_folder() const {
@@ -73,6 +77,8 @@ class Tiers {
   DiskQueue& disk() { return disk_; }
   Scratch& scratch() { return scratch_; }
   StagingBuffers& transfer_buffers() { return transfer_buffers_; }
+  Mover& mover() { return mover_; }
+  KvRoom& kv() { return kv_; }
   Store& store() { return store_; }
   ActivationPieces& activations() { return activations_; }
   Records& records() { return records_; }
@@ -104,6 +110,7 @@ class Tiers {
   Store store_;
   ActivationPieces activations_;
   Records records_;
+  KvRoom kv_;
   std::unique_ptr<Updater> updater_;
   std::unique_ptr<SplitServer> split_server_;
   bool has_tried_to_split_ = false;

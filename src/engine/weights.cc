@@ -54,6 +54,26 @@ Holding Weights::hold_resident(const std::vector<ParameterId>& ids, std::optiona
   return holding;
 }
 
+std::optional<std::vector<Lease>> Weights::fetch_together(const std::vector<ParameterId>& ids,
+                                                          Stream stream) {
+  Permit permit(pool_.permits());
+  pool_.adapt(permit, false);
+  std::vector<ExtentId> weights;
+  for (const ParameterId id : ids) {
+    const Parameter& each = member_.owned(id);
+    if (each.arranged.is_read_in_parts) return std::nullopt;
+    if (pool_.store().streamed(each.weight)) weights.push_back(each.weight);
+  }
+  std::size_t bytes = 0;
+  for (const ExtentId id : weights) bytes += padded(pool_.store().bytes(id));
+  if (bytes > pool_.tiers().present().placement.window_bytes) return std::nullopt;
+  try {
+    return pool_.lease(permit, member_, weights, false, {stream}, "pieces");
+  } catch (const BudgetError&) {
+    return std::nullopt;
+  }
+}
+
 void Weights::prefetch_blocks(std::span<const std::size_t> blocks) {
   Permit permit(pool_.permits());
   std::vector<ExtentId> wanted;

@@ -27,6 +27,9 @@ class Weights {
   // the pool from being arranged gives no stream, which spares the lease its fence.
   Holding hold_resident(const std::vector<ParameterId>& ids, std::optional<Stream> stream,
                         const std::string& name);
+  // Keeps these distinct weights resident over several uses, unless they do not fit at once.
+  std::optional<std::vector<Lease>> fetch_together(const std::vector<ParameterId>& ids,
+                                                   Stream stream);
   // Starts fetching these blocks, soonest first, in place of what was forecast.
   void prefetch_blocks(std::span<const std::size_t> blocks);
   // Asking for all of a weight that is read in parts ends the decoding. If there is still no room

@@ -42,6 +42,33 @@ struct RowKernels {
                    const RowVector* vectors, U32 count);
 };
 
+// A row of a KV cache has one token's keys for all heads, and then its values.
+struct AttentionShape {
+  std::size_t heads = 0;
+  std::size_t key_heads = 0;
+  std::size_t width = 0;
+  std::size_t value_width = 0;
+  float softcap = 0;  // If positive, scores are bent to stay within it.
+
+  // The heads, rounded up to whole vectors of any target.
+  [[nodiscard]] OVERSPILL_ELEMENT std::size_t lanes() const { return (heads + 15) / 16 * 16; }
+  [[nodiscard]] OVERSPILL_ELEMENT std::size_t row_elements() const {
+    return key_heads * (width + value_width);
+  }
+  // Of a running softmax: lanes of largest scores, lanes of sums of weights, and weighted values.
+  [[nodiscard]] std::size_t state_floats() const { return 2 * lanes() + heads * value_width; }
+};
+
+struct AttendArgs {
+  AttentionShape shape;
+  const float* query;  // Scaled already.
+  const void* rows;
+  std::size_t count;
+  const void* upcoming;  // The rows of the next call, to be fetched meanwhile.
+  float* state;
+  float* scores;  // Room for `count + 1` times the lanes.
+};
+
 // One instruction set's kernels. Each runs on the calling thread, over elements [begin, end).
 struct CpuKernels {
   const char* name;
@@ -58,6 +85,8 @@ struct CpuKernels {
                const void* upcoming);
   void (*add_scaled)(DType dtype, const void* weights, float factor, float* totals,
                      std::size_t elements, const void* upcoming);
+  // Adds some rows to one query's running softmax.
+  void (*attend)(DType dtype, const AttendArgs& args);
   const RowKernels* rows;  // By the encoding's index.
 };
 

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with OVERSPILL_TARGET naming it. Avoid inline library
 // functions here: the linker could pick this file's copy for a processor that cannot run it.
 
+#include "kernels/cpu_attention.h"
 #include "kernels/cpu_kernels.h"
 
 #define OVERSPILL_TEXT(name) #name
@@ -136,7 +137,13 @@ void add_scaled(DType dtype, const void* weights, float factor, float* totals, s
 }  // namespace
 
 extern const RowKernels kRowKernels[];  // NOLINT(modernize-avoid-c-arrays)
-extern const CpuKernels kKernels{
-    OVERSPILL_NAME(OVERSPILL_TARGET), adamw, accumulate, convert, dot, add_scaled, kRowKernels};
+extern const CpuKernels kKernels{OVERSPILL_NAME(OVERSPILL_TARGET),
+                                 adamw,
+                                 accumulate,
+                                 convert,
+                                 dot,
+                                 add_scaled,
+                                 attention::attend,
+                                 kRowKernels};
 
 }  // namespace overspill::OVERSPILL_TARGET

@@ -42,6 +42,7 @@ class DecodingPlanner {
   std::size_t stream_at_most(std::size_t bytes_per_block);
   std::size_t settle_dense(std::size_t room);
   std::size_t settle_records(Tier tier, std::size_t room, std::size_t& cache_bytes);
+  [[nodiscard]] std::size_t beside_host_attention(std::size_t block_bytes) const;
   [[nodiscard]] std::size_t ample_window() const;
 
   const Workload& workload_;
@@ -120,11 +121,25 @@ std::size_t DecodingPlanner::stream_at_most(std::size_t bytes_per_block) {
   return resident;
 }
 
+// A whole block can arrive while the host attends. A feed-forward part needs three matrices at once
+// to take a long prompt in pieces.
+std::size_t DecodingPlanner::beside_host_attention(std::size_t block_bytes) const {
+  std::size_t largest = 0;
+  for (const Ids& group : groups_) {
+    for (const ParameterId id : group) {
+      if (placement_.parameters[id].weight != tier_) largest = std::max(largest, padded(bytes(id)));
+    }
+  }
+  return std::max(block_bytes, saturating_sub(3 * largest, block_bytes));
+}
+
 // Room for what is in use, and for what arrives meanwhile. A GPU finishes with it at once.
 std::size_t DecodingPlanner::ample_window() const {
   const std::size_t each_token = largest_transit_bytes(workload_, placement_, Use::kEveryToken);
   const std::size_t prompt = largest_transit_bytes(workload_, placement_, Use::kPromptOnly);
-  const std::size_t arriving = tier_ == Tier::kGpu             ? each_token / 2
+  const std::size_t for_gpu =
+      workload_.attends_on_host ? beside_host_attention(each_token) : each_token / 2;
+  const std::size_t arriving = tier_ == Tier::kGpu             ? for_gpu
                                : each_token < kLeastAloneBytes ? each_token
                                                                : 2 * each_token;
   const std::size_t bytes = std::max(each_token + arriving, prompt);

@@ -53,6 +53,7 @@ struct Workload {
   std::size_t largest_activation_bytes = 0;
 
   bool decodes = false;          // Any of its models does.
+  bool attends_on_host = false;  // To a KV cache in RAM, in the middle of each block.
   std::size_t record_bytes = 0;  // Of a slot for any one.
   std::size_t records = 0;
   std::size_t records_in_use = 0;  // By one token in one layer.

@@ -14,6 +14,7 @@ add_executable(engine_tests
   gguf_test.cc
   gpu_claim_test.cc
   kernels_test.cc
+  kv_test.cc
   pending_folder_test.cc
   plan_test.cc
   ranks_test.cc

@@ -20,8 +20,8 @@ Gpu = Annotated[
     str,
     Option(
         metavar="SIZE",
-        help="GPU memory for weights, gradients and optimizer state, such as 8GiB. Activations, "
-        "the KV cache and CUDA itself come on top. auto leaves room for them.",
+        help="GPU memory for weights, gradients, optimizer state and the KV cache, such as 8GiB. "
+        "Activations and CUDA itself come on top. auto leaves room for them.",
         rich_help_panel=_MEMORY,
     ),
 ]
@@ -30,7 +30,7 @@ Ram = Annotated[
     Option(
         metavar="SIZE",
         help="Host memory for the same, and for transfers. PyTorch itself comes on top, and on a "
-        "CPU so do activations and the KV cache. auto leaves room for them.",
+        "CPU so do activations. auto leaves room for them.",
         rich_help_panel=_MEMORY,
     ),
 ]

@@ -10,6 +10,8 @@ ARCHITECTURES = frozenset(
     ministral3 mistral mistral3 mixtral mpt nemotron olmo olmo2 olmo3 olmoe opt persimmon phi phi3
     phimoe qwen2 qwen2_moe qwen3 qwen3_moe seed_oss smollm3 stablelm starcoder2""".split()  # noqa: SIM905
 )
+# These attend without transformers' attention functions, or count positions by their cache.
+_OWN_ATTENTION = frozenset({"bloom", "falcon", "gpt_neo", "gptj", "llama4_text", "mpt"})
 # By `peft_type`. Others add tokens of their own, or choose weights by the whole text.
 ADAPTERS = frozenset(
     {"ADALORA", "IA3", "LN_TUNING", "LOHA", "LOKR", "LORA", "OFT", "TRAINABLE_TOKENS", "VERA"}
@@ -36,3 +38,8 @@ def can_be_cut(model: Any) -> bool:
         and getattr(config, "use_bidirectional_attention", None) in (None, False, "vision")
         and adapts_each_token_alone(model)
     )
+
+
+def can_be_packed(model: Any) -> bool:
+    """Whether tokens of many texts can share a row, with only attention telling them apart."""
+    return can_be_cut(model) and model.config.get_text_config().model_type not in _OWN_ATTENTION

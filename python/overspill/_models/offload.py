@@ -32,7 +32,7 @@ from .._sharding.devices import device_of_rank
 from .._sharding.growth import Growth, mirror
 from .._sharding.sharding import Sharding
 from .._torch import gpu_memory, interop, private
-from .._torch.enclosure import enclose_model
+from .._torch.enclosure import enclose, enclose_model
 from .adapters.watching import watch_adapters
 from .attention.eager import bound_attention
 from .save_pretrained import shape_saves
@@ -140,9 +140,12 @@ def attach(
     roster.enclose(parts.blocks)
     _finish(module, runtime, roster, options)
     if getattr(module, "can_generate", bool)():
-        from .._decoding.replay.layer import replay_layers  # It imports transformers.
+        # These import transformers.
+        from .._decoding.replay.layer import replay_layers
+        from .kv.passes import CachedPasses
 
         replay_layers(module, runtime)
+        enclose(module, CachedPasses(module, runtime))
     return runtime
 
 

@@ -55,7 +55,8 @@ class Report:
             return f"  {label:<12}" + "".join(f"{cell:>12}" for cell in cells)
 
         roles = ["weights", "gradients", "optimizer"]
-        roles += ["activations"] * any(self.placement_bytes["activations"].values())
+        rare = "activations", "kv_cache"
+        roles += [role for role in rare if any(self.placement_bytes.get(role, {}).values())]
         moved = [f"{key} {format_bytes(n)}" for key, n in self.moved_bytes.items() if n]
         stalls = [self._time(key, s) for key, s in self.stall_seconds.items() if s >= 0.005]
         cause = f" ({self.cause})" * (self.cause != "none")
@@ -63,7 +64,7 @@ class Report:
         lines = [
             f"overspill report: {self.wall_seconds:.1f} s, bottleneck: {self.bottleneck}{cause}",
             " " * 14 + "".join(f"{tier:>12}" for tier in tiers),
-            *(row(role, self.placement_bytes[role]) for role in roles),
+            *(row(role.replace("kv_", "KV "), self.placement_bytes[role]) for role in roles),
             row("peak", self.peak_bytes),
             row("budget", self.budget_bytes),
             row("process peak", self.process_peak_bytes),

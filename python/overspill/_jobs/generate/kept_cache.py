@@ -13,11 +13,12 @@ these do, and anything that is not listed computes its prompt again:
 
 from typing import Any
 
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..._models.chat.prefix import shared_length
 from ..._models.cutting import can_be_cut
+from ..._models.kv.spilled import SPILLED_KINDS
 from ..._models.rope import frequencies_at
 
 # Of `generate`, and in what it returns. transformers is renaming it.
@@ -28,7 +29,7 @@ CACHE_ARGUMENT = (
 
 def holds_keys_and_values(cache: Any) -> bool:
     """And nothing else, such as a recurrent state."""
-    kinds = DynamicLayer, DynamicSlidingWindowLayer
+    kinds = *SPILLED_KINDS, *SPILLED_KINDS.values()
     return type(cache) is DynamicCache and all(type(each) in kinds for each in cache.layers)
 
 

@@ -4,9 +4,11 @@ import inspect
 from typing import Any
 
 import torch
+from transformers import DynamicCache
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from ..cutting import adapts_each_token_alone
+from ..cutting import adapts_each_token_alone, can_be_cut
+from ..rope import frequencies_at
 from .steps import Logits, Step
 
 
@@ -17,7 +19,24 @@ class Alone:
         self._model = model
         self._inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._keeps_state = adapts_each_token_alone(model)
-        self._cuts_logits = "logits_to_keep" in inspect.signature(self._inner.forward).parameters
+        config = model.config.get_text_config()
+        is_steady = frequencies_at(config, 1) == frequencies_at(config, 2**62) is not None
+        self._is_cached = can_be_cut(model)  # A cache that it is given is counted in its pool.
+        self._can_be_cut = self._is_cached and is_steady
+        parameters = inspect.signature(self._inner.forward).parameters
+        self._cuts_logits = "logits_to_keep" in parameters
+        self._cache_name = next((name for name in ALL_CACHE_NAMES if name in parameters), "")
+        # Dynamic RoPE remembers the longest pass, which may have been another sequence's.
+        self._longest_passes = [
+            (module, name)
+            for module in model.modules()
+            for name in vars(module)
+            if name.endswith("max_seq_len_cached")
+            and "dynamic" in str(vars(module).get("rope_type"))
+        ]
+
+    def state_of(self, cache: Any) -> dict[str, Any] | None:
+        return None if cache is None else {self._cache_name: cache}
 
     def advance(self, steps: list[Step]) -> Logits:
         try:
@@ -33,16 +52,20 @@ class Alone:
         sequence, wanted = step.sequence, len(step.tokens) if step.every_position else 1
         ids = torch.tensor([sequence.tokens + step.tokens], device=self._model.device)
         arguments: dict[str, Any] = {"attention_mask": torch.ones_like(ids)}
+        for module, name in self._longest_passes:
+            setattr(module, name, 0)
         if self._cuts_logits:
             arguments["logits_to_keep"] = wanted
         if not self._keeps_state:
             outputs = self._model(input_ids=ids, **arguments)
         else:
             # A recurrent state can be continued by one token only.
-            state = sequence.state if len(step.tokens) == 1 else None
+            state = sequence.state if len(step.tokens) == 1 or self._can_be_cut else None
+            if not state and self._is_cached:
+                arguments[self._cache_name] = DynamicCache(config=self._inner.config)
             arguments = self._inner.prepare_inputs_for_generation(
                 ids,
-                next_sequence_length=1 if state else None,
+                next_sequence_length=len(step.tokens) if state else None,
                 is_first_iteration=not state,
                 use_cache=True,
                 **arguments | (state or {}),
