@@ -95,6 +95,19 @@ def test_a_stream_holds_what_the_whole_response_does(server):
     assert len(set(unseeded)) == 2
 
 
+def test_a_second_turn_computes_only_its_new_tokens_after_other_requests(server, plain):
+    first = server.chat(turns(question := "It is on floor. " * 40))
+    server.complete(["yes " * 30, "Where? " * 30])
+    computed, messages = server.scheduler.runner.computed_tokens, turns(question, "yes", "a")
+    second = server.chat(messages)
+    assert second.choices[0].message.content == decode(plain_reply(plain, messages))
+    reused = second.usage.prompt_tokens_details.cached_tokens
+    assert reused >= first.usage.prompt_tokens
+    assert (
+        server.scheduler.runner.computed_tokens - computed == second.usage.total_tokens - reused - 1
+    )
+
+
 def test_a_chats_logprobs_are_the_models(server, plain):
     choice = server.chat(turns("a"), logprobs=True, top_logprobs=3).choices[0]
     prompt = TOKENIZER.encode("<start>user\na<stop>\n<start>assistant\n")
