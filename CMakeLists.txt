@@ -80,7 +80,7 @@ add_library(overspill STATIC
   src/kernels/gpu_rows.cc
   src/kernels/layer_work.cc
   src/kernels/neuron_products.cc
-  src/kernels/nf4_packing.cc
+  src/kernels/nibble_packing.cc
   src/kernels/row_products.cc
   src/kernels/spread.cc
   src/kv/attention.cc

@@ -1,5 +1,6 @@
 // Encodings, and the kernels that work on matrices as they are stored. Memory crosses as addresses.
 
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
@@ -12,7 +13,7 @@
 #include "bindings.h"
 #include "device/gpu.h"
 #include "kernels/encoded.h"
-#include "kernels/nf4_packing.h"
+#include "kernels/nibble_packing.h"
 #include "overspill/error.h"
 
 namespace overspill::bindings {
@@ -76,11 +77,11 @@ void decode_in_ram(const MatrixForm& form, std::uintptr_t stack, std::size_t fir
          {form, pointer_from(stack), first, stop, pointer_from(outputs), dtype});
 }
 
-void pack_in_ram(std::uintptr_t values, DType dtype, std::size_t count, std::uintptr_t codes,
-                 std::uintptr_t scales) {
+void pack_in_ram(const NibbleLevels& levels, std::uintptr_t values, DType dtype, std::size_t count,
+                 std::uintptr_t codes, std::uintptr_t scales) {
   Workers none("pack", 0);
-  pack_nf4(select_cpu_kernels(), none, pointer_from(values), dtype, count,
-           pointer_from<std::uint8_t>(codes), pointer_from<float>(scales));
+  pack_nibbles(select_cpu_kernels(), none, levels, pointer_from(values), dtype, count,
+               pointer_from<std::uint8_t>(codes), pointer_from<float>(scales));
 }
 
 void decode_rows(Model& model, const MatrixForm& form, std::uintptr_t stack, std::size_t first,
@@ -145,10 +146,12 @@ void bind_encodings(nb::module_& module, nb::class_<Model> model) {
       .def("plane_bytes", plane_bytes)
       .def("one_row", one_row)
       .def("decode_in_ram", decode_in_ram, NoGil());
-  module.def("pack_nf4", pack_in_ram, NoGil());
-  module.attr("NF4_BLOCK_VALUES") = kNf4BlockValues;
-  module.attr("NF4_LEVELS") =
-      std::vector(std::begin(element::kNf4Levels.values), std::end(element::kNf4Levels.values));
+  module.def("pack_nibbles", pack_in_ram, NoGil());
+  module.attr("PACKED_BLOCK_VALUES") = kPackedBlockValues;
+  const nb::dict levels;
+  levels[element::Nf4::kName] = std::to_array(element::kNf4Levels.values);
+  levels[element::Fp4::kName] = std::to_array(element::kFp4Levels.values);
+  module.attr("NIBBLE_LEVELS") = levels;
   model.def("decode_rows", decode_rows, NoGil())
       .def("decode_matrices", decode_matrices, NoGil())
       .def("multiply_vectors", multiply_vectors, NoGil());

@@ -9,7 +9,8 @@ void bind_pool(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("budgets", &PoolOptions::budgets)
       .def_rw("gpu", &PoolOptions::gpu)
-      .def_rw("gpu_allowance_bytes", &PoolOptions::gpu_allowance_bytes);
+      .def_rw("gpu_allowance_bytes", &PoolOptions::gpu_allowance_bytes)
+      .def_rw("ram_allowance_bytes", &PoolOptions::ram_allowance_bytes);
   nb::class_<Pool>(module, "Pool")
       .def(nb::init<const PoolOptions&>(), NoGil())
       .def("synchronize", &Pool::synchronize, NoGil())

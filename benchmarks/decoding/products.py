@@ -25,6 +25,7 @@ _PEERS = {"MXFP4_PAIRS": "MXFP4"}
 # The commonest of each scaled format.
 _SCALINGS = {
     "NF4": (1, 64, DType.FLOAT32, DType.BFLOAT16, True),
+    "FP4": (1, 64, DType.FLOAT32, DType.BFLOAT16, False),
     "FP8": (128, 128, DType.FLOAT32, DType.FLOAT32, False),
     "INT4": (1, 128, DType.BFLOAT16, DType.BFLOAT16, False),
     "NVFP4": (1, 16, DType.BFLOAT16, DType.BFLOAT16, False),

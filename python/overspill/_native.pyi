@@ -107,10 +107,12 @@ class MatrixForm:
         self, stack: int, first: int, stop: int, outputs: int, dtype: DType, /
     ) -> None: ...
 
-NF4_BLOCK_VALUES: Final[int]
-NF4_LEVELS: Final[list[float]]
+PACKED_BLOCK_VALUES: Final[int]
+NIBBLE_LEVELS: Final[dict[str, list[float]]]
 
-def pack_nf4(values: int, dtype: DType, count: int, codes: int, scales: int, /) -> None: ...
+def pack_nibbles(
+    levels: Sequence[float], values: int, dtype: DType, count: int, codes: int, scales: int, /
+) -> None: ...
 
 class SnapshotWriter:
     def __init__(self, size: int, folder: str, /) -> None: ...
@@ -284,6 +286,7 @@ class PoolOptions:
     budgets: Budgets
     gpu: int | None
     gpu_allowance_bytes: int
+    ram_allowance_bytes: int
 
 class ModelOptions:
     blocks: list[list[int]]

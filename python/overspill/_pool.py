@@ -12,6 +12,16 @@ from ._native import Error
 from ._torch import gpu_fraction, interop
 
 
+class Allowances(NamedTuple):
+    """In bytes. An automatic budget stays within its own, however much is free."""
+
+    gpu: int | None = None
+    ram: int | None = None
+
+
+_UNLIMITED = Allowances()
+
+
 class Pool:
     """One set of budgets for several models. Pass it as `pool` to `load` or `offload`.
 
@@ -28,6 +38,7 @@ class Pool:
         disk: interop.Folders = None,
     ) -> None:
         self._budgets = interop.budgets(gpu, ram, disk)
+        self._allowances = _UNLIMITED
         self._is_automatic = False
         self._open: OpenPool | None = None  # Its first model says where it computes.
 
@@ -47,11 +58,17 @@ class Room(NamedTuple):
 class OpenPool(_native.Pool):
     """A pool on its device."""
 
-    def __init__(self, budgets: _native.Budgets, device: torch.device) -> None:
+    def __init__(
+        self, budgets: _native.Budgets, device: torch.device, allowances: Allowances = _UNLIMITED
+    ) -> None:
         options = interop.pool_options(device, budgets)
         # Where it computes, before it holds anything.
         self.available_bytes = interop.supply(device).available_bytes
         self.given_bytes = budgets.gpu_bytes if device.type == "cuda" else budgets.ram_bytes
+        if allowances.gpu is not None and budgets.gpu_bytes is None:
+            options.gpu_allowance_bytes = min(options.gpu_allowance_bytes, allowances.gpu)
+        if allowances.ram is not None:
+            options.ram_allowance_bytes = allowances.ram
         super().__init__(options)
         self.device = device
         self.folder = next(iter(budgets.disk_folders), "")
@@ -90,9 +107,11 @@ def choose_pool(
     gpu: interop.Size | None = "auto",
     ram: interop.Size | None = "auto",
     disk: interop.Folders = None,
+    allowances: Allowances = _UNLIMITED,
 ) -> Pool:
     """The one given, or one of these budgets' own. With no sizes, that is the automatic pool."""
     own = Pool(gpu, ram, disk)
+    own._allowances = allowances
     own._is_automatic = own._budgets.gpu_bytes is None and own._budgets.ram_bytes is None
     if pool is None:
         return own
@@ -107,7 +126,7 @@ def open_pool(pool: Pool, device: torch.device) -> OpenPool:
     with _opening:
         if pool._open is None:
             pool._open = (_open_automatic if pool._is_automatic else OpenPool)(
-                pool._budgets, device
+                pool._budgets, device, pool._allowances
             )
     if pool._open.device != device:
         raise Error(
@@ -122,11 +141,13 @@ def pool_to_report_on(pool: Pool) -> OpenPool:
     return pool._open or OpenPool(pool._budgets, interop.resolve_device(None))
 
 
-def _open_automatic(budgets: _native.Budgets, device: torch.device) -> OpenPool:
+def _open_automatic(
+    budgets: _native.Budgets, device: torch.device, allowances: Allowances
+) -> OpenPool:
     fraction = gpu_fraction.users_fraction(device) if device.type == "cuda" else 1
-    key = device, tuple(budgets.disk_folders), fraction
+    key = device, tuple(budgets.disk_folders), fraction, allowances
     if (pool := _automatic.get(key)) is None or pool.is_unusable():
-        pool = _automatic[key] = OpenPool(budgets, device)
+        pool = _automatic[key] = OpenPool(budgets, device, allowances)
     return pool
 
 

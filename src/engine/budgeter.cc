@@ -58,7 +58,8 @@ std::size_t Budgeter::budget(Tier tier, const Workload& workload) const {
         settle_budget(tier, options_.budgets.ram_bytes, ram_supply(workload), workload,
                       workload.reserved_on(tier));
     if (options_.budgets.ram_bytes) return settled;
-    const std::size_t ceiling = saturating_sub(ram_claim_.ceiling(), workload.reserved_on(tier));
+    const std::size_t ceiling = saturating_sub(
+        std::min(ram_claim_.ceiling(), options_.ram_allowance_bytes), workload.reserved_on(tier));
     return std::min(settled, std::max(ceiling, least_budget(tier, workload)));
   }
   if (processors_.gpu() == nullptr) return 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "formats/floats.h"
+#include "formats/fp4.h"
 #include "formats/fp8.h"
 #include "formats/int4.h"
 #include "formats/iq4_nl.h"
@@ -25,5 +26,5 @@
   X(F32) X(Bf16) X(F16) \
   X(Q8) X(Q51) X(Q50) X(Q41) X(Q40) X(Q6K) X(Q5K) X(Q4K) X(Q3K) X(Q2K) X(Iq4Nl) X(Iq4Xs) \
   X(Mxfp4) X(Mxfp4Pairs) \
-  X(Fp8) X(Nf4) X(Int4) X(Nvfp4)
+  X(Fp8) X(Nf4) X(Fp4) X(Int4) X(Nvfp4)
 // clang-format on

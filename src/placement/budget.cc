@@ -92,7 +92,8 @@ std::size_t room_for_a_block(const PoolOptions& options) {
                           options.budgets.gpu_bytes.value_or(options.gpu_allowance_bytes / 2));
   }
   const std::size_t budget = options.budgets.ram_bytes.value_or(
-      ram_for_blocks(host_memory().available_bytes / ranks_on_machine()));
+      std::min(options.ram_allowance_bytes,
+               ram_for_blocks(host_memory().available_bytes / ranks_on_machine())));
   return round_down(saturating_sub(budget, Staging::most_bytes_within(budget)), kPageBytes);
 }
 

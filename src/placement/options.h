@@ -15,6 +15,8 @@ struct PoolOptions {
   std::optional<int> gpu{};  // A CUDA device. Without one, the caller computes in RAM.
   // The most that an automatic GPU budget may take a share of.
   std::size_t gpu_allowance_bytes = SIZE_MAX;
+  // The most that an automatic RAM budget may be, unless the models need more at a time.
+  std::size_t ram_allowance_bytes = SIZE_MAX;
 };
 
 enum class Offloading : std::uint8_t { kNever, kWhenShort, kAlways };

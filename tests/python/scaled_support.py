@@ -1,4 +1,4 @@
-"""NF4, FP8, int4 and NVFP4 checkpoints, made and decoded by the formats' own tools."""
+"""NF4, FP4, FP8, int4 and NVFP4 checkpoints, made and decoded by the formats' own tools."""
 
 import json
 from typing import Any, NamedTuple
@@ -8,14 +8,15 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 
-class Nf4(NamedTuple):
+class Bnb(NamedTuple):
     is_nested: bool = False
     block: int = 64
     storage: torch.dtype = torch.uint8
+    kind: str = "nf4"
 
     @property
     def config(self):
-        fields = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": self.is_nested}
+        fields = {"bnb_4bit_quant_type": self.kind, "bnb_4bit_use_double_quant": self.is_nested}
         return {"quant_method": "bitsandbytes", "load_in_4bit": True, **fields}
 
     def encode(self, weight):
@@ -23,10 +24,13 @@ class Nf4(NamedTuple):
         from bitsandbytes import functional  # It takes seconds.
 
         codes, state = functional.quantize_4bit(
-            weight, None, None, self.block, self.is_nested, "nf4", self.storage
+            weight, None, None, self.block, self.is_nested, self.kind, self.storage
         )
         parts = {f"weight.{name}": each for name, each in state.as_dict(packed=True).items()}
-        return parts | {"weight": codes}, functional.dequantize_4bit(codes, state)
+        values = functional.dequantize_4bit(codes, state)
+        if self.kind == "fp4":  # Not all of its decoders keep the sign of a zero.
+            values = values.copysign(functional.dequantize_4bit(codes | 0x11, state))
+        return parts | {"weight": codes}, values
 
 
 class Compressed(NamedTuple):
@@ -102,8 +106,9 @@ NVFP4 = Compressed(
     {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16},
 )
 COMMON = {
-    "nf4": Nf4(),
-    "nested nf4": Nf4(True),
+    "nf4": Bnb(),
+    "nested nf4": Bnb(True),
+    "fp4": Bnb(kind="fp4"),
     "fp8": Fp8([128, 128]),
     "fp8 by channel": fp8(),
     "int4": int4(group_size=32),
@@ -111,7 +116,8 @@ COMMON = {
     "nvfp4": NVFP4,
 }
 FORMATS = COMMON | {
-    "nf4 by 128 in bf16": Nf4(True, 128, torch.bfloat16),
+    "nf4 by 128 in bf16": Bnb(True, 128, torch.bfloat16),
+    "nested fp4": Bnb(True, kind="fp4"),
     "fp8 with no block": Fp8(),
     "fp8 by tensor": fp8(strategy="tensor"),
     "fp8 by block": fp8(strategy="block", block_structure=[32, 64]),

@@ -56,7 +56,8 @@ def assert_same_bits(actual, expected):
 
 def test_every_encoding_has_an_oracle_here():
     names = {each.name for each in Encoding.all()}
-    assert names == {*QUANTIZED, "F32", "F16", "BF16", "MXFP4_PAIRS", "NF4", "FP8", "INT4", "NVFP4"}
+    scaled = "NF4", "FP4", "FP8", "INT4", "NVFP4"
+    assert names == {*QUANTIZED, "F32", "F16", "BF16", "MXFP4_PAIRS", *scaled}
 
 
 @pytest.mark.parametrize("encoding", [*QUANTIZED, "F32", "F16", "BF16"])

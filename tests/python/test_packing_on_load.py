@@ -1,7 +1,11 @@
 """A BitsAndBytesConfig packs a model as it loads, and a QLoRA script then runs as it is."""
 
+import contextlib
+import copy
 import os
+import pickle
 import types
+from functools import partial
 
 import peft
 import pytest
@@ -15,14 +19,14 @@ from generate_support import chat, plain_chat
 from overspill._files.encoded import Band, Encoded, Scaling
 from overspill._files.origin import Origin
 from overspill._models.loading.packing import packed
-from scaled_support import Nf4, save_floats, tiny_config
+from scaled_support import Bnb, save_floats, save_quantized, tiny_config
 from support import assert_identical_weights
 from test_quantized import PROMPT, assert_close, assert_generates_alike, logits_of, moved_bytes
 from test_scaled_models import weight_bytes
 
 
 def nf4(is_nested=False, **settings):
-    return hf.BitsAndBytesConfig(**Nf4(is_nested).config, **settings)
+    return hf.BitsAndBytesConfig(**Bnb(is_nested).config, **settings)
 
 
 def stock(folder, settings, **arguments):
@@ -40,8 +44,9 @@ def stock(folder, settings, **arguments):
         (tiny_config(intermediate_size=330), nf4(True), "auto"),
         (tiny_config(), nf4(True, llm_int8_skip_modules=["o_proj", "layers.0"]), "float16"),
         (tiny_config("gpt2"), nf4(), "float32"),
+        (tiny_config(), hf.BitsAndBytesConfig(load_in_4bit=True), "auto"),
     ],
-    ids=["tied", "nested", "skipping", "transposed"],
+    ids=["tied", "nested", "skipping", "transposed", "default"],
 )
 def test_it_has_the_values_that_transformers_gives(tmp_path, config, settings, dtype):
     save_floats(tmp_path, config)
@@ -53,18 +58,45 @@ def test_it_has_the_values_that_transformers_gives(tmp_path, config, settings, d
     assert_identical_weights(model, plain)
 
 
+@contextlib.contextmanager
+def on_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def packed_bytes(weight, kind, is_nested):
+    band = Band(kind.upper(), len(weight), (), Scaling(1, 64, is_extended=is_nested))
+    return packed(Origin.of(weight), Encoded(weight.shape, (band,), weight.shape[1]), None).values()
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
 @pytest.mark.parametrize("shape", [(3, 14), (1024, 4112), (64, 256)])
 @pytest.mark.parametrize("is_nested", [False, True])
-def test_any_matrix_gets_the_values_that_bitsandbytes_gives(shape, is_nested):
+def test_any_matrix_gets_the_values_that_bitsandbytes_gives(shape, is_nested, kind):
     torch.manual_seed(0)
     weight = torch.randn(shape) * torch.rand(shape[0], 1) * (shape != (64, 256))
     weight[1] = 0
-    band = Band("NF4", shape[0], (), Scaling(1, 64, is_extended=is_nested))
-    actual = packed(Origin.of(weight), Encoded(shape, (band,), shape[1]), None).values()
-    parts, _ = Nf4(is_nested).encode(weight)
+    actual = packed_bytes(weight, kind, is_nested)
+    with on_threads(1):
+        parts, _ = Bnb(is_nested, kind=kind).encode(weight)
     ends = ["", ".absmax", *[".nested_absmax", ".nested_quant_map"] * is_nested]
     expected = torch.cat([parts[f"weight{end}"].flatten().view(torch.uint8) for end in ends])
     assert torch.equal(actual[: len(actual) - 4 * is_nested], expected)
+
+
+def test_double_quantization_is_the_same_on_any_number_of_threads():
+    torch.manual_seed(0)
+    for _ in range(4):
+        weight = torch.rand(100_000, 1).expand(-1, 64).contiguous()
+        with on_threads(1):
+            mean = weight[:, 0].contiguous().mean()
+        for count in (2, 3):
+            with on_threads(count):
+                assert packed_bytes(weight, "nf4", True)[-4:].clone().view(torch.float32) == mean
 
 
 @pytest.mark.parametrize(
@@ -84,7 +116,7 @@ def test_only_what_is_packed_goes_to_scratch(tmp_path, config, room):
                 matrix = (
                     matrix.T if config.model_type == "gpt_oss" and "experts" in name else matrix
                 )
-                matrix.copy_(Nf4(True).encode(matrix.bfloat16().contiguous())[1])
+                matrix.copy_(Bnb(True).encode(matrix.bfloat16().contiguous())[1])
     model = overspill.load(tmp_path, quantization_config=nf4(True), device="cpu", ram=room)
     assert_generates_alike(model, plain)
     size = os.path.getsize(tmp_path / "model.safetensors")
@@ -114,6 +146,97 @@ def test_a_qlora_script_trains_and_expands_nothing(tmp_path, device_map):
     after = train(model)
     assert_close(after, train(stock(tmp_path, settings).to(model.device)), 0.1)
     assert (after - before).abs().max() > before.std()
+
+
+def linear4bit_names(model):
+    import bitsandbytes as bnb
+
+    return [name for name, each in model.named_modules() if isinstance(each, bnb.nn.Linear4bit)]
+
+
+def cast_norms(model):
+    for name, module in model.named_modules():
+        if "norm" in name:
+            module.to(torch.float32)
+
+
+def cast_vectors(model):
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data = parameter.data.to(torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cast", "uses_autocast"),
+    [("qwen3", cast_norms, True), ("qwen3", cast_norms, False), ("phi", cast_vectors, False)],
+)
+@pytest.mark.filterwarnings("ignore:SGD gives")
+def test_a_script_finds_its_targets_and_casts_its_norms(
+    tmp_path, device, kind, cast, uses_autocast
+):
+    """Phi has `LayerNorm`, and a bias in its head."""
+
+    def run(load):
+        settings = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
+        model = load(tmp_path, quantization_config=settings)
+        names = linear4bit_names(model)
+        torch.manual_seed(0)
+        targets = sorted({name.rpartition(".")[2] for name in names})
+        model = peft.prepare_model_for_kbit_training(model)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=targets))
+        cast(model)
+        assert all(p.dtype == torch.float32 for n, p in model.named_parameters() if "norm" in n)
+        before = logits_of(model.train()).detach()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+        for _ in range(3):
+            with torch.autocast(model.device.type, torch.bfloat16, uses_autocast):
+                loss = model(tokens := PROMPT.to(model.device), labels=tokens).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        after = logits_of(model).detach()
+        assert (after - before).norm() > 0.5 * before.norm()
+        return names, after.float().cpu(), model
+
+    save_floats(tmp_path, tiny_config(kind))
+    limits = {0: "80000MB", "cpu": "2MiB" if device == "cpu" else "1GiB"}
+    names, logits, model = run(partial(overspill.load, device=device, max_memory=limits))
+    expected = run(partial(hf.AutoModelForCausalLM.from_pretrained, device_map="cpu"))
+    assert names == expected[0] != []
+    # bitsandbytes' own runs in bf16 and in fp32 differ by 2%.
+    assert (logits - expected[1]).norm() < 0.05 * expected[1].norm()
+    answer = model.eval().generate(PROMPT.to(device), min_new_tokens=4, max_new_tokens=4)
+    assert answer.shape[1] == PROMPT.shape[1] + 4
+
+
+@torch.no_grad()
+def test_a_layer_that_shows_as_linear4bit_is_plain_to_peft_and_in_a_copy(tmp_path):
+    save_quantized(tmp_path, Bnb(), tiny_config())
+    model = overspill.load(tmp_path, device="cpu")
+    layer, inputs = model.get_submodule(linear4bit_names(model)[0]), torch.randn(3, 192)
+    for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert type(other) is torch.nn.Linear
+        assert_close(other(inputs), layer(inputs))
+    with pytest.raises(overspill.Error, match="dtype and device are fixed"):
+        layer.half()
+    before = logits_of(model)
+    model = peft.get_peft_model(model, peft.VeraConfig(r=2, target_modules=["q_proj"]))
+    assert_close(logits_of(model), before)
+    with pytest.raises(overspill.Error, match="is quantized"):
+        model.merge_adapter()
+
+
+def test_max_memory_caps_an_automatic_budget(tmp_path, device):
+    def budget(size, **sizes):
+        limits = {0 if device == "cuda" else "cpu": size, 7: "1KiB"}
+        model = overspill.load(tmp_path, device=device, max_memory=limits, **sizes)
+        logits_of(model)
+        return overspill.report(model).to_dict()["budget_bytes"][tier]
+
+    save_floats(tmp_path, tiny_config())
+    tier = "gpu" if device == "cuda" else "ram"
+    assert budget("64MiB") <= 2**26 < budget("1000GB") < 10**12
+    assert budget("64MiB", **{tier: "128MiB"}) == 2**27
 
 
 def test_a_checkpoint_leaves_out_the_base_and_resumes(tmp_path):
@@ -194,8 +317,9 @@ def test_the_optimizers_of_qlora_scripts_are_adamw(optim):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"quantization_config": {"load_in_4bit": True}}, 'bnb_4bit_quant_type="nf4"'),
-        ({"quantization_config": {"load_in_8bit": True}}, "packs only NF4"),
+        ({"max_memory": "8GiB"}, "max_memory must be a dict"),
+        ({"max_memory": {"cpu": "much"}}, "max_memory: cannot read"),
+        ({"quantization_config": {"load_in_8bit": True}}, "NF4 and FP4: pass load_in_4bit"),
         ({"quantization_config": {"quant_method": "fp8"}}, "for fp8"),
         ({"device_map": {"lm_head": "cpu"}}, "no device_map that places modules"),
     ],

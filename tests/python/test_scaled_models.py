@@ -1,4 +1,4 @@
-"""A model in NF4, FP8, int4 or NVFP4 is its dequantized twin, and is read where it lies."""
+"""A model in a scaled format is its dequantized twin, and is read where it lies."""
 
 import json
 import os
@@ -14,8 +14,8 @@ from cli_support import result_of
 from scaled_support import (
     COMMON,
     FORMATS,
+    Bnb,
     Fp8,
-    Nf4,
     fp8,
     int4,
     save_floats,
@@ -67,7 +67,7 @@ def test_tiles_have_their_own_scales(tmp_path, form):
 
 @torch.no_grad()
 def test_a_token_reads_only_its_experts(tmp_path):
-    save_quantized(tmp_path, Nf4(True), tiny_config("qwen3_moe", num_experts=32))
+    save_quantized(tmp_path, Bnb(True), tiny_config("qwen3_moe", num_experts=32))
     model = load(tmp_path, "cpu", "2MiB")
     logits_of(model, PROMPT[:, :1])
     before = moved_bytes(model)["disk_read"]
@@ -76,17 +76,17 @@ def test_a_token_reads_only_its_experts(tmp_path):
     assert 0 < read < os.path.getsize(tmp_path / "model.safetensors") / 6
 
 
-@pytest.mark.parametrize("config", [tiny_config(), tiny_config("gpt2")], ids=["", "2"])
+@pytest.mark.parametrize(("model", "kind"), [("llama", "nf4"), ("llama", "fp4"), ("gpt2", "nf4")])
 @torch.no_grad()
-def test_what_transformers_saves_in_nf4_is_read(tmp_path, config):
+def test_what_transformers_saves_in_4_bits_is_read(tmp_path, model, kind):
     """GPT-2's square matrices are stored as their transposes."""
-    settings = hf.BitsAndBytesConfig(**Nf4(True).config)
-    floats = save_floats(tmp_path / "floats", config, torch.float32)
+    settings = hf.BitsAndBytesConfig(**Bnb(True, kind=kind).config)
+    floats = save_floats(tmp_path / "floats", tiny_config(model), torch.float32)
     stock = hf.AutoModelForCausalLM.from_pretrained(
         floats, quantization_config=settings, device_map="cpu"
     )
-    stock.save_pretrained(tmp_path / "nf4")
-    model = load(tmp_path / "nf4", "cpu", quantization_config=settings)
+    stock.save_pretrained(tmp_path / kind)
+    model = load(tmp_path / kind, "cpu", quantization_config=settings)
     assert_close(logits_of(model), logits_of(stock.dequantize(torch.float32)))
 
 
@@ -136,6 +136,8 @@ def with_state(**changes):
         ("nf4", *with_state(shape=[320, 192])),
         ("nf4", *with_state(shape=[2**70, 2**70])),
         ("nf4", *with_state(dtype="int8")),
+        ("fp4", *without("weight.quant_state.bitsandbytes__fp4")),
+        ("fp4", "weight.quant_map", torch.neg),
         ("nested nf4", *with_state(nested_blocksize=128)),
         ("nested nf4", *with_state(nested_offset=10**400)),
         ("nested nf4", *without("weight.nested_quant_map")),
@@ -192,7 +194,7 @@ def test_an_experts_codes_do_not_pass_for_floats_under_the_name_of_its_stack(tmp
 @pytest.mark.parametrize(
     ("quantization", "name"),
     [
-        (Nf4().config | {"bnb_4bit_quant_type": "fp4"}, "bitsandbytes and fp4"),
+        (Bnb().config | {"bnb_4bit_quant_type": "af4"}, "bitsandbytes and af4"),
         ({"load_in_8bit": True}, "bitsandbytes and 8 bits"),
         (Fp8().config | {"fmt": "e5m2"}, "fp8 and e5m2"),
         (Fp8().config | {"expert_dtype": "fp4"}, "experts in fp4"),
@@ -206,7 +208,7 @@ def test_an_experts_codes_do_not_pass_for_floats_under_the_name_of_its_stack(tmp
         (fp8().config | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (fp8().config | {"quantization_status": "frozen"}, "frozen"),
         (fp8(symmetric=False).config, "zero points"),
-        (Nf4().config, "down_proj.weight: a row of 327 values cannot be NF4"),
+        (Bnb().config, "down_proj.weight: a row of 327 values cannot be NF4"),
     ],
 )
 def test_a_variant_that_is_not_read_is_refused_from_its_config(tmp_path, quantization, name):

@@ -20,6 +20,8 @@ from .._torch.interop import DTYPES
 from .._torch.override import ends_in_its_class, override
 from .._torch.patches import is_stock
 
+PLAIN_LINEARS: set[type] = {nn.Linear}  # And any subclass of ours that computes as it does.
+
 
 def are_few_vectors(inputs: torch.Tensor, columns: int, most: int) -> bool:
     return (
@@ -54,7 +56,7 @@ def multiply_vectors(handle: Handle, vectors: torch.Tensor, matrix: torch.Tensor
 def runs_stock_linear(module: nn.Module, forward: Callable[..., Any]) -> bool:
     """Whether `forward` ends in `nn.Linear`'s own, which a product of ours may then replace."""
     return (
-        type(module) is nn.Linear
+        type(module) in PLAIN_LINEARS
         and is_stock(nn.Linear, "forward")
         and ends_in_its_class(forward, module, "forward")
     )

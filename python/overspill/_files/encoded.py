@@ -22,13 +22,13 @@ class Plane(NamedTuple):
 
 
 class Scaling(NamedTuple):
-    """What a file may choose within NF4, FP8, INT4 or NVFP4. See src/formats/scaled.h."""
+    """What a file may choose within a scaled format. See src/formats/scaled.h."""
 
     block_rows: int
     block_columns: int
     scale_dtype: torch.dtype = torch.float32
     rounding: torch.dtype = torch.float32
-    is_extended: bool = False  # Whether NF4 has double quantization, or INT4 zero points.
+    is_extended: bool = False  # Double quantization in NF4 and FP4, or zero points in INT4.
 
     def for_engine(self) -> tuple[int, int, DType, DType, bool]:
         dtypes = DTYPES[self.scale_dtype], DTYPES[self.rounding]

@@ -204,7 +204,9 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
         return
     converted = (values.dtype, values.device) != (parameter.dtype, parameter.device)
     leaves = converted or values.shape != parameter.shape
-    may_convert = tracker.joined_early and parameter.grad is None and not weight.tiling.state
+    on_cast = tracker.on_cast if converted and values.device == parameter.device else None
+    is_free = tracker.joined_early or on_cast is not None
+    may_convert = is_free and parameter.grad is None and not weight.tiling.state
     if (converted and not may_convert) or (leaves and tracker.visits):
         raise Error(
             f"{name} is offloaded, so its dtype and device are fixed, as is its shape while it "
@@ -235,6 +237,8 @@ def _assign(parameter: nn.Parameter, values: torch.Tensor) -> None:
         )
     if leaves:
         _release(parameter, values)
+        if on_cast is not None:
+            on_cast()
         return
     StoredTensor(weight).copy_(values)
     # In a pass, the graph would keep every such weight in memory.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,6 +56,7 @@ class Tracker:
         # Other tensors refer to its memory, so it keeps that, and the engine's copy may be stale.
         self.is_shared = False
         self.joined_early = False  # Before the script may have finished with its dtype and device.
+        self.on_cast: Callable[[], None] | None = None  # If set, it may take another dtype too.
         self.visits: set[object] = set()  # The calls of blocks that have it bound.
         # What `data` and `detach` have returned in those calls.
         self.data_aliases: list[torch.Tensor] = []

@@ -41,7 +41,7 @@ def resolve_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     raise Error(f"dtype is '{dtype}'. Use float32, bfloat16 or float16.")
 
 
-def _limit(name: str, size: Size | None) -> int | None:
+def limit(name: str, size: Size | None) -> int | None:
     if size is None or (isinstance(size, str) and size.strip().lower() == "auto"):
         return None
     try:
@@ -65,8 +65,8 @@ def budgets(gpu: Size | None, ram: Size | None, disk: Folders) -> _native.Budget
         disk = []
     folders = [disk] if isinstance(disk, str | os.PathLike) else disk
     return _native.Budgets(
-        _limit("gpu", gpu),
-        _limit("ram", ram),
+        limit("gpu", gpu),
+        limit("ram", ram),
         [os.path.abspath(os.path.expanduser(folder)) for folder in folders],
     )
 

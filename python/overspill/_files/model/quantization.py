@@ -54,7 +54,7 @@ def packing_for(source: str, config: Any, asked: Any, is_packed: bool) -> Quanti
     if own is not None and own.method == method:
         return None
     if not is_packed:
-        reason = 'It packs only NF4: pass load_in_4bit=True and bnb_4bit_quant_type="nf4".'
+        reason = "It packs only bitsandbytes' NF4 and FP4: pass load_in_4bit=True."
         with contextlib.suppress(UnreadError, ValueError):
             if method == "bitsandbytes" and fields.get("load_in_4bit"):
                 return READERS[method](fields)
@@ -104,8 +104,8 @@ def check_not_modelopt(source: str, **hub: Any) -> None:
 def unsupported(source: str, name: str, sign: str = "its quantization_config") -> FormatError:
     return FormatError(
         f"{source} is quantized with {name}, by {sign}, and overspill does not "
-        "read that. It reads GGUF, FP8, bitsandbytes' NF4, compressed-tensors' int4 and NVFP4, "
-        "and gpt-oss in MXFP4. Use one of those, or the unquantized model."
+        "read that. It reads GGUF, FP8, bitsandbytes' NF4 and FP4, compressed-tensors' int4 and "
+        "NVFP4, and gpt-oss in MXFP4. Use one of those, or the unquantized model."
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from ..._base import schema
 from ..encoded import WHOLE, Scaling
 
-NESTED_BLOCKS = 256  # That share one scale of their scales, in NF4's double quantization.
+NESTED_BLOCKS = 256  # That share one scale of their scales, in double quantization.
 
 
 class Scheme(NamedTuple):
@@ -89,10 +89,12 @@ def blocks_of(*sides: int) -> Scaling:
 
 def _bitsandbytes(fields: Mapping[str, Any]) -> Quantization:
     config = schema.parse(_Bitsandbytes, fields)
-    if config.load_in_8bit or config.bnb_4bit_quant_type != "nf4":
-        raise UnreadError("8 bits" if config.load_in_8bit else config.bnb_4bit_quant_type)
+    kind = config.bnb_4bit_quant_type
+    if config.load_in_8bit or kind not in ("nf4", "fp4"):
+        raise UnreadError("8 bits" if config.load_in_8bit else kind)
     scaling = Scaling(1, 64, is_extended=config.bnb_4bit_use_double_quant)
-    return Quantization("bitsandbytes", (Scheme("NF4", scaling),), config.llm_int8_skip_modules)
+    scheme = Scheme(kind.upper(), scaling)
+    return Quantization("bitsandbytes", (scheme,), config.llm_int8_skip_modules)
 
 
 def _fp8(fields: Mapping[str, Any]) -> Quantization:

@@ -209,7 +209,7 @@ def _choices(model: Any) -> str:
     kinds = {
         name.rpartition(".")[2]
         for name, module in model.named_modules()
-        if type(module).__name__.endswith(("Linear", "Conv1D"))
+        if type(module).__name__.endswith(("Linear", "Linear4bit", "Conv1D"))
     }
     kinds.update(name for module in model.modules() for name in stack_names(module) or ())
     names = sorted(kind for kind in kinds if not kind.isdecimal())  # A number names any layer.

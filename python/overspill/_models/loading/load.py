@@ -22,7 +22,8 @@ from ..offload import attach, check_budgets, open_on_all_ranks
 from .deferred import DeferredTensor
 from .packing import packable_weights, packed
 from .pretrained import build_skeleton, load_deferred
-from .request import LoadRequest, device_for, request_for, with_whole_rope
+from .qlora import suit_qlora_scripts
+from .request import LoadRequest, allowances_for, device_for, request_for, with_whole_rope
 from .tensors import GgufTensors, RandomTensors, SavedTensors, Tensors, mark_as_stored
 
 
@@ -58,11 +59,12 @@ def load(
         random_weights: Reads only the config, and makes weights up. For trying sizes and speeds.
         kwargs: Passed on to `from_pretrained`. `gguf_file` chooses among a repository's files, as
             does a `source` such as "REPOSITORY:Q4_K_M". A `quantization_config` for
-            bitsandbytes' NF4 packs the model as it loads.
+            bitsandbytes' 4 bits packs the model as it loads. `max_memory` caps automatic budgets.
     """
     source = os.path.expanduser(source)
     compute_device = device_of_rank(device_for(kwargs.pop("device_map", None), device))
-    pool = choose_pool(pool, gpu, ram, disk)
+    allowances = allowances_for(kwargs.pop("max_memory", None), compute_device)
+    pool = choose_pool(pool, gpu, ram, disk, allowances)
     options = interop.model_options(offload_activations)
     blocks = blocks if blocks is None or isinstance(blocks, str | type) else list(blocks)
     wants_info = kwargs.pop("output_loading_info", False)
@@ -96,13 +98,11 @@ def load(
                 if name in origins:
                     origins[name] = packed(origins[name], weight, request.packed_dtype)
                     mark(model.get_parameter(name).requires_grad_(False), origins[name].encoded)
-        if request.is_quantized or request.packing:
-            # Of the marks for which prepare_model_for_kbit_training casts nothing to fp32, only
-            # this one has no effect on transformers.
-            model.hqq_quantized = True
         decoder.install(attach(model, origins, opened, options, blocks, decoder.describe))
         tensors.check_unchanged()
         info = loaded.finish(request)
+        if request.is_quantized or request.packing:
+            suit_qlora_scripts(model, request.packing or request.quantization)
     return (model, info) if wants_info else model
 
 

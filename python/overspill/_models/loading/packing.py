@@ -1,4 +1,4 @@
-"""Packing a model's floats in NF4 as it loads, to the bits that bitsandbytes gives on a CPU."""
+"""Packing a model's floats in NF4 or FP4 as it loads, to the bits of bitsandbytes on a CPU."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from ..._files.encoded import Encoded
 from ..._files.model.entry import FileEntry
 from ..._files.model.schemes import NESTED_BLOCKS, Quantization
 from ..._files.origin import Origin, slice_ranges
-from ..._native import NF4_BLOCK_VALUES, pack_nf4
+from ..._native import NIBBLE_LEVELS, PACKED_BLOCK_VALUES, pack_nibbles
 from ..._torch.interop import CPU, DTYPES
 from .coverage import covered_weights
 from .deferred import read_entry
@@ -38,16 +38,17 @@ def packed(origin: Origin, weight: Encoded, dtype: torch.dtype | None) -> Origin
 def _pack(origin: Origin, weight: Encoded, dtype: torch.dtype, is_nested: bool) -> torch.Tensor:
     read, size = _reader(origin, dtype), weight.rows * weight.columns
     stack = torch.empty((weight.matrices, weight.form.bytes), dtype=torch.uint8, device=CPU)
-    scales = torch.empty(-(-size // NF4_BLOCK_VALUES), dtype=torch.float32, device=CPU)
+    scales = torch.empty(-(-size // PACKED_BLOCK_VALUES), dtype=torch.float32, device=CPU)
+    levels = NIBBLE_LEVELS[weight.bands[0].encoding]
     step = size if weight.is_transposed else _PIECE_VALUES
     for index, matrix in enumerate(stack):
         for first in range(0, size, step):
             values = read(index * size + first, index * size + min(first + step, size))
             if weight.is_transposed:
                 values = values.view(weight.columns, weight.rows).T.contiguous()
-            targets = matrix[first // 2 :], scales[first // NF4_BLOCK_VALUES :]
+            targets = matrix[first // 2 :], scales[first // PACKED_BLOCK_VALUES :]
             addresses = (each.data_ptr() for each in targets)
-            pack_nf4(values.data_ptr(), DTYPES[dtype], values.numel(), *addresses)
+            pack_nibbles(levels, values.data_ptr(), DTYPES[dtype], values.numel(), *addresses)
         planes = _nested(scales) if is_nested else [scales]
         matrix[size // 2 :] = torch.cat([plane.view(torch.uint8) for plane in planes])
     return stack.flatten()
@@ -70,9 +71,11 @@ def _reader(origin: Origin, dtype: torch.dtype) -> Callable[[int, int], torch.Te
 
 
 def _nested(scales: torch.Tensor) -> list[torch.Tensor]:
-    """The planes of double quantization. The mean's last bit depends on PyTorch's order of sums."""
+    """The planes of double quantization."""
     levels, code_of_bin = _nested_levels()
-    offset = scales.mean()
+    # PyTorch would share one sum among its threads, and their number would change its last bit.
+    # Of two rows, each is summed by one thread.
+    offset = scales.repeat(2, 1).mean(1)[0]
     padding = 0, -len(scales) % NESTED_BLOCKS
     blocks = torch.nn.functional.pad(scales - offset, padding).view(-1, NESTED_BLOCKS)
     largest = blocks.abs().amax(1, keepdim=True)

@@ -3,6 +3,7 @@
 import copy
 import os
 import warnings
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -31,12 +32,12 @@ from ..._files.model.quantization import (
 from ..._files.model.schemes import Quantization
 from ..._files.pack import Pack, is_pack, read_pack
 from ..._native import Error, FormatError
+from ..._pool import Allowances
 from ..._torch import interop
 
 _PLACEMENTS = (
     "device_mesh",
     "distributed_config",
-    "max_memory",
     "offload_folder",
     "state_dict",
     "tp_plan",
@@ -80,6 +81,15 @@ def device_for(device_map: Any, device: interop.DeviceLike) -> interop.DeviceLik
     if isinstance(device_map, int):
         return f"cuda:{device_map}" if torch.cuda.is_available() else None
     return str(device_map)
+
+
+def allowances_for(max_memory: Any, device: torch.device) -> Allowances:
+    """It may name other cards too, which a process does not use."""
+    if not isinstance(max_memory, Mapping | None):
+        raise Error('max_memory must be a dict, such as {0: "20GiB", "cpu": "60GiB"}')
+    sizes = max_memory or {}
+    on_card = sizes.get(device.index) if device.type == "cuda" else None
+    return Allowances(*(interop.limit("max_memory", each) for each in (on_card, sizes.get("cpu"))))
 
 
 def request_for(

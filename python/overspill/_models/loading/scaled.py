@@ -1,4 +1,4 @@
-"""NF4, FP8, int4 and NVFP4 in safetensors: a weight is a tensor of codes, and others beside it."""
+"""Scaled formats in safetensors: a weight is a tensor of codes, and others beside it."""
 
 import json
 import re
@@ -14,14 +14,14 @@ from ..._decoding.experts import stack_names
 from ..._files.encoded import FLOAT_ENCODINGS, WHOLE, Band, Encoded, Plane, Scaling
 from ..._files.model.entry import FileEntry
 from ..._files.model.schemes import NESTED_BLOCKS, Quantization, UnreadError, blocks_of
-from ..._native import NF4_LEVELS, FormatError
+from ..._native import NIBBLE_LEVELS, FormatError
 from .deferred import DeferredTensor, read_entry
 from .encoded import checked, is_one_run, missing_tensor, plane_of, with_floats
 
 _FLOATS = tuple(FLOAT_ENCODINGS.values())
 _FP8 = torch.float8_e4m3fn
-_NF4_STATE = ".quant_state.bitsandbytes__nf4"
-_NF4_PARTS = _NF4_STATE, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map"
+_BNB_STATES = {kind: f".quant_state.bitsandbytes__{kind.lower()}" for kind in NIBBLE_LEVELS}
+_BNB_PARTS = *_BNB_STATES.values(), ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map"
 _PARTS = "_packed", "_scale_inv", "_global_scale", "_scale", "_zero_point", "_shape", "_g_idx"
 _OF_ACTIVATIONS = {
     f"{role}_{part}"
@@ -32,7 +32,7 @@ _OF_AN_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
 _LONGEST_STATE_BYTES = 4096
 
 
-class _Nf4State(NamedTuple):
+class _BnbState(NamedTuple):
     blocksize: int
     dtype: str
     shape: list[int]
@@ -78,7 +78,7 @@ class _Reader:
     ) -> None:
         self.left = dict(entries)
         self._schemes = quantization.schemes
-        self._is_nf4 = quantization.method == "bitsandbytes"
+        self._is_bnb = quantization.method == "bitsandbytes"
         self._prefix = f"{getattr(skeleton, 'base_model_prefix', '')}."
         # bitsandbytes stores these as it would a linear layer's.
         self._transposed = {
@@ -94,7 +94,7 @@ class _Reader:
         """Of the weights of which there is any sign."""
         found = set()
         for name, entry in self.left.items():
-            stems = (name.removesuffix(part) for part in (*_NF4_PARTS, *_PARTS))
+            stems = (name.removesuffix(part) for part in (*_BNB_PARTS, *_PARTS))
             if stem := next((s for s in stems if s != name and s.endswith(".weight")), None):
                 found.add(stem)
             elif len(entry.shape) > 1 and entry.dtype.itemsize == 1 and entry.dtype != torch.bool:
@@ -102,8 +102,8 @@ class _Reader:
         return sorted(found)
 
     def weight(self, name: str) -> Encoded:
-        if self._is_nf4:
-            weight = self._nf4(name)
+        if self._is_bnb:
+            weight = self._bnb(name)
         elif (packed := self.left.get(f"{name}_packed")) is None:
             weight = self._fp8(name)
         else:
@@ -112,7 +112,7 @@ class _Reader:
         zeros = self.left.get(f"{name}_zero_point")
         if zeros and not any(any(chunk) for chunk in zeros.chunks()):
             del self.left[f"{name}_zero_point"]
-        for other in (name + part for part in ("", *_NF4_PARTS, *_PARTS)):
+        for other in (name + part for part in ("", *_BNB_PARTS, *_PARTS)):
             if other in self.left:
                 raise FormatError(
                     f"{self.left[other].path} has {other}, which has no place beside a weight in "
@@ -120,17 +120,20 @@ class _Reader:
                 )
         return checked(name, weight)
 
-    def _nf4(self, name: str) -> Encoded:
+    def _bnb(self, name: str) -> Encoded:
         def floats(part: str, count: int) -> FileEntry:
             return self._take(name + part, [torch.float32], (count,))
 
-        (rows, columns), scaling, offset = self._nf4_state(name + _NF4_STATE)
+        # bitsandbytes goes by each weight's own state, whatever the config says.
+        stated = (kind for kind, end in _BNB_STATES.items() if name + end in self.left)
+        kind = next(stated, self._schemes[0].encoding)
+        (rows, columns), scaling, offset = self._bnb_state(name + _BNB_STATES[kind])
         codes = self._take(name)
         # It may be stored as any dtype, for FSDP's sake.
         if codes.span != _blocks(rows * columns, 2 * codes.dtype.itemsize):
             raise _misfit(name, codes, f"{rows} by {columns} codes of 4 bits")
-        if read_entry(levels := floats(".quant_map", 16)).tolist() != NF4_LEVELS:
-            raise FormatError(f"{name}.quant_map in {levels.path} does not have NF4's levels")
+        if read_entry(levels := floats(".quant_map", 16)).tolist() != NIBBLE_LEVELS[kind]:
+            raise FormatError(f"{name}.quant_map in {levels.path} does not have {kind}'s levels")
         blocks = _blocks(rows * columns, scaling.block_columns)
         if scaling.is_extended:
             scales = [
@@ -143,16 +146,16 @@ class _Reader:
         planes: list[Plane | float] = [*map(plane_of, [codes, *scales]), *offset]
         is_transposed = name.removeprefix(self._prefix) in self._transposed
         shape = (columns, rows) if is_transposed else (rows, columns)
-        band = Band("NF4", rows, tuple(planes), scaling)
+        band = Band(kind, rows, tuple(planes), scaling)
         return Encoded(shape, (band,), columns, is_transposed=is_transposed)
 
-    def _nf4_state(self, name: str) -> tuple[list[int], Scaling, list[float]]:
+    def _bnb_state(self, name: str) -> tuple[list[int], Scaling, list[float]]:
         """The shape, the scaling, and any offset of the scales."""
         entry = self._take(name, [torch.uint8])
         try:
             if entry.span > _LONGEST_STATE_BYTES:
                 raise ValueError("it is too long")
-            state = schema.parse(_Nf4State, json.loads(b"".join(entry.chunks())))
+            state = schema.parse(_BnbState, json.loads(b"".join(entry.chunks())))
             rounding = {str(each): each for each in _FLOATS}.get(f"torch.{state.dtype}")
             if rounding is None or len(state.shape) != 2 or min(state.shape) < 1:
                 raise ValueError("it is not of a matrix of floats")
