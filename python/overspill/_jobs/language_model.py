@@ -70,7 +70,7 @@ class LanguageModel:
             raise FormatError(
                 f"{error}. It is the base model that {adapter.config_path} names."
             ) from error
-        recorded = adapter.base_packing if adapter and not self.has_quantized_files else None
+        recorded = adapter and adapter.base_packing(self.has_quantized_files)
         self.quantization_config = asked = recorded or (NF4 if settings.quantize else None)
         self.packing = packing_for(self.name, self.config, asked, self.has_quantized_files)
         self.has_encoder: bool = self.config.is_encoder_decoder

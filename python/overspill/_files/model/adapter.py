@@ -32,11 +32,13 @@ def find_adapter_base(source: str, **hub: Any) -> AdapterBase | None:
     return AdapterBase(base, commit_of(source, path), task if isinstance(task, str) else None)
 
 
-def read_base_packing(source: str, **hub: Any) -> dict[str, Any] | None:
-    """The quantization_config that an adapter's base was packed with as it trained, if it says."""
-    if (
-        text := read_files(source, [PACKING_NAME], **EVEN_OFFLINE, **hub).get(PACKING_NAME)
-    ) is None:
+def base_packing(source: str, is_base_quantized: bool, **hub: Any) -> dict[str, Any] | None:
+    """The quantization_config that an adapter's base was packed with as it trained, if it says.
+
+    It does not apply to a base whose own files are quantized.
+    """
+    files = {} if is_base_quantized else read_files(source, [PACKING_NAME], **EVEN_OFFLINE, **hub)
+    if (text := files.get(PACKING_NAME)) is None:
         return None
     try:
         return dict(json.loads(text))

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import transformers
 
-from ..._files.model.adapter import read_adapter_config, read_base_packing
+from ..._files.model.adapter import base_packing, read_adapter_config
 from ..._files.model.hub import find_file
 from ..._files.model.location import prepare_location
 from ..._native import Error, FormatError
@@ -35,9 +35,8 @@ class Adapter:
     def has_tokenizer(self) -> bool:
         return self._fetch("tokenizer_config.json") is not None
 
-    @functools.cached_property
-    def base_packing(self) -> dict[str, Any] | None:
-        return read_base_packing(self.source, revision=self.config_path.parent.name)
+    def base_packing(self, is_base_quantized: bool) -> dict[str, Any] | None:
+        return base_packing(self.source, is_base_quantized, revision=self.config_path.parent.name)
 
     @functools.cached_property
     def weights_path(self) -> Path:

@@ -16,7 +16,7 @@ from ..._files.gguf.header import Gguf
 from ..._files.gguf.location import find_gguf
 from ..._files.gguf.weights import weights_of
 from ..._files.model import checkpoint
-from ..._files.model.adapter import AdapterBase, find_adapter_base, read_base_packing
+from ..._files.model.adapter import AdapterBase, base_packing, find_adapter_base
 from ..._files.model.errors import explaining_failure
 from ..._files.model.hub import hub_arguments, settle_revision
 from ..._files.model.limits import check_limits
@@ -134,8 +134,8 @@ def request_for(
     config = kwargs["config"]
     quantization = quantization_of(config)
     quantized = float_dtype(gguf) is None if gguf else quantization is not None
-    if adapter and given is not False and not (is_packing_chosen or quantized):
-        wanted = read_base_packing(source, **hub_arguments(of_adapter))
+    if adapter and given is not False and not is_packing_chosen:
+        wanted = base_packing(source, quantized, **hub_arguments(of_adapter))
     if wanted is not None and pack is not None:
         raise Error(f"{source} is a pack, which cannot be quantized. Load {pack.source}.")
     packing = packing_for(source, config, wanted, quantized)
