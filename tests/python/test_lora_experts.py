@@ -120,6 +120,27 @@ def test_nothing_as_large_as_a_stack_is_made_or_kept(pair, device, packed):
     assert overspill.report(model).to_dict()["moved_bytes"]["disk_written"] == 0
 
 
+@pytest.mark.parametrize("room", ["auto", "12MiB"])
+def test_llama_4s_experts_get_no_full_size_update(tmp_path, device, room):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_local_experts": 16, "head_dim": 32}
+    sizes |= {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = hf.Llama4TextConfig(vocab_size=256, intermediate_size_mlp=128, **sizes)
+    torch.manual_seed(0)
+    (plain := hf.Llama4ForCausalLM(config)).save_pretrained(tmp_path)
+    model = overspill.load(tmp_path, device=device, **{"gpu" if device == "cuda" else "ram": room})
+    model, plain, tokens = adapt(model), adapt(plain.to(device)), TOKENS[:1, :8]
+    assert_same_gradients(model, plain, tokens)
+    assert_close(*(logits_of_generating(each, tokens) for each in (model, plain)))
+
+    def largest_made(model):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            gradients(model, tokens)
+        memory = "self_device_memory_usage" if device == "cuda" else "self_cpu_memory_usage"
+        return max(getattr(event, memory) for event in profile.events())
+
+    assert 0 < 4 * largest_made(model) <= 16 * 128 * 256 * 4 <= largest_made(plain)
+
+
 def test_in_16_bits_it_is_as_near_to_fp32_as_peft_is(pair):
     model, plain = pair("granitemoe", dtype=torch.bfloat16, num_local_experts=2)
     rounded = copy.deepcopy(plain).bfloat16()

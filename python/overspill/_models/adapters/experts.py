@@ -12,6 +12,7 @@ from ..._decoding.expert_updates import Update, apply_by_groups, call_opaquely
 from ..._decoding.experts import RoutedExperts, is_as_shipped, stack_names
 from ..._torch import private
 from ..._torch.override import arounds_of, ends_in_its_class, override
+from .batched_experts import Term, multiplies_in_batches, run_with_terms
 
 
 def take_over(wrapper: nn.Module) -> None:
@@ -20,14 +21,14 @@ def take_over(wrapper: nn.Module) -> None:
         override(wrapper, "forward", _AdaptedExperts(wrapper))
 
 
-def updates_of(wrapper: Any, names: tuple[str, str]) -> list[Update] | None:
+def _terms_of(wrapper: Any) -> list[Term] | None:
     """Those of the wrappers from this one inwards. None if their own code must run."""
-    layer, kind, updates = wrapper.get_base_layer(), type(wrapper), []
+    layer, kind, terms = wrapper.get_base_layer(), type(wrapper), []
     while wrapper is not layer:
         inner = wrapper.base_layer
         if (
             type(wrapper) is not kind
-            or wrapper.parameter_name not in names
+            or wrapper.get_param().dim() != 3
             or (wrapper.merged and wrapper.disable_adapters)
             or private.has_hooks(inner)
             or not ends_in_its_class(inner.forward, inner, "forward")
@@ -35,11 +36,20 @@ def updates_of(wrapper: Any, names: tuple[str, str]) -> list[Update] | None:
             return None
         is_off = wrapper.merged or wrapper.disable_adapters
         for adapter in () if is_off else filter(wrapper.r.__contains__, wrapper.active_adapters):
-            left, right, scale = wrapper.get_delta_factors(adapter)
-            factors = (left, right) if layer.is_transposed else (right.mT, left.mT)
-            updates.append(Update(names.index(wrapper.parameter_name), scale, *factors))
+            terms.append(Term(wrapper.parameter_name, *wrapper.get_delta_factors(adapter)))
         wrapper = inner
-    return updates
+    return terms
+
+
+def updates_of(wrapper: Any, names: tuple[str, str]) -> list[Update] | None:
+    """The same, for a layer that has these stacks."""
+    terms, is_transposed = _terms_of(wrapper), wrapper.get_base_layer().is_transposed
+    if terms is None or any(term.name not in names for term in terms):
+        return None
+    return [
+        Update(names.index(name), scale, *((left, right) if is_transposed else (right.mT, left.mT)))
+        for name, left, right, scale in terms
+    ]
 
 
 class _AdaptedExperts:
@@ -48,20 +58,24 @@ class _AdaptedExperts:
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = self._result(forward, *args) if len(args) == 3 and not kwargs else None
+        result = self._result(forward, *args) if not kwargs else None
         return forward(*args, **kwargs) if result is None else result
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _result(self, forward: Callable[..., Any], *operands: torch.Tensor) -> torch.Tensor | None:
         wrapper: Any = self._wrapper()
         layer = wrapper.get_base_layer()
+        names = stack_names(layer)
         if (
-            (names := stack_names(layer)) is None
+            not (is_as_shipped(layer, layer.forward) if names else multiplies_in_batches(layer))
             or private.transforms_functions()
-            or not (is_as_shipped(layer, layer.forward) and private.operators_are_stock())
+            or not private.operators_are_stock()
             or not ends_in_its_class(forward, wrapper, "forward")
-            or not (updates := updates_of(wrapper, names))
         ):
+            return None
+        if names is None:
+            return run_with_terms(layer, terms, operands) if (terms := _terms_of(wrapper)) else None
+        if len(operands) != 3 or not (updates := updates_of(wrapper, names)):
             return None
         for routed in arounds_of(layer, "forward"):
             if isinstance(routed, RoutedExperts) and routed.applies(layer.forward):
