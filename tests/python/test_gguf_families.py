@@ -1,5 +1,7 @@
 """The variants of each family in GGUF. tests/long compares the families with the converter."""
 
+import io
+
 import numpy as np
 import peft
 import pytest
@@ -9,6 +11,7 @@ import overspill
 from gguf_support import QUANTIZED, encode, tiny_gguf
 from overspill._files.gguf.config import config_of
 from overspill._files.gguf.header import read_gguf
+from overspill._tensors.encoded import PIECE_BYTES
 
 PROMPT = torch.arange(3, 203, 10)[None]
 ALIKE_HEADS = {"linear_num_value_heads": 2}
@@ -53,21 +56,46 @@ def test_it_generates_in_place_under_a_budget(load, architecture, settings):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "settings", "unpacked"),
+    ("architecture", "settings", "name"),
     [
         ("qwen35moe", {}, "out_proj"),
         ("deepseek2", {"q_lora_rank": None, "norm_topk_prob": False}, "kv_b_proj"),
     ],
 )
-def test_only_a_matrix_whose_columns_were_moved_is_unpacked(
-    load, device, architecture, settings, unpacked
+def test_a_matrix_whose_values_were_moved_stays_packed(
+    load, monkeypatch, device, architecture, settings, name
 ):
+    monkeypatch.setitem(PIECE_BYTES, device, 3 * 96 * 256 * 4)  # Three of DeepSeek's four heads.
     tiny = tiny_gguf(architecture, **settings)
-    assert_generates_alike(model := load(tiny, device=device, dtype="float32"), tiny.model, 6)
-    stored = sum(rows.nbytes for rows, _ in tiny.tensors.values())
-    floats = sum(each.nbytes for name, each in tiny.model.named_parameters() if unpacked in name)
-    places = overspill.report(model).to_dict()["placement_bytes"]["weights"]
-    assert sum(places.values()) <= 1.05 * stored + floats
+    room = {"gpu" if device == "cuda" else "ram": "2MiB"}
+    for budgets in (room, {}):
+        model = load(tiny, device=device, dtype="float32", **budgets)
+        assert_generates_alike(model, tiny.model, 6)
+        report = overspill.report(model).to_dict()
+        stored = sum(rows.nbytes for rows, _ in tiny.tensors.values())
+        assert sum(report["placement_bytes"]["weights"].values()) <= 1.05 * stored
+        assert report["moved_bytes"]["disk_written"] == 0
+
+    path, expected = next(each for each in tiny.model.named_modules() if name in each[0])
+    layer, expected = model.get_submodule(path).requires_grad_(False), expected.weight.detach()
+    assert torch.equal(layer.weight.detach().cpu(), expected)
+    assert torch.equal(layer.weight[90:130, 3:].cpu(), expected[90:130, 3:])
+    torch.save(layer.state_dict(), saved := io.BytesIO())
+    assert torch.equal(torch.load(io.BytesIO(saved.getvalue()))["weight"].cpu(), expected)
+
+    inputs, kept = torch.randn(2, 3, layer.in_features, device=device, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        layer(inputs).sum().backward()
+    assert all(each.numel() < expected.numel() for each in kept if type(each) is torch.Tensor)
+    torch.testing.assert_close(
+        inputs.grad.cpu(), expected.sum(0).expand_as(inputs), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize(("encodings", "rank"), [(["F16", "Q8_0"], 256), (["Q4_K"], 64)])
+def test_deepseeks_keys_may_be_floats_or_end_within_a_group(load, encodings, rank):
+    tiny = tiny_gguf("deepseek2", encodings, kv_lora_rank=rank, qk_nope_head_dim=256)
+    assert_generates_alike(load(tiny), tiny.model, 2)
 
 
 @pytest.mark.parametrize("architecture", ["qwen35moe", "gemma3", "deepseek2"])

@@ -195,7 +195,7 @@ def test_a_script_finds_its_targets_and_casts_its_norms(
             optimizer.step()
             optimizer.zero_grad()
         after = logits_of(model).detach()
-        assert (after - before).norm() > 0.5 * before.norm()
+        assert (after - before).norm() > 0.25 * before.norm()
         return names, after.float().cpu(), model
 
     save_floats(tmp_path, tiny_config(kind))

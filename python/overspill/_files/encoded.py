@@ -9,6 +9,7 @@ import torch
 
 from .._native import DType, FileRange, MatrixForm, ParameterSpec
 from .._torch.interop import DTYPES
+from .._torch.shuffles import Shuffle
 
 FLOAT_ENCODINGS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 WHOLE = 0  # As the side of a block.
@@ -56,6 +57,7 @@ class Encoded(NamedTuple):
     # Each run of a * b stored rows is an a by b grid, and the parameter has the grid's transpose.
     weave: tuple[int, int] = (1, 1)
     is_transposed: bool = False  # Whether the parameter holds the transpose of each matrix.
+    shuffle: Shuffle | None = None
 
     @property
     def rows(self) -> int:
@@ -76,7 +78,7 @@ class Encoded(NamedTuple):
     @property
     def can_be_tiled(self) -> bool:
         is_matrix = self.shape == (self.rows, self.columns) and not self.is_transposed
-        return is_matrix and len(self.bands) == 1
+        return is_matrix and len(self.bands) == 1 and self.shuffle is None
 
     @property
     def nbytes(self) -> int:
@@ -165,6 +167,7 @@ def joined(weights: Sequence[Encoded]) -> Encoded | None:
         if (
             each.shape[-2:] != (each.rows, each.columns)
             or each.is_transposed
+            or each.shuffle is not None
             or 1 not in each.weave
         ):
             return None

@@ -14,6 +14,7 @@ from .._pool import OpenPool
 from .._tensors import aside
 from .._tensors.encoded import EncodedWeight
 from .._tensors.optimizer_state import host_states
+from .._tensors.shuffled import ShuffledWeight
 from .._tensors.tiling import Tile, Tiling
 from .._tensors.weight import Weight
 from .._torch import registrations
@@ -213,6 +214,8 @@ def _weight_from(name: str, origin: Origin, tiling: Tiling) -> Weight:
                 parts = [packed[span] for span in encoded.spans(tile.rows)]
                 own = parts[0] if len(parts) == 1 else torch.cat(parts)
                 tiling.handle.write(tile.id, Field.WEIGHT, address_of(own), tiling.stream)
+        if encoded.shuffle is not None:
+            return ShuffledWeight(name, tiling, forms, encoded.shuffle)
         return EncodedWeight(name, tiling, forms, encoded.is_transposed)
     if not origin.ranges:
         tiling.write(Field.WEIGHT, origin.values())

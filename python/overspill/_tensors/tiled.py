@@ -15,6 +15,7 @@ from .._torch.patches import is_original, is_stock
 from . import encoded_products
 from .encoded_products import encoded_behind
 from .rows import look_up, reads_rows
+from .shuffled import ShuffledWeight
 from .stored import StoredTensor, no_memory_message
 from .weight import Weight, note_cast, weight_behind
 
@@ -172,6 +173,8 @@ def _tiled_weight(tensor: Any) -> Weight | None:
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
     if (encoded := encoded_behind(weight)) is not None:
+        if isinstance(encoded, ShuffledWeight):
+            return encoded.linear(input, weight, bias)
         is_usable = encoded.is_matrix and encoded_products.can_multiply(encoded, input)
         return (encoded_products.linear if is_usable else private.stock_linear)(input, weight, bias)
     note_cast(weight)

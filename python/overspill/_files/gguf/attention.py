@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+from ..._native import Encoding
+from ..._torch.shuffles import TransposedRows, WovenColumns
+from ..encoded import Encoded
 from .families import Family
 from .tensors import PLAIN, Derived, Tensors, Weights
 
@@ -62,14 +65,22 @@ def _latent(config: Any, tensors: Tensors) -> Weights:
     else:  # Newer files part it, and transpose each head's keys.
         keys = tensors.matrix("attn_k_b.weight", (heads, rank, key))
         values = tensors.matrix("attn_v_b.weight", (heads, value, rank))
-        weights["kv_b_proj.weight"] = Derived(
-            shape, (keys, values), lambda k, v: torch.cat([k.mT, v], 1)
-        )
+        weights["kv_b_proj.weight"] = _by_heads(keys, values)
     return weights | {
         **tensors.linear("kv_a_proj_with_mqa", "attn_kv_a_mqa", (rank + rotated, hidden)),
         "kv_a_layernorm.weight": tensors.norm("attn_kv_a_norm", rank),
         **tensors.linear("o_proj", "attn_output", (hidden, heads * value)),
     }
+
+
+def _by_heads(keys: Encoded, values: Encoded) -> Encoded | Derived:
+    """A head's keys lie as any of its rows would, if those are whole groups of their encoding."""
+    (heads, rank, key), (band,) = keys.shape, keys.bands
+    shape, encoding = (heads * (key + values.rows), rank), Encoding.find(band.encoding)
+    if encoding is None or rank % encoding.group_values:
+        return Derived(shape, (keys, values), lambda k, v: torch.cat([k.mT, v], 1))
+    bands = band._replace(rows=key), *values.bands
+    return Encoded(shape, bands, rank, shuffle=TransposedRows(key))
 
 
 def _linear(config: Any, tensors: Tensors) -> Weights:
@@ -104,9 +115,6 @@ def _linear(config: Any, tensors: Tensors) -> Weights:
     kernels = tensors.gathered("ssm_conv1d.weight", (channels, taps), spans(before))
     decays = tensors.vector("ssm_a", heads, weave)
     output = tensors.matrix("ssm_out.weight", (hidden, inner))
-    regrouped = Derived(
-        output.shape, (output,), lambda w: w.view(hidden, *weave, head).transpose(1, 2)
-    )
     return {
         "in_proj_qkv.weight": mixed,
         "in_proj_z.weight": tensors.gathered("attn_gate.weight", (inner, hidden), spans(0)),
@@ -116,5 +124,5 @@ def _linear(config: Any, tensors: Tensors) -> Weights:
         "dt_bias": tensors.vector("ssm_dt.bias", heads, weave),
         "A_log": Derived((heads,), (decays,), lambda a: a.neg().log()),
         "norm.weight": tensors.vector("ssm_norm.weight", head),
-        "out_proj.weight": regrouped if is_moved else output,
+        "out_proj.weight": output._replace(shuffle=WovenColumns(*weave) if is_moved else None),
     }

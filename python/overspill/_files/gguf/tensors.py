@@ -16,7 +16,7 @@ PLAIN = (1, 1)
 
 
 class Derived(NamedTuple):
-    """A weight that cannot be read in place, since the converter did more than move its rows."""
+    """A weight that cannot be read in place, since the converter did more than move its values."""
 
     shape: tuple[int, ...]
     sources: tuple[Encoded, ...]

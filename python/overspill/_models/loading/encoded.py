@@ -89,9 +89,9 @@ def mark_encoded(skeleton: nn.Module, weights: dict[str, Encoded]) -> None:
 
 
 def _must_stay(weight: Encoded, is_model_quantized: bool) -> bool:
-    """A model that is all floats can be trained, so its woven rows are read one by one."""
-    is_woven = 1 not in weight.weave
-    return weight.is_quantized or weight.is_transposed or (is_woven and is_model_quantized)
+    """A model that is all floats can be trained, so its values are put in order as it loads."""
+    is_moved = 1 not in weight.weave or weight.shuffle is not None
+    return weight.is_quantized or weight.is_transposed or (is_moved and is_model_quantized)
 
 
 def _may_stay(weight: Encoded, is_model_quantized: bool) -> bool:
@@ -104,6 +104,8 @@ def _deferred(weight: Encoded, is_model_quantized: bool) -> DeferredTensor:
     compute = functools.partial(_decoded, weight)
     if _must_stay(weight, is_model_quantized):
         return DeferredTensor(like, compute, encoded=weight)
+    if weight.shuffle is not None:
+        return DeferredTensor(like, compute)
     ranges = _ranges(weight)
     if len(dtypes := {part.dtype for part in ranges}) == 1:
         like = like.to(dtype := dtypes.pop())
@@ -146,4 +148,5 @@ def _decoded(weight: Encoded, dtype: torch.dtype = torch.float32) -> torch.Tenso
     )
     rows = weight.matrices * weight.rows
     weight.form.decode_in_ram(stack.data_ptr(), 0, rows, values.data_ptr(), DType.FLOAT32)
+    values = values if weight.shuffle is None else weight.shuffle.undo(values)
     return (values.mT if weight.is_transposed else values).to(dtype).contiguous().view(weight.shape)
