@@ -17,8 +17,8 @@ using element::AdamWArgs;
 inline element::FloatType float_type(DType dtype) { return static_cast<element::FloatType>(dtype); }
 
 // How a product reads its inputs. Each takes a float's room for a value.
-enum class InputLayout : std::uint8_t { kFloats, kRuns, kPairedRuns };
-inline constexpr std::size_t kInputLayouts = 3;
+enum class InputLayout : std::uint8_t { kFloats, kRuns, kPairedRuns, kShortRuns };
+inline constexpr std::size_t kInputLayouts = 4;
 
 struct RowVector {
   const void* inputs;  // Prepared.

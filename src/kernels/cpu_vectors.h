@@ -134,9 +134,14 @@ OVERSPILL_ELEMENT Shorts add_byte_products(Shorts sums, Words bytes, U32 factors
   return sums;
 }
 
-// Adds each lane's two shorts, and multiplies by `factor`.
-OVERSPILL_ELEMENT Words add_shorts(Shorts shorts, short factor) {
-  return as<Words>(OVERSPILL_WIDE(madd_epi16)(as<Bits>(shorts), as<Bits>(Shorts{} + factor)));
+// The same of each lane's two shorts, with no earlier sum.
+OVERSPILL_ELEMENT Words short_products(Words shorts, U32 factors) {
+  return as<Words>(OVERSPILL_WIDE(madd_epi16)(as<Bits>(shorts), as<Bits>(Words{} + factors)));
+}
+
+// Adds each lane's two shorts, and multiplies by `factor`, which fits in one.
+OVERSPILL_ELEMENT Words add_shorts(Shorts shorts, U32 factor) {
+  return short_products(as<Words>(shorts), factor * 0x00010001U);
 }
 
 #else
@@ -181,9 +186,9 @@ OVERSPILL_ELEMENT Shorts add_byte_products(Shorts sums, Words bytes, U32 factors
          as<Shorts>(bytes >> 8 & 0x00ff00ffU) * (wide >> 8);
 }
 
-OVERSPILL_ELEMENT Words add_shorts(Shorts shorts, short factor) {
+OVERSPILL_ELEMENT Words add_shorts(Shorts shorts, U32 factor) {
   const Integers low = as<Integers>(as<Words>(shorts) << 16) >> 16;
-  return as<Words>((low + (as<Integers>(shorts) >> 16)) * int{factor});
+  return as<Words>(low + (as<Integers>(shorts) >> 16)) * factor;
 }
 
 #endif

@@ -91,6 +91,7 @@ struct GpuLanes {
   using Floats = float;
   using Piece = GpuPiece;
   static constexpr bool kDecodes = kForDecoding;  // A product has no use for a negative zero.
+  static constexpr bool kMultipliesShorts = false;
 
   const U8* codes;
   const U8* scales;
@@ -153,7 +154,7 @@ struct GpuLanes {
     OVERSPILL_ELEMENT void add(U32 bytes, U32 factors) {
       sum = add_byte_products(sum, bytes, factors);
     }
-    [[nodiscard]] OVERSPILL_ELEMENT U32 total() const { return sum; }
+    [[nodiscard]] OVERSPILL_ELEMENT U32 total(U32 times = 1) const { return sum * times; }
   };
 };
 

@@ -111,9 +111,14 @@ OVERSPILL_ELEMENT FixedRun to_fixed_point(const auto& input) {
   return fixed;
 }
 
-// The sum of `(code - kZero) * integer` over `kHalves` halves of a run, from half `first` on.
+// Two products of such codes with limbs could overflow 16 bits.
+template <typename Format>
+inline constexpr bool kHasWideCodes = Format::kLargestCode > 127;
+
+// The sum of `code * integer` over `kHalves` halves of a run, from half `first` on. It comes in two
+// parts, of which the second counts 2^16 times.
 template <typename Format, U32 kLimbs, U32 kHalves, typename Lanes>
-OVERSPILL_ELEMENT auto sum_of_halves(const Run<Lanes>& run, const FixedRun& inputs, U32 first) {
+OVERSPILL_ELEMENT auto parts_of_sum(const Run<Lanes>& run, const FixedRun& inputs, U32 first) {
   Array<typename Lanes::template Dot<Format::kLargestCode>, kLimbs> dots{};
   OVERSPILL_UNROLL
   for (U32 i = 0; i < 4 * kHalves; ++i) {
@@ -122,20 +127,45 @@ OVERSPILL_ELEMENT auto sum_of_halves(const Run<Lanes>& run, const FixedRun& inpu
       dots[limb].add(run.codes[first + i / 4].words[i % 4], inputs.limbs[limb][4 * first + i]);
     }
   }
+  const auto low = dots[0].total() + dots[1].total(256);
+  Array<decltype(dots[0].total()), 2> parts{low};
+  if constexpr (kLimbs == 3) parts[1] = dots[2].total();
+  return parts;
+}
+
+// The same of `(code - kZero) * integer`, as a float.
+template <typename Format, U32 kLimbs, U32 kHalves, typename Lanes>
+OVERSPILL_ELEMENT auto sum_of_halves(const Run<Lanes>& run, const FixedRun& inputs, U32 first) {
+  const auto parts = [&] {
+    if constexpr (kHasWideCodes<Format> && Lanes::kMultipliesShorts) {
+      static_assert(kHalves == 2);
+      return Lanes::template parts_by_shorts<kLimbs>(run.codes, inputs);
+    } else {
+      return parts_of_sum<Format, kLimbs, kHalves>(run, inputs, first);
+    }
+  }();
   const U32 integers = inputs.half_sums[first] + (kHalves == 2 ? inputs.half_sums[1] : 0);
-  const auto low = dots[0].total() + (dots[1].total() << 8) - Format::kZero * integers;
+  const auto low = parts[0] - Format::kZero * integers;
   constexpr U32 kFarthest = 2 * Format::kZero > Format::kLargestCode
                                 ? Format::kZero
                                 : Format::kLargestCode - Format::kZero;
   if constexpr (kLimbs == 2) {
     return Lanes::floats(low);
   } else if constexpr (16 * kHalves * kFarthest <= 1U << (31 - 22)) {
-    return Lanes::floats(low + (dots[2].total() << 16));
+    return Lanes::floats(low + (parts[1] << 16));
   } else {  // The whole may not fit in a word.
     static_assert(kHalves == 2);
     const U32 high_zeros = Format::kZero * inputs.third_limb_sum;
-    return Lanes::floats(dots[2].total() - high_zeros) * 0x1p16F +
-           Lanes::floats(low + (high_zeros << 16));
+    if constexpr (kHasWideCodes<Format>) {
+      // Lanes part it in different ways. After the carry, only the last addition rounds.
+      constexpr U32 kBias = 1U << 14;  // Which keeps the low part positive.
+      const auto rest = low + ((high_zeros + kBias) << 16);
+      return Lanes::floats(parts[1] + (rest >> 16) - (high_zeros + kBias)) * 0x1p16F +
+             Lanes::floats(rest & 0xffffU);
+    } else {
+      return Lanes::floats(parts[1] - high_zeros) * 0x1p16F +
+             Lanes::floats(low + (high_zeros << 16));
+    }
   }
 }
 

@@ -242,7 +242,7 @@ TEST(Encoded, TheLargestCodesAndInputsOverflowNoSum) {
   std::vector<float> inputs;
   // Near the ends of the range of two limbs and of three, and with the lower limbs at theirs.
   for (const float value : {1.0F, 0x1.f7fffep0F, 0x1.fap0F, 0x1.fbfffep0F, 0x1.fep0F, 0x1.fffffep0F,
-                            0x1.f3fcp0F, 0x1.f2p0F, 0.0F}) {
+                            0x1.f3fcp0F, 0x1.f2p0F, 0x1.f3ffp0F, 0x1.f4p0F, 0.0F}) {
     for (const float sign : {1.0F, -1.0F}) inputs.insert(inputs.end(), 256, sign * value);
   }
   // Every byte is a code, but for those that hold the scale.
