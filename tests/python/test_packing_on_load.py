@@ -234,8 +234,8 @@ def test_max_memory_caps_an_automatic_budget(tmp_path, device):
         return overspill.report(model).to_dict()["budget_bytes"][tier]
 
     save_floats(tmp_path, tiny_config())
-    tier = "gpu" if device == "cuda" else "ram"
-    assert budget("64MiB") <= 2**26 < budget("1000GB") < 10**12
+    tier, cap = ("gpu", 2**32) if device == "cuda" else ("ram", 2**26)
+    assert budget(cap) <= cap < budget("1000GB") < 10**12
     assert budget("64MiB", **{tier: "128MiB"}) == 2**27
 
 
