@@ -7,7 +7,10 @@
 #include "bindings.h"
 #include "device/cards.h"
 #include "dlpack.h"
+#include "kernels/byte_moments.h"
+#include "kernels/cpu_kernels.h"
 #include "memory/resident_set.h"
+#include "optim/state_layout.h"
 #include "overspill/error.h"
 #include "placement/budget.h"
 #include "store/snapshot.h"
@@ -118,6 +121,14 @@ Memory move_out_of_ram(std::uintptr_t address, std::size_t bytes, const std::str
   return {move_to_snapshot(pointer_from<std::byte>(address), bytes, folder)};
 }
 
+void encode_moment(Field field, std::uintptr_t values, std::size_t elements, std::uintptr_t codes) {
+  select_cpu_kernels().encode_moment(field, pointer_from(values), elements, pointer_from(codes));
+}
+
+void decode_moment(Field field, std::uintptr_t codes, std::size_t elements, std::uintptr_t values) {
+  select_cpu_kernels().decode_moment(field, pointer_from(codes), elements, pointer_from(values));
+}
+
 }  // namespace
 }  // namespace overspill::bindings
 
@@ -144,6 +155,10 @@ NB_MODULE(_native, module) {
   overspill::bindings::bind_placement(module);
   overspill::bindings::bind_planning(module);
   module.def("describe_card", [] { return overspill::describe_card(); });
+  module.attr("MOMENT_GROUP") = overspill::element::kMomentGroup;
+  module.attr("LEAST_BYTE_MOMENTS") = overspill::kLeastByteMoments;
+  module.def("encode_moment", overspill::bindings::encode_moment, overspill::bindings::NoGil());
+  module.def("decode_moment", overspill::bindings::decode_moment, overspill::bindings::NoGil());
   module.def("format_bytes", overspill::format_bytes);
   module.def("move_to_snapshot", overspill::bindings::move_out_of_ram,
              overspill::bindings::NoGil());

@@ -77,6 +77,7 @@ void bind_inputs(nb::module_& module) {
       .def_rw("ram_copy", &Rates::ram_copy)
       .def_rw("ram_read", &Rates::ram_read)
       .def_rw("adamw_parameters", &Rates::adamw_parameters)
+      .def_rw("adamw_int8_parameters", &Rates::adamw_int8_parameters)
       .def_rw("to_gpu", &Rates::to_gpu)
       .def_rw("from_gpu", &Rates::from_gpu)
       .def_rw("both_ways", &Rates::both_ways)

@@ -28,8 +28,8 @@ void add_segments(Scattered& to, Member& member, ParameterId id, Field field, bo
     return;
   }
   for (std::size_t i = 0; i < layout.chunks(); ++i) {
-    const auto [offset, element_bytes] = layout.slice_of(field, i);
-    to.segments.push_back({layout.elements_in(i) * element_bytes, state.chunks[i], offset});
+    const auto [offset, bytes] = layout.slice_of(field, i);
+    to.segments.push_back({bytes, state.chunks[i], offset});
   }
 }
 
@@ -123,6 +123,9 @@ std::shared_ptr<void> Checkpoints::snapshot(std::span<const ParameterId> ids, Fi
     member_.parameter(id).check_whole();
     add_segments(values, member_, id, field, true);
   }
+  if (!ids.empty() && member_.parameter(ids.front()).layout().is_encoded(field)) {
+    return decoded_snapshot(permit, ids, field, folder);
+  }
   const std::size_t most_bytes = pool_.tiers().present().staging.transfer_buffer_bytes();
   return permit.wait([&] {
     SnapshotWriter writer(values.bytes(), folder.empty() ? pool_.tiers().named_folder() : folder);
@@ -134,6 +137,35 @@ std::shared_ptr<void> Checkpoints::snapshot(std::span<const ParameterId> ids, Fi
                              Place::of(Address{piece.data()}));
         }
         writer.append(piece.data(), piece.size());
+      }
+    }
+    return writer.finish();
+  });
+}
+
+std::shared_ptr<void> Checkpoints::decoded_snapshot(Permit& permit,
+                                                    std::span<const ParameterId> ids, Field field,
+                                                    const std::string& folder) {
+  constexpr std::size_t kValueBytes = size_of(DType::kBFloat16);
+  std::vector<std::pair<StateLayout, std::vector<ExtentId>>> states;
+  std::size_t elements = 0;
+  for (const ParameterId id : ids) {
+    const Parameter& parameter = member_.parameter(id);
+    states.emplace_back(parameter.layout(), parameter.state.chunks);
+    elements += parameter.elements;
+  }
+  return permit.wait([&] {
+    SnapshotWriter writer(elements * kValueBytes,
+                          folder.empty() ? pool_.tiers().named_folder() : folder);
+    for (const auto& [layout, chunks] : states) {
+      for (std::size_t i = 0; i < chunks.size(); ++i) {
+        const auto [offset, bytes] = layout.slice_of(field, i);
+        std::vector<std::byte> codes(bytes);
+        std::vector<std::byte> values(layout.elements_in(i) * kValueBytes);
+        pool_.store().read(chunks[i], offset, bytes, Place::of(Address{codes.data()}));
+        pool_.processors().kernels().decode_moment(field, codes.data(), layout.elements_in(i),
+                                                   values.data());
+        writer.append(values.data(), values.size());
       }
     }
     return writer.finish();

@@ -11,6 +11,7 @@ namespace overspill {
 
 class CheckpointReader;
 class CheckpointWriter;
+class Permit;
 class PoolCore;
 struct Member;
 
@@ -32,11 +33,15 @@ class Checkpoints {
 
   // A copy in host address space of one field of these parameters, end to end. Extra bits that are
   // not in use read as zero, which means the same when written back. The copy is backed by an
-  // unnamed file in `folder` (by default, with the scratch), and takes almost no RAM.
+  // unnamed file in `folder` (by default, with the scratch), and takes almost no RAM. It has 8-bit
+  // moments as bf16, while a checkpoint has their codes.
   std::shared_ptr<void> snapshot(std::span<const ParameterId> ids, Field field,
                                  const std::string& folder = "");
 
  private:
+  std::shared_ptr<void> decoded_snapshot(Permit& permit, std::span<const ParameterId> ids,
+                                         Field field, const std::string& folder);
+
   PoolCore& pool_;
   Member& member_;
 };

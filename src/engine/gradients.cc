@@ -63,7 +63,11 @@ Lease Gradients::rewrite(Permit& permit, ParameterId id, const void* addend, Str
 
 void Gradients::accumulate(ParameterId id, const void* addend, Stream stream) {
   Permit permit(pool_.permits());
-  const Parameter& parameter = member_.owned(id);
+  Parameter& parameter = member_.owned(id);
+  if (entry(id).has_values && !std::exchange(parameter.accumulates, true) &&
+      pool_.tiers().present().placement.relay_buffer_bytes > 0) {
+    pool_.rearrange_after_pass();
+  }
   rewrite(permit, id, addend, stream);
 
   // The caller frees each addend, but malloc keeps more of them the larger the model is.

@@ -23,6 +23,7 @@ struct Parameter {
   DType dtype = DType::kFloat32;
   bool external = false;
   bool trainable = false;
+  bool accumulates = false;    // Its gradient has been added to within a step.
   bool awaits_weight = false;  // It has no source, and has not been written yet.
   bool is_torn = false;        // A restore of its weight stopped part of the way.
   // When it was first fetched since a step; updates follow this order.
@@ -46,7 +47,8 @@ struct Parameter {
     bool is_read_in_parts = false;       // There is no room to fetch it whole.
     bool is_left_out_of_blocks = false;  // That, or it is better fetched by itself for each use.
     bool is_split = false;               // Split passes multiply by it where it lives, in RAM.
-    std::vector<Tier> awaited_homes{};   // Of state that takes no memory yet.
+    bool defers_moments = false;
+    std::vector<Tier> awaited_homes{};  // Of state that takes no memory yet.
   };
   Arranged arranged;
 

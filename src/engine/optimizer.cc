@@ -19,7 +19,7 @@ class NewState {
   NewState(PoolCore& pool, Member& member, std::span<const ParameterId> ids,
            std::optional<DType> moments)
       : store_(pool.store()) {
-    if (moments == DType::kFloat16) throw Error("moments must be fp32 or bf16");
+    if (moments == DType::kFloat16) throw Error("moments must be fp32, bf16 or 8-bit");
     for (const ParameterId id : ids) {
       Parameter& each = member.parameter(id);
       each.check_changeable();
@@ -29,7 +29,7 @@ class NewState {
       each->trainable = true;
       const DType dtype = moments.value_or(each->state.moments_dtype);
       if (dtype == each->state.moments_dtype && !each->state.chunks.empty()) continue;
-      each->state = {{}, dtype, pool.tiers().present().staging.chunk_elements()};
+      each->state = {{}, dtype, pool.tiers().present().staging.chunk_elements(dtype)};
       for (std::size_t i = 0; i < each->layout().chunks(); ++i) {
         added_.push_back(store_.add(each->name + ".state", each->layout().bytes(i), false));
         each->state.chunks.push_back(added_.back());
@@ -88,6 +88,8 @@ Update update_for(const Parameter& parameter, const ParameterStep& step, double 
                 adamw_coefficients(step.hyperparameters, gradient_scale,
                                    parameter.state.has_master_extra && !step.weight_was_edited)};
   update.coefficients.noise_position = noise_position(step.position, step.hyperparameters.step);
+  update.defers_moments =
+      parameter.arranged.defers_moments && parameter.state.moments_dtype == DType::kFloat32;
   if (parameter.external) {
     update.weight = Place::of(step.weight);
     update.gradient = Place::of(step.gradient);
@@ -192,13 +194,25 @@ void Optimizer::write(ParameterId id, Field field, Address from, Stream stream) 
   pool_.use_state(permit, member_);
   const StateLayout layout = parameter.layout();
   const std::vector<ExtentId> chunks = parameter.state.chunks;
-  if (layout.slice_of(field, 0).element_bytes == 0) return;
+  if (layout.slice_of(field, 0).bytes == 0) return;
+  const bool encodes = layout.is_encoded(field);
+  if (encodes && from.tier != Tier::kRam) {
+    throw Error("the 8-bit moments of " + parameter.name + " must be written from RAM");
+  }
+  const std::size_t stride =
+      encodes ? layout.chunk_elements * size_of(DType::kBFloat16) : layout.slice_of(field, 0).bytes;
   permit.wait([&] {
     pool_.processors().synchronize(stream);
+    std::vector<std::byte> codes(encodes ? layout.slice_of(field, 0).bytes : 0);
     for (std::size_t i = 0; i < chunks.size(); ++i) {
-      const auto [offset, element_bytes] = layout.slice_of(field, i);
-      pool_.store().write(chunks[i], offset, layout.elements_in(i) * element_bytes,
-                          Place::of(from) + i * layout.chunk_elements * element_bytes);
+      const auto [offset, bytes] = layout.slice_of(field, i);
+      Place part = Place::of(from) + i * stride;
+      if (encodes) {
+        pool_.processors().kernels().encode_moment(field, part.data, layout.elements_in(i),
+                                                   codes.data());
+        part = Place::of(Address{codes.data()});
+      }
+      pool_.store().write(chunks[i], offset, bytes, part);
     }
   });
   (field == Field::kMasterExtra ? parameter.state.has_master_extra : parameter.state.has_moments) =

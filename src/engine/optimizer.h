@@ -17,7 +17,7 @@ struct Member;
 struct ParameterStep {
   ParameterId id = 0;
   AdamWStep hyperparameters{};
-  // Of its first element among all that are optimized. It seeds the rounding of bf16 moments.
+  // Of its first element among all that are optimized. It seeds the rounding of small moments.
   std::uint64_t position = 0;
   // For external parameters only.
   Address weight{};
@@ -32,9 +32,9 @@ class Optimizer {
       : pool_(pool), member_(member), gradients_(gradients) {}
 
   // Makes room for these parameters' gradients and state. It happens by itself on first use, but
-  // each time costs a new arrangement, so announce all at once. Moments are fp32 or bf16, and
-  // unless told as they were. Changing that discards the state, unless the budgets refuse the
-  // change.
+  // each time costs a new arrangement, so announce all at once. Moments are fp32, bf16 or, with
+  // DType::kByte, 8-bit, and unless told as they were. Changing that discards the state, unless the
+  // budgets refuse the change.
   void prepare(std::span<const ParameterId> ids, std::optional<DType> moments = std::nullopt);
   // Throws what that would about the budgets, and changes nothing.
   void check(std::span<const ParameterId> ids, DType moments);
@@ -43,7 +43,8 @@ class Optimizer {
   // for those whose weight is external or leased.
   void step(std::span<const ParameterStep> steps, Stream stream);
 
-  // Sets one field of the state after the work on `stream`, and blocks.
+  // Sets one field of the state after the work on `stream`, and blocks. 8-bit moments are
+  // given as bf16, in RAM.
   void write(ParameterId id, Field field, Address from, Stream stream);
   [[nodiscard]] std::size_t state_bytes() const;
 

@@ -57,6 +57,11 @@ Workload Tiers::workload_of(const Members& members) const {
       needs.gradient_bytes = parameter.trainable ? needs.weight_bytes : 0;
       needs.is_state = options.holds_state;
       needs.can_stay_in_source = !parameter.awaits_weight && parameter.state.chunks.empty();
+      needs.chunk_gradient_bytes =
+          std::min(needs.gradient_bytes, parameter.state.chunk_elements * size_of(parameter.dtype));
+      needs.has_fp32_moments =
+          !parameter.state.chunks.empty() && parameter.state.moments_dtype == DType::kFloat32;
+      needs.accumulates = parameter.accumulates;
       if (parameter.awaits_weight) needs.handed_over_from = options.handed_over_from;
       for (const ExtentId id : parameter.state.chunks)
         needs.state_bytes.push_back(store_.bytes(id));
@@ -214,6 +219,11 @@ void Tiers::carry_out(const Blueprint& blueprint) {
   window_is_due_ = true;
   allocator_.set_limit(Tier::kGpu, blueprint.gpu_bytes);
   allocator_.set_limit(Tier::kRam, blueprint.ram_bytes);
+  if (updater_ && updater_->relays()) {
+    store_.prefetch({});
+    store_.drain();
+    updater_->relay_through(nullptr);
+  }
   kv_.impose(blueprint.kv);
   store_.vacate(blueprint.homes);
   if (!blueprint.optimizes ||
@@ -230,7 +240,18 @@ void Tiers::carry_out(const Blueprint& blueprint) {
   store_.skew_slots_from(skews_slots(workload, placement) ? kLeastSkewedBytes : SIZE_MAX);
   open_window(placement.window_bytes);
   store_.occupy(blueprint.homes);
+  if (placement.relay_buffer_bytes > 0) open_relay(placement.relay_buffer_bytes);
   records_.make_cache(placement, blueprint.table_sizes, workload.record_bytes);
+}
+
+// Extents that are leased may have kept the room. The host then makes those updates too.
+void Tiers::open_relay(std::size_t buffer_bytes) {
+  const Allocator::Usage usage = allocator_.usage(Tier::kGpu);
+  if (usage.used_bytes + footprint(Tier::kGpu, Placement::kRelayBuffers * buffer_bytes) >
+      usage.limit_bytes)
+    return;
+  updater_->relay_through(std::make_unique<StagingBuffers>(allocator_, buffer_bytes,
+                                                           Placement::kRelayBuffers, Tier::kGpu));
 }
 
 void Tiers::tell(const Members& members) const {
@@ -248,6 +269,7 @@ void Tiers::tell(const Members& members) const {
       const bool in_parts = streams && needs.use >= Use::kLookedUp;
       parameter.arranged = {homes.weight, in_parts,
                             in_parts || (streams && needs.is_fetched_alone)};
+      parameter.arranged.defers_moments = homes.defers_moments;
       if (state_waits) parameter.arranged.awaited_homes = homes.state;
     }
     const auto& decoding = member->options.decoding;

@@ -95,6 +95,7 @@ class Tiers {
   void list_homes(const Members& members, Blueprint& blueprint) const;
   void check_room(const Workload& workload, TierBytes needed);
   void carry_out(const Blueprint& blueprint);
+  void open_relay(std::size_t buffer_bytes);
   void open_window(std::size_t bytes);
   void tell(const Members& members) const;
 

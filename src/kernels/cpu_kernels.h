@@ -72,7 +72,11 @@ struct AttendArgs {
 // One instruction set's kernels. Each runs on the calling thread, over elements [begin, end).
 struct CpuKernels {
   const char* name;
+  // With 8-bit moments, `begin` starts a group, and `end` does too unless it is the end of all.
   void (*adamw)(DType dtype, const AdamWArgs& args, std::size_t begin, std::size_t end);
+  // Between bf16 and whole groups of an 8-bit moment. Decoding is exact, and encoding undoes it.
+  void (*encode_moment)(Field field, const void* values, std::size_t elements, void* codes);
+  void (*decode_moment)(Field field, const void* codes, std::size_t elements, void* values);
   // Returns the sum of the squares of the new totals, added in the same order on every target.
   double (*accumulate)(DType dtype, const AccumulateArgs& args, std::size_t begin, std::size_t end);
   // `from` may have any alignment.

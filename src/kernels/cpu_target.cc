@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with OVERSPILL_TARGET naming it. Avoid inline library
 // functions here: the linker could pick this file's copy for a processor that cannot run it.
 
+#include "kernels/byte_moments.h"
 #include "kernels/cpu_attention.h"
 #include "kernels/cpu_kernels.h"
 
@@ -24,10 +25,97 @@ auto with_format(DType dtype, const Visit& visit) {
 }
 
 // Arguments come by value, so that the compiler knows that no store changes them.
-template <typename Format, typename Moment>
+template <typename Format, typename Moment, element::Part kPart = element::Part::kWhole>
 void adamw_loop(const AdamWArgs args, std::size_t begin, std::size_t end) {
 #pragma omp simd
-  for (std::size_t i = begin; i < end; ++i) element::adamw<Format, Moment>(args, i);
+  for (std::size_t i = begin; i < end; ++i) element::adamw<Format, Moment, kPart>(args, i);
+}
+
+using element::kMomentGroup;
+using element::kMomentGroupBytes;
+using element::U16;
+using element::U32;
+using element::U8;
+using Group = element::Array<U16, kMomentGroup>;
+
+template <typename Moment>
+OVERSPILL_ELEMENT void decode_group(const U8* __restrict codes, U16* __restrict values) {
+  const U8 exponent = codes[kMomentGroup];
+  OVERSPILL_VECTORIZE
+  for (U32 lane = 0; lane < kMomentGroup; ++lane) {
+    values[lane] = Moment::decode(codes[lane], exponent);
+  }
+}
+
+template <typename Moment>
+OVERSPILL_ELEMENT void encode_group(const U16* __restrict values, short noise,
+                                    U8* __restrict codes) {
+  short highest = 0;
+  OVERSPILL_VECTORIZE
+  for (U32 lane = 0; lane < kMomentGroup; ++lane) {
+    highest = Moment::larger(highest, Moment::level_of(values[lane]));
+  }
+  const U8 exponent = codes[kMomentGroup] = Moment::exponent_for(highest);
+  OVERSPILL_VECTORIZE
+  for (U32 lane = 0; lane < kMomentGroup; ++lane) {
+    codes[lane] = Moment::encode(values[lane], exponent, noise);
+  }
+}
+
+// Each stage takes several groups, so that the processor has other work while one waits.
+template <typename Format>
+void adamw_groups(const AdamWArgs args, std::size_t begin, std::size_t end) {
+  using First = element::FirstByteMoment;
+  using Second = element::SecondByteMoment;
+  constexpr U32 kRun = 4 * kMomentGroup;
+  alignas(kCacheLineBytes) element::Array<U16, kRun> first;
+  alignas(kCacheLineBytes) element::Array<U16, kRun> second;
+  for (; begin < end; begin += kRun) {
+    const std::size_t count = end - begin < kRun ? end - begin : kRun;
+    const auto codes = [&](void* moment, std::size_t at) {
+      return static_cast<U8*>(moment) + (begin + at) / kMomentGroup * kMomentGroupBytes;
+    };
+    OVERSPILL_VECTORIZE
+    for (std::size_t at = 0; at < count; at += kMomentGroup) {
+      decode_group<First>(codes(args.exp_avg, at), &first[at]);
+      decode_group<Second>(codes(args.exp_avg_sq, at), &second[at]);
+    }
+    U32 fine = element::fine_noise(args, begin);
+#pragma omp simd linear(fine : element::kNoiseStride)
+    for (std::size_t i = 0; i < count; ++i) {
+      element::adamw_decoded<Format>(args, begin + i, fine, first[i], second[i]);
+      fine += element::kNoiseStride;
+    }
+    for (std::size_t i = count; i < kRun; ++i) first[i] = second[i] = 0;
+    OVERSPILL_VECTORIZE
+    for (std::size_t at = 0; at < count; at += kMomentGroup) {
+      const auto noise = element::coarse_noise(args, (begin + at) / kMomentGroup);
+      encode_group<First>(&first[at], noise.first, codes(args.exp_avg, at));
+      encode_group<Second>(&second[at], noise.second, codes(args.exp_avg_sq, at));
+    }
+  }
+}
+
+template <typename Moment>
+void encode_loop(const U16* values, std::size_t elements, U8* codes) {
+  constexpr U32 kHalf = 1U << 18;
+  for (std::size_t at = 0; at < elements; at += kMomentGroup, codes += kMomentGroupBytes) {
+    Group group{};
+    for (U32 lane = 0; lane < kMomentGroup && at + lane < elements; ++lane) {
+      group[lane] = element::with_noise(element::BFloat16::widen(values[at + lane]), kHalf);
+    }
+    encode_group<Moment>(group.values, 2, codes);
+  }
+}
+
+template <typename Moment>
+void decode_loop(const U8* codes, std::size_t elements, U16* values) {
+  for (std::size_t at = 0; at < elements; at += kMomentGroup, codes += kMomentGroupBytes) {
+    Group group;
+    decode_group<Moment>(codes, group.values);
+    const std::size_t count = elements - at < kMomentGroup ? elements - at : kMomentGroup;
+    __builtin_memcpy(values + at, &group, count * sizeof(U16));
+  }
 }
 
 template <typename Format, bool kHasTotal, bool kHasAddend>
@@ -91,9 +179,29 @@ float dot_loop(const typename Format::Stored* weights, const float* inputs, std:
 
 void adamw(DType dtype, const AdamWArgs& args, std::size_t begin, std::size_t end) {
   with_format(dtype, [&]<typename Format>(Format) {
-    if (args.short_moments) return adamw_loop<Format, element::ShortMoment>(args, begin, end);
-    adamw_loop<Format, element::LongMoment>(args, begin, end);
+    using element::LongMoment;
+    using element::MomentsType;
+    using element::Part;
+    const auto loop = args.moments == MomentsType::kByte ? adamw_groups<Format>
+                      : args.moments == MomentsType::kShort
+                          ? adamw_loop<Format, element::ShortMoment>
+                      : args.part == Part::kWeight  ? adamw_loop<Format, LongMoment, Part::kWeight>
+                      : args.part == Part::kMoments ? adamw_loop<Format, LongMoment, Part::kMoments>
+                                                    : adamw_loop<Format, LongMoment>;
+    loop(args, begin, end);
   });
+}
+
+void encode_moment(Field field, const void* values, std::size_t elements, void* codes) {
+  const auto loop = field == Field::kExpAvg ? encode_loop<element::FirstByteMoment>
+                                            : encode_loop<element::SecondByteMoment>;
+  loop(static_cast<const U16*>(values), elements, static_cast<U8*>(codes));
+}
+
+void decode_moment(Field field, const void* codes, std::size_t elements, void* values) {
+  const auto loop = field == Field::kExpAvg ? decode_loop<element::FirstByteMoment>
+                                            : decode_loop<element::SecondByteMoment>;
+  loop(static_cast<const U8*>(codes), elements, static_cast<U16*>(values));
 }
 
 double accumulate(DType dtype, const AccumulateArgs& args, std::size_t begin, std::size_t end) {
@@ -139,6 +247,8 @@ void add_scaled(DType dtype, const void* weights, float factor, float* totals, s
 extern const RowKernels kRowKernels[];  // NOLINT(modernize-avoid-c-arrays)
 extern const CpuKernels kKernels{OVERSPILL_NAME(OVERSPILL_TARGET),
                                  adamw,
+                                 encode_moment,
+                                 decode_moment,
                                  accumulate,
                                  convert,
                                  dot,

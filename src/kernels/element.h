@@ -96,6 +96,11 @@ struct Float16 {
   static OVERSPILL_ELEMENT float extra_of(float master) { return master; }
 };
 
+enum class MomentsType : U8 { kLong, kShort, kByte };  // fp32, bf16, and see byte_moments.h.
+
+// The host can update fp32 moments in a pass of their own, after one that leaves them as they were.
+enum class Part : U8 { kWhole, kWeight, kMoments };
+
 struct AdamWArgs {
   void* weight;
   const void* gradient;
@@ -103,8 +108,9 @@ struct AdamWArgs {
   void* exp_avg;
   void* exp_avg_sq;
   U64 elements;
-  bool short_moments;  // They are bf16, and not fp32.
-  U32 noise_position;  // Of the first element, in the sequence that rounds short moments.
+  MomentsType moments;
+  Part part;
+  U32 noise_position;  // Of the first element, in the sequence that rounds moments.
   float gradient_scale;
   float decay;  // 1 - lr * weight_decay
   float one_minus_beta1;
@@ -142,29 +148,44 @@ struct ShortMoment {
   }
 };
 
-template <typename Format, typename Moment>
-OVERSPILL_ELEMENT void adamw(const AdamWArgs& args, U64 i) {
-  auto* exp_avg = static_cast<typename Moment::Stored*>(args.exp_avg);
-  auto* exp_avg_sq = static_cast<typename Moment::Stored*>(args.exp_avg_sq);
+struct Moments {
+  float first;
+  float second;
+};
+
+// From the bits of element `i`'s present moments, as fp32.
+template <typename Format>
+OVERSPILL_ELEMENT Moments next_moments(const AdamWArgs& args, U64 i, U32 first, U32 second) {
+  const auto* gradient = static_cast<const typename Format::Stored*>(args.gradient);
+  const float g = Format::widen(gradient[i]) * args.gradient_scale;
+  const float m = float_of(first & args.keep_moments);
+  const float v = float_of(second & args.keep_moments);
+  return {m + (g - m) * args.one_minus_beta1, v * args.beta2 + args.one_minus_beta2 * g * g};
+}
+
+template <typename Format>
+OVERSPILL_ELEMENT void update_weight(const AdamWArgs& args, U64 i, float m, float v) {
   auto* weight = static_cast<typename Format::Stored*>(args.weight);
   auto* extra = static_cast<typename Format::Extra*>(args.extra);
-  const auto* gradient = static_cast<const typename Format::Stored*>(args.gradient);
-
-  const float g = Format::widen(gradient[i]) * args.gradient_scale;
-  float m = float_of(Moment::bits(exp_avg[i]) & args.keep_moments);
-  float v = float_of(Moment::bits(exp_avg_sq[i]) & args.keep_moments);
-  m += (g - m) * args.one_minus_beta1;
-  v = v * args.beta2 + args.one_minus_beta2 * g * g;
   typename Format::Extra old_extra{};
   if constexpr (Format::kHasExtra) old_extra = extra[i];
   const float master = Format::join(weight[i], old_extra, args.keep_extra) * args.decay -
                        args.step_size * m / (square_root(v) * args.inverse_correction + args.eps);
+  weight[i] = Format::weight_of(master);
+  if constexpr (Format::kHasExtra) extra[i] = Format::extra_of(master);
+}
 
+template <typename Format, typename Moment, Part kPart = Part::kWhole>
+OVERSPILL_ELEMENT void adamw(const AdamWArgs& args, U64 i) {
+  auto* exp_avg = static_cast<typename Moment::Stored*>(args.exp_avg);
+  auto* exp_avg_sq = static_cast<typename Moment::Stored*>(args.exp_avg_sq);
+  const auto [m, v] =
+      next_moments<Format>(args, i, Moment::bits(exp_avg[i]), Moment::bits(exp_avg_sq[i]));
+  if constexpr (kPart != Part::kMoments) update_weight<Format>(args, i, m, v);
+  if constexpr (kPart == Part::kWeight) return;
   const U32 noise = noise_at(args.noise_position + static_cast<U32>(i));
   exp_avg[i] = Moment::round(m, noise & 0xffffU);
   exp_avg_sq[i] = Moment::round(v, noise >> 16);
-  weight[i] = Format::weight_of(master);
-  if constexpr (Format::kHasExtra) extra[i] = Format::extra_of(master);
 }
 
 // total = total * scale + addend, rounded after each operation as PyTorch would. A term is left

@@ -1,5 +1,6 @@
 // Compiled to PTX by NVRTC when the library is built. Blocks must have kThreads threads.
 
+#include "kernels/byte_moments.h"
 #include "kernels/copies.h"
 #include "kernels/element.h"
 #include "kernels/gpu_layer_work.h"
@@ -21,9 +22,25 @@ __device__ void for_each_element(U64 elements, const Visit& visit) {
   for (U64 i = U64{blockIdx.x} * kThreads + threadIdx.x; i < elements; i += stride) visit(i);
 }
 
+__device__ short highest_in_warp(int level) {
+#pragma unroll
+  for (U32 half = kWarpThreads / 2; half > 0; half /= 2) {
+    level = max(level, __shfl_xor_sync(0xffffffffU, level, half));
+  }
+  return static_cast<short>(level);
+}
+
 template <typename Format>
 __device__ void adamw_grid(const AdamWArgs& args) {
-  if (args.short_moments) {
+  if (args.moments == MomentsType::kByte) {
+    static_assert(kGroupThreads == kWarpThreads);
+    constexpr U32 kWarps = kThreads / kWarpThreads;
+    for (U64 group = U64{blockIdx.x} * kWarps + threadIdx.x / kWarpThreads;
+         group * kMomentGroup < args.elements; group += U64{gridDim.x} * kWarps) {
+      adamw_thread<Format>(args, group, threadIdx.x % kWarpThreads,
+                           [](short level) { return highest_in_warp(level); });
+    }
+  } else if (args.moments == MomentsType::kShort) {
     for_each_element(args.elements, [&](U64 i) { adamw<Format, ShortMoment>(args, i); });
   } else {
     for_each_element(args.elements, [&](U64 i) { adamw<Format, LongMoment>(args, i); });

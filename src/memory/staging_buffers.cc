@@ -4,14 +4,16 @@
 
 namespace overspill {
 
-StagingBuffers::StagingBuffers(Allocator& allocator, std::size_t buffer_bytes, std::size_t count)
-    : allocator_(allocator), count_(count) {
+StagingBuffers::StagingBuffers(Allocator& allocator, std::size_t buffer_bytes, std::size_t count,
+                               Tier tier)
+    : allocator_(allocator), count_(count), tier_(tier) {
   grow(buffer_bytes);
 }
 
 void StagingBuffers::grow(std::size_t buffer_bytes) {
   if (buffer_bytes <= buffer_bytes_) return;
-  allocation_ = allocator_.allocate(Tier::kRam, buffer_bytes * count_, true, "staging buffers");
+  allocation_ =
+      allocator_.allocate(tier_, buffer_bytes * count_, tier_ == Tier::kRam, "staging buffers");
   const std::scoped_lock lock(mutex_);
   buffer_bytes_ = buffer_bytes;
   free_.clear();

@@ -10,13 +10,14 @@
 
 namespace overspill {
 
-// Equal staging buffers in RAM, pinned if possible, lent to callers in order of rank. Thread-safe.
+// Equal staging buffers, pinned if possible in RAM, lent to callers in order of rank. Thread-safe.
 class StagingBuffers {
  public:
   using Use = std::function<void(std::byte* buffer)>;
 
   // Throws BudgetError.
-  StagingBuffers(Allocator& allocator, std::size_t buffer_bytes, std::size_t count);
+  StagingBuffers(Allocator& allocator, std::size_t buffer_bytes, std::size_t count,
+                 Tier tier = Tier::kRam);
 
   // Replaces the buffers, if they are smaller. None may be in use. If it throws, they stay.
   void grow(std::size_t buffer_bytes);
@@ -29,6 +30,7 @@ class StagingBuffers {
  private:
   Allocator& allocator_;
   std::size_t count_;
+  Tier tier_;
   std::size_t buffer_bytes_ = 0;
   Allocation allocation_;
   std::mutex mutex_;

@@ -10,6 +10,11 @@ namespace {
 constexpr std::size_t kTaskElements = 256 * kKiB;
 constexpr element::U32 kKeep = ~element::U32{0};
 
+element::MomentsType moments_type(DType dtype) {
+  if (dtype == DType::kByte) return element::MomentsType::kByte;
+  return dtype == DType::kBFloat16 ? element::MomentsType::kShort : element::MomentsType::kLong;
+}
+
 }  // namespace
 
 AdamWArgs adamw_coefficients(const AdamWStep& step, double gradient_scale, bool keep_extra) {
@@ -54,6 +59,11 @@ struct Updater::Chunk {
     return args;
   }
 
+  [[nodiscard]] bool is_all(bool (Place::*is_there)() const) const {
+    return std::ranges::all_of(operands,
+                               [&](const auto& each) { return (each.route.from.*is_there)(); });
+  }
+
   std::string name;
   DType dtype = DType::kFloat32;
   AdamWArgs coefficients{};
@@ -85,13 +95,15 @@ void Updater::close(const Update::Operand& operand, bool written) {
 
 void Updater::start(const Update& update) {
   const StateLayout& layout = update.layout;
-  const Done parameter_done =
-      after_all(layout.chunks(), [this, weight = update.weight, gradient = update.gradient,
-                                  finished = unfinished_.add()](const std::exception_ptr&) {
-        close(gradient, false);
-        close(weight, true);
-        finished(nullptr);
-      });
+  const auto closing = [&](const Update::Operand& operand, bool written) {
+    return after_all(layout.chunks(), [this, operand, written,
+                                       finished = unfinished_.add()](const std::exception_ptr&) {
+      close(operand, written);
+      finished(nullptr);
+    });
+  };
+  const Done gradient_done = closing(update.gradient, false);
+  const Done weight_done = closing(update.weight, true);
   Store::Route weight;
   Store::Route gradient;
   auto error = capture_error([&] {
@@ -100,10 +112,15 @@ void Updater::start(const Update& update) {
   });
 
   for (std::size_t i = 0; i < layout.chunks(); ++i) {
-    Done chunk_done = [this, id = update.state[i], parameter_done](std::exception_ptr failure) {
+    const Done state_done = [this, id = update.state[i],
+                             gradient_done](std::exception_ptr failure) {
       if (failure) store_.fail(std::move(failure));
       store_.close(id, true);
-      parameter_done(nullptr);
+      gradient_done(nullptr);
+    };
+    Done chunk_done = [state_done, weight_done](std::exception_ptr failure) {
+      state_done(std::move(failure));
+      weight_done(nullptr);
     };
     Store::Route state;
     if (!error) error = capture_error([&] { state = store_.open(update.state[i], true); });
@@ -118,35 +135,54 @@ void Updater::start(const Update& update) {
     chunk->dtype = layout.dtype;
     chunk->coefficients = update.coefficients;
     chunk->coefficients.elements = layout.elements_in(i);
-    chunk->coefficients.short_moments = layout.moments_dtype == DType::kBFloat16;
+    chunk->coefficients.moments = moments_type(layout.moments_dtype);
     chunk->coefficients.noise_position += static_cast<element::U32>(i * layout.chunk_elements);
     chunk->moment_bytes = layout.moment_bytes(i);
     chunk->rank = next_rank_++;
     chunk->operands = {{{state, layout.bytes(i), update.coefficients.keep_moments != 0, true},
                         {{weight.from + at, weight.to + at}, bytes, true, true},
                         {{gradient.from + at, {}}, bytes, true, false}}};
-    run(chunk, std::move(chunk_done));
+    for (auto& operand : chunk->operands) operand.data = operand.route.from.data;
+    if (update.defers_moments && chunk->is_all(&Place::in_ram)) {
+      run_in_two_passes(chunk, weight_done, state_done);
+    } else {
+      run(chunk, std::move(chunk_done));
+    }
   }
 }
 
 void Updater::run(const std::shared_ptr<Chunk>& chunk, Done done) {
-  const auto all = [&](bool (Place::*is_there)() const) {
-    return std::ranges::all_of(
-        chunk->operands, [&](const auto& operand) { return (operand.route.from.*is_there)(); });
-  };
-  for (auto& operand : chunk->operands) operand.data = operand.route.from.data;
-  if (all(&Place::on_gpu)) {
-    processors_.gpu()->adamw(chunk->dtype, chunk->arguments(), std::move(done));
-  } else if (all(&Place::in_ram)) {
-    compute_on_host(*chunk, std::move(done));
-  } else {
-    staging_->borrow(chunk->rank, [this, chunk, done = std::move(done)](std::byte* buffer) {
-      run_staged(chunk, buffer, [this, buffer, done](std::exception_ptr error) {
-        staging_->give_back(buffer);
+  const auto with_buffer = [&](StagingBuffers* buffers, auto run_in) {
+    buffers->borrow(chunk->rank, [=, this, done = std::move(done)](std::byte* buffer) {
+      (this->*run_in)(chunk, buffer, [buffers, buffer, done](std::exception_ptr error) {
+        buffers->give_back(buffer);
         done(std::move(error));
       });
     });
+  };
+  const auto& [state, weight, gradient] = chunk->operands;
+  if (chunk->is_all(&Place::on_gpu)) {
+    processors_.gpu()->adamw(chunk->dtype, chunk->arguments(), std::move(done));
+  } else if (chunk->is_all(&Place::in_ram)) {
+    compute_on_host(*chunk, std::move(done));
+  } else if (state.route.from.on_gpu() && weight.route.from.on_gpu() && relay_ &&
+             gradient.bytes <= relay_->buffer_bytes()) {
+    with_buffer(relay_.get(), &Updater::run_relayed);
+  } else {
+    with_buffer(staging_.get(), &Updater::run_staged);
   }
+}
+
+void Updater::run_relayed(const std::shared_ptr<Chunk>& chunk, std::byte* buffer,
+                          const Done& done) {
+  Chunk::Operand& gradient = chunk->operands.back();
+  const Place relayed = Place::of(Address{gradient.data = buffer, Tier::kGpu});
+  mover_.copy({gradient.route.from, relayed, gradient.bytes, Priority::kPrefetch, chunk->name},
+              then(
+                  [this, chunk](Done next) {
+                    processors_.gpu()->adamw(chunk->dtype, chunk->arguments(), std::move(next));
+                  },
+                  done));
 }
 
 void Updater::run_staged(const std::shared_ptr<Chunk>& chunk, std::byte* buffer, const Done& done) {
@@ -178,9 +214,23 @@ void Updater::transfer(const std::vector<Transfer>& transfers, Done done) {
   for (const Transfer& one : transfers) mover_.copy(one, one_done);
 }
 
+// Second passes come after all others, and last first, as the backward pass needs their gradients.
+void Updater::run_in_two_passes(const std::shared_ptr<Chunk>& chunk, Done weight_done, Done done) {
+  chunk->coefficients.part = element::Part::kWeight;
+  compute_on_host(*chunk, [this, chunk, weight_done = std::move(weight_done),
+                           done = std::move(done)](const std::exception_ptr&) {
+    Chunk later = *chunk;
+    later.coefficients.part = element::Part::kMoments;
+    later.rank = ~chunk->rank;
+    compute_on_host(later, done);
+    weight_done(nullptr);
+  });
+}
+
 void Updater::compute_on_host(const Chunk& chunk, Done done) {
   const AdamWArgs args = chunk.arguments();
-  processors_.recorder().count_update_on_host(args.elements);
+  if (args.part != element::Part::kMoments)
+    processors_.recorder().count_update_on_host(args.elements);
   const Done task_done = after_all(ceil_div(args.elements, kTaskElements), std::move(done));
   for (std::size_t begin = 0; begin < args.elements; begin += kTaskElements) {
     const auto task = [this, args, begin, task_done, dtype = chunk.dtype, name = chunk.name] {

@@ -28,12 +28,14 @@ struct Update {
   Operand gradient;
   std::vector<ExtentId> state;
   AdamWArgs coefficients{};
+  // Its fp32 moments are written in a second pass, which holds up its gradient and not its weight.
+  bool defers_moments = false;
 };
 
-// Applies updates in the background, a chunk at a time, earliest first. A chunk that is wholly on
-// the GPU is updated there. Any other is updated by the host's cores: in place where it is in RAM,
-// and through a staging buffer where it is not, with reads, arithmetic and writes overlapped.
-// Failures go to the store.
+// Applies updates in the background, a chunk at a time, earliest first. A chunk whose state and
+// weight are on the GPU is updated there, with a gradient in RAM relayed to it. Any other is
+// updated by the host's cores: in place where it is in RAM, and through a staging buffer where it
+// is not, with reads, arithmetic and writes overlapped. Failures go to the store.
 class Updater {
  public:
   // Staging buffers hold kUpdateBytesPerElement for each element of a chunk.
@@ -43,6 +45,9 @@ class Updater {
   // Reserves the update's extents, each until it is done with, and returns.
   void submit(Update update);
   [[nodiscard]] std::size_t buffer_bytes() const { return staging_->buffer_bytes(); }
+  // Buffers on the GPU, each for a chunk's gradient, or null. No update may be under way.
+  void relay_through(std::unique_ptr<StagingBuffers> buffers) { relay_ = std::move(buffers); }
+  [[nodiscard]] bool relays() const { return relay_ != nullptr; }
 
  private:
   struct Chunk;
@@ -51,14 +56,17 @@ class Updater {
   Store::Route open(const Update::Operand& operand, bool write);
   void close(const Update::Operand& operand, bool written);
   void run(const std::shared_ptr<Chunk>& chunk, Done done);
+  void run_relayed(const std::shared_ptr<Chunk>& chunk, std::byte* buffer, const Done& done);
   void run_staged(const std::shared_ptr<Chunk>& chunk, std::byte* buffer, const Done& done);
   void transfer(const std::vector<Transfer>& transfers, Done done);
+  void run_in_two_passes(const std::shared_ptr<Chunk>& chunk, Done weight_done, Done done);
   void compute_on_host(const Chunk& chunk, Done done);
 
   Processors& processors_;
   Store& store_;
   Mover& mover_;
   std::unique_ptr<StagingBuffers> staging_;
+  std::unique_ptr<StagingBuffers> relay_;
   std::uint64_t next_rank_ = 1;  // After the transfers that share the workers, which have rank 0.
   Waiter unfinished_;
   Workers starter_{"update", 1};  // Does the waiting for extents to come to rest.

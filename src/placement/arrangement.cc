@@ -12,6 +12,7 @@ namespace {
 TierBytes bytes_needed(const Workload& workload, const Placement& placement) {
   TierBytes needed{};
   needed[index_of(workload.compute_tier)] = placement.window_bytes + placement.near_cache_bytes;
+  needed[index_of(Tier::kGpu)] += placement.relay_bytes();
   needed[index_of(Tier::kRam)] += placement.far_cache_bytes;
   for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
     const auto& needs = workload.parameters[i];

@@ -243,6 +243,93 @@ std::size_t bytes_on(Tier tier, const Workload& workload, const Placement& place
   return total;
 }
 
+// The host's update holds up the next pass, and the GPU can spare it only parameters whose weight
+// and state it has. So the last of those give up the room of their gradients to further parameters.
+// Such a gradient crosses the link and back, which is hidden only while the host has much more to
+// do, and only if it happens once in a step.
+Placement with_gradients_relayed(const Workload& workload, Placement placement, std::size_t room) {
+  constexpr std::size_t kHostBytesForEachRelayed = 6;
+  const auto can_relay = [](const Workload::Parameter& needs) {
+    return needs.gradient_bytes > 0 && !needs.state_bytes.empty();
+  };
+  std::size_t quota = 0;
+  for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
+    const auto& needs = workload.parameters[i];
+    if (!can_relay(needs)) continue;
+    placement.relay_buffer_bytes =
+        std::max(placement.relay_buffer_bytes, padded(needs.chunk_gradient_bytes));
+    if (placement.parameters[i].weight == Tier::kGpu) continue;
+    quota +=
+        std::reduce(needs.state_bytes.begin(), needs.state_bytes.end(), 2 * needs.weight_bytes) /
+        kHostBytesForEachRelayed;
+  }
+  // `fill` passes over what has a home, so these are given theirs at once.
+  for (std::size_t i = workload.parameters.size(); i-- > 0;) {
+    const auto& needs = workload.parameters[i];
+    Tier& home = placement.parameters[i].gradient;
+    if (!can_relay(needs) || needs.accumulates || needs.gradient_bytes <= kSmallWeightBytes)
+      continue;
+    if (home == Tier::kGpu) {
+      if (needs.gradient_bytes > std::min(quota, placement.window_bytes / 4)) continue;
+      quota -= needs.gradient_bytes;
+    }
+    home = Tier::kRam;
+  }
+  const std::size_t used =
+      bytes_on(Tier::kGpu, workload, placement) + placement.window_bytes + placement.relay_bytes();
+  fill(workload, placement, Tier::kGpu, saturating_sub(room, used));
+  for (auto& homes : placement.parameters) {
+    if (homes.gradient == Tier::kRam) homes.gradient = Tier::kDisk;
+  }
+  return placement;
+}
+
+std::size_t state_on_gpu(const Workload& workload, const Placement& placement) {
+  std::size_t total = 0;
+  for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
+    const auto& chunks = workload.parameters[i].state_bytes;
+    if (chunks.empty() || placement.parameters[i].state.front() != Tier::kGpu) continue;
+    total += std::reduce(chunks.begin(), chunks.end());
+  }
+  return total;
+}
+
+// The host's memory is the limit while a forward pass waits for new weights, and is almost idle in
+// the backward pass. So the writing of some moments waits until then, at the price of reading them
+// again. They are those whose gradients are overwritten last, and so few that they are done in time
+// even if the link sets the backward pass's speed.
+void defer_moments(const Workload& workload, Placement& placement) {
+  std::vector<std::size_t> on_host;
+  std::size_t total = 0;
+  for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
+    const auto& needs = workload.parameters[i];
+    if (!needs.has_fp32_moments || needs.weight_bytes == 0 ||
+        placement.parameters[i].weight != Tier::kRam)
+      continue;
+    on_host.push_back(i);
+    total += needs.weight_bytes;
+  }
+  std::size_t deferred = 0;
+  for (const std::size_t i : on_host) {
+    deferred += workload.parameters[i].weight_bytes;
+    placement.parameters[i].defers_moments = deferred <= total / 5 * 2;
+  }
+}
+
+Placement place_behind_gpu(const Workload& workload, std::size_t gpu_bytes, std::size_t ram_bytes) {
+  Placement whole = fill_compute_tier(workload, gpu_bytes);
+  Placement relayed = with_gradients_relayed(workload, whole, gpu_bytes);
+  for (Placement* each : {&whole, &relayed}) fill(workload, *each, Tier::kRam, ram_bytes);
+  // With anything on disk, that is what the step waits for.
+  const auto spills = [&](const Placement& each) {
+    return bytes_on(Tier::kDisk, workload, each) > 0;
+  };
+  const bool gains = state_on_gpu(workload, relayed) > state_on_gpu(workload, whole);
+  Placement& chosen = gains && !spills(relayed) ? relayed : whole;
+  if (!spills(chosen)) defer_moments(workload, chosen);
+  return std::move(chosen);
+}
+
 // A small model beside a large one is likely to run more often, and keeping it whole costs the
 // large one little. So it is placed as if it did not decode, if it fits in half of the spare room.
 Workload favouring_small_models(Workload workload, std::size_t room) {
@@ -266,6 +353,10 @@ Workload favouring_small_models(Workload workload, std::size_t room) {
 }
 
 }  // namespace
+
+std::size_t Placement::relay_bytes() const {
+  return footprint(Tier::kGpu, kRelayBuffers * relay_buffer_bytes);
+}
 
 void Workload::append(Workload other) {
   const std::size_t first = parameters.size();
@@ -313,9 +404,8 @@ Placement place(const Workload& workload, std::size_t gpu_bytes, std::size_t ram
   const Tier tier = workload.compute_tier;
   const std::size_t room = tier == Tier::kGpu ? gpu_bytes : ram_bytes;
   if (!workload.decodes) {
-    Placement placement = fill_compute_tier(workload, room);
-    if (tier == Tier::kGpu) fill(workload, placement, Tier::kRam, ram_bytes);
-    return placement;
+    return tier == Tier::kGpu ? place_behind_gpu(workload, gpu_bytes, ram_bytes)
+                              : fill_compute_tier(workload, room);
   }
   const Workload all = favouring_small_models(workload, room);
   const Workload first = part_of(all, false);

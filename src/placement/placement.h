@@ -34,6 +34,9 @@ struct Workload {
     std::size_t model = 0;
     // Where the caller has the weight now, if it is about to hand it over and free it.
     std::optional<Tier> handed_over_from{};
+    std::size_t chunk_gradient_bytes = 0;  // The most that goes with one chunk of state.
+    bool has_fp32_moments = false;
+    bool accumulates = false;  // Its gradient has been added to within a step.
   };
 
   // Adds another model's parameters, blocks and records after these.
@@ -64,6 +67,7 @@ struct Placement {
     Tier weight = Tier::kDisk;
     Tier gradient = Tier::kDisk;
     std::vector<Tier> state;
+    bool defers_moments = false;  // Until the other weights are updated.
   };
   std::vector<Parameter> parameters;
   std::vector<Tier> activation_pieces;
@@ -71,6 +75,11 @@ struct Placement {
   // For records: on the compute tier, and in RAM behind a GPU.
   std::size_t near_cache_bytes = 0;
   std::size_t far_cache_bytes = 0;
+  // Of each buffer on the GPU through which its update reads gradients that live in RAM.
+  std::size_t relay_buffer_bytes = 0;
+
+  static constexpr std::size_t kRelayBuffers = 16;
+  [[nodiscard]] std::size_t relay_bytes() const;
 };
 
 // The numbers below `count`, in an order of which any start is spread evenly over all of them.

@@ -37,8 +37,9 @@ struct Staging {
   [[nodiscard]] std::size_t transfer_buffer_bytes() const { return 2 * unit_bytes; }
   [[nodiscard]] std::size_t update_buffer_bytes() const { return 8 * unit_bytes; }
   [[nodiscard]] std::size_t activation_piece_bytes() const { return 4 * unit_bytes; }
-  [[nodiscard]] std::size_t chunk_elements() const {
-    return update_buffer_bytes() / kUpdateBytesPerElement;
+  [[nodiscard]] std::size_t chunk_elements(DType moments_dtype) const {
+    return StateLayout::chunk_elements_for(update_buffer_bytes() / kUpdateBytesPerElement,
+                                           moments_dtype);
   }
   [[nodiscard]] std::size_t bytes(bool with_update) const {
     return kTransferBuffers * transfer_buffer_bytes() +

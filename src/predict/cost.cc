@@ -50,7 +50,8 @@ Job with_late_parameters(Job job, bool caller_keeps_them) {
 }
 
 std::vector<std::size_t> chunks_of(const ParameterSpec& spec, DType moments, Staging staging) {
-  const StateLayout layout{spec.elements, spec.dtype, moments, staging.chunk_elements()};
+  if (moments == DType::kByte && spec.elements < kLeastByteMoments) moments = DType::kBFloat16;
+  const StateLayout layout{spec.elements, spec.dtype, moments, staging.chunk_elements(moments)};
   std::vector<std::size_t> chunks(layout.chunks());
   for (std::size_t i = 0; i < chunks.size(); ++i) chunks[i] = layout.bytes(i);
   return chunks;
@@ -70,12 +71,17 @@ void add_training(Workload& workload, const Job& job, Staging staging) {
   double elements = 0;
   for (const ParameterId id : job.trainable)
     elements += static_cast<double>(job.parameters[id].elements);
-  staging.unit_bytes *= coarsening(elements, staging.chunk_elements());
+  staging.unit_bytes *= coarsening(elements, staging.chunk_elements(job.moments_dtype));
   for (const ParameterId id : job.trainable) {
     auto& needs = workload.parameters[id];
     if (job.parameters[id].external) workload.reserved_bytes += 2 * bytes_of(job.parameters[id]);
     needs.gradient_bytes = needs.weight_bytes;
     needs.state_bytes = chunks_of(job.parameters[id], job.moments_dtype, staging);
+    needs.chunk_gradient_bytes =
+        std::min(needs.gradient_bytes,
+                 staging.chunk_elements(job.moments_dtype) * size_of(job.parameters[id].dtype));
+    needs.has_fp32_moments = job.moments_dtype == DType::kFloat32;
+    needs.accumulates = job.micro_batches > 1;
     needs.can_stay_in_source = false;
   }
 }

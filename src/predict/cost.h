@@ -35,6 +35,7 @@ struct Rates {
   double seconds_per_operator = 0;
   std::map<std::string, Curve> work{};  // By kind.
   double ram_read = 0;                  // By all the cores. If it is 0, they read as they copy.
+  double adamw_int8_parameters = 0;     // With 8-bit moments. If it is 0, only their bytes count.
 };
 
 // What is available is what the process can add to its own bytes.

@@ -7,6 +7,7 @@
 #include <utility>
 #include <valarray>
 
+#include "optim/state_layout.h"
 #include "overspill/error.h"
 #include "placement/arrangement.h"
 #include "predict/cost_resource.h"
@@ -20,6 +21,7 @@ using Call = Stage::Call;
 constexpr double kNotableWait = 0.1;
 // What the probe's update reads and writes for a parameter.
 constexpr double kProbedUpdateBytes = 26;
+constexpr double kProbedInt8UpdateBytes = 14 + 4.0 / element::kMomentGroup;
 // Each tile is wrapped as a tensor, multiplied, and has its result put in place.
 constexpr double kOperatorsPerTile = 3;
 // Later micro-batches repeat the last of these.
@@ -249,7 +251,7 @@ class Player {
       const Totals start = totals_;
       ++pass_;
       for (const Stage& stage : trace_.stages) play(stage, i > 0);
-      while (next_update_ < updates_.size()) update(updates_[next_update_++]);
+      while (next_update_ < updates_.size()) update_next();
       unplayed = (totals_ - start) * static_cast<double>(job_.micro_batches - played);
     }
     // The gradient's norm, or the next token, is waited for.
@@ -304,7 +306,7 @@ class Player {
       // Updates are booked as time passes, so that they share the disk with what is fetched.
       while (next_update_ < updates_.size() &&
              (awaits_update_[id] || updated_until_ < totals_[kClock])) {
-        update(updates_[next_update_++]);
+        update_next();
       }
       PlayedExtent& weight = weights_[id];
       if (!weight.is_split) {
@@ -404,7 +406,10 @@ class Player {
   }
 
   double update_on_host(double start, double traffic_bytes) {
-    const double seconds = traffic_bytes / kProbedUpdateBytes / rates_.adamw_parameters;
+    const double seconds =
+        job_.moments_dtype == DType::kByte && rates_.adamw_int8_parameters > 0
+            ? traffic_bytes / kProbedInt8UpdateBytes / rates_.adamw_int8_parameters
+            : traffic_bytes / kProbedUpdateBytes / rates_.adamw_parameters;
     totals_[kUpdate] += seconds;
     return cores_.take(start, seconds);
   }
@@ -412,9 +417,26 @@ class Player {
   // The caller keeps its weight and gradient, and waits.
   void update_external(const ParameterSpec& spec) {
     const auto bytes = static_cast<double>(spec.elements * size_of(spec.dtype));
-    const auto moments = static_cast<double>(2 * spec.elements * size_of(job_.moments_dtype));
+    const auto moments =
+        static_cast<double>(2 * moment_bytes_for(spec.elements, job_.moments_dtype));
     const double arrived = cross_link(step_began_, 2 * bytes, false);
     updated_until_ = cross_link(update_on_host(arrived, 3 * bytes + 2 * moments), bytes, true);
+  }
+
+  [[nodiscard]] double moments_bytes(ParameterId id) const {
+    return static_cast<double>(2 *
+                               moment_bytes_for(job_.parameters[id].elements, job_.moments_dtype));
+  }
+
+  void update_next() {
+    update(updates_[next_update_++]);
+    if (next_update_ < updates_.size()) return;
+    for (std::size_t i = updates_.size(); i-- > 0;) {
+      const ParameterId id = updates_[i];
+      if (!placement_.parameters[id].defers_moments) continue;
+      gradients_[id].home_ready =
+          update_on_host(updated_until_, gradients_[id].bytes + 2 * moments_bytes(id));
+    }
   }
 
   void update(ParameterId id) {
@@ -431,7 +453,13 @@ class Player {
     if (homes.front() == Tier::kGpu) {
       const double seconds = traffic / 2 / rates_.gpu_copy;
       totals_[kCompute] += seconds;
-      weight.home_ready = gpu_.take(start, seconds);
+      weight.home_ready =
+          gpu_.take(gradient.streamed ? cross_link(start, gradient.bytes, true) : start, seconds);
+      return;
+    }
+    if (placement_.parameters[id].defers_moments) {
+      weight.home_ready = update_on_host(start, traffic - moments_bytes(id));
+      updated_until_ = std::max(updated_until_, weight.home_ready);
       return;
     }
     // Its chunks are read, updated and written in a pipeline, so each part starts with the last.

@@ -60,10 +60,13 @@ double Probe::rate_of(const Work& work) const {
   return amount / (now_seconds() - start);
 }
 
-double Probe::update_once() {
+double Probe::update_once(element::MomentsType moments) {
   const std::size_t elements = round_down(state_.bytes() / kProbeElementBytes, kPageBytes);
   AdamWArgs args = adamw_coefficients({.lr = 1e-6, .step = 2}, 1, true);
   args.elements = elements;
+  args.moments = moments;
+  // Noise is no ordinary number when it is read as codes. Ignoring them takes as long.
+  if (moments == element::MomentsType::kByte) args.keep_moments = 0;
   args.exp_avg = state_.data();
   args.exp_avg_sq = state_.data() + 4 * elements;
   args.extra = state_.data() + 8 * elements;
@@ -120,7 +123,10 @@ Figures Probe::ram() {
     return static_cast<double>(compared.exchange(0));
   });
   fill_with_noise(processors_.workers(), state_);
+  const double adamw_int8 = rate_of([&] { return update_once(element::MomentsType::kByte); });
+  fill_with_noise(processors_.workers(), state_);
   return {{"adamw_parameters_per_second", adamw},
+          {"adamw_int8_parameters_per_second", adamw_int8},
           {"copy_bytes_per_second", copy},
           {"read_bytes_per_second", read}};
 }

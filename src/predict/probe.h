@@ -43,7 +43,7 @@ class Probe {
  private:
   template <typename Work>
   double rate_of(const Work& work) const;
-  double update_once();
+  double update_once(element::MomentsType moments = element::MomentsType::kLong);
   template <typename Traffic>
   double host_seconds_per_byte(const Traffic& traffic);
 

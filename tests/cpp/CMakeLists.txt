@@ -5,6 +5,7 @@ add_executable(engine_tests
   gpu_threads.cc
   system_calls.cc
   budgeter_test.cc
+  byte_moments_test.cc
   checksum_test.cc
   cost_test.cc
   disk_test.cc

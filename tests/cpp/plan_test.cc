@@ -1,3 +1,4 @@
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <array>
@@ -6,6 +7,7 @@
 
 #include "memory/footprint.h"
 #include "placement/arrangement.h"
+#include "placement/budget.h"
 #include "placement/decoding_placement.h"
 #include "placement/placement.h"
 #include "placement/staging.h"
@@ -109,6 +111,42 @@ TEST(Placement, TheGpuTakesTheFirstParametersWholeAndStateSpillsFirst) {
   }
 }
 
+TEST(Placement, TheLastParametersOnTheGpuGiveUpTheirGradientsUnlessThoseAccumulate) {
+  Workload workload = equal_layers(200, Tier::kGpu, true);
+  for (auto& needs : workload.parameters) needs.chunk_gradient_bytes = 256 * kKiB;
+  const auto on_gpu = [&](std::size_t gpu_bytes, std::size_t ram_bytes) {
+    const auto [placement, limit, needed] = arrange_within(workload, gpu_bytes, ram_bytes, 0);
+    EXPECT_LE(needed[index_of(Tier::kGpu)], gpu_bytes);
+    return std::pair(
+        std::ranges::count(placement.parameters, Tier::kGpu, &Placement::Parameter::weight),
+        std::ranges::count(placement.parameters, Tier::kGpu, &Placement::Parameter::gradient));
+  };
+  using testing::Pair;
+  EXPECT_THAT(on_gpu(1410 * kMiB, 4 * kGiB), Pair(116, 0));
+  EXPECT_THAT(on_gpu(2530 * kMiB, 4 * kGiB), Pair(183, 157)) << "the host has little to do";
+  EXPECT_THAT(on_gpu(1410 * kMiB, kGiB), Pair(100, 100)) << "the disk is the limit";
+  for (auto& needs : workload.parameters) needs.accumulates = true;
+  EXPECT_THAT(on_gpu(1410 * kMiB, 4 * kGiB), Pair(100, 100));
+}
+
+TEST(Placement, TheHostDefersTheMomentsOfItsFirstParametersUnlessAnythingIsOnDisk) {
+  Workload workload = equal_layers(12, Tier::kGpu, true);
+  for (auto& needs : workload.parameters) needs.has_fp32_moments = true;
+  const Placement roomy = place(workload, 40 * kMiB, kGiB);
+  const Placement spilled = place(workload, 40 * kMiB, 100 * kMiB);
+  for (std::size_t i = 0; i < 12; ++i) {
+    EXPECT_EQ(roomy.parameters[i].defers_moments, i >= 2 && i < 6) << i;
+    EXPECT_FALSE(spilled.parameters[i].defers_moments);
+  }
+}
+
+TEST(Placement, BehindAGpuALargeMachineLeavesASmallerShareOfItsRam) {
+  const Workload workload = equal_layers(1, Tier::kGpu, true);
+  EXPECT_EQ(automatic_budget(Tier::kRam, 10000 * kMiB, workload), 8500 * kMiB);
+  EXPECT_EQ(automatic_budget(Tier::kRam, 58 * kGiB, workload), 54 * kGiB);
+  EXPECT_EQ(automatic_budget(Tier::kRam, 160 * kGiB, workload), 150 * kGiB);
+}
+
 Workload random_workload(std::mt19937& random) {
   Workload workload{{}, {{}}, random() % 2 == 0 ? Tier::kGpu : Tier::kRam};
   const std::size_t count = 1 + random() % 40;
@@ -141,6 +179,7 @@ TEST(Placement, AnyWorkloadKeepsItsBudgetsAndCanRun) {
       return tier == compute ? 0 : padded(bytes);
     };
     count(compute, placement.window_bytes);
+    count(compute, placement.relay_bytes());
     for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
       const auto& needs = workload.parameters[i];
       const auto& homes = placement.parameters[i];

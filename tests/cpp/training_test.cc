@@ -16,28 +16,20 @@
 namespace overspill::training_test {
 namespace {
 
-constexpr std::size_t kLayers = 8;
 constexpr std::array<std::size_t, 3> kLayerElements{21001, 1, 9000};
-constexpr std::size_t kParameters = kLayers * kLayerElements.size();
 constexpr int kSteps = 3;
-constexpr int kMicroBatches = 2;
 constexpr AdamWStep kAdamW{.lr = 0.01, .eps = 1e-4};
 
 using Weights = std::vector<std::vector<float>>;
 
-Weights random_weights() {
+Weights initial_weights(std::size_t layers) {
   std::mt19937 random(0);
   std::normal_distribution<float> normal;
   Weights weights;
-  for (ParameterId id = 0; id < kParameters; ++id) {
+  for (ParameterId id = 0; id < layers * kLayerElements.size(); ++id) {
     std::ranges::generate(weights.emplace_back(kLayerElements[id % kLayerElements.size()]),
                           [&] { return normal(random); });
   }
-  return weights;
-}
-
-const Weights& initial_weights() {
-  static const Weights weights = random_weights();
   return weights;
 }
 
@@ -54,6 +46,8 @@ struct Setting {
   Offloading activations = Offloading::kNever;
   // If set, the GPU budget is automatic, `gpu_bytes` is the card, and each step's passes take this.
   std::vector<std::size_t> pass_bytes{};
+  int micro_batches = 2;
+  std::size_t layers = 8;
 };
 
 class Job {
@@ -66,11 +60,11 @@ class Job {
         model_(make_model()) {}
 
   Weights train() {
-    std::vector<ParameterId> ids(kParameters);
+    std::vector<ParameterId> ids(initial_.size());
     std::iota(ids.begin(), ids.end(), 0);
     model_.optimizer().prepare(ids, setting_.moments);
     for (int count = 1; count <= kSteps; ++count) {
-      for (int i = 0; i < kMicroBatches; ++i) forward_and_backward(count);
+      for (int i = 0; i < setting_.micro_batches; ++i) forward_and_backward(count);
       double squares = 0;
       for (const ParameterId id : ids) squares += std::pow(model_.gradients().norm(id, 0), 2);
       std::vector<ParameterStep> steps;
@@ -84,7 +78,7 @@ class Job {
       gpu_budgets.push_back(model_.report().budget_bytes["gpu"]);
       if (setting_.serial) model_.pool().synchronize();
     }
-    Weights weights = initial_weights();
+    Weights weights = initial_;
     for (const ParameterId id : ids) {
       const auto values = model_.checkpoints().snapshot({&id, 1}, Field::kWeight);
       select_cpu_kernels().convert(DType::kFloat32, weights[id].data(), setting_.dtype,
@@ -106,8 +100,8 @@ class Job {
     if (!setting_.pass_bytes.empty()) budgets.gpu_bytes.reset();
     ModelOptions options;
     options.activations = setting_.activations;
-    options.blocks.resize(kLayers);
-    for (const auto& weight : initial_weights()) {
+    options.blocks.resize(setting_.layers);
+    for (const auto& weight : initial_) {
       options.blocks[specs.size() / kLayerElements.size()].push_back(specs.size());
       specs.push_back({"weight",
                        weight.size(),
@@ -135,8 +129,8 @@ class Job {
       EXPECT_TRUE(gpu_->hold(bytes)) << "step " << step;
     }
     ParameterId id = 0;
-    std::vector<std::shared_ptr<Activation>> offloaded(kParameters);
-    for (std::size_t layer = 0; layer < kLayers; ++layer) {
+    std::vector<std::shared_ptr<Activation>> offloaded(initial_.size());
+    for (std::size_t layer = 0; layer < setting_.layers; ++layer) {
       for (const Lease& weight : model_.weights().fetch_block(layer, {})) {
         auto& kept = activations_[id];
         run([&kept, data = weight.get()] { std::memcpy(kept.data(), data, kept.size()); });
@@ -158,6 +152,7 @@ class Job {
   }
 
   Setting setting_;
+  Weights initial_ = initial_weights(setting_.layers);
   TemporaryFolder folder_;
   std::vector<std::vector<std::byte>> activations_;
   LateGpu* gpu_;
@@ -171,7 +166,7 @@ TEST(Training, OverRamAndDiskMatchesTheFormula) {
   EXPECT_LE(job.report().peak_bytes["ram"], 2 * kMiB);
 
   std::vector<double> weights;
-  for (const auto& weight : initial_weights())
+  for (const auto& weight : initial_weights(Setting().layers))
     weights.insert(weights.end(), weight.begin(), weight.end());
   std::vector<double> first(weights.size());
   std::vector<double> second(weights.size());
@@ -263,6 +258,38 @@ TEST(Training, ShortMomentsAreRoundedAlikeEverywhere) {
   EXPECT_FALSE(expected == Job({}).train());
   EXPECT_TRUE(Job({.ram_bytes = 660 * kKiB, .moments = kShort}).train() == expected);
   EXPECT_TRUE(Job({.gpu_bytes = 1200 * kKiB, .threads = 5, .moments = kShort}).train() == expected);
+}
+
+TEST(Training, ByteMomentsAreRoundedAlikeEverywhere) {
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+    const auto train = [&](Setting setting) {
+      setting.dtype = dtype;
+      setting.moments = DType::kByte;
+      return Job(setting).train();
+    };
+    const Weights expected = train({});
+    EXPECT_FALSE(expected == Job({.dtype = dtype}).train());
+    EXPECT_TRUE(train({.ram_bytes = 660 * kKiB}) == expected);
+    EXPECT_TRUE(train({.gpu_bytes = 700 * kKiB, .threads = 5}) == expected);
+  }
+}
+
+TEST(Training, RelayedGradientsMakeRoomOnTheGpuAndChangeNoBit) {
+  for (const int micro_batches : {1, 2}) {
+    const Weights expected = Job({.micro_batches = micro_batches, .layers = 40}).train();
+    for (const std::size_t pinnable_bytes : {SIZE_MAX, std::size_t{0}}) {
+      Job job({.ram_bytes = 16 * kMiB,
+               .gpu_bytes = 11 * kMiB,
+               .pinnable_bytes = pinnable_bytes,
+               .micro_batches = micro_batches,
+               .layers = 40});
+      EXPECT_TRUE(job.train() == expected);
+      Report report = job.report();
+      auto& placed = report.placement_bytes;
+      EXPECT_EQ(placed["gradients"]["gpu"] < placed["weights"]["gpu"], micro_batches == 1);
+      EXPECT_LE(report.peak_bytes["gpu"], 11 * kMiB);
+    }
+  }
 }
 
 TEST(Training, AFailedTransferEndsInAnErrorOrTheRightResult) {

@@ -664,6 +664,26 @@ def checkpoints():
         overspill.save("a-file/checkpoint", model, optimizer)
 
 
+def byte_moments_job(steps, folder="."):
+    """Every rank has the same gradients, in whose mean nothing is rounded."""
+    torch.manual_seed(0)
+    model = overspill.offload(nn.Linear(67, 71).bfloat16().to(DEVICE), **budgets(folder))
+    optimizer = overspill.AdamW(model.parameters(), moments_dtype=torch.int8)
+    if steps.start:
+        overspill.resume(f"bytes-{steps.start}", model, optimizer)
+    for step in steps:
+        inputs = torch.randint(-8, 9, (1, 67), generator=seeded(step)).bfloat16()
+        model(inputs.to(DEVICE)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    overspill.save(f"bytes-{steps.stop}", model, optimizer)
+
+
+def byte_moments():
+    byte_moments_job(range(2))
+    byte_moments_job(range(2, 4))
+
+
 def train_command(*flags):
     """Returns what this rank printed, on standard output and on standard error."""
     out, err = io.StringIO(), io.StringIO()

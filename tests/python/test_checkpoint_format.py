@@ -91,6 +91,38 @@ def test_a_checkpoint_of_each_released_version_resumes(version):
     torch.testing.assert_close(*moments)
 
 
+def job_with_8_bits(kind=overspill.AdamW, steps=0, **settings):
+    model = nn.ParameterList([torch.zeros(4100, dtype=torch.bfloat16)])
+    optimizer = kind(model.parameters(), **settings)
+    for step in range(steps):
+        model[0].grad = (
+            torch.arange(4100.0).sin() * 0.9 ** (torch.arange(4100) % 64) * (1 + step)
+        ).bfloat16()
+        optimizer.step()
+    return model, optimizer
+
+
+def test_released_8_bit_moments_are_as_documented_and_resume():
+    data = (RELEASED / "version-1-int8" / NAME).read_bytes()
+    model, optimizer = job_with_8_bits(moments_dtype=torch.int8)
+    overspill.resume(RELEASED / "version-1-int8", model, optimizer)
+    (ours,), (theirs,) = optimizer.state.values(), job_with_8_bits(MasterAdamW, 2)[1].state.values()
+    for key, count in (("exp_avg", 128), ("exp_avg_sq", 256)):
+        (entry,) = (e for e in split(data)[1]["tensors"] if e["name"].endswith(f"'{key}']"))
+        assert (entry["dtype"], entry["shape"]) == ("uint8", [65, 65])
+        rows = torch.tensor(list(data[entry["offset"] :][: 65 * 65]), dtype=torch.int32).view(
+            65, 65
+        )
+        stored, exponent = rows[:, :64], rows[:, 64:]
+        code = stored % count
+        level = torch.minimum(4 * code, code + 3 * count // 4)
+        values = ((exponent << 23) + (level << 19)).view(torch.float32)
+        if key == "exp_avg":
+            values *= (code > 0) * torch.where(stored < 128, 1, -1)
+        assert torch.equal(ours[key].float(), values.flatten()[:4100])
+        assert (ours[key].float() - theirs[key]).norm() < 0.04 * theirs[key].norm()
+
+
 def test_any_flipped_bit_or_cut_is_found_and_changes_nothing(saved, tmp_path):
     model, optimizer = tiny_job(range(1))
     before = values_of(model)

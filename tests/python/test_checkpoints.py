@@ -45,6 +45,7 @@ def grouped_adamw(model, **settings):
         (torch.float32, torch.float32, "spilled", "roomy"),
         (torch.bfloat16, torch.float32, "roomy", "spilled"),
         (torch.bfloat16, torch.bfloat16, "spilled", "roomy"),
+        (torch.bfloat16, torch.int8, "roomy", "spilled"),
         (torch.float16, torch.float32, "spilled", "spilled"),
         (torch.bfloat16, torch.float32, "plain", "plain"),
     ],
@@ -69,7 +70,7 @@ def test_a_run_goes_on_bit_for_bit_under_other_budgets(
     assert report.peak_bytes["ram"] <= report.budget_bytes["ram"]
 
 
-@pytest.mark.parametrize("moments", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("moments", [torch.float32, torch.bfloat16, torch.int8])
 def test_the_file_does_not_depend_on_placement_or_tiling(tight, tmp_path, moments):
     # Rows of an odd length, so that tiles start within a page.
     model = nn.Sequential(nn.Linear(601, 1500), nn.Linear(1500, 3)).bfloat16()
@@ -235,7 +236,6 @@ def test_what_cannot_be_saved_is_named_and_the_last_checkpoint_stays(tmp_path):
         (lambda: mlp(layers=1), {}, "has 1.0.weight, which this model lacks"),
         (lambda: mlp(width=8, layers=2), {}, r"float32 \[160, 160\] there, and float32 \[8, 8\]"),
         (lambda: mlp(layers=2).bfloat16(), {}, "bfloat16"),
-        (lambda: mlp(layers=2), {"moments_dtype": torch.bfloat16}, "exp_avg.*bfloat16"),
         (lambda: mlp(layers=2), {"skip": 1}, "differ in 0.0.weight"),
     ],
 )

@@ -22,8 +22,10 @@ from overspill._jobs.language_model import LanguageModel
 from overspill._models.adapters import lora
 from overspill._models.attention import eager
 from overspill._models.recomputing import recompute_activations
+from overspill._planning.plan import make_plan
 from overspill._planning.planner import Planner, PlanRequest
 from overspill._planning.probe import measure
+from overspill._planning.text import describe
 from support import llama, peak_of, save_with_tokenizer
 
 ON_A_CPU = "--machine=laptop", "--device=cpu"
@@ -53,6 +55,22 @@ def train(*flags):
     return overspill("train", "model", *fixed, *flags)
 
 
+def test_a_full_8b_stays_off_a_desktops_disk_with_8_bit_moments_and_the_plan_says_so():
+    transformers.LlamaConfig(
+        vocab_size=128256, intermediate_size=14336, num_key_value_heads=8, dtype="bfloat16"
+    ).save_pretrained("8b")
+    request = PlanRequest(
+        transformers.AutoConfig.from_pretrained("8b"), torch.bfloat16, True, 2048, accum=2
+    )
+    planner = Planner(request, Machine(description.read("desktop"), True))
+    spilled, small = make_plan(planner, 8), make_plan(planner.with_moments(torch.int8), 8)
+    assert small.fits
+    assert small.peak_bytes["disk"] == 0 < spilled.peak_bytes["disk"]
+    assert spilled.with_int8_moments == {"step_seconds": small.step_seconds, "disk_bytes": 0}
+    assert "int8, the job would need no scratch space, and run about" in describe(spilled)
+    assert small.with_int8_moments is None
+
+
 def save_wide_config():
     transformers.LlamaConfig(
         hidden_size=4096, intermediate_size=11008, num_hidden_layers=3, dtype="bfloat16"
@@ -61,7 +79,13 @@ def save_wide_config():
 
 @pytest.mark.parametrize(
     "flags",
-    [["--ram=3MiB"], ["--ram=1MiB"], ["--ram=1MiB", "--lora=1"], ["--ram=1MiB", "--lora=32"]],
+    [
+        ["--ram=3MiB"],
+        ["--ram=1MiB"],
+        ["--ram=1MiB", "--lora=1"],
+        ["--ram=1MiB", "--lora=32"],
+        ["--ram=3MiB", "--moments-dtype=int8"],
+    ],
 )
 def test_training_places_what_the_plan_says(flags):
     planned = plan(*ON_A_CPU, "--seq=16", "--batch=2", *flags)

@@ -32,6 +32,7 @@ SEVERAL += ["writes_to_whole_parameters", "writes_of_one_rank", "failed_backward
 SEVERAL += ["replaced_forwards", "kept_tensors", "kept_gradients_and_state"]
 SEVERAL += ["large_adapters", "resized_tables", "kept_state_dicts"]
 SEVERAL += ["assigned_gradients", "arrays_of_gradients", "slices_on_one_rank"]
+SEVERAL += ["byte_moments"]
 SLOW = {"deepspeed_engine", "writes", "gradient_checkpointing", "adapters", "generating_and_saving"}
 SLOW |= {"replaced_forwards", "large_adapters", "slices_on_one_rank"}
 COMPARED = ["command", "traffic", "automatic_budget"]
@@ -265,6 +266,14 @@ def assert_same_run(printed, flags, folder):
 def test_the_command_gives_the_single_process_run(ranks, launch, alone):
     flags = [f"--device={launch.device}"]
     assert_same_run(ranks.results(launch, "command"), flags, ranks.folder(launch) / "full")
+
+
+@pytest.mark.parametrize("launch", each(TWO, THREE, TWO_ON_A_GPU))
+def test_8_bit_moments_do_not_depend_on_the_ranks(ranks, launch, alone):
+    ranks.results(launch, "byte_moments")
+    jobs.byte_moments_job(range(4))
+    path = "bytes-4/checkpoint.overspill"
+    assert (ranks.folder(launch) / path).read_bytes() == Path(path).read_bytes()
 
 
 def test_the_command_merges_an_adapter(ranks, alone):

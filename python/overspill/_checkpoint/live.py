@@ -13,9 +13,10 @@ from .._optim.settings import parameters_of
 from .._pool import Handle, choose_pool, open_pool
 from .._runtime.tracker import find_held, find_tracker
 from .._sharding.weight import ShardedTiling
+from .._tensors import byte_moments
 from .._tensors.state_field import StateField
 from .._tensors.stored import StoredTensor
-from .._tensors.tiling import Tiling
+from .._tensors.tiling import Tiling, like_section
 from .._tensors.weight import Weight
 from .._torch import interop, private
 
@@ -143,9 +144,10 @@ def by_handle(
 def _values_at(name: str, tiling: Tiling, field: Field) -> Values:
     values = Values(name, tiling.indices, field)
     if isinstance(tiling, ShardedTiling):
-        like = tiling.like_field(field)
-        values.bytes_before = tiling.portion.begin * like.itemsize
-        values.bytes_after = like.nbytes - tiling.portion.end * like.itemsize
+        whole, own = tiling.like_section(field), tiling.shard.like_section(field)
+        before = torch.empty(tiling.portion.begin, dtype=tiling.like.dtype, device="meta")
+        values.bytes_before = like_section(before, field, tiling.moments_dtype).nbytes
+        values.bytes_after = whole.nbytes - values.bytes_before - own.nbytes
     return values
 
 
@@ -171,8 +173,11 @@ def _is_sharded(tensor: torch.Tensor) -> bool:
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    held = held_in_engine(tensor)
-    return held[0].gather(held[1]) if held and isinstance(held[0], ShardedTiling) else tensor
+    tiling, field = held_in_engine(tensor) or (None, Field.WEIGHT)
+    if not isinstance(tiling, ShardedTiling):
+        return tensor
+    whole = tiling.gather(field)
+    return byte_moments.encode(field, whole) if tiling.is_encoded(field) else whole
 
 
 def fingerprints(weights: dict[int, tuple[str, torch.Tensor]], carrier: Carrier) -> dict[int, int]:

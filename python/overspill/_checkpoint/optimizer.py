@@ -5,11 +5,14 @@ from typing import Any
 import torch
 
 from .._optim.adamw import AdamW
-from .._optim.saving import engine_state_layout, start_engine_state
+from .._optim.saving import engine_state_layout, like_weight, start_engine_state
 from .._optim.settings import has_valid_settings, parameters_of
 from .._optim.stock.offloading import keeper_of
+from .._tensors import byte_moments
+from .._tensors.state_field import EXTRA, FIELDS
 from .._tensors.state_store import fill
 from . import live
+from .entry import Form
 from .manifest import Manifest
 from .matching import check_form, mismatch
 from .reading import Reading, Targets
@@ -34,6 +37,7 @@ class OptimizerResume:
         # What the engine holds goes straight there. The rest passes through `load_state_dict`.
         self._streamed: dict[str, dict[str, int]] = {}
         self._plain = dict(state)
+        self.converted: dict[int, tuple[str, str]] = {}  # Moments of another precision, and whose.
         for name, encoded in state.items():
             if isinstance(optimizer, AdamW) and (
                 likes := engine_state_layout(optimizer, weights[name])
@@ -42,7 +46,12 @@ class OptimizerResume:
 
     @property
     def streamed(self) -> list[int]:
-        return [index for fields in self._streamed.values() for index in fields.values()]
+        return [
+            index
+            for fields in self._streamed.values()
+            for index in fields.values()
+            if index not in self.converted
+        ]
 
     def load(self, reading: Reading) -> Targets:
         """Returns the state that is still to be restored, having made room for it."""
@@ -74,7 +83,17 @@ class OptimizerResume:
             index: self._optimizer.state[self._weights[name]][key]
             for name, fields in self._streamed.items()
             for key, index in fields.items()
+            if index not in self.converted
         }
+
+    def convert(self, reading: Reading) -> None:
+        """After the rest is restored. They pass through host memory, one at a time."""
+        for index, (name, key) in self.converted.items():
+            weight = self._weights[name]
+            (values,) = reading.decode([{"tensor": index}])
+            if values.dtype == torch.uint8:
+                values = byte_moments.decode(FIELDS[key], values, like_weight(weight))
+            self._optimizer.state[weight][key].holder.overwrite(values)
 
     def _room_in_the_pool(self) -> Targets:
         """For the large state of a stock optimizer that is offloaded."""
@@ -111,7 +130,10 @@ class OptimizerResume:
         for key, value in pairs:
             match key, value:
                 case str(), {"tensor": index} if key in likes:
-                    check_form(self._saved, index, likes[key], in_engine=True)
+                    if key != EXTRA and self._needs_converting(name, index, likes[key]):
+                        self.converted[index] = name, key
+                    else:
+                        check_form(self._saved, index, likes[key], in_engine=True)
                     fields[key] = index
                 case _:
                     rest.append([key, value])
@@ -120,6 +142,14 @@ class OptimizerResume:
         if not {"exp_avg", "exp_avg_sq"} <= fields.keys():
             raise mismatch(self._saved, f"the state of {name} lacks a moment")
         self._streamed[name], self._plain[name] = fields, {"dict": rest}
+
+    def _needs_converting(self, name: str, index: int, ours: torch.Tensor) -> bool:
+        like, form = like_weight(self._weights[name]), self._saved.tensors[index].form
+        codes = Form.of(byte_moments.like_codes(like.numel()))
+        if form == codes:  # They follow the order that the weight had in memory.
+            check_form(self._saved, self._saved.model[name], like, in_engine=True)
+        floats = [Form.of(like.to(dtype)) for dtype in (torch.float32, torch.bfloat16)]
+        return form != Form.of(ours) and form in (codes, *floats)
 
     def _step_of(self, name: str, state: dict[str, Any]) -> int:
         step = state.get("step")

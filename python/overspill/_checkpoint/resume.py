@@ -61,7 +61,8 @@ def _resume(
     guarded = {index for index, target in targets.items() if live.held_in_engine(target)}
     guarded |= set(of_optimizer.streamed if of_optimizer else ())
     is_small = sum(saved.tensors[index].form.nbytes for index in guarded) <= _CHECK_FIRST_BYTES
-    reading.verify(targets.keys() | guarded if is_small else targets.keys() - guarded)
+    checked = targets.keys() | guarded if is_small else targets.keys() - guarded
+    reading.verify(checked.union(of_optimizer.converted if of_optimizer else ()))
     extra, *module_states = reading.decode([saved.extra, *saved.modules.values()])
 
     if (order := order_of(weights.values())) is not None:
@@ -69,6 +70,8 @@ def _resume(
     if of_optimizer is not None:
         targets |= of_optimizer.load(reading)
     reading.restore(targets)
+    if of_optimizer is not None:
+        of_optimizer.convert(reading)
     live.note_restored(targets.values())
     for name, state in zip(saved.modules, module_states, strict=True):
         modules[name].set_extra_state(state)

@@ -107,7 +107,7 @@ def _write(
             )
         entries.append(
             ManifestEntry(
-                name, Form.of(tensor if held is None else held[0].like_field(held[1])), 0, 0
+                name, Form.of(tensor if held is None else held[0].like_section(held[1])), 0, 0
             )
         )
         is_frozen = not tensor.requires_grad or encoded_of(tensor) is not None

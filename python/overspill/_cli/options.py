@@ -74,5 +74,6 @@ Verbose = Annotated[
 Accum = Annotated[int, Option(min=1, max=2**20, metavar="N", help="Micro-batches in a step.")]
 GradientCheckpointing = Annotated[bool, Option(help="Recompute activations, to save memory.")]
 Moments = Annotated[
-    MomentsDtype, Option(help="Of AdamW's moments. bfloat16 saves 4 bytes a parameter.")
+    MomentsDtype,
+    Option(help="Of AdamW's moments. bfloat16 saves 4 bytes a parameter, and int8 saves 6."),
 ]

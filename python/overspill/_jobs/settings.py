@@ -13,6 +13,7 @@ from .._native import Error
 class MomentsDtype(str, enum.Enum):
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
+    INT8 = "int8"
 
 
 class PackedFormat(str, enum.Enum):

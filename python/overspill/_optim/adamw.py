@@ -17,6 +17,7 @@ from .._sharding.weight import together_if_sharded
 from .._tensors.optimizer_state import (
     check_saved_state,
 )
+from .._torch.interop import MOMENTS_DTYPES
 from .finite import all_finite
 from .homes import Homes, is_for_the_engine, make_room
 from .settings import hyperparameters, parameters_of
@@ -29,7 +30,8 @@ class AdamW(torch.optim.Optimizer):
     `step` returns before the update has finished, and each weight's next use waits for its own.
     On parameters that were never offloaded, the state goes to the host and `step` waits.
     A step in which any gradient is not finite is skipped with a warning.
-    `moments_dtype=torch.bfloat16` halves the moments, and rounds them stochastically.
+    `moments_dtype=torch.bfloat16` halves the moments, and `torch.int8` halves them again. Both are
+    rounded stochastically, and appear in `state` as bf16.
     `foreach` and `fused` are accepted and have no effect.
     """
 
@@ -47,8 +49,8 @@ class AdamW(torch.optim.Optimizer):
         fused: bool | None = None,
         moments_dtype: torch.dtype = torch.float32,
     ) -> None:
-        if moments_dtype not in (torch.float32, torch.bfloat16):
-            raise Error(f"moments_dtype is {moments_dtype!r}. Use torch.float32 or torch.bfloat16.")
+        if moments_dtype not in tuple(MOMENTS_DTYPES):
+            raise Error(f"moments_dtype is {moments_dtype!r}. Use torch.float32, bfloat16 or int8.")
         defaults = {
             "lr": lr,
             "betas": betas,

@@ -6,16 +6,19 @@ from typing import Any
 
 import torch
 
+from .._native import MOMENT_GROUP, BudgetError
 from .._pool import OpenPool, choose_pool, open_pool
 from .._runtime.parameter import SharedParameter, hand_to_engine
 from .._runtime.roster import settle_late
 from .._runtime.runtime import Runtime
 from .._runtime.tracker import Tracker, find_tracker
+from .._tensors.byte_moments import moments_dtype_for
 from .._tensors.optimizer_state import (
     StateHome,
     engine_can_update,
     host_homes,
 )
+from .._tensors.weight import Weight
 from .._torch import interop
 from .settings import parameters_of
 
@@ -59,7 +62,9 @@ class Homes(dict[torch.Tensor, StateHome]):
         if (tracker := find_tracker(parameter)) is None:
             return home.still_fits(parameter)
         tiling = tracker.weight.tiling
-        return home.tiling is tiling and tiling.moments_dtype == self.moments_dtype
+        return home.tiling is tiling and tiling.moments_dtype == moments_dtype_for(
+            tiling.like, self.moments_dtype
+        )
 
 
 def by_pool(
@@ -85,6 +90,15 @@ def is_for_the_engine(parameter: torch.Tensor) -> bool:
     return find_tracker(parameter) is not None or engine_can_update(parameter)
 
 
+def _check_tiles_have_whole_groups(weight: Weight) -> None:
+    if any(weight.tiling.start_of(tile) % MOMENT_GROUP for tile in weight.tiling.tiles):
+        budget = "gpu" if weight.device.type == "cuda" else "ram"
+        raise BudgetError(
+            f"{weight.name} is cut into tiles of so few rows that they split the groups of 8-bit "
+            f"moments. Raise {budget}, or use moments_dtype=torch.bfloat16."
+        )
+
+
 def make_room(
     parameters: Sequence[torch.Tensor], moments_dtype: torch.dtype, takes_over: bool
 ) -> None:
@@ -93,22 +107,32 @@ def make_room(
     Another optimizer's moments of another dtype must be set aside first, so unless this one
     `takes_over` their room is only checked.
     """
-    by_runtime: dict[Runtime, list[Tracker]] = defaultdict(list)
+    groups: dict[tuple[Runtime, torch.dtype], list[Tracker]] = defaultdict(list)
     for tracker in filter(None, map(find_tracker, parameters)):
         tracker.weight.check_changeable()
-        by_runtime[tracker.runtime].append(tracker)
-    dtype = interop.DTYPES[moments_dtype]
-    for runtime, trackers in by_runtime.items():
-        indices = [index for tracker in trackers for index in tracker.weight.tiling.indices]
-        changing = [r for r in trackers if r.weight.tiling.moments_dtype != moments_dtype]
-        runtime.begin_use()
-        if in_the_way := [each for t in changing for each in t.weight.tiling.state.values()]:
-            runtime.handle.check_training(indices, dtype)
-            if not takes_over:
-                continue
-            for field in in_the_way:
-                field.move_out()
-        runtime.handle.prepare_training(indices, True, dtype)
-        for tracker in changing:
-            tracker.weight.tiling.has_master_extra = False
-            tracker.weight.tiling.moments_dtype = moments_dtype
+        dtype = moments_dtype_for(tracker.weight.like, moments_dtype)
+        if dtype == torch.int8:
+            _check_tiles_have_whole_groups(tracker.weight)
+        groups[tracker.runtime, dtype].append(tracker)
+    # The small ones go first, since making room for them afterwards could move the others.
+    for runtime, dtype in sorted(groups, key=lambda key: key[1] == torch.int8):
+        _make_room_in(runtime, groups[runtime, dtype], dtype, takes_over)
+
+
+def _make_room_in(
+    runtime: Runtime, trackers: list[Tracker], moments_dtype: torch.dtype, takes_over: bool
+) -> None:
+    dtype = interop.MOMENTS_DTYPES[moments_dtype]
+    indices = [index for tracker in trackers for index in tracker.weight.tiling.indices]
+    changing = [t for t in trackers if t.weight.tiling.moments_dtype != moments_dtype]
+    runtime.begin_use()
+    if in_the_way := [each for t in changing for each in t.weight.tiling.state.values()]:
+        runtime.handle.check_training(indices, dtype)
+        if not takes_over:
+            return
+        for field in in_the_way:
+            field.move_out()
+    runtime.handle.prepare_training(indices, True, dtype)
+    for tracker in changing:
+        tracker.weight.tiling.has_master_extra = False
+        tracker.weight.tiling.moments_dtype = moments_dtype

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .._runtime.tracker import find_tracker
-from .._tensors.optimizer_state import likes_of_state
+from .._tensors.optimizer_state import likes_of_sections
 from .._tensors.state_field import EXTRA
 from .adamw import AdamW
 from .homes import is_for_the_engine
@@ -24,12 +24,15 @@ def state_to_save(optimizer: AdamW) -> dict[str, Any]:
 
 
 def engine_state_layout(optimizer: AdamW, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Meta tensors like those of the parameter's state, if the engine would hold that."""
+    """Meta tensors like the parameter's state as it is saved, if the engine would hold that."""
     if not is_for_the_engine(parameter):
         return {}
+    return likes_of_sections(like_weight(parameter), optimizer._homes.moments_dtype)
+
+
+def like_weight(parameter: torch.Tensor) -> torch.Tensor:
     tracker = find_tracker(parameter)
-    like = tracker.weight.like if tracker else torch.empty_like(parameter, device="meta")
-    return likes_of_state(like, optimizer._homes.moments_dtype)
+    return tracker.weight.like if tracker else torch.empty_like(parameter, device="meta")
 
 
 def start_engine_state(

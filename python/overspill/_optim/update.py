@@ -116,7 +116,7 @@ class Update:
             raise
 
     def _positions(self) -> dict[torch.Tensor, int]:
-        """Where each parameter starts among them all. That decides how bf16 moments are rounded."""
+        """Where each parameter starts among them all, which seeds the rounding of moments."""
         parameters = (
             [] if self._homes.moments_dtype == torch.float32 else parameters_of(self._optimizer)
         )

@@ -4,6 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
+import torch
+
 from .. import _native
 from .._torch.interop import dtype_name
 from .counts.stand_ins import holds_experts
@@ -49,6 +51,7 @@ class Plan:
     smallest_budget_bytes: dict[str, int]
     smallest_untiled_budget_bytes: dict[str, int]
     terabytes_written_per_day: float
+    with_int8_moments: dict[str, float] | None
     warnings: list[str]
     assumptions: list[str]
 
@@ -110,9 +113,23 @@ def make_plan(planner: Planner, batch: int) -> Plan:
         smallest_budget_bytes=planner.least_budgets(tiled=True),
         smallest_untiled_budget_bytes=planner.least_budgets(tiled=False),
         terabytes_written_per_day=terabytes,
+        with_int8_moments=_with_int8_moments(planner, batch)
+        if roles["optimizer"]["disk"]
+        else None,
         warnings=_wear(terabytes),
         assumptions=_assumptions(planner, batch, joined),
     )
+
+
+def _with_int8_moments(planner: Planner, batch: int) -> dict[str, float] | None:
+    """None if the job has them already, or would not fit even so."""
+    if planner.request.moments_dtype == torch.int8:
+        return None
+    smaller = planner.with_moments(torch.int8)
+    other = _predict_joined(smaller, batch, joined_count(smaller, batch))
+    if other.obstacles:
+        return None
+    return {"step_seconds": other.timing.step_seconds, "disk_bytes": other.peak_bytes["disk"]}
 
 
 def _predict_joined(planner: Planner, batch: int, joined: int) -> _native.Prediction:
@@ -160,7 +177,7 @@ def _wear(terabytes_a_day: float) -> list[str]:
     return [
         f"At {terabytes_a_day:,.1f} TB a day, a consumer SSD rated for {RATED_TERABYTES:,} TB "
         f"wears out in {RATED_TERABYTES / terabytes_a_day:,.1f} days. Write less with more RAM, "
-        "more tokens in a step, bf16 moments or LoRA."
+        "more tokens in a step, 8-bit moments or LoRA."
     ]
 
 

@@ -90,6 +90,7 @@ class Planner:
         self._tiles = {early[name].like: tiles for name, tiles in parts.tiles.items()}
         self._tiles |= {late[name].like: tiles for name, tiles in cut.tiles.items()}
         self._weights = list(self._tiles)
+        self._cuts = parts, cut
         self._job = self._make_job(parts, cut)
         # A tiled weight's gradient is made a tile at a time.
         self._tile_bytes = {
@@ -101,6 +102,11 @@ class Planner:
     def with_rows(self, seq: int, **changes: Any) -> "Planner":
         other = copy.copy(self)
         other.request = dataclasses.replace(self.request, seq=seq, **changes)
+        return other
+
+    def with_moments(self, dtype: torch.dtype) -> "Planner":
+        other = self.with_rows(self.request.seq, moments_dtype=dtype)
+        other._job = other._make_job(*self._cuts)
         return other
 
     def on(self, machine: Machine, **changes: Any) -> "Planner":
@@ -182,7 +188,7 @@ class Planner:
             [tile.id for p, tiles in self._tiles.items() if p.requires_grad for tile in tiles],
             interop.budgets(request.gpu, request.ram, None),
             parts.options,
-            interop.DTYPES[request.moments_dtype],
+            interop.MOMENTS_DTYPES[request.moments_dtype],
             request.accum,
             None if request.random_weights or request.packing else stored,
             max(making) if request.random_weights else 0,

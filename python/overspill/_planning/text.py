@@ -51,7 +51,9 @@ def describe(plan: Plan, steps: int | None = None, advice: Iterable[str] = ()) -
     """The verdict first. `steps` is the length of the run, if that is known."""
     if not plan.fits:
         causes = (f"{cause[:1].upper()}{cause[1:].rstrip('.')}." for cause in plan.obstacles)
-        return paragraphs([f"The job does not fit on {plan.machine}.", *causes, _job(plan)])
+        return paragraphs(
+            [f"The job does not fit on {plan.machine}.", *causes, _job(plan), *_int8(plan)]
+        )
     if plan.task == "generate":
         speed = f"writes about {figure(plan.tokens_per_second)} tokens a second"
     elif steps is None:
@@ -60,8 +62,8 @@ def describe(plan: Plan, steps: int | None = None, advice: Iterable[str] = ()) -
     else:
         speed = f"takes about {duration(steps * plan.step_seconds)} for {count_of(steps, 'step')}"
     verdict = f"The job fits on {plan.machine}, and {speed}."
-    rest = _job(plan), _memory(plan), _limit(plan), *advice, *_wear(plan, steps), *plan.assumptions
-    return paragraphs([verdict, *rest])
+    rest = _job(plan), _memory(plan), _limit(plan), *_int8(plan), *advice
+    return paragraphs([verdict, *rest, *_wear(plan, steps), *plan.assumptions])
 
 
 def _job(plan: Plan) -> str:
@@ -105,6 +107,18 @@ def _limit(plan: Plan) -> str:
     )
 
 
+def _int8(plan: Plan) -> list[str]:
+    if (other := plan.with_int8_moments) is None:
+        return []
+    size = int(other["disk_bytes"])
+    disk = f"{format_bytes(size)} of scratch space" if size else "no scratch space"
+    text = f"With --moments-dtype int8, the job would need {disk}"
+    if not plan.fits:
+        return [f"{text}, and would fit."]
+    gain = plan.step_seconds / other["step_seconds"]
+    return [text + f", and run about {gain:.1f} times as fast" * (gain >= 1.05) + "."]
+
+
 def _wear(plan: Plan, steps: int | None) -> list[str]:
     if not plan.terabytes_written_per_day:
         return []
@@ -117,7 +131,7 @@ def _wear(plan: Plan, steps: int | None) -> list[str]:
         subject = "That is" if steps else f"{_TYPICAL_STEPS:,} steps come to"
         text += (
             f" {subject} {fraction:,.0%} of what a consumer SSD is rated for in its life. To write "
-            "less, raise --ram or --batch, or use --moments-dtype bfloat16 or --lora."
+            "less, raise --ram or --batch, or use --moments-dtype int8 or --lora."
         )
     return [text]
 

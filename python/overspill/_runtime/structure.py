@@ -1,5 +1,6 @@
 """Reading a module's structure: which parameters can be offloaded, and which move together."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -219,4 +220,8 @@ def _rows_of_tiles(origin: Origin, tiler: _native.Tiler) -> list[slice | None]:
     step = grid * tiler.rows_per_tile(grid * (encoded or like).nbytes // len(like))
     if step >= len(like):
         return [None]
+    # Tiles start on groups of 8-bit moments, if they have the rows for that.
+    rows = _native.MOMENT_GROUP // math.gcd(like.shape[1], _native.MOMENT_GROUP)
+    if not encoded and step >= rows:
+        step -= step % rows
     return [slice(row, min(row + step, len(like))) for row in range(0, len(like), step)]

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from .._native import LEAST_BYTE_MOMENTS, MOMENT_GROUP
+
 
 class Portion(NamedTuple):
     """A run of the elements, in their order in memory. The last rank's may be shorter."""
@@ -14,7 +16,10 @@ class Portion(NamedTuple):
 
     @property
     def width(self) -> int:
-        return -(-self.like.numel() // self.ranks)
+        """Whole groups of 8-bit moments, whose bits would otherwise depend on the ranks."""
+        count = self.like.numel()
+        unit = MOMENT_GROUP if count >= LEAST_BYTE_MOMENTS else 1
+        return -(-count // (self.ranks * unit)) * unit
 
     @property
     def begin(self) -> int:

@@ -12,10 +12,11 @@ from .. import _native
 from .._native import Field, FormatError
 from .._pool import Handle, OpenPool
 from .._torch import interop, private
+from .byte_moments import moments_dtype_for
 from .holder import Copy, Holder
 from .state_field import EXTRA, FIELDS, StateField, mirrored_by
 from .stored import StoredTensor
-from .tiling import Tile, Tiling, like_field
+from .tiling import Tile, Tiling, like_section
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
 
@@ -179,8 +180,9 @@ def _keys_for(dtype: torch.dtype) -> list[str]:
     return [key for key in FIELDS if key != EXTRA or dtype != torch.float32]
 
 
-def likes_of_state(like: torch.Tensor, moments_dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    return {key: like_field(like, FIELDS[key], moments_dtype) for key in _keys_for(like.dtype)}
+def likes_of_sections(like: torch.Tensor, moments_dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    moments_dtype = moments_dtype_for(like, moments_dtype)
+    return {key: like_section(like, FIELDS[key], moments_dtype) for key in _keys_for(like.dtype)}
 
 
 def check_saved_state(
@@ -217,12 +219,15 @@ def host_homes(
         for i, p in enumerate(parameters)
     ]
     handle = Handle(pool, specs)
-    handle.prepare_training(range(len(specs)), True, interop.DTYPES[moments_dtype])
+    dtypes = [moments_dtype_for(parameter, moments_dtype) for parameter in parameters]
+    for dtype in dict.fromkeys(dtypes):
+        indices = [index for index, each in enumerate(dtypes) if each == dtype]
+        handle.prepare_training(indices, True, interop.MOMENTS_DTYPES[dtype])
     homes = {}
     for index, parameter in enumerate(parameters):
         like = torch.empty_like(parameter, device="meta")
         tiling = Tiling(handle, [Tile(index, None)], like, pool.device, {})
-        tiling.moments_dtype = moments_dtype
+        tiling.moments_dtype = dtypes[index]
         homes[parameter] = StateHome(tiling, parameter)
         host_states[parameter] = pool, weakref.ref(handle)
     return homes

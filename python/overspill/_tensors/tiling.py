@@ -9,6 +9,7 @@ import torch
 from .._native import Field, release_mapped_pages
 from .._pool import Handle
 from .._torch import interop, private
+from .byte_moments import like_codes
 
 
 class Tile(NamedTuple):
@@ -28,9 +29,21 @@ Addressed = dict[int, dict[str, torch.Tensor]]
 def like_field(weight: torch.Tensor, field: Field, moments_dtype: torch.dtype) -> torch.Tensor:
     """A meta tensor with the geometry and dtype of one field of this meta `weight`."""
     if field != Field.MASTER_EXTRA:
-        return weight if field == Field.WEIGHT else weight.to(moments_dtype)
+        seen_as = torch.bfloat16 if moments_dtype == torch.int8 else moments_dtype
+        return weight if field == Field.WEIGHT else weight.to(seen_as)
     # Low halves are not numbers; no cast may alter them.
     return weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight.float()
+
+
+def is_encoded(field: Field, moments_dtype: torch.dtype) -> bool:
+    return moments_dtype == torch.int8 and field in (Field.EXP_AVG, Field.EXP_AVG_SQ)
+
+
+def like_section(weight: torch.Tensor, field: Field, moments_dtype: torch.dtype) -> torch.Tensor:
+    """As `like_field`, for what a checkpoint holds of it."""
+    if is_encoded(field, moments_dtype):
+        return like_codes(weight.numel())
+    return like_field(weight, field, moments_dtype)
 
 
 class Tiling:
@@ -94,6 +107,12 @@ class Tiling:
     def like_field(self, field: Field) -> torch.Tensor:
         return like_field(self.like, field, self.moments_dtype)
 
+    def like_section(self, field: Field) -> torch.Tensor:
+        return like_section(self.like, field, self.moments_dtype)
+
+    def is_encoded(self, field: Field) -> bool:
+        return is_encoded(field, self.moments_dtype)
+
     def start_of(self, tile: Tile) -> int:
         """In elements."""
         return 0 if tile.rows is None else int(tile.rows.start * self.like.stride(0))
@@ -118,7 +137,8 @@ class Tiling:
     def write(self, field: Field, values: torch.Tensor) -> None:
         self.note_change()
         like = self.like_field(field)
-        where = self.device if values.device == self.device else interop.CPU
+        is_near = values.device == self.device and not self.is_encoded(field)
+        where = self.device if is_near else interop.CPU
         for tile in self.tiles:
             part = interop.conform(tile.of(values), tile.of(like), where)
             self.handle.write(tile.id, field, interop.address_of(part), self.stream)

@@ -23,6 +23,11 @@ DTYPES = {
     torch.bfloat16: DType.BFLOAT16,
     torch.float16: DType.FLOAT16,
 }
+MOMENTS_DTYPES = {
+    torch.float32: DType.FLOAT32,
+    torch.bfloat16: DType.BFLOAT16,
+    torch.int8: DType.BYTE,
+}
 
 
 def dtype_name(dtype: torch.dtype | None) -> str:

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import torch
 import transformers
 
 from .._native import Error
@@ -15,9 +16,11 @@ from .deepspeed_trainer import ConfigurableTrainer
 from .ranks import ShardingTrainer
 from .weights import ReloadingTrainer
 
-# bitsandbytes' kinds differ only in how they save memory, which the budgets do here.
-_ADAMW = {"adamw_torch", "adamw_torch_fused"}
-_ADAMW |= {"paged_adamw_32bit", "paged_adamw_8bit", "adamw_8bit", "adamw_bnb_8bit"}
+# The moments of each kind of AdamW. Paging saves memory as the budgets do here.
+_MOMENTS = dict.fromkeys(["adamw_torch", "adamw_torch_fused", "paged_adamw_32bit"], torch.float32)
+_MOMENTS |= dict.fromkeys(
+    ["adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit"], torch.int8
+)
 
 
 class Trainer(
@@ -64,7 +67,7 @@ class Trainer(
                 f"optim is '{name}', which updates during the backward pass, where its state "
                 "cannot be offloaded. Choose another, or use transformers.Trainer."
             )
-        if name not in _ADAMW:
+        if name not in _MOMENTS:
             return transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
         if args.optim_args:
             raise Error(
@@ -72,4 +75,9 @@ class Trainer(
                 f"{args.optim_args!r}. Leave them unset, or use transformers.Trainer."
             )
         betas = args.adam_beta1, args.adam_beta2
-        return AdamW, {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon}
+        return AdamW, {
+            "lr": args.learning_rate,
+            "betas": betas,
+            "eps": args.adam_epsilon,
+            "moments_dtype": _MOMENTS[name],
+        }

@@ -84,6 +84,9 @@ class Machine:
         rates.ram_copy = self._rate("ram", "copy_bytes_per_second")
         rates.ram_read = self._amount("ram", "read_bytes_per_second", default=0)
         rates.adamw_parameters = self._rate("ram", "adamw_parameters_per_second")
+        rates.adamw_int8_parameters = self._amount(
+            "ram", "adamw_int8_parameters_per_second", default=0
+        )
         if self.gpu:
             rates.to_gpu = self._rate("gpu", "to_device_bytes_per_second")
             rates.from_gpu = self._rate("gpu", "from_device_bytes_per_second")

@@ -6,11 +6,10 @@ import torch
 
 from ..._files.encoded import encoded_of
 from ..._models.decoded_copy import saved_bytes
-from ..settings import MomentsDtype
+from ..._tensors.optimizer_state import likes_of_sections
 from .settings import TrainSettings
 
 _SHORT_RUN_STEPS = 100  # Such a run may well end before its first hourly checkpoint.
-_MASTER_EXTRA_BYTES = {torch.bfloat16: 2, torch.float16: 4}
 
 
 def output_bytes(model: Any, settings: TrainSettings) -> int:
@@ -21,12 +20,13 @@ def output_bytes(model: Any, settings: TrainSettings) -> int:
 
 
 def checkpoint_bytes(model: Any, settings: TrainSettings) -> int:
-    moments = 4 if settings.moments_dtype is MomentsDtype.BFLOAT16 else 8
+    moments_dtype = getattr(torch, settings.moments_dtype.value)
     total = 0
     for parameter in model.parameters():
         if parameter.requires_grad:
-            state = moments + _MASTER_EXTRA_BYTES.get(parameter.dtype, 0)
-            total += parameter.nbytes + parameter.numel() * state
+            like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+            state = likes_of_sections(like, moments_dtype).values()
+            total += like.nbytes + sum(each.nbytes for each in state)
         elif settings.random_weights and encoded_of(parameter) is None:
             total += parameter.nbytes
     return total
