@@ -19,6 +19,21 @@ SHAPES = {  # Hidden size, layers, feed-forward size, heads, tied embeddings.
 }
 
 
+def config_of(model: str) -> Any:
+    hidden, layers, feed_forward, heads, tied = SHAPES[model]
+    return transformers.LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=hidden,
+        num_hidden_layers=layers,
+        intermediate_size=feed_forward,
+        num_attention_heads=heads,
+        num_key_value_heads=8,
+        tie_word_embeddings=tied,
+        max_position_embeddings=8192,
+        use_cache=False,
+    )
+
+
 class System(NamedTuple):
     # Takes a step's micro-batches, and returns the loss and the gradient norm.
     step: Callable[[list[torch.Tensor]], tuple[torch.Tensor, Any]]
@@ -41,18 +56,7 @@ class Job:
 
     def make_model(self, device: str = "cuda") -> Any:
         """A bf16 Llama, ready for `finish_model` once it has been offloaded."""
-        hidden, layers, feed_forward, heads, tied = SHAPES[self.model]
-        config = transformers.LlamaConfig(
-            vocab_size=VOCABULARY,
-            hidden_size=hidden,
-            num_hidden_layers=layers,
-            intermediate_size=feed_forward,
-            num_attention_heads=heads,
-            num_key_value_heads=8,
-            tie_word_embeddings=tied,
-            max_position_embeddings=8192,
-            use_cache=False,
-        )
+        config = config_of(self.model)
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)

@@ -3,8 +3,9 @@
     python -m benchmarks.training.compare 3B floor zero2 overspill:total=zero2,loss=chunked
 
 A system is floor, pytorch, overspill, zero2, zero3, reflow, infinity or fsdp2. After a colon it
-takes its own accum, loss, steps and warm_up. overspill also takes its budgets, moments=bfloat16,
-and total: GiB of GPU memory for the whole process, or the name of an earlier system to match.
+takes its own accum, loss, steps and warm_up. overspill also takes its budgets, moments=int8,
+installed=FOLDER for another version of it, and total: GiB of GPU memory for the whole process, or
+the name of an earlier system to match.
 """
 
 import argparse
@@ -130,10 +131,11 @@ def describe(result: dict[str, Any]) -> str:
     if "moved_bytes" in report:
         lines += [
             "peak GiB: " + ", ".join(f"{k} {n / GIB:.1f}" for k, n in report["peak_bytes"].items()),
-            "state GiB: "
-            + ", ".join(
-                f"{k} {n / GIB:.1f}" for k, n in report["placement_bytes"]["optimizer"].items()
+            *(
+                f"{role} GiB: " + ", ".join(f"{k} {n / GIB:.1f}" for k, n in tiers.items())
+                for role, tiers in report["placement_bytes"].items()
             ),
+            "G a second: " + ", ".join(f"{k} {n / 1e9:.2f}" for k, n in report["rates"].items()),
             f"GB a step: {each_step(report['moved_bytes'], 1e9)}",
             f"stalls a step: {each_step(report['stall_seconds'], 1)}",
         ]

@@ -1,11 +1,12 @@
-"""What bf16 moments do to a real fine-tune: `python -m benchmarks.training.moments_dtype`.
+"""What smaller moments do to a real fine-tune: `python -m benchmarks.training.moments_dtype`.
 
-Trains a pretrained model in fp32 on Python's reference manual three times. The first two differ
-only in the moments' dtype. The third has another seed, to show how large a difference is noise.
+Trains a pretrained model in fp32 on Python's reference manual, once for each kind of moments, on
+the same rows in the same order. The kind `bitsandbytes` is that library's AdamW8bit.
 """
 
 import argparse
 import statistics
+import time
 from pydoc_data.topics import topics
 
 import torch
@@ -14,7 +15,7 @@ import transformers
 import overspill
 
 HELD_OUT_ROWS = 16
-RUNS = [(torch.float32, 0), (torch.bfloat16, 0), (torch.float32, 1)]
+KINDS = "float32", "bfloat16", "int8", "bitsandbytes"
 
 
 def rows_of_manual(model: str, width: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -35,16 +36,22 @@ def evaluate(model: torch.nn.Module, rows: torch.Tensor) -> float:
     return statistics.fmean(model(input_ids=part, labels=part).loss.item() for part in parts)
 
 
+def optimizer_for(model: torch.nn.Module, kind: str, lr: float) -> torch.optim.Optimizer:
+    if kind != "bitsandbytes":
+        return overspill.AdamW(model.parameters(), lr=lr, moments_dtype=getattr(torch, kind))
+    import bitsandbytes
+
+    return bitsandbytes.optim.AdamW8bit(model.parameters(), lr=lr, weight_decay=1e-2)
+
+
 def train(
-    model: torch.nn.Module,
-    rows: torch.Tensor,
-    dtype: torch.dtype,
-    seed: int,
-    options: argparse.Namespace,
+    model: torch.nn.Module, rows: torch.Tensor, kind: str, options: argparse.Namespace
 ) -> list[float]:
-    torch.manual_seed(seed)
+    torch.manual_seed(options.seed)
     batches = rows[torch.randperm(len(rows))].split(options.batch)[: options.steps]
-    optimizer = overspill.AdamW(model.train().parameters(), lr=options.lr, moments_dtype=dtype)
+    if len(batches) < options.steps:
+        raise SystemExit(f"the text is enough for only {len(batches)} steps")
+    optimizer = optimizer_for(model.train(), kind, options.lr)
     losses = []
     for batch in batches:
         tokens = batch.to(model.device)
@@ -59,29 +66,32 @@ def train(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--moments", nargs="+", choices=KINDS, default=KINDS)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--seq", type=int, default=64)
+    parser.add_argument("--seq", type=int, default=128)
     parser.add_argument("--lr", type=float, default=5e-5)
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
     training, held_out = rows_of_manual(options.model, options.seq)
-    print("| Moments | Seed | Mean loss, last fifth | Held-out loss | Largest gap to the first |")
+    print("| Moments | Mean loss, last fifth | Held-out loss | It fell by | Seconds |")
     print("|---|---|---|---|---|")
-    first: list[float] = []
-    for dtype, seed in RUNS:
-        model = overspill.load(options.model, dtype=torch.float32)
-        if not first:
-            print(f"| Before training | | | {evaluate(model, held_out):.4f} | |")
-        losses = train(model, training, dtype, seed, options)
-        first = first or losses
+    for kind in options.moments:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=torch.float32
+        )
+        before, start = evaluate(model, held_out), time.monotonic()
+        losses = train(model, training, kind, options)
         late = statistics.fmean(losses[-max(1, len(losses) // 5) :])
-        gap = max(abs(one - other) for one, other in zip(losses, first, strict=True))
-        after = evaluate(model, held_out)
-        print(f"| {dtype} | {seed} | {late:.4f} | {after:.4f} | {gap:.1e} |", flush=True)
+        seconds, after = time.monotonic() - start, evaluate(model, held_out)
+        print(
+            f"| {kind} | {late:.4f} | {after:.4f} | {before - after:.4f} | {seconds:.0f} |",
+            flush=True,
+        )
         del model
 
 

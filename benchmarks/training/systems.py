@@ -1,5 +1,7 @@
 """One training step in overspill, and in plain PyTorch with everything resident."""
 
+import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,10 +43,16 @@ def pytorch(job: Job) -> System:
     return System(step)
 
 
-def overspill(job: Job, total: str = "", moments: str = "float32", **budgets: str) -> System:
+def overspill(
+    job: Job, total: str = "", moments: str = "float32", installed: str = "", **budgets: str
+) -> System:
     """`total` is the most GPU memory for the whole process, in GiB."""
+    if installed:
+        sys.path.insert(0, installed)
     import overspill
 
+    if installed and not Path(overspill.__file__).is_relative_to(Path(installed).absolute()):
+        raise SystemExit(f"overspill came from {overspill.__file__}, and not from {installed}")
     if total:
         _limit_process(float(total) * 2**30)
     model = job.make_model("cpu" if total else "cuda")
