@@ -2,6 +2,8 @@
 
 // One query's attention to a few rows of a KV cache, for the instruction set being compiled for.
 
+#include <numbers>
+
 #include "kernels/cpu_kernels.h"
 #include "kernels/cpu_vectors.h"
 
@@ -35,9 +37,12 @@ OVERSPILL_ELEMENT Four sums_of(Four a, Four b, Four c, Four d) {
 OVERSPILL_ELEMENT Floats exponentials(Floats x) {
   constexpr float kLeast = -87;
   constexpr float kRounder = 12582912;  // Adding it leaves a whole number in the low bits.
-  const Floats shifted = x * 1.44269504F + kRounder;
+  // The logarithm of 2 in two parts, of which the first has exact products.
+  constexpr float kShortLog = 355.0F / 512;
+  constexpr auto kRestOfLog = static_cast<float>(std::numbers::ln2 - kShortLog);
+  const Floats shifted = x * std::numbers::log2e_v<float> + kRounder;
   const Floats whole = shifted - kRounder;
-  const Floats rest = x - whole * 0.693359375F + whole * 2.12194440e-4F;
+  const Floats rest = x - whole * kShortLog - whole * kRestOfLog;
   Floats series = Floats{} + 1;
   for (int power = 7; power > 0; --power) {
     series = multiply_add(series, rest * (1.0F / static_cast<float>(power)), Floats{} + 1);
@@ -83,8 +88,9 @@ struct Rows {
     const U64 lanes = args.shape.lanes();
     const U64 row_bytes = args.shape.row_elements() * kBytes;
     const float* shrink = weights + args.count * lanes;
+    constexpr U64 kStep = U64{2} * kWidth;
     U64 i = 0;
-    for (; i + 2 * kWidth <= width; i += 2 * kWidth) {
+    for (; i + kStep <= width; i += kStep) {
       Array<Floats, kHeads> low;
       Array<Floats, kHeads> high;
 #pragma GCC unroll 4
@@ -96,7 +102,7 @@ struct Rows {
         const U8* at = values + token * row_bytes + i * kBytes;
         const Floats first = load_floats<kType>(at);
         const Floats second = load_floats<kType>(at + kWidth * kBytes);
-        fetch(upcoming, 2 * kWidth * kBytes);
+        fetch(upcoming, kStep * kBytes);
 #pragma GCC unroll 4
         for (U32 h = 0; h < kHeads; ++h) {
           const Floats weight = weights[token * lanes + h] - Floats{};

@@ -1,6 +1,7 @@
 #include "kv/pages.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "overspill/error.h"
@@ -148,7 +149,7 @@ void KvPages::evict(std::size_t count, const std::function<bool(const Page&)>& m
   for (KvPageId id = 0; id < pages_.size(); ++id) {
     if (pages_[id].frame != nullptr && may_go(pages_[id])) ids.push_back(id);
   }
-  std::ranges::stable_sort(ids, {}, [this](KvPageId id) { return pages_[id].last_use; });
+  std::ranges::sort(ids, {}, [this](KvPageId id) { return std::pair(pages_[id].last_use, id); });
   ids.resize(std::min(count, ids.size()));
   move_to_disk(ids);
 }

@@ -16,7 +16,7 @@ namespace {
 
 // Neither the heads that share a key nor the widths fill whole vectors.
 constexpr AttentionShape kShape{14, 2, 72, 44};
-constexpr std::size_t kRow = 2 * (72 + 44);
+constexpr std::size_t kRow = kShape.key_heads * (kShape.width + kShape.value_width);
 constexpr std::size_t kLayers = 2;
 
 std::byte* bytes_of(std::vector<float>& values) {

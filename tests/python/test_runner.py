@@ -1,12 +1,14 @@
 """A runner gives each sequence the logits that plain transformers gives it alone."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
 import transformers as hf
 
 import overspill
+from benchmarks.common import random_gguf, shapes
 from generate_support import FACTORS, HYBRID, lively, stretched
 from overspill._models.batch.runner import Runner, Step
 from overspill._models.cutting import ARCHITECTURES, can_be_packed
@@ -124,6 +126,23 @@ def test_frequencies_that_change_with_the_length(rope):
     prompts = [text(70), text(46), text(55), text(9)]
     expected = [plain_logits(copy.deepcopy(plain), prompt, 6) for prompt in prompts]
     torch.testing.assert_close(run(runner, prompts, 6), torch.stack(expected), rtol=1e-3, atol=1e-3)
+
+
+def test_a_model_that_drops_its_cache_when_its_frequencies_change():
+    rope = FACTORS | {"rope_type": "longrope", "rope_theta": 1e4}
+    settings = {"original_max_position_embeddings": 48, "pad_token_id": 0}
+    plain = lively(hf.Phi3Config, rope_parameters=rope, **settings).eval()
+    assert_right(Runner(offloaded(plain)), plain, [text(46), text(60)], count=6)
+
+
+@pytest.mark.parametrize("name", ["qwen3-30b-q4k", "gpt-oss-120b"])
+def test_quantized_experts_that_are_read_as_needed(name, device, tmp_path, monkeypatch):
+    monkeypatch.setattr("overspill._models.batch.packed._MOST_PIECE_TOKENS", 16)
+    shape = dataclasses.replace(shapes.SHAPES[name].narrowed(), layers=2, experts=16)
+    random_gguf.write(shape, path := tmp_path / "model.gguf")
+    budgets = {"gpu": "6MiB", "ram": "5MiB", "dtype": torch.float32}
+    model = overspill.load(path, device=device, **budgets)
+    assert_right(Runner(model), model, [text(50), text(9)], count=3)
 
 
 def test_with_an_adapter(device, tmp_path):
