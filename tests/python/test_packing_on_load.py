@@ -213,6 +213,8 @@ def test_a_script_finds_its_targets_and_casts_its_norms(
 def test_a_layer_that_shows_as_linear4bit_is_plain_to_peft_and_in_a_copy(tmp_path):
     save_quantized(tmp_path, Bnb(), tiny_config())
     model = overspill.load(tmp_path, device="cpu")
+    model.generate(PROMPT, min_new_tokens=6, max_new_tokens=6)
+    assert len(overspill.report(model).replayed) == 2
     layer, inputs = model.get_submodule(linear4bit_names(model)[0]), torch.randn(3, 192)
     for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert type(other) is torch.nn.Linear
