@@ -33,6 +33,7 @@ MALFORMED = [
     b'{"messages": [{"role": "user", "content": "a"}], "logit_bias": {"999999": 1}}',
 ]
 MOST_GROWTH_BYTES = 4 << 20  # Over the second half of the requests.
+KEPT_TOKENS = 1 << 18  # The most that the server keeps for later prompts.
 
 
 class Case(NamedTuple):
@@ -100,6 +101,17 @@ def faults_in(port: int, cases: list[Case], clients: int, first: int = 0) -> lis
         return list(filter(None, faults))
 
 
+def fill_kept_prefixes(port: int) -> None:
+    """Their index grows until they reach their limit, which would hide a leak or pass for one."""
+    rng, count, length = random.Random(1), 8, 64
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as client:
+        for _ in range(KEPT_TOKENS // (count * length) + 1):
+            prompts = [rng.choices(range(1, 257), k=length) for _ in range(count)]
+            body = json.dumps({"prompt": prompts, "max_tokens": 1})
+            client.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+            assert b'"choices"' in client.getresponse().read()
+
+
 def save_model(folder: Path) -> tuple[Any, Any]:
     words = tokenizers.ByteLevelBPETokenizer()
     words.train_from_iterator([], vocab_size=257, special_tokens=["<end>"], show_progress=False)
@@ -131,6 +143,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--ram", default="8MiB", help="small, so that kept prefixes soon fill it")
+    parser.add_argument("--cold", action="store_true", help="start with no kept prefixes")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, Path(name, "log").open("w") as log:
         cases = cases_for(*save_model(Path(name, "model")), arguments.requests)
@@ -140,6 +153,9 @@ def main() -> None:
             while not (found := re.search(r":(\d+)/v1\n", Path(log.name).read_text())):
                 assert server.poll() is None, Path(log.name).read_text()
                 time.sleep(0.2)
+            if not arguments.cold:
+                fill_kept_prefixes(int(found[1]))
+            print(f"0 requests: {resident_bytes(server) / 2**20:.1f} MiB")
             faults, sizes, step = [], [], max(1, len(cases) // 4)
             for first in range(0, len(cases), step):
                 faults += faults_in(
@@ -153,7 +169,7 @@ def main() -> None:
         said = Path(log.name).read_text()
     print(said.splitlines()[-1], *faults[:10], sep="\n")
     assert not faults and server.returncode == 0 and "File " not in said, said[-2000:]
-    assert sizes[-1] - sizes[(len(sizes) - 1) // 2] < MOST_GROWTH_BYTES
+    assert arguments.cold or sizes[-1] - sizes[(len(sizes) - 1) // 2] < MOST_GROWTH_BYTES
 
 
 if __name__ == "__main__":
