@@ -81,6 +81,7 @@ void adamw_groups(const AdamWArgs args, std::size_t begin, std::size_t end) {
       decode_group<Second>(codes(args.exp_avg_sq, at), &second[at]);
     }
     U32 fine = element::fine_noise(args, begin);
+    // NOLINTNEXTLINE(readability-redundant-parentheses): they are OpenMP's.
 #pragma omp simd linear(fine : element::kNoiseStride)
     for (std::size_t i = 0; i < count; ++i) {
       element::adamw_decoded<Format>(args, begin + i, fine, first[i], second[i]);
