@@ -9,9 +9,9 @@
 
 namespace overspill {
 
-// The front end gives smaller parameters bf16 moments in place of 8-bit ones. They would save a
-// page at most, and are too short for each of several ranks to have whole groups.
-inline constexpr std::size_t kLeastByteMoments = 4096;
+// The front end gives smaller parameters bf16 moments in place of 8-bit ones. They would save few
+// pages, and whole groups would divide them unevenly among ranks.
+inline constexpr std::size_t kLeastByteMoments = 16384;
 
 // Of one moment. DType::kByte stands for 8-bit moments, which come in whole groups.
 constexpr std::size_t moment_bytes_for(std::size_t elements, DType moments_dtype) {

@@ -667,7 +667,7 @@ def checkpoints():
 def byte_moments_job(steps, folder="."):
     """Every rank has the same gradients, in whose mean nothing is rounded."""
     torch.manual_seed(0)
-    model = overspill.offload(nn.Linear(67, 71).bfloat16().to(DEVICE), **budgets(folder))
+    model = overspill.offload(nn.Linear(67, 271).bfloat16().to(DEVICE), **budgets(folder))
     optimizer = overspill.AdamW(model.parameters(), moments_dtype=torch.int8)
     if steps.start:
         overspill.resume(f"bytes-{steps.start}", model, optimizer)

@@ -38,14 +38,14 @@ def moments_of(optimizer):
 @pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
 def test_steps_follow_pytorchs_at_any_scale_and_beside_outliers(device, scale):
     # One column in 64 has gradients 1,000 times those of the smallest beside it.
-    sizes = scale * torch.logspace(-3, 0, 64).repeat(100)
-    drift = torch.randn(6400, generator=seeded(0))
-    gradients = [sizes * (drift + torch.randn(6400, generator=seeded(n))) for n in range(1, 61)]
-    plain, ours = nn.Parameter(torch.zeros(6400)), nn.Parameter(torch.zeros(6400))
-    expected = take_steps(plain, torch.optim.AdamW([plain], eps=0), gradients).view(100, 64)
+    sizes = scale * torch.logspace(-3, 0, 64).repeat(300)
+    drift = torch.randn(19200, generator=seeded(0))
+    gradients = [sizes * (drift + torch.randn(19200, generator=seeded(n))) for n in range(1, 61)]
+    plain, ours = nn.Parameter(torch.zeros(19200)), nn.Parameter(torch.zeros(19200))
+    expected = take_steps(plain, torch.optim.AdamW([plain], eps=0), gradients).view(300, 64)
     model = overspill.offload(nn.ParameterList([ours]), device=device)
     optimizer = overspill.AdamW(model.parameters(), eps=0, moments_dtype=torch.int8)
-    actual = take_steps(ours, optimizer, gradients).view(100, 64)
+    actual = take_steps(ours, optimizer, gradients).view(300, 64)
     errors = (actual - expected).norm(dim=0) / expected.norm(dim=0)
     assert errors[40:].max() < 0.06
     assert errors.max() < 0.25
@@ -64,10 +64,10 @@ def test_moments_decay_where_rounding_to_nearest_would_stall(device):
 
 
 def test_a_weight_with_no_gradient_beside_others_stays_put(device):
-    parameter = nn.Parameter(torch.ones(5000, device=device))
+    parameter = nn.Parameter(torch.ones(20000, device=device))
     optimizer = overspill.AdamW([parameter], weight_decay=0, moments_dtype=torch.int8)
-    after = take_steps(parameter, optimizer, [torch.arange(5000.0) % 2] * 5)
-    assert torch.equal(after == 1, torch.arange(5000) % 2 == 0)
+    after = take_steps(parameter, optimizer, [torch.arange(20000.0) % 2] * 5)
+    assert torch.equal(after == 1, torch.arange(20000) % 2 == 0)
 
 
 def test_a_bf16_model_takes_at_most_8_2_bytes_a_parameter(device):

@@ -92,11 +92,11 @@ def test_a_checkpoint_of_each_released_version_resumes(version):
 
 
 def job_with_8_bits(kind=overspill.AdamW, steps=0, **settings):
-    model = nn.ParameterList([torch.zeros(4100, dtype=torch.bfloat16)])
+    model = nn.ParameterList([torch.zeros(16400, dtype=torch.bfloat16)])
     optimizer = kind(model.parameters(), **settings)
     for step in range(steps):
         model[0].grad = (
-            torch.arange(4100.0).sin() * 0.9 ** (torch.arange(4100) % 64) * (1 + step)
+            torch.arange(16400.0).sin() * 0.9 ** (torch.arange(16400) % 64) * (1 + step)
         ).bfloat16()
         optimizer.step()
     return model, optimizer
@@ -109,9 +109,9 @@ def test_released_8_bit_moments_are_as_documented_and_resume():
     (ours,), (theirs,) = optimizer.state.values(), job_with_8_bits(MasterAdamW, 2)[1].state.values()
     for key, count in (("exp_avg", 128), ("exp_avg_sq", 256)):
         (entry,) = (e for e in split(data)[1]["tensors"] if e["name"].endswith(f"'{key}']"))
-        assert (entry["dtype"], entry["shape"]) == ("uint8", [65, 65])
-        rows = torch.tensor(list(data[entry["offset"] :][: 65 * 65]), dtype=torch.int32).view(
-            65, 65
+        assert (entry["dtype"], entry["shape"]) == ("uint8", [257, 65])
+        rows = torch.tensor(list(data[entry["offset"] :][: 257 * 65]), dtype=torch.int32).view(
+            257, 65
         )
         stored, exponent = rows[:, :64], rows[:, 64:]
         code = stored % count
@@ -119,7 +119,7 @@ def test_released_8_bit_moments_are_as_documented_and_resume():
         values = ((exponent << 23) + (level << 19)).view(torch.float32)
         if key == "exp_avg":
             values *= (code > 0) * torch.where(stored < 128, 1, -1)
-        assert torch.equal(ours[key].float(), values.flatten()[:4100])
+        assert torch.equal(ours[key].float(), values.flatten()[:16400])
         assert (ours[key].float() - theirs[key]).norm() < 0.04 * theirs[key].norm()
 
 
