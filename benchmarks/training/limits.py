@@ -60,7 +60,13 @@ def write_plans(rows: dict[str, Row], machine: Path, to: Path) -> None:
             found["ram"]["available_bytes"] = int(row.ram_gib * GIB) - gpu["process_ram_bytes"]
         moments = getattr(torch, row.moments)
         request = PlanRequest(
-            config_of(row.model), torch.bfloat16, True, SEQ, accum=row.accum, moments_dtype=moments
+            config_of(row.model),
+            torch.bfloat16,
+            True,
+            SEQ,
+            accum=row.accum,
+            moments_dtype=moments,
+            fuses_norms=False,
         )
         planner = Planner(request, Machine(found, True))
         plans[name] = make_plan(planner, row.batch // row.accum).to_dict()

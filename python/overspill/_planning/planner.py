@@ -64,6 +64,7 @@ class PlanRequest:
     packed_seq: int = 0  # The longest row that sequences share, which takes an attention mask.
     gguf: Gguf | None = None  # If that is where the config is from.
     packing: Quantization | None = None
+    fuses_norms: bool = True  # As `train` does on a GPU. A script's own loop does not.
 
 
 class Planner:
@@ -82,7 +83,7 @@ class Planner:
         Decoder(base).describe(parts)
         self._slicing = Slicing(base, sys.maxsize)
         self.model = _prepared(base, request)
-        if request.trains and machine.gpu is not None:
+        if request.trains and request.fuses_norms and machine.gpu is not None:
             fuse_norms(self.model)
         known = {origin.like for origin in early.values()}
         late = {n: o for n, o in skeleton_origins(self.model).items() if o.like not in known}
