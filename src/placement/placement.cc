@@ -167,10 +167,12 @@ Traffic traffic_of(const Workload& workload, const Placement& placement,
     traffic.total_bytes += traffic.activation_bytes;
   }
   std::vector<std::size_t> blocks;
+  std::vector<std::size_t> loose = weights;
   for (const auto& block : workload.blocks) {
     std::size_t& bytes = blocks.emplace_back(0);
     std::size_t alone = 0;
     for (const ParameterId id : block) {
+      loose[id] = 0;
       if (workload.parameters[id].is_fetched_alone) {
         alone = std::max(alone, weights[id]);
       } else {
@@ -180,6 +182,8 @@ Traffic traffic_of(const Workload& workload, const Placement& placement,
     bytes += alone;
     traffic.largest_bytes = std::max(traffic.largest_bytes, bytes);
   }
+  // A weight that is in no block, such as a large stack of experts, moves as one of its own.
+  blocks.insert(blocks.end(), loose.begin(), loose.end());
   std::ranges::sort(blocks);
   const std::size_t all = std::accumulate(blocks.begin(), blocks.end(), std::size_t{0});
   traffic.typical_bytes = traffic.largest_bytes;

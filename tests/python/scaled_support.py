@@ -27,8 +27,8 @@ class Bnb(NamedTuple):
             weight, None, None, self.block, self.is_nested, self.kind, self.storage
         )
         parts = {f"weight.{name}": each for name, each in state.as_dict(packed=True).items()}
-        # As one row, since its AVX-512 kernel takes the wrong scale for a block that spans two.
-        state.shape = torch.Size([1, weight.numel()])
+        # An odd width takes its decoder in plain PyTorch. Its AVX-512 kernel gives other bits.
+        state.shape = torch.Size([weight.numel(), 1])
         values = functional.dequantize_4bit(codes, state)
         if self.kind == "fp4":  # Not all of its decoders keep the sign of a zero.
             values = values.copysign(functional.dequantize_4bit(codes | 0x11, state))

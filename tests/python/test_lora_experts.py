@@ -220,3 +220,14 @@ def test_saving_copies_no_more_than_a_shard_of_the_experts(tmp_path):
     peak = peak_of(lambda: model.save_pretrained(tmp_path / "again", max_shard_size=stack.nbytes))
     assert peak < 3 * stack.nbytes
     assert_identical_weights(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "again"), plain)
+
+
+def test_a_checkpoint_does_not_recompute_the_experts_last_product(pair, monkeypatch):
+    model, plain = map(adapt, pair("gpt-oss", num_hidden_layers=1))
+    recompute_activations(model.get_base_model())
+    products, stock = [], expert_groups._encoded_product
+    monkeypatch.setattr(
+        expert_groups, "_encoded_product", lambda *args: products.append(args[-1]) or stock(*args)
+    )
+    assert_same_gradients(model, plain)
+    assert products == [False] * 3 + [True] * 2

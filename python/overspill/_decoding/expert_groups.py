@@ -6,11 +6,13 @@ encoded stacks need one for each layer, to learn which experts to decode.
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import functional
 
+from .._runtime.activations import save_early
 from .._runtime.guard import stand_in_for
 from .._runtime.tracker import find_held
 from .._tensors import encoded_products
@@ -39,14 +41,23 @@ class Groups:
         ends = self.ends.cpu()
         return ends.diff(prepend=ends.new_zeros(1))
 
+    @functools.cached_property
+    def saved_counts(self) -> Callable[[], torch.Tensor]:
+        """Checkpointing recomputes them along with the order that they belong to."""
+        return functools.cache(save_early(self.counts))
+
     def spread(self, values: torch.Tensor) -> torch.Tensor:
         """Rows in this order. Each of `values` serves an equal run of choices, as a token does."""
         return _Spread.apply(values, self._order, self._places)  # type: ignore[no-any-return]
 
-    def collect(self, rows: torch.Tensor, count: int) -> torch.Tensor:
-        """The sum of the rows of each of `count` equal runs of choices."""
-        places = self._places.view(count, -1)
-        return _Collect.apply(rows, self._order, places)  # type: ignore[no-any-return]
+    def collector(self, count: int) -> Callable[[torch.Tensor], torch.Tensor]:
+        """It sums the rows of each of `count` equal runs of choices, and saves nothing more."""
+        return _collector(self._order, self._places.view(count, -1))
+
+
+def _collector(order: torch.Tensor, places: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    saved = save_early(order), save_early(places)
+    return lambda rows: _Collect.apply(rows, places, saved)
 
 
 class _Spread(torch.autograd.Function):
@@ -61,20 +72,18 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return _Collect.apply(gradient, *context.saved_tensors), None, None
+        return _collector(*context.saved_tensors)(gradient), None, None
 
 
 class _Collect(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, rows: torch.Tensor, order: torch.Tensor, places: torch.Tensor
-    ) -> torch.Tensor:
-        context.save_for_backward(order, places)
+    def forward(context: Any, rows: torch.Tensor, places: torch.Tensor, saved: Any) -> torch.Tensor:
+        context.saved = saved
         return functional.embedding_bag(places, rows.detach().contiguous(), mode="sum")
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return _Spread.apply(gradient, *context.saved_tensors), None, None
+        return _Spread.apply(gradient, *(restore() for restore in context.saved)), None, None
 
 
 def multiply(rows: torch.Tensor, matrices: torch.Tensor, groups: Groups) -> torch.Tensor:
@@ -90,7 +99,8 @@ def multiply_by_stack(
     """`stack` is a layer's parameter, encoded or not."""
     if (tracker := find_held(stack)) is None or not tracker.weight.is_encoded:
         return multiply(rows, stack if is_transposed else stack.mT, groups)
-    return _EncodedProduct.apply(rows, stand_in_for(stack), groups.counts, False)  # type: ignore[no-any-return]
+    counts = groups.counts, groups.saved_counts
+    return _EncodedProduct.apply(rows, stand_in_for(stack), *counts, False)  # type: ignore[no-any-return]
 
 
 def _can_group(rows: torch.Tensor, matrices: torch.Tensor) -> bool:
@@ -104,11 +114,9 @@ class _EncodedProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, rows: torch.Tensor, stored: Any, counts: torch.Tensor, back: bool
+        context: Any, rows: torch.Tensor, stored: Any, counts: torch.Tensor, saved: Any, back: bool
     ) -> torch.Tensor:
-        # Checkpointing then recomputes them along with the order that they belong to.
-        context.save_for_backward(counts)
-        context.stored, context.back = stored.detach(), back
+        context.stored, context.saved, context.back = stored.detach(), saved, back
         with torch.autocast(rows.device.type, enabled=False):
             return _encoded_product(stored.holder, rows.contiguous(), counts.tolist(), back)
 
@@ -116,10 +124,9 @@ class _EncodedProduct(torch.autograd.Function):
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         stored, of_rows = context.stored, None
         if context.needs_input_grad[0]:
-            of_rows = _EncodedProduct.apply(
-                gradient, stored, *context.saved_tensors, not context.back
-            )
-        return of_rows, encoded_products.no_gradient(context, stored.holder), None, None
+            counts = context.saved(), context.saved
+            of_rows = _EncodedProduct.apply(gradient, stored, *counts, not context.back)
+        return of_rows, encoded_products.no_gradient(context, stored.holder), None, None, None
 
 
 def _encoded_product(

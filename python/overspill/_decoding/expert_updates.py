@@ -42,7 +42,7 @@ def add_updates(
         else:
             groups = Groups(experts, count)
             terms = [_narrowed(update, groups.spread(rows), groups)]
-            added = groups.collect(_widened(terms, groups), len(choices))
+            added = groups.collector(len(choices))(_widened(terms, groups))
         outputs.add_(added * (choices < count).unsqueeze(-1))
     return outputs
 
@@ -81,15 +81,17 @@ def apply_by_groups(
     groups = Groups(top_k_index.reshape(-1).clamp(max=count - 1), count)
     # A router's weights in fp32 would widen every row.
     weights = groups.spread((top_k_weights * (top_k_index < count)).to(dtype).reshape(-1, 1))
-    ones = torch.ones_like(weights)
+    ones, collect = torch.ones_like(weights), groups.collector(len(hidden_states))
 
     def project(stage: int, rows: torch.Tensor, of_bias: torch.Tensor) -> torch.Tensor:
         rows = rows.to(dtype).contiguous()
         terms = [_narrowed(each, rows, groups) for each in updates if each.stage == stage]
         if layer.has_bias:  # As one more rank, it costs no pass over the outputs.
             terms.append((of_bias, getattr(layer, f"{names[stage]}_bias").unsqueeze(1).to(dtype)))
+        # The large product saves least and comes last, so a checkpoint does not recompute it.
+        added = _widened(terms, groups) if terms else None
         outputs = multiply_by_stack(rows, stacks[stage], layer.is_transposed, groups)
-        return outputs.add_(_widened(terms, groups)) if terms else outputs
+        return outputs if added is None else outputs.add_(added)
 
     rows = project(0, groups.spread(hidden_states), ones)
     rows = private.apply_activation(layer, rows)
@@ -98,7 +100,7 @@ def apply_by_groups(
         rows = private.apply_post_expert_norm(layer, rows, groups.experts) * weights
     else:  # Weighted here, the outputs need not be kept for the router's gradient.
         rows = project(1, rows * weights, weights)
-    return groups.collect(rows, len(hidden_states)).to(hidden_states.dtype)
+    return collect(rows).to(hidden_states.dtype)
 
 
 def call_opaquely(

@@ -1,6 +1,8 @@
 """Saving tensors for the backward pass: in the engine for a checkpoint's inputs, or as they are."""
 
+import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,6 +30,16 @@ def take_kept(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
     tensor, version = saved
     check_unchanged(f"a tensor of shape {list(tensor.shape)}", private.version(tensor) == version)
     return tensor
+
+
+def save_early(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Saves it now, as autograd would. Call the result at most once in a backward pass.
+
+    A checkpoint stops recomputing at the last save, so what follows that costs nothing.
+    """
+    enclosing = private.enclosing_saved_tensor_hooks() if torch.is_grad_enabled() else None
+    pack, unpack = enclosing or (keep, take_kept)
+    return functools.partial(unpack, pack(tensor))
 
 
 class _Offloaded:
