@@ -76,7 +76,10 @@ def test_generate_with_a_cache_that_spills(small, kind, config, settings):
 @pytest.mark.parametrize("window", [None, 150])
 def test_a_drafts_wrong_guesses_are_taken_back(small, window):
     plain, model = small(hf.MistralConfig, sliding_window=window)
-    draft = copy.deepcopy(plain).to(model.device)
+    # In transformers 5.17, a draft with a window fails at its second guess, with any model.
+    draft = lively(hf.MistralConfig, **WIDE, sliding_window=None).to(model.device).eval()
+    draft.load_state_dict(plain.state_dict())
+    draft.generation_config.assistant_confidence_threshold = 0.0  # Several guesses at a time.
     draft.lm_head.weight.data += 0.05 * torch.randn_like(draft.lm_head.weight)
     found = reply(model, prompts(1, 200), 20, assistant_model=draft)
     assert spilled(found[CACHE])

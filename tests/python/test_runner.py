@@ -168,7 +168,7 @@ def test_a_cache_on_disk_gives_the_bits_of_one_in_ram(tight, tmp_path):
     assert report.peak_bytes["ram"] <= report.budget_bytes["ram"]
     assert "KV cache" in str(report)
     model = offloaded(plain, **tight | {"ram": "12MiB"})
-    assert torch.equal(run(Runner(model), prompts, 20), found)
+    assert torch.equal(run(Runner(model), prompts, 20).cpu(), found)
     assert kv_bytes(model)["disk"] == 0
 
 
@@ -236,9 +236,12 @@ def test_a_pass_that_fails_advances_nothing(device):
     torch.testing.assert_close(plain_logits(model, prompt, 1).cpu(), found, rtol=1e-3, atol=5e-4)
 
 
-@pytest.mark.parametrize("gpu", ["auto", "14MiB"])
+@pytest.mark.parametrize("gpu", ["auto", "24MiB"])
 def test_a_few_sequences_are_replayed(gpu, device, tmp_path):
-    plain = lively(hidden_size=256, intermediate_size=1024, num_hidden_layers=4)
+    # Each matrix has the 1 MiB from which the host's cores take it. A smaller one is fetched.
+    plain = lively(hidden_size=512, intermediate_size=512, num_hidden_layers=4)
+    for matrix in (each for each in plain.parameters() if each.dim() == 2):
+        matrix.data /= 4  # At this width, rounding would grow with each layer.
     model = loaded(plain, tmp_path, device=device, gpu=gpu)
     assert_right(Runner(model), plain, [text(20), text(30)], count=8)
     assert len(overspill.report(model).replayed) == 4
