@@ -101,6 +101,25 @@ TEST(Placement, ActivationsGetRamBeforeStateAndRoomInTheWindow) {
   EXPECT_GT(placement.window_bytes, window);
 }
 
+TEST(Placement, WeightsInNoBlockAreFetchedAheadToo) {
+  Workload workload = equal_layers(40, Tier::kGpu, false);
+  workload.blocks.clear();
+  for (ParameterId id = 40; id < 80; ++id) {
+    workload.parameters.push_back({kMiB, 0, {}});
+    workload.blocks.push_back({id});
+  }
+  EXPECT_GE(place(workload, 20 * kMiB, 0).window_bytes, 6 * kMiB);
+}
+
+TEST(Placement, AnAdaptersActivationsGetRamBeforeFrozenWeights) {
+  Workload workload = equal_layers(40, Tier::kGpu, false);
+  workload.parameters.push_back({kPageBytes, kPageBytes, {}});
+  workload.activation_pieces = 6;
+  workload.piece_bytes = workload.largest_activation_bytes = 2 * kMiB;
+  const Placement placement = place(workload, 20 * kMiB, 16 * kMiB);
+  EXPECT_EQ(std::ranges::count(placement.activation_pieces, Tier::kRam), 6);
+}
+
 TEST(Placement, TheGpuTakesTheFirstParametersWholeAndStateSpillsFirst) {
   const Placement placement = place(equal_layers(10, Tier::kGpu, true), 40 * kMiB, 40 * kMiB);
   for (std::size_t i = 0; i < 10; ++i) {

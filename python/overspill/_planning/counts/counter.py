@@ -24,6 +24,7 @@ ELEMENTWISE = "elementwise"
 _MOST_OPERATORS = 250_000  # Beyond this, the model loops over its tokens in Python.
 _SLICES_OF_A_LAYER = 16  # About.
 _PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm"}
+_SECTOR_BYTES = 32
 _GROUPED_PRODUCT = "_grouped_mm"
 _FLOAT32_PRODUCTS = "matmul_float32"
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -82,7 +83,7 @@ class Counter(private.DispatchMode):
 
     def add_traffic(self, *tensors: torch.Tensor) -> None:
         """Each is read or written once."""
-        sizes = [min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors]
+        sizes = [min(t.nbytes * _spacing(t), t.untyped_storage().nbytes()) for t in tensors]
         self.add_bytes(max(1, *sizes), sum(sizes), tensors[-1].shape not in self._weight_shapes)
 
     def add_bytes(self, size: int, count: int, grows: bool = True) -> None:
@@ -218,6 +219,12 @@ class Counter(private.DispatchMode):
 
         live[key] = identity, weakref.ref(storage, freed)
         allocations.append((identity, storage.nbytes()))
+
+
+def _spacing(tensor: torch.Tensor) -> int:
+    """Memory moves in whole sectors, so taking every second value costs as much as taking all."""
+    steps = (step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1)
+    return min(max(1, min(steps, default=1)), _SECTOR_BYTES // tensor.itemsize)
 
 
 def _grouped_result(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
