@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import types
 from pathlib import Path
 
 import peft
@@ -283,3 +284,29 @@ def test_an_8b_layer_with_lora_fits_a_desktop_at_131072_tokens():
     assert planner.counts(1).why_rough is None
     assert not planner.memory(1).obstacles
     assert not planner.with_rows(16384).slices(1)
+
+
+class Reporting(nn.Module):
+    """Leaves what an auxiliary loss needs on an object that the script holds too."""
+
+    def __init__(self, when):
+        super().__init__()
+        self.up, self.down = nn.Linear(64, 256), nn.Linear(256, 64)
+        self.when, self.found = when, types.SimpleNamespace()
+
+    def forward(self, hidden):
+        wide = self.up(hidden).relu()
+        if self.when == "always":
+            self.found.activity = wide
+        elif torch.is_grad_enabled() and wide.requires_grad:
+            self.found.activity = wide.mean()
+        return self.down(wide)
+
+
+@pytest.mark.parametrize("when", ["always", "with gradients"])
+def test_an_auxiliary_loss_that_is_kept_elsewhere_has_all_the_tokens(sliced, tight, when):
+    (model := llama(layers=1)).model.layers[0].mlp = Reporting(when)
+    models = pair(model, tight)
+    assert_same_results(*models, tight["device"])
+    torch.testing.assert_close(*(each.model.layers[0].mlp.found.activity for each in models))
+    assert sliced.keys() == {"LlamaRMSNorm"}

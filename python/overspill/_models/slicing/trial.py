@@ -7,11 +7,13 @@ tokens must be known to keep them apart, and both runs must do the same. Anythin
 import copy
 import itertools
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -45,7 +47,8 @@ def work_of(module: nn.Module, call: Call) -> Work | None:
         return work
     shape = call.token_shape
     try:
-        with private.without_modes(), torch.no_grad():
+        # Gradients stay on, since a module may make its auxiliary loss only then.
+        with private.without_modes(), saved_tensors_hooks(_nothing, _nothing):
             whole, outputs = _run(module, call, shape)
             if whole.allocated_values <= 2 * outputs:
                 return None
@@ -100,12 +103,19 @@ def _run(module: nn.Module, call: Call, shape: Sequence[int]) -> tuple["_Operato
     # One that keeps something, such as an auxiliary loss, would keep only the last slice's.
     after = _attributes_of(likeness)
     _require(len(before) == len(after) and all(map(operator.is_, before, after)))
-    return operators, result.numel()
+    outputs = result.numel()
+    del inputs, result
+    _require(not operators.are_tokens_kept())  # By anything else, such as a shared object.
+    return operators, outputs
+
+
+def _nothing(_: Any) -> Any:
+    return None
 
 
 def _on_meta(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     dtype = torch.float32 if like.is_floating_point() else like.dtype
-    return torch.empty(shape, dtype=dtype, device="meta")
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=like.requires_grad)
 
 
 def _likeness_of(module: nn.Module) -> nn.Module:
@@ -159,6 +169,12 @@ class _Operators(private.DispatchMode):
 
     def has_tokens(self, tensor: Any) -> bool:
         return id(tensor) in self._with_tokens
+
+    def are_tokens_kept(self) -> bool:
+        """Whether anything else refers to a tensor that has them. It forgets them all."""
+        references = [weakref.ref(each) for each in self._with_tokens.values()]
+        self._with_tokens.clear()
+        return any(each() is not None for each in references)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, private.operator_name(func)
