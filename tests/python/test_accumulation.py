@@ -1,6 +1,8 @@
 """Micro-batches that run as one, against the same run with them apart."""
 
 import copy
+import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,12 +14,13 @@ from cli_support import overspill as command
 from overspill._base.joining import join
 from overspill._files.machine import description
 from overspill._jobs.train import loop, micro_batch
+from overspill._jobs.train.run_file import Run
 from overspill._planning.fitting import joined_count
 from overspill._planning.plan import make_plan
 from overspill._planning.planner import Planner, PlanRequest
 from overspill._torch.live_bytes import LiveBytes
 from overspill._trainer import accumulation
-from support import assert_same_weights, llama, peak_of, seeded
+from support import assert_identical_weights, assert_same_weights, llama, peak_of, seeded
 
 pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
@@ -74,6 +77,40 @@ def test_the_command_goes_on_apart_if_memory_runs_out(tight, rows_run, monkeypat
     assert rows_run[2:] == [[8], [1] * 8, [1] * 8]
 
 
+@pytest.mark.parametrize("first_release", [False, True])
+def test_a_resumed_run_joins_as_many_as_before(tight, rows_run, monkeypatch, first_release):
+    flags = "--data=data.jsonl", "--batch=1", "--accum=8", "--steps=2", "--no-packing"
+    flags = "train", "model", *flags, "--out=out", "--save-every=1", "--json", *flags_of(tight)
+    counting, to_dict = loop.accumulate, Run.to_dict
+
+    def failing_in_step_2(*arguments):
+        if rows_run:
+            raise overspill.Error("stopped")
+        return counting(*arguments)
+
+    def without_the_count(run):
+        fields = json.loads(json.dumps(to_dict(run)))
+        del fields["progress"]["joined"]
+        return fields
+
+    with monkeypatch.context() as patch:
+        patch.setattr(micro_batch, "joined_count", lambda *_: 1 if first_release else 4)
+        patch.setattr(loop, "accumulate", failing_in_step_2)
+        if first_release:
+            patch.setattr(Run, "to_dict", without_the_count)
+        assert "stopped" in command(*flags).stderr
+    result_of(command(*flags, "--resume"))
+    assert rows_run == [[1] * 8 if first_release else [4, 4]] * 2
+
+
+def test_the_command_keeps_rows_apart_that_stretch_dynamic_rope(tight, rows_run):
+    config = json.loads((path := Path("model/config.json")).read_text())
+    config["rope_parameters"] |= {"rope_type": "dynamic", "factor": 64.0}
+    path.write_text(json.dumps(config | {"max_position_embeddings": 2}))
+    train(tight, "out")
+    assert rows_run == [[1] * 8] * 2
+
+
 def planner_for(ram="auto", **settings):
     config = transformers.LlamaConfig(num_hidden_layers=4, vocab_size=1024, **settings)
     request = PlanRequest(config, torch.bfloat16, True, 2048, gpu="2GiB", ram=ram, accum=64)
@@ -99,8 +136,8 @@ def test_much_padding_or_many_tokens_keep_micro_batches_apart():
 ROWS = [torch.randint(1, 99, (6 + i % 7,), generator=seeded(i)) for i in range(32)]
 
 
-def collate(rows):
-    tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+def collate(rows, side="right"):
+    tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side)
     return {
         "input_ids": tokens,
         "labels": tokens.where(tokens > 0, -100),
@@ -108,7 +145,7 @@ def collate(rows):
     }
 
 
-def trained(kind, model, folder, device, **more):
+def trained(kind, model, folder, device, collator=collate, resume=None, **more):
     """Its trainer, and the rows of each pass."""
     sizes = []
     model.get_input_embeddings().register_forward_hook(lambda _, __, out: sizes.append(len(out)))
@@ -120,20 +157,21 @@ def trained(kind, model, folder, device, **more):
         learning_rate=1e-3,
         adam_epsilon=1e-4,
         logging_steps=1,
-        save_strategy="no",
+        save_steps=1,
+        save_strategy="steps" if folder.name == "saving" else "no",
         report_to=[],
         disable_tqdm=True,
         use_cpu=device == "cpu",
         remove_unused_columns=False,
     )
-    (trainer := kind(model, args, train_dataset=ROWS, data_collator=collate, **more)).train()
+    (trainer := kind(model, args, train_dataset=ROWS, data_collator=collator, **more)).train(resume)
     return trainer, sizes
 
 
-def assert_trains_as_stock(kind, plain, tight, folder):
+def assert_trains_as_stock(kind, plain, tight, folder, collator=collate):
     model = overspill.offload(copy.deepcopy(plain), **tight)
-    ours, sizes = trained(kind, model, folder, tight["device"])
-    stock, _ = trained(transformers.Trainer, plain, folder, tight["device"])
+    ours, sizes = trained(kind, model, folder, tight["device"], collator)
+    stock, _ = trained(transformers.Trainer, plain, folder, tight["device"], collator)
     assert_same_weights(model, plain)
     for key in "loss", "grad_norm":
         logs = ([row[key] for row in each.state.log_history[:2]] for each in (ours, stock))
@@ -188,3 +226,47 @@ def test_the_trainer_keeps_micro_batches_apart(tight, tmp_path, monkeypatch, why
         model.model.embed_tokens.register_forward_pre_hook(run_out)
     kind = OwnLoss if why == "own loss" else overspill.Trainer
     assert set(assert_trains_as_stock(kind, model, tight, tmp_path)[1]) == {2}
+
+
+class OverRows(torch.nn.BatchNorm1d):
+    def forward(self, hidden):
+        return super().forward(hidden.mT).mT
+
+
+class Centring(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(64))
+
+    def forward(self, hidden):
+        self.centre.lerp_(hidden.detach().mean((0, 1)), 0.5)
+        return hidden - self.centre
+
+
+@pytest.mark.parametrize("why", ["left padding", "not causal", "batch norm", "a statistic"])
+def test_rows_that_would_affect_each_other_train_as_stock(tight, tmp_path, why):
+    def collator(rows):
+        batch = collate(rows, "left" if why == "left padding" else "right")
+        return {k: v for k, v in batch.items() if (k, why) != ("attention_mask", "not causal")}
+
+    model = llama(layers=1)
+    if why == "not causal":
+        model.config.is_causal = False
+    elif why == "batch norm":
+        model.model.norm = OverRows(64, track_running_stats=False)
+    elif why == "a statistic":
+        model.model.norm = Centring()
+    assert_trains_as_stock(overspill.Trainer, model, tight, tmp_path, collator)
+
+
+def test_a_resumed_trainer_joins_as_before(tight, tmp_path, monkeypatch):
+    start, folder = llama(layers=1), tmp_path / "saving"
+    whole, resumed = (overspill.offload(copy.deepcopy(start), **tight) for _ in "ab")
+    monkeypatch.setattr(overspill.Trainer, "_most_tokens", lambda *_: 80)
+    before = trained(overspill.Trainer, whole, folder, tight["device"])[1]
+    monkeypatch.setattr(overspill.Trainer, "_most_tokens", lambda *_: 4000)
+    first = str(folder / "checkpoint-1")
+    after = trained(overspill.Trainer, resumed, tmp_path, tight["device"], resume=first)[1][1:]
+    assert after == before[-len(after) :]
+    assert 2 < max(after) < 16
+    assert_identical_weights(resumed, whole)

@@ -202,11 +202,10 @@ def test_rotation_never_keeps_a_partial_checkpoint_in_place_of_a_complete_one(de
 
 
 def test_a_checkpoint_with_optimizer_pt_still_resumes(tight, tmp_path):
-    alone = {"gradient_accumulation_steps": 1}  # Or only ours would join them, and round otherwise.
-    whole = saving_trainer(tmp_path / "old", tight, kind=transformers.Trainer, **alone)
+    whole = saving_trainer(tmp_path / "old", tight, kind=transformers.Trainer)
     whole.train()
     assert (tmp_path / "old" / "checkpoint-2" / "optimizer.pt").is_file()
-    resumed = saving_trainer(tmp_path / "new", tight, **alone)
+    resumed = saving_trainer(tmp_path / "new", tight)
     resumed.train(resume_from_checkpoint=str(tmp_path / "old" / "checkpoint-2"))
     assert_identical_weights(resumed.model, whole.model)
 

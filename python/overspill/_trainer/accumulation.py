@@ -1,8 +1,11 @@
 """Trainer's accumulation, with micro-batches run as one where that changes only rounding."""
 
+import contextlib
 import functools
+import json
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +23,9 @@ from .._torch.live_bytes import LiveBytes
 
 _PADDING = {"input_ids": 0, "labels": -100, "attention_mask": 0}
 _USABLE = 0.8  # Of the room for activations. Batches of other shapes fragment the rest.
+_FILE_NAME = "accumulation.json"
+_OWN_CODE = "training_step", "compute_loss", "_prepare_inputs"
+_LARGEST_STATISTIC = 2**20  # In elements. Larger buffers are tables and masks.
 
 
 class _Allowance(NamedTuple):
@@ -40,15 +46,31 @@ class AccumulatingTrainer(transformers.Trainer):
 
     model: Any
     _allowance: _Allowance | None = None
+    _resumed: _Allowance | None = None
     _waiting: list[Any]  # This step's micro-batches, if they may be joined.
     _calls = 0
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._allowance = None
+        self._allowance = self._resumed = None
         try:
             return super().train(*args, **kwargs)
         finally:
             self._waiting = []
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self.args.should_save:
+            Path(output_dir, _FILE_NAME).write_text(json.dumps(self._allowance or self._resumed))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Other groups would round otherwise. A run that left no file has joined nothing."""
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is not None:
+            try:
+                saved = json.loads(Path(checkpoint, _FILE_NAME).read_bytes())
+                self._resumed = saved and _Allowance(float(saved[0]), max(1, int(saved[1])))
+            except (FileNotFoundError, LookupError, TypeError, ValueError):
+                self._resumed = _NOTHING
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, count = super().get_batch_samples(*args, **kwargs)
@@ -67,7 +89,10 @@ class AccumulatingTrainer(transformers.Trainer):
         )
         batches = getattr(self, "_waiting", [])
         if batches and self._allowance is None:
-            self._allowance = self._try(model, inputs, num_items_in_batch)
+            found, earlier = self._try(model, inputs, num_items_in_batch), self._resumed
+            # What a trial holds back covers the changes in free memory from one start to the next.
+            still_fits = earlier and earlier.tokens * _USABLE <= found.tokens
+            self._allowance = earlier if still_fits else found
         if not batches or self._allowance in (None, _NOTHING) or inputs is not batches[self._calls]:
             return step(inputs)
         self._calls += 1
@@ -88,12 +113,13 @@ class AccumulatingTrainer(transformers.Trainer):
 
     def _is_stock_step(self) -> bool:
         """Other code might weigh its rows in any way, or expect the batch that it was promised."""
-        owners = (getattr(self, name).__module__ for name in ("training_step", "compute_loss"))
+        owners = (getattr(self, name).__module__ for name in _OWN_CODE)
         return (
             all(owner.startswith(("overspill.", "transformers.")) for owner in owners)
             and not (self.compute_loss_func or self.label_smoother or self.args.torch_compile)
             and self.args.world_size == 1
             and self._pool() is not None
+            and not any(hasattr(each, "track_running_stats") for each in self.model.modules())
         )
 
     def _pool(self) -> OpenPool | None:
@@ -115,7 +141,9 @@ class AccumulatingTrainer(transformers.Trainer):
             return False
         widths = {batch["input_ids"].shape[1] for batch in batches}
         ropes = {frequencies_at(base.config.get_text_config(), width) for width in widths}
-        return len(widths) == 1 or (len(ropes) == 1 and None not in ropes)
+        if len(ropes) > 1 or None in ropes:
+            return False
+        return len(widths) == 1 or not any(_would_see_padding(base, each) for each in batches)
 
     def _try(self, model: Any, inputs: Any, count: Any) -> _Allowance:
         """One forward pass shows any noise, how the loss is weighted, and the memory taken."""
@@ -125,9 +153,11 @@ class AccumulatingTrainer(transformers.Trainer):
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             before = _random_state(device)
             model.train()
-            with self.compute_loss_context_manager(), LiveBytes() as memory:
-                loss: Any = self.compute_loss(model, inputs, num_items_in_batch=count)
-            if not (before.equal(_random_state(device)) and _is_a_sum_over(count, loss)):
+            with _restoring_buffers(self.model) as changed:
+                with self.compute_loss_context_manager(), LiveBytes() as memory:
+                    loss: Any = self.compute_loss(model, inputs, num_items_in_batch=count)
+                is_a_sum = _is_a_sum_over(count, loss)
+            if changed or not (is_a_sum and before.equal(_random_state(device))):
                 return _NOTHING
         rows, width = inputs["input_ids"].shape
         # The backward pass adds gradients of all that, and recomputes a layer.
@@ -150,6 +180,36 @@ class AccumulatingTrainer(transformers.Trainer):
         saved = config.num_hidden_layers * config.hidden_size * self.model.dtype.itemsize
         spare = _USABLE * (found.budget_bytes["ram"] - in_ram)
         return float(min(tokens, spare / (token_bytes + saved)))
+
+
+def _would_see_padding(model: Any, batch: Any) -> bool:
+    """Whether more columns on the right could change a prediction that counts."""
+    if "attention_mask" in batch:
+        # A token that is masked may have nothing to attend to, and then attends to everything.
+        is_masked = batch["attention_mask"][:, :-1] == 0
+        return bool((is_masked & (batch["labels"][:, 1:] != _PADDING["labels"])).any())
+    parts = model.config.get_text_config(), *model.modules()
+    return any(getattr(each, "is_causal", True) is False for each in parts)
+
+
+@contextlib.contextmanager
+def _restoring_buffers(model: torch.nn.Module) -> Iterator[list[str]]:
+    """Afterwards, the list names those that had changed. RoPE sets its own on each call."""
+    kept = [
+        (module, name, buffer, buffer.clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if type(buffer) is torch.Tensor
+        and buffer.numel() <= _LARGEST_STATISTIC
+        and "inv_freq" not in name
+    ]
+    changed: list[str] = []
+    yield changed
+    for module, name, buffer, values in kept:
+        if getattr(module, name) is not buffer or not buffer.equal(values):
+            changed.append(name)
+            buffer.detach().copy_(values)
+            setattr(module, name, buffer)
 
 
 def _random_state(device: torch.device) -> torch.Tensor:

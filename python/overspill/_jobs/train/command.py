@@ -23,7 +23,7 @@ from .holding import until_written
 from .job import ADAPTS_EXPERTS, TAUGHT_TOKENS, Job, prepare
 from .loop import run_steps
 from .metrics import Metrics
-from .micro_batch import FEWEST_STEPS, choose_batch, for_a_rank, rows_in_a_pass
+from .micro_batch import FEWEST_STEPS, choose_batch, choose_joined, for_a_rank
 from .picture import draw
 from .progress import Progress
 from .rescue import Rescue
@@ -62,7 +62,7 @@ def run_training(settings: TrainSettings) -> TrainResult:
                 say(f"The run in {settings.out} is finished already, and stays as it is.")
                 return _result(job, settings, run.progress, 0.0)
             checkpoints.check_room(job, run.progress)
-            _make_room(job, run.progress.batch, starts=earlier is None)
+            _make_room(job, run.progress, starts=earlier is None)
             if earlier is not None:
                 checkpoints.load_newest(job, run.progress)
         return _train(job, settings, run, checkpoints)
@@ -76,11 +76,13 @@ def _start(job: Job, settings: TrainSettings) -> Progress:
     return Progress(batch, settings.step_count(len(rows), batch))
 
 
-def _make_room(job: Job, batch: int, starts: bool) -> None:
+def _make_room(job: Job, progress: Progress, starts: bool) -> None:
     """The plan only guessed at the longest row, which is known now."""
+    batch = progress.batch
     if roles.count() == 1:
         forecast.check_fits(job.planner, batch, starts)
-    rows = for_a_rank(rows_in_a_pass(job.planner, batch))
+    progress.joined = choose_joined(job.planner, batch, None if starts else max(1, progress.joined))
+    rows = for_a_rank(batch * progress.joined)
     if job.model.device.type == "cpu":
         expect_activations(job.model, job.planner.memory(rows).activation_bytes)
     elif roles.count() == 1 and job.planner.memory(rows).placement_bytes["activations"]["ram"]:

@@ -42,7 +42,7 @@ def run_steps(
     groups = job.dataset.training.shuffled(batch * settings.accum, settings.seed, progress.position)
     evaluate_every = settings.eval_every or math.ceil(steps / _DEFAULT_EVALUATIONS)
     speed, scale = _Speed(), LossScale(_scaling(job, settings))
-    passes = Passes(job, batch)
+    passes = Passes(job, progress)
     scale.load_state_dict(progress.loss_scale)
     with training_progress(steps) as show:
         while progress.step < steps:

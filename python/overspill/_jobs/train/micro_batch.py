@@ -34,9 +34,15 @@ def choose_batch(planner: Planner, count: int, settings: TrainSettings) -> tuple
     )
 
 
-def rows_in_a_pass(planner: Planner, batch: int) -> int:
-    """With the micro-batches that run as one. Ranks could not recover if memory then ran out."""
-    return batch * (joined_count(planner, batch) if roles.count() == 1 else 1)
+def choose_joined(planner: Planner, batch: int, earlier: int | None) -> int:
+    """How many micro-batches run as one. A resumed run keeps its number, if that still fits."""
+    if roles.count() > 1 or earlier == 1:  # Ranks could not recover if memory ran out.
+        return 1
+    if earlier is None or planner.slices(batch * earlier):
+        return joined_count(planner, batch)
+    predicted = planner.memory(batch * earlier)
+    is_short = predicted.obstacles or predicted.missing_ram_bytes
+    return joined_count(planner, batch) if is_short else earlier
 
 
 def for_a_rank(batch: int) -> int:

@@ -9,15 +9,16 @@ from ..._base.console import say
 from ..._base.joining import join
 from ..._data.batch_rows import BatchRow
 from ..._data.batches import Batch, collate
+from ..._models.rope import frequencies_at
 from .job import Job
-from .micro_batch import rows_in_a_pass
+from .progress import Progress
 
 
 class Passes:
-    def __init__(self, job: Job, batch: int) -> None:
+    def __init__(self, job: Job, progress: Progress) -> None:
         self._job = job
-        self._batch = batch
-        self._most_rows = rows_in_a_pass(job.planner, batch)
+        self._batch = progress.batch
+        self._progress = progress
 
     def run(
         self, rows: Sequence[BatchRow], find_gradients: Callable[[list[Batch]], float]
@@ -26,7 +27,7 @@ class Passes:
         parts = [rows[at : at + self._batch] for at in range(0, len(rows), self._batch)]
         shapes = [(len(part), max(sum(map(len, row)) for row in part)) for part in parts]
         device_type = self._job.model.device.type
-        groups = join(shapes, lambda count, _: count <= self._most_rows, device_type)
+        groups = join(shapes, self._may_join, device_type)
         try:
             return find_gradients([collate([row for i in g for row in parts[i]]) for g in groups])
         except torch.OutOfMemoryError as error:
@@ -34,6 +35,11 @@ class Passes:
                 raise
             traceback.clear_frames(error.__traceback__)  # They hold the activations.
         say("Memory ran out with several micro-batches in one pass, so they now run one by one.")
-        self._most_rows = 0
+        self._progress.joined = 1
         self._job.optimizer.zero_grad()
         return find_gradients(list(map(collate, parts)))
+
+    def _may_join(self, rows: int, width: int) -> bool:
+        """Dynamic RoPE would give all the rows the frequencies of the widest."""
+        is_fixed = frequencies_at(self._job.model.config.get_text_config(), width) is not None
+        return is_fixed and rows <= self._batch * self._progress.joined

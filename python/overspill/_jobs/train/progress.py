@@ -10,6 +10,7 @@ class Progress:
 
     batch: int  # Rows in a micro-batch.
     steps: int  # In the whole run.
+    joined: int = 1  # The most micro-batches in a pass. Another number would round otherwise.
     step: int = 0  # Finished so far.
     updates: int = 0  # Those that were not skipped.
     position: int = 0  # Rows taken so far, over all epochs.
