@@ -18,6 +18,8 @@ from .._torch.override import ends_in_its_class, override_beneath
 
 _EPSILONS = "variance_epsilon", "eps"
 _OFFSETS = 0.0, 1.0  # Some models store each weight less 1.
+_SPARED_BYTES = 6  # For each feature: a copy in fp32, and the normed value in bf16.
+_spared = weakref.WeakKeyDictionary[nn.Module, int]()
 
 
 def fuse_norms(model: nn.Module) -> None:
@@ -31,6 +33,12 @@ def fuse_norms(model: nn.Module) -> None:
             override_beneath(
                 module, "forward", functools.partial(_forward, weakref.ref(module), *found)
             )
+            _spared[module] = _SPARED_BYTES * len(weight)
+
+
+def bytes_spared_by_fusing(layer: nn.Module) -> int:
+    """What its norms no longer keep of each token for the backward pass."""
+    return sum(_spared.get(module, 0) for module in layer.modules())
 
 
 def _settings_of(module: nn.Module, width: int) -> tuple[float, float] | None:

@@ -16,6 +16,7 @@ from ..._torch.enclosure import enclose, is_enclosed
 from ..._torch.override import arounds_of, override
 from ..adapters.linear import computes_in_bf16
 from ..adapters.watching import wraps_a_parameter
+from ..norms import bytes_spared_by_fusing
 from .call import Call
 from .slices import run_in_slices
 from .trial import Work, work_of
@@ -80,7 +81,7 @@ def _bytes_per_token(layer: nn.Module) -> int:
             copies = _COPIES if short * _THIN > long else _COPIES_IF_THIN
             uses = min(len(matrix), experts) if matrix.dim() == 3 else 1
             total += (short + long) * matrix.element_size() * copies * uses
-    return int(total)
+    return max(int(total) - bytes_spared_by_fusing(layer), int(total) // 2)
 
 
 class _Running(threading.local):
