@@ -107,6 +107,30 @@ def test_a_reply_stops_where_its_cache_would_have_no_room(set_free):
     assert "stopped by a lack of RAM" in run.stderr
 
 
+def test_a_prompt_whose_cache_has_no_room_is_answered_as_if_it_had(set_free):
+    config = transformers.LlamaConfig(
+        vocab_size=384, hidden_size=16, intermediate_size=16, num_attention_heads=2, head_dim=256
+    )
+    save_chat_model("deep", transformers.LlamaForCausalLM(config), template=None)
+    command = "generate", "deep", "--device=cpu", "--json", "--max-new-tokens=3"
+    command += ("--prompt=" + "door " * 60,)
+    expected = result_of(overspill(*command))
+    cache_bytes = expected["report"]["placement_bytes"]["kv_cache"]["ram"]
+    set_free(MARGIN + cache_bytes * 3 // 4)
+    found = result_of(overspill(*command, "--ram=1MiB"))
+    assert found["token_ids"] == expected["token_ids"]
+    assert found["report"]["placement_bytes"]["kv_cache"]["disk"] > 0
+
+
+def test_a_batch_without_room_is_refused_before_loading(set_free, monkeypatch):
+    write_lines("prompts.jsonl", [{"prompt": "door"}])
+    set_free(MARGIN // 2)
+    monkeypatch.delattr(LanguageModel, "load")
+    run = generate("--prompts=prompts.jsonl", "--out=answers.jsonl")
+    assert run.exit_code == 2
+    assert re.search(r"It would fit with \S+ more RAM", run.stderr)
+
+
 def test_pytorch_is_not_imported_where_it_has_no_room():
     command = [sys.executable, "-X", "importtime", "-m", "overspill", "generate", "model"]
     limited = ["sh", "-c", 'ulimit -m 300000; exec "$@"', "sh", *command]

@@ -1,6 +1,7 @@
 """The caches of a model's own passes are counted in its pool, and spill without any change."""
 
 import copy
+import functools
 import gc
 import io
 
@@ -11,6 +12,8 @@ import transformers as hf
 import overspill
 from generate_support import HYBRID, lively
 from overspill._models.cutting import ARCHITECTURES, can_be_packed
+from overspill._models.kv.passes import _is_as_published
+from overspill._models.kv.pieces import decoder_layers
 from overspill._models.kv.spilled import SpilledLayer, SpilledWindowLayer
 from overspill._models.language_classes import language_classes
 from tests.long.tiny_configs import tiny_config
@@ -98,7 +101,7 @@ def test_layers_spill_as_the_cache_grows_and_it_can_be_kept_copied_and_saved(sma
         assert_same(found := reply(model, longer, 2, **{CACHE: found[CACHE]}), expected)
     cache = found[CACHE]
     assert 0 < spilled(cache) < 8
-    for own, stock in zip(cache.layers, expected[CACHE].layers, strict=True):
+    for own, stock in zip(copy.deepcopy(cache).layers, expected[CACHE].layers, strict=True):
         torch.testing.assert_close(own.values.cpu(), stock.values, rtol=1e-3, atol=1e-3)
 
     torch.save(cache, file := io.BytesIO())
@@ -125,6 +128,19 @@ def test_a_spilled_cache_takes_gradients_and_outlives_its_model(small):
     gc.collect()
     expected = caches[0].layers[3].keys[:, :, :90]
     torch.testing.assert_close(kept.layers[3].keys.cpu(), expected, rtol=1e-3, atol=1e-3)
+
+
+@torch.no_grad()
+def test_a_spilled_cache_can_be_changed_in_place(small):
+    logits = []
+    for each in small():
+        each(prompts(2, 100).to(each.device), **{CACHE: (cache := hf.DynamicCache())})
+        before = spilled(cache)
+        for layer in cache.layers:
+            layer.values[:, :, :50] = 0
+        logits.append(each(prompts(2, 5).to(each.device), **{CACHE: cache}).logits.cpu())
+    torch.testing.assert_close(*logits, rtol=1e-3, atol=2e-3)
+    assert before and spilled(cache)
 
 
 def test_a_cache_that_fits_takes_its_room_from_the_weights(device, tmp_path):
@@ -156,6 +172,8 @@ def test_a_long_prompt_of_each_listed_architecture(model_type, monkeypatch):
     if can_be_packed(plain):
         model = overspill.offload(copy.deepcopy(plain), device="cpu")
         assert_same(reply(model, prompts(1, 50), 2), reply(plain, prompts(1, 50), 2))
+        layers, norms = decoder_layers(model)
+        assert all(_is_as_published(part) for each in layers + norms for part in each.modules())
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -167,3 +185,23 @@ def test_a_padded_prompt_is_cut_in_pieces_while_its_cache_spills(small, attentio
     found = reply(model, prompts(3, 100), 2, padding=21)
     assert_same(found, reply(plain, prompts(3, 100), 2, padding=21))
     assert seen == [16] * 6 + [4, 1] and spilled(found[CACHE])
+
+
+@pytest.mark.parametrize("patch", ["an object", "a class", "causality"])
+def test_a_patch_that_looks_at_the_whole_prompt_is_given_it_whole(small, patch, monkeypatch):
+    cut_small(monkeypatch)
+    plain, model = small()
+    kind = type(plain.model.layers[0].mlp)
+    stock = kind.forward
+
+    @functools.wraps(stock)
+    def centered(self, hidden):
+        return stock(self, hidden - hidden.mean(1, keepdim=True))
+
+    if patch == "a class":
+        monkeypatch.setattr(kind, "forward", centered)
+    for layer in (*plain.model.layers, *model.model.layers):
+        if patch == "an object":
+            layer.mlp.forward = functools.partial(centered, layer.mlp)
+        layer.self_attn.is_causal = patch != "causality"
+    assert_same(reply(model, prompts(1, 50), 2), reply(plain, prompts(1, 50), 2))

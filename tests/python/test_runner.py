@@ -13,6 +13,7 @@ from generate_support import FACTORS, HYBRID, lively, stretched
 from overspill._models.batch.runner import Runner, Step
 from overspill._models.cutting import ARCHITECTURES, can_be_packed
 from overspill._models.language_classes import language_classes
+from overspill._native import Supply
 from tests.long.tiny_configs import tiny_config
 
 
@@ -200,6 +201,18 @@ def test_every_position_over_several_passes(device, monkeypatch):
     close = {"rtol": 1e-3, "atol": 5e-4}
     torch.testing.assert_close(logits.every, {1: expected[1], 2: expected[2]}, **close)
     torch.testing.assert_close(logits.last, torch.stack([e[-1] for e in expected]), **close)
+
+
+def test_a_pass_on_a_cpu_is_smaller_where_the_budget_leaves_little_ram(monkeypatch):
+    monkeypatch.setattr(overspill._native, "host_memory", lambda: Supply(2**30, 2**23))
+    plain, seen = lively().eval(), []
+    runner = Runner(model := offloaded(plain, ram="8MiB"))
+    model.model.embed_tokens.register_forward_hook(lambda *call: seen.append(call[2].shape[1]))
+    assert_right(runner, plain, [text(300)], count=1)
+    assert seen == [128, 128, 44]
+    spare_bytes = sum(each.nbytes for each in plain.parameters())  # Those that were handed over.
+    rows = max(runner.limits.sequences, runner.limits.logit_rows)
+    assert rows * 4 * plain.config.vocab_size <= spare_bytes // 8
 
 
 def test_a_long_prompt_is_cut_in_pieces_and_reads_each_weight_once(device, tmp_path):

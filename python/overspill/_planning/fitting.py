@@ -57,8 +57,13 @@ def _uses_the_disk(predicted: Prediction) -> bool:
     return any(role["disk"] for role in predicted.placement_bytes.values())
 
 
-def check_ram(planner: Planner, batch: int, smaller: Iterable[Alternative]) -> Prediction:
-    """Raises BudgetError if the job could be killed, and names the first alternative that fits."""
+def check_ram(
+    planner: Planner, batch: int, smaller: Iterable[Alternative], free_bytes: int | None = None
+) -> Prediction:
+    """Raises BudgetError if the job could be killed, and names the first alternative that fits.
+
+    `free_bytes` is for a planner that has been given only a part of the free RAM.
+    """
     predicted = planner.memory(batch)
     if not predicted.missing_ram_bytes:
         return predicted
@@ -70,9 +75,10 @@ def check_ram(planner: Planner, batch: int, smaller: Iterable[Alternative]) -> P
         for flags, other, rows in alternatives
         if not other.memory(rows).missing_ram_bytes
     )
+    free = format_bytes(free_bytes or planner.machine.ram.available_bytes)
     raise BudgetError(
-        f"this job does not fit in the {format_bytes(planner.machine.ram.available_bytes)} of RAM "
-        f"that PyTorch leaves free. It would fit with {next(fitting, '')}{more} more RAM."
+        f"this job does not fit in the {free} of RAM that PyTorch leaves free. "
+        f"It would fit with {next(fitting, '')}{more} more RAM."
     )
 
 

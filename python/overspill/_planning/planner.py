@@ -39,6 +39,7 @@ class _Rows(NamedTuple):
     length: int
     are_packed: bool
     room_bytes: int  # For activations. It is without limit unless that would change the pass.
+    keeps_cache: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +66,7 @@ class PlanRequest:
     gguf: Gguf | None = None  # If that is where the config is from.
     packing: Quantization | None = None
     fuses_norms: bool = True  # As `train` does on a GPU. A script's own loop does not.
+    keeps_cache: bool = True  # Whether a prompt's KV cache is counted among its activations.
 
 
 class Planner:
@@ -105,6 +107,14 @@ class Planner:
         other.request = dataclasses.replace(self.request, seq=seq, **changes)
         return other
 
+    def beside(self, ram_bytes: int) -> "Planner":
+        """The same job, while something that it does not count holds so much RAM."""
+        other = copy.copy(self)
+        other.machine = self.machine.with_more_ram(
+            -min(ram_bytes, self.machine.ram.available_bytes - 1)
+        )
+        return other
+
     def with_moments(self, dtype: torch.dtype) -> "Planner":
         other = self.with_rows(self.request.seq, moments_dtype=dtype)
         other._job = other._make_job(*self._cuts)
@@ -120,7 +130,12 @@ class Planner:
         if (rows := self._rows(batch)) not in self._counts:
             device_type, self._slicing.room_bytes = self.machine.device_type, rows.room_bytes
             self._counts[rows] = count_pass(
-                self.model, self._weights, device_type, *rows[:3], self.slices(batch)
+                self.model,
+                self._weights,
+                device_type,
+                *rows[:3],
+                self.slices(batch),
+                rows.keeps_cache,
             )
         return self._counts[rows]
 
@@ -150,7 +165,8 @@ class Planner:
         seq, packed_seq = self.request.seq, self.request.packed_seq
         # A longer row needs a mask only beside a packed one.
         are_packed = seq <= packed_seq or (packed_seq > 0 and batch > 1)
-        return _Rows(batch, seq, are_packed, self._room_to_slice_for(batch) or sys.maxsize)
+        room = self._room_to_slice_for(batch) or sys.maxsize
+        return _Rows(batch, seq, are_packed, room, self.request.keeps_cache)
 
     def _room_to_slice_for(self, batch: int) -> int | None:
         given, gpu = interop.budgets(self.request.gpu, self.request.ram, None), self.machine.gpu

@@ -18,7 +18,7 @@ import torch
 from ..._native import Error
 from .requests import Request, Sampling
 
-_ELEMENTS_AT_A_TIME = 2**23  # The noise takes 24 bytes for each.
+_ELEMENTS_AT_A_TIME = {"cpu": 2**19, "cuda": 2**23}  # The noise takes 24 bytes for each.
 # SplitMix64's constants, as signed numbers.
 _STRIDE = 0x9E3779B97F4A7C15 - 2**64
 _MIXERS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)
@@ -101,7 +101,7 @@ def score(logits: torch.Tensor, tokens: torch.Tensor, alternatives: int) -> torc
 
 
 def pieces(logits: torch.Tensor) -> Iterator[slice]:
-    count = max(1, _ELEMENTS_AT_A_TIME // logits.shape[1])
+    count = max(1, _ELEMENTS_AT_A_TIME[logits.device.type] // logits.shape[1])
     return (slice(start, start + count) for start in range(0, len(logits), count))
 
 

@@ -10,13 +10,16 @@ from ..._base.console import saying_warnings
 from ..._data import omissions
 from ..._data.examples import Conversation, in_pieces
 from ..._data.values import is_text
+from ..._models.batch.runner import LEAST_PASS_TOKENS
 from ..._models.chat.answers import AnswerFinder
 from ..._models.chat.calls import CallForm, CallWatcher, find_call_form
 from ..._models.chat.replies import ReplyFormat
 from ..._native import Error, FormatError
 from ..._pool import Pool
+from ..._runtime.report import expect_activations
 from ..._torch import interop
 from ..language_model import LanguageModel
+from ..room import Room
 from ..settings import ModelSettings
 
 
@@ -39,6 +42,7 @@ class Source:
             )
         self.tokenizer, self.template = model.tokenizer, model.template
         self.context = model.usable_context
+        self._settings = settings
         self.reply_format = ReplyFormat(self.tokenizer, self.template)
 
     @property
@@ -56,11 +60,18 @@ class Source:
         # cuDNN plans its attention anew for each length, which can take longer than the token.
         torch.backends.cuda.enable_cudnn_sdp(False)
         torch.manual_seed(0)  # For random weights.
+        room = Room(self.model, self._settings, self._dtype, self.device, self.context)
+        # The runner makes its passes larger only where there is room.
+        _, activation_bytes = room.fit(LEAST_PASS_TOKENS, 1, can_be_shorter=False)
+        del room  # Its planner holds a whole skeleton.
         with saying_warnings():
             base = self.model.load(self._dtype, self.device, sparse=sparse, pool=self._pool)
             if self.template is not None or self.model.adapter is not None:
                 self.model.stop_at_end_of_answer(base)
-            return self.model.adapt(base).eval()
+            model = self.model.adapt(base).eval()
+        if activation_bytes is not None:
+            expect_activations(model, activation_bytes)
+        return model
 
     def of_conversation(self, conversation: Conversation) -> list[int]:
         """The prompt for its next answer. Raises if the template would leave some of it out."""

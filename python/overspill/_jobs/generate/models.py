@@ -10,8 +10,8 @@ from ..._native import Error
 from ..._pool import Pool
 from ..._torch import interop
 from ..language_model import LanguageModel
+from ..room import Room
 from .draft_model import draft_arguments, obstacle_to_guessing
-from .room import Room
 from .settings import GenerateSettings
 
 

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from transformers import DynamicCache
 
 from ..._native import TOKENS_PER_PAGE, KvCache, Spans
 from ..._runtime.runtime import Runtime
-from ..kv.pieces import Call, cut_call, decoder_layers, in_pieces, piece_tokens
+from ..kv.pieces import Call, activation_bytes, cut_call, decoder_layers, in_pieces, piece_tokens
 from ..kv.rows import from_rows, read_rows
 from .attention import Heads, PagedAttention
 from .interception import Intercepted
@@ -22,6 +23,19 @@ from .steps import Logits, Sequence, Step
 # Each takes a hidden state throughout. With so many, reading the weights again costs little.
 _MOST_PASS_TOKENS = 2**15
 _MOST_PIECE_TOKENS = 4096
+LEAST_PASS_TOKENS = 128
+_SHARE_OF_SPARE = 4
+
+
+def spare_bytes(runtime: Runtime) -> int:
+    """The RAM that the budget leaves for a pass on a CPU, where running out kills the process.
+
+    On a GPU that is an error, after which a smaller pass can be tried.
+    """
+    pool = runtime.handle.pool
+    if runtime.device.type != "cpu":
+        return sys.maxsize
+    return max(pool.available_bytes - (pool.given_bytes or pool.compute_budget()), 0)
 
 
 class Packed:
@@ -33,6 +47,10 @@ class Packed:
         self.cache = KvCache(runtime.handle.pool, [each.row_bytes for each in heads.values()], True)
         self.piece_tokens = min(piece_tokens(model, runtime), _MOST_PIECE_TOKENS)
         self._can_cut = bool(decoder_layers(model)[0])
+        self.pass_tokens = _MOST_PASS_TOKENS if self._can_cut else 4 * self.piece_tokens
+        # A layer whose weights cannot be held together takes the whole pass at once.
+        with_room = spare_bytes(runtime) // _SHARE_OF_SPARE // activation_bytes(model)
+        self.pass_tokens = min(self.pass_tokens, max(with_room, LEAST_PASS_TOKENS))
 
     def open(self, tokens: list[int]) -> Sequence:
         number, length = self.cache.open(tokens)
@@ -50,7 +68,7 @@ class Packed:
             wanted += range(runs[-1].row if every_position else len(ids) - 1, len(ids))
             ends.append(len(wanted))
         self.cache.extend(Spans(runs))
-        most = _MOST_PASS_TOKENS if self._can_cut else 4 * self.piece_tokens
+        most = self.pass_tokens
         parts = []
         for at in range(0, len(ids), most):
             rows = slice(at, at + most)

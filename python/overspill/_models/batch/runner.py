@@ -1,5 +1,6 @@
 """Advancing many sequences through one model."""
 
+import sys
 from typing import Any
 
 import torch
@@ -10,16 +11,17 @@ from ..cutting import can_be_packed
 from ..rope import frequencies_at
 from .alone import Alone
 from .interception import Intercepted
-from .packed import Packed
+from .packed import LEAST_PASS_TOKENS, Packed, spare_bytes
 from .steps import Limits, Logits, Sequence, Step
 
-__all__ = ["Limits", "Logits", "Runner", "Sequence", "Step"]
+__all__ = ["LEAST_PASS_TOKENS", "Limits", "Logits", "Runner", "Sequence", "Step"]
 
 # Beyond these, arithmetic takes longer than fetching the weights does.
 _MOST_SEQUENCES = {"cpu": 64, "cuda": 256}
 _PIECES_IN_A_PASS = 4
 _LEAST_CACHED_TOKENS = 4096
 _MOST_LOGITS = 2**26
+_SPARE_BYTES_FOR_A_LOGIT = 32  # It is held up to twice in fp32, in a quarter of what is spare.
 # Such sequences share nothing, and take turns only so that none waits for another's end.
 _SEQUENCES_ALONE = 4
 
@@ -31,14 +33,17 @@ class Runner:
         self._config = model.config.get_text_config()
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
         self._alone = Alone(model)
-        self._packed = packed = _packed(model)
+        runtime = next((t.runtime for t in map(find_tracker, model.parameters()) if t), None)
+        self._packed = packed = _packed(model, runtime)
         self._frequencies = frequencies_at(self._config, 1)
-        rows = max(_MOST_LOGITS // self._vocabulary, 1)
+        spare = spare_bytes(runtime) if runtime else sys.maxsize
+        rows = max(min(_MOST_LOGITS, spare // _SPARE_BYTES_FOR_A_LOGIT) // self._vocabulary, 1)
+        with_room = max(spare // _SPARE_BYTES_FOR_A_LOGIT // self._vocabulary, 1)
         self.limits = Limits(_SEQUENCES_ALONE, 2**13, 2**15, rows)
         if packed is not None:
             self.limits = Limits(
-                _MOST_SEQUENCES[model.device.type],
-                _PIECES_IN_A_PASS * packed.piece_tokens,
+                min(_MOST_SEQUENCES[model.device.type], with_room),
+                min(_PIECES_IN_A_PASS * packed.piece_tokens, packed.pass_tokens),
                 max(packed.cache.tokens_that_pay(), _LEAST_CACHED_TOKENS),
                 rows,
             )
@@ -112,8 +117,7 @@ def _is_packed(sequence: Sequence) -> bool:
     return isinstance(sequence.state, int)
 
 
-def _packed(model: Any) -> Packed | None:
-    runtime = next((t.runtime for t in map(find_tracker, model.parameters()) if t), None)
+def _packed(model: Any, runtime: Runtime | None) -> Packed | None:
     if runtime is None or type(runtime) is not Runtime or not can_be_packed(model):
         return None
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model

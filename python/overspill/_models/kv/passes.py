@@ -14,6 +14,7 @@ from ..._decoding.replay.program import Refusal
 from ..._decoding.replay.recording import idle_hooks
 from ..._runtime.runtime import Runtime
 from ..._torch import private
+from ..._torch.override import ends_in_its_class
 from ..cutting import can_be_packed
 from .account import Account, Pass
 from .pieces import Call, cut_call, decoder_layers, in_pieces, piece_tokens
@@ -22,6 +23,7 @@ _HIDDEN_STATES = 3  # The embeddings, and a layer's input and output.
 _LEAST_CUT_TOKENS = 512
 _LEAST_TOKENS_OF_A_SEQUENCE = 16
 _SCORES = "output_attentions", "output_router_logits"
+_KNOWN_PACKAGES = {"torch", "transformers", "kernels", "peft", "bitsandbytes", "overspill"}
 
 _accounts: weakref.WeakKeyDictionary[DynamicCache, Account] = weakref.WeakKeyDictionary()
 
@@ -73,21 +75,24 @@ class CachedPasses:
 
     @functools.cached_property
     def _token_bytes(self) -> tuple[int, int]:
-        """Of a hidden state, and of one layer's keys and values, as far as the config tells."""
-        model = self._model()
-        config = model.config.get_text_config()
+        return token_bytes(self._model())
 
-        def size(name: str, default: int) -> int:
-            try:
-                found = getattr(config, name, None)
-            except Exception:  # One that differs between layers may be refused.
-                return default
-            return found if isinstance(found, int) and found > 0 else default
 
-        heads = size("num_attention_heads", 1)
-        width = size("head_dim", size("hidden_size", 1) // heads)
-        values = size("kv_lora_rank", 2 * size("num_key_value_heads", heads) * width)
-        return size("hidden_size", 1) * model.dtype.itemsize, values * model.dtype.itemsize
+def token_bytes(model: Any) -> tuple[int, int]:
+    """Of a hidden state, and of one layer's keys and values, as far as the config tells."""
+    config = model.config.get_text_config()
+
+    def size(name: str, default: int) -> int:
+        try:
+            found = getattr(config, name, None)
+        except Exception:  # One that differs between layers may be refused.
+            return default
+        return found if isinstance(found, int) and found > 0 else default
+
+    heads = size("num_attention_heads", 1)
+    width = size("head_dim", size("hidden_size", 1) // heads)
+    values = size("kv_lora_rank", 2 * size("num_key_value_heads", heads) * width)
+    return size("hidden_size", 1) * model.dtype.itemsize, values * model.dtype.itemsize
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -111,12 +116,23 @@ def _can_cut(model: Any, kwargs: dict[str, Any]) -> bool:
         or not (can_be_packed(model) and private.operators_are_stock())
     ):
         return False
+    layers, norms = decoder_layers(model)
     try:
-        for layer in decoder_layers(model)[0]:
+        for layer in layers:
             idle_hooks(layer)
     except Refusal:
         return False
-    return True
+    return all(_is_as_published(part) for each in layers + norms for part in each.modules())
+
+
+def _is_as_published(module: nn.Module) -> bool:
+    """A patch may look at the whole prompt, as those that prune a cache or steer a model do."""
+    names = getattr(type(module).forward, "__globals__", {})
+    return (
+        str(names.get("__name__")).partition(".")[0] in _KNOWN_PACKAGES
+        and ends_in_its_class(vars(module).get("forward"), module, "forward")
+        and vars(module).get("is_causal") is not False
+    )
 
 
 def _cut(

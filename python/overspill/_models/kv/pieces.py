@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import Cache
 
 from ..._native import release_freed_memory
 from ..._runtime.runtime import Runtime
@@ -23,13 +24,17 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 Cutter = Callable[[nn.Module, int, Call, list[slice]], Iterator[Call]]
 
 
-def piece_tokens(model: Any, runtime: Runtime) -> int:
-    """So many that one layer's activations are small beside the budget."""
+def activation_bytes(model: Any) -> int:
+    """About those of one token in one layer."""
     config = model.config.get_text_config()
     inner = getattr(config, "intermediate_size", None)
     inner = inner if isinstance(inner, int) else 4 * config.hidden_size
-    token_bytes = (3 * inner + 8 * config.hidden_size) * model.dtype.itemsize
-    tokens: int = runtime.handle.pool.compute_budget() // _SHARE_OF_BUDGET // token_bytes
+    return int((3 * inner + 8 * config.hidden_size) * model.dtype.itemsize)
+
+
+def piece_tokens(model: Any, runtime: Runtime) -> int:
+    """So many that one layer's activations are small beside the budget."""
+    tokens = runtime.handle.pool.compute_budget() // _SHARE_OF_BUDGET // activation_bytes(model)
     return max(1 << tokens.bit_length() >> 1, _LEAST_TOKENS[runtime.device.type])
 
 
@@ -48,7 +53,8 @@ def cut_call(call: Call, total: int, piece: slice) -> Call:
     def cut(tensor: torch.Tensor) -> torch.Tensor:
         return tensor[:, piece] if tensor.dim() > 1 and tensor.shape[1] == total else tensor
 
-    result: Call = private.tree_map_only(torch.Tensor, cut, call)
+    # Once a model has been exported, a cache is a tree too, and would be copied.
+    result: Call = private.tree_map_only(torch.Tensor, cut, call, lambda x: isinstance(x, Cache))
     return result
 
 

@@ -112,15 +112,19 @@ class _Spilled(DynamicLayer):
     def reset(self) -> None:
         self._restore().reset()
 
-    def _get(self, which: int) -> torch.Tensor | None:
-        tokens = self._tokens
-        return tokens.read(tokens.kept)[which].contiguous() if tokens else None
+    def _state_in_memory(self) -> dict[str, Any]:
+        keys = values = None
+        if (tokens := self._tokens) is not None:
+            keys, values = (each.contiguous() for each in tokens.read(tokens.kept))
+        return self._stock_state() | {"keys": keys, "values": values}
 
+    # Whoever reads them may change them in place, so they cannot be given copies.
     keys = property(
-        lambda self: self._get(0), lambda self, new: setattr(self._restore(), "keys", new)
+        lambda self: self._restore().keys, lambda self, new: setattr(self._restore(), "keys", new)
     )
     values = property(
-        lambda self: self._get(1), lambda self, new: setattr(self._restore(), "values", new)
+        lambda self: self._restore().values,
+        lambda self, new: setattr(self._restore(), "values", new),
     )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -131,7 +135,7 @@ class _Spilled(DynamicLayer):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """It is saved as the stock layer."""
-        state = self._stock_state() | {"keys": self.keys, "values": self.values}
+        state = self._state_in_memory()
         return self.stock, (state["sliding_window"],) if "sliding_window" in state else (), state
 
     def _select(self, choose: Callable[[torch.Tensor], torch.Tensor]) -> None:
@@ -154,8 +158,7 @@ class _Spilled(DynamicLayer):
 
     def _restore(self) -> Any:
         """Becomes the stock layer again, for what pages cannot do."""
-        state = self._stock_state() | {"keys": self.keys, "values": self.values}
-        self.__class__, self.__dict__ = self.stock, state
+        self.__class__, self.__dict__ = self.stock, self._state_in_memory()
         return self
 
 

@@ -61,12 +61,13 @@ def count_pass(
     length: int,
     packed: bool = False,
     is_sliced: bool = False,
+    keeps_cache: bool = True,
 ) -> Counts:
     """Trains if the model is in training mode. Otherwise it decodes after `length` tokens.
 
     `weights` are those that the engine would hold.
     """
-    run = _train if model.training else _decode
+    run = _train if model.training else functools.partial(_decode, keeps_cache)
     count = functools.partial(_count, model, weights, device_type, rows, length, packed, is_sliced)
     try:
         return count(run, None)
@@ -116,10 +117,10 @@ def _train(model: Any, tokens: torch.Tensor, _: Counter) -> None:
     model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
 
 
-def _decode(model: Any, tokens: torch.Tensor, counter: Counter) -> None:
+def _decode(keeps_cache: bool, model: Any, tokens: torch.Tensor, counter: Counter) -> None:
     takes = inspect.signature(model.forward).parameters
     only_last = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
-    outputs = model(input_ids=tokens, use_cache=True, **only_last)
+    outputs = model(input_ids=tokens, use_cache=keeps_cache, **only_last)
     cache = {name: outputs[name] for name in outputs if "cache" in name or "past" in name}
     del outputs
     counter.restart(len(tokens))

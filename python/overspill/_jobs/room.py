@@ -5,19 +5,22 @@ import sys
 
 import torch
 
-from ... import _native
-from ..._files.machine.description import Machine
-from ..._planning.fitting import check_ram, halves
-from ..._planning.planner import Planner, PlanRequest
-from ..._torch import interop
-from ..language_model import LanguageModel
-from ..settings import is_auto
-from .settings import GenerateSettings
+from .. import _native
+from .._files.machine.description import Machine
+from .._models.cutting import can_be_cut
+from .._models.kv.passes import token_bytes
+from .._planning.fitting import check_ram, halves
+from .._planning.planner import Planner, PlanRequest
+from .._torch import interop
+from .language_model import LanguageModel
+from .settings import ModelSettings, is_auto
 
 # Far more than any model takes. With so much free, a plan would only cost time.
 _AMPLE_BYTES = 2**31
 _AMPLE_BYTES_FOR_A_TOKEN = 2**23
 _SHORTEST_REPLY = 16
+# Of a spilled cache: as it is read, as attention repeats its heads, and the heap's holes.
+_COPIES_OF_A_LAYER = 8
 
 
 class Room:
@@ -26,7 +29,7 @@ class Room:
     def __init__(
         self,
         source: LanguageModel,
-        settings: GenerateSettings,
+        settings: ModelSettings,
         dtype: torch.dtype | None,
         device: torch.device,
         context: int | None,
@@ -51,7 +54,7 @@ class Room:
             self._free_bytes = interop.supply(device).available_bytes
             del self._planner
 
-    def fit(self, prompt: int, reply: int) -> tuple[int, int | None]:
+    def fit(self, prompt: int, reply: int, can_be_shorter: bool = True) -> tuple[int, int | None]:
         """How many of the reply's tokens have room, and unless there is plenty, the bytes needed.
 
         Raises BudgetError if hardly any do.
@@ -59,21 +62,39 @@ class Room:
         if self._is_ample(prompt + reply):
             return reply, None
         for tokens in (reply, *halves(reply, _SHORTEST_REPLY)):
-            planner = self._for(prompt + tokens)
+            planner = self._least(prompt, tokens)
             if not planner.memory(1).missing_ram_bytes:
                 break
         shorter = (
-            (f"a prompt of {count:,} tokens", self._for(count + tokens), 1)
+            (f"a prompt of {count:,} tokens", self._least(count, tokens), 1)
             for count in halves(prompt, _SHORTEST_REPLY)
+            if can_be_shorter
         )
-        check_ram(planner, 1, shorter)
+        check_ram(planner, 1, shorter, self._free_bytes)
         # The KV cache grows slowly enough for an automatic budget to give way to it.
-        return tokens, self._for(prompt).memory(1).activation_bytes
+        needed = self._for(prompt).memory(1).activation_bytes
+        if not planner.request.keeps_cache:
+            # What stays in RAM is at most half of the budget, so a third of what the two share.
+            working = planner.memory(1).activation_bytes
+            working += self._free_bytes - planner.machine.ram.available_bytes
+            needed = min(needed, working + (self._free_bytes - working) // 3)
+        return tokens, needed
 
-    def _for(self, tokens: int) -> Planner:
+    def _least(self, prompt: int, reply: int) -> Planner:
+        """With the whole KV cache in RAM, unless it has no room there and can spill."""
+        whole, model = self._for(prompt + reply), self._planner.model
+        # The size of a latent cache is not known until it is filled.
+        is_latent = getattr(model.config.get_text_config(), "kv_lora_rank", None)
+        if not whole.memory(1).missing_ram_bytes or is_latent or not can_be_cut(model):
+            return whole
+        layer_bytes = token_bytes(model)[1] * (prompt + reply)
+        return self._for(prompt, keeps_cache=False).beside(_COPIES_OF_A_LAYER * layer_bytes)
+
+    def _for(self, tokens: int, keeps_cache: bool = True) -> Planner:
         """Rounded up, so that most turns of a chat need no new count."""
         step = max(64, 2 ** tokens.bit_length() // 16)
-        return self._planner.with_rows(min(-(-tokens // step) * step, max(tokens, self._context)))
+        tokens = min(-(-tokens // step) * step, max(tokens, self._context))
+        return self._planner.with_rows(tokens, keeps_cache=keeps_cache)
 
     def _is_ample(self, tokens: int) -> bool:
         ample = self._budget_bytes + _AMPLE_BYTES + tokens * _AMPLE_BYTES_FOR_A_TOKEN
