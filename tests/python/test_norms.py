@@ -10,6 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import overspill
 from overspill._models.norms import fuse_norms
+from support import llama
 
 
 class ClampedRMSNorm(LlamaRMSNorm):
@@ -49,3 +50,19 @@ def test_only_the_usual_formula_is_fused_and_results_differ_by_rounding(kind, de
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours - theirs).norm() < 0.02 * theirs.norm()
     assert len(calls) == (kind in USUAL)
+
+
+def test_norms_stay_fused_when_a_change_of_mode_resets_their_methods(tmp_path, monkeypatch):
+    llama(torch.bfloat16, layers=1).save_pretrained(tmp_path)
+    model = overspill.load(tmp_path, device="cpu", ram="1MiB")
+    if not getattr(model, "use_kernels", False):
+        pytest.skip("this transformers uses no kernels by default")
+    fuse_norms(model)
+    calls, stock = [], torch.nn.functional.rms_norm
+    monkeypatch.setattr(torch.nn.functional, "rms_norm", lambda *a: calls.append(1) or stock(*a))
+    tokens = torch.arange(8)[None]
+    expected = model(tokens).logits
+    for trains in (True, False, True):
+        calls.clear()
+        assert torch.equal(model.train(trains)(tokens).logits, expected)
+        assert len(calls) == 3
