@@ -60,6 +60,20 @@ def test_a_refused_run_names_a_batch_and_an_amount_of_ram_that_would_do(flags, s
     assert train("--batch=64", "--out=more", *flags).exit_code == 0
 
 
+@pytest.mark.parametrize(
+    ("lengths", "flags", "widest"),
+    [
+        ([64, 64], [], 64),
+        ([7] * 11, [], 64),
+        ([99, 3, 3, 3], ["--no-packing"], 64),
+        ([39, 39], [], 40),
+    ],
+)
+def test_the_first_plan_is_for_the_widest_row(lengths, flags, widest):
+    write_lines("data.jsonl", [{"text": "x" * length} for length in lengths])
+    assert re.search(rf"rows? of {widest} tokens", train("--seq=64", *flags).stderr)
+
+
 def test_the_batch_is_smaller_when_memory_is_short(set_free):
     roomy = result_of(train("--out=roomy"))["batch"]
     set_free(MARGIN + 16 * MIB)

@@ -1,5 +1,8 @@
 """Estimating how many tokens a file holds, from its first examples."""
 
+import math
+from collections.abc import Iterable
+
 from .encoding import Encoder
 from .examples import Document
 
@@ -10,6 +13,7 @@ class SizeEstimate:
     def __init__(self, encoder: Encoder) -> None:
         self.examples = 0
         self.longest_conversation = 0
+        self._most_characters = 0  # In one text.
         self._encoder = encoder
         self._text = _Sampled()
         self._conversations = _Sampled()
@@ -18,7 +22,17 @@ class SizeEstimate:
     def tokens(self) -> float:
         return self._text.tokens + self._conversations.tokens
 
-    def add_text(self, piece: str) -> None:
+    @property
+    def longest_text(self) -> int:
+        return math.ceil(self._text.tokens * self._most_characters / max(self._text.units, 1))
+
+    def add_text(self, pieces: Iterable[str]) -> None:
+        before = self._text.units
+        for piece in pieces:
+            self._add_piece(piece)
+        self._most_characters = max(self._most_characters, self._text.units - before)
+
+    def _add_piece(self, piece: str) -> None:
         self._text.units += len(piece)
         if sample := piece[: _SAMPLE_CHARACTERS - self._text.sampled_units]:
             self._text.sampled_units += len(sample)

@@ -75,13 +75,17 @@ class DataFiles:
         return Dataset(rows(corpus, count), rows(corpus, count, True), corpus.has_answers, special)
 
     def estimate_rows(self) -> tuple[int, int]:
-        """How many there will be to train on, and how wide."""
+        """How many there will be to train on, and how wide the widest is."""
         settings, size = self._settings, self._size
         longest = min(size.longest_conversation, self._limits.conversation)
         width = max(self._width(longest), longest)
         count = max(math.ceil(size.tokens / width), 1 if settings.packing else size.examples)
         held_out = settings.evaluation if isinstance(settings.evaluation, float) else 0
-        width = min(width, max(longest, math.ceil(size.tokens / count), 2))
+        # The widest row sets the memory. Short sequences fill one, and leave the last row short.
+        shares = settings.packing and 2 * size.tokens <= width * size.examples
+        filled = math.ceil(size.tokens if shares else size.tokens / count)
+        text = min(size.longest_text, self._limits.document)
+        width = min(width, max(longest, text, filled, 2))
         return math.ceil(count * (1 - held_out)), width
 
     def _width(self, longest: int) -> int:
@@ -96,8 +100,7 @@ class DataFiles:
         for example in read_examples(paths, self._settings, Tally()):
             size.examples += 1
             if not isinstance(example, Conversation):
-                for piece in example.pieces:
-                    size.add_text(piece)
+                size.add_text(example.pieces)
             elif size.examples <= _EXAMPLES_TRIED_FIRST or not size.tokens:
                 sequences = self._encoder.conversation(example)
                 self._limits.check(sequences, example.where)
