@@ -142,6 +142,32 @@ def test_lora_on_experts_has_the_activations_of_a_real_pass(monkeypatch, family,
     assert planner.predict(2).activation_bytes == pytest.approx(peak, rel=0.05)
 
 
+def test_llama_4s_experts_are_adapted_by_default_and_planned_without_a_full_update():
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_local_experts": 16, "head_dim": 32}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.Llama4TextConfig(vocab_size=256, intermediate_size_mlp=128, **sizes)
+    transformers.Llama4ForCausalLM(config).save_pretrained("floats")
+    model = lora.add_lora(base := library.load("floats", device="cpu"), 2, 2, [])
+    stacks = ["experts.down_proj", "experts.gate_up_proj"]
+    assert model.active_peft_config.target_parameters == stacks
+    recompute_activations(base)
+    library.chunked_loss(model).train()
+    tokens = torch.randint(256, (1, 32))
+    peak = peak_of(lambda: model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward())
+    request = PlanRequest(base.config, torch.float32, True, 32, lora=2)
+    planner = Planner(request, Machine(description.read("laptop"), on_gpu=False))
+    assert planner.counts(1).why_rough is None
+    assert planner.predict(1).activation_bytes == pytest.approx(peak, rel=0.1)
+
+
+def test_a_models_drive_is_measured_only_on_a_large_file(monkeypatch):
+    monkeypatch.setattr(measure, "_drives", lambda _: [])
+    llama().config.save_pretrained("bare")
+    assert measure.glance_at_model(Path("bare"), [], torch.device("cpu")) is None
+    Path("bare/model.safetensors").write_bytes(bytes(measure.BRIEF.disk_bytes))
+    assert measure.glance_at_model(Path("bare"), [], torch.device("cpu")) > 0
+
+
 def test_the_logits_of_a_chunked_loss_are_never_counted_whole():
     config = llama().config
     config.vocab_size = 2**18

@@ -8,6 +8,8 @@ from torch import nn
 
 from ..._torch import private
 
+_STACKS = "gate_up_proj", "down_proj"
+
 
 class Term(NamedTuple):
     """It adds `scale * left @ right` to the layer's parameter of that name."""
@@ -26,6 +28,12 @@ def multiplies_in_batches(layer: nn.Module) -> bool:
         and hasattr(forward, "__code__")
         and "bmm" in forward.__code__.co_names
     )
+
+
+def batched_stack_names(layer: nn.Module) -> list[str]:
+    """Those that an adapter can have as targets, if it is such a layer."""
+    own = private.own_parameters(layer) if multiplies_in_batches(layer) else {}
+    return [name for name in _STACKS if (stack := own.get(name)) is not None and stack.dim() == 3]
 
 
 def run_with_terms(

@@ -21,7 +21,7 @@ def take_over(wrapper: nn.Module) -> None:
         override(wrapper, "forward", _AdaptedExperts(wrapper))
 
 
-def _terms_of(wrapper: Any) -> list[Term] | None:
+def terms_of(wrapper: Any) -> list[Term] | None:
     """Those of the wrappers from this one inwards. None if their own code must run."""
     layer, kind, terms = wrapper.get_base_layer(), type(wrapper), []
     while wrapper is not layer:
@@ -43,7 +43,7 @@ def _terms_of(wrapper: Any) -> list[Term] | None:
 
 def updates_of(wrapper: Any, names: tuple[str, str]) -> list[Update] | None:
     """The same, for a layer that has these stacks."""
-    terms, is_transposed = _terms_of(wrapper), wrapper.get_base_layer().is_transposed
+    terms, is_transposed = terms_of(wrapper), wrapper.get_base_layer().is_transposed
     if terms is None or any(term.name not in names for term in terms):
         return None
     return [
@@ -74,7 +74,7 @@ class _AdaptedExperts:
         ):
             return None
         if names is None:
-            return run_with_terms(layer, terms, operands) if (terms := _terms_of(wrapper)) else None
+            return run_with_terms(layer, terms, operands) if (terms := terms_of(wrapper)) else None
         if len(operands) != 3 or not (updates := updates_of(wrapper, names)):
             return None
         for routed in arounds_of(layer, "forward"):

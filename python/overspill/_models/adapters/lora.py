@@ -14,6 +14,7 @@ from ..._base.errors import first_line
 from ..._decoding.experts import stack_names
 from ..._native import Error
 from ..towers import towers
+from .batched_experts import batched_stack_names
 from .token_rows import compute_by_rows, tables_to_train, trained_rows
 
 # A state-space layer hands these weights to its kernel, and does not call their layers.
@@ -129,11 +130,15 @@ def check_loadable(adapted: Any) -> None:
         )
 
 
+def _stacks_in(module: nn.Module) -> Sequence[str]:
+    return stack_names(module) or batched_stack_names(module)
+
+
 def _stacks_of_experts(model: nn.Module) -> dict[str, set[str]]:
     """Their names in PEFT's `target_parameters`, by each name that a target may give them."""
     found: dict[str, set[str]] = {}
     for path, module in model.named_modules():
-        for name in stack_names(module) or ():
+        for name in _stacks_in(module):
             short = f"{path.rpartition('.')[2]}.{name}"
             for target in (name, short, *_HALVES * (name == _JOINED)):
                 found.setdefault(target, set()).add(short)
@@ -211,6 +216,6 @@ def _choices(model: Any) -> str:
         for name, module in model.named_modules()
         if type(module).__name__.endswith(("Linear", "Linear4bit", "Conv1D"))
     }
-    kinds.update(name for module in model.modules() for name in stack_names(module) or ())
+    kinds.update(name for module in model.modules() for name in _stacks_in(module))
     names = sorted(kind for kind in kinds if not kind.isdecimal())  # A number names any layer.
     return f"Give --lora-targets some of: {', '.join(names)}."

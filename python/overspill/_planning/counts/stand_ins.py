@@ -13,7 +13,8 @@ from torch.nn import functional
 from ..._decoding.expert_updates import apply_by_groups
 from ..._decoding.experts import stack_names
 from ..._files.encoded import encoded_of
-from ..._models.adapters.experts import updates_of
+from ..._models.adapters.batched_experts import multiplies_in_batches, run_with_terms
+from ..._models.adapters.experts import terms_of, updates_of
 from ..._models.adapters.watching import wraps_a_parameter
 from ..._models.loss import chunked_loss
 from ..._models.loss.cross_entropy import FusedCrossEntropy
@@ -168,7 +169,9 @@ def _patches_of_experts(module: nn.Module) -> Iterator[Any]:
 def _forward_for(module: Any) -> Callable[..., Any] | None:
     """In place of its own, if that looks at values or is not what a run would use."""
     if wraps_a_parameter(module):
-        names = stack_names(module.get_base_layer())
+        names = stack_names(layer := module.get_base_layer())
+        if names is None and multiplies_in_batches(layer):
+            return _adapted_in_batches
         return _adapted if names and module.parameter_name in names else None
     if not holds_experts(module):
         return None
@@ -190,6 +193,12 @@ def _adapted(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     if updates := updates_of(wrapper, names):
         return _by_groups(layer, *args, **kwargs, updates=updates)
     return type(wrapper).forward(wrapper, *args, **kwargs)
+
+
+def _adapted_in_batches(wrapper: Any, *operands: torch.Tensor) -> Any:
+    if terms := terms_of(wrapper):
+        return run_with_terms(wrapper.get_base_layer(), terms, operands)
+    return type(wrapper).forward(wrapper, *operands)
 
 
 def _evenly_routed(module: nn.Module, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

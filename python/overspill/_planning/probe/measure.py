@@ -87,7 +87,10 @@ def glance_at_model(path: Path, folders: Sequence[str], device: torch.device) ->
     """How fast a model's file or folder is read, if it is not on a drive that has scratch."""
     files = filter(Path.is_file, path.iterdir() if path.is_dir() else [path])
     largest = max(files, key=os.path.getsize, default=None)
-    if largest is None or largest.stat().st_dev in _drives(folders):
+    # Reading a small file, as in a folder that has no weights yet, times only the drive's latency.
+    if largest is None or largest.stat().st_size < BRIEF.disk_bytes:
+        return None
+    if largest.stat().st_dev in _drives(folders):
         return None
     return _engine_probe(device, BRIEF._replace(engine_seconds=0.1)).file(str(largest))
 
