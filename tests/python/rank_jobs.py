@@ -684,13 +684,13 @@ def byte_moments():
     byte_moments_job(range(2, 4))
 
 
-def train_command(*flags):
+def train_command(*flags, model="../model"):
     """Returns what this rank printed, on standard output and on standard error."""
     out, err = io.StringIO(), io.StringIO()
     shared = ["--data=../data.jsonl", "--batch=4", "--accum=2", "--seq=16", "--steps=4", "--json"]
     shared += ["--lr=1e-3", "--eval-data=0.2", f"--device={DEVICE}", "--ram=8MiB", "--gpu=8MiB"]
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        status = app(["train", "../model", *over(shared, flags)], standalone_mode=False)
+        status = app(["train", model, *over(shared, flags)], standalone_mode=False)
     assert not status, err.getvalue()
     return out.getvalue(), err.getvalue()
 
@@ -701,6 +701,13 @@ def command():
 
 def command_with_lora():
     return train_command("--out=lora", "--lora=2", "--merge")
+
+
+def command_with_token_rows():
+    """A new adapter has one token's rows, and gains another's when it is trained further."""
+    with mock.patch("overspill._jobs.train.job.untrained_tokens", side_effect=[[0], [5]]):
+        train_command("--out=rows", "--lora=2", "--steps=1")
+        return train_command("--out=more-rows", "--steps=2", model="rows")
 
 
 def run_trainer(kind, batch, model=None, resume=None, **extra):

@@ -36,6 +36,7 @@ SEVERAL += ["byte_moments"]
 SLOW = {"deepspeed_engine", "writes", "gradient_checkpointing", "adapters", "generating_and_saving"}
 SLOW |= {"replaced_forwards", "large_adapters", "slices_on_one_rank"}
 COMPARED = ["command", "traffic", "automatic_budget"]
+WITH_LORA = ["command_with_lora", "command_with_token_rows"]
 
 
 class Launch(NamedTuple):
@@ -52,7 +53,7 @@ class Launch(NamedTuple):
         )
 
 
-TWO = Launch(2, "cpu", "gloo", [*SEVERAL, *COMPARED, "command_with_lora", "trainers", "death"])
+TWO = Launch(2, "cpu", "gloo", [*SEVERAL, *COMPARED, *WITH_LORA, "trainers", "death"])
 THREE = Launch(3, "cpu", "gloo", [*COMPARED, *(c for c in SEVERAL if c not in SLOW), "death"])
 TWO_ON_A_GPU = Launch(2, "cuda", "gloo", [*SEVERAL, "command", "death"])
 NCCL = Launch(1, "cuda", "nccl", ALONE_TOO)
@@ -279,6 +280,14 @@ def test_8_bit_moments_do_not_depend_on_the_ranks(ranks, launch, alone):
 def test_the_command_merges_an_adapter(ranks, alone):
     printed = ranks.results(TWO, "command_with_lora")
     assert_same_run(printed, ["--lora=2", "--merge"], ranks.folder(TWO) / "lora")
+
+
+def test_the_command_trains_token_rows_and_goes_on_with_them(ranks, alone):
+    ours = json.loads(ranks.results(TWO, "command_with_token_rows")[0][0])
+    expected = json.loads(jobs.command_with_token_rows()[0])
+    assert ours["losses"] == pytest.approx(expected["losses"], rel=1e-4)
+    config = json.loads((ranks.folder(TWO) / "more-rows/adapter_config.json").read_text())
+    assert config["trainable_token_indices"]["model.embed_tokens"] == [0, 5]
 
 
 def test_one_process_resumes_the_run_of_three(ranks, alone):

@@ -97,8 +97,11 @@ def shard_late(parameters: Iterable[torch.Tensor]) -> None:
 
 def mirror(aliased: dict[nn.Parameter, torch.Tensor]) -> None:
     """A sharded weight cannot stay in its memory, so that gets rank 0's values and each change."""
+    # Only these: an earlier model's weights may be garbage that another rank has collected.
+    weights = []
     with gathered():
         for parameter in list(aliased):
             if (tracker := find_tracker(parameter)) is not None:
                 tracker.weight.follow(aliased.pop(parameter))
-        refresh_mirrors()
+                weights.append(tracker.weight)
+        refresh_mirrors(weights)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar, cast
 
 from .._native import Error
+from .._tensors.holder import with_mirrors
 from .order import current
 from .weight import refresh_mirrors
 
@@ -84,6 +85,6 @@ def written_by(rank: int) -> Iterator[None]:
             yield
             if outer is None and not order.is_running:
                 order.meet("the end of one rank's writes")
-                refresh_mirrors()
+                refresh_mirrors(with_mirrors())
     finally:
         order.writer = outer

@@ -8,7 +8,7 @@ import torch
 from .. import _native
 from .._native import Access, Error, Field
 from .._runtime.tracker import find_tracker
-from .._tensors.holder import with_mirrors
+from .._tensors.holder import Holder, with_mirrors
 from .._tensors.mirror import Mirror
 from .._tensors.stored import StoredTensor, no_memory_message
 from .._tensors.tiling import Addressed, Tile, Tiling
@@ -133,9 +133,9 @@ def _is_kept(mirror: Mirror) -> bool:
     return not own_their_storage([v for v in others if private.storage_identity(v) == storage])
 
 
-def refresh_mirrors() -> None:
-    """Of sharded weights, after changes that this rank has not made itself."""
-    for holder in [each for each in with_mirrors() if isinstance(each, ShardedWeight)]:
+def refresh_mirrors(holders: Iterable[Holder]) -> None:
+    """Of the sharded weights among them, after changes that this rank has not made itself."""
+    for holder in [each for each in holders if isinstance(each, ShardedWeight)]:
         holder.pull()
         holder.push()
 

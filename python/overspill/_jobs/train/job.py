@@ -93,7 +93,8 @@ def prepare(
     if selective:
         freeze_towers(base)
     if settings.lora:
-        model = source.adapt(base.requires_grad_(False), trainable=True)
+        with roles.gathered():  # PEFT copies the rows and layers that an adapter trains in full.
+            model = source.adapt(base.requires_grad_(False), trainable=True)
     dataset = files.prepare(model)
 
     tokens: list[int] = []
@@ -102,13 +103,14 @@ def prepare(
             _untrained(base, dataset, source) if earlier is None else earlier.get(TAUGHT_TOKENS, [])
         )
     if source.adapter is not None:
-        model = lora.add_token_rows(model, tokens) if tokens else compute_by_rows(model)
+        model = _with_token_rows(model, tokens) if tokens else compute_by_rows(model)
     elif settings.lora:
         alpha = settings.lora_alpha or 2 * settings.lora
         torch.manual_seed(settings.seed)
-        model = lora.add_lora(
-            base, settings.lora, alpha, settings.adapted_layers, tokens, selective, experts
-        )
+        with roles.gathered():
+            model = lora.add_lora(
+                base, settings.lora, alpha, settings.adapted_layers, tokens, selective, experts
+            )
         if earlier is None:
             lora.check_loadable(model)
     if settings.merge and merging.shared_layers(model):
@@ -140,11 +142,21 @@ def _causal_class(config: Any) -> Any:
 
 
 def _untrained(base: Any, dataset: Dataset, source: LanguageModel) -> list[int]:
-    if tokens := roles.collect(untrained_tokens(base, dataset.special_targets))[0]:
+    with roles.gathered():
+        found = untrained_tokens(base, dataset.special_targets)
+    if tokens := roles.collect(found)[0]:
         names = ", ".join(source.tokenizer.decode([token]) for token in tokens[:5])
         more = f" and {len(tokens) - 5:,} more" * (len(tokens) > 5)
         say(f"The model never learned {names}{more}, so the adapter learns those tokens too.")
     return tokens
+
+
+def _with_token_rows(adapted: Any, tokens: list[int]) -> Any:
+    replaced = list(adapted.parameters())  # A slower rank still needs this one's shards of them.
+    with roles.gathered():
+        adapted = lora.add_token_rows(adapted, tokens)
+    del replaced
+    return adapted
 
 
 def _optimizer(model: Any, settings: TrainSettings) -> AdamW:
