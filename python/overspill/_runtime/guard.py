@@ -22,8 +22,9 @@ _METADATA = frozenset(
     __hash__ __len__ _backward_hooks _base _cdata _has_compatible_shallow_copy_type _is_view
     _post_accumulate_grad_hooks _version detach_ device dim dtype element_size get_device grad
     grad_dtype grad_fn is_complex is_cpu is_cuda is_floating_point is_inference is_leaf is_meta
-    is_nested is_sparse layout ndim nelement numel register_hook register_post_accumulate_grad_hook
-    requires_grad requires_grad_ retain_grad retains_grad shape size
+    is_nested is_sparse itemsize layout nbytes ndim nelement numel register_hook
+    register_post_accumulate_grad_hook requires_grad requires_grad_ retain_grad retains_grad shape
+    size
     """.split()  # noqa: SIM905
 )
 _READS_MEMORY = frozenset({"numpy", "tolist", "__array__", "__dlpack__", "__format__", "__repr__"})

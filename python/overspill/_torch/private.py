@@ -28,12 +28,32 @@ without_modes: Any = _python_dispatch._disable_current_modes
 stock_linear = torch._C._nn.linear
 stock_attention = torch._C._nn.scaled_dot_product_attention
 stock_numpy = torch._C.TensorBase.numpy
-tree_map_only = _pytree.tree_map_only
-tree_leaves = _pytree.tree_leaves
+_LEAVES = torch.Tensor, int, float, str, torch.dtype, torch.device, type(None)
 # What transformers' experts multiply with, besides `linear`.
 EXPERT_PRODUCTS = (functional, "grouped_mm"), (torch, "_grouped_mm"), (torch, "bmm"), (torch, "mm")
 _DATA: Any = torch._C.TensorBase.data
 _GRAD: Any = torch._C.TensorBase.grad
+
+
+def tree_map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """PyTorch's, which is too slow for the arguments of every guarded operation."""
+    if isinstance(tree, _LEAVES):
+        return function(tree) if isinstance(tree, kind) else tree
+    if type(tree) in (tuple, list):
+        return type(tree)([tree_map_only(kind, function, each) for each in tree])
+    if type(tree) is dict:
+        return {key: tree_map_only(kind, function, each) for key, each in tree.items()}
+    return _pytree.tree_map_only(kind, function, tree)
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    """Likewise."""
+    if isinstance(tree, _LEAVES):
+        return [tree]
+    if type(tree) not in (tuple, list, dict):
+        return _pytree.tree_leaves(tree)
+    parts = tree.values() if type(tree) is dict else tree
+    return [leaf for each in parts for leaf in tree_leaves(each)]
 
 
 def get_data(tensor: torch.Tensor) -> torch.Tensor:
