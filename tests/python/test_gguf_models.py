@@ -318,7 +318,7 @@ def test_commands_that_need_floats_refuse_a_quantized_model(name, remedy, model)
     [
         ({"quant_method": "fbgemm_fp8"}, "fbgemm_fp8"),
         ({"quant_method": "awq", "bits": 4}, "awq"),
-        ({"load_in_4bit": True}, "bitsandbytes"),
+        ({"load_in_8bit": True}, "bitsandbytes"),
         ({"bits": 4, "group_size": 64}, "MLX"),
         ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "pack-quantized"),
         ({"quant_method": "mxfp4"}, "mxfp4"),  # Only gpt-oss's is read.

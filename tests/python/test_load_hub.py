@@ -165,7 +165,7 @@ def test_refusals_come_before_any_weights(hub, tmp_path):
     config = transformers.AutoConfig.from_pretrained(NAME)
     for message, arguments in [
         ("quantization_config", {"revision": "quantized"}),
-        ("quantization_config", {"quantization_config": {"load_in_4bit": True}, "config": config}),
+        ("quantization_config", {"quantization_config": {"load_in_8bit": True}, "config": config}),
         ("no file named model.gguf", {"gguf_file": "model.gguf"}),
         ("ram", {"ram": "1KiB"}),
         ("takes no tp_plan", {"tp_plan": "auto"}),

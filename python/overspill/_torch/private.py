@@ -35,15 +35,17 @@ _DATA: Any = torch._C.TensorBase.data
 _GRAD: Any = torch._C.TensorBase.grad
 
 
-def tree_map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
-    """PyTorch's, which is too slow for the arguments of every guarded operation."""
-    if isinstance(tree, _LEAVES):
+def tree_map_only(
+    kind: type, function: Callable[[Any], Any], tree: Any, whole: type | tuple[type, ...] = ()
+) -> Any:
+    """As PyTorch's, which is too slow for every guarded operation. A `whole` is never opened."""
+    if isinstance(tree, (_LEAVES, whole)):
         return function(tree) if isinstance(tree, kind) else tree
     if type(tree) in (tuple, list):
-        return type(tree)([tree_map_only(kind, function, each) for each in tree])
+        return type(tree)([tree_map_only(kind, function, each, whole) for each in tree])
     if type(tree) is dict:
-        return {key: tree_map_only(kind, function, each) for key, each in tree.items()}
-    return _pytree.tree_map_only(kind, function, tree)
+        return {key: tree_map_only(kind, function, each, whole) for key, each in tree.items()}
+    return _pytree.tree_map_only(kind, function, tree, lambda each: isinstance(each, whole))
 
 
 def tree_leaves(tree: Any) -> list[Any]:

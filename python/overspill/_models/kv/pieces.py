@@ -54,7 +54,7 @@ def cut_call(call: Call, total: int, piece: slice) -> Call:
         return tensor[:, piece] if tensor.dim() > 1 and tensor.shape[1] == total else tensor
 
     # Once a model has been exported, a cache is a tree too, and would be copied.
-    result: Call = private.tree_map_only(torch.Tensor, cut, call, lambda x: isinstance(x, Cache))
+    result: Call = private.tree_map_only(torch.Tensor, cut, call, whole=Cache)
     return result
 
 
