@@ -18,7 +18,6 @@ class Batch(NamedTuple):
     # They start again with each sequence, which is how transformers is told to keep those apart.
     # None if no row has more than one.
     positions: torch.Tensor | None
-    token_count: int  # Without the padding, and on all ranks together.
 
     @property
     def targets(self) -> int:
@@ -47,13 +46,12 @@ def without_padding(batch: Batch) -> Batch:
 def _select(batch: Batch, rows: slice, columns: slice) -> Batch:
     tokens, labels = (each[rows, columns].contiguous() for each in (batch.tokens, batch.labels))
     positions = None if batch.positions is None else batch.positions[rows, columns].contiguous()
-    return Batch(tokens, labels, positions, batch.token_count)
+    return Batch(tokens, labels, positions)
 
 
 def collate(rows: Sequence[BatchRow]) -> Batch:
     """Pads on the right, which a causal model's earlier tokens cannot see, so it needs no mask."""
-    lengths = [sum(map(len, row)) for row in rows]
-    width = max(lengths)
+    width = max(sum(map(len, row)) for row in rows)
     tokens, positions = np.zeros((2, len(rows), width), np.int64)
     labels = np.full_like(tokens, IGNORED)
     for index, row in enumerate(rows):
@@ -69,5 +67,4 @@ def collate(rows: Sequence[BatchRow]) -> Batch:
         torch.from_numpy(tokens),
         torch.from_numpy(labels),
         torch.from_numpy(positions) if any(len(row) > 1 for row in rows) else None,
-        sum(lengths),
     )

@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterable
 
 from .._base.joining import MOST_TOKENS
+from .._models.slicing.layers import USABLE_ROOM
 from .._native import BudgetError, Prediction, format_bytes
 from .planner import Planner
 
 Alternative = tuple[str, Planner, int]  # Its flags, its planner and its batch.
 
-_USABLE = 0.8  # Of the room for activations. Batches of other shapes fragment the rest.
 _USABLE_IF_ROUGH = 0.25  # A rough count leaves out what happens between the products.
 _VARIATION_BYTES = 2**24  # In what a process holds, from one start to the next.
 
@@ -25,7 +25,7 @@ def largest_batch(planner: Planner, most: int) -> int:
     batch = largest_unsliced_batch(planner, most)
     while batch > 1:
         predicted = planner.memory(batch)
-        fraction = _USABLE if planner.counts(batch).why_rough is None else _USABLE_IF_ROUGH
+        fraction = USABLE_ROOM if planner.counts(batch).why_rough is None else _USABLE_IF_ROUGH
         room, needed = int(fraction * predicted.activation_room_bytes), predicted.activation_bytes
         if needed <= room:
             break
@@ -43,17 +43,17 @@ def joined_count(planner: Planner, batch: int) -> int:
     # Dropout would draw other masks.
     if planner.counts(batch).is_random or planner.counts(batch).why_rough is not None:
         return 1
-    spills, count = _uses_the_disk(planner.memory(batch)), largest_batch(planner, most) // batch
+    spills, count = uses_the_disk(planner.memory(batch)), largest_batch(planner, most) // batch
     while count > 1:
         count = math.ceil(request.accum / math.ceil(request.accum / count))  # As few passes.
         predicted = planner.memory(count * batch)
-        if not predicted.obstacles and (spills or not _uses_the_disk(predicted)):
+        if not predicted.obstacles and (spills or not uses_the_disk(predicted)):
             return count
         count //= 2
     return 1
 
 
-def _uses_the_disk(predicted: Prediction) -> bool:
+def uses_the_disk(predicted: Prediction) -> bool:
     return any(role["disk"] for role in predicted.placement_bytes.values())
 
 

@@ -15,13 +15,13 @@ def with_model_drive(
 ) -> Machine:
     """A plan knows one rate of reading. This makes it that of both drives, by their shares."""
     request, machine = planner.request, planner.machine
-    on_disk = {role: at["disk"] for role, at in planner.memory(batch).placement_bytes.items()}
     stay_in_files = (request.lora or not request.trains) and not (
         request.random_weights or request.packing
     )
-    if not (stay_in_files and on_disk["weights"]):
+    if not stay_in_files:
         return machine
-    if (rate := glance_at_model(path, folders, device)) is None:
+    on_disk = {role: at["disk"] for role, at in planner.memory(batch).placement_bytes.items()}
+    if not on_disk["weights"] or (rate := glance_at_model(path, folders, device)) is None:
         return machine
     disk = machine.description["disk"]
     share = on_disk["weights"] / sum(on_disk.values())

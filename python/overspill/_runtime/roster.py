@@ -15,7 +15,7 @@ from .._tensors import aside
 from .._tensors.encoded import EncodedWeight
 from .._tensors.optimizer_state import host_states
 from .._tensors.shuffled import ShuffledWeight
-from .._tensors.tiling import Tile, Tiling
+from .._tensors.tiling import Tile, Tiling, free_departed
 from .._tensors.weight import Weight
 from .._torch import registrations
 from .._torch.aliases import sole_owners
@@ -133,7 +133,7 @@ class Roster:
         }
         # A script may yet move or fill the others.
         ready = {n: p for n, p in late.items() if self._is_ready(p)}
-        self._free_departed()
+        free_departed(self._runtime.handle, self._tilings)
         are_counted = not self._is_growing and self._count(ready.values())
         joining = {} if are_counted else _offloadable(ready)
         if self._runtime.can_share:  # Ranks would have to agree on new shards.
@@ -157,12 +157,6 @@ class Roster:
         self._counted.update(wanted)
         self._counted_bytes = total
         return True
-
-    def _free_departed(self) -> None:
-        for gone in [tiles for tiles, tiling in self._tilings.items() if tiling() is None]:
-            del self._tilings[gone]
-            for tile in gone:
-                self._runtime.handle.remove(tile)
 
     def _is_ready(self, parameter: nn.Parameter) -> bool:
         return parameter.device == self._runtime.device and not nn.parameter.is_lazy(parameter)

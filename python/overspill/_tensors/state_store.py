@@ -11,7 +11,7 @@ from .._native import Field
 from .._pool import Handle, OpenPool
 from .._torch import interop, private
 from .stored import StoredTensor
-from .tiling import Tile, Tiling
+from .tiling import Tile, Tiling, free_departed
 from .weight import Weight
 
 _NAME = "optimizer state"
@@ -61,10 +61,7 @@ class StateStore:
             return [StoredTensor(Weight(_NAME, each)) for each in tilings]
 
     def free_unused(self) -> None:
-        for gone in [ids for ids, tiling in self._tilings.items() if tiling() is None]:
-            del self._tilings[gone]
-            for tile in gone:
-                self.handle.remove(tile)
+        free_departed(self.handle, self._tilings)
 
     def _rows_of(self, like: torch.Tensor) -> list[slice | None]:
         if not (like.is_contiguous() and self._tiler.is_oversized([like.nbytes])):

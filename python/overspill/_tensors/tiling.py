@@ -144,3 +144,11 @@ class Tiling:
             self.handle.write(tile.id, field, interop.address_of(part), self.stream)
             if part.is_cpu:
                 release_mapped_pages(part.data_ptr(), part.nbytes)
+
+
+def free_departed(handle: Handle, tilings: dict[tuple[int, ...], weakref.ref[Tiling]]) -> None:
+    """Removes the tiles of those that no longer exist. The keys are the tiles' ids."""
+    for gone in [ids for ids, tiling in tilings.items() if tiling() is None]:
+        del tilings[gone]
+        for tile in gone:
+            handle.remove(tile)

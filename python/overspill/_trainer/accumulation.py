@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from .._base.joining import join
 from .._models.rope import frequencies_at
-from .._models.slicing.layers import activation_room, widest_layer_bytes
+from .._models.slicing.layers import USABLE_ROOM, activation_room, widest_layer_bytes
 from .._pool import OpenPool
 from .._runtime.report import report
 from .._runtime.tracker import find_tracker
@@ -22,7 +22,6 @@ from .._torch import interop
 from .._torch.live_bytes import LiveBytes
 
 _PADDING = {"input_ids": 0, "labels": -100, "attention_mask": 0}
-_USABLE = 0.8  # Of the room for activations. Batches of other shapes fragment the rest.
 _FILE_NAME = "accumulation.json"
 _OWN_CODE = "training_step", "compute_loss", "_prepare_inputs"
 _LARGEST_STATISTIC = 2**20  # In elements. Larger buffers are tables and masks.
@@ -91,7 +90,7 @@ class AccumulatingTrainer(transformers.Trainer):
         if batches and self._allowance is None:
             found, earlier = self._try(model, inputs, num_items_in_batch), self._resumed
             # What a trial holds back covers the changes in free memory from one start to the next.
-            still_fits = earlier and earlier.tokens * _USABLE <= found.tokens
+            still_fits = earlier and earlier.tokens * USABLE_ROOM <= found.tokens
             self._allowance = earlier if still_fits else found
         if not batches or self._allowance in (None, _NOTHING) or inputs is not batches[self._calls]:
             return step(inputs)
@@ -168,7 +167,7 @@ class AccumulatingTrainer(transformers.Trainer):
         pool: Any = self._pool()
         if pool.device.type == "cpu":  # Where running out kills the process.
             return interop.supply(pool.device).available_bytes / 2 / token_bytes
-        tokens = _USABLE * activation_room(pool.available_bytes, pool.given_bytes) / token_bytes
+        tokens = USABLE_ROOM * activation_room(pool.available_bytes, pool.given_bytes) / token_bytes
         found = report(self.model)
         in_ram, on_disk = (
             sum(r[t] for r in found.placement_bytes.values()) for t in ("ram", "disk")
@@ -178,7 +177,7 @@ class AccumulatingTrainer(transformers.Trainer):
         # Activations push other things off the GPU, and must not push any to the disk.
         config = self.model.config.get_text_config()
         saved = config.num_hidden_layers * config.hidden_size * self.model.dtype.itemsize
-        spare = _USABLE * (found.budget_bytes["ram"] - in_ram)
+        spare = USABLE_ROOM * (found.budget_bytes["ram"] - in_ram)
         return float(min(tokens, spare / (token_bytes + saved)))
 
 

@@ -14,7 +14,7 @@ from ..._files.machine.cache import Description
 from ..._files.machine.description import Machine
 from ..._native import BudgetError, StorageError, format_bytes
 from ..._planning.counters import tabulate
-from ..._planning.fitting import check_ram, halves, largest_unsliced_batch
+from ..._planning.fitting import check_ram, halves, largest_unsliced_batch, uses_the_disk
 from ..._planning.model_drive import with_model_drive
 from ..._planning.plan import make_plan
 from ..._planning.planner import Planner, PlanRequest
@@ -73,7 +73,7 @@ def plan_run(
     if rated is None:
         say("There is too little free memory to measure this machine, and so no plan.")
         return planner
-    if not probed and any(role["disk"] for role in planner.memory(batch).placement_bytes.values()):
+    if not probed and uses_the_disk(planner.memory(batch)):
         found = measure.glance_at_disk(planner.machine.description, folders)
         planner.machine = Machine(found, device.type == "cuda")
     planner.machine = with_model_drive(planner, batch, Path(source.name), folders, device)

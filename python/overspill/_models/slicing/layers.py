@@ -21,6 +21,7 @@ from .call import Call
 from .slices import run_in_slices
 from .trial import Work, work_of
 
+USABLE_ROOM = 0.8  # Of `activation_room`. Batches of other shapes fragment the rest.
 _LEAST_SLICES = 4
 _MOST_SLICES = 64  # Each costs its operators' overhead again.
 _MOST_EXPANSION = 1024  # No layer's activations are so many times its input.
