@@ -43,11 +43,14 @@ WITH_WHOLE_HEADS = [
 ]
 # Where an architecture's settings must agree in a way that their names do not tell.
 EXCEPTIONS: dict[str, dict[str, Any]] = {
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "dbrx": {
         "attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8},
         "ffn_config": {"ffn_hidden_size": 32, "hidden_size": 64},
     },
     "gemma3n_text": {"num_kv_shared_layers": 0},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 48},

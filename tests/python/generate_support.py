@@ -7,6 +7,8 @@ import torch
 import transformers as hf
 
 from cli_support import chat_tokenizer, overspill, result_of, turns
+from overspill._models.language_classes import language_classes
+from tests.long.tiny_configs import WITH_ENCODERS, tiny_config
 
 TOKENIZER = chat_tokenizer()
 STOP = TOKENIZER.convert_tokens_to_ids("<stop>")
@@ -19,6 +21,13 @@ def lively(kind=hf.LlamaConfig, **settings):
     defaults = {"vocab_size": len(TOKENIZER), "num_hidden_layers": 2, "num_key_value_heads": 4}
     config = kind(**sizes | defaults | settings, initializer_range=0.2, eos_token_id=0)
     return hf.AutoModelForCausalLM.from_config(config)
+
+
+def lively_hybrid(model_type):
+    config = tiny_config(model_type, WITH_ENCODERS)
+    config.get_text_config().initializer_range = 0.1
+    torch.manual_seed(0)
+    return language_classes(config)[0](config).eval()
 
 
 def stretched(kind, **rope):

@@ -55,7 +55,7 @@ def server_of(model, **given):
     usual |= {"device": "cpu", "random_weights": False, "host": "127.0.0.1", "port": 0}
     settings = ServeSettings(str(model), **usual | given)
     source = Source(settings)
-    scheduler = Scheduler(source.load(), source.tokenizer)
+    scheduler = Scheduler(source.load(), source.tokenizer, source.footprint)
     worker = Worker(scheduler)
     with bound(settings) as listener, serving(listener, settings, source, worker) as url:
         thread = threading.Thread(target=worker.run)

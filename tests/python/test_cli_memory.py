@@ -5,17 +5,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import openai
 import pytest
 import torch
 import transformers
 
 from cli_support import overspill, result_of, save_chat_model, write_lines
+from generate_support import lively
 from overspill import _native
 from overspill._files.machine import description
 from overspill._files.machine.description import Machine
 from overspill._jobs.language_model import LanguageModel
 from overspill._planning.fitting import largest_batch
 from overspill._planning.planner import Planner, PlanRequest
+from serve_support import server_of
 from support import llama
 
 MIB = 2**20
@@ -143,6 +146,23 @@ def test_a_batch_without_room_is_refused_before_loading(set_free, monkeypatch):
     run = generate("--prompts=prompts.jsonl", "--out=answers.jsonl")
     assert run.exit_code == 2
     assert re.search(r"It would fit with \S+ more RAM", run.stderr)
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+@pytest.mark.parametrize("kind", [transformers.MambaConfig, transformers.BloomConfig])
+def test_a_prompt_for_which_an_unpacked_model_has_no_room_is_refused(kind, set_free):
+    save_chat_model("other", lively(kind), template=None)
+    set_free(MARGIN + 16 * MIB)
+    with server_of("other", ram="4MiB") as server:
+        longest = server.client.models.list().data[0].max_model_len
+        assert 128 < longest < 4000
+        with pytest.raises(openai.BadRequestError, match=f"leaves free holds {longest:,}"):
+            server.complete([5] * 100_000)
+        assert server.complete([5] * (longest - 2), max_tokens=2).usage.completion_tokens
+    write_lines("prompts.jsonl", [{"prompt": [5]}, {"prompt": [5] * 100_000}])
+    run = overspill("generate", "other", "--device=cpu", "--prompts=prompts.jsonl", "--out=answers")
+    assert run.exit_code == 2 and "line 2: the prompt has 100,000 tokens" in run.stderr
+    assert "Loading" not in run.stderr
 
 
 def test_pytorch_is_not_imported_where_it_has_no_room():

@@ -10,9 +10,8 @@ import torch
 import transformers as hf
 
 import overspill
-from generate_support import HYBRID, lively
-from overspill._models.cutting import ARCHITECTURES, can_be_packed
-from overspill._models.kv.passes import _is_as_published
+from generate_support import HYBRID, lively, lively_hybrid
+from overspill._models.cutting import ARCHITECTURES, HYBRIDS, can_be_packed
 from overspill._models.kv.pieces import decoder_layers
 from overspill._models.kv.spilled import SpilledLayer, SpilledWindowLayer
 from overspill._models.language_classes import language_classes
@@ -162,6 +161,16 @@ def cut_small(monkeypatch):
     monkeypatch.setattr("overspill._models.kv.passes.idle_hooks", lambda _: [])
 
 
+def lengths_in_the_first_layer(model):
+    seen, part = [], next(decoder_layers(model)[0][0].children())
+
+    def note(_module, _args, result):
+        seen.append((result[0] if isinstance(result, tuple) else result).shape[1])
+
+    part.register_forward_hook(note)
+    return seen
+
+
 @pytest.mark.parametrize("model_type", sorted(ARCHITECTURES))
 def test_a_long_prompt_of_each_listed_architecture(model_type, monkeypatch):
     cut_small(monkeypatch)
@@ -171,9 +180,48 @@ def test_a_long_prompt_of_each_listed_architecture(model_type, monkeypatch):
     plain = language_classes(config)[0](config).eval()
     if can_be_packed(plain):
         model = overspill.offload(copy.deepcopy(plain), device="cpu")
+        seen = lengths_in_the_first_layer(model)
         assert_same(reply(model, prompts(1, 50), 2), reply(plain, prompts(1, 50), 2))
-        layers, norms = decoder_layers(model)
-        assert all(_is_as_published(part) for each in layers + norms for part in each.modules())
+        assert seen == [16, 16, 16, 2, 1]
+
+
+@pytest.mark.parametrize("model_type", sorted(HYBRIDS))
+def test_a_long_padded_prompt_of_each_listed_hybrid(model_type, device, monkeypatch):
+    cut_small(monkeypatch)
+    plain = lively_hybrid(model_type)
+    model = overspill.offload(copy.deepcopy(plain), device=device)
+    seen = lengths_in_the_first_layer(model)
+    settings = {"count": 2, "padding": 19}
+    found = reply(model, prompts(2, 49), **settings)
+    assert_same(found, reply(plain, prompts(2, 49), **settings))
+    assert seen == [16, 16, 16, 1, 1]
+
+
+def kv_bytes(model):
+    return sum(overspill.report(model).placement_bytes["kv_cache"].values())
+
+
+def test_a_static_cache_and_a_recurrent_state_are_counted(small):
+    plain, model = small(num_hidden_layers=1)
+    settings = {"cache_implementation": "static", "disable_compile": True}
+    assert_same(found := reply(model, prompts(2, 20), **settings), reply(plain, prompts(2, 20)))
+    assert kv_bytes(model) == 2 * found[CACHE].layers[0].keys.nbytes
+    plain, model = small(hf.MambaConfig, num_hidden_layers=1, state_size=16, conv_kernel=4)
+    assert_same(reply(model, prompts(2, 5)), reply(plain, prompts(2, 5)))
+    assert kv_bytes(model) == 2 * plain.config.intermediate_size * (16 + 4) * 4
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_the_cache_of_a_model_with_an_encoder_is_counted_and_spills(beams, device, tmp_path):
+    sizes = {"vocab_size": 99, "d_model": 32, "d_ff": 32, "d_kv": 512, "num_heads": 4}
+    config = hf.T5Config(**sizes, num_layers=2, decoder_start_token_id=0)
+    plain = hf.T5ForConditionalGeneration(config).eval()
+    budgets = {"gpu": "3MiB", "ram": "3MiB", "disk": tmp_path}
+    model = overspill.offload(copy.deepcopy(plain), device=device, **budgets)
+    found = reply(model, prompts(2, 5), 30, num_beams=beams)
+    assert_same(found, reply(plain, prompts(2, 5), 30, num_beams=beams))
+    assert spilled(found[CACHE].self_attention_cache)
+    assert kv_bytes(model) >= 2 * (5 * beams + 30) * 2 * 2**14
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

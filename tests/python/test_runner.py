@@ -9,9 +9,9 @@ import transformers as hf
 
 import overspill
 from benchmarks.common import random_gguf, shapes
-from generate_support import FACTORS, HYBRID, lively, stretched
-from overspill._models.batch.runner import Runner, Step
-from overspill._models.cutting import ARCHITECTURES, can_be_packed
+from generate_support import FACTORS, HYBRID, lively, lively_hybrid, stretched
+from overspill._models.batch.runner import Footprint, Runner, Step
+from overspill._models.cutting import ARCHITECTURES, HYBRIDS, can_be_packed
 from overspill._models.language_classes import language_classes
 from overspill._native import Supply
 from tests.long.tiny_configs import tiny_config
@@ -73,6 +73,7 @@ def kv_bytes(model):
 def test_each_listed_architecture(model_type, monkeypatch):
     monkeypatch.setattr("overspill._models.batch.packed._MOST_PIECE_TOKENS", 12)
     monkeypatch.setattr("overspill._models.batch.layout._MOST_HOST_PAIRS", 100)
+    monkeypatch.setattr("overspill._models.batch.alone.MOST_PASS_TOKENS", 13)
     config = tiny_config(model_type)
     own = config.get_text_config()
     for name in ("sliding_window", "attention_chunk_size", "window_size"):
@@ -82,6 +83,53 @@ def test_each_listed_architecture(model_type, monkeypatch):
     runner = Runner(offloaded(plain))
     assert_right(runner, plain, [text(5), text(30), text(2)], count=2)
     assert runner.open(text(30)).reused == 29 * can_be_packed(plain)
+
+
+def shapes_given_to(model):
+    seen = []
+    model.get_input_embeddings().register_forward_hook(lambda *c: seen.append(c[2].shape[:2]))
+    return seen
+
+
+@pytest.mark.parametrize("model_type", sorted(HYBRIDS))
+def test_a_hybrid_takes_a_prompt_in_parts_and_its_replies_share_passes(
+    model_type, device, monkeypatch
+):
+    monkeypatch.setattr("overspill._models.batch.alone.MOST_PASS_TOKENS", 13)
+    plain = lively_hybrid(model_type)
+    runner = Runner(model := offloaded(plain, device))
+    seen = shapes_given_to(model)
+    assert_right(runner, plain, [text(2), text(27), text(5)], count=4)
+    assert seen == [(1, 2), (1, 13), (1, 13), (1, 1), (2, 1), (1, 5), (3, 1), (3, 1), (1, 1)]
+
+
+def test_a_hybrids_shared_passes_spill_its_caches_and_survive_a_failure(tight):
+    plain = lively(hf.Lfm2Config, **HYBRID, head_dim=64).eval()
+    prompts = [text(count) for count in (300, 280, 500)]
+    runner = Runner(model := offloaded(plain, **tight))
+    steps = [Step(runner.open(prompt), prompt[:-2]) for prompt in prompts]
+    runner.advance(steps)
+    steps = [Step(step.sequence, p[-2:-1]) for step, p in zip(steps, prompts, strict=True)]
+    hook = model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        runner.advance(steps)
+    hook.remove()
+    runner.advance(steps)
+    steps = [Step(step.sequence, p[-1:]) for step, p in zip(steps, prompts, strict=True)]
+    expected = torch.cat([plain_logits(plain, prompt, 1) for prompt in prompts])
+    torch.testing.assert_close(runner.advance(steps).last.cpu(), expected, rtol=1e-3, atol=5e-3)
+    assert kv_bytes(model)["disk"] > 0
+
+
+def test_every_position_of_a_hybrid_in_the_passes_that_have_room():
+    plain, prompt = lively(hf.Lfm2Config, **HYBRID).eval(), text(350)
+    runner = Runner(model := offloaded(plain), Footprint(3000, 20, 0, 0))
+    sequence, seen = runner.open(prompt), shapes_given_to(model)
+    runner.advance([Step(sequence, prompt[:30])])
+    found = runner.advance([Step(sequence, prompt[30:], True)]).every[0]
+    expected = plain(torch.tensor([prompt])).logits[0, 30:]
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=5e-4)
+    assert seen == [(1, 30), (1, 150), (1, 150), (1, 20)]
 
 
 @pytest.mark.parametrize(

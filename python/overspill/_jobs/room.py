@@ -1,14 +1,18 @@
 """Fitting a reply on the CPU into RAM, where running out kills the process."""
 
 import functools
-import sys
 
 import torch
 
 from .. import _native
 from .._files.machine.description import Machine
-from .._models.cutting import can_be_cut
+from .._files.model.adapter import read_adapter_config
+from .._models.batch.runner import LEAST_PASS_TOKENS, Footprint
+from .._models.cutting import ADAPTERS, can_be_cut, is_known_hybrid, is_of_a_packed_family
 from .._models.kv.passes import token_bytes
+from .._models.kv.spilled import COPIES_IN_A_PASS
+from .._models.rope import steady_length
+from .._models.slicing.layers import USABLE_ROOM, activation_room
 from .._planning.fitting import check_ram, halves
 from .._planning.planner import Planner, PlanRequest
 from .._torch import interop
@@ -19,8 +23,7 @@ from .settings import ModelSettings, is_auto
 _AMPLE_BYTES = 2**31
 _AMPLE_BYTES_FOR_A_TOKEN = 2**23
 _SHORTEST_REPLY = 16
-# Of a spilled cache: as it is read, as attention repeats its heads, and the heap's holes.
-_COPIES_OF_A_LAYER = 8
+_ENDLESS = 2**31  # Tokens.
 
 
 class Room:
@@ -45,7 +48,7 @@ class Room:
             gguf=source.gguf,
             packing=source.packing,
         )
-        self._context = context or sys.maxsize
+        self._source, self._context = source, context or _ENDLESS
         self._is_on_cpu = device.type == "cpu"
         self._free_bytes = _native.host_memory().available_bytes
         self._budget_bytes = 0 if is_auto(settings.ram) else _native.parse_bytes(settings.ram)
@@ -80,6 +83,32 @@ class Room:
             needed = min(needed, working + (self._free_bytes - working) // 3)
         return tokens, needed
 
+    def for_a_batch(self) -> tuple[Footprint | None, int | None]:
+        """The footprint of sequences that are not packed, and the longest with room, if any."""
+        source, most = self._source, self._context
+        own = read_adapter_config(str(source.adapter.config_path))[0] if source.adapter else None
+        keeps_state = own is None or (
+            own.get("peft_type") in ADAPTERS and not own.get("alora_invocation_tokens")
+        )
+        steady = steady_length(source.text_config, most) if keeps_state else 0
+        packed = steady if is_of_a_packed_family(source.config) else 0
+        if not self._is_on_cpu or packed == most:
+            return None, None
+        model = self._planner.model
+        # The cache of a known family spills from its first pass on.
+        can_go_on = keeps_state and (can_be_cut(model) or is_known_hybrid(model))
+        planner = self._for(LEAST_PASS_TOKENS, keeps_cache=not can_go_on)
+        predicted = planner.memory(1)
+        room = activation_room(self._free_bytes, predicted.budget_bytes["ram"])
+        room = int(USABLE_ROOM * min(room, predicted.activation_room_bytes))
+        new_bytes = max(predicted.activation_bytes // planner.request.seq, 1)
+        footprint = Footprint.of(model, room, new_bytes)
+        if can_go_on and steady == most:
+            longest = footprint.longest_in_many_passes(most)
+        else:
+            longest = max(footprint.longest_in_one_pass(most), packed)
+        return footprint, longest if longest < most else None
+
     def _least(self, prompt: int, reply: int) -> Planner:
         """With the whole KV cache in RAM, unless it has no room there and can spill."""
         whole, model = self._for(prompt + reply), self._planner.model
@@ -88,7 +117,7 @@ class Room:
         if not whole.memory(1).missing_ram_bytes or is_latent or not can_be_cut(model):
             return whole
         layer_bytes = token_bytes(model)[1] * (prompt + reply)
-        return self._for(prompt, keeps_cache=False).beside(_COPIES_OF_A_LAYER * layer_bytes)
+        return self._for(prompt, keeps_cache=False).beside(COPIES_IN_A_PASS * layer_bytes)
 
     def _for(self, tokens: int, keeps_cache: bool = True) -> Planner:
         """Rounded up, so that most turns of a chat need no new count."""

@@ -10,6 +10,11 @@ ARCHITECTURES = frozenset(
     ministral3 mistral mistral3 mixtral mpt nemotron olmo olmo2 olmo3 olmoe opt persimmon phi phi3
     phimoe qwen2 qwen2_moe qwen3 qwen3_moe seed_oss smollm3 stablelm starcoder2""".split()  # noqa: SIM905
 )
+# These have recurrent layers, whose state goes on by any number of tokens but cannot be taken back.
+HYBRIDS = frozenset(
+    """bamba granitemoehybrid lfm2 lfm2_moe mamba2 nemotron_h qwen3_5 qwen3_5_moe qwen3_5_moe_text
+    qwen3_5_text qwen3_next""".split()  # noqa: SIM905
+)
 # These attend without transformers' attention functions, or count positions by their cache.
 _OWN_ATTENTION = frozenset({"bloom", "falcon", "gpt_neo", "gptj", "llama4_text", "mpt"})
 # By `peft_type`. Others add tokens of their own, or choose weights by the whole text.
@@ -30,16 +35,27 @@ def adapts_each_token_alone(model: Any) -> bool:
 
 def can_be_cut(model: Any) -> bool:
     """Apart from rotary frequencies that change with the length, which `rope` tells of."""
-    config = model.config.get_text_config()
-    return bool(
-        model.config.model_type in ARCHITECTURES
-        and config.model_type in ARCHITECTURES
-        and getattr(config, "is_causal", True)
-        and getattr(config, "use_bidirectional_attention", None) in (None, False, "vision")
-        and adapts_each_token_alone(model)
-    )
+    return _is_among(ARCHITECTURES, model.config) and adapts_each_token_alone(model)
+
+
+def is_known_hybrid(model: Any) -> bool:
+    """Whether it gives the same however a text is cut, as long as no token is taken back."""
+    return _is_among(HYBRIDS, model.config) and adapts_each_token_alone(model)
 
 
 def can_be_packed(model: Any) -> bool:
     """Whether tokens of many texts can share a row, with only attention telling them apart."""
-    return can_be_cut(model) and model.config.get_text_config().model_type not in _OWN_ATTENTION
+    return is_of_a_packed_family(model.config) and adapts_each_token_alone(model)
+
+
+def is_of_a_packed_family(config: Any) -> bool:
+    return _is_among(ARCHITECTURES - _OWN_ATTENTION, config)
+
+
+def _is_among(model_types: frozenset[str], config: Any) -> bool:
+    text = config.get_text_config()
+    return bool(
+        {config.model_type, text.model_type} <= model_types
+        and getattr(text, "is_causal", True)
+        and getattr(text, "use_bidirectional_attention", None) in (None, False, "vision")
+    )

@@ -1,5 +1,6 @@
 """What a config's rotary position embeddings (RoPE) mean for the length of a text."""
 
+import bisect
 from typing import Any
 
 from .._native import FormatError
@@ -19,6 +20,15 @@ def frequencies_at(config: Any, length: int) -> tuple[str, ...] | None:
         else:
             return None
     return tuple(names)
+
+
+def steady_length(config: Any, most: int) -> int:
+    """Up to `most`, the longest pass that has the frequencies of a single token's."""
+    if (first := frequencies_at(config, 1)) is None:
+        return 0
+    return bisect.bisect(
+        range(1, most + 1), False, key=lambda n: frequencies_at(config, n) != first
+    )
 
 
 def stretched_context(config: Any) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from ..._models.batch.runner import Logits, Runner, Sequence, Step
+from ..._models.batch.runner import Footprint, Logits, Runner, Sequence, Step
 from ..._models.generation_settings import as_list
 from ..._native import Error
 from .requests import Finish, Request, Score
@@ -28,10 +28,12 @@ class NotFiniteError(Error):
 class Scheduler:
     """One thread owns it, and its model. Requests start in the order in which they were added."""
 
-    def __init__(self, model: Any, tokenizer: Any = None) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any = None, footprint: Footprint | None = None
+    ) -> None:
         """The tokenizer is needed if the model's settings have stop strings."""
         own = model.generation_config
-        self.runner = Runner(model)
+        self.runner = Runner(model, footprint)
         self.stop_tokens = frozenset(as_list(own.eos_token_id))
         self.passes = 0
         self._sampler = Sampler(model)

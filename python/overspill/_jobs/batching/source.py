@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._base.console import saying_warnings
+from ..._base.console import say, saying_warnings
 from ..._data import omissions
 from ..._data.examples import Conversation, in_pieces
 from ..._data.values import is_text
@@ -41,8 +41,15 @@ class Source:
                 "to overspill generate, with no --prompts."
             )
         self.tokenizer, self.template = model.tokenizer, model.template
-        self.context = model.usable_context
-        self._settings = settings
+        self.context, self._holder = model.usable_context, "the model's context"
+        self._room = Room(model, settings, self._dtype, self.device, self.context)
+        self.footprint, longest = self._room.for_a_batch()
+        if longest is not None:
+            self.context, self._holder = longest, "the RAM that the budget leaves free"
+            say(
+                f"There is RAM for {longest:,} tokens of a prompt and its reply. A lower --ram "
+                "leaves room for more."
+            )
         self.reply_format = ReplyFormat(self.tokenizer, self.template)
 
     @property
@@ -60,10 +67,9 @@ class Source:
         # cuDNN plans its attention anew for each length, which can take longer than the token.
         torch.backends.cuda.enable_cudnn_sdp(False)
         torch.manual_seed(0)  # For random weights.
-        room = Room(self.model, self._settings, self._dtype, self.device, self.context)
         # The runner makes its passes larger only where there is room.
-        _, activation_bytes = room.fit(LEAST_PASS_TOKENS, 1, can_be_shorter=False)
-        del room  # Its planner holds a whole skeleton.
+        _, activation_bytes = self._room.fit(LEAST_PASS_TOKENS, 1, can_be_shorter=False)
+        del self._room  # Its planner holds a whole skeleton.
         with saying_warnings():
             base = self.model.load(self._dtype, self.device, sparse=sparse, pool=self._pool)
             if self.template is not None or self.model.adapter is not None:
@@ -125,10 +131,13 @@ class Source:
             raise self._too_long(f"{len(prompt):,}")
         return min(wanted, self.context - len(prompt))
 
+    @property
+    def limit(self) -> str:
+        return f"{self._holder} holds {self.context:,}"
+
     def _too_long(self, count: str) -> TooLongError:
         return TooLongError(
-            f"the prompt has {count} tokens, and the model's context holds {self.context:,}, the "
-            "reply included. Shorten it."
+            f"the prompt has {count} tokens, and {self.limit}, the reply included. Shorten it."
         )
 
 

@@ -147,7 +147,7 @@ class _Answering:
     ) -> None:
         self._settings, self._source, self._seed, self._result = settings, source, seed, result
         self._model = source.load(settings.sparse.value if settings.sparse else None)
-        self._scheduler = Scheduler(self._model, source.tokenizer)
+        self._scheduler = Scheduler(self._model, source.tokenizer, source.footprint)
         own = self._model.generation_config
         self._sampling = Sampling.of_model(
             own,

@@ -22,7 +22,7 @@ def run_server(settings: ServeSettings) -> None:
     with bound(settings) as listener:
         source = Source(settings)
         model = source.load()
-        scheduler = Scheduler(model, source.tokenizer)
+        scheduler = Scheduler(model, source.tokenizer, source.footprint)
         worker = Worker(scheduler)
         with (
             contextlib.redirect_stderr(cast(TextIO, Forgiving(sys.stderr))),

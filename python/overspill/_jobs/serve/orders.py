@@ -147,8 +147,8 @@ class OrderReader:
         most = self._source.room_after(prompt, usual if asked is None else asked)
         if asked is not None and most < asked:
             raise TooLongError(
-                f"the prompt has {len(prompt):,} tokens and the reply may have {asked:,}, but the "
-                f"model's context holds {self._source.context:,}. Lower max_tokens to {most:,}."
+                f"the prompt has {len(prompt):,} tokens and the reply may have {asked:,}, but "
+                f"{self._source.limit}. Lower max_tokens to {most:,}."
             )
         return most
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import AttentionInterface, Cache, DynamicCache, PreTrainedConfig
+from transformers.generation.utils import ALL_CACHE_NAMES
 
 from ..._torch.interop import DTYPES
 from .attention import Heads
@@ -32,11 +33,14 @@ def paged_attention_forward(
 AttentionInterface.register(_NAME, paged_attention_forward)
 
 
-class _Forgetful(Cache):
-    """Replay takes only layers that are given a cache."""
+class Forgetful(Cache):
+    """It keeps no keys or values. Replay takes only layers that are given a cache."""
 
-    def __init__(self) -> None:
-        super().__init__(layers=[])
+    def __init__(self, layers: list[Any]) -> None:
+        super().__init__(layers=layers)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return 0
 
     def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
         return key_states.view_as(key_states), value_states.view_as(value_states)
@@ -50,7 +54,8 @@ class Intercepted:
         found = (vars(module).get("config") for module in model.modules())
         self._configs = list({id(c): c for c in found if isinstance(c, PreTrainedConfig)}.values())
         parameters = inspect.signature(model.forward).parameters
-        self._cache = {"cache" if "cache" in parameters else "past_key_values": _Forgetful()}
+        self._cache_name = next((x for x in ALL_CACHE_NAMES if x in parameters), "past_key_values")
+        self._cache = Forgetful([])
 
     def __call__(
         self,
@@ -60,6 +65,17 @@ class Intercepted:
         wanted: list[int],
     ) -> torch.Tensor:
         """The logits of the `wanted` rows."""
+        kept = torch.tensor(wanted, device=self._model.device) if wanted else 1
+        return self.logits(attend, self._cache, [ids], [positions], kept)[0, : len(wanted)]
+
+    def logits(
+        self,
+        attend: Callable[..., torch.Tensor],
+        cache: Forgetful,
+        ids: list[list[int]],
+        positions: list[list[int]],
+        kept: torch.Tensor | int,
+    ) -> torch.Tensor:
         device = self._model.device
         # With a name that it does not know, transformers makes no mask.
         earlier = [config._attn_implementation_internal for config in self._configs]
@@ -68,18 +84,18 @@ class Intercepted:
                 config._attn_implementation_internal = _NAME
             _current.attend = attend
             outputs = self._model(
-                input_ids=torch.tensor([ids], device=device),
-                position_ids=torch.tensor([positions], device=device),
-                logits_to_keep=torch.tensor(wanted, device=device) if wanted else 1,
+                input_ids=torch.tensor(ids, device=device),
+                position_ids=torch.tensor(positions, device=device),
+                logits_to_keep=kept,
                 use_cache=True,
                 return_dict=True,
-                **self._cache,
+                **{self._cache_name: cache},
             )
         finally:
             vars(_current).clear()
             for config, name in zip(self._configs, earlier, strict=True):
                 config._attn_implementation_internal = name
-        logits: torch.Tensor = outputs.logits[0, : len(wanted)]
+        logits: torch.Tensor = outputs.logits
         return logits
 
     def heads(self) -> dict[nn.Module, Heads] | None:

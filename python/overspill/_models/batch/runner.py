@@ -9,12 +9,13 @@ from ..._runtime.runtime import Runtime
 from ..._runtime.tracker import find_tracker
 from ..cutting import can_be_packed
 from ..rope import frequencies_at
-from .alone import Alone
+from .alone import MOST_PASS_TOKENS, Alone
+from .footprint import Footprint
 from .interception import Intercepted
 from .packed import LEAST_PASS_TOKENS, Packed, spare_bytes
 from .steps import Limits, Logits, Sequence, Step
 
-__all__ = ["LEAST_PASS_TOKENS", "Limits", "Logits", "Runner", "Sequence", "Step"]
+__all__ = ["LEAST_PASS_TOKENS", "Footprint", "Limits", "Logits", "Runner", "Sequence", "Step"]
 
 # Beyond these, arithmetic takes longer than fetching the weights does.
 _MOST_SEQUENCES = {"cpu": 64, "cuda": 256}
@@ -22,24 +23,24 @@ _PIECES_IN_A_PASS = 4
 _LEAST_CACHED_TOKENS = 4096
 _MOST_LOGITS = 2**26
 _SPARE_BYTES_FOR_A_LOGIT = 32  # It is held up to twice in fp32, in a quarter of what is spare.
-# Such sequences share nothing, and take turns only so that none waits for another's end.
-_SEQUENCES_ALONE = 4
 
 
 class Runner:
     """For a decoder whose weights do not change. One thread at a time may use the two."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, footprint: Footprint | None = None) -> None:
         self._config = model.config.get_text_config()
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
-        self._alone = Alone(model)
         runtime = next((t.runtime for t in map(find_tracker, model.parameters()) if t), None)
+        self._alone = Alone(model, runtime, footprint)
         self._packed = packed = _packed(model, runtime)
         self._frequencies = frequencies_at(self._config, 1)
         spare = spare_bytes(runtime) if runtime else sys.maxsize
         rows = max(min(_MOST_LOGITS, spare // _SPARE_BYTES_FOR_A_LOGIT) // self._vocabulary, 1)
         with_room = max(spare // _SPARE_BYTES_FOR_A_LOGIT // self._vocabulary, 1)
-        self.limits = Limits(_SEQUENCES_ALONE, 2**13, 2**15, rows)
+        self.limits = Limits(
+            min(self._alone.most_sequences, with_room), MOST_PASS_TOKENS, 2**15, rows
+        )
         if packed is not None:
             self.limits = Limits(
                 min(_MOST_SEQUENCES[model.device.type], with_room),

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache, StaticCache
 
 from ..._decoding.replay.program import Refusal
 from ..._decoding.replay.recording import idle_hooks
 from ..._runtime.runtime import Runtime
 from ..._torch import private
 from ..._torch.override import ends_in_its_class
-from ..cutting import can_be_packed
-from .account import Account, Pass
+from ..cutting import can_be_packed, is_known_hybrid
+from .account import Pass, account_of
 from .pieces import Call, cut_call, decoder_layers, in_pieces, piece_tokens
 
 _HIDDEN_STATES = 3  # The embeddings, and a layer's input and output.
@@ -24,8 +24,7 @@ _LEAST_CUT_TOKENS = 512
 _LEAST_TOKENS_OF_A_SEQUENCE = 16
 _SCORES = "output_attentions", "output_router_logits"
 _KNOWN_PACKAGES = {"torch", "transformers", "kernels", "peft", "bitsandbytes", "overspill"}
-
-_accounts: weakref.WeakKeyDictionary[DynamicCache, Account] = weakref.WeakKeyDictionary()
+_CACHES = DynamicCache, StaticCache
 
 
 class CachedPasses:
@@ -44,21 +43,28 @@ class CachedPasses:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns a context for the pass, if it is to be taken in pieces."""
-        cache = next((each for each in kwargs.values() if type(each) is DynamicCache), None)
-        if cache is None or cache.offloading or torch.is_grad_enabled():
-            return None
+        kinds = *_CACHES, EncoderDecoderCache
+        cache = whole = next((each for each in kwargs.values() if type(each) in kinds), None)
         given = *args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")
+        staying: list[Any] = []
+        if type(whole) is EncoderDecoderCache:
+            # Each pass takes the source's keys and values from their layers, so they cannot spill.
+            cache, staying = whole.self_attention_cache, whole.cross_attention_cache.layers
+            given = kwargs.get("decoder_input_ids"), kwargs.get("decoder_inputs_embeds"), *given
+        if cache is None or type(cache) not in _CACHES:
+            return None
+        if cache.offloading or torch.is_grad_enabled():
+            return None
         inputs = next((t for t in given if isinstance(t, torch.Tensor) and t.dim() > 1), None)
         if inputs is None or not (layers := self._layers_of(cache)):
             return None
         sequences, count = inputs.shape[:2]
-        if (account := _accounts.get(cache)) is None:
-            account = _accounts[cache] = Account(self._runtime.handle.pool)
         past = next((each.get_seq_length() for each in layers if isinstance(each, DynamicLayer)), 0)
         hidden_bytes, row_bytes = self._token_bytes
         hidden_bytes *= _HIDDEN_STATES * sequences * count
-        account.make_room(layers, Pass(sequences, int(past) + count, hidden_bytes, row_bytes))
-        if sequences * count <= _LEAST_CUT_TOKENS:
+        coming = Pass(sequences, int(past) + count, hidden_bytes, row_bytes)
+        account_of(cache, self._runtime.handle.pool).make_room(layers, coming, staying)
+        if type(whole) is not DynamicCache or sequences * count <= _LEAST_CUT_TOKENS:
             return None
         model = self._model()
         size = max(piece_tokens(model, self._runtime) // sequences, _LEAST_TOKENS_OF_A_SEQUENCE)
@@ -104,7 +110,9 @@ def _call_within(context: Any, forward: Callable[..., Any], args: Any, kwargs: A
 def _can_cut(model: Any, kwargs: dict[str, Any]) -> bool:
     """Not if anything could be watching the inside of a layer, or tokens may see later ones."""
     config = model.config.get_text_config()
-    has_images = any(v is not None and ("pixel" in k or "mm_" in k) for k, v in kwargs.items())
+    media = (value for name, value in kwargs.items() if "pixel" in name or "mm_" in name)
+    # For text alone, `generate` passes an empty dict of what the encoders gave.
+    has_images = any(bool(x) if isinstance(x, dict) else x is not None for x in media)
     if (
         model.training
         or has_images
@@ -113,7 +121,8 @@ def _can_cut(model: Any, kwargs: dict[str, Any]) -> bool:
         or getattr(kwargs.get("attention_mask"), "ndim", 2) != 2
         or any(kwargs.get(name) or getattr(config, name, False) for name in _SCORES)
         or config._attn_implementation not in ("sdpa", "eager")
-        or not (can_be_packed(model) and private.operators_are_stock())
+        or not (can_be_packed(model) or is_known_hybrid(model))
+        or not private.operators_are_stock()
     ):
         return False
     layers, norms = decoder_layers(model)
@@ -141,7 +150,8 @@ def _cut(
     """Each piece gets the part of the mask that matches what the cache will then return."""
     names = list(inspect.signature(type(module).forward).parameters)[1:]
     total = pieces[-1].stop
-    if "attention_mask" not in names:
+    # A recurrent layer's mask is by sequence and token, like its other arguments.
+    if "attention_mask" not in names or not isinstance(cache.layers[index], DynamicLayer):
         yield from (cut_call(call, total, piece) for piece in pieces)
         return
     position = names.index("attention_mask")

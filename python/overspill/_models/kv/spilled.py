@@ -13,6 +13,8 @@ from .rows import OnItsWay, as_rows, from_rows, read_rows
 
 CacheFor = Callable[[int], KvCache]  # By the bytes of a row.
 Pair = tuple[torch.Tensor, torch.Tensor]
+# Of one layer: as it is read, as attention repeats its heads, and the heap's holes.
+COPIES_IN_A_PASS = 8
 
 
 def _form_of(keys: torch.Tensor, values: torch.Tensor) -> tuple[Any, ...]:
