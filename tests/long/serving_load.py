@@ -18,6 +18,8 @@ import tokenizers
 import torch
 import transformers
 
+from overspill._jobs.serve.worker import IDLE_SECONDS
+
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -32,7 +34,8 @@ MALFORMED = [
     b'{"messages": [{"role": "user", "content": "a"}], "max_tokens": 100000}',
     b'{"messages": [{"role": "user", "content": "a"}], "logit_bias": {"999999": 1}}',
 ]
-MOST_GROWTH_BYTES = 4 << 20  # Over the second half of the requests.
+MOST_GROWTH_BYTES = 4 << 20  # Once the kept prefixes are at their limit.
+MOST_INDEX_BYTES = 24 << 20  # What they take on the way there, beside the budget.
 KEPT_TOKENS = 1 << 18  # The most that the server keeps for later prompts.
 
 
@@ -133,6 +136,8 @@ def save_model(folder: Path) -> tuple[Any, Any]:
 
 
 def resident_bytes(process: subprocess.Popen) -> int:
+    """Once it is idle. Until then, the holes in its heap make this swing by several MiB."""
+    time.sleep(2 * IDLE_SECONDS)
     return 1024 * int(
         re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]
     )
@@ -142,34 +147,38 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--clients", type=int, default=32)
-    parser.add_argument("--ram", default="8MiB", help="small, so that kept prefixes soon fill it")
-    parser.add_argument("--cold", action="store_true", help="start with no kept prefixes")
+    parser.add_argument("--ram", type=int, default=8, help="MiB. Kept prefixes soon fill so few")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, Path(name, "log").open("w") as log:
         cases = cases_for(*save_model(Path(name, "model")), arguments.requests)
         command = [sys.executable, "-m", "overspill", "serve", f"{name}/model", "--port=0"]
-        server = subprocess.Popen([*command, "--device=cpu", f"--ram={arguments.ram}"], stderr=log)
+        server = subprocess.Popen(
+            [*command, "--device=cpu", f"--ram={arguments.ram}MiB"], stderr=log
+        )
         try:
             while not (found := re.search(r":(\d+)/v1\n", Path(log.name).read_text())):
                 assert server.poll() is None, Path(log.name).read_text()
                 time.sleep(0.2)
-            if not arguments.cold:
-                fill_kept_prefixes(int(found[1]))
-            print(f"0 requests: {resident_bytes(server) / 2**20:.1f} MiB")
-            faults, sizes, step = [], [], max(1, len(cases) // 4)
-            for first in range(0, len(cases), step):
-                faults += faults_in(
-                    int(found[1]), cases[first : first + step], arguments.clients, first
-                )
-                sizes.append(resident_bytes(server))
-                print(f"{first + step} requests: {len(faults)} wrong, {sizes[-1] / 2**20:.1f} MiB")
+            port, faults, sizes, step = int(found[1]), [], [], -(-len(cases) // 4)
+            for stage in ("A new server", "With its kept prefixes at their limit"):
+                if sizes:
+                    fill_kept_prefixes(port)
+                print(f"{stage}: {resident_bytes(server) / 2**20:.1f} MiB")
+                for first in range(0, len(cases), step):
+                    faults += faults_in(port, cases[first : first + step], arguments.clients, first)
+                    sizes.append(resident_bytes(server))
+                    print(
+                        f"{first + step} requests: {len(faults)} wrong, {sizes[-1] / 2**20:.1f} MiB"
+                    )
         finally:
             server.terminate()
             server.wait()
         said = Path(log.name).read_text()
     print(said.splitlines()[-1], *faults[:10], sep="\n")
     assert not faults and server.returncode == 0 and "File " not in said, said[-2000:]
-    assert arguments.cold or sizes[-1] - sizes[(len(sizes) - 1) // 2] < MOST_GROWTH_BYTES
+    # By the first size, the libraries' code has been loaded.
+    assert max(sizes) - sizes[0] < (arguments.ram << 20) + MOST_INDEX_BYTES
+    assert sizes[-1] - sizes[len(sizes) // 2] < MOST_GROWTH_BYTES
 
 
 if __name__ == "__main__":

@@ -324,6 +324,32 @@ def test_work_stops_when_its_client_goes_and_a_full_queue_refuses(server, monkey
     assert server.call(CHAT, ASK)[0] == 200
 
 
+def test_a_body_sent_in_chunks_takes_only_its_own_size_of_the_queue(server, monkeypatch):
+    monkeypatch.setattr(limits, "QUEUED_BYTES", limits.BODY_BYTES)
+    connection = server.send(COMPLETIONS, iter([json.dumps(ENDLESS).encode()]))
+    wait_until(lambda: server.scheduler.is_busy)
+    assert server.call(CHAT, ASK)[0] == 200 and server.scheduler.is_busy
+    connection.close()
+    wait_until(lambda: not server.scheduler.is_busy)
+
+
+def test_an_idle_server_gives_freed_memory_back(server, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr("overspill._jobs.serve.worker.release_freed_memory", released.set)
+    monkeypatch.setattr("overspill._jobs.serve.worker.IDLE_SECONDS", 0.01)
+    assert server.call(CHAT, ASK)[0] == 200 and released.wait(60)
+    assert server.call(CHAT, ASK)[0] == 200
+
+
+def test_a_small_request_cannot_fill_memory_with_scores(server):
+    passes, scored = server.scheduler.passes, {"n": 256, "logprobs": 20, "echo": True}
+    with pytest.raises(openai.BadRequestError, match="up to 5,376,000 log probabilities"):
+        server.complete([5] * 1000, max_tokens=0, **scored)
+    with pytest.raises(openai.BadRequestError, match="up to 5,376,000 log probabilities"):
+        server.chat(turns("a"), max_tokens=1000, n=256, logprobs=True, top_logprobs=20)
+    assert server.scheduler.passes == passes
+
+
 def test_a_failure_is_reported_and_what_clients_send_stays_text(server, monkeypatch, capsys):
     def fail(*_):
         raise RuntimeError("a\nforged \x1b[2J")

@@ -12,7 +12,7 @@ from .._models.cutting import ADAPTERS, can_be_cut, is_known_hybrid, is_of_a_pac
 from .._models.kv.passes import token_bytes
 from .._models.kv.spilled import COPIES_IN_A_PASS
 from .._models.rope import steady_length
-from .._models.slicing.layers import USABLE_ROOM, activation_room
+from .._models.slicing.layers import activation_room
 from .._planning.fitting import check_ram, halves
 from .._planning.planner import Planner, PlanRequest
 from .._torch import interop
@@ -23,6 +23,7 @@ from .settings import ModelSettings, is_auto
 _AMPLE_BYTES = 2**31
 _AMPLE_BYTES_FOR_A_TOKEN = 2**23
 _SHORTEST_REPLY = 16
+_USABLE_ROOM = 0.6  # The heap's holes can add a third to a pass.
 _ENDLESS = 2**31  # Tokens.
 
 
@@ -100,7 +101,7 @@ class Room:
         planner = self._for(LEAST_PASS_TOKENS, keeps_cache=not can_go_on)
         predicted = planner.memory(1)
         room = activation_room(self._free_bytes, predicted.budget_bytes["ram"])
-        room = int(USABLE_ROOM * min(room, predicted.activation_room_bytes))
+        room = int(_USABLE_ROOM * min(room, predicted.activation_room_bytes))
         new_bytes = max(predicted.activation_bytes // planner.request.seq, 1)
         footprint = Footprint.of(model, room, new_bytes)
         if can_go_on and steady == most:

@@ -7,6 +7,7 @@ CHOICES = 256  # Its prompts, times `n`.
 STOPS = 64
 STOP_CHARACTERS = 1024
 ALTERNATIVES = 20  # Log probabilities at each position.
+SCORES = 1 << 22  # Log probabilities in all. They are kept until the request ends.
 REPLY_TOKENS = 1 << 17
 
 # Of all requests that have not been answered.

@@ -48,6 +48,12 @@ class _Shared(NamedTuple):
     streams_usage: bool
 
     def order(self, choices: list[Choice], **rest: Any) -> Order:
+        if (count := sum(_scores_in(choice.request) for choice in choices)) > limits.SCORES:
+            raise ApiError(
+                f"the request asks for up to {count:,} log probabilities, and the limit is "
+                f"{limits.SCORES:,}. Ask for fewer choices or alternatives, or lower max_tokens.",
+                "logprobs",
+            )
         return Order(choices, len(self.samplings), self.is_streamed, self.streams_usage, **rest)
 
 
@@ -151,6 +157,13 @@ class OrderReader:
                 f"{self._source.limit}. Lower max_tokens to {most:,}."
             )
         return most
+
+
+def _scores_in(request: Request) -> int:
+    if request.alternatives is None:
+        return 0
+    positions = request.most_tokens + len(request.prompt) * request.scores_prompt
+    return positions * (request.alternatives + 1)
 
 
 @contextlib.contextmanager

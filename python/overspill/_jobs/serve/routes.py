@@ -92,8 +92,11 @@ class Routes:
             loop.call_soon_threadsafe(inbox.put_nowait, update)
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._backlog.holding(1, declared_bytes(request)))
-            order = await loop.run_in_executor(self._helpers, read, await read_body(request))
+            with self._backlog.holding(1, declared_bytes(request)):
+                body = await read_body(request)
+            stack.enter_context(self._backlog.holding(1, len(body)))
+            order = await loop.run_in_executor(self._helpers, read, body)
+            del body
             stack.enter_context(self._backlog.holding(len(order.choices) - 1))
             stack.enter_context(self._worker.working_on(order.choices, listen))
             response = form(order, self._settings.model, self._spelling)

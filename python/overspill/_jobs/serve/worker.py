@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ..._models.chat.reasoning import SplitReply
+from ..._native import release_freed_memory
 from ..batching.requests import Request
 from ..batching.scheduler import Scheduler
 from .errors import ApiError
 from .orders import Choice
+
+IDLE_SECONDS = 1.0  # After so long with no work, what the passes freed goes back to the system.
 
 
 class Update(NamedTuple):
@@ -60,13 +63,20 @@ class Worker:
                 if self._inbox.empty() and self._scheduler.is_busy:
                     self._step()
                 else:
-                    self._inbox.get()()
+                    self._next_task()()
         finally:
             self._is_stopping = True
             while not self._inbox.empty():
                 self._inbox.get()()
             for job in self._jobs.values():
                 job.listener(_stopping())
+
+    def _next_task(self) -> Callable[[], None]:
+        try:
+            return self._inbox.get(timeout=IDLE_SECONDS)
+        except queue.Empty:
+            release_freed_memory()
+        return self._inbox.get()
 
     def _start(self, choices: list[Choice], listener: Listener) -> None:
         for number, choice in enumerate(choices):
