@@ -121,11 +121,10 @@ SectionStream::~SectionStream() {
   }
 }
 
-std::vector<Section> SectionStream::write(std::span<const Scattered> values, CheckpointWriter* to) {
-  std::uint64_t total = 0;
-  for (const Scattered& each : values) total += padded(each.bytes());
-  Appender end(*this, to != nullptr ? &to->file() : nullptr, to != nullptr ? to->extend(total) : 0);
-
+std::vector<Section> SectionStream::write(std::span<const Scattered> values, const File* to,
+                                          std::uint64_t offset,
+                                          const std::function<bool()>& should_pause) {
+  Appender end(*this, to, offset);
   std::vector<Section> sections;
   for (const Scattered& each : values) {
     Section& section = sections.emplace_back(Section{end.position(), each.bytes(), 0});
@@ -147,6 +146,7 @@ std::vector<Section> SectionStream::write(std::span<const Scattered> values, Che
     };
     std::ranges::for_each(each.segments, append);
     append({.bytes = padded(section.bytes) - section.bytes});
+    if (should_pause()) break;
   }
   end.flush();
   for (Buffer& buffer : buffers_) buffer.io.wait();

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -31,7 +32,8 @@ struct Scattered {
 
 // Streams sections between the store and a checkpoint, through half of the mover's staging buffers.
 // One buffer is filled or emptied while the disk works on the others. Whole pages whose home is in
-// RAM need no buffer. The store must be at rest.
+// RAM need no buffer. Nothing else may change or move the extents, nor use those that are read
+// into.
 class SectionStream {
  public:
   // Blocks until it has the buffers.
@@ -40,8 +42,10 @@ class SectionStream {
   SectionStream& operator=(const SectionStream&) = delete;
   ~SectionStream();
 
-  // Without a writer it only takes the checksums.
-  std::vector<Section> write(std::span<const Scattered> values, CheckpointWriter* to);
+  // Writes sections from `offset` on, each padded to a page: at least one, and then more until
+  // `should_pause`. Without a file it only takes the checksums.
+  std::vector<Section> write(std::span<const Scattered> values, const File* to,
+                             std::uint64_t offset, const std::function<bool()>& should_pause);
   // Throws FormatError at the end of a damaged section, the rest of which has then been stored.
   void read(std::span<const Scattered> values, std::span<const Section> sections,
             const CheckpointReader& from);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/bytes.h"
 #include "checkpoint/sections.h"
 #include "engine/pool_core.h"
 #include "overspill/error.h"
@@ -50,22 +51,58 @@ std::vector<Scattered> locate(PoolCore& pool, Member& member, std::span<const Va
   return found;
 }
 
+std::vector<ExtentId> extents_of(std::span<const Scattered> values) {
+  std::vector<ExtentId> extents;
+  for (const Scattered& each : values) {
+    for (const Segment& segment : each.segments) {
+      if (segment.extent) extents.push_back(*segment.extent);
+    }
+  }
+  return extents;
+}
+
+std::uint64_t padded_bytes_of(std::span<const Scattered> values) {
+  std::uint64_t total = 0;
+  for (const Scattered& each : values) total += padded(each.bytes());
+  return total;
+}
+
 }  // namespace
 
 std::vector<Section> Checkpoints::save(std::span<const Values> values, CheckpointWriter* to,
                                        Stream stream) {
-  Permit permit(pool_.permits());
-  permit.exclude_others();
-  const auto scattered = locate(pool_, member_, values, true);
+  Permits& permits = pool_.permits();
+  Permit(permits).interrupt_request();
+  const std::scoped_lock unchanging(member_.saving);
+  std::vector<Scattered> scattered;
+  std::uint64_t offset = 0;
+  {
+    Permit permit(permits, Permit::kForSaving);
+    scattered = locate(pool_, member_, values, true);
+    permit.wait([&] {
+      pool_.processors().synchronize(stream);
+      pool_.store().await_changes(extents_of(scattered));
+      if (to != nullptr) offset = to->extend(padded_bytes_of(scattered));
+    });
+  }
   std::vector<Section> sections;
-  pool_.tiers().stream_sections(permit, stream,
-                                [&](SectionStream& data) { sections = data.write(scattered, to); });
+  // A thread that wants to arrange the pool gets its turn between two sections.
+  while (sections.size() < scattered.size()) {
+    Permit permit(permits, Permit::kForSaving);
+    pool_.tiers().stream_beside_others(permit, [&](SectionStream& data) {
+      const auto written = data.write(std::span(scattered).subspan(sections.size()),
+                                      to != nullptr ? &to->file() : nullptr, offset,
+                                      [&] { return permits.is_anyone_excluding(); });
+      sections.insert(sections.end(), written.begin(), written.end());
+    });
+    offset = sections.back().offset + padded(sections.back().bytes);
+  }
   return sections;
 }
 
 void Checkpoints::restore(std::span<const Values> values, std::span<const Section> sections,
                           const CheckpointReader& from, Stream stream) {
-  Permit permit(pool_.permits());
+  Permit permit(pool_.permits(), member_.saving);
   permit.exclude_others();
   const auto scattered = locate(pool_, member_, values, false);
   if (sections.size() != values.size()) throw Error("each of the values needs one section");
@@ -110,9 +147,13 @@ void Checkpoints::verify(std::span<const std::string> names, std::span<const Sec
     from.check_bounds(sections[i], names[i]);
     nowhere.push_back({names[i], {{sections[i].bytes}}});
   }
-  Permit permit(pool_.permits());
-  pool_.tiers().stream_sections(permit, 0,
-                                [&](SectionStream& data) { data.read(nowhere, sections, from); });
+  for (std::size_t i = 0; i < nowhere.size(); ++i) {
+    Permit permit(pool_.permits());
+    permit.interrupt_request();
+    pool_.tiers().stream_beside_others(permit, [&](SectionStream& data) {
+      data.read({&nowhere[i], 1}, sections.subspan(i, 1), from);
+    });
+  }
 }
 
 std::shared_ptr<void> Checkpoints::snapshot(std::span<const ParameterId> ids, Field field,

@@ -15,8 +15,9 @@ class Permit;
 class PoolCore;
 struct Member;
 
-// Copies a model's weights and optimizer state to files, and back. While a checkpoint is written or
-// read, it has the pool to itself.
+// Copies a model's weights and optimizer state to files, and back. A save holds up only calls that
+// change this model. A restore has the pool to itself: it writes homes in place, behind the back of
+// the window, the cache of records and any split pass.
 class Checkpoints {
  public:
   Checkpoints(PoolCore& pool, Member& member) : pool_(pool), member_(member) {}

@@ -4,6 +4,7 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <shared_mutex>
 #include <span>
 #include <string>
 #include <vector>
@@ -87,6 +88,9 @@ struct Member : std::enable_shared_from_this<Member> {
   [[nodiscard]] bool wants_to_decode() const;
   [[nodiscard]] bool awaits_homes() const;
 
+  // A save holds it alone, and calls that change weights or state share it. Unlike the rest, it is
+  // taken before a permit.
+  std::shared_mutex saving;
   std::deque<Parameter> parameters;  // By id.
   std::size_t first_late_id = 0;
   ModelOptions options;

@@ -153,8 +153,8 @@ void Model::add(const std::vector<ParameterSpec>& parameters, const Blocks& bloc
 }
 
 void Model::remove(ParameterId id) {
-  Permit permit(state_->core.permits());
   Member& member = *state_->member;
+  Permit permit(state_->core.permits(), member.saving);
   permit.interrupt_request();
   state_->core.tiers().remove(permit, std::exchange(member.parameter(id), {}).extents());
   state_->core.rearrange_soon();

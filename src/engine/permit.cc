@@ -6,13 +6,29 @@
 
 namespace overspill {
 
+bool Permits::is_anyone_excluding() {
+  const std::scoped_lock lock(mutex_);
+  return excluding_ > 0;
+}
+
 Permit::Permit(Permits& permits, Kind kind) : permits_(permits) {
-  if (permits.in_forked_child()) {
+  refuse_forked_child();
+  enter(kind);
+}
+
+Permit::Permit(Permits& permits, std::shared_mutex& saving)
+    : permits_(permits), change_(saving, std::defer_lock) {
+  refuse_forked_child();
+  change_.lock();
+  enter(kOrdinary);
+}
+
+void Permit::refuse_forked_child() const {
+  if (permits_.in_forked_child()) {
     throw Error(
         "an offloaded model cannot be used in a forked process, such as a DataLoader worker. "
         "Use it in the process that made it.");
   }
-  enter(kind);
 }
 
 Permit::~Permit() { leave(); }
@@ -21,8 +37,9 @@ void Permit::enter(Kind kind) {
   lock_ = std::unique_lock(permits_.mutex_);
   // Busy threads would never all be done waiting at once, so those that want to exclude go first.
   permits_.changed_.wait(lock_, [&] {
+    const bool goes_first = kind == kUrgent || (kind == kForSaving && is_any_request_open());
     return kind == kGlance || permits_.requester_ == std::this_thread::get_id() ||
-           (!permits_.is_exclusive_ && (kind == kUrgent || permits_.excluding_ == 0));
+           (!permits_.is_exclusive_ && (goes_first || permits_.excluding_ == 0));
   });
 }
 
@@ -60,6 +77,7 @@ void Permit::begin_request(std::function<void(Permit&)> give_way) {
                          [this] { return !permits_.is_exclusive_ && !is_any_request_open(); });
   permits_.requester_ = std::this_thread::get_id();
   permits_.give_way_ = std::move(give_way);
+  if (permits_.excluding_ > 0) permits_.changed_.notify_all();
 }
 
 void Permit::end_request() {

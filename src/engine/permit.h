@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <functional>
 #include <mutex>
+#include <shared_mutex>
 #include <thread>
 
 namespace overspill {
@@ -18,6 +19,8 @@ class Permit;
 class Permits {
  public:
   [[nodiscard]] bool in_forked_child() const { return getpid() != process_; }
+  // Whether a permit is waiting to become exclusive. Ask it from within a wait.
+  [[nodiscard]] bool is_anyone_excluding();
 
  private:
   friend class Permit;
@@ -39,10 +42,14 @@ class Permit {
   // A glance only reads, and so need not wait for an exclusive permit to end.
   // An urgent permit does not wait behind those that want to exclude. Destructors take one: their
   // thread may hold a lock, such as Python's, that an open request needs in order to end.
-  enum Kind : std::uint8_t { kOrdinary, kUrgent, kGlance };
+  // A save's permit waits behind them only while no request is open, since the thread that has the
+  // request may be waiting for the save.
+  enum Kind : std::uint8_t { kOrdinary, kUrgent, kGlance, kForSaving };
 
   // Throws Error in a forked child.
   explicit Permit(Permits& permits, Kind kind = kOrdinary);
+  // For a call that changes a model's weights or state, and so first waits for its saves.
+  Permit(Permits& permits, std::shared_mutex& saving);
   Permit(const Permit&) = delete;
   Permit& operator=(const Permit&) = delete;
   ~Permit();
@@ -90,10 +97,12 @@ class Permit {
     Permit& permit_;
   };
 
+  void refuse_forked_child() const;
   void enter(Kind kind);
   void leave();
 
   Permits& permits_;
+  std::shared_lock<std::shared_mutex> change_;
   std::unique_lock<std::mutex> lock_;
   bool is_exclusive_ = false;
 };

@@ -327,6 +327,14 @@ void Tiers::stream_sections(Permit& permit, Stream stream,
   });
 }
 
+void Tiers::stream_beside_others(Permit& permit, const std::function<void(SectionStream&)>& use) {
+  permit.wait([&] {
+    const std::scoped_lock turn(section_turn_);
+    SectionStream sections(store_, mover_, disk_, transfer_buffers_);
+    use(sections);
+  });
+}
+
 void Tiers::release_window(Permit& permit) {
   permit.exclude_others();
   window_is_due_ = true;

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "checkpoint/sections.h"
@@ -59,6 +60,8 @@ class Tiers {
   // Brings the store to rest after the work on `stream`, then runs `use` as a wait.
   void stream_sections(Permit& permit, Stream stream,
                        const std::function<void(SectionStream&)>& use);
+  // Runs `use` as a wait, while other threads go on. It may only read extents that nothing changes.
+  void stream_beside_others(Permit& permit, const std::function<void(SectionStream&)>& use);
   void release_window(Permit& permit);
   // Gives the window its planned size, if it lacks that and nothing in it is leased.
   void restore_window(Permit& permit);
@@ -107,6 +110,7 @@ class Tiers {
   Scratch scratch_;
   DiskQueue disk_;
   StagingBuffers transfer_buffers_;
+  std::mutex section_turn_;  // Two streams would leave the mover no buffer.
   Mover mover_;
   Store store_;
   ActivationPieces activations_;

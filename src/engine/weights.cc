@@ -87,7 +87,8 @@ void Weights::prefetch_blocks(std::span<const std::size_t> blocks) {
 }
 
 Lease Weights::fetch(ParameterId id, Access access, Context context) {
-  Permit permit(pool_.permits());
+  Permit permit =
+      access == Access::kRead ? Permit(pool_.permits()) : Permit(pool_.permits(), member_.saving);
   Parameter& parameter = member_.owned(id);
   if (access != Access::kRead) parameter.check_changeable();
   if (access != Access::kRead && parameter.arranged.is_split) permit.interrupt_request();
@@ -102,7 +103,7 @@ Lease Weights::fetch(ParameterId id, Access access, Context context) {
 }
 
 void Weights::write(ParameterId id, Address from, Stream stream) {
-  Permit permit(pool_.permits());
+  Permit permit(pool_.permits(), member_.saving);
   Tiers& tiers = pool_.tiers();
   Parameter& parameter = member_.parameter(id);
   if (!parameter.awaits_weight) parameter.check_changeable();

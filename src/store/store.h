@@ -72,13 +72,16 @@ class Store {
   void close(ExtentId id, bool written);
   // Blocks until none of these is reserved.
   void await_reservations(std::span<const ExtentId> ids);
+  // The same, and until each that has a lease for writing has no lease that is still ending.
+  void await_changes(std::span<const ExtentId> ids);
   void fail(std::exception_ptr error);
   [[nodiscard]] bool has_failed() const;
   // Whether any extent is reserved.
   [[nodiscard]] bool is_updating() const;
 
   // The extent's page-aligned home, if that is in RAM and compute has no other copy in use, or
-  // null. It may be used, and with `write` filled, only while the store is left at rest.
+  // null. It may be read while nothing changes or moves the extent, and with `write` filled only
+  // while the store is left at rest.
   std::byte* home_in_ram(ExtentId id, bool write);
 
   // Its home, if that is in RAM and no change is on its way there, or null.

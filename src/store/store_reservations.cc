@@ -48,6 +48,16 @@ void Store::await_reservations(std::span<const ExtentId> ids) {
   rethrow_failure();
 }
 
+void Store::await_changes(std::span<const ExtentId> ids) {
+  Lock lock(mutex_);
+  for (const ExtentId id : ids) {
+    const Extent& extent = extents_[id];
+    changed_.wait(
+        lock, [&] { return !extent.reserved && (extent.writers == 0 || extent.releasing == 0); });
+  }
+  rethrow_failure();
+}
+
 bool Store::has_failed() const {
   const Lock lock(mutex_);
   return failure_ != nullptr;

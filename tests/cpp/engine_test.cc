@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "base/bytes.h"
+#include "checkpoint/checkpoint_file.h"
 #include "engine/model.h"
 #include "fakes.h"
 #include "overspill/error.h"
@@ -57,6 +58,18 @@ class Streaming : public testing::Test {
     for (std::size_t block = 0; block < kWeights; ++block) {
       EXPECT_EQ(last_of(model.weights().fetch_block(block, {}).front()), block);
     }
+  }
+
+  static std::vector<Values> all_weights() {
+    std::vector<Values> values;
+    for (ParameterId id = 0; id < kWeights; ++id) values.push_back({"w", {id}, Field::kWeight});
+    return values;
+  }
+
+  static std::vector<std::uint32_t> checksums_of(const std::vector<Section>& sections) {
+    std::vector<std::uint32_t> sums(sections.size());
+    std::ranges::transform(sections, sums.begin(), &Section::checksum);
+    return sums;
   }
 
   TemporaryFolder folder_;
@@ -212,6 +225,58 @@ TEST_F(Streaming, AThreadThatWaitsForTheDiskHoldsUpNoOther) {
   EXPECT_GT(waiting.report().placement_bytes["weights"]["disk"], 0);
   gate.set_value();
   EXPECT_EQ(fetched.get(), on_disk);
+}
+
+TEST_F(Streaming, ASaveHoldsUpOnlyChangesOfItsOwnModel) {
+  std::promise<void> writing;
+  std::promise<void> gate;
+  std::atomic<bool> gated = false;
+  const Pool pool = pool_of(2 * kMiB, [&, opened = gate.get_future().share()](IoOperation& call) {
+    if (call.is_write && gated.exchange(false)) {
+      writing.set_value();
+      opened.wait();
+    }
+    return std::nullopt;
+  });
+  Model saved = join(pool);
+  Model other = join(pool);
+  const auto expected = checksums_of(saved.checkpoints().save(all_weights(), nullptr, 0));
+  CheckpointWriter writer(folder_ / "checkpoint");
+  std::vector<float> zeros(kElements);
+
+  gated = true;
+  auto sections = std::async(std::launch::async,
+                             [&] { return saved.checkpoints().save(all_weights(), &writer, 0); });
+  writing.get_future().wait();
+  const std::jthread change([&] { saved.weights().write(kWeights - 1, {zeros.data()}, 0); });
+  forward(other);
+  forward(saved);
+  other.weights().write(0, {zeros.data()}, 0);
+  gate.set_value();
+  EXPECT_EQ(checksums_of(sections.get()), expected);
+}
+
+TEST_F(Streaming, SavesAreWholeWhileOthersSaveAndThePoolIsArranged) {
+  const Pool pool = pool_of(2 * kMiB);
+  const Model first = join(pool);
+  const Model second = join(pool);
+  const auto expected = checksums_of(first.checkpoints().save(all_weights(), nullptr, 0));
+  const std::jthread arranging([&](const std::stop_token& token) {
+    while (!token.stop_requested()) {
+      Model guest = join(pool);
+      forward(guest);
+    }
+  });
+  const auto save = [&](const Model& model, const std::string& path) {
+    CheckpointWriter writer(path);
+    const auto sections = model.checkpoints().save(all_weights(), &writer, 0);
+    writer.commit("manifest");
+    EXPECT_EQ(checksums_of(sections), expected);
+    EXPECT_NO_THROW(model.checkpoints().verify(std::vector<std::string>(kWeights), sections,
+                                               CheckpointReader(path)));
+  };
+  const std::jthread saving([&] { save(second, folder_ / "second"); });
+  save(first, folder_ / "first");
 }
 
 TEST_F(Streaming, ModelsJoinTrainAndLeaveWhileOthersRun) {
