@@ -394,7 +394,7 @@ class Player {
     next_update_ = 0;
     for (const ParameterId id : job_.trainable) {
       if (job_.parameters[id].external) {
-        update_external(job_.parameters[id]);
+        update_external(id);
       } else {
         updates_.push_back(id);
         awaits_update_[id] = true;
@@ -415,12 +415,12 @@ class Player {
   }
 
   // The caller keeps its weight and gradient, and waits.
-  void update_external(const ParameterSpec& spec) {
+  void update_external(ParameterId id) {
+    const ParameterSpec& spec = job_.parameters[id];
     const auto bytes = static_cast<double>(spec.elements * size_of(spec.dtype));
-    const auto moments =
-        static_cast<double>(2 * moment_bytes_for(spec.elements, job_.moments_dtype));
     const double arrived = cross_link(step_began_, 2 * bytes, false);
-    updated_until_ = cross_link(update_on_host(arrived, 3 * bytes + 2 * moments), bytes, true);
+    updated_until_ =
+        cross_link(update_on_host(arrived, 3 * bytes + 2 * moments_bytes(id)), bytes, true);
   }
 
   [[nodiscard]] double moments_bytes(ParameterId id) const {

@@ -1,6 +1,12 @@
 """Choosing which of a step's micro-batches to run as one, so that they share a pass's transfers."""
 
+import traceback
 from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+
+_Result = TypeVar("_Result")
 
 # Beyond these, compute outweighs the transfers, and a larger batch would be no faster.
 MOST_TOKENS = {"cuda": 65536, "cpu": 4096}
@@ -28,3 +34,18 @@ def join(
             groups.append([number])
             rows, width = own_rows, own_width
     return sorted(map(sorted, groups))
+
+
+def run_joined(
+    groups: list[list[int]], run: Callable[[list[list[int]]], _Result], undo: Callable[[], None]
+) -> _Result:
+    """`run(groups)`. If memory runs out, it calls `undo`, and runs the micro-batches apart."""
+    apart = sorted([number] for group in groups for number in group)
+    try:
+        return run(groups)
+    except torch.OutOfMemoryError as error:
+        if groups == apart:
+            raise
+        traceback.clear_frames(error.__traceback__)  # They hold the activations.
+    undo()
+    return run(apart)

@@ -1,10 +1,7 @@
 """Telling the engine which weights of a transformers model each new token needs."""
 
-import contextlib
-import contextvars
 import math
 import statistics
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -14,7 +11,7 @@ from .._files.pack import Pack, PackedLayer
 from .._native import Decoding, FileRange, PackedNeurons, ParameterSpec, RecordTable
 from .._pool import Handle, OpenPool
 from .._runtime.runtime import Runtime
-from .._runtime.structure import Parts
+from .._runtime.structure import USUAL_EXPERTS_PER_TOKEN, Parts
 from .._torch.interop import DTYPES
 from .._torch.override import override
 from .encoded_linear import shorten_linear_layers
@@ -25,30 +22,20 @@ from .sparsity import Sparsity
 from .split import SplitPasses
 from .split_products import large_linear_layers
 
-_USUAL_EXPERTS_PER_TOKEN = 8
-
-
-_may_decode = contextvars.ContextVar("may_decode", default=True)
-
-
-@contextlib.contextmanager
-def never_decoding() -> Iterator[None]:
-    """Models loaded within it have one placement. Each switch would fill all of RAM afresh."""
-    token = _may_decode.set(False)
-    try:
-        yield
-    finally:
-        _may_decode.reset(token)
-
 
 class Decoder:
     """Call `describe` before the model joins its pool, and `install` after."""
 
     def __init__(
-        self, model: Any, pool: OpenPool | None = None, sparsity: Sparsity | None = None
+        self,
+        model: Any,
+        pool: OpenPool | None = None,
+        sparsity: Sparsity | None = None,
+        may_decode: bool = True,
     ) -> None:
         self._pool = pool  # Whose disk and budgets decide whether a pack is used.
         self._model = model
+        self._may_decode = may_decode
         self._sparsity = sparsity
         self._splits = False
         # The engine's tables are these two in turn.
@@ -58,7 +45,7 @@ class Decoder:
     def describe(self, parts: Parts) -> None:
         """Sets `decoding` in the options that `parts` was made with."""
         model = self._model
-        if not (model.can_generate() and _may_decode.get()):
+        if not (model.can_generate() and self._may_decode):
             parts.options.decoding = None
             return
         weights = _Weights(model, parts)
@@ -109,7 +96,7 @@ class Decoder:
             stacks = [module.get_parameter(name) for name in names]
             if all(map(weights.is_unshared, stacks)):
                 in_use = getattr(module.config, "num_experts_per_tok", None)
-                in_use = in_use if isinstance(in_use, int) else _USUAL_EXPERTS_PER_TOKEN
+                in_use = in_use if isinstance(in_use, int) else USUAL_EXPERTS_PER_TOKEN
                 tables.append(RecordTable(path, len(stacks[0]), in_use, weights.indices(stacks)))
                 self._routed.append(module)
         return tables

@@ -227,6 +227,7 @@ class LanguageModel:
         sparse: Any = None,
         kind: Any = None,
         pool: Pool | None = None,
+        may_decode: bool = True,
     ) -> Any:
         """The model without its adapter, which `adapt` puts on."""
         settings = self._settings
@@ -247,6 +248,7 @@ class LanguageModel:
             random_weights=settings.random_weights,
             quantization_config=self.quantization_config,
             adapter_kwargs=False,
+            _may_decode=may_decode,
             **self._hub,
         )
 

@@ -82,7 +82,7 @@ class Planner:
         self._outline = outline_of(base, [] if request.trains else _experts(base))
         options = interop.model_options(request.offload_activations)
         parts = Parts(base, early, self._room(), options, None)
-        Decoder(base).describe(parts)
+        Decoder(base, may_decode=not request.trains).describe(parts)
         self._slicing = Slicing(base, sys.maxsize)
         self.model = _prepared(base, request)
         if request.trains and request.fuses_norms and machine.gpu is not None:

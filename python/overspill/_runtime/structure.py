@@ -17,6 +17,7 @@ from .._torch.interop import DTYPES
 from .tracker import find_tracker
 
 BlockChoice = Iterable[nn.Module | type[nn.Module] | str] | type[nn.Module] | str
+USUAL_EXPERTS_PER_TOKEN = 8  # For a model that does not say.
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 

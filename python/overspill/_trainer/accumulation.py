@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ import torch
 import transformers
 from torch.nn import functional
 
-from .._base.joining import join
+from .._base.joining import join, run_joined
 from .._models.rope import frequencies_at
 from .._models.slicing.layers import USABLE_ROOM, activation_room, widest_layer_bytes
 from .._pool import OpenPool
@@ -99,16 +98,15 @@ class AccumulatingTrainer(transformers.Trainer):
             return torch.zeros((), device=self.args.device)
         self._waiting, allowance = [], self._allowance or _NOTHING
         shapes = [batch["input_ids"].shape for batch in batches]
-        groups = join(shapes, allowance.covers, self.args.device.type)
-        try:
+
+        def run(groups: list[list[int]]) -> torch.Tensor:
             return torch.stack([step(_as_one([batches[i] for i in g])) for g in groups]).sum()
-        except torch.OutOfMemoryError as error:
-            if len(groups) == len(batches):
-                raise
-            traceback.clear_frames(error.__traceback__)  # They hold the activations.
-        self._allowance = _NOTHING
-        model.zero_grad()
-        return torch.stack(list(map(step, batches))).sum()
+
+        def stop_joining() -> None:
+            self._allowance = _NOTHING
+            model.zero_grad()
+
+        return run_joined(join(shapes, allowance.covers, self.args.device.type), run, stop_joining)
 
     def _is_stock_step(self) -> bool:
         """Other code might weigh its rows in any way, or expect the batch that it was promised."""

@@ -8,7 +8,6 @@ import torch
 
 from ..._base.console import say
 from ..._base.extras import require
-from ..._decoding.decoder import never_decoding
 from ..._files.model.quantization import no_random_weights
 from ..._models.adapters import lora, merging
 from ..._models.adapters.linear import compute_in_bf16
@@ -87,8 +86,8 @@ def prepare(
     planner = forecast.plan_run(settings, source, dtype, device, estimate, earlier is None, experts)
     torch.manual_seed(settings.seed)
     offloading = settings.config.offload_arguments if settings.config else {}
-    with never_decoding():
-        model = base = source.load(dtype, device, offloading.get("offload_activations", "auto"))
+    activations = offloading.get("offload_activations", "auto")
+    model = base = source.load(dtype, device, activations, may_decode=False)
     originals = Originals(source, has_weights=not settings.random_weights)
     if selective:
         freeze_towers(base)

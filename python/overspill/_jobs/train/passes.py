@@ -1,12 +1,9 @@
 """Cutting a step's rows into passes, each of as many micro-batches as there is memory for."""
 
-import traceback
 from collections.abc import Callable, Sequence
 
-import torch
-
 from ..._base.console import say
-from ..._base.joining import join
+from ..._base.joining import join, run_joined
 from ..._data.batch_rows import BatchRow
 from ..._data.batches import Batch, collate
 from ..._models.rope import frequencies_at
@@ -26,18 +23,17 @@ class Passes:
         """Returns the loss."""
         parts = [rows[at : at + self._batch] for at in range(0, len(rows), self._batch)]
         shapes = [(len(part), max(sum(map(len, row)) for row in part)) for part in parts]
-        device_type = self._job.model.device.type
-        groups = join(shapes, self._may_join, device_type)
-        try:
+
+        def run(groups: list[list[int]]) -> float:
             return find_gradients([collate([row for i in g for row in parts[i]]) for g in groups])
-        except torch.OutOfMemoryError as error:
-            if len(groups) == len(parts):
-                raise
-            traceback.clear_frames(error.__traceback__)  # They hold the activations.
+
+        groups = join(shapes, self._may_join, self._job.model.device.type)
+        return run_joined(groups, run, self._stop_joining)
+
+    def _stop_joining(self) -> None:
         say("Memory ran out with several micro-batches in one pass, so they now run one by one.")
         self._progress.joined = 1
         self._job.optimizer.zero_grad()
-        return find_gradients(list(map(collate, parts)))
 
     def _may_join(self, rows: int, width: int) -> bool:
         """Dynamic RoPE would give all the rows the frequencies of the widest."""

@@ -67,6 +67,8 @@ def load(
     pool = choose_pool(pool, gpu, ram, disk, allowances)
     options = interop.model_options(offload_activations)
     blocks = blocks if blocks is None or isinstance(blocks, str | type) else list(blocks)
+    # A job that only trains keeps one placement, since each switch fills all of RAM afresh.
+    may_decode = kwargs.pop("_may_decode", True)
     wants_info = kwargs.pop("output_loading_info", False)
     with torch.inference_mode(False):
         with one_commit():
@@ -82,7 +84,10 @@ def load(
                 mark_as_stored(skeleton, request.gguf, request.quantization, request.packing)
             if skeleton.config.dtype is not None:
                 check_budgets(
-                    skeleton, opened, blocks, Decoder(skeleton, opened, sparsity).describe
+                    skeleton,
+                    opened,
+                    blocks,
+                    Decoder(skeleton, opened, sparsity, may_decode).describe,
                 )
             tensors: Tensors = SavedTensors(request, kwargs.get("revision"), skeleton)
             if random_weights:
@@ -92,7 +97,7 @@ def load(
                 request, tensors = with_whole_rope(request, gguf), GgufTensors(gguf)
             loaded = load_deferred(request, tensors, is_checked=not random_weights)
         model = loaded.model
-        decoder, origins = Decoder(model, opened, sparsity), _take_origins(model)
+        decoder, origins = Decoder(model, opened, sparsity, may_decode), _take_origins(model)
         if request.packing is not None:
             for name, weight in packable_weights(model, request.packing).items():
                 if name in origins:

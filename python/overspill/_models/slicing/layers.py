@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..._runtime.structure import automatic_blocks
+from ..._runtime.structure import USUAL_EXPERTS_PER_TOKEN, automatic_blocks
 from ..._torch import dispatch, private
 from ..._torch.enclosure import enclose, is_enclosed
 from ..._torch.override import arounds_of, override
@@ -25,7 +25,6 @@ USABLE_ROOM = 0.8  # Of `activation_room`. Batches of other shapes fragment the 
 _LEAST_SLICES = 4
 _MOST_SLICES = 64  # Each costs its operators' overhead again.
 _MOST_EXPANSION = 1024  # No layer's activations are so many times its input.
-_USUAL_EXPERTS_PER_TOKEN = 8
 # Of a matrix's inputs and outputs. A plan counts a little less for Llama, with LoRA or not.
 _COPIES, _COPIES_IF_THIN = 2.25, 0.55
 _THIN = 8  # The ratio of its sides, from which a matrix is taken for an adapter's factor.
@@ -71,7 +70,7 @@ def widest_layer_bytes(model: nn.Module, tokens: int) -> int:
 def _bytes_per_token(layer: nn.Module) -> int:
     """A little more than the peak of a backward pass, from the widths of its matrices."""
     chosen = (getattr(module, "top_k", None) for module in layer.modules())
-    experts = next((each for each in chosen if isinstance(each, int)), _USUAL_EXPERTS_PER_TOKEN)
+    experts = next((each for each in chosen if isinstance(each, int)), USUAL_EXPERTS_PER_TOKEN)
     # These adapters make no copy in fp32. The first kind has all the experts' factors side by side.
     wrappers: Any = (m for m in layer.modules() if wraps_a_parameter(m) or computes_in_bf16(m))
     factors = {id(p) for m in wrappers for p in (*m.lora_A.parameters(), *m.lora_B.parameters())}
