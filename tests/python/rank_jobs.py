@@ -246,6 +246,31 @@ def large_adapters():
     torch.testing.assert_close(peft.load_peft_weights("large adapter", str(DEVICE)), expected)
 
 
+def waiting_adapters():
+    """They are inside the budgets before the ranks meet, and what stood for them follows them."""
+    import peft
+
+    config = peft.LoraConfig(r=120, target_modules="all-linear", init_lora_weights=False)
+    for first_pass in (contextlib.nullcontext, overspill.gathered):
+        models = pair(llama(layers=2), gpu="2MiB", ram="2MiB")
+        torch.manual_seed(rank())
+        sharded = peft.get_peft_model(models[1], config)
+        torch.manual_seed(0)
+        plain = peft.get_peft_model(models[0], config)
+        adapters = [p for p in sharded.parameters() if p.requires_grad]
+        outside = sum(p.nbytes for p in adapters if type(p) is nn.Parameter)
+        assert outside < 2**21 / 8 < sum(p.nbytes for p in adapters) / 4
+        kept = [next(p for p in m.parameters() if p.requires_grad).data for m in (plain, sharded)]
+        for each in kept:
+            each.mul_(2)
+        with first_pass():
+            torch.testing.assert_close(sharded(tokens(0)).logits, plain(tokens(0)).logits)
+        assert_trains_alike(plain, sharded, parts=1)
+        assert_all_is_sharded(sharded, plain)
+        with overspill.gathered():
+            torch.testing.assert_close(kept[1].clone(), kept[0])
+
+
 def resized_tables():
     for tied in (True, False):
         plain, sharded = pair(llama(layers=1, tied=tied), gpu="1200KiB", ram="1400KiB")

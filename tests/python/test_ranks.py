@@ -32,9 +32,9 @@ SEVERAL += ["writes_to_whole_parameters", "writes_of_one_rank", "failed_backward
 SEVERAL += ["replaced_forwards", "kept_tensors", "kept_gradients_and_state"]
 SEVERAL += ["large_adapters", "resized_tables", "kept_state_dicts"]
 SEVERAL += ["assigned_gradients", "arrays_of_gradients", "slices_on_one_rank"]
-SEVERAL += ["byte_moments"]
+SEVERAL += ["byte_moments", "waiting_adapters"]
 SLOW = {"deepspeed_engine", "writes", "gradient_checkpointing", "adapters", "generating_and_saving"}
-SLOW |= {"replaced_forwards", "large_adapters", "slices_on_one_rank"}
+SLOW |= {"replaced_forwards", "large_adapters", "slices_on_one_rank", "waiting_adapters"}
 COMPARED = ["command", "traffic", "automatic_budget"]
 WITH_LORA = ["command_with_lora", "command_with_token_rows"]
 

@@ -103,14 +103,17 @@ class Roster:
 
     def expect(self, addition: nn.Module | torch.Tensor | None) -> None:
         """The model is about to get it. What came before joins now, if it is too much to count."""
-        if addition is None or is_computing() or not self._runtime.can_share:
+        if addition is None or is_computing():
             return
         with self._updating:
             if self._waiting_bytes and not aside.fits(self._runtime.handle, self._waiting_bytes):
                 self._waiting_bytes, self._is_growing, self._seen = 0, True, None
                 # They may be on their way out, as in a merge. If not, the next pass raises.
                 with contextlib.suppress(BudgetError):
-                    self._update(is_early=True)
+                    if self._runtime.can_share:
+                        self._update(is_early=True)
+                    elif self._runtime.keep_waiting and (keep := self._runtime.keep_waiting()):
+                        keep()
             tensors = addition.parameters() if isinstance(addition, nn.Module) else [addition]
             ordinary = (t for t in tensors if type(t) in (nn.Parameter, torch.Tensor))
             self._waiting_bytes += sum(t.numel() * t.element_size() for t in ordinary)

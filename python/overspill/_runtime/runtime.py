@@ -39,6 +39,8 @@ class Runtime:
         self.around_pass: Callable[..., Any] | None = None
         self.update_roster: weakref.WeakMethod[Callable[[], None]] | None = None
         self.expect_in_roster: weakref.WeakMethod[Callable[[Any], None]] | None = None
+        # If sharded: keeps new parameters within the budgets, until the ranks can shard them.
+        self.keep_waiting: weakref.WeakMethod[Callable[[], None]] | None = None
         # The parameters that have memory of their own: by their storage, and then by their id.
         self.shared: dict[int, weakref.WeakValueDictionary[int, torch.Tensor]] = {}
         # Those that a script has given a gradient of its own, by their id, with the latest last.
