@@ -33,6 +33,7 @@ add_library(overspill STATIC
   src/base/bytes.cc
   src/base/checksum.cc
   src/base/done.cc
+  src/base/libraries.cc
   src/base/system.cc
   src/base/workers.cc
   src/checkpoint/checkpoint_file.cc

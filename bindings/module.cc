@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/bytes.h"
+#include "base/libraries.h"
 #include "base/system.h"
 #include "bindings.h"
 #include "device/cards.h"
@@ -160,6 +161,9 @@ NB_MODULE(_native, module) {
   module.def("encode_moment", overspill::bindings::encode_moment, overspill::bindings::NoGil());
   module.def("decode_moment", overspill::bindings::decode_moment, overspill::bindings::NoGil());
   module.def("format_bytes", overspill::format_bytes);
+  module.def("library_changes", overspill::library_changes);
+  module.def("libraries_needing",
+             [](const std::string& prefix) { return overspill::libraries_needing(prefix); });
   module.def("move_to_snapshot", overspill::bindings::move_out_of_ram,
              overspill::bindings::NoGil());
   module.def("release_mapped_pages", [](std::uintptr_t address, std::size_t bytes) {

@@ -32,7 +32,7 @@ class Script:
         self.model, self._adamw, self._place = place(model), adamw, place
         self.optimizers = [self._new_optimizer(), self._new_optimizer()]
         self.arrays, self.storages, self.states, self.losses, self.seen = [], [], [], [], []
-        self._numbers = {}
+        self._numbers, self.addressed = {}, []
 
     def _new_optimizer(self):
         return self._adamw(self.model.parameters(), lr=1e-2, eps=1e-2, foreach=False)
@@ -109,6 +109,7 @@ class Script:
 
     def write_through_an_address(self, p, _):
         if p.is_cpu:
+            self.addressed.append(p)
             ctypes.memset(p.data.data_ptr(), 0, 64)
         else:
             p.data.untyped_storage()[:64].fill_(0)
@@ -397,7 +398,7 @@ def compare(seed, budgets, length=40):
                 torch.testing.assert_close(ours._values(), plain._values(), atol=2e-5, rtol=1e-3)
         except Exception as error:
             if isinstance(error, overspill.Error) and "a storage or a view" in str(error):
-                assert ours.storages or ours.arrays
+                assert ours.storages or ours.arrays or ours.addressed
                 break
             error.add_note(f"Seed {seed}, after {history}")
             raise

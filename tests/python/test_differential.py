@@ -14,5 +14,7 @@ def test_any_calls_give_plain_pytorchs_values(tight, seed):
     script = compare(seed, tight | {"gpu": room, "ram": room})
     for kept in (script.kept, script.arrays, script.storages, script.states, script.losses):
         kept.clear()
+    for parameter in script.addressed:
+        parameter.data = parameter.data.clone()
     script.train()
     assert not overspill.report(script.model).shared_bytes

@@ -210,7 +210,7 @@ def test_calls_that_reach_for_memory_raise_instead_of_reading_garbage(tight, tmp
     model = overspill.offload(mlp(layers=40), **tight)
     weight = model[1][0].weight
     with pytest.raises(RuntimeError, match=r"1\.0\.weight is offloaded"):
-        torch.tensor(weight)
+        torch.to_dlpack(weight)
     with pytest.raises(overspill.Error, match="cannot share memory"):
         weight.data = model[2][0].weight.data
     with pytest.raises(overspill.BudgetError, match="use state_dict"):

@@ -218,6 +218,7 @@ def test_an_address_that_is_kept_follows_its_weight(tight, taken, room):
     models = pair(stock, tight | {"gpu": room, "ram": room})
     torch.testing.assert_close(*map(job, models))
     assert_same_weights(*models, atol=1e-5)
+    models[1][15].weight.data = models[1][15].weight.data.clone()
     regression_loss(models[1], 0)
     assert not overspill.report(models[1]).shared_bytes
 

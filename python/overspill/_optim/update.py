@@ -13,9 +13,9 @@ from .. import _native
 from .._native import Error
 from .._pool import Handle
 from .._runtime.lost_time import warn_of_lost_time
-from .._runtime.parameter import MOST_SHARED_BYTES, SharedParameter, hand_to_engine
+from .._runtime.parameter import SharedParameter, hand_to_engine
 from .._runtime.tracker import find_tracker
-from .._tensors.holder import mirrored
+from .._tensors.holder import MOST_SHARED_BYTES, mirrored
 from .._tensors.optimizer_state import check_saved_state, step_count
 from .._tensors.stored import StoredTensor
 from .._torch import interop, private

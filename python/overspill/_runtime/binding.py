@@ -9,9 +9,12 @@ import torch
 from torch import nn
 
 from .._native import Access, Memory
+from .._tensors.stored import no_memory_message
 from .._tensors.weight import Weight
-from .._torch import cast_cache, interop, private
+from .._torch import cast_cache, extensions, interop, native_calls, private
+from .._torch.enclosure import running_module
 from .gradients import capture_gradient
+from .guard import stand_in_for
 from .parameter import GuardedParameter, LeasedParameter, rebinding
 from .runtime import Lease, Runtime
 from .tracker import Statistic, Tracker, find_tracker, tracker_of
@@ -28,6 +31,9 @@ def adopt(
         weight.cached_in, cast = cached
         weight.has_changed = not cast.equal(parameter.detach().to(cast))
     tracker = kind(runtime, weight, parameter)
+    native_calls.catch(GuardedParameter, stand_in_for)
+    native_calls.mark(tracker.placeholder)
+    private.forbid_memory_access(tracker.placeholder, no_memory_message(weight.name))
     private.set_data(parameter, tracker.placeholder)
     # The hook is there for a frozen parameter too, in case it is unfrozen.
     requires_grad = parameter.requires_grad
@@ -68,6 +74,15 @@ def bind(parameter: nn.Parameter, lease: Lease, visit: object) -> int:
             if tracker.statistic and not parameter.requires_grad and tracker.statistic.may_change():
                 tracker.weight.watched(values)
     return values.data_ptr()
+
+
+def watch_extensions() -> None:
+    """A C++ extension can write a weight of the running block, and leave no trace."""
+    if extensions.any_is_loaded() and (block := running_module()) is not None:
+        callers = filter(extensions.may_call_one, block.modules())
+        for parameter in {p for each in callers for p in each.parameters()}:
+            if type(parameter) is LeasedParameter:
+                tracker_of(parameter).watch(private.get_data(parameter))
 
 
 def _is_guarded(parameter: nn.Parameter) -> bool:

@@ -11,9 +11,10 @@ from .._tensors.encoded import EncodedWeight
 from .._tensors.rows import reads_rows
 from .._torch import cast_cache, private
 from .._torch.enclosure import is_outermost
+from .._torch.native_calls import in_a_transform
 from .._torch.opaque import unrecorded
 from .._torch.tracebacks import drop_our_locals
-from .binding import bind, note_autocast, unbind
+from .binding import bind, note_autocast, unbind, watch_extensions
 from .guard import stand_in_for
 from .parameter import take_back
 from .runtime import Lease, Runtime
@@ -35,6 +36,8 @@ class Block:
     # A compiler skips this frame and the two below it, and sees only the module's own forward.
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if in_a_transform():  # It allows no saved-tensor hooks, so the weights stay guarded.
+            return forward(*args, **kwargs)
         visit = _Visit(self._runtime)
         try:
             try:
@@ -103,6 +106,7 @@ class _Visit:
                 private.keep_from_cast_cache(parameter)
             self._leases.append((parameter, lease))
             self._resident[bind(parameter, lease, self)] = parameter
+        watch_extensions()
         if torch.is_grad_enabled():
             private.push_saved_tensor_hooks(saving_by_reference(self._resident))
 

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._tensors.holder import mirrored
+from .._tensors.holder import MOST_SHARED_BYTES, mirrored
 from .._torch import gpu_fraction, gpu_memory, private
+from .._torch.native_calls import in_a_transform
 from .activations import offloading_checkpoint_inputs
 from .lost_time import warn_of_lost_time
-from .parameter import MOST_SHARED_BYTES, take_back
+from .parameter import take_back
 from .roster import Roster
 from .runtime import Runtime
 from .sharing import shared_weight_bytes
@@ -35,6 +36,8 @@ class ForwardPass:
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if in_a_transform():
+            return forward(*args, **kwargs)
         enclosing = _enclosing_hooks()
         try:
             try:

@@ -9,9 +9,9 @@ import torch
 
 from .._native import Access, BudgetError, Error
 from .._tensors import tiled
-from .._tensors.pointer import Pointer
+from .._tensors.pointer import follow_addresses, pointer_to, stranger_asks
 from .._tensors.stored import no_memory_message
-from .._torch import cast_cache, interop, private
+from .._torch import cast_cache, interop, native_calls, private
 from .._torch.enclosure import is_computing
 from .._torch.tracebacks import dropping_locals
 from .tracker import tracker_of
@@ -47,9 +47,7 @@ def call_guarded(
         with private.without_torch_function():
             return function(*args, **kwargs)
     if name in _GIVES_ADDRESS:
-        whole = _addressable(args[0])
-        result = function(whole, *args[1:], **kwargs)
-        return Pointer(result, whole) if name == "data_ptr" else result
+        return _give_address(name, function, *args, **kwargs)
     if name in _READS_MEMORY:
         return getattr(stand_in_for(args[0]), name)(*args[1:], **kwargs)
     if name == "to":
@@ -79,6 +77,9 @@ class _Track(torch.autograd.Function):
 
 
 def stand_in_for(parameter: torch.Tensor) -> torch.Tensor:
+    if native_calls.in_a_transform():
+        with native_calls.outside_transforms():
+            return stand_in_for(parameter)
     tracker = tracker_of(parameter)
     tracker.runtime.settle()
     tracker.weight.pull()
@@ -132,6 +133,20 @@ def _refuse_if_trainable(kind: type[torch.Tensor], tensor: Any) -> None:
         )
 
 
+def _give_address(
+    name: str, function: Callable[..., Any], parameter: torch.Tensor, /, *args: Any, **kwargs: Any
+) -> Any:
+    whole, weight = _addressable(parameter), tracker_of(parameter).weight
+    result = function(whole, *args, **kwargs)
+    if name == "data_ptr":
+        return pointer_to(result, whole, weight)
+    if isinstance(result, dict):
+        result["data"] = pointer_to(result["data"][0], whole, weight), result["data"][1]
+    else:
+        follow_addresses(whole.untyped_storage(), weight)
+    return result
+
+
 def _addressable(parameter: torch.Tensor) -> torch.Tensor:
     """Real memory for code that works on raw addresses, such as a fused optimizer's kernel."""
     tracker = tracker_of(parameter)
@@ -144,7 +159,10 @@ def _addressable(parameter: torch.Tensor) -> torch.Tensor:
     if weight.tiling.is_tiled or weight.is_encoded:
         raise Error(no_memory_message(weight.name))
     access = Access.MAY_WRITE if parameter.requires_grad else Access.READ
+    is_streamed = not (weight.is_sharded or tracker.runtime.handle.is_resident(weight.tiling.first))
     try:
+        if is_streamed and stranger_asks():
+            return weight.lastingly_addressable()
         values = weight.tiling.keep_addressed("parameter", lambda: weight.lease(access))
         if not parameter.requires_grad or weight.may_be_cached():
             return weight.tiling.pin(weight.watched(values))

@@ -29,7 +29,6 @@ from .tracker import find_tracker, tracker_of
 
 # Threads in one block share its parameters, whose counts and memory must change together.
 rebinding = threading.RLock()
-MOST_SHARED_BYTES = 2**26  # Without a warning.
 
 
 class OffloadedParameter(nn.Parameter):
@@ -135,6 +134,7 @@ def share(parameter: nn.Parameter, values: torch.Tensor) -> None:
     _leave_group(parameter)
     groups, storage = tracker.runtime.shared, private.storage_identity(values)
     groups.setdefault(storage, weakref.WeakValueDictionary())[id(parameter)] = parameter
+    vars(values.untyped_storage())["_overspill_group"] = groups[storage]
     private.set_data(parameter, values)
     tracker.is_shared, parameter.__class__ = True, SharedParameter
 

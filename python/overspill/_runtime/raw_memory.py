@@ -13,14 +13,16 @@ from typing import Any
 import torch
 
 from .._native import Error
-from .._tensors.pointer import Pointer
+from .._tensors.pointer import follow_addresses, pointer_to
 from .._tensors.stored import StoredTensor
+from .._tensors.weight import Weight
 from .._torch import private
-from .parameter import GuardedParameter, LeasedParameter
-from .tracker import find_tracker, watch_if_lent
+from .parameter import GuardedParameter, LeasedParameter, SharedParameter
+from .tracker import find_tracker, tracker_of, watch_if_lent
 
 # The modules that write through an address only where they say so.
 _COMPILER = "_dynamo", "_inductor", "_functorch", "_subclasses", "fx"
+_ORDINARY = torch.Tensor, LeasedParameter, SharedParameter
 _TRUSTED = "overspill.", *(f"torch.{name}." for name in _COMPILER)
 
 
@@ -42,20 +44,30 @@ def watch_raw_memory() -> None:
 def _watching(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def watching(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or type(tensor) not in (torch.Tensor, LeasedParameter):
+        if torch.compiler.is_compiling() or type(tensor) not in _ORDINARY:
             return method(tensor, *args, **kwargs)
         is_trusted = sys._getframe(1).f_globals.get("__name__", "").startswith(_TRUSTED)
         if _call.is_open or (is_trusted and not private.has_function_mode()):
             return method(tensor, *args, **kwargs)
         try:
             _call.is_open = True
-            whole = None if is_trusted else watch_if_lent(tensor)
+            lent = None if is_trusted else watch_if_lent(tensor) or _shared_weight(tensor)
             result = method(tensor, *args, **kwargs)
         finally:
             _call.is_open = False
-        return Pointer(result, whole) if whole is not None and type(result) is int else result
+        if lent is not None and isinstance(result, torch.UntypedStorage):
+            follow_addresses(result, lent[1])
+        return pointer_to(result, *lent) if lent is not None and type(result) is int else result
 
     return watching
+
+
+def _shared_weight(view: torch.Tensor) -> tuple[torch.Tensor, Weight] | None:
+    """If a parameter shares its memory: a tensor that keeps it so, and that one's weight."""
+    group = getattr(private.storage_of(view), "_overspill_group", None)
+    for parameter in group.values() if group else ():
+        return private.get_data(parameter), tracker_of(parameter).weight
+    return None
 
 
 def _with_memory(values: Any) -> Any:

@@ -170,8 +170,8 @@ def _without_memory(like: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor
 
 
-def watch_if_lent(view: torch.Tensor) -> torch.Tensor | None:
-    """Keeps any write to the weight of which it is a view, and returns that weight's memory."""
+def watch_if_lent(view: torch.Tensor) -> tuple[torch.Tensor, Weight] | None:
+    """Keeps any write to the weight of which it is a view. Returns its memory, and the weight."""
     storage = private.storage_of(view)
     reference = getattr(storage, "_overspill", None)
     if storage is None or reference is None or (tracker := reference()) is None:
@@ -179,7 +179,7 @@ def watch_if_lent(view: torch.Tensor) -> torch.Tensor | None:
     with private.without_modes():  # One may be making fake tensors.
         whole: torch.Tensor = tracker.weight.over(storage)
         tracker.watch(whole)
-    return whole
+    return whole, tracker.weight
 
 
 def find_tracker(tensor: Any) -> Tracker | None:

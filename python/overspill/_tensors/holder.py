@@ -19,6 +19,8 @@ from .tiling import Tiling
 
 # A loop over the parameters looks back this far for memory that the script has let go of.
 RECENT = 8
+MOST_SHARED_BYTES = 2**26  # Without a warning.
+Owner = torch.Tensor | torch.UntypedStorage  # Of some memory.
 # The holders that have mirrors, by their id, with the latest last.
 mirrored: dict[int, weakref.ref[Holder]] = {}
 
@@ -32,6 +34,7 @@ class Holder(ABC):
 
     mirrors: tuple[Mirror, ...] = ()
     is_sharded = False
+    was_searched_for = False  # Among a layer's objects, after that took its address.
     _pickled: weakref.ref[torch.UntypedStorage] | None = None
 
     def __init__(self, name: str, like: torch.Tensor, device: torch.device) -> None:
@@ -39,6 +42,9 @@ class Holder(ABC):
         self.like = like  # On the meta device, with the whole's geometry and dtype.
         self.device = device
         self.tensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # Memory whose address may have been copied, by that address. As in PyTorch, it stays valid
+        # until other values are assigned.
+        self.kept: dict[int, Owner] = {}
 
     @abstractmethod
     def lease(self, access: Access) -> torch.Tensor:
@@ -79,7 +85,7 @@ class Holder(ABC):
 
     def addressable(self) -> torch.Tensor:
         """As `exposed`, and kept alive for a caller who holds nothing but its address."""
-        return self.exposed()
+        return self.exposed().detach()
 
     def for_a_kernel(self) -> torch.Tensor:
         """As `addressable`, for a kernel of the model's that is about to read it on the device."""
@@ -152,6 +158,7 @@ class Holder(ABC):
         for tensor in list(other.tensors.values()) if tensors is None else tensors:
             tensor.point_to(self)
         mirrors, other.mirrors = other.mirrors, ()
+        self.kept.update(other.kept)
         if isinstance(other, Copy):
             mirrors += (Mirror(other.values),) if has_other_users(other.values) else ()
         for mirror in mirrors:
@@ -250,7 +257,7 @@ class Held(Holder):
             else:
                 values = self.set_aside()
             Copy(self.name, values, self.device).take_over(self, tensors)
-        self.mirrors = ()
+        self.mirrors, self.kept = (), {}
 
     def exposed(self) -> torch.Tensor:
         self.pull()

@@ -13,12 +13,16 @@ from .._torch import private
 from .._torch.enclosure import is_computing
 from .._torch.tracebacks import dropping_locals
 from .holder import Copy, Holder, mirrored
-from .pointer import Pointer
+from .mirror import Mirror
+from .pointer import follow_addresses, pointer_to
 
 aten = torch.ops.aten
 _FUSED_OPTIMIZERS = ("_fused_adam", "_fused_adagrad", "_fused_sgd")
 # These treat each position in their lists independently.
 _LIST_OPERATORS = ("_foreach_", "_amp_foreach_", *_FUSED_OPTIMIZERS)
+
+# These declare all that they write, or are known not to.
+_DECLARING = "aten", "transformers", "bitsandbytes"
 
 
 def no_memory_message(name: str) -> str:
@@ -142,10 +146,10 @@ class StoredTensor(torch.Tensor):
         """A kernel gets memory where the model computes, and code that saves gets the host's."""
         computes = is_computing() or (not self.is_cpu and (self.is_operand or _triton_asks()))
         whole = self.holder.for_a_kernel() if computes else self.holder.addressable()
-        return Pointer(self.part_of(whole).data_ptr(), whole)
+        return pointer_to(self.part_of(whole).data_ptr(), whole, self.holder)
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self.holder.addressable().untyped_storage()
+        return follow_addresses(self.holder.addressable().untyped_storage(), self.holder)
 
     def numpy(self, *, force: bool = False) -> Any:
         if not self.is_cpu:
@@ -290,8 +294,13 @@ def _run_leased(operator: private.Operator, args: Sequence[Any], kwargs: dict[st
     # whose traceback still holds the first attempt's leases.
     fetched, wholes = attempt or fetch_all(copy_reads=True)
     args, kwargs = private.tree_map_only(StoredTensor, lambda t: fetched[id(t)], (args, kwargs))
+    doubted = [] if operator.namespace in _DECLARING else read
+    watched = [(t, Mirror(fetched[id(t)], is_lease=True)) for t in doubted]
     result = operator(*args, **kwargs)
     for holder, whole in wholes.items():
         holder.commit(whole)
+    for tensor, mirror in watched:
+        if mirror.was_written():
+            tensor.data.copy_(mirror.values.clone())
     originals = {id(fetched[id(t)]): t for t in written}
     return private.tree_map_only(torch.Tensor, lambda t: originals.get(id(t), t), result)

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from .._torch import private
+from .._torch.native_calls import in_a_transform
 from .._torch.patches import is_original, is_stock
 from . import encoded_products
 from .encoded_products import encoded_behind
@@ -210,6 +211,8 @@ def _embedding(
 
 def replacement_for(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, or one like it that works on tiles. Any other use copies the whole weight."""
+    if in_a_transform():
+        return function
     if is_original(function, functional, "embedding"):
         return functools.partial(_embedding, function)
     return _linear if function is private.stock_linear else function

@@ -89,6 +89,11 @@ class Tiling:
         self._addressed.setdefault(~self.first, {})[hex(values.data_ptr())] = values
         return values
 
+    def pinned_gpu_bytes(self) -> int:
+        """Of the whole model."""
+        pins = (roles for key, roles in self._addressed.items() if key < 0)
+        return sum(each.nbytes for roles in pins for each in roles.values() if each.is_cuda)
+
     def unpin(self) -> None:
         self._addressed.pop(~self.first, None)
         self.note_change()

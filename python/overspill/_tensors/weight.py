@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._native import Access, Error, Field
+from .._native import Access, BudgetError, Error, Field
 from .._torch import cast_cache, interop, private
 from .holder import Held
 from .mirror import Mirror
@@ -113,6 +113,18 @@ class Weight(Held):
         self.pull()
         return self.tiling.pin(self.watched(self.lease(Access.READ)))
 
+    def lastingly_addressable(self) -> torch.Tensor:
+        """A copy where the model computes, which unlike a slot of the window can be kept."""
+        tiling = self.tiling
+        if self.device == interop.CPU:
+            return self.addressable()
+        if (mirror := self._mirror_on(self.device)) is None:
+            budget, size = tiling.handle.report().budget_bytes["gpu"], self.like.nbytes
+            if tiling.pinned_gpu_bytes() + size > max(budget // 2, 2 * size):
+                raise BudgetError(f"there is no room for a copy of {self.name}")
+        self.pull()
+        return tiling.pin(self.aliased() if mirror is None else mirror.values.detach())
+
     def over(self, storage: torch.UntypedStorage) -> torch.Tensor:
         """The whole, given the storage of a lease."""
         with private.inference_mode(False):
@@ -134,6 +146,8 @@ class Weight(Held):
         if not self.mirrors:
             return False
         self.tiling.unpin()
+        if all(each.is_parameter for each in self.tensors.values()):
+            self.kept = {}  # Nothing else would keep the old values.
         self.drop_unused_mirrors()
         leases = {private.storage_identity(each.values) for each in self.mirrors if each.is_lease}
         return bool(leases if bound is None else leases - {private.storage_identity(bound)})

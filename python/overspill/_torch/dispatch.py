@@ -153,6 +153,10 @@ def hooks_after(module: nn.Module) -> list[Any]:
     return [*shared._global_forward_hooks.values(), *module._forward_hooks.values()]
 
 
+def own_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def has_any_hooks(modules: Sequence[nn.Module]) -> bool:
     """Whether calling one of them would run any, or set any for the backward pass."""
     shared = torch.nn.modules.module

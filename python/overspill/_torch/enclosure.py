@@ -18,6 +18,7 @@ Around = Callable[..., Any]  # Called with the method, and then the method's arg
 
 class _Running(threading.local):
     enclosures: tuple["_Enclosure", ...] = ()
+    afterwards: tuple[tuple["_Enclosure", Callable[[nn.Module], None]], ...] = ()
 
 
 _running = _Running()
@@ -60,6 +61,17 @@ def is_outermost() -> bool:
     return len(_running.enclosures) == 1
 
 
+def running_module() -> nn.Module | None:
+    """The innermost that is enclosed."""
+    return _running.enclosures[-1]._module() if _running.enclosures else None
+
+
+def after_running_module(callback: Callable[[nn.Module], None]) -> None:
+    """It is given that module once the call has ended. With none running, it is dropped."""
+    if _running.enclosures:
+        _running.afterwards += ((_running.enclosures[-1], callback),)
+
+
 class _Enclosure:
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module)
@@ -77,6 +89,16 @@ class _Enclosure:
             return call(*args, **kwargs)
         finally:
             _running.enclosures = outer
+            if _running.afterwards:
+                self._call_back()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _call_back(self) -> None:
+        all_of_them, module = _running.afterwards, self._module()
+        _running.afterwards = tuple(each for each in all_of_them if each[0] is not self)
+        for enclosure, callback in all_of_them:
+            if enclosure is self and module is not None:
+                callback(module)
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def if_displaced(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

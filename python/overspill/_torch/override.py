@@ -53,7 +53,7 @@ class Override:
                 return self(*args, **kwargs)
             # A copy of the object has been bound in its place.
             stock = getattr(type(instance), self._name)
-            return getattr(_beneath_overrides(self), "__func__", stock)(instance, *args, **kwargs)
+            return getattr(beneath_overrides(self), "__func__", stock)(instance, *args, **kwargs)
 
         owner = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
         parameters = [owner, *self.__signature__.parameters.values()]
@@ -61,7 +61,7 @@ class Override:
         return function
 
     def __reduce__(self) -> tuple[Any, ...]:
-        replaced = _beneath_overrides(self)
+        replaced = beneath_overrides(self)
         if replaced is None:
             return getattr, (self._owner(), self._name)
         return operator.getitem, ([replaced], 0)
@@ -113,7 +113,7 @@ def _state_without_overrides(stock: Callable[[], Any]) -> Any:
     if not isinstance(state, dict):
         return state
     ours = {k for k, v in state.items() if isinstance(v, Override) and v._name == k}
-    beneath = {name: each for name in ours if (each := _beneath_overrides(state[name]))}
+    beneath = {name: each for name in ours if (each := beneath_overrides(state[name]))}
     return {name: value for name, value in state.items() if name not in ours} | beneath
 
 
@@ -127,11 +127,11 @@ def arounds_of(owner: object, name: str) -> Iterator[Callable[..., Any]]:
 
 def ends_in_its_class(method: Any, owner: object, name: str) -> bool:
     """Whether `method` is the class's own, apart from our overrides. If not, it must be called."""
-    method = _beneath_overrides(method)
+    method = beneath_overrides(method)
     return method is None or getattr(method, "__func__", None) is getattr(type(owner), name)
 
 
-def _beneath_overrides(method: Any) -> Any:
+def beneath_overrides(method: Any) -> Any:
     while isinstance(method, Override):
         method = method.earlier
     return method

@@ -1,4 +1,4 @@
-"""The uses of names that PyTorch keeps private, apart from those in `dispatch`."""
+"""The uses of names that PyTorch keeps private, apart from `dispatch`'s and `native_calls`'."""
 
 import contextlib
 import datetime
@@ -27,6 +27,7 @@ inference_mode = torch._C._InferenceMode
 without_modes: Any = _python_dispatch._disable_current_modes
 stock_linear = torch._C._nn.linear
 stock_attention = torch._C._nn.scaled_dot_product_attention
+address_of_storage: Callable[[Any], int] = torch._C.StorageBase.data_ptr  # type: ignore[attr-defined]
 stock_numpy = torch._C.TensorBase.numpy
 _LEAVES = torch.Tensor, int, float, str, torch.dtype, torch.device, type(None)
 # What transformers' experts multiply with, besides `linear`.

@@ -10,9 +10,9 @@ import torch
 
 from ... import _native
 from ..._pool import OpenPool
-from ..._runtime.parameter import MOST_SHARED_BYTES
 from ..._runtime.roster import settle_late
 from ..._runtime.tracker import find_tracker
+from ..._tensors.holder import MOST_SHARED_BYTES
 from ..._tensors.optimizer_state import host_states
 from ..._tensors.state_store import LEAST_BYTES, StateStore, fill
 from ..._tensors.stored import StoredTensor

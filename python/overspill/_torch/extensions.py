@@ -1,0 +1,44 @@
+"""Telling whether native code that is not PyTorch's could be handed a tensor, and by whom."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from .. import _native
+from . import dispatch
+from .override import beneath_overrides
+
+# Folders whose libraries declare what they write, or are given no weights.
+_DECLARING = {"torch", "torchvision", "torchaudio", "torchcodec"}
+_OTHERS = "torchinductor", "flash_attn"
+# Packages whose layers change their weights only in ways that overspill sees.
+_PACKAGES = {"torch", "torchvision", "transformers", "peft", "diffusers", "overspill"}
+
+
+def any_is_loaded() -> bool:
+    """Code can reach a tensor's memory without Python only through PyTorch's libraries."""
+    return _any_is_loaded(_native.library_changes())
+
+
+@functools.lru_cache(maxsize=1)
+def _any_is_loaded(_: int) -> bool:
+    paths = {*_native.libraries_needing("libtorch"), *_native.libraries_needing("libc10")}
+    return any(path and not _is_known(Path(path)) for path in paths)
+
+
+def _is_known(path: Path) -> bool:
+    is_declaring = not _DECLARING.isdisjoint(path.resolve().parts[-3:-1])
+    return is_declaring or any(part.startswith(_OTHERS) for part in path.parts)
+
+
+def may_call_one(module: nn.Module) -> bool:
+    """Whether calling it runs code that is not known: as its class, its method or a hook."""
+    replaced = beneath_overrides(vars(module).get("forward"))
+    code = type(module), type(module).forward, replaced, *dispatch.own_hooks(module)
+    return any(each is not None and _package_of(each) not in _PACKAGES for each in code)
+
+
+def _package_of(code: Any) -> str:
+    return str(getattr(getattr(code, "func", code), "__module__", "")).partition(".")[0]

@@ -1,0 +1,179 @@
+"""Addresses that Python cannot follow, and native code that writes without saying so."""
+
+import _ctypes
+import ctypes
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import overspill
+from overspill._torch import extensions
+from support import (
+    adamw_for,
+    assert_identical_weights,
+    assert_same_weights,
+    mlp,
+    pair,
+    regression_loss,
+    train,
+)
+from test_unrecorded_writes import at
+
+
+def after_a_check(weight):
+    address = weight.data_ptr()
+    assert address and address != 0 and address % 16 == 0 and f"{address:x}"
+    return ctypes.c_void_p(address)
+
+
+COPIES = {
+    "ctypes": lambda p: ctypes.c_void_p(p.data_ptr()),
+    "tensor": lambda p: torch.tensor([p.data_ptr() + 640]),
+    "array": lambda p: np.array([p[1].data_ptr()]),
+    "arithmetic": lambda p: p.data_ptr() // 4 * 4,
+    "storage": lambda p: p.untyped_storage().data_ptr() * 1,
+    "after a check": after_a_check,
+}
+
+
+def double_at(copy, device):
+    """Returns what was there."""
+    address = copy.value if isinstance(copy, ctypes.c_void_p) else np.asarray(copy).item()
+    values = at(address, 160, device)
+    return values.mul_(2) / 2
+
+
+def assert_copies_follow(models, take, device):
+    def job(model):
+        train(model, optimizer := adamw_for(model), regression_loss, [0])
+        copy, seen = take(model), []
+        for step in range(2):
+            train(model, optimizer, regression_loss, [step])
+            seen.append(double_at(copy, device))
+        return seen
+
+    torch.testing.assert_close(*map(job, models))
+    assert_same_weights(*models, atol=1e-5)
+
+
+@pytest.mark.parametrize("room", ["1MiB", "64MiB"])
+@pytest.mark.parametrize("name", COPIES)
+def test_a_copied_address_follows_its_weight(tight, name, room):
+    models = pair(mlp(), tight | {"gpu": room, "ram": room})
+    assert_copies_follow(models, lambda model: COPIES[name](model[7][0].weight), tight["device"])
+    if room == "1MiB" and (tight["device"], name) != ("cuda", "array"):
+        assert overspill.report(models[1]).shared_bytes == {"7.0.weight": 4 * 160 * 160}
+    weight = models[1][7][0].weight
+    weight.data = weight.data.clone()
+    regression_loss(models[1], 0)
+    assert not overspill.report(models[1]).shared_bytes
+
+
+def test_so_does_one_of_memory_that_was_shared(tight):
+    def take(model):
+        weight = model[7][0].weight
+        weight.data = (values := weight.data.clone())
+        return ctypes.c_void_p(values.data_ptr())
+
+    assert_copies_follow(pair(mlp(), tight), take, tight["device"])
+
+
+@pytest.mark.parametrize("name", COPIES)
+def test_so_does_one_that_a_layer_stores(tight, name):
+    class Storing(nn.Linear):
+        def forward(self, inputs):
+            if not hasattr(self, "tables"):
+                self.tables = {"first": [COPIES[name](self.weight)]}
+            return super().forward(inputs)
+
+    stock = mlp(layers=20)
+    stock[7][0] = Storing(160, 160)
+    models = pair(stock, tight | {"gpu": "1500KiB", "ram": "2MiB"})
+    assert_copies_follow(models, lambda model: model[7][0].tables["first"][0], tight["device"])
+
+
+def test_looking_at_addresses_keeps_nothing(tight, tmp_path):
+    model = overspill.offload(mlp(), **tight)
+    first, second = model[1][0].weight, model[2][0].weight
+    looks = (
+        lambda: first.data_ptr() != second.data_ptr(),
+        lambda: first.data_ptr() - second.data_ptr(),
+        lambda: (first.data_ptr() + 16) % 16 == 0 and not first.data_ptr() & 15,
+        lambda: f"{first.data_ptr():x} {second.data_ptr()}" if first.data_ptr() else "",
+        lambda: len({p.data.data_ptr() for p in model.parameters()}) == 24,
+        lambda: len({v.untyped_storage().data_ptr() for v in model.state_dict().values()}) == 24,
+        lambda: not safetensors.torch.save_file(model.state_dict(), tmp_path / "weights"),
+    )
+    for look in looks:
+        assert look()
+        regression_loss(model, 0)
+        assert not overspill.report(model).shared_bytes
+
+
+def test_many_copied_addresses_get_a_warning(tight, monkeypatch):
+    monkeypatch.setattr("overspill._tensors.pointer.MOST_SHARED_BYTES", 150_000)
+    monkeypatch.setattr("overspill._tensors.pointer._keepers", set())
+    model = overspill.offload(mlp(), **tight)
+    with pytest.warns(UserWarning, match=r"2\.0\.weight and others may have been copied") as caught:
+        torch.tensor([model[1][0].weight.data_ptr()]), torch.tensor([model[2][0].weight.data_ptr()])
+    assert caught[0].filename == __file__
+
+
+def halve_natively(tensor):
+    """As C++ does, past all that Python can see."""
+    at(torch._C.TensorBase.data_ptr(tensor), 160, tensor.device.type).mul_(0.5)
+
+
+@pytest.fixture
+def an_extension(tmp_path):
+    """A library that is linked to PyTorch's, and has no code."""
+    library = ctypes.CDLL(shutil.copy(Path(torch.__file__).parent / "lib/libtorch.so", tmp_path))
+    yield
+    _ctypes.dlclose(library._handle)
+
+
+class Halving(nn.Linear):
+    calls = 0
+
+    def forward(self, inputs):
+        self.calls += 1
+        if self.calls > 1:
+            halve_natively(self.weight)
+        return super().forward(inputs)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_an_extensions_write_is_kept(tight, an_extension, frozen):
+    stock = nn.Sequential(*(nn.Sequential(Halving(160, 160)) for _ in range(6)), *mlp(layers=6))
+    before = stock[0][0].weight.detach().clone()
+    models = pair(stock.requires_grad_(not frozen), tight)
+    for model in models:
+        model[8][0].register_forward_hook(lambda layer, *_: halve_natively(layer.weight))
+        for step in range(3):
+            regression_loss(model, step)
+    assert_identical_weights(*models)
+    assert stock[0][0].weight[0].cpu().equal(before[0] / 4)
+
+
+def test_stock_layers_and_libraries_are_not_watched(request):
+    assert not extensions.any_is_loaded()
+    assert not any(map(extensions.may_call_one, overspill.offload(mlp(), device="cpu").modules()))
+    request.getfixturevalue("an_extension")
+    assert extensions.any_is_loaded()
+
+
+def test_so_is_that_of_an_operator_that_does_not_declare_it(tight):
+    with torch.library._scoped_library("undeclared", "FRAGMENT") as library:
+        library.define("halve(Tensor values) -> ()")
+        library.impl("halve", halve_natively, "CompositeExplicitAutograd")
+        models = pair(mlp().requires_grad_(False), tight)
+        for model in models:
+            for layer, _ in model:
+                torch.ops.undeclared.halve(layer.weight)
+                torch.ops.undeclared.halve(layer.weight.data[3])
+    assert_identical_weights(*models)
