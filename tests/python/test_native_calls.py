@@ -49,7 +49,6 @@ TRANSFORMS = {
     ),
     "jvp of a weight": lambda m, x: func.jvp(torch.sin, (m[3][0].bias,), (x[0],)),
     "functionalize": lambda m, x: func.functionalize(m)(x),
-    "functionalize a weight": lambda m, x: func.functionalize(torch.sin)(m[3][0].weight),
     "an ensemble": lambda m, x: torch.vmap(loss_of(m), (0, None))(
         func.stack_module_state([m, m])[0], x
     ),
@@ -64,6 +63,11 @@ def test_transforms_give_plain_pytorchs_values(tight, transform):
     torch.testing.assert_close(*(regression_loss(model, 0) for model in models))
     report = overspill.report(models[1])
     assert all(report.peak_bytes[tier] <= most for tier, most in report.budget_bytes.items())
+
+
+def test_a_weight_cannot_be_functionalized(tight):
+    with pytest.raises(overspill.Error, match="functionalize cannot take an offloaded weight"):
+        func.functionalize(torch.sin)(overspill.offload(mlp(), **tight)[3][0].weight)
 
 
 def test_gradients_reach_the_weights_through_vmap(tight):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
+from .._native import Error
 from . import private
 
 _C: Any = torch._C
@@ -21,9 +22,9 @@ _KEYS = _C.DispatchKeySet(_C._dispatch_key_parse(_KEY))
 _COPIES = "detach", "clone", "_to_copy"
 _WRAPPERS = (
     ("torch._functorch.eager_transforms", "_wrap_for_grad"),
-    ("torch._functorch.eager_transforms", "_maybe_wrap_functional_tensor"),
     ("torch._functorch.vmap", "_add_batch_dim"),
 )
+_FUNCTIONAL = "torch._functorch.eager_transforms", "_maybe_wrap_functional_tensor"
 
 # Forward-mode derivatives by themselves do not count.
 in_a_transform: Callable[[], bool] = _C._are_functorch_transforms_active
@@ -57,9 +58,10 @@ def mark(placeholder: torch.Tensor) -> None:
 @functools.cache
 def catch(kind: type[torch.Tensor], replace: _Replace) -> object:
     """Those calls get `replace(tensor)` for a tensor of this class. Call it before `mark`."""
-    for module, name in ((importlib.import_module(path), name) for path, name in _WRAPPERS):
+    for (path, name), instead in (*((each, replace) for each in _WRAPPERS), (_FUNCTIONAL, _refuse)):
+        module = importlib.import_module(path)
         if hasattr(module, name):
-            setattr(module, name, _replacing(getattr(module, name), kind, replace))
+            setattr(module, name, _replacing(getattr(module, name), kind, instead))
     others, copies = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     others.fallback(torch.library.fallthrough_kernel, _KEY)
     for name in _COPIES:
@@ -73,6 +75,11 @@ def _replacing(call: Callable[..., Any], kind: type, replace: _Replace) -> Calla
         return call(replace(tensor) if isinstance(tensor, kind) else tensor, *args, **kwargs)
 
     return replacing
+
+
+def _refuse(_: torch.Tensor) -> torch.Tensor:
+    """PyTorch would take any other tensor in its place for a change of it."""
+    raise Error("torch.func.functionalize cannot take an offloaded weight. Pass it .clone().")
 
 
 def _past_the_key(operator: private.Operator, *args: Any, **kwargs: Any) -> Any:
