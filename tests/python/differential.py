@@ -367,21 +367,25 @@ def _make(script, call, first, second):
     return False
 
 
-def scripts(seed, budgets):
+def offloaded_stock_adamw(parameters, **settings):
+    return overspill.offload(torch.optim.AdamW(parameters, **settings))
+
+
+def scripts(seed, budgets, adamw):
     """The plain one, and one whose models share a pool."""
     torch.manual_seed(seed)
     budgets = dict(budgets)
     device, pool = budgets.pop("device"), overspill.Pool(**budgets)
     stock = mlp(layers=5).insert(2, nn.LayerNorm(160)).to(device)
     return Script(copy.deepcopy(stock), lambda model: model, torch.optim.AdamW), Script(
-        stock, lambda model: overspill.offload(model, pool=pool, device=device), overspill.AdamW
+        stock, lambda model: overspill.offload(model, pool=pool, device=device), adamw
     )
 
 
-def compare(seed, budgets, length=40):
+def compare(seed, budgets, length=40, adamw=overspill.AdamW):
     """Returns the spilled model's script."""
     choices = random.Random(seed)
-    plain, ours = scripts(seed, budgets)
+    plain, ours = scripts(seed, budgets, adamw)
     # A few kinds of call at a time meet each other more often than all would.
     calls = [*choices.sample(CALLS, 14), "train", "backward"]
     if SEE_MEMORY_ORDER.intersection(calls):
@@ -411,4 +415,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=".") as folder:
         for number in range(*map(int, sys.argv[1:])):
             ram = ("1MiB", "64MiB")[number % 2]
-            compare(number, {"device": "cpu", "ram": ram, "disk": folder}, length=60)
+            adamw = offloaded_stock_adamw if number % 3 == 0 else overspill.AdamW
+            compare(number, {"device": "cpu", "ram": ram, "disk": folder}, 60, adamw)

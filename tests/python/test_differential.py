@@ -3,7 +3,7 @@
 import pytest
 
 import overspill
-from differential import compare
+from differential import compare, offloaded_stock_adamw
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -18,3 +18,8 @@ def test_any_calls_give_plain_pytorchs_values(tight, seed):
         parameter.data = parameter.data.clone()
     script.train()
     assert not overspill.report(script.model).shared_bytes
+
+
+@pytest.mark.parametrize("seed", range(100, 106))
+def test_so_do_they_with_an_offloaded_stock_optimizer(tight, seed):
+    compare(seed, tight | {"gpu": "1MiB", "ram": "1MiB"}, adamw=offloaded_stock_adamw)

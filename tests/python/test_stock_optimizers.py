@@ -2,13 +2,14 @@
 
 import copy
 import io
+import warnings
 
 import pytest
 import torch
 from torch import nn, optim
 
 import overspill
-from support import assert_identical_weights, mlp, pair, regression_loss
+from support import assert_identical_weights, assert_same_weights, mlp, pair, regression_loss, train
 
 pytestmark = pytest.mark.filterwarnings("error:.*outside the budget", "error:.*optimizer.step")
 
@@ -214,3 +215,48 @@ def test_what_cannot_be_offloaded_is_refused_by_name():
             overspill.offload(optimizer)
     with pytest.raises(overspill.Error, match="goes to its model's pool"):
         overspill.offload(wrapper.inner, ram="1MiB")
+
+
+class Rebinding(optim.Optimizer):
+    """Each step puts a new tensor in its state."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in (p for group in self.param_groups for p in group["params"]):
+            state = self.state[parameter]
+            state["exp_avg"] = 0.9 * state.get("exp_avg", 0) + parameter.grad
+            parameter.sub_(0.01 * state["exp_avg"])
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, Rebinding])
+@pytest.mark.parametrize("way", ["kept", "loaded", "assigned", "from before"])
+def test_state_that_a_script_has_does_what_it_does_in_pytorch(tight, kind, way):
+    def job(model, offload):
+        optimizer, weight = kind(model.parameters()), model[3][0].weight
+        train(
+            model, optimizer if way == "from before" else offload(optimizer), regression_loss, [0]
+        )
+        kept = optimizer.state[weight]["exp_avg"]
+        offload(optimizer)
+        if way == "loaded":
+            optimizer.load_state_dict(saved := copy.deepcopy(optimizer.state_dict()))
+            kept = saved["state"][6]["exp_avg"]
+            del saved
+        elif way == "assigned":
+            kept = optimizer.state[weight]["exp_avg"] = kept / 2
+        for step in (1, 2):
+            train(model, optimizer, regression_loss, [step])
+            kept.mul_(0.5)
+        return kept, optimizer
+
+    plain, offloaded = pair(mlp(), tight)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*outside the budget")
+        theirs, ours = job(plain, lambda optimizer: optimizer), job(offloaded, overspill.offload)
+    torch.testing.assert_close(ours[0].clone(), theirs[0])
+    assert_same_weights(offloaded, plain)
+    is_shared = kind is optim.Adam and way != "kept"
+    assert list(overspill.report(offloaded).shared_bytes) == ["3.0.weight.exp_avg"] * is_shared

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from .._tensors.holder import Holder
+from .._tensors.state_store import followed
 from .._tensors.stored import StoredTensor
 from .._torch.aliases import overlapping
 from .tracker import Tracker, find_tracker
@@ -19,6 +20,10 @@ def shared_bytes(model: nn.Module) -> dict[str, int]:
     sizes = {name: p.nbytes for name, p in parameters.items() if p in aliases}
     for name, parameter in parameters.items():
         sizes |= {name + part: size for part, size in _parts_of(parameter) if size}
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    for parameter_id, key, holder in followed():
+        if parameter_id in names and (size := _mirrored_bytes(holder)):
+            sizes[f"{names[parameter_id]}.{key}"] = size
     return sizes
 
 

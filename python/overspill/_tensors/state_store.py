@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -10,6 +10,7 @@ from .. import _native
 from .._native import Field
 from .._pool import Handle, OpenPool
 from .._torch import interop, private
+from .holder import with_mirrors
 from .stored import StoredTensor
 from .tiling import Tile, Tiling, free_departed
 from .weight import Weight
@@ -74,3 +75,30 @@ def fill(reserved: StoredTensor, values: torch.Tensor) -> StoredTensor:
     assert isinstance(reserved.holder, Weight)
     reserved.holder.tiling.write(Field.WEIGHT, values)
     return reserved
+
+
+def is_state(tensor: StoredTensor) -> bool:
+    """Whether it is all of one that `reserve` made."""
+    return tensor.is_whole and tensor.holder.name.startswith(_NAME)
+
+
+def follow(kept: StoredTensor, values: torch.Tensor, parameter: torch.Tensor, key: object) -> None:
+    """Keeps the tensor that it was filled from equal to it, for as long as a script has that."""
+    holder = kept.holder
+    assert isinstance(holder, Weight)
+    holder.name, holder.tiling.parameter_id = f"{_NAME} {key}", id(parameter)
+    holder.follow(values)
+
+
+def followed() -> Iterator[tuple[int, str, Weight]]:
+    """The state that has mirrors, after its parameter's id and its key."""
+    for holder in with_mirrors():
+        if isinstance(holder, Weight) and holder.name.startswith(f"{_NAME} "):
+            yield holder.tiling.parameter_id, holder.name.removeprefix(f"{_NAME} "), holder
+
+
+def leave_others_behind(kept: StoredTensor) -> None:
+    """Before it takes new values: any other tensor that stood for the old ones keeps those."""
+    holder = kept.holder
+    assert isinstance(holder, Weight)
+    holder.leave_behind([each for each in holder.tensors.values() if each is not kept])

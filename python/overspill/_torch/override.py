@@ -79,8 +79,9 @@ def override(owner: object, name: str, around: Callable[..., Any]) -> None:
     vars(owner)[name] = Override(owner, name, around)
     if isinstance(owner, torch.nn.Module) and "__getstate__" not in vars(owner):
         override(owner, "__getstate__", _state_without_overrides)
-        if not hasattr(type(owner), "__del__"):
-            setattr(type(owner), "__del__", _live_on_in_methods)  # noqa: B010
+    is_kept_by_methods = isinstance(owner, torch.nn.Module | torch.optim.Optimizer)
+    if is_kept_by_methods and not hasattr(type(owner), "__del__"):
+        setattr(type(owner), "__del__", _live_on_in_methods)  # noqa: B010
 
 
 def override_beneath(owner: object, name: str, around: Callable[..., Any]) -> None:

@@ -95,10 +95,15 @@ class _Step:
             with torch.no_grad():
                 for group, position, parameter in work:
                     state = optimizer.state.get(parameter, {})
-                    stepped = _update(steps, group, position, state)
+                    given = {key: _ordinary(values) for key, values in state.items()}
+                    stepped = _update(steps, group, position, dict(given))
+                    in_place = {key for key in given if stepped.get(key) is given[key]}
+                    del given
                     alike = waiting[form := (parameter.shape, parameter.dtype, len(state))]
                     if stepped or state:
-                        self.keeper.keep(parameter, optimizer.state[parameter], stepped, alike)
+                        self.keeper.keep(
+                            parameter, optimizer.state[parameter], stepped, in_place, alike
+                        )
                     waiting[form] -= 1
                     del stepped
             steps.conclude()
@@ -110,7 +115,6 @@ class _Step:
 def _update(steps: StepsAlone, group: dict[str, Any], position: int, state: State) -> State:
     """On ordinary tensors, for which PyTorch chooses a plain model's kernels."""
     parameter = group["params"][position]
-    state = {key: _ordinary(values) for key, values in state.items()}
     if not (find_tracker(parameter) or isinstance(parameter, StoredTensor)):
         return steps.run(group, position, parameter, state)
     copy = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)

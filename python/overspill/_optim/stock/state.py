@@ -14,7 +14,14 @@ from ..._runtime.roster import settle_late
 from ..._runtime.tracker import find_tracker
 from ..._tensors.holder import MOST_SHARED_BYTES
 from ..._tensors.optimizer_state import host_states
-from ..._tensors.state_store import LEAST_BYTES, StateStore, fill
+from ..._tensors.state_store import (
+    LEAST_BYTES,
+    StateStore,
+    fill,
+    follow,
+    is_state,
+    leave_others_behind,
+)
 from ..._tensors.stored import StoredTensor
 from ..homes import by_pool
 
@@ -66,19 +73,30 @@ class StateKeeper:
         reserved = self.reserve(likes)
         del likes
         for at, tensor in reserved.items():
-            _, state, key = entries[at]
-            state[key] = fill(tensor, state[key])
+            parameter, state, key = entries[at]
+            values, state[key] = state[key], fill(tensor, state[key])
+            # PyTorch copies any other as it loads.
+            if (values.dtype, values.device) == (parameter.dtype, parameter.device):
+                follow(tensor, values, parameter, key)
 
-    def keep(self, parameter: torch.Tensor, state: State, stepped: State, alike: int) -> None:
-        """Brings `state` up to date. So many parameters, with this, may soon need the same room."""
+    def keep(
+        self, parameter: torch.Tensor, state: State, stepped: State, in_place: set[Any], alike: int
+    ) -> None:
+        """Brings `state` up to date. So many parameters, with this, may soon need the same room.
+
+        The step has put new tensors under the keys that are not `in_place`.
+        """
         store, fresh = self._store_of[parameter], {}
         for key in state.keys() - stepped.keys():
             del state[key]
         for key, values in stepped.items():
             if not (StateStore.takes(values) and values.device == store.handle.pool.device):
                 state[key] = values
-            elif isinstance(kept := state.get(key), StoredTensor) and _form(kept) == _form(values):
-                kept.copy_(values)
+            elif _can_take(state.get(key), values) and (key in in_place or is_state(state[key])):
+                if key not in in_place:
+                    state[key] = StoredTensor(state[key].holder)
+                    leave_others_behind(state[key])
+                state[key].copy_(values)
             else:
                 state[key] = fresh[key] = values
         for key, values in fresh.items():
@@ -87,6 +105,8 @@ class StateKeeper:
                 for like, tensor in zip(likes, store.reserve(likes), strict=True):
                     self._spare[store, _form(like)].append(tensor)
             state[key] = fill(self._spare[store, _form(values)].pop(), values)
+            if key in in_place:  # The script put it there.
+                follow(state[key], values, parameter, key)
 
     def tidy(self, states: Iterable[Any]) -> None:
         """After a step."""
@@ -105,6 +125,10 @@ class StateKeeper:
                 "take only fp32, bf16 and fp16 on the parameter's device.",
                 stacklevel=1,
             )
+
+
+def _can_take(kept: object, values: torch.Tensor) -> bool:
+    return isinstance(kept, StoredTensor) and _form(kept) == _form(values)
 
 
 def _form(values: torch.Tensor) -> tuple[Any, ...]:
