@@ -121,6 +121,21 @@ def test_a_hybrids_shared_passes_spill_its_caches_and_survive_a_failure(tight):
     assert kv_bytes(model)["disk"] > 0
 
 
+def test_a_hybrid_with_experts_and_an_adapter_is_replayed_in_shared_passes(device, tmp_path):
+    import peft
+
+    def adapt(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(init_lora_weights=False, target_modules=["q_proj", "out_proj"])
+        return peft.get_peft_model(model, config).eval()
+
+    plain = lively_hybrid("qwen3_5_moe_text")
+    model = adapt(loaded(plain, tmp_path, device=device))
+    runner, seen = Runner(model), shapes_given_to(model)
+    assert_right(runner, adapt(plain), [text(20), text(9)], count=8)
+    assert seen.count((2, 1)) == 7 and overspill.report(model).replayed
+
+
 def test_every_position_of_a_hybrid_in_the_passes_that_have_room():
     plain, prompt = lively(hf.Lfm2Config, **HYBRID).eval(), text(350)
     runner = Runner(model := offloaded(plain), Footprint(3000, 20, 0, 0))
