@@ -14,7 +14,7 @@ namespace overspill::gguf {
 namespace {
 
 constexpr std::uint64_t kMostEntries = 100'000;  // Of keys, and of tensors.
-constexpr std::uint32_t kMostDimensions = 4;
+constexpr std::uint32_t kMostDimensions = 5;     // One more than ggml has, for video convolutions.
 constexpr std::uint64_t kMostValues = std::uint64_t{1} << 48;  // Keeps sizes from overflowing.
 constexpr std::uint64_t kDefaultAlignment = 32;
 

@@ -151,7 +151,7 @@ TEST(Gguf, NamesTheTensorAtFault) {
   EXPECT_THAT(with_third({"third", {128, 12}, kQ4K, 480}), HasSubstr("third has 128 columns"));
   EXPECT_THAT(with_third({"third", {256, kHuge, kHuge}, kQ4K, 480}), HasSubstr("third claims a"));
   EXPECT_THAT(with_third({"third", {256, 0}, kQ4K, 480}), HasSubstr("third claims a"));
-  EXPECT_THAT(with_third({"third", {256, 6, 1, 1, 1}, kQ4K, 480}), HasSubstr("third claims 5"));
+  EXPECT_THAT(with_third({"third", {256, 6, 1, 1, 1, 1}, kQ4K, 480}), HasSubstr("third claims 6"));
   EXPECT_THAT(with_third({"first", {256, 6}, kQ4K, 480}), HasSubstr("tensor first twice"));
   EXPECT_THAT(with_third({"\x1b[2J", {256, 6}, kQ4K, 480}),
               HasSubstr("tensor after second has no valid name"));
