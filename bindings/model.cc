@@ -92,6 +92,7 @@ nb::class_<Model> bind_model(nb::module_& module) {
       .def_ro("addresses", &Holding::addresses)
       .def_ro("arrangement", &Holding::arrangement)
       .def("end", [](Holding& holding) { holding.lease.reset(); });
+  nb::class_<Turn>(module, "Turn").def(nb::init<std::size_t>());
   nb::class_<ModelOptions>(module, "ModelOptions")
       .def(nb::init<>())
       .def_rw("blocks", &ModelOptions::blocks)
@@ -99,7 +100,8 @@ nb::class_<Model> bind_model(nb::module_& module) {
       .def_rw("activations", &ModelOptions::activations)
       .def_rw("decoding", &ModelOptions::decoding, nb::for_setter(nb::arg().none()))
       .def_rw("reserved_bytes", &ModelOptions::reserved_bytes)
-      .def_rw("holds_state", &ModelOptions::holds_state);
+      .def_rw("holds_state", &ModelOptions::holds_state)
+      .def_rw("turn", &ModelOptions::turn, nb::for_setter(nb::arg().none()));
   const nb::arg arg;
   return nb::class_<Model>(module, "Model")
       .def(nb::init<const Pool&, const Specs&, const ModelOptions&>(), NoGil())

@@ -288,12 +288,16 @@ class PoolOptions:
     gpu_allowance_bytes: int
     ram_allowance_bytes: int
 
+class Turn:
+    def __init__(self, position: int, /) -> None: ...
+
 class ModelOptions:
     blocks: list[list[int]]
     handed_over_from: Tier | None
     activations: Offloading
     decoding: Decoding | None
     holds_state: bool
+    turn: Turn | None
     reserved_bytes: int
 
 class AdamWStep:

@@ -84,6 +84,13 @@ bool PoolCore::begin_pass(Member& member, const Pass& pass) {
   if (!(pass.with_gradients ? member.has_trained : member.has_run)) {
     budgeter.gpu_claim().meet_model(pass.with_gradients);
   }
+  if (member.options.turn) {
+    std::vector<Turn*> turns;
+    for (Member* each : members_) {
+      if (auto& turn = each->options.turn) turns.push_back(&*turn);
+    }
+    if (take_turn(*member.options.turn, turns)) rearrange_soon();
+  }
   member.has_run = true;
   member.has_trained |= pass.with_gradients;
   return budgeter.gpu_claim().begin_pass(pass, !budgeter.spills_from_gpu());

@@ -56,6 +56,7 @@ Workload Tiers::workload_of(const Members& members) const {
       needs.weight_bytes = parameter.external ? 0 : parameter.bytes();
       needs.gradient_bytes = parameter.trainable ? needs.weight_bytes : 0;
       needs.is_state = options.holds_state;
+      needs.position = options.turn.value_or(Turn()).position;
       needs.can_stay_in_source = !parameter.awaits_weight && parameter.state.chunks.empty();
       needs.chunk_gradient_bytes =
           std::min(needs.gradient_bytes, parameter.state.chunk_elements * size_of(parameter.dtype));

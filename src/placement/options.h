@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/types.h"
+#include "placement/turn.h"
 #include "records/tables.h"
 
 namespace overspill {
@@ -34,6 +35,8 @@ struct ModelOptions {
   std::size_t reserved_bytes = 0;
   // Its weights are the state of an optimizer that the caller runs, and are placed as state is.
   bool holds_state = false;
+  // Where it starts, if it takes turns with other models. Without one it always leads.
+  std::optional<Turn> turn{};
 };
 
 }  // namespace overspill

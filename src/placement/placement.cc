@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 #include <numeric>
 #include <utility>
 
@@ -82,12 +83,14 @@ bool trains_only_adapters(const Workload& workload) {
 // Otherwise the order is by traffic saved for each byte: weights, gradients, activations, state.
 // The state of external parameters goes before them all, because their step is not hidden. So does
 // all that adapters need, and then activations, which spares the disk any writes.
+// The frozen weights of models that wait for their turn come last.
 std::size_t fill(const Workload& workload, Placement& placement, Tier tier, std::size_t room) {
   std::vector<Item> whole;
   std::vector<Item> weights;
   std::vector<Item> gradients;
   std::vector<Item> state;
   std::vector<Item> first;
+  std::map<std::size_t, std::vector<Item>> waiting;  // By position.
   const bool adapters = trains_only_adapters(workload);
   for (std::size_t i = 0; i < workload.parameters.size(); ++i) {
     const auto& needs = workload.parameters[i];
@@ -103,7 +106,8 @@ std::size_t fill(const Workload& workload, Placement& placement, Tier tier, std:
     const auto next = [&](std::vector<Item>& list) -> Item& {
       return together ? whole.back() : (goes_first ? first : list).emplace_back();
     };
-    next(weights).add(tier, needs.weight_bytes, homes.weight);
+    const bool waits = needs.position > 0 && needs.gradient_bytes == 0;
+    next(waits ? waiting[needs.position] : weights).add(tier, needs.weight_bytes, homes.weight);
     next(gradients).add(tier, needs.gradient_bytes, homes.gradient);
     for (std::size_t chunk = 0; chunk < needs.state_bytes.size(); ++chunk) {
       next(state).add(tier, needs.state_bytes[chunk], homes.state[chunk]);
@@ -122,6 +126,7 @@ std::size_t fill(const Workload& workload, Placement& placement, Tier tier, std:
   for (auto* list : {&weights, &gradients, &activations, &state}) {
     filler.take_evenly(std::move(*list));
   }
+  for (auto& [position, list] : waiting) filler.take_evenly(std::move(list));
   return filler.room();
 }
 

@@ -37,6 +37,7 @@ struct Workload {
     std::size_t chunk_gradient_bytes = 0;  // The most that goes with one chunk of state.
     bool has_fp32_moments = false;
     bool accumulates = false;  // Its gradient has been added to within a step.
+    std::size_t position = 0;  // Of its model's turn.
   };
 
   // Adds another model's parameters, blocks and records after these.

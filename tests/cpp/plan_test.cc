@@ -11,6 +11,7 @@
 #include "placement/decoding_placement.h"
 #include "placement/placement.h"
 #include "placement/staging.h"
+#include "placement/turn.h"
 
 namespace overspill::plan_test {
 namespace {
@@ -37,6 +38,43 @@ TEST(Placement, ResidentWeightsAreSpreadEvenly) {
     const auto stretch = std::span(placement.parameters).subspan(first, 20);
     EXPECT_EQ(std::ranges::count(stretch, Tier::kRam, &Placement::Parameter::weight), 5);
   }
+}
+
+TEST(Placement, ModelsThatWaitForTheirTurnGetWhatIsLeftOnEachTier) {
+  Workload workload{{}, {}, Tier::kGpu};
+  for (const std::size_t position : {2, 0, 1}) {
+    Workload own = equal_layers(20, Tier::kGpu, false);
+    for (auto& needs : own.parameters) needs.position = position;
+    workload.append(std::move(own));
+  }
+  const Placement placement = place(workload, 26 * kMiB, 70 * kMiB);
+  const auto count = [&](std::size_t model, Tier tier) {
+    return std::ranges::count(std::span(placement.parameters).subspan(20 * model, 20), tier,
+                              &Placement::Parameter::weight);
+  };
+  EXPECT_EQ(std::tuple(count(1, Tier::kGpu), count(1, Tier::kRam)), std::tuple(10, 10));
+  EXPECT_EQ(std::tuple(count(2, Tier::kRam), count(0, Tier::kRam)), std::tuple(20, 5));
+}
+
+// Each digit of `passes` names a model. Returns their positions, and how often those changed.
+std::pair<std::vector<std::size_t>, int> after(std::vector<std::size_t> positions,
+                                               std::string_view passes) {
+  std::vector<Turn> turns(positions.size());
+  std::vector<Turn*> all;
+  for (std::size_t i = 0; i < turns.size(); ++i) all.push_back(&(turns[i] = {positions[i]}));
+  int changes = 0;
+  for (const char model : passes) changes += take_turn(turns[model - '0'], all) ? 1 : 0;
+  std::ranges::transform(turns, positions.begin(), &Turn::position);
+  return {positions, changes};
+}
+
+TEST(Turns, OnlyAModelThatKeepsRunningTakesTheLead) {
+  using Outcome = std::pair<std::vector<std::size_t>, int>;
+  EXPECT_EQ(after({1, 0, 1}, "00111111200111111200120012"), Outcome({1, 0, 1}, 0));
+  EXPECT_EQ(after({1, 0, 1}, "111110000000"), Outcome({0, 1, 2}, 1));
+  EXPECT_EQ(after({1, 0, 0}, "001111122222"), Outcome({3, 1, 0}, 2));
+  EXPECT_EQ(after({1, 0, 0}, "0012121212121200"), Outcome({1, 0, 0}, 0));
+  EXPECT_EQ(after({0, 1, 1}, "012121212121212"), Outcome({1, 0, 0}, 1));
 }
 
 TEST(Placement, AdaptersAreKeptBeforeFrozenWeights) {
