@@ -9,7 +9,7 @@ import torch
 
 from . import _native
 from ._native import Error
-from ._torch import gpu_fraction, interop
+from ._torch import gpu_fraction, gpu_memory, interop
 
 
 class Allowances(NamedTuple):
@@ -76,6 +76,8 @@ class OpenPool(_native.Pool):
         # Weights that have to be fetched have room for one forward pass at a time.
         self.pass_lock = threading.RLock()
         self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        # It gives way once for each, and not once for each of its models.
+        self.times_run_out = gpu_memory.times_run_out()
         _alive[id(self)] = self
 
     def expect_freed(self, count: int) -> None:

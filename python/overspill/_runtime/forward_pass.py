@@ -31,7 +31,6 @@ class ForwardPass:
         self._roster = roster
         self._runtime = runtime
         self._offloads_activations = offloads_activations
-        self._times_run_out = gpu_memory.times_run_out()
         self._has_run = False
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
@@ -70,8 +69,8 @@ class ForwardPass:
             take_back(self._runtime)
             self._warn_of_shared_memory()
             self._runtime.begin_use()
-            if self._times_run_out != gpu_memory.times_run_out():
-                self._times_run_out = gpu_memory.times_run_out()
+            if handle.pool.times_run_out != gpu_memory.times_run_out():
+                handle.pool.times_run_out = gpu_memory.times_run_out()
                 torch.cuda.empty_cache()
                 handle.pool.note_out_of_memory()
             if handle.begin_pass(_size_of(inputs)):
