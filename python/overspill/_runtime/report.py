@@ -15,6 +15,7 @@ from .._native import Error, format_bytes
 from .._pool import Handle, OpenPool, Pool, pool_to_report_on
 from .._tensors.optimizer_state import host_states
 from .._torch import private
+from .._torch.pipelines import as_a_module
 from .ceilings import known_ceilings
 from .roster import outside_the_budgets, settle_late
 from .sharing import shared_bytes
@@ -140,8 +141,9 @@ def expect_offloaded(model: nn.Module, sizes: list[int]) -> None:
     _handles_of(model)[1][0].expect_activations(sizes)
 
 
-def report(model: nn.Module | Pool) -> Report:
+def report(model: nn.Module | Pool | Any) -> Report:
     """Where the memory and the time went, and what to change. Waits for any pending update."""
+    model = as_a_module(model)
     parameters = {} if isinstance(model, Pool) else dict(model.named_parameters())
     # The report of a run that failed is still wanted.
     with contextlib.suppress(Error):
@@ -165,12 +167,12 @@ def report(model: nn.Module | Pool) -> Report:
 
 
 @contextlib.contextmanager
-def trace(model: nn.Module | Pool, path: str | os.PathLike[str]) -> Iterator[None]:
+def trace(model: nn.Module | Pool | Any, path: str | os.PathLike[str]) -> Iterator[None]:
     """Records a timeline of the enclosed code to `path`.
 
     It is a picture if the name ends in .png, and otherwise JSON that Perfetto opens.
     """
-    pool, _ = _handles_of(model)
+    pool, _ = _handles_of(as_a_module(model))
     encode = timeline.encoder_for(path)
 
     def write(contents: bytes, mode: str = "wb") -> None:
