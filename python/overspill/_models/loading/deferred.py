@@ -7,6 +7,7 @@ a time.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ aten = torch.ops.aten
 _CPU = torch.device("cpu")
 _SAME_ORDER = (aten.alias.default, aten.detach.default, aten.view.default, aten.unsqueeze.default)
 _COPIES = (aten.clone.default, aten._to_copy.default)
+_CUTS = (aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default)
 _MOST_RANGES = 1 << 14
 
 
@@ -112,20 +114,24 @@ class DeferredTensor(torch.Tensor):
             real = private.tree_map_only(DeferredTensor, DeferredTensor.evaluate, (args, kwargs))
             return operator(*real[0], **real[1])
 
+        def run_for(index: int) -> Any:
+            return run()[index]
+
         if written := private.written_arguments(operator, args, kwargs):
             for root in (t._root() for t in written if isinstance(t, DeferredTensor)):
                 root._changed = root.evaluate()
             return None if run() is None else written[0]
         likes = _infer(operator, args, kwargs)
         viewed = args[0] if operator.is_view else None
+
+        def result(like: torch.Tensor, compute: Callable[[], torch.Tensor]) -> DeferredTensor:
+            ranges, encoded = _ranges_of(operator, args, like), _encoded_of(operator, args, like)
+            return DeferredTensor(like, compute, ranges, viewed, encoded)
+
         if isinstance(likes, torch.Tensor):
-            ranges, encoded = _ranges_of(operator, args, likes), _encoded_of(operator, args, likes)
-            return DeferredTensor(likes, run, ranges, viewed, encoded)
+            return result(likes, run)
         if isinstance(likes, list):
-            return [
-                DeferredTensor(like, lambda i=i: run()[i], None, viewed)
-                for i, like in enumerate(likes)
-            ]
+            return [result(like, functools.partial(run_for, i)) for i, like in enumerate(likes)]
         return run()
 
 
@@ -165,9 +171,15 @@ def _ranges_of(
     if operator in (aten.cat.default, aten.stack.default):
         dim = args[1] if len(args) > 1 else 0
         return _interleave(args[0], math.prod(result.shape[: dim % result.dim()]))
-    if operator not in _SAME_ORDER + _COPIES:
+    if operator not in _SAME_ORDER + _COPIES + _CUTS:
         return None
     ranges: list[Range] | None = args[0].ranges()
+    if operator in _CUTS:
+        start = int(result.storage_offset())  # `_infer` starts every tensor at 0.
+        is_one_run = result.is_contiguous() and result.numel() > 0
+        return (
+            slice_ranges(ranges, start, start + result.numel()) if ranges and is_one_run else None
+        )
     # The engine converts once, from the file's dtype, so it cannot repeat an earlier rounding.
     rounded = ranges and any(part.dtype != args[0].dtype for part in ranges)
     return None if rounded and result.dtype != args[0].dtype else ranges
@@ -176,7 +188,7 @@ def _ranges_of(
 def _encoded_of(
     operator: private.Operator, args: Sequence[Any], result: torch.Tensor
 ) -> Encoded | None:
-    """It survives only a copy, one rounding, or being joined to others as experts are."""
+    """It survives only a copy, one rounding, a cut between rows, or being joined to others."""
     if operator in (aten.cat.default, aten.stack.default):
         parts = [each._encoded for each in args[0] if _is_as_encoded(each, result.dtype)]
         dim = (args[1] if len(args) > 1 else 0) % result.dim()
@@ -185,14 +197,25 @@ def _encoded_of(
         if operator is aten.stack.default:
             return stacked(parts) if dim == 0 else None
         return joined(parts) if dim == result.dim() - 2 else None
-    if operator not in _SAME_ORDER + _COPIES or not result.is_contiguous():
+    if operator not in _SAME_ORDER + _COPIES + _CUTS or not result.is_contiguous():
         return None
     source: DeferredTensor = args[0]
     if (encoded := source._encoded) is None or source._root()._changed is not None:
         return None
+    if operator in _CUTS:
+        return _rows_of(encoded, result)
     is_exact = source.dtype == torch.float32 or source.nbytes == encoded.nbytes
     is_same = result.shape == source.shape and (is_exact or result.dtype == source.dtype)
     return encoded if is_same else None
+
+
+def _rows_of(whole: Encoded, part: torch.Tensor) -> Encoded | None:
+    """A scaled format's rows may share scales."""
+    is_plain = whole.can_be_tiled and 1 in whole.weave and whole.bands[0].scaling is None
+    if not is_plain or part.shape[1:] != (whole.columns,) or part.numel() == 0:
+        return None
+    first = part.storage_offset() // whole.columns
+    return whole.tile(slice(first, first + len(part)))
 
 
 def _is_as_encoded(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
