@@ -32,8 +32,8 @@ def pending_folder(folder: str | os.PathLike[str], variant: str | None = None) -
     """
     suffix = re.escape(f".{variant}" if variant else "")
     weights = [
-        rf"model{suffix}(-\d+-of-\d+)?\.safetensors",
-        rf"model\.safetensors\.index{suffix}\.json",
+        rf"(diffusion_pytorch_)?model{suffix}(-\d+-of-\d+)?\.safetensors",
+        rf"(diffusion_pytorch_)?model\.safetensors\.index{suffix}\.json",
     ]
 
     def find_superseded(pending: Path) -> list[str]:

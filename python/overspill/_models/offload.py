@@ -2,7 +2,7 @@
 
 import atexit
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -33,12 +33,15 @@ from .._sharding.growth import Growth, mirror
 from .._sharding.sharding import Sharding
 from .._torch import gpu_memory, interop, private
 from .._torch.enclosure import enclose, enclose_model
+from .._torch.pipelines import components_of, is_pipeline
 from .adapters.watching import watch_adapters
 from .attention.eager import bound_attention
+from .autoencoders import is_autoencoder, suit_autoencoder
+from .components import first_turn, models_to_offload
 from .save_pretrained import shape_saves
 from .slicing.layers import Slicing, activation_room
 
-_Module = TypeVar("_Module", bound=nn.Module | torch.optim.Optimizer)
+_Module = TypeVar("_Module")  # Or an optimizer, or a pipeline.
 DescribeDecoding = Callable[[structure.Parts], None]
 
 atexit.register(private.drop_failed_backward_passes)
@@ -57,7 +60,8 @@ def offload(
 ) -> _Module:
     """Spreads a module's weights over GPU, RAM and disk, and returns the same module.
 
-    Given an optimizer, it does that with its state, within the budgets of its model.
+    Given an optimizer, it does that with its state, within the budgets of its model. Given one of
+    diffusers' pipelines, it puts all of its models in one pool.
 
     Args:
         gpu: The most GPU memory to hold, in bytes or as text such as "8GiB".
@@ -79,7 +83,49 @@ def offload(
         return module
     compute_device = device_of_rank(device)
     pool = choose_pool(pool, gpu, ram, disk)
-    options = interop.model_options(offload_activations)
+    if isinstance(module, nn.Module):
+        options = interop.model_options(offload_activations)
+        options.turn = first_turn(type(module), is_component=False)
+        _offload_module(module, pool, compute_device, options, blocks)
+    else:
+        offload_components(_models_in(module, blocks), pool, compute_device, offload_activations)
+    return module
+
+
+def _models_in(pipeline: Any, blocks: structure.BlockChoice | None) -> list[nn.Module]:
+    if not is_pipeline(pipeline):
+        raise Error(
+            f"cannot offload a {type(pipeline).__name__}. Pass a module, an optimizer or one of "
+            "diffusers' pipelines."
+        )
+    if blocks is not None:
+        raise Error("blocks is for one model. Offload that by itself, and then the pipeline.")
+    if not (models := models_to_offload(pipeline)) and components_of(pipeline):
+        raise Error("this pipeline is already offloaded. Offload it only once.")
+    return models
+
+
+def offload_components(
+    models: list[nn.Module], pool: Pool, device: torch.device, offload_activations: interop.Choice
+) -> None:
+    """If the budgets are too small for any of them, none is changed."""
+    opened = open_on_all_ranks(pool, device)
+    for model in models:
+        structure.offloadable_parameters(model)
+        check_budgets(model, opened, None)
+    for model in models:
+        options = interop.model_options(offload_activations)
+        options.turn = first_turn(type(model), is_component=True)
+        _offload_module(model, pool, device, options, None)
+
+
+def _offload_module(
+    module: nn.Module,
+    pool: Pool,
+    compute_device: torch.device,
+    options: _native.ModelOptions,
+    blocks: structure.BlockChoice | None,
+) -> None:
     parameters = structure.without_aliases(structure.offloadable_parameters(module))
     if parameters:
         options.handed_over_from = interop.tier_of(next(iter(parameters.values())))
@@ -95,7 +141,6 @@ def offload(
     else:
         mirror(aliased)
     take_assigned_gradients(parameters.values())
-    return module
 
 
 def _pool_for(optimizer: torch.optim.Optimizer, pool: Pool) -> OpenPool:
@@ -159,6 +204,8 @@ def _finish(
     Slicing(module, activation_room(pool.available_bytes, pool.given_bytes))
     offloads_activations = options.activations != _native.Offloading.NEVER
     enclose_model(module, ForwardPass(runtime, roster, offloads_activations))
+    if is_autoencoder(type(module)):
+        suit_autoencoder(module, pool)
     _move_the_rest(module, device)
     roster.close(module)
     shape_saves(module)

@@ -22,6 +22,7 @@ from .._runtime.tracker import find_tracker
 from .._sharding.weight import order_of
 from .._tensors.weight import Weight, weight_behind
 from .._torch.override import arounds_of, override
+from .._torch.pipelines import is_from_diffusers
 from .._torch.wrappers import watch_wrappers
 from .stack_views import leaving_stacks_as_views
 
@@ -59,6 +60,8 @@ def _save_for(module: nn.Module) -> _Save | None:
             return _save_within_budgets if owner is owners[0] else _save_whole
         if {"selected_adapters", "is_main_process"} <= names:
             return _save_whole
+        if "max_shard_size" in names and is_from_diffusers(owner):
+            return _save_for_diffusers
     return None
 
 
@@ -136,6 +139,15 @@ def _save_within_budgets(model: Any, stock: _Save, /, *args: Any, **kwargs: Any)
             return stock(os.fspath(pending), **options)
     finally:
         is_saving = False  # Ctrl-C may have kept the hook from being removed.
+
+
+def _save_for_diffusers(model: Any, stock: _Save, /, *args: Any, **kwargs: Any) -> Any:
+    """Only its own method can upload, or tidy away earlier files that are not safetensors."""
+    given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    is_usual = given.get("safe_serialization", True) and given.get("is_main_process", True)
+    if not is_usual or given.get("push_to_hub") or given.get("use_flashpack"):
+        return stock(*args, **kwargs)
+    return _save_within_budgets(model, stock, *args, **kwargs)
 
 
 def _folder_at(path: str | os.PathLike[str]) -> str:

@@ -47,6 +47,13 @@ def enclose_model(model: nn.Module, around: Around) -> None:
     watch_wrappers(_enclose_wrapper)
 
 
+def enclose_method(module: nn.Module, name: str) -> None:
+    """Gives another method of an enclosed module what surrounds its forward method."""
+    enclosure = _enclosure_of(module)
+    assert enclosure is not None
+    override(module, name, enclosure)
+
+
 def is_enclosed(module: nn.Module) -> bool:
     return _enclosure_of(module) is not None
 

@@ -20,15 +20,13 @@ _OPTIONAL = {"pooler", "masked_spec_embed", "mask_token"}
 _SCALES = {"weight_scale", "weight_scale_inv", "scale_weight", "scale", "SCB"}
 
 
-def check_no_scales(
-    request: LoadRequest, saved: Mapping[str, torch.Tensor], unused: set[str]
-) -> None:
+def check_no_scales(source: str, saved: Mapping[str, torch.Tensor], unused: set[str]) -> None:
     """Some quantized files do not say so in their config. Their codes would pass for values."""
     scales = [name for name in unused if name.rpartition(".")[2] in _SCALES]
     narrow = {each.dtype for each in saved.values() if each.itemsize == 1} - {torch.bool}
     if scales and narrow:
         kind = min(map(dtype_name, narrow))
-        raise unsupported(request.base, kind, f"its tensor {min(scales)}")
+        raise unsupported(source, kind, f"its tensor {min(scales)}")
 
 
 def check_no_codes(request: LoadRequest, model: Any, saved: Mapping[str, torch.Tensor]) -> None:

@@ -1,26 +1,28 @@
-"""Loading a transformers model without ever holding its weights."""
+"""Loading a model without ever holding its weights."""
 
 import os
 from typing import Any
 
 import torch
-from torch import nn
+import transformers
 
 from ..._decoding.decoder import Decoder
 from ..._decoding.sparsity import Mode, settle_sparsity
-from ..._files.encoded import mark
+from ..._files.diffusers import find_diffusers
 from ..._files.gguf.location import fetch_gguf
 from ..._files.model.hub import one_commit
 from ..._files.model.quantization import no_random_weights
-from ..._files.origin import Origin, Range
-from ..._native import Error
+from ..._native import Error, FormatError
 from ..._pool import Pool, choose_pool
-from ..._runtime.structure import BlockChoice, offloadable_parameters
+from ..._runtime.structure import BlockChoice
 from ..._sharding.devices import device_of_rank
-from ..._torch import interop, private
+from ..._torch import interop
+from ..._torch.pipelines import is_from_diffusers
 from ..offload import attach, check_budgets, open_on_all_ranks
-from .deferred import DeferredTensor
-from .packing import packable_weights, packed
+from .destination import Destination
+from .diffusion.load import load_diffusers
+from .origins import take_origins
+from .packing import pack_origins, packable_weights
 from .pretrained import build_skeleton, load_deferred
 from .qlora import suit_qlora_scripts
 from .request import LoadRequest, allowances_for, device_for, request_for, with_whole_rope
@@ -46,7 +48,8 @@ def load(
     """Loads a model from a folder, a GGUF file or the hub, offloaded, as its transformers class.
 
     It is the model that `from_pretrained` gives, with any adapter. Weights are read in place from
-    their files, and go to scratch only once they change.
+    their files, and go to scratch only once they change. One of diffusers' pipelines or models
+    loads in the same way, with all of a pipeline's models in one pool.
 
     Args:
         auto_class: The class or auto class to load as. By default, the one that the config names.
@@ -65,10 +68,36 @@ def load(
     compute_device = device_of_rank(device_for(kwargs.pop("device_map", None), device))
     allowances = allowances_for(kwargs.pop("max_memory", None), compute_device)
     pool = choose_pool(pool, gpu, ram, disk, allowances)
-    options = interop.model_options(offload_activations)
     blocks = blocks if blocks is None or isinstance(blocks, str | type) else list(blocks)
+    destination = Destination(pool, compute_device, blocks, offload_activations)
+    if is_from_diffusers(auto_class):
+        files = find_diffusers(source, kwargs, is_expected=True)
+    else:
+        try:
+            return _load_transformers(
+                source, destination, auto_class, dtype, dict(kwargs), sparse, random_weights
+            )
+        except FormatError:
+            # Only now, so that other models ask the hub for nothing more.
+            if auto_class or not (files := find_diffusers(source, kwargs, is_expected=False)):
+                raise
+    kwargs |= {"dtype": dtype, "sparse": sparse, "random_weights": random_weights}
+    return load_diffusers(source, files, destination, auto_class, kwargs, _load_transformers)
+
+
+def _load_transformers(
+    source: str,
+    destination: Destination,
+    auto_class: Any,
+    dtype: torch.dtype | str | None,
+    kwargs: dict[str, Any],
+    sparse: Mode | None = None,
+    random_weights: bool = False,
+) -> Any:
+    pool, compute_device, blocks = destination.pool, destination.device, destination.blocks
+    options = destination.options_for(transformers.PreTrainedModel)
     # A job that only trains keeps one placement, since each switch fills all of RAM afresh.
-    may_decode = kwargs.pop("_may_decode", True)
+    may_decode = kwargs.pop("_may_decode", not destination.is_in_a_pipeline)
     wants_info = kwargs.pop("output_loading_info", False)
     with torch.inference_mode(False):
         with one_commit():
@@ -97,12 +126,10 @@ def load(
                 request, tensors = with_whole_rope(request, gguf), GgufTensors(gguf)
             loaded = load_deferred(request, tensors, is_checked=not random_weights)
         model = loaded.model
-        decoder, origins = Decoder(model, opened, sparsity, may_decode), _take_origins(model)
+        decoder, origins = Decoder(model, opened, sparsity, may_decode), take_origins(model)
         if request.packing is not None:
-            for name, weight in packable_weights(model, request.packing).items():
-                if name in origins:
-                    origins[name] = packed(origins[name], weight, request.packed_dtype)
-                    mark(model.get_parameter(name).requires_grad_(False), origins[name].encoded)
+            weights = packable_weights(model, request.packing)
+            pack_origins(model, origins, weights, request.packed_dtype)
         decoder.install(attach(model, origins, opened, options, blocks, decoder.describe))
         tensors.check_unchanged()
         info = loaded.finish(request)
@@ -118,48 +145,3 @@ def _check_random_weights(request: LoadRequest, sparse: Mode | None) -> None:
         )
     if request.is_quantized:
         raise no_random_weights(request.source)
-
-
-def _take_origins(model: nn.Module) -> dict[str, Origin]:
-    """Replaces each deferred tensor: weights with empty shells, and the rest with their values."""
-    deferred: dict[int, DeferredTensor] = {}
-    replacements: dict[torch.Tensor, torch.Tensor] = {}
-
-    def replace(tensor: DeferredTensor, is_parameter: bool) -> torch.Tensor:
-        if not is_parameter:
-            return tensor.evaluate()
-        if tensor.dtype not in interop.DTYPES or tensor.numel() == 0:
-            return nn.Parameter(tensor.evaluate(), tensor.requires_grad)
-        shell = nn.Parameter(
-            torch.empty((), dtype=tensor.dtype).expand(tensor.shape), tensor.requires_grad
-        )
-        vars(shell)["_is_hf_initialized"] = True
-        deferred[id(shell)] = tensor
-        return shell
-
-    for module in model.modules():
-        for table in (private.own_parameters(module), private.own_buffers(module)):
-            for name, tensor in table.items():
-                if isinstance(tensor, DeferredTensor):
-                    if tensor not in replacements:
-                        replacements[tensor] = replace(
-                            tensor, table is private.own_parameters(module)
-                        )
-                    table[name] = replacements[tensor]
-
-    origins = {}
-    for name, parameter in offloadable_parameters(model).items():
-        like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-        tensor = deferred.get(id(parameter))
-        if tensor is None:
-            origins[name] = Origin(like, [], parameter.detach)
-        else:
-            mark(parameter, encoded := tensor.encoded())
-            origins[name] = Origin(like, _file_ranges(tensor), tensor.evaluate, encoded)
-    return origins
-
-
-def _file_ranges(tensor: DeferredTensor) -> list[Range]:
-    """Its ranges, if the engine can read them."""
-    ranges = tensor.ranges() or []
-    return ranges if all(part.dtype in interop.DTYPES for part in ranges) else []

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._files.encoded import Encoded
+from ..._files.encoded import Encoded, mark
 from ..._files.model.entry import FileEntry
 from ..._files.model.schemes import NESTED_BLOCKS, Quantization
 from ..._files.origin import Origin, slice_ranges
@@ -23,6 +23,15 @@ def packable_weights(model: Any, packing: Quantization) -> dict[str, Encoded]:
     """A matrix whose rows would end within a byte keeps its floats."""
     weights = covered_weights(model, packing).items()
     return {name: each for name, each in weights if each.columns % 2 == 0}
+
+
+def pack_origins(
+    model: Any, origins: dict[str, Origin], weights: dict[str, Encoded], dtype: torch.dtype | None
+) -> None:
+    for name, weight in weights.items():
+        if name in origins:
+            origins[name] = packed(origins[name], weight, dtype)
+            mark(model.get_parameter(name).requires_grad_(False), origins[name].encoded)
 
 
 def packed(origin: Origin, weight: Encoded, dtype: torch.dtype | None) -> Origin:

@@ -96,7 +96,7 @@ def load_deferred(request: LoadRequest, tensors: Tensors, is_checked: bool) -> L
     def fill(original: Any, model: Any, _: Any, paths: list[str], settings: Any) -> Any:
         info, offload_index = original(model, saved := tensors.open(paths), paths, settings)
         if is_checked:
-            check_no_scales(request, saved, info.unexpected_keys)
+            check_no_scales(request.base, saved, info.unexpected_keys)
             check_no_codes(request, model, saved)
             check_shapes(request, info, settings.ignore_mismatched_sizes)
             check_mostly_there(request, model, info.missing_keys)

@@ -1,0 +1,139 @@
+"""Loading a pipeline's models into one pool. diffusers loads the rest, and puts them together."""
+
+import os
+from typing import Any
+
+import diffusers
+import transformers
+from diffusers.pipelines import pipeline_loading_utils, pipeline_utils
+from torch import nn
+
+from ...._files.diffusers import find_diffusers
+from ...._files.model.errors import explaining_failure
+from ...._files.model.hub import hub_arguments
+from ...._files.model.intercept import intercepting
+from ...._native import Error, FormatError
+from ...._torch import interop
+from ...components import joining_order, models_to_offload
+from ...offload import offload_components
+from ..destination import Destination
+from .model import load_model
+
+
+def load_pipeline(
+    source: str,
+    index: dict[str, Any],
+    destination: Destination,
+    auto_class: Any,
+    dtype: Any,
+    kwargs: dict[str, Any],
+    load_transformers: Any,
+) -> Any:
+    if destination.blocks is not None:
+        raise Error("blocks is for one model. Load that by itself, and pass it to the pipeline.")
+    named = dtype if isinstance(dtype, dict) else {"default": dtype}
+    dtypes = {name: interop.resolve_dtype(each) for name, each in named.items()}
+    quantizing = kwargs.pop("quantization_config", None)
+    if not isinstance(quantizing, diffusers.PipelineQuantizationConfig | None):
+        raise Error("a pipeline's quantization_config must be a PipelineQuantizationConfig")
+    named_class = _pipeline_class(index, kwargs)
+    folder = _Folder(source, named_class, kwargs)
+    destination = destination._replace(is_in_a_pipeline=True)
+    loaded: dict[str, Any] = {}
+    for name, kind in sorted(folder.models.items(), key=lambda each: joining_order(*each)):
+        dtype = dtypes.get(name) or dtypes.get("default")
+        is_diffusers = issubclass(kind, diffusers.ModelMixin)
+        arguments = {"use_safetensors": kwargs.get("use_safetensors")}
+        if quantizing and (asked := quantizing._resolve_quant_config(is_diffusers, name)):
+            arguments["quantization_config"] = asked
+        if name not in kwargs:
+            path, arguments["variant"] = folder.path_of(name), folder.variants.get(name)
+            if is_diffusers:
+                model = load_model(path, None, destination, kind, dtype, arguments)
+            else:
+                model = load_transformers(path, destination, kind, dtype, arguments)
+        elif isinstance(model := kwargs[name], str | os.PathLike):
+            path, arguments = os.path.expanduser(model), arguments | folder.config_of(name)
+            if not (is_diffusers and (files := find_diffusers(path, arguments, True))):
+                raise FormatError(
+                    f"cannot load {path} as the pipeline's {name}. Load it by itself, and pass the "
+                    "model."
+                )
+            model = kwargs[name] = load_model(path, files, destination, kind, dtype, arguments)
+        loaded[name] = model
+        # The files of one pipeline often have several dtypes, which cannot compute together.
+        dtypes["default"] = dtypes.get("default") or getattr(model, "dtype", None)
+
+    def load_component(original: Any, **arguments: Any) -> Any:
+        is_own = arguments["cached_folder"] == folder.path and arguments["name"] in loaded
+        return loaded.pop(arguments["name"]) if is_own else original(**arguments)
+
+    with explaining_failure(source), intercepting(pipeline_utils, "load_sub_model", load_component):
+        pipeline = (auto_class or named_class).from_pretrained(
+            folder.path, dtype=dtypes.get("default"), **kwargs
+        )
+    pipeline.register_to_config(_name_or_path=source)
+    rest = models_to_offload(pipeline)
+    offload_components(rest, destination.pool, destination.device, destination.offload_activations)
+    return pipeline
+
+
+def _pipeline_class(index: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    """The base class would download and load an optional component that it was given."""
+    named = getattr(diffusers, str(index.get("_class_name")), None)
+    is_known = isinstance(named, type) and issubclass(named, diffusers.DiffusionPipeline)
+    return named if is_known and not kwargs.get("custom_pipeline") else diffusers.DiffusionPipeline
+
+
+class _Folder:
+    """A pipeline's, once downloaded. It may lack the components that `kwargs` replace."""
+
+    def __init__(self, source: str, base: Any, kwargs: dict[str, Any]) -> None:
+        self._source, self._hub = source, hub_arguments(kwargs)
+        with explaining_failure(source):
+            self.path = source if os.path.isdir(source) else str(base.download(source, **kwargs))
+            index = base.load_config(self.path)
+            variant = kwargs.get("variant")
+            self.variants = pipeline_loading_utils._identify_model_variants(
+                self.path, variant, index
+            )
+            if variant is not None and not self.variants:
+                raise FormatError(f"{source} has no files of the variant {variant}")
+            kinds = {
+                name: self._class_of(name, entry, bool(kwargs.get("trust_remote_code")))
+                for name, entry in index.items()
+                if _names_a_class(name, entry) and kwargs.get(name, "") is not None
+            }
+        models = diffusers.ModelMixin, transformers.PreTrainedModel
+        self.models = {name: kind for name, kind in kinds.items() if issubclass(kind, models)}
+
+    def path_of(self, name: str) -> str:
+        if not os.path.isdir(path := os.path.join(self.path, name)):
+            raise FormatError(f"{self._source} has no folder for its {name}. Download it again.")
+        return path
+
+    def config_of(self, name: str) -> dict[str, Any]:
+        """The arguments for a file that takes a component's place, and has no config."""
+        hub = dict(self._hub)
+        revision = hub.pop("revision", None)
+        return hub | {"config": self._source, "config_subfolder": name, "config_revision": revision}
+
+    def _class_of(self, name: str, entry: list[str], is_trusted: bool) -> Any:
+        library, kind = entry
+        if not os.path.isdir(os.path.join(self.path, name)) and not hasattr(diffusers, kind):
+            return nn.Module  # If it has code of its own, that has not been downloaded.
+        return pipeline_loading_utils.get_class_obj_and_candidates(
+            library,
+            kind,
+            pipeline_loading_utils.ALL_IMPORTABLE_CLASSES,
+            diffusers.pipelines,
+            hasattr(diffusers.pipelines, library),
+            component_name=name,
+            cache_dir=self.path,
+            trust_remote_code=is_trusted,
+        )[0]
+
+
+def _names_a_class(name: str, entry: Any) -> bool:
+    is_a_pair = isinstance(entry, list) and list(map(type, entry)) == [str, str]
+    return is_a_pair and not name.startswith("_")
