@@ -7,7 +7,9 @@ import sys
 import diffusers
 import pytest
 import torch
+import transformers
 from diffusers.loaders import single_file_model, single_file_utils
+from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 from safetensors.torch import load_file, save_file
 
 import hub_support
@@ -159,16 +161,32 @@ def test_a_model_is_saved_over_its_own_files_in_shards_that_fit_the_budget(tight
 
 
 def test_a_pipeline_takes_a_class_and_other_components(tight):
-    folder, kind = saved("sd"), diffusers.AutoPipelineForImage2Image
+    folder, kind = saved("sd"), diffusers.StableDiffusionImg2ImgPipeline
     pool = overspill.Pool(tight["gpu"], tight["ram"], tight["disk"])
     own = {"pool": pool, "device": tight["device"]}
     unet = overspill.load(folder, subfolder="unet", auto_class=diffusers.AutoModel, **own)
     vae = diffusers.AutoencoderKL.from_pretrained(folder / "vae")
     pipeline = overspill.load(folder, auto_class=kind, unet=unet, vae=vae, text_encoder=None, **own)
-    assert type(pipeline) is diffusers.StableDiffusionImg2ImgPipeline
+    assert type(pipeline) is kind
     assert (pipeline.unet, pipeline.vae, pipeline.text_encoder) == (unet, vae, None)
     assert overspill.report(pipeline).placement_bytes == overspill.report(pool).placement_bytes
     assert not overspill.report(pipeline).resident_bytes
+
+
+def test_a_safety_checker_is_read_in_place_as_the_transformers_model_that_it_is(tight, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    sizes["num_hidden_layers"] = 1
+    config = transformers.CLIPConfig(text_config=sizes, vision_config=sizes, projection_dim=16)
+    checker = StableDiffusionSafetyChecker(config).eval()
+    extractor = transformers.CLIPImageProcessor()
+    resident(saved("sd"), safety_checker=checker, feature_extractor=extractor).save_pretrained(
+        tmp_path
+    )
+    pipeline = overspill.load(tmp_path, **tight)
+    assert_read_in_place(pipeline)
+    alone = overspill.load(tmp_path / "safety_checker", auto_class=type(checker), **tight)
+    for each in (pipeline.safety_checker, alone):
+        assert_same_tensors(each, checker)
 
 
 @pytest.mark.usefixtures("narrow_flux")

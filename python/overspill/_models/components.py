@@ -26,7 +26,7 @@ def joining_order(name: str, kind: type) -> tuple[bool, bool]:
 
 
 def _may_denoise(kind: type) -> bool:
-    return is_from_diffusers(kind) and hasattr(kind, "config_name") and not is_autoencoder(kind)
+    return is_from_diffusers(kind) and not is_autoencoder(kind)
 
 
 def models_to_offload(pipeline: Any) -> list[nn.Module]:

@@ -6,8 +6,9 @@ from torch import nn
 
 
 def is_from_diffusers(kind: Any) -> bool:
-    """Of a class, or one derived from it."""
-    return any(each.__module__.startswith("diffusers.") for each in getattr(kind, "__mro__", ()))
+    """Of a class. Not one of the transformers models that it defines, such as safety checkers."""
+    bases = kind.__mro__ if isinstance(kind, type) and hasattr(kind, "config_name") else ()
+    return any(each.__module__.startswith("diffusers.") for each in bases)
 
 
 def is_pipeline(value: Any) -> bool:
