@@ -121,6 +121,7 @@ def as_host_tensor(memory: _native.Memory, like: torch.Tensor) -> torch.Tensor:
 
 def conform(values: torch.Tensor, like: torch.Tensor, device: torch.device) -> torch.Tensor:
     """`values` as a plain tensor on `device`, with the dtype and memory order of `like`."""
+    values = values.detach() if type(values) is torch.nn.Parameter else values
     if (
         type(values) is torch.Tensor
         and values.layout == torch.strided
