@@ -138,6 +138,13 @@ def open_pool(pool: Pool, device: torch.device) -> OpenPool:
     return pool._open
 
 
+def pool_around(opened: OpenPool) -> Pool:
+    """For a model that is to join the others there."""
+    pool = Pool()
+    pool._open = opened
+    return pool
+
+
 def pool_to_report_on(pool: Pool) -> OpenPool:
     """One that no model has joined is still free to take any device."""
     return pool._open or OpenPool(pool._budgets, interop.resolve_device(None))

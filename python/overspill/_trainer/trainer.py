@@ -67,17 +67,23 @@ class Trainer(
                 f"optim is '{name}', which updates during the backward pass, where its state "
                 "cannot be offloaded. Choose another, or use transformers.Trainer."
             )
-        if name not in _MOMENTS:
+        if (adamw := adamw_for(args)) is None:
             return transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
         if args.optim_args:
             raise Error(
                 f"overspill.AdamW stands in for '{name}', and takes no optim_args such as "
                 f"{args.optim_args!r}. Leave them unset, or use transformers.Trainer."
             )
-        betas = args.adam_beta1, args.adam_beta2
-        return AdamW, {
-            "lr": args.learning_rate,
-            "betas": betas,
-            "eps": args.adam_epsilon,
-            "moments_dtype": _MOMENTS[name],
-        }
+        return adamw
+
+
+def adamw_for(args: Any) -> tuple[Any, dict[str, Any]] | None:
+    """Our class and its settings, if `optim` names a kind of AdamW."""
+    if (moments_dtype := _MOMENTS.get(getattr(args.optim, "value", args.optim))) is None:
+        return None
+    return AdamW, {
+        "lr": args.learning_rate,
+        "betas": (args.adam_beta1, args.adam_beta2),
+        "eps": args.adam_epsilon,
+        "moments_dtype": moments_dtype,
+    }
