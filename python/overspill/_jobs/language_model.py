@@ -236,7 +236,8 @@ class LanguageModel:
         if config_for(auto_class, self.config) is not self.config:
             auto_class = transformers.AutoModelForCausalLM  # It picks out the text layers' config.
         elif [auto_class.__name__] == self.config.architectures:
-            auto_class = None  # Given a class, `load` would make up a head that the files lack.
+            # Given the class itself, `load` would make up a head that the files lack.
+            auto_class = transformers.PreTrainedModel
         return load(
             self.name,
             auto_class=auto_class,

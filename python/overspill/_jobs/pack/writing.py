@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ..._base.errors import storage_errors
 from ..._decoding.decoder import Decoder
@@ -79,7 +80,7 @@ def packable_skeleton(model: str) -> Any:
     """The model on the meta device. Raises if it has nothing to pack."""
     if find_gguf(model) is None and find_adapter_base(model) is not None:
         raise Error(f"cannot pack {model}, which has an adapter. Merge it in with overspill merge.")
-    request = request_for(model, None, {})
+    request = request_for(model, PreTrainedModel, {})
     if request.gguf is not None or request.is_quantized:
         raise Error(
             f"{model} is {'quantized' if request.is_quantized else 'GGUF'}, and overspill pack "
@@ -110,7 +111,9 @@ class _Packing:
         check_destination(out, copies)
         entries = checkpoint.find_tensors(name, None, None, revision=revision)
         weights = fingerprint(entries)
-        model = load(name, revision=revision, dtype=dtype, **vars(self._budgets)).eval()
+        model = load(
+            name, auto_class=PreTrainedModel, revision=revision, dtype=dtype, **vars(self._budgets)
+        ).eval()
         layers = relu_layers(model)
         dtype = model.get_submodule(layers[0].first).weight.dtype
         if dtype not in interop.DTYPES:

@@ -11,6 +11,7 @@ from ..._files.model.hub import hub_arguments
 from ..._files.model.quantization import unsupported
 from ..._native import FormatError
 from ..._torch.interop import dtype_name
+from .classes import is_in_head
 from .deferred import DeferredTensor
 from .request import LoadRequest
 
@@ -57,12 +58,11 @@ def check_mostly_there(request: LoadRequest, model: Any, missing: set[str]) -> N
 
 
 def _needed(request: LoadRequest, model: Any, missing: set[str]) -> set[str]:
-    body = f"{model.base_model_prefix}." if model.base_model is not model else ""
     return {
         name
         for name in _weights_of(model) & missing
         if _OPTIONAL.isdisjoint(name.split("."))
-        and (name.startswith(body) or not request.allows_new_head)
+        and not (request.allows_new_head and is_in_head(model, name))
     }
 
 
@@ -91,5 +91,5 @@ def check_shapes(request: LoadRequest, info: Any, allows_mismatch: bool) -> None
     for name, saved, expected in () if allows_mismatch else sorted(info.mismatched_keys):
         raise FormatError(
             f"{name} in {request.base} has shape {list(saved)}, but its config needs "
-            f"{list(expected)}"
+            f"{list(expected)}. If it is a head to replace, pass ignore_mismatched_sizes=True."
         )

@@ -1,5 +1,6 @@
 """Loading a model without ever holding its weights."""
 
+import functools
 import os
 from typing import Any
 
@@ -26,6 +27,7 @@ from .packing import pack_origins, packable_weights
 from .pretrained import build_skeleton, load_deferred
 from .qlora import suit_qlora_scripts
 from .request import LoadRequest, allowances_for, device_for, request_for, with_whole_rope
+from .sentences import is_sentence_class, load_sentence_model
 from .tensors import GgufTensors, RandomTensors, SavedTensors, Tensors, mark_as_stored
 
 
@@ -52,7 +54,8 @@ def load(
     loads in the same way, with all of a pipeline's models in one pool.
 
     Args:
-        auto_class: The class or auto class to load as. By default, the one that the config names.
+        auto_class: The class or auto class to load as. By default, the one that it was saved from,
+            or a classifier if labels are given, as with `num_labels`.
         dtype: By default, the checkpoint's. A quantized model computes in it, and by default in
             float32 on a CPU and bfloat16 on a GPU.
         sparse: For a folder made by `overspill pack`. "exact" reads only the neurons that fire,
@@ -102,6 +105,10 @@ def _load_transformers(
     with torch.inference_mode(False):
         with one_commit():
             request = request_for(source, auto_class, kwargs | {"dtype": dtype}, compute_device)
+            if is_sentence_class(request.loader):
+                load_part = functools.partial(load, sparse=sparse, random_weights=random_weights)
+                kwargs |= {"dtype": dtype, "output_loading_info": wants_info}
+                return load_sentence_model(request.loader, source, destination, kwargs, load_part)
             if random_weights:
                 _check_random_weights(request, sparse)
             skeleton = build_skeleton(request)

@@ -34,6 +34,8 @@ from ..._files.pack import Pack, is_pack, read_pack
 from ..._native import Error, FormatError
 from ..._pool import Allowances
 from ..._torch import interop
+from .classes import classifier_class, gives_labels, named_class
+from .sentences import sentence_class
 
 _PLACEMENTS = (
     "device_mesh",
@@ -95,8 +97,13 @@ def allowances_for(max_memory: Any, device: torch.device) -> Allowances:
 def request_for(
     source: str, auto_class: Any, kwargs: dict[str, Any], device: torch.device = interop.CPU
 ) -> LoadRequest:
-    """Reads only configs, and raises for a model that cannot be offloaded."""
-    kwargs = dict(kwargs)
+    """Reads only configs, and raises for a model that cannot be offloaded.
+
+    `PreTrainedModel` as the class asks for the one of transformers' that the config names.
+    """
+    kwargs, has_labels = dict(kwargs), gives_labels(kwargs)
+    may_be_sentences = auto_class is None and not has_labels
+    auto_class = None if auto_class is transformers.PreTrainedModel else auto_class
     for name in _PLACEMENTS:
         if kwargs.pop(name, None) is not None:
             raise Error(f"overspill.load takes no {name}: gpu, ram and disk say where weights go")
@@ -113,6 +120,7 @@ def request_for(
     of_adapter = hub_arguments(kwargs) | (given or {})
     found = None if gguf else find_adapter_base(source, **hub_arguments(of_adapter))
     adapter = _usable(found, source, given is False)
+    of_source = hub_arguments(kwargs)
     base = adapter.base if adapter else source
     if adapter is not None:
         of_adapter["revision"] = adapter.revision
@@ -122,16 +130,22 @@ def request_for(
         if base != source and (gguf := find_gguf(base, **asked)) is None:
             kwargs["revision"] = settle_revision(base, asked)
         pack = read_pack(base) if gguf is None and is_pack(base) else None
-        loader, kwargs = _with_config(
-            base, auto_class, _from_gguf(gguf, kwargs) if gguf else kwargs
-        )
+        kwargs = _with_config(base, auto_class, _from_gguf(gguf, kwargs) if gguf else kwargs)
+        config, is_trusted = kwargs["config"], kwargs["trust_remote_code"]
+        with explaining_failure(base):
+            if auto_class is None and has_labels:
+                auto_class = classifier_class(base, config, is_trusted)
+            loader = auto_class or named_class(config, is_trusted)
     except FormatError as error:
         if base == source:
             raise
         raise FormatError(
             f"{str(error).rstrip('.')}. It is the base model of the adapter {source}."
         ) from error
-    config = kwargs["config"]
+    if issubclass(loader, nn.Module):
+        kwargs.pop("code_revision", None)  # Only the auto classes fetch code.
+    if may_be_sentences and gguf is None and pack is None:
+        loader = sentence_class(source, of_source) or loader
     quantization = quantization_of(config)
     quantized = float_dtype(gguf) is None if gguf else quantization is not None
     if adapter and given is not False and not is_packing_chosen:
@@ -207,8 +221,7 @@ def _usable(adapter: AdapterBase | None, source: str, is_left_out: bool) -> Adap
     return None
 
 
-def _with_config(base: str, auto_class: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The class to load as, and its arguments."""
+def _with_config(base: str, auto_class: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     config = kwargs.pop("config", None)
     is_model_class = auto_class is not None and issubclass(auto_class, nn.Module)
     if isinstance(config, transformers.PreTrainedConfig):
@@ -222,24 +235,6 @@ def _with_config(base: str, auto_class: Any, kwargs: dict[str, Any]) -> tuple[An
         }
         config, unused = checkpoint.read_config(os.fspath(config or base), **kwargs)
         kwargs = unused | for_files
-    with explaining_failure(base):
-        loader = auto_class or _named_class(config, kwargs["trust_remote_code"])
-    if issubclass(loader, nn.Module):
-        kwargs.pop("code_revision", None)  # Only the auto classes fetch code.
-    return loader, kwargs | {"config": config}
-
-
-def _named_class(config: Any, is_trusted: bool) -> Any:
-    remote = [name for name in getattr(config, "auto_map", {}) if name.startswith("AutoModel")]
-    # A model with its own code may reuse the name of a class in transformers.
-    names = sorted(remote, key=len, reverse=True) if is_trusted else []
-    names += config.architectures or []
-    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    names.append("AutoModelForCausalLM" if causal else "AutoModel")
-    found = (getattr(transformers, str(name), None) for name in names)
-    return next(each for each in found if isinstance(each, type) and _loads_models(each))
-
-
-def _loads_models(candidate: type) -> bool:
-    is_auto = candidate.__name__.startswith("AutoModel")
-    return is_auto or issubclass(candidate, transformers.PreTrainedModel)
+        if config.model_type == "timm_wrapper" and config.model_args:
+            config.model_args.pop("num_classes", None)  # transformers would pass it twice.
+    return kwargs | {"config": config}
