@@ -4,6 +4,7 @@ import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
+from ._libraries.watching import watch_libraries as _watch_libraries
 from ._native import BudgetError, Error, FormatError, StorageError
 
 if _typing.TYPE_CHECKING:
@@ -60,6 +61,8 @@ _MODULES = {
 # Lets torch.load read saved optimizer state before anything else here has been used.
 if "torch" in _sys.modules:
     _importlib.import_module("._pickling", __name__)
+
+_watch_libraries()
 
 
 def __getattr__(name: str) -> _typing.Any:
