@@ -93,7 +93,7 @@ def test_so_does_one_that_a_layer_stores(tight, name):
 
     stock = mlp(layers=20)
     stock[7][0] = Storing(160, 160)
-    models = pair(stock, tight | {"gpu": "1500KiB", "ram": "2MiB"})
+    models = pair(stock, tight | {"gpu": "2MiB", "ram": "2MiB"})
     assert_copies_follow(models, lambda model: model[7][0].tables["first"][0], tight["device"])
 
 
@@ -132,7 +132,8 @@ def halve_natively(tensor):
 @pytest.fixture
 def an_extension(tmp_path):
     """A library that is linked to PyTorch's, and has no code."""
-    library = ctypes.CDLL(shutil.copy(Path(torch.__file__).parent / "lib/libtorch.so", tmp_path))
+    stub = Path(torch.__file__).parent / "lib/libtorch.so"
+    library = ctypes.CDLL(str(shutil.copy(stub, tmp_path / "extension.so")))
     yield
     _ctypes.dlclose(library._handle)
 

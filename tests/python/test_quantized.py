@@ -294,6 +294,21 @@ def test_loading_the_values_that_it_has_is_no_change(load, architecture, setting
 
 
 @torch.no_grad()
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("architecture", ["llama", "granitemoe"])
+def test_constructors_and_transforms_see_it_as_plain(load, device, architecture):
+    def job(model):
+        def logit(x):
+            return model(inputs_embeds=x).logits[0, -1, 5]
+
+        return torch.tensor(model.lm_head.weight), torch.func.grad(logit)(inputs)
+
+    models = load(architecture, "2MiB")
+    inputs = torch.randn(1, 3, models[0].config.hidden_size, device=device)
+    for actual, expected in zip(*map(job, models), strict=True):
+        assert_close(actual, expected)
+
+
 def test_a_model_without_its_head_is_as_small(tmp_path):
     tiny = tiny_gguf("granitemoe")
     path = tiny.write(tmp_path / "model.gguf")

@@ -11,8 +11,9 @@ from . import dispatch
 from .override import beneath_overrides
 
 # Folders whose libraries declare what they write, or are given no weights.
-_DECLARING = {"torch", "torchvision", "torchaudio", "torchcodec"}
-_OTHERS = "torchinductor", "flash_attn"
+_DECLARING = {"torch", "functorch", "torchvision", "torchaudio", "torchcodec"}
+# The starts of such names. conda keeps PyTorch's own libraries among all others.
+_OTHERS = "libtorch", "libc10", "libshm", "libcaffe2", "torchinductor", "flash_attn"
 # Packages whose layers change their weights only in ways that overspill sees.
 _PACKAGES = {"torch", "torchvision", "transformers", "peft", "diffusers", "overspill"}
 
