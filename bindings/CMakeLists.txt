@@ -13,7 +13,7 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   gguf.cc
   kv_cache.cc
   layer_work.cc
-  loss_kernels.cc
+  training_kernels.cc
   model.cc
   module.cc
   patterns.cc

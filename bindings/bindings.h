@@ -51,7 +51,7 @@ void bind_experts(nb::class_<Model> model);
 void bind_layer_work(nb::module_& module, nb::class_<Model> model);
 void bind_gguf(nb::module_& module);
 void bind_kv_cache(nb::module_& module);
-void bind_loss_kernels(nb::module_& module);
+void bind_training_kernels(nb::module_& module);
 void bind_patterns(nb::module_& module);
 void bind_placement(nb::module_& module);
 void bind_planning(nb::module_& module);

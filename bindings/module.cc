@@ -151,7 +151,7 @@ NB_MODULE(_native, module) {
   overspill::bindings::bind_saves(module);
   overspill::bindings::bind_gguf(module);
   overspill::bindings::bind_kv_cache(module);
-  overspill::bindings::bind_loss_kernels(module);
+  overspill::bindings::bind_training_kernels(module);
   overspill::bindings::bind_patterns(module);
   overspill::bindings::bind_placement(module);
   overspill::bindings::bind_planning(module);

@@ -42,7 +42,7 @@ add_custom_command(
 # It does not exist until the build has run, and the batches are linted without one.
 set_source_files_properties(${ptx_source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_sources(overspill PRIVATE
-  src/device/cuda/context.cc src/device/cuda/cuda_gpu.cc src/device/cuda/cuda_loss_kernels.cc
+  src/device/cuda/context.cc src/device/cuda/cuda_gpu.cc src/device/cuda/cuda_training_kernels.cc
   src/device/cuda/driver.cc src/device/cuda/kernel_module.cc src/device/cuda/pinned_ranges.cc
   src/device/cuda/small_copies.cc ${ptx_source})
 target_include_directories(overspill SYSTEM PRIVATE ${cuda_include})

@@ -15,6 +15,7 @@ import multiprocessing
 import os
 import random
 import resource
+import statistics
 import string
 import tempfile
 import time
@@ -72,8 +73,9 @@ def train(name: str, row: Row, base: Path, scratch: Path, args: argparse.Namespa
     from ..common.kernel_times import KernelTimes
 
     limit_memory(args)
-    began, plans, ends, waits, kernels = time.perf_counter(), [], [], [], KernelTimes()
+    began, plans, kernels = time.perf_counter(), [], KernelTimes()
     make_plan, update = forecast.make_plan, loop._update
+    ends, reports, steps = [], [], args.warm_up + args.steps
 
     def keep_plan(*arguments: Any) -> Any:
         plans.append(make_plan(*arguments))
@@ -81,29 +83,35 @@ def train(name: str, row: Row, base: Path, scratch: Path, args: argparse.Namespa
 
     def end_step(job: Any, *arguments: Any) -> Any:
         values = update(job, *arguments)
+        step = len(ends) + 1
+        if step in (args.warm_up, steps):  # A report waits for deferred work.
+            reports.append(overspill.report(job.model))
         ends.append(time.perf_counter())
-        report = overspill.report(job.model)
-        waits.append(sum(report.stall_seconds.values()))
         retries = torch.cuda.memory_stats().get("num_alloc_retries", 0)
-        print(f"Step {len(ends)} ended at {ends[-1] - began:.1f} s, {retries} retries: {values}")
-        if len(ends) == args.steps - 1 and args.profile:
-            kernels.start()
-        if len(ends) == args.steps:
+        print(f"Step {step} ended at {ends[-1] - began:.1f} s, {retries} retries: {values}")
+        if step == steps:
             line = {"row": name, "layers": row.shape.layers, "tokens": row.batch * row.seq}
-            line["seconds"] = [end - start for start, end in itertools.pairwise(ends)]
-            line["waiting_seconds"] = waits[-1] - waits[-2]
-            line |= {"plan": plans[0].to_dict(), "report": report.to_dict()}
+            line["seconds"] = [b - a for a, b in itertools.pairwise(ends[args.warm_up - 1 :])]
+            before, after = (report.to_dict() for report in reports)
+            for field in ("stall_seconds", "moved_bytes"):
+                line[field] = {
+                    k: (n - before[field][k]) / args.steps for k, n in after[field].items()
+                }
+            line |= {"plan": plans[0].to_dict(), "report": after}
             with args.out.open("a") as file:
                 print(json.dumps(line), file=file)
-            print(
-                report, summary(line), kernels.stop() if args.profile else "", sep="\n", flush=True
-            )
+            print(reports[-1], summary(line), sep="\n", flush=True)
+            if args.profile:
+                kernels.start()
+        if step == steps + args.profile:
+            print(kernels.stop() if args.profile else "", flush=True)
             os._exit(0)  # Unpinning and freeing would only take time.
         return values
 
-    write_texts(scratch / "texts.jsonl", args.steps * row.batch, row.seq)
+    count = steps + args.profile
+    write_texts(scratch / "texts.jsonl", count * row.batch, row.seq)
     flags = {"data": scratch / "texts.jsonl", "out": scratch / "adapter", "disk": scratch}
-    flags |= {"lora": 16, "batch": row.batch, "seq": row.seq, "steps": args.steps, "save-every": 0}
+    flags |= {"lora": 16, "batch": row.batch, "seq": row.seq, "steps": count, "save-every": 0}
     command = [f"--{flag}={value}" for flag, value in flags.items()]
     with (
         mock.patch.object(forecast, "make_plan", keep_plan),
@@ -113,7 +121,7 @@ def train(name: str, row: Row, base: Path, scratch: Path, args: argparse.Namespa
 
 
 def summary(line: dict[str, Any]) -> str:
-    plan, seconds = line["plan"], line["seconds"][-1]
+    plan, seconds = line["plan"], statistics.mean(line["seconds"])
     pairs = {"s": (plan["step_seconds"], seconds)} | {
         f"{tier} GiB": (plan["peak_bytes"][tier] / GIB, peak / GIB)
         for tier, peak in line["report"]["process_peak_bytes"].items()
@@ -121,7 +129,8 @@ def summary(line: dict[str, Any]) -> str:
     }
     return (
         f"{line['row']}: {line['tokens'] / seconds:,.0f} tokens/s, waiting "
-        f"{line['waiting_seconds'] / seconds:.0%} of the last step. Planned / measured: "
+        f"{sum(line['stall_seconds'].values()) / seconds:.0%} of the time, with "
+        f"{line['moved_bytes']['to_device'] / 1e9:.0f} GB to the GPU a step. Planned / measured: "
     ) + ", ".join(f"{a:.2f} / {b:.2f} {unit} ({a / b - 1:+.0%})" for unit, (a, b) in pairs.items())
 
 
@@ -153,10 +162,11 @@ def main() -> None:
     add("--folder", type=Path, default=Path(tempfile.gettempdir()), help="for the base's file")
     add("--gpu", type=float, default=24, help="GiB for the whole process")
     add("--ram", type=float, default=60, help="GiB for the whole process")
-    add("--steps", type=int, default=3, help="of which the last is the one timed")
+    add("--warm-up", type=int, default=2, help="steps before the timed ones, at least 1")
+    add("--steps", type=int, default=2)
     add("--layers", type=int, help="fewer than the real model's")
     add("--narrow", action="store_true", help="tiny shapes, to try the command with")
-    add("--profile", action="store_true", help="list the kernels of the last step")
+    add("--profile", action="store_true", help="list the kernels of one more step")
     add("--out", type=Path, default=Path("desktop.jsonl"), help="is added to")
     args = parser.parse_args()
     fork_after_importing("overspill._jobs.train.command", "peft")

@@ -376,9 +376,9 @@ class CheckpointReader:
     def check_bounds(self, section: Section, name: str, /) -> None: ...
     def manifest(self) -> bytes: ...
 
-class LossKernels:
+class TrainingKernels:
     @staticmethod
-    def open(gpu: int, /) -> LossKernels | None: ...
+    def open(gpu: int, /) -> TrainingKernels | None: ...
     def normalize(
         self, stream: int, dtype: DType, rows: int, columns: int, logits: int, normalizers: int, /
     ) -> None: ...
@@ -393,6 +393,23 @@ class LossKernels:
         targets: int,
         scales: int,
         gradient: int,
+        /,
+    ) -> None: ...
+    def gate(
+        self,
+        stream: int,
+        dtype: DType,
+        alternates: bool,
+        slope: float,
+        offset: float,
+        limit: float,
+        rows: int,
+        width: int,
+        inputs: int,
+        factors: int,
+        outputs: int,
+        input_gradients: int,
+        factor_gradients: int,
         /,
     ) -> None: ...
 
@@ -612,6 +629,7 @@ def read_gguf_header(
     name: str, size_bytes: int, read: Callable[[int, int], bytes], /
 ) -> tuple[dict[str, Any], list[tuple[str, int, list[int], str]]]: ...
 
+GATE_PIECE: int
 MOMENT_GROUP: int
 LEAST_BYTE_MOMENTS: int
 

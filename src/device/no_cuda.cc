@@ -1,5 +1,5 @@
 #include "device/gpu.h"
-#include "device/loss_kernels.h"
+#include "device/training_kernels.h"
 #include "overspill/error.h"
 
 namespace overspill {
@@ -10,6 +10,6 @@ std::unique_ptr<Gpu> open_cuda_gpu(int /*ordinal*/) {
       "were found. Reinstall it with pip's build isolation on, or set device to cpu.");
 }
 
-std::unique_ptr<LossKernels> open_cuda_loss_kernels(int /*ordinal*/) { return nullptr; }
+std::unique_ptr<TrainingKernels> open_cuda_training_kernels(int /*ordinal*/) { return nullptr; }
 
 }  // namespace overspill

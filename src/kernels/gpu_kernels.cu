@@ -3,6 +3,7 @@
 #include "kernels/byte_moments.h"
 #include "kernels/copies.h"
 #include "kernels/element.h"
+#include "kernels/gate.h"
 #include "kernels/gpu_layer_work.h"
 #include "kernels/gpu_mailbox.cu"
 #include "kernels/gpu_row_threads.h"
@@ -143,6 +144,21 @@ __device__ void differentiate_row(const SoftmaxArgs& args) {
   }
 }
 
+template <typename Format>
+__device__ __forceinline__ void gate_rows(const GateArgs& args) {
+  static_assert(kGateLanes == kWarpThreads);
+  const U64 row = (U64{blockIdx.x} * kThreads + threadIdx.x) / kGateLanes;
+  if (row >= args.rows) return;
+  float of_factor = gate_lane<Format>(args, row, threadIdx.x % kGateLanes);
+  if (args.factor_gradients == nullptr) return;
+#pragma unroll
+  for (U32 half = kGateLanes / 2; half > 0; half /= 2) {
+    of_factor += __shfl_xor_sync(0xffffffffU, of_factor, half);
+  }
+  if (threadIdx.x % kGateLanes > 0) return;
+  static_cast<typename Format::Stored*>(args.factor_gradients)[row] = Format::narrow(of_factor);
+}
+
 // Every thread of the block must call it, and gets the sum.
 __device__ float block_sum(float value) {
   __shared__ float sums[kThreads];
@@ -226,6 +242,7 @@ extern "C" __global__ void copy_words(CopyArgs args) {
   extern "C" __global__ void weigh##Format(NeuronArgs args) { weigh_neuron<Format>(args); }       \
   extern "C" __global__ void add##Format(NeuronArgs args) { add_neurons<Format>(args); }          \
   extern "C" __global__ void adamw##Format(AdamWArgs args) { adamw_grid<Format>(args); }          \
+  extern "C" __global__ void gate##Format(GateArgs args) { gate_rows<Format>(args); }             \
   extern "C" __global__ void normalize##Format(SoftmaxArgs args) { normalize_row<Format>(args); } \
   extern "C" __global__ void differentiate##Format(SoftmaxArgs args) {                            \
     differentiate_row<Format>(args);                                                              \

@@ -12,6 +12,7 @@ add_executable(engine_tests
   encoded_test.cc
   engine_test.cc
   fault_test.cc
+  gate_test.cc
   gguf_test.cc
   gpu_claim_test.cc
   kernels_test.cc

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from .._native import MOST_SPLIT_PAIRS
 from .._torch import opaque, private
+from .expert_gate import gated
 from .expert_groups import ALIGNMENT, Groups, multiply, multiply_by_stack
 
 # Narrow rows in the order of their groups, and each expert's matrix that widens them.
@@ -94,12 +95,11 @@ def apply_by_groups(
         return outputs if added is None else outputs.add_(added)
 
     rows = project(0, groups.spread(hidden_states), ones)
-    rows = private.apply_activation(layer, rows)
     if getattr(layer, "has_post_expert_norm", False):
-        rows = project(1, rows, ones)
+        rows = project(1, gated(layer, rows, ones), ones)
         rows = private.apply_post_expert_norm(layer, rows, groups.experts) * weights
     else:  # Weighted here, the outputs need not be kept for the router's gradient.
-        rows = project(1, rows * weights, weights)
+        rows = project(1, gated(layer, rows, weights), weights)
     return collect(rows).to(hidden_states.dtype)
 
 

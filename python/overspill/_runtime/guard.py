@@ -51,6 +51,8 @@ def call_guarded(
     if name in _READS_MEMORY:
         return getattr(stand_in_for(args[0]), name)(*args[1:], **kwargs)
     if name == "to":
+        if not kwargs and _is_a_plain_cast(*args):
+            return _Cast.apply(*args)
         args, kwargs = private.tree_map_only(torch.device, _one_cpu, (args, kwargs))
     return _call_with_stand_ins(kind, function, args, kwargs)
 
@@ -74,6 +76,27 @@ class _Track(torch.autograd.Function):
         if context.encoded is not None:
             context.encoded.check_changeable()
         return gradients[0]
+
+
+def _is_a_plain_cast(parameter: torch.Tensor, *targets: Any) -> bool:
+    if [type(each) for each in targets] != [torch.dtype] or private.transforms_functions():
+        return False
+    weight = tracker_of(parameter).weight
+    return targets[0] in interop.DTYPES.keys() - {weight.like.dtype} and not weight.is_encoded
+
+
+class _Cast(torch.autograd.Function):
+    """Every pass casts every adapter, and a stand-in would take several times as long."""
+
+    @staticmethod
+    def forward(context: Any, parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        tracker = tracker_of(parameter)
+        tracker.runtime.settle()
+        return tracker.stored.fetch().to(dtype)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradients[0], None  # Autograd casts it back.
 
 
 def stand_in_for(parameter: torch.Tensor) -> torch.Tensor:

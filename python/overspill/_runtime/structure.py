@@ -110,7 +110,7 @@ def blocks_for(
     module: nn.Module, homeless: set[nn.Parameter], whole: set[nn.Parameter]
 ) -> dict[nn.Module, list[nn.Parameter]]:
     """The leaves that have some of `homeless`, and no other of `whole`, with those."""
-    if not homeless:  # As at every pass, if PEFT adds and removes a parametrization in each.
+    if not homeless:
         return {}
     found = {
         leaf: [p for p in leaf.parameters() if p in whole] for leaf in automatic_blocks(module, 0)

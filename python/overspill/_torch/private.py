@@ -25,6 +25,7 @@ MODULE_CALL = "_call_impl"  # What calling a module looks up on it, to run its h
 # Unlike the public one, it is entered and left natively, so Ctrl-C cannot come halfway.
 inference_mode = torch._C._InferenceMode
 without_modes: Any = _python_dispatch._disable_current_modes
+norm_of_each, scale_each = torch._foreach_norm, torch._foreach_mul_
 stock_linear = torch._C._nn.linear
 stock_attention = torch._C._nn.scaled_dot_product_attention
 address_of_storage: Callable[[Any], int] = torch._C.StorageBase.data_ptr  # type: ignore[attr-defined]
@@ -339,6 +340,11 @@ def _declared_writes(operator: Operator) -> tuple[str, ...]:
     return tuple(a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write)
 
 
+def own_members(module: torch.nn.Module) -> dict[str, Any]:
+    """Its own parameters and its children."""
+    return {**module._parameters, **module._modules}
+
+
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """The module's live table of parameters, which unlike `setattr` runs no checks or hooks."""
     return module._parameters
@@ -416,6 +422,10 @@ def apply_activation(experts: Any, projected: torch.Tensor) -> torch.Tensor:
     """With its gate, if it has one."""
     activate = experts._apply_gate if experts.has_gate else experts.act_fn
     return activate(projected)  # type: ignore[no-any-return]
+
+
+def gate_function(experts: Any) -> Any:
+    return getattr(experts._apply_gate, "__func__", experts._apply_gate)
 
 
 def apply_post_expert_norm(experts: Any, rows: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Noticing that some watched module may have other parameters than it had."""
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -10,6 +11,8 @@ from torch.nn.modules.module import (
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
+
+from . import private
 
 
 class _Changes:
@@ -24,11 +27,22 @@ class _Changes:
 _changes = _Changes()
 note = _changes.note
 _Listener = Callable[[Any], None]
-_watched = weakref.WeakKeyDictionary[nn.Module, weakref.WeakMethod[_Listener]]()
+_Members = dict[str, weakref.ref[Any]]
+_watched = weakref.WeakKeyDictionary[nn.Module, tuple[weakref.WeakMethod[_Listener], _Members]]()
+_touched = weakref.WeakSet[nn.Module]()  # Since the last count.
+_settling = threading.RLock()
 
 
 def count() -> int:
-    """It changes whenever a watched module is given a parameter or a child."""
+    """It changes once a watched module has been given a parameter or a child.
+
+    One that is as it was again does not count, since PEFT parametrizes routers in each pass.
+    """
+    with _settling:
+        for module in list(_touched) if _touched else ():
+            if _has_changed(module):
+                note()
+            _touched.discard(module)
     return _changes.count
 
 
@@ -38,14 +52,26 @@ def watch(model: nn.Module, expect: _Listener) -> None:
     The method `expect` is told of each parameter or child before one of them is given it.
     """
     _register()
-    _watched.update(dict.fromkeys(model.modules(), weakref.WeakMethod(expect)))
+    listener = weakref.WeakMethod(expect)
+    for module in model.modules():
+        _watched[module] = listener, {n: weakref.ref(each) for n, each in _members(module).items()}
+
+
+def _members(module: nn.Module) -> dict[str, Any]:
+    return {n: each for n, each in private.own_members(module).items() if each is not None}
+
+
+def _has_changed(module: nn.Module) -> bool:
+    now, (_, then) = _members(module), _watched[module]
+    return now.keys() != then.keys() or any(then[name]() is not now[name] for name in now)
 
 
 def _note_if_watched(module: nn.Module, _: str, addition: Any) -> None:
-    if isinstance(module, Hashable) and (listener := _watched.get(module)) is not None:
-        if (expect := listener()) is not None:
+    if isinstance(module, Hashable) and (watched := _watched.get(module)) is not None:
+        if (expect := watched[0]()) is not None:
             expect(addition)
-        note()
+        with _settling:
+            _touched.add(module)
 
 
 @functools.cache

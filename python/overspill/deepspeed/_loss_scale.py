@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._native import Error
+from .._torch import private
 from ._settings import Scaling
 
 
@@ -23,9 +24,8 @@ class LossScale:
         norm = _norm(gradients) / self.value
         # One factor, which the engine applies in fp32 during the update.
         factor = (min(1, clip / (norm + 1e-6)) if clip else 1) / self.value
-        if math.isfinite(norm) and factor != 1:
-            for gradient in gradients:
-                gradient.mul_(factor)
+        if gradients and math.isfinite(norm) and factor != 1:
+            private.scale_each(gradients, factor)
         return norm
 
     def update(self, overflowed: bool) -> None:
@@ -66,9 +66,9 @@ class LossScale:
 
 def _norm(gradients: list[torch.Tensor]) -> float:
     """In fp32 at least: the norm of a scaled fp16 gradient is often beyond fp16's range."""
-    dense = (g.coalesce().values() if g.is_sparse else g for g in gradients)
-    norms = [
-        torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32))
-        for g in dense
-    ]
+    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+    norms = []
+    for dtype in dict.fromkeys(g.dtype for g in dense):
+        alike = [g for g in dense if g.dtype == dtype]
+        norms += private.norm_of_each(alike, 2, dtype=torch.promote_types(dtype, torch.float32))
     return math.hypot(*torch.stack(norms).tolist()) if norms else 0.0

@@ -1,6 +1,7 @@
 """Running PEFT's LoRA on stacked experts, to which PEFT itself would add a full-size update."""
 
 import functools
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -36,9 +37,28 @@ def terms_of(wrapper: Any) -> list[Term] | None:
             return None
         is_off = wrapper.merged or wrapper.disable_adapters
         for adapter in () if is_off else filter(wrapper.r.__contains__, wrapper.active_adapters):
-            terms.append(Term(wrapper.parameter_name, *wrapper.get_delta_factors(adapter)))
+            terms.append(Term(wrapper.parameter_name, *_factors(wrapper, adapter)))
         wrapper = inner
     return terms
+
+
+def _factors(wrapper: Any, adapter: str) -> Any:
+    """PEFT makes several views of each and then a cast, which are quicker in the other order."""
+    dtype, twin = wrapper.get_param().dtype, _Twin(wrapper)
+    for name in "lora_A", "lora_B":
+        cast = getattr(wrapper, name)[adapter].weight.to(dtype)
+        setattr(twin, name, {adapter: types.SimpleNamespace(weight=cast)})
+    return type(wrapper).get_delta_factors(twin, adapter)
+
+
+class _Twin:
+    """Has the wrapper's attributes, but for those that it is given."""
+
+    def __init__(self, wrapper: nn.Module) -> None:
+        self._wrapper = wrapper
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._wrapper, name)
 
 
 def updates_of(wrapper: Any, names: tuple[str, str]) -> list[Update] | None:

@@ -1,19 +1,14 @@
 """Summed cross-entropy in fp32. On a GPU it makes no fp32 copy of the logits."""
 
-import functools
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from ..._native import LossKernels
+from ..._native import TrainingKernels
 from ..._torch import private
 from ..._torch.interop import DTYPES
-
-
-@functools.cache
-def _kernels(gpu: int) -> LossKernels | None:
-    return LossKernels.open(gpu)
+from ..._torch.training_kernels import kernels_for
 
 
 def _in_pytorch(logits: torch.Tensor, targets: torch.Tensor, ignored: int) -> torch.Tensor:
@@ -27,7 +22,7 @@ class FusedCrossEntropy(torch.autograd.Function):
         logits: torch.Tensor,
         targets: torch.Tensor,
         ignored: int,
-        kernels: LossKernels,
+        kernels: TrainingKernels,
     ) -> torch.Tensor:
         normalizers = logits.new_empty((len(logits), 2), dtype=torch.float32)
         kernels.normalize(*_operands(logits, normalizers))
@@ -60,8 +55,7 @@ def _operands(logits: torch.Tensor, normalizers: torch.Tensor) -> tuple[Any, ...
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def summed_cross_entropy(logits: torch.Tensor, targets: torch.Tensor, ignored: int) -> torch.Tensor:
     """`logits` has a row for each target."""
-    suits = logits.is_cuda and logits.dtype in DTYPES and logits.numel() > 0
-    if not suits or (kernels := _kernels(logits.device.index)) is None:
+    if (kernels := kernels_for(logits)) is None:
         return _in_pytorch(logits, targets, ignored)
     loss: torch.Tensor = FusedCrossEntropy.apply(
         logits.contiguous(), targets.long().contiguous(), ignored, kernels

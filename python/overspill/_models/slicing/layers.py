@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..._runtime.structure import USUAL_EXPERTS_PER_TOKEN, automatic_blocks
-from ..._torch import dispatch, private
+from ..._torch import dispatch, private, registrations
 from ..._torch.enclosure import enclose, is_enclosed
 from ..._torch.override import arounds_of, override
 from ..adapters.linear import computes_in_bf16
@@ -104,6 +104,7 @@ class _Layer:
         self._layer = weakref.ref(layer)
         self._slicing = slicing
         self._as_a_part = _Part(layer)
+        self._width = -1, 0  # The count of registrations, and the bytes for a token at that count.
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -123,10 +124,11 @@ class _Layer:
             or private.transforms_functions()
         ):
             return False
-        layer: Any = self._layer()
-        tokens = hidden.shape[:-1].numel()
-        # One that has no matrix, such as the last norm, follows the others.
-        return (tokens * _bytes_per_token(layer) or self._slicing.bytes_for(tokens)) > room
+        if self._width[0] != (now := registrations.count()):
+            layer: Any = self._layer()
+            # One that has no matrix, such as the last norm, follows the others.
+            self._width = now, _bytes_per_token(layer) or self._slicing.bytes_for(1)
+        return hidden.shape[:-1].numel() * self._width[1] > room
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _call_long(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from ..._decoding import expert_gate
 from ..._decoding.expert_updates import apply_by_groups
 from ..._decoding.experts import stack_names
 from ..._files.encoded import encoded_of
@@ -39,6 +40,8 @@ def as_on(device_type: str, model: nn.Module, counter: Counter, packed: bool) ->
         patches.append(mock.patch.object(chunked_loss, "summed_cross_entropy", loss))
         norm = functools.partial(_fused_norm, counter)
         patches.append(mock.patch.object(functional, "rms_norm", norm))
+        gate = functools.partial(_GateKernel, counter)
+        patches.append(mock.patch.object(expert_gate, "kernels_for", gate))
     with contextlib.ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patch)
@@ -142,6 +145,16 @@ class _LossKernels:
 
     def differentiate(self, *_: Any) -> None:
         self._counter.add_bytes(self._size, 2 * self._size)
+
+
+class _GateKernel:
+    def __init__(self, counter: Counter, inputs: torch.Tensor) -> None:
+        self._counter = counter
+        self._size = inputs.nbytes
+
+    def gate(self, *_: Any) -> None:
+        """It moves 1.5 times its inputs forwards, twice with a checkpoint, and 2.5 times back."""
+        self._counter.add_bytes(self._size, self._size * 11 // 6)
 
 
 def _fused_loss(counter: Counter, logits: torch.Tensor, targets: torch.Tensor, ignored: int) -> Any:
