@@ -15,6 +15,7 @@ from support import (
     assert_identical_weights,
     assert_trains_alike,
     device_of,
+    language_loss,
     llama,
     pair,
     seeded,
@@ -160,3 +161,20 @@ def test_expected_activations_displace_frozen_weights_and_never_reach_the_disk(
         expect_offloaded(model, [tokens.numel() * config.hidden_size * 4] * 24)
     model(input_ids=tokens, labels=tokens).loss.backward()
     assert (overspill.report(model).moved_bytes["disk_written"] == 0) == is_told
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputing_a_layer_leases_its_weights_together(device, reentrant):
+    model = overspill.offload(llama(layers=2), device=device).train()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    layer, seen = model.model.layers[0].mlp.up_proj, []
+    with layer.register_forward_hook(lambda module, *_: seen.append(type(module.weight).__name__)):
+        language_loss(model, 0).backward()
+    assert seen == ["LeasedParameter"] * 2
+
+    twin = copy.deepcopy(model)
+    model.zero_grad()
+    for each in model, twin:
+        language_loss(each, 0).backward()
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.clone(), theirs.grad)

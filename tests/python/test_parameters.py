@@ -309,3 +309,15 @@ def test_a_transposed_weight_accumulates_gradients_in_its_own_order(tight):
             assert_trains_alike(*models, loss=regression_loss, accumulate=2)
     finally:
         torch.set_warn_always(False)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_a_cast_outside_its_block_has_the_values_and_passes_on_the_gradient(tight, dtype):
+    results = []
+    for model in pair(mlp(), tight):
+        weight = model[0][0].weight
+        weight.data.mul_(3)
+        cast = weight.to(dtype)
+        cast.square().sum().backward()
+        results.append((cast.detach().clone(), weight.grad.clone()))
+    torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -295,3 +295,20 @@ def test_modules_that_a_pass_makes_for_itself_cause_no_search_for_new_parameters
         model.model.norm.extra = nn.Linear(2, 2, device=tight["device"])
         model(tokens)
         assert search.called
+
+
+def test_a_parametrization_that_has_come_and_gone_causes_no_search(tight):
+    """PEFT adds one to each router in each pass."""
+    model = overspill.offload(llama(), **tight)
+    layer = model.model.layers[0].mlp.up_proj
+    tokens = torch.zeros((1, 2), dtype=torch.long, device=tight["device"])
+    gc.collect()  # An earlier test's model would count as a change when it goes.
+    model(tokens)
+    with mock.patch.object(model, "named_parameters", wraps=model.named_parameters) as search:
+        nn.utils.parametrize.register_parametrization(layer, "weight", nn.Identity())
+        nn.utils.parametrize.remove_parametrizations(layer, "weight", leave_parametrized=False)
+        model(tokens)
+        assert not search.called
+        layer.weight = nn.Parameter(layer.weight.detach().clone())
+        model(tokens)
+        assert search.called

@@ -1,5 +1,6 @@
 """Running a module with its weights resident."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from .._torch.tracebacks import drop_our_locals
 from .binding import bind, note_autocast, unbind, watch_extensions
 from .guard import stand_in_for
 from .parameter import take_back
+from .recomputation import recompute_in
 from .runtime import Lease, Runtime
 from .saved_weights import Resident, aliased_weight, saving_by_reference
 from .tracker import find_held, tracker_of
@@ -25,9 +27,12 @@ from .tracker import find_held, tracker_of
 class Block:
     """Wraps the forward method of a module whose weights move as a unit."""
 
-    def __init__(self, runtime: Runtime, index: int, parameters: Sequence[nn.Parameter]) -> None:
+    def __init__(
+        self, runtime: Runtime, index: int, module: nn.Module, parameters: Sequence[nn.Parameter]
+    ) -> None:
         self._runtime = runtime
         self._index = index
+        self.module = weakref.ref(module)
         self.parameters = parameters
 
     def has(self, parameters: Sequence[nn.Parameter]) -> bool:
@@ -108,6 +113,7 @@ class _Visit:
             self._resident[bind(parameter, lease, self)] = parameter
         watch_extensions()
         if torch.is_grad_enabled():
+            recompute_in(block)
             private.push_saved_tensor_hooks(saving_by_reference(self._resident))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

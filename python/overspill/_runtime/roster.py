@@ -74,7 +74,7 @@ class Roster:
         """These follow the earlier ones in the handle."""
         for module, parameters in blocks.items():
             kind = Lookup if isinstance(module, nn.Embedding) and len(parameters) == 1 else Block
-            block = kind(self._runtime, len(self._blocks), parameters)
+            block = kind(self._runtime, len(self._blocks), module, parameters)
             enclose(module, block)
             self._blocks.append((weakref.ref(module), weakref.ref(block)))
 

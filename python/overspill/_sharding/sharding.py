@@ -83,7 +83,7 @@ class Sharding:
                 weight = ShardedWeight(tiling.name, tiling)
                 adopt(module.get_parameter(tiling.name), runtime, weight, ShardedTracker)
         for index, (block, parameters) in enumerate(self._blocks.items()):
-            runtime.blocks.add(around := Block(runtime, index, parameters))
+            runtime.blocks.add(around := Block(runtime, index, block, parameters))
             enclose(block, around)
         return runtime
 

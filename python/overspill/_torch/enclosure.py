@@ -58,6 +58,11 @@ def is_enclosed(module: nn.Module) -> bool:
     return _enclosure_of(module) is not None
 
 
+def is_running(module: nn.Module) -> bool:
+    """Whether this thread is in the enclosed module's forward method."""
+    return _enclosure_of(module) in _running.enclosures
+
+
 def is_computing() -> bool:
     """Whether this thread is in an offloaded model's forward pass, or in a backward function."""
     return bool(_running.enclosures) or private.running_backward_function() is not None
