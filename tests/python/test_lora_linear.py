@@ -1,6 +1,7 @@
 """The command's LoRA on bf16 layers, against PEFT's in fp32."""
 
 import copy
+from unittest import mock
 
 import peft
 import pytest
@@ -8,6 +9,7 @@ import torch
 import transformers
 
 import overspill
+from gguf_support import tiny_config
 from overspill._models.adapters.linear import compute_in_bf16
 from overspill._models.recomputing import recompute_activations
 
@@ -70,3 +72,15 @@ def test_a_checkpoint_does_not_recompute_its_last_product():
     plain, ours = adapted("llama"), adapted("llama")
     compute_in_bf16(ours)
     assert (products(plain), products(ours)) == (2, 1)
+
+
+def test_a_routers_adapter_gives_pefts_gradients_with_no_parametrization(device):
+    base = transformers.AutoModelForCausalLM.from_config(tiny_config("qwen3moe")).to(device)
+    settings = {"target_modules": [], "target_parameters": ["gate.weight"]}
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, init_lora_weights=False, **settings))
+    expected = gradient_of(copy.deepcopy(model.train()), device)
+    compute_in_bf16(overspill.offload(model, device=device))
+    with mock.patch.object(torch.nn.utils.parametrize, "register_parametrization") as register:
+        torch.testing.assert_close(gradient_of(model, device), expected)
+    assert all(each.any() for each in expected)
+    assert not register.called

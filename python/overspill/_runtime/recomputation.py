@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .._torch import private
 from .._torch.enclosure import is_running
 from .parameter import LeasedParameter
 from .saved_weights import saving_by_reference
@@ -50,6 +51,6 @@ def _run(block: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
         return function(*args, **kwargs)
     # The first run has its weights already, and must save what the second will.
     leased = (p for p in block.parameters if type(p) is LeasedParameter)
-    resident = {torch.Tensor.untyped_storage(p).data_ptr(): p for p in leased}
+    resident = {private.storage_address(p): p for p in leased}
     with torch.autograd.graph.saved_tensors_hooks(*saving_by_reference(resident)):
         return function(*args, **kwargs)

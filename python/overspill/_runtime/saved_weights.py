@@ -1,5 +1,6 @@
 """Saving weights for the backward pass by reference, so that autograd keeps none resident."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ _NOTHING = torch.empty(0, device="cpu")
 def aliased_weight(value: Any, resident: Resident) -> nn.Parameter | None:
     if type(value) not in (torch.Tensor, LeasedParameter) or value.layout != torch.strided:
         return None
-    return resident.get(torch.Tensor.untyped_storage(value).data_ptr())
+    return resident.get(private.storage_address(value))
 
 
 def _cast_by_autocast(resident: Resident) -> list[nn.Parameter]:
@@ -93,49 +94,48 @@ def saving_by_reference(resident: Resident) -> private.SavedTensorHooks:
     # Under checkpointing a cast is dropped anyway, and telling one can mean waiting for the GPU.
     casts_last = not (private.in_backward() or private.is_checkpoints_hook(outer_pack))
     cast = _cast_by_autocast(resident) if casts_last else []
+    return partial(_pack, resident, cast, outer_pack), partial(_unpack, outer_unpack)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def pack(tensor: torch.Tensor) -> Any:
-        parameter = tensor if type(tensor) is SharedParameter else aliased_weight(tensor, resident)
-        if parameter is None or tensor.dtype != parameter.dtype:
-            parameter = _weight_copied_to(tensor, cast) if cast else None
-        if parameter is None:
-            return outer_pack(tensor)
-        geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
-        token = outer_pack(_NOTHING) if enclosing else None
-        tracker, watched = tracker_of(parameter), _watch_cast(parameter, tensor)
-        values = None if tensor is parameter else tracker.saved_values()
-        version = _version_of(parameter, tracker)
-        return _SavedWeight(
-            parameter, tracker, values, version, tensor.dtype, geometry, token, watched
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _pack(
+    resident: Resident, cast: list[nn.Parameter], outer_pack: Any, tensor: torch.Tensor
+) -> Any:
+    parameter = tensor if type(tensor) is SharedParameter else aliased_weight(tensor, resident)
+    if parameter is None or tensor.dtype != parameter.dtype:
+        parameter = _weight_copied_to(tensor, cast) if cast else None
+    if parameter is None:
+        return outer_pack(tensor)
+    geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+    token = outer_pack(_NOTHING) if outer_pack is not keep else None
+    tracker, watched = tracker_of(parameter), _watch_cast(parameter, tensor)
+    values = None if tensor is parameter else tracker.saved_values()
+    version = _version_of(parameter, tracker)
+    return _SavedWeight(parameter, tracker, values, version, tensor.dtype, geometry, token, watched)
+
+
+@dropping_locals
+def _unpack(outer_unpack: Any, saved: Any) -> torch.Tensor:
+    if type(saved) is not _SavedWeight:
+        return outer_unpack(saved)
+    if outer_unpack is not take_kept:
+        outer_unpack(saved.token)
+    if saved.cast is not None and saved.cast.values is not None:
+        return saved.cast.values.as_strided(*saved.geometry)
+    parameter, tracker = saved.parameter, saved.tracker
+    if saved.cast is not None and saved.cast.is_lost:
+        raise Error(
+            f"{tracker.weight.name} is sharded, and changed after the forward pass that "
+            "autocast made with it. Call backward before the step or the write."
         )
-
-    @dropping_locals
-    def unpack(saved: Any) -> torch.Tensor:
-        if type(saved) is not _SavedWeight:
-            return outer_unpack(saved)
-        if enclosing:
-            outer_unpack(saved.token)
-        if saved.cast is not None and saved.cast.values is not None:
-            return saved.cast.values.as_strided(*saved.geometry)
-        parameter, tracker = saved.parameter, saved.tracker
-        if saved.cast is not None and saved.cast.is_lost:
-            raise Error(
-                f"{tracker.weight.name} is sharded, and changed after the forward pass that "
-                "autocast made with it. Call backward before the step or the write."
-            )
-        tracker.runtime.settle()
-        check_unchanged(tracker.weight.name, _version_of(parameter, tracker) == saved.version)
-        if saved.values is not None and saved.values.kept is not None:
-            values = saved.values.kept.fetch()
-        elif find_held(parameter) is None:
-            return private.get_data(parameter)
-        else:
-            values = tracker.lend(_fetch(tracker.weight))
-            if private.in_a_strangers_backward():  # It may write, and no block would notice.
-                tracker.watch(values)
-        return (
-            values if saved.values is None else values.to(saved.dtype).as_strided(*saved.geometry)
-        )
-
-    return pack, unpack
+    tracker.runtime.settle()
+    check_unchanged(tracker.weight.name, _version_of(parameter, tracker) == saved.version)
+    if saved.values is not None and saved.values.kept is not None:
+        values = saved.values.kept.fetch()
+    elif find_held(parameter) is None:
+        return private.get_data(parameter)
+    else:
+        values = tracker.lend(_fetch(tracker.weight))
+        if private.in_a_strangers_backward():  # It may write, and no block would notice.
+            tracker.watch(values)
+    return values if saved.values is None else values.to(saved.dtype).as_strided(*saved.geometry)

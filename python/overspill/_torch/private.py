@@ -217,6 +217,12 @@ def on_gpu_out_of_memory(callback: Callable[..., None]) -> None:
     torch._C._cuda_attach_out_of_memory_observer(callback)  # type: ignore[attr-defined]
 
 
+def storage_address(tensor: torch.Tensor) -> int:
+    """Past any mode or wrapper, which would cost time for every tensor that is saved."""
+    with torch._C.DisableTorchFunction():
+        return torch._C.TensorBase.untyped_storage(tensor).data_ptr()  # type: ignore[no-any-return]
+
+
 def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
 

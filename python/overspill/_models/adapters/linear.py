@@ -12,7 +12,9 @@ from torch import nn
 from torch.nn import functional
 
 from ..._torch import private
+from ..._torch.interop import DTYPES
 from ..._torch.override import arounds_of, override
+from .watching import wraps_a_parameter
 
 
 def compute_in_bf16(adapted: nn.Module) -> None:
@@ -22,6 +24,8 @@ def compute_in_bf16(adapted: nn.Module) -> None:
     for layer in adapted.modules():
         if type(layer) is Linear and _is_plain(layer):
             override(layer, "forward", _AdaptedLinear(layer))
+        elif wraps_a_parameter(layer) and _adapts_one_matrix(layer):
+            override(layer, "forward", _AdaptedMatrix(layer))
 
 
 def computes_in_bf16(layer: nn.Module) -> bool:
@@ -37,6 +41,35 @@ def _is_plain(layer: Any) -> bool:
         and layer.lora_B[names[0]].bias is None
         and layer.get_base_layer().weight.dtype == torch.bfloat16
     )
+
+
+def _adapts_one_matrix(wrapper: Any) -> bool:
+    return (
+        wrapper.base_layer is wrapper.get_base_layer()
+        and wrapper.get_param().dim() == 2
+        and wrapper.get_param().dtype in DTYPES
+        and len(wrapper.lora_A) == 1
+        and list(wrapper.lora_A) == wrapper.active_adapters
+    )
+
+
+class _AdaptedMatrix:
+    """For a router. PEFT's own sum, without the parametrization that it would add and remove."""
+
+    def __init__(self, wrapper: nn.Module) -> None:
+        self._wrapper = weakref.ref(wrapper)
+
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        wrapper: Any = self._wrapper()
+        attributes, name = vars(wrapper.base_layer), wrapper.parameter_name
+        adapted = wrapper.get_param() + wrapper.get_delta_weight(*wrapper.active_adapters)
+        try:
+            attributes[name] = adapted  # It is found before the parameter.
+            return wrapper.base_layer(*args)
+        finally:
+            attributes.pop(name, None)
 
 
 class _AdaptedLinear:
