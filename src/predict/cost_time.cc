@@ -24,6 +24,10 @@ constexpr double kProbedUpdateBytes = 26;
 constexpr double kProbedInt8UpdateBytes = 14 + 4.0 / element::kMomentGroup;
 // Each tile is wrapped as a tensor, multiplied, and has its result put in place.
 constexpr double kOperatorsPerTile = 3;
+// The front end's own work in training, in the time of so many operators: to lease a weight or take
+// a gradient, and to clip, update and clear one parameter while the GPU is idle.
+constexpr double kOperatorsPerLease = 4;
+constexpr double kOperatorsPerUpdate = 8;
 // Later micro-batches repeat the last of these.
 constexpr std::size_t kMicroBatchesPlayed = 3;
 
@@ -195,6 +199,10 @@ class Player {
     return {size, home == Tier::kDisk ? size : 0, bytes > 0 && home != workload_.compute_tier};
   }
 
+  [[nodiscard]] double lease_operators() const {
+    return job_.trainable.empty() ? 0 : kOperatorsPerLease;
+  }
+
   void route_uniformly(const std::vector<RecordTable>& tables) {
     for (const RecordTable& table : tables) {
       const double chosen =
@@ -255,7 +263,10 @@ class Player {
       unplayed = (totals_ - start) * static_cast<double>(job_.micro_batches - played);
     }
     // The gradient's norm, or the next token, is waited for.
-    host_clock_ = totals_[kClock];
+    const double closing = static_cast<double>(job_.trainable.size()) * kOperatorsPerUpdate *
+                           rates_.seconds_per_operator;
+    totals_[kCompute] += closing;
+    host_clock_ = totals_[kClock] += closing;
     unhindered_host_clock_ = totals_[kCompute];
     begin_update();
     return totals_ - before + unplayed;
@@ -287,7 +298,8 @@ class Player {
         const bool with_block = stage.call != Call::kWeight && block_of_[id] != nullptr;
         use(with_block ? std::span(*block_of_[id]) : std::span(&id, 1),
             weights_[id].in_parts ? read_experts(weights_[id]) : 0, seconds / fraction,
-            stage.operators / fraction + (tiles.size() > 1 ? kOperatorsPerTile : 0));
+            stage.operators / fraction + lease_operators() +
+                (tiles.size() > 1 ? kOperatorsPerTile : 0));
       }
       return;
     } else if (stage.call != Call::kNone && !activations_.empty()) {
@@ -322,7 +334,7 @@ class Player {
   // Writes to it in the window, and sends it home.
   void change(PlayedExtent& changed, bool reads, double seconds) {
     const double ready = std::max(acquire(changed, reads), changed.home_ready);
-    double end = compute(ready, seconds, 0);
+    double end = compute(ready, seconds, lease_operators());
     if (changed.streamed) {
       end =
           std::max(cross_link(end, changed.bytes, false), use_disk(end, changed.disk_bytes, true));
