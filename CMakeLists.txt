@@ -121,6 +121,7 @@ add_library(overspill STATIC
   src/split/server.cc
   src/split/server_answers.cc
   src/store/activation_pieces.cc
+  src/store/link_pacer.cc
   src/store/mover.cc
   src/store/mover_sources.cc
   src/store/snapshot.cc

@@ -24,6 +24,8 @@ bool reaches(const Place& a, const Place& b) {
 }  // namespace
 
 void Mover::copy(const Transfer& transfer, Done done) {
+  const bool is_read = transfer.from.on_disk() || transfer.from.kind == Kind::kSource;
+  if (is_read && transfer.to.on_gpu()) to_gpu_.note_read_for_gpu();
   if (transfer.from.kind == Kind::kSource) {
     copy_from_source(transfer, std::move(done));
   } else if (reaches(transfer.from, transfer.to) || reaches(transfer.to, transfer.from)) {
@@ -47,8 +49,10 @@ void Mover::copy_directly(const Transfer& transfer, Done done) {
     done = processors_.recorder().track(to_gpu ? Lane::kToDevice : Lane::kFromDevice, transfer.name,
                                         transfer.bytes, std::move(done));
   }
-  processors_.gpu()->copy(to_gpu ? Direction::kToGpu : Direction::kFromGpu, transfer.to.data,
-                          transfer.from.data, transfer.bytes, std::move(done));
+  if (to_gpu)
+    return to_gpu_.copy(transfer.to.data, transfer.from.data, transfer.bytes, std::move(done));
+  processors_.gpu()->copy(Direction::kFromGpu, transfer.to.data, transfer.from.data, transfer.bytes,
+                          std::move(done));
 }
 
 void Mover::copy_in_ram(const Transfer& transfer, Done done) {

@@ -8,6 +8,7 @@
 #include "io/disk_queue.h"
 #include "io/scratch.h"
 #include "memory/staging_buffers.h"
+#include "store/link_pacer.h"
 #include "store/place.h"
 
 namespace overspill {
@@ -61,6 +62,9 @@ class Mover {
   DiskQueue& disk_;
   Scratch& scratch_;
   StagingBuffers& staging_;
+  LinkPacer to_gpu_{[this](std::byte* to, const std::byte* from, std::size_t bytes, Done done) {
+    processors_.gpu()->copy(Direction::kToGpu, to, from, bytes, std::move(done));
+  }};
 };
 
 }  // namespace overspill

@@ -17,6 +17,7 @@ add_executable(engine_tests
   gpu_claim_test.cc
   kernels_test.cc
   kv_test.cc
+  link_pacer_test.cc
   pending_folder_test.cc
   plan_test.cc
   ranks_test.cc
