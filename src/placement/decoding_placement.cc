@@ -233,7 +233,11 @@ void describe_decoding(const Decoding& decoding, Workload& workload) {
     needs.is_fetched_alone = needs.decodes && workload.compute_tier == Tier::kRam &&
                              needs.weight_bytes >= kLeastAloneBytes;
   }
-  for (const ParameterId id : decoding.prompt_only) mark(id, Use::kPromptOnly);
+  for (const ParameterId id : decoding.prompt_only) {
+    mark(id, Use::kPromptOnly);
+    // The window has no room to spare for these, and the rest of a block could split what is free.
+    workload.parameters[id].is_fetched_alone = false;
+  }
   for (const ParameterId id : decoding.looked_up) mark(id, Use::kLookedUp);
   for (const ParameterId id : decoding.multiplied) {
     check(id);

@@ -199,3 +199,17 @@ def test_the_whisper_example(tight):
     plain, ours = run_both("Whisper", tight, hf.AutoModelForSpeechSeq2Seq.from_pretrained)
     assert ours["tokens"].equal(plain["tokens"])
     assert_trained_alike(plain, ours)
+
+
+def test_an_encoder_of_small_and_large_matrices_streams(tmp_path):
+    """Those that a layer holds must not split the room that its next one needs."""
+    sizes = {"max_target_positions": 8}
+    sizes |= dict.fromkeys(["pad_token_id", "bos_token_id", "decoder_start_token_id"], 0)
+    config = hf.WhisperConfig(vocab_size=64, eos_token_id=0, max_source_positions=4, **sizes)
+    (plain := hf.WhisperForConditionalGeneration(config).eval()).save_pretrained("whisper")
+    inputs = {"input_features": torch.randn(1, 80, 8), "decoder_input_ids": torch.tensor([[1]])}
+    for mebibytes in 48, 52, 60:
+        model = overspill.load("whisper", device="cpu", ram=mebibytes << 20, disk=tmp_path)
+        with torch.no_grad():
+            for _ in range(2):
+                torch.testing.assert_close(model(**inputs).logits, plain(**inputs).logits)
