@@ -9,6 +9,8 @@ namespace {
 
 // Stalls that a run must have had before each examination.
 constexpr double kPatienceSeconds = 5;
+// The second still waits for homes that were chosen after the first.
+constexpr std::size_t kWarmUpSteps = 2;
 // More passes than a search for the batch size takes.
 constexpr std::size_t kLeastPasses = 8;
 constexpr std::size_t kLeastSteps = 2;
@@ -18,7 +20,7 @@ constexpr std::size_t kLeastSpilledBytes = 64 * kMiB;
 }  // namespace
 
 bool Watch::observe(const Counters& now) {
-  if (++observations_ <= 2 || (warm_.steps == 0 && now.steps > 0)) {
+  if (++observations_ <= 2 || (warm_.steps < kWarmUpSteps && now.steps > warm_.steps)) {
     warm_ = now;
     observations_when_warm_ = observations_;
     stalled_when_examined_ = 0;

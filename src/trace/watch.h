@@ -8,7 +8,7 @@
 namespace overspill {
 
 // Decides when a run has shown enough to be warned that it is losing time. Its first pass and its
-// first step are left out, and so are short runs and toy models. Not thread-safe.
+// first two steps are left out, and so are short runs and toy models. Not thread-safe.
 class Watch {
  public:
   // Takes the counters at each pass and step. Returns whether the run is worth examining now.

@@ -174,7 +174,8 @@ TEST(Watch, WarnsOnceOfMoreThanAFifthAfterTheWarmUp) {
   using Passes = std::vector<int>;
   EXPECT_EQ(warned_at([](int) { return 2.1; }), Passes{9});
   EXPECT_EQ(warned_at([](int) { return 1.9; }), Passes{});
-  EXPECT_EQ(warned_at([](int) { return 9; }, 0), Passes{3});
+  EXPECT_EQ(warned_at([](int) { return 9; }, 0), Passes{4});
+  EXPECT_EQ(warned_at([](int pass) { return pass <= 1 ? 10 : 1; }, 0), Passes{});
   EXPECT_EQ(warned_at([](int pass) { return pass == 0 ? 10 : 1.9; }), Passes{});
   EXPECT_EQ(warned_at([](int pass) { return pass <= 5 ? 10 : 1; }, 5), Passes{});
   EXPECT_EQ(warned_at([](int) { return 9; }, 0, kMiB), Passes{}) << "a toy";
