@@ -15,7 +15,7 @@ import torch
 from .._torch import private
 from .._torch.enclosure import is_running
 from .parameter import LeasedParameter
-from .saved_weights import saving_by_reference
+from .saved_weights import Resident, saving_by_reference
 
 _CHECKPOINT = "_gradient_checkpointing_func"
 
@@ -51,6 +51,6 @@ def _run(block: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
         return function(*args, **kwargs)
     # The first run has its weights already, and must save what the second will.
     leased = (p for p in block.parameters if type(p) is LeasedParameter)
-    resident = {private.storage_address(p): p for p in leased}
+    resident: Resident = {private.storage_address(p): p for p in leased}
     with torch.autograd.graph.saved_tensors_hooks(*saving_by_reference(resident)):
         return function(*args, **kwargs)

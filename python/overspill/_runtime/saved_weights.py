@@ -1,5 +1,6 @@
 """Saving weights for the backward pass by reference, so that autograd keeps none resident."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -115,7 +116,7 @@ def _pack(
 
 
 @dropping_locals
-def _unpack(outer_unpack: Any, saved: Any) -> torch.Tensor:
+def _unpack(outer_unpack: Callable[[Any], torch.Tensor], saved: Any) -> torch.Tensor:
     if type(saved) is not _SavedWeight:
         return outer_unpack(saved)
     if outer_unpack is not take_kept:

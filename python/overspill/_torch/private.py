@@ -220,7 +220,7 @@ def on_gpu_out_of_memory(callback: Callable[..., None]) -> None:
 def storage_address(tensor: torch.Tensor) -> int:
     """Past any mode or wrapper, which would cost time for every tensor that is saved."""
     with torch._C.DisableTorchFunction():
-        return torch._C.TensorBase.untyped_storage(tensor).data_ptr()  # type: ignore[no-any-return]
+        return torch._C.TensorBase.untyped_storage(tensor).data_ptr()
 
 
 def storage_identity(tensor: torch.Tensor) -> int:

@@ -67,7 +67,7 @@ class LossScale:
 def _norm(gradients: list[torch.Tensor]) -> float:
     """In fp32 at least: the norm of a scaled fp16 gradient is often beyond fp16's range."""
     dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-    norms = []
+    norms: list[torch.Tensor] = []
     for dtype in dict.fromkeys(g.dtype for g in dense):
         alike = [g for g in dense if g.dtype == dtype]
         norms += private.norm_of_each(alike, 2, dtype=torch.promote_types(dtype, torch.float32))
