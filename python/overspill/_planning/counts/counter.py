@@ -25,6 +25,8 @@ _MOST_OPERATORS = 250_000  # Beyond this, the model loops over its tokens in Pyt
 _SLICES_OF_A_LAYER = 16  # About.
 _PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm"}
 _SECTOR_BYTES = 32
+# To decode a byte, against writing one. An H100 decodes MXFP4 to 1.2 TB/s of bf16.
+_DECODING_COST = {"cpu": 1, "cuda": 2}
 _GROUPED_PRODUCT = "_grouped_mm"
 _FLOAT32_PRODUCTS = "matmul_float32"
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -199,7 +201,7 @@ class Counter(private.DispatchMode):
             work[_FLOAT32_PRODUCTS, 1, 1, False] += right.numel() * value_bytes / 2
             piece = min(right.nbytes, STACK_PIECE_BYTES[self._device_type])
             results = rows * right.shape[-1] * left.itemsize
-            self.add_bytes(piece, right.nbytes, grows=False)
+            self.add_bytes(piece, right.nbytes * _DECODING_COST[self._device_type], grows=False)
             self.add_bytes(results, 2 * results)
             self.add_temporaries(piece, results * piece // right.nbytes)
 

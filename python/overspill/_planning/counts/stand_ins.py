@@ -94,6 +94,9 @@ class _Attention(torch.autograd.Function):
         context.save_for_backward(query, key, value, result, normalizers, mask)
         context.counter, context.on_gpu = counter, on_gpu
         context.flops = 2 * (query.numel() + result.numel()) * key.shape[2] / (1 + is_causal)
+        if on_gpu and mask.numel():  # The kernels that take one pad a head to a power of two.
+            width = query.shape[-1]
+            context.flops *= 2 ** (width - 1).bit_length() / width
         if length == 1:
             counter.add_traffic(key, value)
         else:
