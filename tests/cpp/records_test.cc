@@ -78,6 +78,13 @@ class Records : public testing::TestWithParam<bool> {
     return count;
   }
 
+  // By resuming from a checkpoint of nothing.
+  void empty_the_cache(Model& model) {
+    const std::string path = folder_ / "checkpoint";
+    if (!std::filesystem::exists(path)) CheckpointWriter(path).commit("nothing");
+    model.checkpoints().restore({}, {}, CheckpointReader(path), 0);
+  }
+
   static std::size_t records_read(const Model& model) {
     return model.report().moved_bytes["disk_read"] / kVectorBytes;
   }
@@ -151,7 +158,8 @@ TEST_P(Records, AnotherThreadMovesNothingWhileARequestIsOpen) {
   Model model = make(2, 0);
   const std::jthread saver([&](const std::stop_token& token) {
     while (!token.stop_requested()) {
-      model.checkpoints().save({}, nullptr, 0);  // Empties the cache.
+      model.checkpoints().save({}, nullptr, 0);
+      empty_the_cache(model);
       std::this_thread::sleep_for(std::chrono::microseconds(100));
     }
   });
@@ -164,8 +172,8 @@ TEST_P(Records, AnotherThreadMovesNothingWhileARequestIsOpen) {
 TEST_P(Records, ARequestThatItsOwnThreadCutsShortNeverSeemsFinished) {
   Model model = make(2, 0);
   const std::vector<std::int32_t> all(kRecords, 1);
-  const auto save = [&](const auto&) { model.checkpoints().save({}, nullptr, 0); };
-  EXPECT_THAT([&] { model.decoder().read_records(0, all, 1, 0, save); },
+  const auto empty = [&](const auto&) { empty_the_cache(model); };
+  EXPECT_THAT([&] { model.decoder().read_records(0, all, 1, 0, empty); },
               throws<Error>("were moved"));
   const auto ask_again = [&](const auto&) { use(model, 1, all); };
   EXPECT_THAT([&] { model.decoder().read_records(0, all, 1, 0, ask_again); },
