@@ -4,8 +4,7 @@
 
 #include <numbers>
 
-#include "kernels/cpu_kernels.h"
-#include "kernels/cpu_vectors.h"
+#include "kernels/cpu_rows.h"
 
 namespace overspill::OVERSPILL_TARGET::attention {
 
@@ -13,17 +12,6 @@ using Four = Vector<float, 4>;
 
 OVERSPILL_ELEMENT void store(float* at, auto vector) {
   __builtin_memcpy(at, &vector, sizeof(vector));
-}
-
-template <U32 kCount>
-OVERSPILL_ELEMENT Four fold(Vector<float, kCount> lanes) {
-  if constexpr (kCount == 4) {
-    return lanes;
-  } else {
-    using Half = Vector<float, kCount / 2>;
-    const auto halves = __builtin_bit_cast(Array<Half, 2>, lanes);
-    return fold<kCount / 2>(halves[0] + halves[1]);
-  }
 }
 
 // The sum of each one's lanes.
@@ -72,8 +60,8 @@ struct Rows {
         sums[h] = multiply_add(keys, load<Floats>(queries + h * width + i), sums[h]);
       }
     }
-    const Four scores = sums_of(fold<kWidth>(sums[0]), fold<kWidth>(sums[1]), fold<kWidth>(sums[2]),
-                                fold<kWidth>(sums[3]));
+    const Four scores = sums_of(halved_to<4, kWidth>(sums[0]), halved_to<4, kWidth>(sums[1]),
+                                halved_to<4, kWidth>(sums[2]), halved_to<4, kWidth>(sums[3]));
     __builtin_memcpy(to, &scores, kHeads * sizeof(float));
     for (; i < width; ++i) {
       for (U32 h = 0; h < kHeads; ++h) to[h] += one(key + i * kBytes) * queries[h * width + i];
@@ -102,7 +90,7 @@ struct Rows {
         const U8* at = values + token * row_bytes + i * kBytes;
         const Floats first = load_floats<kType>(at);
         const Floats second = load_floats<kType>(at + kWidth * kBytes);
-        fetch(upcoming, kStep * kBytes);
+        fetch_next(upcoming, kStep * kBytes);
 #pragma GCC unroll 4
         for (U32 h = 0; h < kHeads; ++h) {
           const Floats weight = weights[token * lanes + h] - Floats{};
@@ -128,8 +116,8 @@ struct Rows {
   }
 
   // As many bytes of the next rows are fetched as are read of these, so memory is never idle.
-  static OVERSPILL_ELEMENT void fetch(const U8*& upcoming, U64 bytes) {
-    for (U64 at = 0; at < bytes; at += 64) __builtin_prefetch(upcoming + at, 0, 2);
+  static OVERSPILL_ELEMENT void fetch_next(const U8*& upcoming, U64 bytes) {
+    fetch(upcoming, bytes);
     upcoming += bytes;
   }
 
@@ -179,7 +167,7 @@ struct Rows {
       const U8* keys = rows + token * shape.row_elements() * kBytes;
       float* scores = args.scores + token * shape.lanes();
       for (U64 key = 0; key < shape.key_heads; ++key) {
-        fetch(upcoming, key_bytes);
+        fetch_next(upcoming, key_bytes);
         in_groups(key * sharing, sharing, [&]<U32 kHeads>(U64 head) {
           score<kHeads>(keys + key * key_bytes, args.query + head * shape.width, shape.width,
                         scores + head);

@@ -13,12 +13,8 @@ inline constexpr U32 kVectorsAtOnce = kWidth == 16 ? 4 : kWidth == 8 ? 3 : 1;
 
 template <U32 kCount>
 OVERSPILL_ELEMENT float folded_lanes(Vector<float, kCount> sums) {
-  if constexpr (kCount == 2) {
-    return sums[0] + sums[1];
-  } else {
-    const auto halves = __builtin_bit_cast(Array<Vector<float, kCount / 2>, 2>, sums);
-    return folded_lanes<kCount / 2>(halves[0] + halves[1]);
-  }
+  const auto pair = halved_to<2, kCount>(sums);
+  return pair[0] + pair[1];
 }
 
 // Calls `visit(bytes, column)` for each kValueSums values. The last are filled up with zeros.

@@ -200,4 +200,15 @@ OVERSPILL_ELEMENT Floats load_floats(const U8* at) {
   return load_halves(at);
 }
 
+// Adds the upper half of the lanes to the lower, until there are kLeft.
+template <U32 kLeft, U32 kCount>
+OVERSPILL_ELEMENT Vector<float, kLeft> halved_to(Vector<float, kCount> lanes) {
+  if constexpr (kCount == kLeft) {
+    return lanes;
+  } else {
+    const auto halves = __builtin_bit_cast(Array<Vector<float, kCount / 2>, 2>, lanes);
+    return halved_to<kLeft, kCount / 2>(halves[0] + halves[1]);
+  }
+}
+
 }  // namespace overspill::OVERSPILL_TARGET

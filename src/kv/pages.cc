@@ -71,8 +71,6 @@ void KvPages::free_if_unowned(KvPageId id) {
   free_ids_.push_back(id);
 }
 
-void KvPages::announce(std::size_t count) { tell_room(count); }
-
 void KvPages::tell_room(std::size_t coming) {
   machinery_.room.update(*tenant_, [&](KvRoom::Use& use) {
     use.wanted_page_bytes = (in_use_ + coming) * page_bytes();

@@ -49,8 +49,8 @@ class KvPages {
     KvPageId id;
     bool stays_partial;  // Later passes will write it again.
   };
-  // Tells the room that so many more pages are coming.
-  void announce(std::size_t count);
+  // Tells the room what the pages take, and that so many more are coming.
+  void tell_room(std::size_t coming = 0);
   // Gives homes to those that have none, and brings others to RAM if there is room. Idle pages make
   // way for any, and full ones for those that stay partial. Throws StorageError.
   void settle(std::vector<Need> needs);
@@ -94,7 +94,6 @@ class KvPages {
   void evict(std::size_t count, const std::function<bool(const Page&)>& may_go);
   void move_to_disk(std::span<const KvPageId> ids);
   void move_to_ram(std::span<const KvPageId> ids);
-  void tell_room(std::size_t coming = 0);
   [[nodiscard]] static Place place_of(const Page& page);
   [[nodiscard]] static Transfer transfer(Place from, Place to, std::size_t bytes);
   [[nodiscard]] std::size_t sheet_bytes(std::size_t layer) const;

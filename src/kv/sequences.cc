@@ -37,7 +37,7 @@ void KvSequences::keep(SequenceId id, std::span<const Token> tokens) {
 void KvSequences::close(SequenceId id) {
   truncate(at(id), 0);
   sequences_.erase(id);
-  pages_.announce(0);
+  pages_.tell_room();
 }
 
 void KvSequences::truncate(Sequence& sequence, std::size_t length) {
@@ -71,7 +71,7 @@ void KvSequences::announce(std::span<const TokenSpan> spans) {
     count += saturating_sub(ceil_div(span.first + span.count, kTokensPerPage),
                             at(span.sequence).pages.size());
   }
-  pages_.announce(count);
+  pages_.tell_room(count);
 }
 
 void KvSequences::extend(std::span<const TokenSpan> spans) {
