@@ -174,6 +174,15 @@ def test_it_generates_alike_and_is_replayed(pair, architecture, room, packed):
         assert overspill.report(model).replayed == ["model.layers.0", "model.layers.1"]
 
 
+def test_an_adapter_that_is_cast_outside_its_block_is_replayed(tmp_path):
+    sizes = {"hidden_size": 64, "head_dim": 16, "moe_intermediate_size": 64}
+    base = hf.AutoModelForCausalLM.from_config(tiny_config("qwen3moe", **sizes)).bfloat16()
+    plain = adapt(copy.deepcopy(base), 32)
+    model = adapt(overspill.offload(base, device="cpu", ram="1200KiB", disk=tmp_path), 32)
+    assert_close(*(logits_of_generating(each, TOKENS[:1, :9]) for each in (model, plain)), 0.1)
+    assert overspill.report(model).replayed == ["model.layers.0", "model.layers.1"]
+
+
 @torch.no_grad()
 def test_a_token_reads_only_its_experts(pair, tmp_path):
     model = adapt(pair("granitemoe", "5MiB", num_local_experts=64, intermediate_size=256)[0], 1)

@@ -11,7 +11,7 @@ from .._native import Access, BudgetError, Error
 from .._tensors import tiled
 from .._tensors.pointer import follow_addresses, pointer_to, stranger_asks
 from .._tensors.stored import no_memory_message
-from .._torch import cast_cache, interop, native_calls, private
+from .._torch import cast_cache, interop, native_calls, opaque, private
 from .._torch.enclosure import is_computing
 from .._torch.tracebacks import dropping_locals
 from .tracker import tracker_of
@@ -80,6 +80,8 @@ class _Track(torch.autograd.Function):
 
 def _is_a_plain_cast(parameter: torch.Tensor, *targets: Any) -> bool:
     if [type(each) for each in targets] != [torch.dtype] or private.transforms_functions():
+        return False
+    if opaque.listening.listener is not None:  # A recording knows a weight by its stand-in.
         return False
     weight = tracker_of(parameter).weight
     return targets[0] in interop.DTYPES.keys() - {weight.like.dtype} and not weight.is_encoded
