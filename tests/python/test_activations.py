@@ -1,12 +1,13 @@
 """Checkpointed activations that wait for the backward pass in RAM or on disk."""
 
 import copy
+import functools
 import weakref
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import overspill
 from overspill._runtime.report import expect_offloaded
@@ -178,3 +179,16 @@ def test_recomputing_a_layer_leases_its_weights_together(device, reentrant):
         language_loss(each, 0).backward()
     for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
         torch.testing.assert_close(ours.grad.clone(), theirs.grad)
+
+
+@pytest.mark.parametrize("room", [2**16, 2**30], ids=["sliced", "whole"])
+def test_selective_checkpointing(device, monkeypatch, room):
+    monkeypatch.setattr("overspill._models.offload.activation_room", lambda *_: room)
+    models = pair(llama(layers=2), {"device": device, "offload_activations": True})
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    for model in models:
+        model.train().gradient_checkpointing_enable(
+            {"use_reentrant": False, "context_fn": contexts}
+        )
+        long_loss(model, 0).backward()
+    torch.testing.assert_close(*([p.grad.clone() for p in each.parameters()] for each in models))

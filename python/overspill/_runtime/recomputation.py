@@ -52,5 +52,6 @@ def _run(block: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     # The first run has its weights already, and must save what the second will.
     leased = (p for p in block.parameters if type(p) is LeasedParameter)
     resident: Resident = {private.storage_address(p): p for p in leased}
-    with torch.autograd.graph.saved_tensors_hooks(*saving_by_reference(resident)):
+    hooks = private.as_internal(saving_by_reference(resident))
+    with torch.autograd.graph.saved_tensors_hooks(*hooks):
         return function(*args, **kwargs)

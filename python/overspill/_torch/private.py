@@ -142,8 +142,15 @@ def enclosing_saved_tensor_hooks() -> SavedTensorHooks | None:
     return hooks
 
 
+def as_internal(hooks: SavedTensorHooks) -> SavedTensorHooks:
+    """To be pushed at once. Selective checkpointing looks past these, and refuses other hooks."""
+    pack = functools.partial(hooks[0])
+    vars(pack).update(_checkpoint_internal=True, _user_hooks=enclosing_saved_tensor_hooks())
+    return pack, hooks[1]
+
+
 def push_saved_tensor_hooks(hooks: SavedTensorHooks) -> None:
-    torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+    torch._C._autograd._push_saved_tensors_default_hooks(*as_internal(hooks))
 
 
 def restore_saved_tensor_hooks(enclosing: SavedTensorHooks | None) -> None:

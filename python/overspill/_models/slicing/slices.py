@@ -79,7 +79,7 @@ class _Slices:
             return self._compute(index, at_first.pop() if at_first else self._restored(index))
 
         # Its argument only names the device. The enclosing hooks must not count that.
-        with torch.autograd.graph.saved_tensors_hooks(keep, take_kept):
+        with torch.autograd.graph.saved_tensors_hooks(*private.as_internal((keep, take_kept))):
             result: torch.Tensor = checkpoint(
                 compute,
                 pieces[0].detach().new_empty(0),
