@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import overspill
+from overspill._torch import registrations
 from support import (
     adamw_for,
     assert_same_weights,
@@ -312,3 +313,19 @@ def test_a_parametrization_that_has_come_and_gone_causes_no_search(tight):
         layer.weight = nn.Parameter(layer.weight.detach().clone())
         model(tokens)
         assert search.called
+
+
+def test_a_parameter_joins_though_another_thread_looked_just_before_it_came(tight):
+    model = overspill.offload(llama(), **tight)
+    tokens = torch.zeros((1, 2), dtype=torch.long, device=tight["device"])
+    gc.collect()
+    model(tokens)
+
+    def look(*_):
+        registrations.count()  # As a pass of any other model does.
+
+    with nn.modules.module.register_module_parameter_registration_hook(look):
+        model.model.norm.extra = nn.Parameter(torch.zeros(256, 64, device=tight["device"]))
+    with mock.patch.object(model, "named_parameters", wraps=model.named_parameters) as search:
+        model(tokens)
+    assert search.called

@@ -29,7 +29,8 @@ note = _changes.note
 _Listener = Callable[[Any], None]
 _Members = dict[str, weakref.ref[Any]]
 _watched = weakref.WeakKeyDictionary[nn.Module, tuple[weakref.WeakMethod[_Listener], _Members]]()
-_touched = weakref.WeakSet[nn.Module]()  # Since the last count.
+# Since the last count, each with the name and the `id` of what it was given last.
+_touched = weakref.WeakKeyDictionary[nn.Module, tuple[str, int]]()
 _settling = threading.RLock()
 
 
@@ -39,10 +40,11 @@ def count() -> int:
     One that is as it was again does not count, since PEFT parametrizes routers in each pass.
     """
     with _settling:
-        for module in list(_touched) if _touched else ():
-            if _has_changed(module):
+        for module, (name, given) in list(_touched.items()) if _touched else ():
+            # The hook runs before the assignment, which another thread may be about to make.
+            if id(private.own_members(module).get(name)) != given or _has_changed(module):
                 note()
-            _touched.discard(module)
+            _touched.pop(module, None)
     return _changes.count
 
 
@@ -52,6 +54,7 @@ def watch(model: nn.Module, expect: _Listener) -> None:
     The method `expect` is told of each parameter or child before one of them is given it.
     """
     _register()
+    count()  # Another watcher of these modules may not know of a change yet.
     listener = weakref.WeakMethod(expect)
     for module in model.modules():
         _watched[module] = listener, {n: weakref.ref(each) for n, each in _members(module).items()}
@@ -66,12 +69,12 @@ def _has_changed(module: nn.Module) -> bool:
     return now.keys() != then.keys() or any(then[name]() is not now[name] for name in now)
 
 
-def _note_if_watched(module: nn.Module, _: str, addition: Any) -> None:
+def _note_if_watched(module: nn.Module, name: str, addition: Any) -> None:
     if isinstance(module, Hashable) and (watched := _watched.get(module)) is not None:
         if (expect := watched[0]()) is not None:
             expect(addition)
         with _settling:
-            _touched.add(module)
+            _touched[module] = name, id(addition)
 
 
 @functools.cache
