@@ -1,6 +1,7 @@
 """The variants of each family in GGUF. tests/long compares the families with the converter."""
 
 import io
+import math
 
 import numpy as np
 import peft
@@ -187,3 +188,14 @@ def test_a_variant_that_is_unknown_or_wrong_is_refused_by_its_key(load, architec
         tiny.metadata = whole | {f"{architecture}.{key}": value}
         with pytest.raises(overspill.FormatError, match=f"gives {architecture}.{key} as"):
             load(tiny)
+
+
+@pytest.mark.parametrize(("stored", "expected"), [(0.8782, 1 + 0.1 * math.log(4)), (1.25, 1.25)])
+def test_yarn_takes_a_scale_for_attention_and_no_multiplier_of_it(tmp_path, stored, expected):
+    """The first is that of DeepSeek-R1-0528-Qwen3-8B, which llama.cpp and transformers ignore."""
+    yarn = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0}
+    yarn["original_max_position_embeddings"] = 128
+    tiny = tiny_gguf("qwen3", num_hidden_layers=1, rope_parameters=yarn)
+    tiny.metadata["qwen3.rope.scaling.yarn_attn_factor"] = stored
+    model = overspill.load(tiny.write(tmp_path / "model.gguf"))
+    assert model.model.rotary_emb.attention_scaling == pytest.approx(expected)

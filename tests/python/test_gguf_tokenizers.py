@@ -115,6 +115,8 @@ def test_llama_3_starts_with_bos_and_takes_known_words_whole(tmp_path):
         ("qwen35", "ex\u0301y 12", "exÌģy|Ġ|1|2"),
         ("deepseek-v3", "a\u5b50b 12345 f(x);\n", "a|åŃĲ|b|Ġ|123|45|Ġf|(x|);Ċ"),
         ("tekken", "camelCase It's 12", "camel|Case|ĠIt|'s|Ġ|1|2"),
+        ("pixtral", "camelCase It's 12", "camel|Case|ĠIt|'s|Ġ|1|2"),
+        ("tekken-num3", "It's 12345;/a", "It|'s|Ġ|12|345|;/|a"),
     ],
 )
 def test_text_is_cut_as_the_file_says(tmp_path, pre, text, words):

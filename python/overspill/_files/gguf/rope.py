@@ -74,7 +74,8 @@ def _scaling(family: Family, rope: Metadata, context: int) -> dict[str, Any]:
     scaled = {"rope_type": kind, "factor": factor}
     if kind == "linear":
         return scaled
-    if attention_factor := rope.positive("scaling.yarn_attn_factor", None):
+    # The key also takes a config's `attn_factor`, a multiplier below 1 that transformers ignores.
+    if (attention_factor := rope.positive("scaling.yarn_attn_factor", None) or 0) >= 1:
         scaled["attention_factor"] = attention_factor
     if multiplier := rope.number("scaling.yarn_log_multiplier", None):
         # DeepSeek's files hold a tenth of it, and its two scales are the same.

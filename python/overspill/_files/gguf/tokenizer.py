@@ -49,6 +49,8 @@ class _Splitting(NamedTuple):
 
 _LLAMA3 = _Splitting(_by_letters(r"\p{N}{1,3}"), keeps_words=True, adds_bos=True)
 _QWEN2 = _Splitting(_by_letters(r"\p{N}"), composes=True)
+_TEKKEN = _Splitting(_by_case(r"\p{N}"), keeps_words=True, adds_bos=True)
+_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
 _DEEPSEEK3 = _Splitting(
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
     + _BLANKS,
@@ -64,13 +66,15 @@ _SPLITTINGS = {
     "llama-bpe": _LLAMA3,
     "llama-v3": _LLAMA3,
     "llama3": _LLAMA3,
+    "pixtral": _TEKKEN,
     "qwen2": _QWEN2,
     "qwen35": _Splitting(_by_letters(r"\p{N}", r"\p{L}\p{M}"), composes=True),
     "refact": _Splitting(parts_digits=True),
     "smaug-bpe": _Splitting(_LLAMA3.pattern),
     "smollm": _Splitting(parts_digits=True),
     "starcoder": _Splitting(parts_digits=True),
-    "tekken": _Splitting(_by_case(r"\p{N}"), keeps_words=True, adds_bos=True),
+    "tekken": _TEKKEN,
+    "tekken-num3": _TEKKEN._replace(pattern=_by_case(_THOUSANDS)),
 }
 
 
