@@ -146,7 +146,7 @@ def _untrained(base: Any, dataset: Dataset, source: LanguageModel) -> list[int]:
     if tokens := roles.collect(found)[0]:
         names = ", ".join(source.tokenizer.decode([token]) for token in tokens[:5])
         more = f" and {len(tokens) - 5:,} more" * (len(tokens) > 5)
-        say(f"The model never learned {names}{more}, so the adapter learns those tokens too.")
+        say(f"The model barely or never learned {names}{more}, so the adapter learns those too.")
     return tokens
 
 
