@@ -7,6 +7,7 @@
 
 #include "base/bytes.h"
 #include "base/checksum.h"
+#include "checkpoint/checkpoint_file.h"
 #include "engine/model.h"
 #include "fakes.h"
 #include "overspill/error.h"
