@@ -50,7 +50,8 @@ def can_mirror(values: torch.Tensor) -> bool:
 
 
 def _bytes_of(values: torch.Tensor) -> torch.Tensor:
-    return private.in_memory_order(values).contiguous().view(-1).view(torch.uint8)
+    dense = private.in_memory_order(values).contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)  # One value has any stride.
 
 
 def _checksum_of(values: torch.Tensor) -> int:

@@ -222,6 +222,10 @@ def _holders_among(values: Any) -> set[Holder]:
 
 
 def _run(operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if operator.namespace == "c10d" and not any(h.is_sharded for h in _holders_among(args)):
+        # A collective declares no writes, and makes them after it has returned.
+        args = private.tree_map_only(StoredTensor, lambda t: t.part_of(t.holder.aliased()), args)
+        return operator(*args, **kwargs)
     if private.operator_name(operator).startswith(_LIST_OPERATORS) and len(args[0]) > 1:
         return _run_on_lists(operator, args, kwargs)
     first = args[0] if args else None
