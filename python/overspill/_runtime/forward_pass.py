@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._tensors.holder import MOST_SHARED_BYTES, mirrored
+from .._tensors.holder import MOST_SHARED_BYTES, mirrored, with_mirrors
 from .._torch import gpu_fraction, gpu_memory, private
 from .._torch.native_calls import in_a_transform
 from .activations import offloading_checkpoint_inputs
@@ -31,7 +31,7 @@ class ForwardPass:
         self._roster = roster
         self._runtime = runtime
         self._offloads_activations = offloads_activations
-        self._has_run = False
+        self._sharers = 0  # The tensors that shared memory when the last pass began.
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -67,8 +67,8 @@ class ForwardPass:
             warn_of_lost_time(handle.pool)
             self._roster.update()
             take_back(self._runtime)
-            self._warn_of_shared_memory()
             self._runtime.begin_use()
+            self._warn_of_shared_memory()
             if handle.pool.times_run_out != gpu_memory.times_run_out():
                 handle.pool.times_run_out = gpu_memory.times_run_out()
                 torch.cuda.empty_cache()
@@ -81,13 +81,16 @@ class ForwardPass:
             private.push_saved_tensor_hooks(offloading_checkpoint_inputs(handle, device))
 
     def _warn_of_shared_memory(self) -> None:
-        is_due = not self._has_run or (mirrored and not self._runtime.can_share)
-        trackers = map(find_tracker, self._runtime.parameters()) if is_due else ()
-        self._has_run = True
+        count = len(self._runtime.shared) + (len(list(with_mirrors())) if mirrored else 0)
+        before, self._sharers = self._sharers, count
+        if count <= before and (self._runtime.can_share or not mirrored):
+            return
+        trackers = map(find_tracker, self._runtime.parameters())
         if (size := sum(map(shared_weight_bytes, filter(None, trackers)))) > MOST_SHARED_BYTES:
             warnings.warn(
                 f"{_native.format_bytes(size)} of weights stay outside the budgets, because other "
-                "tensors refer to their memory. Delete the state dict or the views that have them.",
+                "tensors refer to their memory. Delete the state dict, the views or the addresses "
+                "that have them.",
                 stacklevel=1,
             )
 

@@ -23,7 +23,7 @@ from .holder import MOST_SHARED_BYTES, Holder, Owner
 # These use an address only while they have the number, or during the call that asked for it.
 _KNOWN = frozenset(
     """overspill torch triton bitsandbytes safetensors transformers huggingface_hub accelerate
-    peft""".split()  # noqa: SIM905
+    peft trl diffusers""".split()  # noqa: SIM905
 )
 # These ask for their caller. So do the functions that Triton generates, which have no module.
 _GO_BETWEENS = frozenset(
@@ -183,7 +183,7 @@ def pointer_to(address: int, owner: Owner, holder: Holder) -> Pointer:
     def keep_if_stored(module: torch.nn.Module) -> None:
         if (alive := weak()) is not None:
             alive.was_searched_for = True
-        if holds_address((module, names), range(start, start + storage.nbytes())):
+        if holds_address((*module.modules(), names), range(start, start + storage.nbytes())):
             keep()
 
     pointer._on_escape = (lambda: after_running_module(keep_if_stored)) if is_in_a_pass else keep

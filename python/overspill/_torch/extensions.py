@@ -12,10 +12,18 @@ from .override import beneath_overrides
 
 # Folders whose libraries declare what they write, or are given no weights.
 _DECLARING = {"torch", "functorch", "torchvision", "torchaudio", "torchcodec"}
+# Likewise. transformers, diffusers and PEFT load these merely because they are installed.
+_DECLARING |= {"torchao", "xformers", "torch_c_dlpack_ext"}
 # The starts of such names. conda keeps PyTorch's own libraries among all others.
-_OTHERS = "libtorch", "libc10", "libshm", "libcaffe2", "torchinductor", "flash_attn"
+_OTHERS = tuple(
+    """libtorch libc10 libshm libcaffe2 torchinductor flash_attn causal_conv1d_cuda
+    selective_scan_cuda""".split()  # noqa: SIM905
+)
 # Packages whose layers change their weights only in ways that overspill sees.
-_PACKAGES = {"torch", "torchvision", "transformers", "peft", "diffusers", "overspill"}
+_PACKAGES = frozenset(
+    """torch torchvision transformers peft diffusers timm sentence_transformers accelerate trl
+    overspill""".split()  # noqa: SIM905
+)
 
 
 def any_is_loaded() -> bool:

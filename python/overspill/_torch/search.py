@@ -1,8 +1,8 @@
 """Looking for an address among the objects that some code can reach."""
 
-import collections
 import ctypes
 import gc
+import heapq
 import sys
 import types
 from collections.abc import Iterable
@@ -11,24 +11,41 @@ from typing import Any
 import numpy as np
 import torch
 
-_MOST_OBJECTS = 4096
+_MOST_OBJECTS = 2**14
+_MOST_PARTS = 2**12  # Of one object.
 _MOST_WORDS = 2**16  # In a table of addresses.
 _CTYPES = ctypes.c_void_p.__mro__[-2]
 _CODE = type, types.ModuleType, types.FunctionType, types.CodeType, types.FrameType
 
 
 def holds_address(roots: Iterable[object], wanted: range) -> bool:
-    """As a plain number, or in a ctypes object, a tensor or an array. The nearest come first."""
-    waiting, seen = collections.deque(roots), {id(sys.modules)}
-    while waiting and len(seen) < _MOST_OBJECTS:
-        if id(each := waiting.popleft()) in seen:
-            continue
-        seen.add(id(each))
-        if any(word in wanted for word in _words_of(each)):
-            return True
-        if not issubclass(type(each), (*_CODE, torch.Tensor)):
-            waiting += gc.get_referents(each)[:_MOST_OBJECTS]
+    """As a plain number, or in a ctypes object, a tensor or an array.
+
+    The more siblings an object and its owners have, the later it comes. So a data set cannot use up
+    the search before a small table has had its turn.
+    """
+    waiting, seen, work = [(1, 0, list(roots))], {id(sys.modules)}, 0
+    while waiting and work < _MOST_OBJECTS:
+        width, _, siblings = heapq.heappop(waiting)
+        for each in siblings:
+            if id(each) in seen:
+                continue
+            seen.add(id(each))
+            words = _words_of(each)
+            if any(word in wanted for word in words):
+                return True
+            work += 1 + len(words) // 64
+            if parts := _parts_of(each):
+                heapq.heappush(waiting, (width * len(parts), work, parts))
     return False
+
+
+def _parts_of(thing: object) -> list[object]:
+    kind = type(thing)
+    is_ours = str(getattr(kind, "__module__", "")).startswith("overspill.")  # They hold addresses.
+    if is_ours or issubclass(kind, (*_CODE, torch.Tensor)):
+        return []
+    return gc.get_referents(thing)[:_MOST_PARTS]
 
 
 def _words_of(thing: Any) -> list[int]:
