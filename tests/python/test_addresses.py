@@ -1,18 +1,21 @@
 """Addresses that Python cannot follow, and native code that writes without saying so."""
 
 import _ctypes
+import contextlib
 import ctypes
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from torch import nn
+from torch import distributed, nn
 
 import overspill
 from overspill._torch import extensions
+from overspill._torch.search import holds_address
 from support import (
     adamw_for,
     assert_identical_weights,
@@ -97,6 +100,36 @@ def test_so_does_one_that_a_layer_stores(tight, name):
     assert_copies_follow(models, lambda model: model[7][0].tables["first"][0], tight["device"])
 
 
+def test_a_data_set_does_not_hide_a_stored_address():
+    rows = [{"tokens": [1000 + row, 0.5]} for row in range(20_000)]
+    table = {"first": [[ctypes.c_void_p(2**40 + 8)]]}
+    wanted = range(2**40, 2**40 + 64)
+    assert holds_address([{"rows": rows, "table": table}], wanted)
+    assert not holds_address([{"rows": rows}], wanted)
+
+
+def test_addresses_that_are_kept_as_keys_get_a_warning(tight, monkeypatch):
+    monkeypatch.setattr("overspill._runtime.forward_pass.MOST_SHARED_BYTES", 150_000)
+    model = overspill.offload(mlp(), **tight)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".* stay outside the budgets")
+        assert len({p.data.data_ptr() for p in model.parameters()}) == 24
+        regression_loss(model, 0)
+    names = {p.data.data_ptr(): name for name, p in model.named_parameters()}
+    with pytest.warns(UserWarning, match="stay outside the budgets.* or the addresses"):
+        regression_loss(model, 0)
+    assert overspill.report(model).shared_bytes.keys() <= set(names.values())
+
+
+def test_trl_keeps_no_weight_by_its_address(tight):
+    """Its activation offloading lists the storages of all parameters."""
+    model = overspill.offload(mlp(), **tight)
+    names = {"__name__": "trl.models.activation_offloading", "weight": model[7][0].weight}
+    exec("storages = {weight.untyped_storage().data_ptr()}", names)
+    regression_loss(model, 0)
+    assert names["storages"] and not overspill.report(model).shared_bytes
+
+
 def test_looking_at_addresses_keeps_nothing(tight, tmp_path):
     model = overspill.offload(mlp(), **tight)
     first, second = model[1][0].weight, model[2][0].weight
@@ -129,13 +162,22 @@ def halve_natively(tensor):
     at(torch._C.TensorBase.data_ptr(tensor), 160, tensor.device.type).mul_(0.5)
 
 
+@contextlib.contextmanager
+def loaded_as(path):
+    """A library that is linked to PyTorch's, and has no code."""
+    path.parent.mkdir(exist_ok=True)
+    stub = Path(torch.__file__).parent / "lib/libtorch.so"
+    library = ctypes.CDLL(str(shutil.copy(stub, path)))
+    try:
+        yield
+    finally:
+        _ctypes.dlclose(library._handle)
+
+
 @pytest.fixture
 def an_extension(tmp_path):
-    """A library that is linked to PyTorch's, and has no code."""
-    stub = Path(torch.__file__).parent / "lib/libtorch.so"
-    library = ctypes.CDLL(str(shutil.copy(stub, tmp_path / "extension.so")))
-    yield
-    _ctypes.dlclose(library._handle)
+    with loaded_as(tmp_path / "extension.so"):
+        yield
 
 
 class Halving(nn.Linear):
@@ -161,8 +203,9 @@ def test_an_extensions_write_is_kept(tight, an_extension, frozen):
     assert stock[0][0].weight[0].cpu().equal(before[0] / 4)
 
 
-def test_stock_layers_and_libraries_are_not_watched(request):
-    assert not extensions.any_is_loaded()
+def test_stock_layers_and_libraries_are_not_watched(request, tmp_path):
+    with loaded_as(tmp_path / "torchao/_C.abi3.so"):
+        assert not extensions.any_is_loaded()
     assert not any(map(extensions.may_call_one, overspill.offload(mlp(), device="cpu").modules()))
     request.getfixturevalue("an_extension")
     assert extensions.any_is_loaded()
@@ -178,3 +221,36 @@ def test_so_is_that_of_an_operator_that_does_not_declare_it(tight):
                 torch.ops.undeclared.halve(layer.weight)
                 torch.ops.undeclared.halve(layer.weight.data[3])
     assert_identical_weights(*models)
+
+
+def test_such_an_operator_can_take_any_view(tight):
+    with torch.library._scoped_library("reading", "FRAGMENT") as library:
+        library.define("double(Tensor values) -> Tensor")
+        library.impl("double", lambda values: 2 * values, "CompositeExplicitAutograd")
+        weight = overspill.offload(mlp().requires_grad_(False), **tight)[7][0].weight
+        for view in (weight[:1, 0], weight[0, 0], weight[:0], weight.T, weight[0].expand(2, -1)):
+            assert torch.ops.reading.double(view).equal(2 * view)
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_collectives_write_is_kept(tmp_path, waits):
+    """Of a model that is not sharded, since it was offloaded before the group existed."""
+
+    def receive(tensors, values):
+        pairs = zip(tensors, values, strict=True)
+        works = [distributed.scatter(to, [each], async_op=not waits) for to, each in pairs]
+        assert waits or all(work.wait() for work in works)
+
+    models = pair(mlp(), {"device": "cpu", "ram": "1MiB", "disk": tmp_path})
+    values = [each.detach() for each in mlp().parameters()]
+    optimizers = [adamw_for(model) for model in models]
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        for model, optimizer in zip(models, optimizers, strict=True):
+            receive([p.data for p in model.parameters()], values)
+            regression_loss(model, 0).backward()
+            receive([p.grad for p in model.parameters()], values)
+            optimizer.step()
+    finally:
+        distributed.destroy_process_group()
+    assert_same_weights(*models)

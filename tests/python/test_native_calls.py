@@ -1,5 +1,7 @@
 """Calls that PyTorch makes without asking a parameter: constructors, and `torch.func`."""
 
+import copy
+
 import pytest
 import torch
 from torch import func, nn
@@ -27,6 +29,24 @@ def test_a_tensor_can_be_made_of_a_weight(tight, construct):
         return made.detach(), made.requires_grad, weight.grad
 
     torch.testing.assert_close(*map(job, pair(mlp(), tight)), atol=0, rtol=0)
+
+
+def test_a_weight_is_of_its_legacy_type(tight):
+    def job(model):
+        kinds = torch.FloatTensor, torch.HalfTensor, torch.cuda.FloatTensor
+        return [isinstance(each, kind) for each in (model[3][0].weight, 1.0) for kind in kinds]
+
+    expected, actual = map(job, pair(mlp(), tight))
+    assert actual == expected and sum(actual) == 1
+
+
+def test_a_model_cannot_be_exported_but_its_copy_can(tight):
+    model = overspill.offload(mlp(layers=2), **tight)
+    inputs = (torch.randn(3, 160, device=tight["device"]),)
+    with pytest.raises(overspill.Error, match=r"0\.0\.weight is offloaded, so torch\.export"):
+        torch.export.export(nn.Sequential(model), inputs)
+    exported = torch.export.export(copy.deepcopy(model), inputs)
+    torch.testing.assert_close(exported.module()(*inputs), model(*inputs))
 
 
 def loss_of(model):

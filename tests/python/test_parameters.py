@@ -209,8 +209,9 @@ def test_a_mask_after_each_step_keeps_small_updates_elsewhere(tight, dtype):
 def test_calls_that_reach_for_memory_raise_instead_of_reading_garbage(tight, tmp_path):
     model = overspill.offload(mlp(layers=40), **tight)
     weight = model[1][0].weight
-    with pytest.raises(RuntimeError, match=r"1\.0\.weight is offloaded"):
-        torch.to_dlpack(weight)
+    for tensor in (weight, weight.data[2]):
+        with pytest.raises(overspill.Error, match=r"1\.0\.weight is offloaded"):
+            torch.to_dlpack(tensor)
     with pytest.raises(overspill.Error, match="cannot share memory"):
         weight.data = model[2][0].weight.data
     with pytest.raises(overspill.BudgetError, match="use state_dict"):

@@ -60,7 +60,10 @@ def test_of_a_weight(tight, name, in_a_pass, frozen):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("to_array", [lambda view: view.numpy(), np.from_dlpack])
+@pytest.mark.parametrize(
+    "to_array",
+    [lambda view: view.numpy(), np.from_dlpack, lambda v: torch.from_dlpack(torch.to_dlpack(v))],
+)
 @pytest.mark.parametrize("when", ["in the pass", "afterwards"])
 def test_through_a_view_that_a_layer_took(tmp_path, when, to_array, mode):
     class Viewing(nn.Linear):

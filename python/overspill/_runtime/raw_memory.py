@@ -14,7 +14,7 @@ import torch
 
 from .._native import Error
 from .._tensors.pointer import follow_addresses, pointer_to
-from .._tensors.stored import StoredTensor
+from .._tensors.stored import StoredTensor, no_memory_message
 from .._tensors.weight import Weight
 from .._torch import private
 from .parameter import GuardedParameter, LeasedParameter, SharedParameter
@@ -39,6 +39,9 @@ def watch_raw_memory() -> None:
         setattr(torch.Tensor, name, _watching(getattr(torch.Tensor, name)))
     private.wrap_data_setter(_with_memory)
     torch.utils.swap_tensors = _refusing(torch.utils.swap_tensors)
+    for owner in (torch, torch.utils.dlpack):
+        vars(owner)["to_dlpack"] = _watching(_needing_memory(owner.to_dlpack))
+    torch.export.export = _refusing_models(torch.export.export)
 
 
 def _watching(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,5 +90,30 @@ def _refusing(swap: Callable[..., None]) -> Callable[..., None]:
                     "its data, or use copy_."
                 )
         swap(t1, t2)
+
+    return refusing
+
+
+def _needing_memory(call: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(call)
+    def needing_memory(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        stored = tracker_of(tensor).stored if isinstance(tensor, GuardedParameter) else tensor
+        if isinstance(stored, StoredTensor):
+            raise Error(no_memory_message(stored.holder.name))
+        return call(tensor, *args, **kwargs)
+
+    return needing_memory
+
+
+def _refusing_models(export: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(export)
+    def refusing(mod: Any, *args: Any, **kwargs: Any) -> Any:
+        parameters = mod.parameters() if isinstance(mod, torch.nn.Module) else ()
+        for tracker in filter(None, map(find_tracker, parameters)):
+            raise Error(
+                f"{tracker.weight.name} is offloaded, so torch.export cannot take its model. Pass "
+                "copy.deepcopy(model), which is an ordinary model."
+            )
+        return export(mod, *args, **kwargs)
 
     return refusing

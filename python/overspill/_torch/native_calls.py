@@ -4,7 +4,9 @@
 """
 
 import contextlib
+import ctypes
 import functools
+import gc
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -62,12 +64,26 @@ def catch(kind: type[torch.Tensor], replace: _Replace) -> object:
         module = importlib.import_module(path)
         if hasattr(module, name):
             setattr(module, name, _replacing(getattr(module, name), kind, instead))
+    _keep_legacy_types(kind, replace)
     others, copies = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     others.fallback(torch.library.fallthrough_kernel, _KEY)
     for name in _COPIES:
         operator = functools.partial(_past_the_key, getattr(torch.ops.aten, name).default)
         copies.impl(name, _replacing(operator, kind, replace), _KEY)
     return others, copies  # The kernels last as long as these.
+
+
+def _keep_legacy_types(kind: type, replace: _Replace) -> None:
+    """`isinstance(p, torch.FloatTensor)` would take our key for the device."""
+    metaclass = type(torch.FloatTensor)
+    (methods,) = gc.get_referents(vars(metaclass))  # It is native, so `setattr` refuses.
+    stock = methods["__instancecheck__"]
+
+    def is_instance(cls: type, thing: Any) -> Any:
+        return stock(cls, replace(thing) if issubclass(type(thing), kind) else thing)
+
+    methods["__instancecheck__"] = is_instance
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))(metaclass)
 
 
 def _replacing(call: Callable[..., Any], kind: type, replace: _Replace) -> Callable[..., Any]:
