@@ -192,6 +192,7 @@ def test_adapters_and_their_state_join_their_models_pool(tight, rank):
     for base in pair(llama(), budgets):
         torch.manual_seed(1)
         config = peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False)
+        config.lora_alpha = min(rank, 8)  # A larger scale makes training amplify any rounding.
         models.append(peft.get_peft_model(base, config))
     plain, model = models
     optimizers = {each: adamw_for(each) for each in models}
