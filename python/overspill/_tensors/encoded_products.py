@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from .._native import Memory
+from .._native import MatrixForm, Memory
 from .._torch import opaque, private
 from .._torch.interop import DTYPES
 from .encoded import EncodedWeight, Fetched
 from .rows import gather_rows, reads_rows
 from .tiling import Tile
-from .weight import weight_behind
+from .weight import Weight, weight_behind
 
 # With more vectors than this, it is faster to decode the rows and let PyTorch multiply.
 MOST_FUSED_VECTORS = 8
@@ -87,17 +87,17 @@ def replayable_product(weight: EncodedWeight, inputs: torch.Tensor) -> torch.Ten
     fetched = weight.fetch(tiling.tiles[0])
     vectors = inputs.numel() // fetched.form.columns
     if 0 < vectors <= MOST_FUSED_VECTORS and not torch.is_autocast_enabled(weight.device.type):
-        product = _for_these_shapes(weight, fetched.address, inputs, vectors)
+        product = product_kernel(weight, weight.form, fetched.address, inputs)
         return opaque.call(product, inputs.resolve_neg().contiguous(), capturable=True)
     unleased = fetched._replace(owner=Memory.unowned(fetched.address))
     return opaque.call(functools.partial(multiply, weight, unleased), inputs, capturable=True)
 
 
-def _for_these_shapes(
-    weight: EncodedWeight, address: int, like: torch.Tensor, vectors: int
+def product_kernel(
+    weight: Weight, form: MatrixForm, address: int, like: torch.Tensor
 ) -> opaque.Kernel:
     """`multiply`, with all worked out beforehand that a replay cannot change."""
-    form, device, dtype = weight.form, weight.device, DTYPES[like.dtype]
+    vectors, device, dtype = like.numel() // form.columns, weight.device, DTYPES[like.dtype]
     shape = *like.shape[:-1], form.rows
 
     def arguments(outputs: int, inputs: int) -> tuple[Any, ...]:

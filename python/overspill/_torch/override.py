@@ -90,9 +90,21 @@ def override_beneath(owner: object, name: str, around: Callable[..., Any]) -> No
         return override(owner, name, around)
     while isinstance(last.earlier, Override):
         last = last.earlier
-    added = Override(owner, name, around)
-    added.earlier, last.earlier = last.earlier, added
-    return None
+    return _insert_beneath(last, Override(owner, name, around))
+
+
+def override_within(owner: object, name: str, around: Callable[..., Any], kind: type) -> None:
+    """As `override`, but an earlier one whose `around` is of that kind stays around it."""
+    method = vars(owner).get(name)
+    while isinstance(method, Override):
+        if isinstance(method.around, kind):
+            return _insert_beneath(method, Override(owner, name, around))
+        method = method.earlier
+    return override(owner, name, around)
+
+
+def _insert_beneath(outer: Override, added: Override) -> None:
+    added.earlier, outer.earlier = outer.earlier, added
 
 
 def _live_on_in_methods(owner: object, is_ending: Callable[[], bool] = sys.is_finalizing) -> None:

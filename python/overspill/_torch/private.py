@@ -378,6 +378,12 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def has_onednn_products(dtype: torch.dtype) -> bool:
+    """Whether PyTorch gives this processor's products in bf16 or fp16 to oneDNN."""
+    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)())
+
+
 def takes_derivatives() -> bool:
     """In either direction: `no_grad` does not stop forward mode."""
     return torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
