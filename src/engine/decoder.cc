@@ -1,6 +1,7 @@
 #include "engine/decoder.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <utility>
 
@@ -105,15 +106,45 @@ void Decoder::open_packs() {
 void Decoder::consider(Permit& permit, const Pass& pass) {
   if (pass.with_gradients) return stop(permit);
   member_.decoding.note_pass();
-  if (member_.decodes || !member_.options.decoding || !member_.decoding.is_on()) return;
-  // A weight that is leased could be written, behind its records' back.
-  const auto is_leased = [this](const Parameter& each) {
-    return each.has_weight() && pool_.store().leased(each.weight);
-  };
-  if (!member_.wants_to_decode() || std::ranges::any_of(member_.parameters, is_leased)) {
-    return member_.decoding.interrupt();
-  }
+  if (member_.decodes || !member_.options.decoding) return;
+  if (member_.trains_own_weights()) return consider_pausing_training(permit);
+  if (!member_.decoding.is_on()) return;
+  if (is_any_weight_leased()) return member_.decoding.interrupt();
   pool_.rearrange_soon();
+}
+
+// One that is leased could be written, behind its records' back.
+bool Decoder::is_any_weight_leased() const {
+  return std::ranges::any_of(member_.parameters, [this](const Parameter& each) {
+    return each.has_weight() && pool_.store().leased(each.weight);
+  });
+}
+
+void Decoder::consider_pausing_training(Permit& permit) {
+  // What is in RAM is written out, and read again when training resumes.
+  if (!member_.decoding.pause_training_if_it_pays(2 * pool_.tiers().present().ram_bytes)) return;
+  if (is_any_weight_leased() || permit.is_any_request_open()) return member_.decoding.interrupt();
+  pool_.rearrange_soon();
+  const auto error = capture_error([&] { pool_.adapt(permit, false); });
+  // There may be no room on disk for what was in RAM.
+  if (!member_.decodes) member_.decoding.interrupt();
+  if (error) std::rethrow_exception(error);
+}
+
+void Decoder::note_whole_fetch(std::size_t table, std::size_t tokens) {
+  const Permit permit(pool_.permits());
+  const RecordTable& layer = table_at(table);
+  if (pool_.processors().gpu() != nullptr || member_.decodes) return;
+  double bytes = 0;
+  for (const ParameterId id : layer.weights) {
+    const Parameter& each = member_.parameters[id];
+    if (each.has_weight() && pool_.store().streamed(each.weight))
+      bytes += static_cast<double>(each.bytes());
+  }
+  const double chosen = static_cast<double>(std::min(layer.records_per_token, layer.records)) /
+                        static_cast<double>(layer.records);
+  const double unused = std::pow(1 - chosen, static_cast<double>(tokens));
+  member_.decoding.note_waste(static_cast<std::size_t>(bytes * unused));
 }
 
 void Decoder::stop(Permit& permit) {

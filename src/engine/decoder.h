@@ -35,9 +35,12 @@ class Decoder {
   void read_rows(ParameterId id, std::size_t row_elements, std::span<const std::int64_t> rows,
                  void* to);
 
-  // Whether the three calls below would serve this table now. If not, they return false with
-  // nothing done, and the caller should fetch the table's weights.
+  // Whether the three calls further below would serve this table now. If not, they return false
+  // with nothing done, and the caller should fetch the table's weights.
   [[nodiscard]] bool reads_records(std::size_t table) const;
+  // The caller is about to fetch them, for a pass of so many tokens without gradients. Without a
+  // GPU, enough of that pauses a model's training, and its records are then served.
+  void note_whole_fetch(std::size_t table, std::size_t tokens);
   struct Record {
     std::size_t index = 0;
     std::vector<std::shared_ptr<void>> parts;  // One for each of the table's weights.
@@ -77,6 +80,8 @@ class Decoder {
  private:
   class Request;
 
+  void consider_pausing_training(Permit& permit);
+  [[nodiscard]] bool is_any_weight_leased() const;
   // Throws Error if there is no such table.
   [[nodiscard]] const RecordTable& table_at(std::size_t index) const;
 

@@ -105,6 +105,7 @@ double Gradients::norm(ParameterId id, Stream stream) {
 
 Gradients::Scaled Gradients::fetch(ParameterId id, Access access, Stream stream) {
   Permit permit(pool_.permits());
+  pool_.resume_training(permit);
   Entry& kept = entry(id);
   const Parameter& parameter = member_.owned(id);
   const bool write = access != Access::kRead;

@@ -89,10 +89,14 @@ bool Member::awaits_homes() const {
                              [](const auto& each) { return !each.arranged.awaited_homes.empty(); });
 }
 
-bool Member::wants_to_decode() const {
+bool Member::trains_own_weights() const {
   const auto late = parameters.begin() + static_cast<std::ptrdiff_t>(first_late_id);
+  return std::any_of(parameters.begin(), late, [](const auto& each) { return each.trainable; });
+}
+
+bool Member::wants_to_decode() const {
   return options.decoding && decoding.is_on() &&
-         std::none_of(parameters.begin(), late, [](const auto& each) { return each.trainable; });
+         (decoding.pauses_training() || !trains_own_weights());
 }
 
 }  // namespace overspill

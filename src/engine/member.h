@@ -84,7 +84,9 @@ struct Member : std::enable_shared_from_this<Member> {
   [[nodiscard]] std::span<const RecordTable> tables() const;
 
   void note_forward_use(Parameter& used);
-  // Parameters that joined later, such as adapters, can be trained without ending that.
+  // Not those that joined later, such as adapters, which can be trained while it decodes.
+  [[nodiscard]] bool trains_own_weights() const;
+  [[nodiscard]] bool pauses_training() const { return decoding.pauses_training(); }
   [[nodiscard]] bool wants_to_decode() const;
   [[nodiscard]] bool awaits_homes() const;
 

@@ -137,6 +137,7 @@ void Optimizer::step(std::span<const ParameterStep> steps, Stream stream) {
     check_step(member_.parameter(step.id), step);
     ids.push_back(step.id);
   }
+  pool_.resume_training(permit);
   prepare(permit, ids, std::nullopt);
   member_.state_is_in_use = true;
   if (pool_.conclude_pass(permit)) pool_.adapt(permit, true);

@@ -1,6 +1,7 @@
 #include "engine/pool_core.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "overspill/error.h"
@@ -78,6 +79,25 @@ void PoolCore::adapt(Permit& permit, bool pass_is_over) {
   }
 }
 
+void PoolCore::resume_training(Permit& permit) {
+  if (std::ranges::none_of(members_, &Member::pauses_training)) return;
+  permit.exclude_others();
+  std::map<Member*, DecodingSwitch> before;
+  for (Member* member : members_) {
+    if (!member->pauses_training()) continue;
+    before.emplace(member, member->decoding);
+    member->decoding.interrupt();
+  }
+  try {
+    arrange(permit);
+  } catch (...) {
+    for (Member* member : members_) {
+      if (before.contains(member)) member->decoding = before.at(member);
+    }
+    throw;
+  }
+}
+
 bool PoolCore::begin_pass(Member& member, const Pass& pass) {
   Budgeter& budgeter = tiers_.budgeter();
   budgeter.measure();
@@ -111,6 +131,7 @@ bool PoolCore::conclude_pass(Permit& permit) {
 
 std::vector<Lease> PoolCore::lease(Permit& permit, Member& member, std::span<const ExtentId> ids,
                                    bool write, Context context, const std::string& name) {
+  if (write || context.backward || member.options.holds_state) resume_training(permit);
   if (tiers_.is_in_disarray()) arrange(permit);
   for (const ExtentId id : ids) {
     if (!store().streamed(id)) continue;

@@ -43,6 +43,9 @@ class PoolCore : public std::enable_shared_from_this<PoolCore> {
   [[nodiscard]] bool rearranges_soon() const { return is_outdated_; }
   // Arranges again if that is called for, and possible.
   void adapt(Permit& permit, bool pass_is_over);
+  // Ends any pause in training, which leaves no room for gradients and state, and keeps records
+  // that an update would outdate. If it throws, the pause goes on.
+  void resume_training(Permit& permit);
 
   // Returns true if the GPU's share is about to be measured. Follow it with `adapt`.
   bool begin_pass(Member& member, const Pass& pass);

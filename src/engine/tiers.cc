@@ -46,13 +46,16 @@ Tiers::Tiers(Hardware hardware, PoolOptions options)
 Workload Tiers::workload_of(const Members& members) const {
   Workload all{{}, {}, processors_.compute_tier()};
   bool has_whole_passes = false;
+  const bool any_pauses = std::ranges::any_of(members, &Member::pauses_training);
   for (const Member* member : members) {
     const ModelOptions& options = member->options;
     Workload own{{}, options.blocks, all.compute_tier};
     own.reserved_bytes =
         options.reserved_bytes + member->callers_weight_bytes + member->callers_gradient_bytes;
+    const bool is_paused = member->pauses_training() || (any_pauses && options.holds_state);
     for (const Parameter& parameter : member->parameters) {
       auto& needs = own.parameters.emplace_back();
+      needs.is_paused = is_paused;
       needs.weight_bytes = parameter.external ? 0 : parameter.bytes();
       needs.gradient_bytes = parameter.trainable ? needs.weight_bytes : 0;
       needs.is_state = options.holds_state;
@@ -68,8 +71,8 @@ Workload Tiers::workload_of(const Members& members) const {
         needs.state_bytes.push_back(store_.bytes(id));
     }
     if (options.decoding && member->wants_to_decode()) describe_decoding(*options.decoding, own);
-    has_whole_passes |=
-        !own.decodes && std::ranges::any_of(member->parameters, &Parameter::has_weight);
+    has_whole_passes |= !own.decodes && !is_paused &&
+                        std::ranges::any_of(member->parameters, &Parameter::has_weight);
     all.append(std::move(own));
   }
   all.attends_on_host = kv_.is_attended_to();

@@ -229,7 +229,7 @@ void describe_decoding(const Decoding& decoding, Workload& workload) {
   };
   workload.decodes = true;
   for (auto& needs : workload.parameters) {
-    needs.decodes = needs.gradient_bytes == 0 && needs.state_bytes.empty();
+    needs.decodes = needs.is_paused || (needs.gradient_bytes == 0 && needs.state_bytes.empty());
     needs.is_fetched_alone = needs.decodes && workload.compute_tier == Tier::kRam &&
                              needs.weight_bytes >= kLeastAloneBytes;
   }

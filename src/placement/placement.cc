@@ -361,6 +361,17 @@ Workload favouring_small_models(Workload workload, std::size_t room) {
   return workload;
 }
 
+// What waits on disk needs neither a home nor room in the window.
+Workload without_paused_training(Workload workload) {
+  for (auto& needs : workload.parameters) {
+    if (!needs.is_paused) continue;
+    needs.gradient_bytes = 0;
+    needs.state_bytes.clear();
+    if (needs.is_state) needs.weight_bytes = 0;
+  }
+  return workload;
+}
+
 }  // namespace
 
 std::size_t Placement::relay_bytes() const {
@@ -416,13 +427,15 @@ Placement place(const Workload& workload, std::size_t gpu_bytes, std::size_t ram
     return tier == Tier::kGpu ? place_behind_gpu(workload, gpu_bytes, ram_bytes)
                               : fill_compute_tier(workload, room);
   }
-  const Workload all = favouring_small_models(workload, room);
+  const Workload all = favouring_small_models(without_paused_training(workload), room);
   const Workload first = part_of(all, false);
   Placement placement =
       fill_compute_tier(first, saturating_sub(room, least_compute_bytes(part_of(all, true))));
   if (tier == Tier::kGpu) ram_bytes = fill(first, placement, Tier::kRam, ram_bytes);
   const std::size_t left = room - bytes_on(tier, first, placement);
   placement.activation_pieces.resize(all.activation_pieces, Tier::kDisk);
+  for (std::size_t i = 0; i < workload.parameters.size(); ++i)
+    placement.parameters[i].state.resize(workload.parameters[i].state_bytes.size(), Tier::kDisk);
   return place_for_decoding(all, std::move(placement), left, ram_bytes);
 }
 

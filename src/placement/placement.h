@@ -30,7 +30,8 @@ struct Workload {
     bool can_split = false;           // A split pass can multiply by it in RAM.
     bool can_stay_in_source = false;  // On disk, its weight takes no scratch.
     bool is_state = false;            // Its weight is the state of the caller's optimizer.
-    bool decodes = false;             // Its model does, and it is not trained.
+    bool decodes = false;             // Its model does, and it is not being trained.
+    bool is_paused = false;           // Its training is: its gradient and state wait on disk.
     std::size_t model = 0;
     // Where the caller has the weight now, if it is about to hand it over and free it.
     std::optional<Tier> handed_over_from{};

@@ -16,10 +16,13 @@ import overspill
 from overspill._torch import private
 from support import (
     DoubledProducts,
+    adamw_for,
     assert_same_tangents,
     assert_same_weights,
     assert_trains_alike,
+    language_loss,
     llama,
+    train,
 )
 
 LAYERS, EXPERTS, WIDTH, INNER = 4, 16, 64, 72
@@ -330,6 +333,76 @@ def test_generating_and_training_take_turns(adapts, device, tmp_path):
         expected, actual = (generate(each, prompts(device)).logits for each in models)
         torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
         assert_trains_alike(*models, steps=range(1))
+
+
+def trained_mixtures(folder):
+    settings = MIXTURES["mixtral"] | {"initializer_range": 0.05}
+    plain = saved(folder, "mixtral", settings, "cpu")
+    return plain, overspill.load(folder / "mixtral", **budgets("cpu"), disk=folder)
+
+
+def assert_soon_reads_only_routed_experts(model, plain):
+    reads = []
+    with model.register_forward_hook(lambda *_: reads.append(moved(model))):
+        actual = generate(model, prompts("cpu"))
+    expected = generate(plain, prompts("cpu"))
+    torch.testing.assert_close(actual.logits, expected.logits, atol=2e-4, rtol=1e-4)
+    assert reads[-1] - reads[-5] <= 4 * 1.5 * LAYERS * 2 * EXPERT_BYTES
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_trained_mixture_reads_only_routed_experts_at_any_point_of_a_step(stock, tmp_path):
+    plain, model = models = trained_mixtures(tmp_path)
+    optimizers = [
+        torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.9) if stock else adamw_for(each)
+        for each in models
+    ]
+    if stock:
+        overspill.offload(optimizers[1])
+    for step in range(3):
+        losses = [language_loss(each, step) for each in models]
+        if step == 2:
+            assert_soon_reads_only_routed_experts(model, plain)
+        for loss in losses:
+            loss.backward()
+        assert_soon_reads_only_routed_experts(model, plain)
+        if step == 1:
+            actual, expected = (each.model.layers[1].mlp.experts.down_proj.grad for each in models)
+            torch.testing.assert_close(actual.clone(), expected.clone())
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_soon_reads_only_routed_experts(model, plain)
+    model.save_pretrained(tmp_path / "trained")
+    assert_same_weights(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "trained"), plain)
+    report = overspill.report(model)
+    assert report.peak_bytes["ram"] <= report.budget_bytes["ram"]
+
+
+def test_a_checkpoint_is_saved_and_restored_while_a_trained_mixture_generates(tmp_path):
+    plain, model = models = trained_mixtures(tmp_path)
+    optimizers = [adamw_for(each) for each in models]
+    for each, optimizer in zip(models, optimizers, strict=True):
+        train(each, optimizer, steps=range(1))
+    assert_soon_reads_only_routed_experts(model, plain)
+    overspill.save(tmp_path / "checkpoint", model, optimizers[1])
+    train(model, optimizers[1], steps=range(5, 7))
+    generate(model, prompts("cpu"))
+    overspill.resume(tmp_path / "checkpoint", model, optimizers[1])
+    assert_soon_reads_only_routed_experts(model, plain)
+    for each, optimizer in zip(models, optimizers, strict=True):
+        train(each, optimizer, steps=range(1, 2))
+    assert_same_weights(model, plain)
+
+
+def test_evaluating_long_rows_leaves_a_trained_mixture_where_it_is(tmp_path):
+    _, model = trained_mixtures(tmp_path)
+    train(model, steps=range(1))
+    placed = overspill.report(model).placement_bytes["weights"]
+    with torch.no_grad():
+        for _ in range(6):
+            model(prompts("cpu", length=64))
+    assert overspill.report(model).placement_bytes["weights"] == placed
 
 
 def test_threads_enter_and_leave_one_block_together(tmp_path, monkeypatch):

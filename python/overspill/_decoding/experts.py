@@ -88,9 +88,20 @@ class RoutedExperts:
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) + len(kwargs) == 3 and self.applies(forward):
-            return self.call(*args, **kwargs)
+        if len(args) + len(kwargs) == 3:
+            if self.applies(forward):
+                return self.call(*args, **kwargs)
+            self._note_if_only_unserved(forward, args[0] if args else kwargs.get("hidden_states"))
         return forward(*args, **kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _note_if_only_unserved(self, forward: Callable[..., Any], inputs: Any) -> None:
+        if type(inputs) is torch.Tensor and inputs.is_cpu and self._is_as_loaded(forward):
+            self._note_whole_fetch(inputs.shape[:-1].numel())
+
+    def _note_whole_fetch(self, tokens: int) -> None:
+        if self._table is not None:
+            self._runtime.handle.note_whole_fetch(self._table, tokens)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def call(
@@ -138,6 +149,9 @@ class RoutedExperts:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def applies(self, forward: Callable[..., Any]) -> bool:
+        return self._is_as_loaded(forward) and (self._is_encoded or self._reads_records())
+
+    def _is_as_loaded(self, forward: Callable[..., Any]) -> bool:
         """Not if PEFT, or the user, has put other weights or other code in the layer."""
         layer = self._layer()
         stacks = [getattr(layer, name) for name in self._names]
@@ -150,7 +164,6 @@ class RoutedExperts:
             and stacks[0] is self._up.parameter()
             and stacks[1] is self._down.parameter()
             and all(map(find_held, stacks))
-            and (self._is_encoded or self._reads_records())
         )
 
     def _reads_records(self) -> bool:
@@ -191,6 +204,7 @@ class RoutedExperts:
         if not (table is not None and apply(table)):
             if not self._is_encoded:
                 return None
+            self._note_whole_fetch(len(inputs))
             # There may be no room to fetch one beside the other.
             ups, downs = up.if_resident(), down.if_resident()
             apply((up.experts, (ups, downs) if ups and downs else None))
