@@ -20,7 +20,9 @@ from cli_support import result_of
 from conftest import needs_gpu
 from overspill._decoding.neurons import SparseLayer
 from overspill._files.pack import read_pack
+from overspill._pool import Handle
 from pack_support import KINDS, pack_of, predictor_of, relu_model
+from replay_support import without_replay
 from support import DoubledProducts, assert_same_tangents, llama, save_with_tokenizer
 
 SIZES = {"width": 64, "neurons": 512, "layers": 4}
@@ -117,6 +119,33 @@ def test_exact_is_the_model_and_predicted_is_the_model_less_its_misses(kind, pac
     mask_like_the_predictors(plain, read_pack(folder / "pack"))
     assert_alike(predicted, plain)
     assert predicted.state_dict().keys() == plain.state_dict().keys()
+
+
+@pytest.mark.parametrize("mode", ["exact", "predicted"])
+@pytest.mark.parametrize("kind", ["opt", "llama"])
+def test_a_cpu_replays_sparse_layers_with_their_own_bits(kind, mode, packed):
+    model = load(packed(kind), "cpu", mode, ram="2MiB")
+    for rows in 1, 2:
+        with without_replay():
+            expected = logits_of(model, rows)
+        assert torch.equal(logits_of(model, rows), expected)
+        logits_of(model, rows)
+        report = overspill.report(model)
+        assert (len(report.replayed), report.not_replayed) == (SIZES["layers"], {})
+    assert report.placement_bytes["weights"]["disk"] > 0, "the pack should be in use"
+
+
+@pytest.mark.parametrize("kind", ["opt", "llama"])
+def test_a_replay_computes_a_layer_whole_once_the_pack_is_outdated(kind, packed):
+    model, plain = load(packed(kind), "cpu", "exact", ram="2MiB"), plain_model(packed(kind), "cpu")
+    logits_of(model)
+    assert len(overspill.report(model).replayed) == SIZES["layers"]
+    down = read_pack(packed(kind) / "pack").layers[1].down
+    values = torch.randn_like(plain.get_submodule(down).weight) / 9
+    for each in model, plain:
+        each.get_submodule(down).weight.data.copy_(values)
+    with mock.patch.object(Handle, "reads_records", lambda *_: True):  # As if it had just been.
+        assert_alike(model, plain)
 
 
 @needs_gpu

@@ -16,8 +16,8 @@ from .._torch.interop import DTYPES
 from .._torch.override import override
 from .encoded_linear import shorten_linear_layers
 from .experts import RoutedExperts, stack_names
+from .float_linear import HostPasses, take_over_products
 from .neurons import Predictor, SparseLayer, WholeLayerWarning
-from .products import take_over_products
 from .sparsity import Sparsity
 from .split import SplitPasses
 from .split_products import large_linear_layers
@@ -83,6 +83,9 @@ class Decoder:
             runtime.around_pass = SplitPasses(self._model, runtime.handle, runtime.device)
         if self._packed and runtime.device.type == "cpu":
             take_over_products(self._model)
+        elif runtime.device.type == "cpu" and self._may_decode and self._model.can_generate():
+            passes = HostPasses(self._model)
+            runtime.around_pass = passes if passes.unwrapped else None
         warning = WholeLayerWarning()
         for table, (layer, first) in enumerate(self._packed, len(self._routed)):
             predictor = None if first is None else Predictor(runtime, first, layer)

@@ -4,6 +4,7 @@ The model's own code still calls the layer's two or three `Linear` modules in tu
 postpone their work. The last does all of it if it is handed just what the pack stands for.
 """
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -17,11 +18,12 @@ from .._files.pack import PackedLayer
 from .._native import Access
 from .._runtime.lost_time import warn_of_slowness
 from .._runtime.runtime import Runtime
-from .._torch import interop, private
-from .._torch.override import ends_in_its_class, override
+from .._torch import interop, opaque, private
+from .._torch.override import ends_in_its_class, override, override_within
 from .._torch.patches import is_stock
 from .postponed import LayerCall, Postponed, Term, autocast_dtype
-from .products import are_few_vectors, multiply_vectors
+from .products import are_vectors, multiply_vectors
+from .replay.layer import ReplayedLayer
 
 # The kernel reads the matrix for each. With many more, widening it once for PyTorch is the faster.
 _MOST_TOKENS_FOR_VECTOR_PRODUCTS = 32
@@ -47,7 +49,7 @@ class Predictor:
     def _multiply(self, inputs: torch.Tensor, part: int) -> torch.Tensor:
         matrix = self._fetch(part)
         most = 1 if matrix.dtype == inputs.dtype else _MOST_TOKENS_FOR_VECTOR_PRODUCTS
-        if are_few_vectors(inputs, matrix.shape[1], most):
+        if are_vectors(inputs, matrix.shape[1]) and inputs.numel() <= most * matrix.shape[1]:
             return multiply_vectors(self._runtime.handle, inputs, matrix)
         return functional.linear(inputs, matrix.to(inputs.dtype))
 
@@ -100,7 +102,8 @@ class SparseLayer:
         self._names = [path and path.rpartition(".")[2] for path in (layer.first, layer.up)]
         self._down_name = layer.down.rpartition(".")[2]
         self._parent = weakref.ref(parent)
-        override(parent, "forward", self._whole)
+        # In OPT it is a whole decoder layer, and a replay of that needs none of this.
+        override_within(parent, "forward", self._whole, ReplayedLayer)
         for path, step in (
             (layer.first, self._first),
             (layer.up, self._up),
@@ -163,28 +166,39 @@ class SparseLayer:
         if input.call is self._current.call and input.term is self._last_term and _is_plain():
             input.call.followed_formula = True
             # Asked only now, since fetching the layer's block may have moved the weights.
-            serves = self._runtime.handle.reads_records(self._table)
-            if serves and (outputs := self._apply_neurons(input.inputs)) is not None:
-                return outputs.to(_product_dtype(input))
+            if self._runtime.handle.reads_records(self._table):
+                return self._apply_neurons(input.inputs).to(_product_dtype(input))
         input.call.compute_all()
         return forward(input)
 
-    def _apply_neurons(self, given: torch.Tensor) -> torch.Tensor | None:
-        """The whole layer, in fp32. None if the weights have been moved meanwhile."""
-        parent = self._parent()
+    def _apply_neurons(self, given: torch.Tensor) -> torch.Tensor:
+        """The whole layer, in fp32."""
+        parent, (first, up) = self._parent(), self._names
+        operands = {
+            "scores": None if self._predictor else self._current.first(given),
+            "first_bias": _bias_of(parent, first if self._predictor else None),
+            "up_bias": _bias_of(parent, up),
+            "down_bias": _bias_of(parent, self._down_name),
+        }
+        present = {name: each for name, each in operands.items() if each is not None}
+        apply = functools.partial(self._from_records, tuple(present))
+        if not given.is_cpu:
+            return apply(given, *present.values())
+        return opaque.call(apply, given, *present.values(), capturable=False)
+
+    def _from_records(
+        self, names: tuple[str, ...], given: torch.Tensor, *tensors: torch.Tensor
+    ) -> torch.Tensor:
+        """All that a replay calls, so it also copes with records that are no longer served."""
+        operands = dict(zip(names, tensors, strict=True))
         inputs = given.reshape(-1, given.shape[-1]).float().contiguous()
-        scores = _float_copy(
-            (self._predictor or self._current.first)(given).reshape(len(inputs), -1)
-        )
+        # The engine overwrites them.
+        scores = _float_copy(self._predictor(given) if self._predictor else operands["scores"])
         # A NaN counts as firing, so that it is passed on.
-        uses = len(inputs) - (scores <= 0).sum(0, dtype=torch.int32)
-        first, up = self._names
-        first_bias, up_bias, down_bias = (
-            _bias_of(parent, name)
-            for name in (first if self._predictor else None, up, self._down_name)
-        )
+        uses = len(inputs) - (scores.view(len(inputs), -1) <= 0).sum(0, dtype=torch.int32)
+        first_bias, up_bias = map(operands.get, ("first_bias", "up_bias"))
         outputs = torch.zeros_like(inputs)
-        applied = self._runtime.handle.apply_neurons(
+        if not self._runtime.handle.apply_neurons(
             self._table,
             uses.cpu().numpy(),
             len(inputs),
@@ -194,10 +208,21 @@ class SparseLayer:
             0 if up_bias is None else up_bias.data_ptr(),
             outputs.data_ptr(),
             private.current_stream(inputs.device),
-        )
-        if down_bias is not None:
+        ):
+            return self._from_matrices(given).float()
+        if (down_bias := operands.get("down_bias")) is not None:
             outputs += down_bias
-        return outputs.view(given.shape) if applied else None
+        return outputs.view(given.shape)
+
+    def _from_matrices(self, given: torch.Tensor) -> torch.Tensor:
+        self._current.call = None  # So that they do not postpone it again.
+        parent: Any = self._parent()
+        first, *up, down = self._linears(parent)
+        inner = first.forward(given).relu()
+        inner = inner * up[0].forward(given) if up else inner
+        # T5 may keep its last matrix in fp32.
+        outputs: torch.Tensor = down.forward(inner.to(down.weight.dtype))
+        return outputs
 
 
 def _is_plain() -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 
 from .._torch import private
+from .._torch.opaque import unrecorded
 from .._torch.patches import unpatched
 
 _METADATA = frozenset({"device", "dim", "dtype", "ndim", "numel", "shape", "size"})
@@ -93,6 +94,7 @@ class Postponed(torch.Tensor):
         )
 
 
+@unrecorded  # A replay is of the code that packing found to give both the same inputs.
 def _are_same(one: torch.Tensor, other: torch.Tensor) -> bool:
     """By value, since a change through `.data` or in inference mode leaves no other trace."""
     return (one.shape, one.dtype) == (other.shape, other.dtype) and (
@@ -112,6 +114,7 @@ class LayerCall:
         self.followed_formula = False  # The last matrix was handed what the pack stands for.
         self._values: list[weakref.ref[Postponed]] = []
 
+    @unrecorded
     def postpone(
         self,
         term: Term,
