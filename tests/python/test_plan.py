@@ -71,6 +71,18 @@ def test_a_full_8b_stays_off_a_desktops_disk_with_8_bit_moments_and_the_plan_say
     assert small.with_int8_moments is None
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_decoding_on_a_cpu_is_planned_at_the_rate_of_the_engines_products(trains):
+    config = transformers.LlamaConfig(num_hidden_layers=2)
+    request, machine = PlanRequest(config, torch.bfloat16, trains, 8), description.read("laptop")
+    planner = Planner(request, Machine(machine, False))
+    stock = planner.predict(16).timing.step_seconds
+    rates = machine["cpu"]["work_per_second"]
+    rates["vectors_bfloat16"] = {size: 4 * rate for size, rate in rates["matmul_bfloat16"].items()}
+    gain = stock / planner.predict(16).timing.step_seconds
+    assert gain == 1 if trains else 3 < gain < 4
+
+
 def save_wide_config():
     transformers.LlamaConfig(
         hidden_size=4096, intermediate_size=11008, num_hidden_layers=3, dtype="bfloat16"

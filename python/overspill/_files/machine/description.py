@@ -98,7 +98,10 @@ class Machine:
         task = "train" if trains else "generate"
         rates.seconds_per_operator = self._amount(self._processor, "seconds_per_operator", task)
         work = self._processor, "work_per_second"
-        rates.work = {kind: self._curve(*work, kind) for kind in self._table(*work)}
+        curves = {kind: self._curve(*work, kind) for kind in self._table(*work)}
+        # A processor has rates for the engine's products only if those replace PyTorch's.
+        stock = {kind.replace("matmul_", "vectors_"): curve for kind, curve in curves.items()}
+        rates.work = stock | curves
         return rates
 
     def _find(self, *path: str) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..._decoding.expert_groups import STACK_PIECE_BYTES
+from ..._decoding.float_linear import LEAST_MATRIX_BYTES
 from ..._files.encoded import encoded_of
 from ..._native import Call
 from ..._tensors.encoded import PIECE_BYTES
@@ -54,6 +55,7 @@ class Counter(private.DispatchMode):
         tokens: int = 0,
         device_type: str = "cpu",
         is_sliced: bool = False,
+        decodes: bool = False,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.stages = [Stage(Call.NONE, 0)]
@@ -69,6 +71,7 @@ class Counter(private.DispatchMode):
             if (encoded := encoded_of(weight))
         }
         self._device_type = device_type
+        self._decodes = decodes
         self._live: dict[int, tuple[int, Any]] = {}  # By the storage's id.
         self._known: dict[Any, Any] = {}
         self._operators_left = _MOST_OPERATORS * (_SLICES_OF_A_LAYER if is_sliced else 1)
@@ -185,7 +188,19 @@ class Counter(private.DispatchMode):
                 if torch.is_grad_enabled() or private.in_backward():
                     size = max(size, training_piece_bytes(right, left))
                 self.add_temporaries(min(right.nbytes, size))
+        elif self._may_be_the_engines(right):
+            key = f"vectors_{dtype_name(left.dtype)}", *key[1:]
         work[key] += 2 * left.numel() * right.shape[-1]
+
+    def _may_be_the_engines(self, matrix: torch.Tensor) -> bool:
+        """Whether it is, depends on the processor, and so on the machine's rates."""
+        return (
+            self._device_type == "cpu"
+            and self._decodes
+            and id(matrix.untyped_storage()) in self._weights
+            and (matrix.dim(), matrix.itemsize) == (2, 2)
+            and matrix.nbytes >= LEAST_MATRIX_BYTES
+        )
 
     def _add_grouped_product(
         self, left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor

@@ -87,7 +87,7 @@ def _count(
     run: Callable[[Any, torch.Tensor, Counter], None],
     why_rough: str | None,
 ) -> Counts:
-    counter = Counter(weights, rows * length, device_type, is_sliced)
+    counter = Counter(weights, rows * length, device_type, is_sliced, not model.training)
     inputs = _CheckpointInputs(counter)
     with (
         warnings.catch_warnings(),

@@ -11,10 +11,13 @@ import torch
 import transformers
 from torch.nn import functional
 
+from ..._decoding.float_linear import is_slow_in_pytorch
+from ..._decoding.products import multiply_vectors
 from ..._models.loss.chunked_loss import chunked_loss
 from ..._models.offload import offload
 from ..._models.recomputing import recompute_activations
 from ..._optim.adamw import AdamW
+from ..._runtime.tracker import tracker_of
 from ..._torch.interop import dtype_name
 from ..counts.counter import ELEMENTWISE, Counter
 from ..counts.passes import count_pass
@@ -54,14 +57,29 @@ class Processor:
         weights = [self._random(side, side, dtype=dtype)]
         weights += [weights[0].clone() for _ in range(count - 1)]
         rows = [4**power for power in range(7) if 4**power <= side]
-        products = self._curve(functools.partial(self._products, weights), rows)
+        name = dtype_name(dtype)
+        curves = {f"matmul_{name}": self._curve(functools.partial(self._products, weights), rows)}
+        if not self._is_gpu and is_slow_in_pytorch(dtype):
+            curves[f"vectors_{name}"] = self._engines_rates(weights)
         del weights
         lengths = [512, 2048] if self._is_gpu else [32, 128, 512, 2048]
         if self._is_gpu and dtype.itemsize == 2 and self._effort.memory_bytes >= 256 * _MIB:
             lengths.append(_LONG_ROW)
         attention = self._curve(functools.partial(self._attention, dtype), lengths)
-        name = dtype_name(dtype)
-        return {f"matmul_{name}": products, f"attention_{name}": attention}
+        return curves | {f"attention_{name}": attention}
+
+    def _engines_rates(self, weights: list[torch.Tensor]) -> dict[str, float]:
+        """Of the products that take the place of PyTorch's while a model decodes."""
+        layer = torch.nn.Linear(1, 1)
+        offload(layer, ram="16MiB", device=self._device)
+        handle, rotation = tracker_of(layer.weight).runtime.handle, itertools.cycle(weights)
+
+        def prepare(rows: int) -> _Trial:
+            inputs = self._random(rows, len(weights[0]), dtype=weights[0].dtype)
+            flops = 2 * rows * weights[0].numel()
+            return lambda: multiply_vectors(handle, inputs, next(rotation)), flops
+
+        return self._curve(prepare, (1, 4, 16))
 
     def seconds_per_operator(self, layers: int) -> dict[str, float]:
         """Of an offloaded model so narrow that its time is all Python, PyTorch and the engine."""
