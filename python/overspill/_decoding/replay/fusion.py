@@ -14,6 +14,7 @@ from ..._pool import Handle
 from ..._torch import dispatch
 from .fused_kernels import describe, gates_alike, kernel, order_of_sums
 from .program import Geometry, Kind, Program, Step, Value, values_in
+from .states import change_state
 
 aten = torch.ops.aten
 
@@ -56,7 +57,7 @@ class _Finder:
 
     def next_step(self, step: Step) -> Step:
         """Give it each step in turn. It returns that, or a kernel for the chain that it ends."""
-        if step.kind is Kind.WRITE:
+        if step.kind is Kind.WRITE or step.function is change_state:
             self._makers.clear()  # A fused kernel would read its operands too late.
         elif step.kind is Kind.OPERATOR and isinstance(step.results, Value):
             self._makers[step.results] = step

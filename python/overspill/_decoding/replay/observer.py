@@ -4,6 +4,7 @@ The call itself is never changed. Whatever cannot be recorded only ends the reco
 """
 
 import contextlib
+import functools
 import gc
 import inspect
 import os
@@ -18,6 +19,7 @@ from transformers import Cache
 
 from ..._torch import dispatch, opaque, private
 from ..._torch.patches import unpatched
+from . import states
 from .caches import update_cache
 from .program import Refusal, mapped, reason_for
 from .recorder import Recorder
@@ -35,8 +37,9 @@ _READS_MEMORY = frozenset(
 
 
 class Observer:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, follows_states: bool) -> None:
         self.recorder: Recorder | None = recorder  # Until it refuses.
+        self.follows_states = follows_states
         self.refusal = ""
         self._device = recorder.device
         self.code: dict[CodeType, dict[str, Any]] = {}  # All that ran, with its globals.
@@ -217,7 +220,7 @@ def _examine(recorder: Recorder, function: Any, operands: Any) -> None:
 
 
 class _WatchedCache:
-    """Passes everything on to a cache. Only `update` can be replayed."""
+    """Passes everything on to a cache. Only `update` and the uses of a state can be replayed."""
 
     def __init__(self, cache: Cache, observer: Observer) -> None:
         vars(self).update(_cache=cache, _observer=observer)
@@ -234,11 +237,23 @@ class _WatchedCache:
             observer.tell(Recorder.call, update_cache, (self._cache, *args), kwargs, result, 0)
         return result
 
+    def _use_state(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if not (observer := self._observer).is_recording():
+            return states.ask(self._used(name), name, *args, **kwargs)
+        with observer.paused():
+            result = states.ask(self._cache, name, *args, **kwargs)
+            record = Recorder.change if name in states.CHANGES else Recorder.question
+            observer.tell(record, self._cache, name, args, kwargs, result)
+        return result
+
     def _used(self, name: str) -> Any:
         self._observer.refuse(f"it uses its cache's {name}")
         return self._cache
 
     def __getattr__(self, name: str) -> Any:
+        is_of_state = name in states.QUESTIONS or name in states.CHANGES
+        if is_of_state and self._observer.follows_states and hasattr(type(self._cache), name):
+            return functools.partial(self._use_state, name)
         return getattr(self._used(name), name)
 
     def __setattr__(self, name: str, value: Any) -> None:

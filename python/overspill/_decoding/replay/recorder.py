@@ -14,6 +14,7 @@ from ..._tensors.encoded import EncodedWeight
 from ..._tensors.weight import Weight, weight_behind
 from ..._torch import dispatch, private
 from .program import Geometry, Kind, Program, Refusal, Step, Value, mapped
+from .states import COUNT, Question, ask, change_state, form_of
 
 _PLAIN = type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout
 _PLAIN_OPERANDS = (*_PLAIN, complex, torch.memory_format)
@@ -48,6 +49,8 @@ class Recorder:
         self._growing: set[int] = set()  # Results of breaks whose shapes change between calls.
         self.examined: set[int] = set()  # The arguments whose shapes the program depends on.
         self.outside: list[torch.Tensor] = []  # Those of `own` that the engine does not hold.
+        self.questions: list[Question] = []
+        self._has_updated_state = False
         for argument in arguments:
             if id(argument) in self._numbers:
                 raise Refusal("it is given one tensor twice")
@@ -127,6 +130,24 @@ class Recorder:
                 fitting.append(Step(Kind.BREAK, fit, (value,), {}, value))
         seen = given, tuple(outputs) if isinstance(results, tuple) else outputs[0]
         self._steps += [Step(Kind.BREAK, function, *operands, results, seen), *fitting]
+
+    def question(self, cache: Any, method: str, args: Any, kwargs: Any, answer: Any) -> None:
+        """A replay asks them all before it starts, and fetches a state again in its turn."""
+        if self._has_updated_state:
+            raise Refusal(f"it uses its cache's {method} after changing its state")
+        if not all(isinstance(each, _PLAIN) for each in (*args, *kwargs.values())):
+            raise Refusal(f"it gives its cache's {method} more than numbers")
+        if type(answer) is torch.Tensor:
+            self.call(ask, (cache, method, *args), kwargs, answer)
+        elif not isinstance(answer, _PLAIN):
+            raise Refusal(f"its cache's {method} gives a {type(answer).__name__}")
+        number = self._numbers[id(cache)][1]
+        self.questions.append(Question(number, method, args, kwargs, form_of(answer)))
+
+    def change(self, cache: Any, method: str, args: Any, kwargs: Any, result: Any) -> None:
+        self._has_updated_state |= method != COUNT
+        self.call(change_state, (cache, method, *args), kwargs, None)
+        self._numbers.pop(id(result), None)  # Another cache might return other values.
 
     def keep(self, tree: Any) -> list[torch.Tensor]:
         """Its tensors as they are now."""

@@ -25,6 +25,7 @@ from .observer import Observer
 from .ports import Ported, with_ports
 from .program import Geometry, Program, Refusal, as_function
 from .recorder import Recorder
+from .states import Question
 
 
 class Circumstances(NamedTuple):
@@ -64,6 +65,7 @@ class Recording:
     arguments: Pattern
     layouts: list[tuple[int, Geometry, torch.dtype]]  # Of the arguments that matter.
     suits_cache: Callable[[Sequence[Any]], bool] | None
+    questions: list[Question]
     layer: Pattern
     partials: Partials
     code: CodeState
@@ -89,6 +91,8 @@ class Recording:
                 if any(size > 1 and own != given for size, own, given in steps):
                     return None
                 arguments[number] = geometry.view(tensor)
+        if self.questions and not all(each.holds(arguments) for each in self.questions):
+            return None
         return arguments if self.suits_cache is None or self.suits_cache(arguments) else None
 
     def is_current(self, layer: nn.Module) -> bool:
@@ -132,7 +136,8 @@ class Attempt:
         self._placement = placement_of(holding)
         resident = {w: at for w, at in zip(self._weights, holding.addresses, strict=True) if at}
         recorder = Recorder(self._arguments, self._state.tensors, resident, runtime.device)
-        self.observer = Observer(recorder)
+        # A graph works on copies of what it is given, so its writes to a state would be lost.
+        self.observer = Observer(recorder, follows_states=replayer.capture is None)
 
     def finish(self, result: Any, hooks: list[Callable[[], bool]]) -> Recording:
         if (recorder := self.observer.recorder) is None:
@@ -157,6 +162,7 @@ class Attempt:
             self._pattern,
             [(number, *program.layouts[number]) for number in sorted(recorder.examined)],
             suits_cache,
+            recorder.questions,
             self._state.pattern,
             self._state.partials,
             code_state(self.observer.code, self._state.classes),

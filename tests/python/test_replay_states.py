@@ -1,0 +1,76 @@
+"""Layers that keep a recurrent state are replayed on a CPU. Others that work on a cache say why."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+
+import overspill
+from replay_support import PROMPT, assert_same_bits, imitate_graphs, reasons
+
+SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "pad_token_id": 0,
+    "initializer_range": 0.2,
+}
+RECURRENT = {
+    "mamba": {},
+    "mamba2": {"num_heads": 8, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 8},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 16,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+}
+needs_methods = pytest.mark.skipif(
+    not hasattr(hf.Cache, "get_conv_state"), reason="These layers reach into their cache"
+)
+
+
+def twins(kind, settings, dtype=torch.float32):
+    config = hf.AutoConfig.for_model(kind, **SIZES | settings)
+    plain = hf.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    return overspill.offload(copy.deepcopy(plain), device="cpu"), plain
+
+
+@needs_methods
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", RECURRENT)
+def test_recurrent_layers_give_plain_pytorchs_bits(kind, dtype):
+    model, plain = twins(kind, RECURRENT[kind], dtype)
+    assert_same_bits(model, plain, tokens=8)
+    assert (len(overspill.report(model).replayed), reasons(model)) == (2, {})
+    # This prompt has the shape of a recording, and no state yet.
+    assert_same_bits(model, plain, PROMPT[:, :1])
+    assert_same_bits(model, plain, num_beams=2, tokens=8)
+
+
+@needs_methods
+def test_a_cache_that_keeps_its_past_for_a_draft_is_obeyed():
+    model, plain = twins("lfm2", RECURRENT["lfm2"])
+    assert_same_bits(model, plain)
+    assert_same_bits(model, plain, PROMPT.repeat(1, 2), tokens=12, prompt_lookup_num_tokens=2)
+
+
+def test_graphs_leave_a_state_to_the_layers_own_code(monkeypatch):
+    imitate_graphs(monkeypatch)
+    model, plain = twins("mamba", {})
+    assert_same_bits(model, plain)
+    assert ["it uses its cache's" in why for why in reasons(model).values()] == [True, True]
+
+
+def test_the_report_says_why_a_latent_cache_is_not_replayed():
+    ranks = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+    model, plain = twins("deepseek_v3", ranks | {"v_head_dim": 8})
+    assert_same_bits(model, plain)
+    assert "its own code works on the cache's keys and values" in str(overspill.report(model))
