@@ -14,6 +14,8 @@ import torch
 from torch import nn
 
 import overspill
+from overspill.deepspeed._loss_scale import LossScale
+from overspill.deepspeed._settings import Scaling
 from support import (
     MasterAdamW,
     adamw_for,
@@ -322,3 +324,15 @@ def test_a_cast_outside_its_block_has_the_values_and_passes_on_the_gradient(tigh
         cast.square().sum().backward()
         results.append((cast.detach().clone(), weight.grad.clone()))
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_the_commands_clipping_moves_no_gradient(tight):
+    plain, offloaded = pair(mlp(), tight)
+    for model in plain, offloaded:
+        regression_loss(model, 0).backward()
+    before = overspill.report(offloaded).moved_bytes
+    scale = LossScale(Scaling())
+    norms = [scale.unscale_and_clip(model.parameters(), 1e-3) for model in (plain, offloaded)]
+    assert overspill.report(offloaded).moved_bytes == before
+    assert norms[1] == pytest.approx(norms[0])
+    torch.testing.assert_close(offloaded[0][0].weight.grad.clone(), plain[0][0].weight.grad)

@@ -13,7 +13,7 @@ import torch
 
 from .._native import Access, Error
 from .._runtime.tracker import tracker_of
-from .._tensors.gradient import NORMS, SCALINGS, ZEROINGS, Gradient
+from .._tensors.gradient import SCALINGS, ZEROINGS, Gradient
 from .._tensors.holder import Gone
 from .._tensors.mirror import Mirror
 from .._tensors.stored import StoredTensor
@@ -184,9 +184,8 @@ class ShardedGradient(Gradient):
         if result is not NotImplemented:
             return result
         takes_list = not isinstance(args[0], torch.Tensor)
-        if operator in NORMS and tuple(args[1:]) in ((), (2,)):
-            norm = torch.tensor(self.norm(), dtype=torch.float64, device=self.device)
-            norm = norm.to(kwargs.get("dtype") or self.like.dtype)
+        if dtype := self.norm_dtype(operator, args, kwargs):
+            norm = torch.tensor(self.norm(), dtype=torch.float64, device=self.device).to(dtype)
             return [norm] if takes_list else norm
         if operator is private.UNSCALE_GRADIENTS:
             args[1].fill_(1)

@@ -86,8 +86,8 @@ class Gradient(Occupant):
         self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         """Accumulating, clipping, unscaling and zeroing move no more data than they must."""
-        if operator in NORMS and tuple(args[1:]) in ((), (2,)):
-            norm, dtype = self.norm(), kwargs.get("dtype") or self.like.dtype
+        if dtype := self.norm_dtype(operator, args, kwargs):
+            norm = self.norm()
             # The engine's fp32 squares may overflow where the norm itself does not.
             if norm <= torch.finfo(dtype).max:
                 result = torch.full((), norm, dtype=dtype, device=self.device)
@@ -115,12 +115,22 @@ class Gradient(Occupant):
             for gradient in gradients:
                 gradient._scale(factor)
             return None
-        kinds = {(kwargs.get("dtype") or each.like.dtype, each.device) for each in gradients}
-        if operator in NORMS and tuple(args[1:]) in ((), (2,)) and len(kinds) == 1:
-            (dtype, device), norms = kinds.pop(), [gradient.norm() for gradient in gradients]
+        kinds = {(each.norm_dtype(operator, args, kwargs), each.device) for each in gradients}
+        dtype, device = kinds.pop()
+        if dtype and not kinds:
+            norms = [gradient.norm() for gradient in gradients]
             if sum(norms) <= torch.finfo(dtype).max:
                 return list(torch.tensor(norms, dtype=dtype, device=device).unbind())
         return NotImplemented
+
+    def norm_dtype(
+        self, operator: private.Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> torch.dtype | None:
+        """The result's, if the call asks for the 2-norm of the whole."""
+        settings, dtype = tuple(args[1:]), kwargs.get("dtype")
+        if operator is private.FOREACH_NORM and len(settings) == 2:
+            settings, dtype = settings[:1], settings[1]
+        return dtype or self.like.dtype if operator in _NORMS and settings in ((), (2,)) else None
 
     def _lease_tile(self, tile: Tile, access: Access) -> torch.Tensor:
         tiling, index = self.tiling, tile.id
@@ -146,7 +156,7 @@ class Gradient(Occupant):
         )
 
 
-NORMS = (aten.linalg_vector_norm.default, private.FOREACH_NORM)
+_NORMS = (aten.linalg_vector_norm.default, private.FOREACH_NORM)
 ZEROINGS = (aten.zero_.default, private.FOREACH_ZERO)
 SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, *private.FOREACH_SCALINGS)
 
