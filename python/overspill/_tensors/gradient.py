@@ -129,7 +129,7 @@ class Gradient(Occupant):
         """The result's, if the call asks for the 2-norm of the whole."""
         settings, dtype = tuple(args[1:]), kwargs.get("dtype")
         if operator is private.FOREACH_NORM and len(settings) == 2:
-            settings, dtype = settings[:1], settings[1]
+            settings, dtype = settings[:1], args[2]
         return dtype or self.like.dtype if operator in _NORMS and settings in ((), (2,)) else None
 
     def _lease_tile(self, tile: Tile, access: Access) -> torch.Tensor:
