@@ -62,6 +62,7 @@ class Streaming : public testing::Test {
 
   static std::vector<Values> all_weights() {
     std::vector<Values> values;
+    values.reserve(kWeights);
     for (ParameterId id = 0; id < kWeights; ++id) values.push_back({"w", {id}, Field::kWeight});
     return values;
   }

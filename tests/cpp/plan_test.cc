@@ -60,8 +60,8 @@ TEST(Placement, ModelsThatWaitForTheirTurnGetWhatIsLeftOnEachTier) {
 std::pair<std::vector<std::size_t>, int> after(std::vector<std::size_t> positions,
                                                std::string_view passes) {
   std::vector<Turn> turns(positions.size());
-  std::vector<Turn*> all;
-  for (std::size_t i = 0; i < turns.size(); ++i) all.push_back(&(turns[i] = {positions[i]}));
+  std::vector<Turn*> all(turns.size());
+  for (std::size_t i = 0; i < turns.size(); ++i) all[i] = &(turns[i] = {positions[i]});
   int changes = 0;
   for (const char model : passes) changes += take_turn(turns[model - '0'], all) ? 1 : 0;
   std::ranges::transform(turns, positions.begin(), &Turn::position);
