@@ -39,6 +39,14 @@ def stretched(kind, **rope):
 FACTORS = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 FACTORS["original_max_position_embeddings"] = 48
 HYBRID = {"layer_types": ["conv", "full_attention"]}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
 
 
 def generate(*flags, model="model", typed=None):

@@ -8,6 +8,7 @@ from transformers.generation.candidate_generator import PromptLookupCandidateGen
 
 from cli_support import load, result_of, save_chat_model, turns
 from generate_support import (
+    DELTA_NET,
     FACTORS,
     HYBRID,
     TOKENIZER,
@@ -23,14 +24,6 @@ from overspill._jobs.generate.draft_model import RECURRENT_ARCHITECTURES, obstac
 from overspill._jobs.generate.foreign_guesses import ForeignGuesses
 
 UNTIED = {"tie_word_embeddings": False}
-DELTA_NET = {
-    "layer_types": ["linear_attention", "full_attention"],
-    "head_dim": 16,
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 8,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 2,
-}
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
 KINDS = {
     "sliding": lambda: lively(hf.MistralConfig, sliding_window=6),

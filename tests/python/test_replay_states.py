@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 
 import overspill
+from generate_support import DELTA_NET, HYBRID
 from replay_support import PROMPT, assert_same_bits, imitate_graphs, reasons
 
 SIZES = {
@@ -22,15 +23,8 @@ SIZES = {
 RECURRENT = {
     "mamba": {},
     "mamba2": {"num_heads": 8, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 8},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "qwen3_5_text": {
-        "layer_types": ["linear_attention", "full_attention"],
-        "head_dim": 16,
-        "linear_key_head_dim": 8,
-        "linear_value_head_dim": 8,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2,
-    },
+    "lfm2": HYBRID,
+    "qwen3_5_text": DELTA_NET,
 }
 needs_methods = pytest.mark.skipif(
     not hasattr(hf.Cache, "get_conv_state"), reason="These layers reach into their cache"

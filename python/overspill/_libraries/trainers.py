@@ -14,7 +14,6 @@ from types import ModuleType
 from typing import Any
 
 import transformers
-from torch import nn
 
 from .._files.model.intercept import intercepting
 from .._models.loading.diverting import diverting
@@ -22,7 +21,7 @@ from .._models.loading.load import load
 from .._models.loading.sentences import is_sentence_class
 from .._native import FormatError
 from .._pool import OpenPool, pool_around
-from .._runtime.tracker import find_tracker
+from .._runtime.tracker import first_tracker
 from .._torch.override import arounds_of, override
 from .._trainer.trainer import adamw_for
 from .wrapping import wrap
@@ -39,8 +38,7 @@ def adapt(module: ModuleType) -> None:
 
 def _start(stock: _Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     model = args[0] if args else kwargs.get("model")
-    parameters = model.parameters() if isinstance(model, nn.Module) else ()
-    if (tracker := next(filter(None, map(find_tracker, parameters)), None)) is None:
+    if (tracker := first_tracker(model)) is None:
         stock(trainer, *args, **kwargs)
         return
     pool = tracker.runtime.handle.pool

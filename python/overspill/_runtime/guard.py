@@ -83,8 +83,8 @@ def _is_a_plain_cast(parameter: torch.Tensor, *targets: Any) -> bool:
         return False
     if opaque.listening.listener is not None:  # A recording knows a weight by its stand-in.
         return False
-    weight = tracker_of(parameter).weight
-    return targets[0] in interop.DTYPES.keys() - {weight.like.dtype} and not weight.is_encoded
+    dtype, weight = targets[0], tracker_of(parameter).weight
+    return dtype in interop.DTYPES and dtype != weight.like.dtype and not weight.is_encoded
 
 
 class _Cast(torch.autograd.Function):

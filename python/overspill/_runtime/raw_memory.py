@@ -18,7 +18,7 @@ from .._tensors.stored import StoredTensor, no_memory_message
 from .._tensors.weight import Weight
 from .._torch import private
 from .parameter import GuardedParameter, LeasedParameter, SharedParameter
-from .tracker import find_tracker, tracker_of, watch_if_lent
+from .tracker import find_tracker, first_tracker, tracker_of, watch_if_lent
 
 # The modules that write through an address only where they say so.
 _COMPILER = "_dynamo", "_inductor", "_functorch", "_subclasses", "fx"
@@ -108,8 +108,7 @@ def _needing_memory(call: Callable[..., Any]) -> Callable[..., Any]:
 def _refusing_models(export: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(export)
     def refusing(mod: Any, *args: Any, **kwargs: Any) -> Any:
-        parameters = mod.parameters() if isinstance(mod, torch.nn.Module) else ()
-        for tracker in filter(None, map(find_tracker, parameters)):
+        if tracker := first_tracker(mod):
             raise Error(
                 f"{tracker.weight.name} is offloaded, so torch.export cannot take its model. Pass "
                 "copy.deepcopy(model), which is an ordinary model."

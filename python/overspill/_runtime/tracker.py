@@ -187,6 +187,12 @@ def find_tracker(tensor: Any) -> Tracker | None:
     return tracker
 
 
+def first_tracker(model: object) -> Tracker | None:
+    """None unless it is a module with an offloaded parameter."""
+    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    return next(filter(None, map(find_tracker, parameters)), None)
+
+
 def find_held(tensor: Any) -> Tracker | None:
     """Its tracker, if the engine has its values."""
     tracker = find_tracker(tensor)

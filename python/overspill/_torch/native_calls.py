@@ -3,7 +3,6 @@
 `torch.tensor(p)` goes straight to the dispatcher, and `torch.func` wraps its arguments natively.
 """
 
-import contextlib
 import ctypes
 import functools
 import gc
@@ -30,6 +29,8 @@ _FUNCTIONAL = "torch._functorch.eager_transforms", "_maybe_wrap_functional_tenso
 
 # Forward-mode derivatives by themselves do not count.
 in_a_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+# Tensors that are made within it are not wrapped for `torch.func`.
+outside_transforms = temporarily_clear_interpreter_stack
 _Replace = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -37,11 +38,6 @@ class _Keyed(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         return NotImplemented
-
-
-def outside_transforms() -> contextlib.AbstractContextManager[Any]:
-    """Tensors that are made within it are not wrapped for `torch.func`."""
-    return temporarily_clear_interpreter_stack() if in_a_transform() else contextlib.nullcontext()
 
 
 def mark(placeholder: torch.Tensor) -> None:

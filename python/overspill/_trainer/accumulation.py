@@ -16,7 +16,7 @@ from .._models.rope import frequencies_at
 from .._models.slicing.layers import USABLE_ROOM, activation_room, widest_layer_bytes
 from .._pool import OpenPool
 from .._runtime.report import report
-from .._runtime.tracker import find_tracker
+from .._runtime.tracker import first_tracker
 from .._torch import interop
 from .._torch.live_bytes import LiveBytes
 
@@ -120,7 +120,7 @@ class AccumulatingTrainer(transformers.Trainer):
         )
 
     def _pool(self) -> OpenPool | None:
-        tracker = next(filter(None, map(find_tracker, self.model.parameters())), None)
+        tracker = first_tracker(self.model)
         return tracker.runtime.handle.pool if tracker else None
 
     def _are_plain(self, batches: list[Any]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..._runtime.runtime import Runtime
-from ..._runtime.tracker import find_tracker
+from ..._runtime.tracker import first_tracker
 from ..cutting import can_be_packed
 from ..rope import frequencies_at
 from .alone import MOST_PASS_TOKENS, Alone
@@ -31,7 +31,7 @@ class Runner:
     def __init__(self, model: Any, footprint: Footprint | None = None) -> None:
         self._config = model.config.get_text_config()
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
-        runtime = next((t.runtime for t in map(find_tracker, model.parameters()) if t), None)
+        runtime = tracker.runtime if (tracker := first_tracker(model)) else None
         self._alone = Alone(model, runtime, footprint)
         self._packed = packed = _packed(model, runtime)
         self._frequencies = frequencies_at(self._config, 1)
