@@ -82,6 +82,7 @@ void Tiers::carry_out(const Blueprint& blueprint) {
   store_.skew_slots_from(skews_slots(workload, placement) ? kLeastSkewedBytes : SIZE_MAX);
   open_window(placement.window_bytes);
   store_.occupy(blueprint.homes);
+  mover_.forget_reads();
   if (placement.relay_buffer_bytes > 0) open_relay(placement.relay_buffer_bytes);
   records_.make_cache(placement, blueprint.table_sizes, workload.record_bytes);
 }

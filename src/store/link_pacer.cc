@@ -10,6 +10,11 @@ void LinkPacer::note_read_for_gpu() {
   paced_bytes_left_ = kPacedBytes;
 }
 
+void LinkPacer::forget_reads() {
+  const std::scoped_lock lock(mutex_);
+  paced_bytes_left_ = 0;
+}
+
 void LinkPacer::copy(std::byte* to, const std::byte* from, std::size_t bytes, Done done) {
   std::unique_lock lock(mutex_);
   if (bytes <= kPieceBytes || (paced_bytes_left_ == 0 && waiting_.empty())) {

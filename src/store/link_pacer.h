@@ -25,6 +25,8 @@ class LinkPacer {
   explicit LinkPacer(Send send) : send_(std::move(send)) {}
 
   void note_read_for_gpu();
+  // The reads so far, such as those of loading, do not show that more will come.
+  void forget_reads();
   void copy(std::byte* to, const std::byte* from, std::size_t bytes, Done done);
 
  private:

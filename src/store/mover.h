@@ -39,6 +39,7 @@ class Mover {
   // or read from it into aligned RAM, starts on a page and owns the rest of its last page. A source
   // can only be copied to memory.
   void copy(const Transfer& transfer, Done done);
+  void forget_reads() { to_gpu_.forget_reads(); }
 
  private:
   void copy_directly(const Transfer& transfer, Done done);

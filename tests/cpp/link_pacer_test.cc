@@ -52,6 +52,11 @@ TEST_F(Pacing, ACopyGoesWholeUnlessTheDiskIsInUse) {
   EXPECT_EQ(sent.back().second, kPiece);
   copy(5 * kPiece);
   EXPECT_EQ(sent.back().second, 5 * kPiece);
+
+  pacer.note_read_for_gpu();
+  pacer.forget_reads();
+  copy(4 * kPiece);
+  EXPECT_EQ(sent.back().second, 4 * kPiece);
 }
 
 TEST_F(Pacing, AStagingBufferPassesMostOfALargeCopy) {
