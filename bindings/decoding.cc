@@ -59,6 +59,7 @@ void bind_decoding(nb::module_& module, nb::class_<Model> model) {
   model.def_static("pack_is_faster", pack_is_faster, NoGil())
       .def("reads_rows", of(&Model::decoder, &Decoder::reads_rows), NoGil())
       .def("read_rows", read_rows, NoGil())
+      .def("reads_any_records", of(&Model::decoder, &Decoder::reads_any_records), NoGil())
       .def("reads_records", of(&Model::decoder, &Decoder::reads_records), NoGil())
       .def("note_whole_fetch", of(&Model::decoder, &Decoder::note_whole_fetch), NoGil())
       .def("apply_neurons", apply_neurons, NoGil());

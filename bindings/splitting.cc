@@ -35,6 +35,7 @@ void bind_splitting(nb::module_& module, nb::class_<Model> model) {
   module.attr("MOST_SPLIT_PAIRS") = element::kMostSplitPairs;
   module.attr("LEAST_SPLIT_BYTES") = kLeastSplitBytes;
   model.def("begin_split", of(&Model::splitter, &Splitter::begin), NoGil())
+      .def("leave_split", of(&Model::splitter, &Splitter::leave), NoGil())
       .def("end_split", of(&Model::splitter, &Splitter::end), NoGil())
       .def("is_splitting", of(&Model::splitter, &Splitter::is_splitting), NoGil())
       .def("splits", of(&Model::splitter, &Splitter::takes), NoGil())

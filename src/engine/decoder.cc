@@ -31,14 +31,17 @@ class Decoder::Request {
         reader_(decoder.pack_readers_[table]),
         stream_(stream),
         booking_(member_.values, Booking::kUse) {
-    Permit(pool_.permits()).begin_request();
+    Permit permit(pool_.permits());
+    // A split pass keeps others away already, and leaves a pack's cache alone.
+    is_within_split_ = table_.pack && member_.splits && permit.has_request();
+    if (!is_within_split_) permit.begin_request();
   }
   Request(const Request&) = delete;
   Request& operator=(const Request&) = delete;
   ~Request() {
     // Reads that are still running must not outlive the model.
     if (is_unfinished_) capture_error([this] { pool_.tiers().records().forget(); });
-    capture_error([this] { Permit(pool_.permits()).end_request(); });
+    if (!is_within_split_) capture_error([this] { Permit(pool_.permits()).end_request(); });
   }
 
   // Returns false if the table is not served.
@@ -77,15 +80,17 @@ class Decoder::Request {
  private:
   // Records on disk are never read on a guess.
   [[nodiscard]] std::shared_ptr<RecordCache::Request> following(std::size_t tokens) const {
-    if (pool_.processors().gpu() == nullptr || index_ + 1 == member_.tables().size())
-      return nullptr;
+    if (pool_.processors().gpu() == nullptr || table_.pack) return nullptr;
     const Records& records = pool_.tiers().records();
-    const RecordTable& next = member_.tables()[index_ + 1];
-    if (next.pack || !records.serves(member_, next)) return nullptr;
-    const auto reader = records.read_stacks(member_, next, Tier::kGpu);
-    if (!reader->only_crosses_the_link()) return nullptr;
-    return std::make_shared<RecordCache::Request>(RecordCache::Request{
-        next.name, reader, member_.first_table + index_ + 1, {}, tokens, false, stream_});
+    for (std::size_t index = index_ + 1; index < member_.tables().size(); ++index) {
+      const RecordTable& next = member_.tables()[index];
+      if (next.pack || !records.serves(member_, next)) continue;
+      const auto reader = records.read_stacks(member_, next, Tier::kGpu);
+      if (!reader->only_crosses_the_link()) break;
+      return std::make_shared<RecordCache::Request>(RecordCache::Request{
+          next.name, reader, member_.first_table + index, {}, tokens, false, stream_});
+    }
+    return nullptr;
   }
 
   PoolCore& pool_;
@@ -97,6 +102,7 @@ class Decoder::Request {
   Stream stream_;
   Booking booking_;
   bool is_unfinished_ = false;
+  bool is_within_split_ = false;
 };
 
 void Decoder::open_packs() {
@@ -221,6 +227,13 @@ const RecordTable& Decoder::table_at(std::size_t index) const {
 bool Decoder::reads_records(std::size_t table) const {
   const Permit permit(pool_.permits());
   return pool_.tiers().records().serves(member_, table_at(table));
+}
+
+bool Decoder::reads_any_records() const {
+  const Permit permit(pool_.permits());
+  return std::ranges::any_of(member_.tables(), [this](const RecordTable& each) {
+    return pool_.tiers().records().serves(member_, each);
+  });
 }
 
 bool Decoder::read_records(std::size_t table, std::span<const std::int32_t> uses,

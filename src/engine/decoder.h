@@ -38,6 +38,7 @@ class Decoder {
   // Whether the three calls further below would serve this table now. If not, they return false
   // with nothing done, and the caller should fetch the table's weights.
   [[nodiscard]] bool reads_records(std::size_t table) const;
+  [[nodiscard]] bool reads_any_records() const;
   // The caller is about to fetch them, for a pass of so many tokens without gradients. Enough of
   // that pauses a model's training, and its records are then served.
   void note_whole_fetch(std::size_t table, std::size_t tokens);

@@ -9,7 +9,10 @@
 namespace overspill {
 
 Splitter::~Splitter() {
-  if (thread_ != std::thread::id()) capture_error([this] { end(); });
+  capture_error([this] {
+    Permit permit(pool_.permits(), Permit::kGlance);
+    if (thread_ != std::thread::id()) stop(permit);
+  });
 }
 
 bool Splitter::is_own() const { return thread_ == std::this_thread::get_id(); }
@@ -42,7 +45,9 @@ bool Splitter::begin(Stream stream) {
     }
     SplitServer* server = pool_.tiers().split_server(permit);
     if (server == nullptr) return;
-    RecordCache* cache = pool_.tiers().records().find_cache();
+    const auto is_served = [](const SplitServer::Table& each) { return each.experts > 0; };
+    RecordCache* cache =
+        std::ranges::any_of(tables, is_served) ? pool_.tiers().records().find_cache() : nullptr;
     pool_.tiers().records().forget_if_outdated(permit);
     if (cache != nullptr) permit.wait([cache] { cache->rest(); });
     server->open(cache, std::move(tables));
@@ -62,6 +67,7 @@ bool Splitter::begin(Stream stream) {
 // Returns false if a change to any of them has yet to reach its home.
 bool Splitter::find_sources(std::vector<SplitServer::Table>& tables) {
   sources_.clear();
+  reads_disk_ = false;
   tables.assign(member_.tables().size(), {});
   const auto& decoding = member_.options.decoding;
   if (!decoding) return false;
@@ -96,6 +102,7 @@ void Splitter::find_experts(std::size_t index, bool stages_weights, SplitServer:
   }
   const bool is_in_ram = homes->size() == table.weights.size();
   if (!is_in_ram && stages_weights) return;
+  reads_disk_ |= !is_in_ram;
   found.experts = table.records;
   found.request = {table.name, reader, member_.first_table + index};
   if (is_in_ram) found.request.homes = std::move(homes);
@@ -108,13 +115,41 @@ void Splitter::find_experts(std::size_t index, bool stages_weights, SplitServer:
 
 void Splitter::stop(Permit& permit) {
   member_.splits = false;
+  left_.reset();
   SplitServer& server = *pool_.tiers().split_server(permit);
-  const auto error = permit.wait([&] { return capture_error([&] { server.close(stream_); }); });
-  stopped_[std::exchange(thread_, {})] = {stream_, error, server.timeouts()};
+  conclude(permit, server,
+           permit.wait([&] { return capture_error([&] { server.close(stream_); }); }));
+}
+
+void Splitter::conclude(Permit& permit, SplitServer& server, std::exception_ptr error) {
+  stopped_[std::exchange(thread_, {})] = {stream_, std::move(error), server.timeouts()};
   sources_.clear();
   booking_.reset();
   pool_.reporter().note_activity(member_);
   permit.end_request();
+}
+
+void Splitter::leave() {
+  std::weak_ptr<Splitter*> left;
+  Stream stream = 0;
+  if (const Permit permit(pool_.permits(), Permit::kUrgent); is_own() && !reads_disk_) {
+    member_.splits = false;
+    left = left_ = std::make_shared<Splitter*>(this);
+    stream = stream_;
+  }
+  if (left.expired()) return end();
+  // It never gives up its permit, so the pass's own thread cannot be stopping it too.
+  const auto errand = [left](Permit& permit) {
+    if (left.expired()) return;
+    Splitter& self = **left.lock();
+    self.left_.reset();
+    SplitServer& server = *self.pool_.tiers().split_server(permit);
+    self.conclude(permit, server, capture_error([&] { server.close(std::nullopt); }));
+  };
+  // If the GPU has failed, `end` finds that too.
+  pool_.processors().fence(stream, [&permits = pool_.permits(), errand](const std::exception_ptr&) {
+    capture_error([&] { permits.run_soon(errand); });
+  });
 }
 
 void Splitter::end() {
@@ -137,8 +172,9 @@ bool Splitter::is_splitting(Stream stream) const {
 const Splitter::Source* Splitter::source_for(ParameterId id, const MatrixForm& form,
                                              std::size_t pairs, DType dtype) const {
   const auto found = sources_.find(id);
-  const bool fits = is_own() && found != sources_.end() && found->second.bytes == form.bytes() &&
-                    pairs <= found->second.most_pairs && SplitServer::has_room(form, pairs, dtype);
+  const bool fits = member_.splits && is_own() && found != sources_.end() &&
+                    found->second.bytes == form.bytes() && pairs <= found->second.most_pairs &&
+                    SplitServer::has_room(form, pairs, dtype);
   return fits ? &found->second : nullptr;
 }
 

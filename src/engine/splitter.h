@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <exception>
 #include <map>
+#include <memory>
 #include <optional>
 #include <thread>
 #include <vector>
@@ -32,6 +33,9 @@ class Splitter {
   bool begin(Stream stream);
   // Waits for the stream. Throws if any of the pass's products failed.
   void end();
+  // Lets the caller go on while the GPU finishes the pass. It must still call `end`, before it
+  // relies on the results or begins another. A pass that may read the disk ends here.
+  void leave();
   [[nodiscard]] bool is_splitting(Stream stream) const;
 
   // Whether `multiply` takes a product with this weight, a matrix or a stack of experts, now.
@@ -68,11 +72,14 @@ class Splitter {
   [[nodiscard]] const Source* source_for(ParameterId id, const MatrixForm& form, std::size_t pairs,
                                          DType dtype) const;
   void stop(Permit& permit);
+  void conclude(Permit& permit, SplitServer& server, std::exception_ptr error);
 
   PoolCore& pool_;
   Member& member_;
   std::thread::id thread_;  // Whose pass is split now.
   Stream stream_ = 0;
+  bool reads_disk_ = false;
+  std::shared_ptr<Splitter*> left_;  // Lives while a pass that was left has yet to stop.
   std::optional<Booking> booking_;
   std::map<ParameterId, Source> sources_;
   // Passes that are no longer split, until their threads end them. Another may begin meanwhile.

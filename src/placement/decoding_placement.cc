@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <iterator>
 #include <utility>
 #include <vector>
 
@@ -42,6 +43,7 @@ class DecodingPlanner {
   std::size_t stream_at_most(std::size_t bytes_per_block);
   std::size_t settle_dense(std::size_t room);
   std::size_t settle_records(Tier tier, std::size_t room, std::size_t& cache_bytes);
+  bool relieve_ram(std::size_t missing_bytes);
   [[nodiscard]] std::size_t beside_host_attention(std::size_t block_bytes) const;
   [[nodiscard]] std::size_t ample_window() const;
 
@@ -178,6 +180,31 @@ std::size_t DecodingPlanner::settle_records(Tier tier, std::size_t room, std::si
   return room - cache_bytes;
 }
 
+// The GPU's cache repeats what RAM holds. Where RAM is only a little short of all the experts, it
+// gives up to half of its room to whole layers, so that nothing is read from disk. Returns false,
+// with nothing changed, if that is not enough.
+bool DecodingPlanner::relieve_ram(std::size_t missing_bytes) {
+  Ids moved;
+  for (const std::size_t layer : spread_order(workload_.stacks.size())) {
+    const Ids& stacks = workload_.stacks[layer];
+    const auto is_stacked = [this](ParameterId id) { return has_use(id, Use::kStacked); };
+    if (homeless_bytes(moved, Tier::kRam) >= missing_bytes) break;
+    if (std::ranges::all_of(stacks, is_stacked))
+      std::ranges::copy(stacks, std::back_inserter(moved));
+  }
+  const std::size_t taken = homeless_bytes(moved, Tier::kGpu);
+  const std::size_t in_use =
+      footprint(Tier::kGpu, workload_.record_bytes * workload_.records_in_use);
+  std::size_t& cache = placement_.near_cache_bytes;
+  if (homeless_bytes(moved, Tier::kRam) < missing_bytes ||
+      taken + std::max(taken, in_use) > cache) {
+    return false;
+  }
+  settle(moved, Tier::kGpu, taken);
+  cache = largest_within(Tier::kGpu, cache - taken);
+  return true;
+}
+
 void DecodingPlanner::fill_compute_tier(std::size_t room) {
   const std::size_t least_cache = footprint(tier_, workload_.record_bytes);
   const std::size_t spare = saturating_sub(room, least_compute_bytes(workload_));
@@ -205,6 +232,9 @@ void DecodingPlanner::fill_ram_behind_gpu(std::size_t room) {
   room = settle(with_use(Use::kEveryToken), Tier::kRam, room);
   const std::size_t near = placement_.near_cache_bytes;
   if (near > 0 && near < workload_.record_bytes * workload_.records) {
+    const std::size_t stacks = homeless_bytes(with_use(Use::kStacked), Tier::kRam);
+    const std::size_t embeddings = homeless_bytes(with_use(Use::kLookedUp), Tier::kRam);
+    if (stacks > room && !relieve_ram(stacks + embeddings - room)) relieve_ram(stacks - room);
     room = settle_records(Tier::kRam, room, placement_.far_cache_bytes);
   }
   settle(with_use(Use::kLookedUp), Tier::kRam,
@@ -267,6 +297,7 @@ void describe_decoding(const Decoding& decoding, Workload& workload) {
     if (bytes >= kLeastSkewedBytes) bytes = padded(bytes);
     workload.record_bytes = std::max(workload.record_bytes, bytes);
     workload.records += table.records;
+    if (!table.pack) workload.stacks.push_back(table.weights);
     workload.records_in_use = std::max(workload.records_in_use, table.records_per_token);
   }
 }

@@ -375,6 +375,9 @@ void Workload::append(Workload other) {
   for (auto& block : other.blocks) {
     for (ParameterId& id : blocks.emplace_back(std::move(block))) id += first;
   }
+  for (auto& layer : other.stacks) {
+    for (ParameterId& id : stacks.emplace_back(std::move(layer))) id += first;
+  }
   reserved_bytes += other.reserved_bytes;
   decodes |= other.decodes;
   record_bytes = std::max(record_bytes, other.record_bytes);

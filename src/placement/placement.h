@@ -61,7 +61,8 @@ struct Workload {
   bool attends_on_host = false;  // To a KV cache in RAM, in the middle of each block.
   std::size_t record_bytes = 0;  // Of a slot for any one.
   std::size_t records = 0;
-  std::size_t records_in_use = 0;  // By one token in one layer.
+  std::size_t records_in_use = 0;                  // By one token in one layer.
+  std::vector<std::vector<ParameterId>> stacks{};  // Of each layer of experts.
 };
 
 struct Placement {

@@ -205,6 +205,8 @@ class Player {
 
   void route_uniformly(const std::vector<RecordTable>& tables) {
     for (const RecordTable& table : tables) {
+      const auto is_streamed = [this](ParameterId id) { return weights_[id].streamed; };
+      if (std::ranges::any_of(table.weights, is_streamed)) streamed_records_ += table.records;
       const double chosen =
           static_cast<double>(table.records_per_token) / static_cast<double>(table.records);
       for (const ParameterId id : table.weights) {
@@ -219,7 +221,7 @@ class Player {
     if (stack.needed_fraction == 0) return 0;
     const auto missing = [&](std::size_t cache_bytes) {
       const std::size_t slots = cache_bytes / workload_.record_bytes;
-      const double cached = static_cast<double>(slots) / static_cast<double>(workload_.records);
+      const double cached = static_cast<double>(slots) / static_cast<double>(streamed_records_);
       return stack.needed_fraction * missed_fraction(cached, stack.needed_fraction);
     };
     const double start = totals_[kClock];
@@ -483,6 +485,7 @@ class Player {
   double scale_;
   bool has_gpu_;
   bool splits_;
+  std::size_t streamed_records_ = 0;
   std::vector<const std::vector<ParameterId>*> block_of_;
   std::vector<PlayedExtent> weights_;
   std::vector<PlayedExtent> gradients_;

@@ -61,14 +61,16 @@ void multiply_chosen(Processors& processors, const ChosenProducts& products) {
 ExpertLoop::ExpertLoop(Processors& processors, const ExpertPass& pass, std::size_t experts)
     : processors_(processors), pass_(pass), uses_(experts), starts_(experts) {
   check_choices(pass.choices, pass.tokens);
+  for (const std::int64_t expert : pass.choices) {
+    if (std::cmp_less(expert, experts)) ++uses_[expert];
+  }
+  std::exclusive_scan(uses_.begin(), uses_.end(), starts_.begin(), std::size_t{0});
+  rows_.resize(std::reduce(uses_.begin(), uses_.end(), std::size_t{0}));
+  std::vector<std::size_t> ends = starts_;
   for (std::size_t row = 0; row < pass.choices.size(); ++row) {
     const std::int64_t expert = pass.choices[row];
-    if (std::cmp_greater_equal(expert, experts)) continue;
-    ++uses_[expert];
-    rows_.push_back(static_cast<std::int64_t>(row));
+    if (std::cmp_less(expert, experts)) rows_[ends[expert]++] = static_cast<std::int64_t>(row);
   }
-  std::ranges::sort(rows_, {}, [&](std::int64_t row) { return std::pair(pass.choices[row], row); });
-  std::exclusive_scan(uses_.begin(), uses_.end(), starts_.begin(), std::size_t{0});
   const std::size_t used = experts - std::ranges::count(uses_, 0);
   runs_on_host_ = pass.host && rows_.size() <= pass.host->most_rows_per_expert * used;
 }

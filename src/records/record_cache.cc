@@ -251,13 +251,29 @@ bool RecordCache::is_sweep() const {
 // What it misses therefore passes through a few slots, and leaves the others as they are.
 std::optional<Shelf::Slot> RecordCache::slot_for_sweep(std::size_t most_slots) {
   const auto coldest = near_.coldest();
-  if (!coldest || near_.key_in(*coldest) == Shelf::kNone) return coldest;
+  if (!coldest) return coldest;
+  if (near_.key_in(*coldest) == Shelf::kNone && !has_its_share(most_slots)) return coldest;
   const bool has_enough = sweep_slots_.size() >= most_slots;
   const auto is_free = [this](Shelf::Slot slot) { return !near_.is_pinned(slot); };
   const auto reused = std::ranges::find_if(sweep_slots_, is_free);
   if (has_enough) return reused != sweep_slots_.end() ? std::optional(*reused) : std::nullopt;
   if (std::ranges::count(sweep_slots_, *coldest) == 0) sweep_slots_.push_back(*coldest);
   return coldest;
+}
+
+// If the first tables took all the empty slots, the link would idle through their layers in every
+// prompt, and hold up the others.
+bool RecordCache::has_its_share(std::size_t passing_slots) const {
+  if (processors_.gpu() == nullptr || near_.capacity() == heat_.size()) return false;
+  const Table& own = tables_[request_.table];
+  std::size_t sharing = 0;
+  // One that the first prompt did not ask for needs none.
+  for (const Table& each : tables_) sharing += each.passes > 0 || own.passes < 2 ? each.records : 0;
+  std::size_t held = 0;
+  for (std::size_t record = 0; record < own.records; ++record) {
+    held += near_.slot_of(key_of(record)) != Shelf::kNone ? 1 : 0;
+  }
+  return held * sharing >= own.records * saturating_sub(near_.capacity(), passing_slots);
 }
 
 void RecordCache::take_slot(Shelf::Slot slot, Item& item, Loads& loads) {

@@ -143,6 +143,7 @@ class RecordCache {
   void load_more();
   [[nodiscard]] bool is_sweep() const;
   std::optional<Shelf::Slot> slot_for_sweep(std::size_t most_slots);
+  [[nodiscard]] bool has_its_share(std::size_t passing_slots) const;
   void take_slot(Shelf::Slot slot, Item& item, Loads& loads);
   void fill(const Loads& loads);
   void arrive(std::span<const Ready> records, std::exception_ptr error);

@@ -54,8 +54,9 @@ void SplitServer::open(RecordCache* cache, std::vector<Table> tables) {
   });
 }
 
-void SplitServer::close(Stream stream) {
-  const std::exception_ptr of_gpu = capture_error([&] { gpu_.synchronize(stream); });
+void SplitServer::close(std::optional<Stream> stream) {
+  const std::exception_ptr of_gpu =
+      stream ? capture_error([&] { gpu_.synchronize(*stream); }) : nullptr;
   is_open_ = false;
   for (Spin spin; is_serving_;) spin.pause_or_sleep();
   tables_.clear();

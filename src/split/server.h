@@ -61,8 +61,9 @@ class SplitServer {
   // An expert's first part must be asked for before its others.
   void queue(Stream stream, const SplitProduct& product, const std::byte* matrix_in_ram);
   void queue(Stream stream, const SplitProduct& product, std::size_t table, std::size_t part);
-  // Waits for `stream`, and stops answering. Throws if any product since `open` is wrong.
-  void close(Stream stream);
+  // Waits for `stream`, unless the pass is known to be over, and stops answering. Throws if any
+  // product since `open` is wrong.
+  void close(std::optional<Stream> stream);
   // Waits for `stream`, and throws if any kernel has got no answer since `timeouts` gave
   // `earlier_timeouts`. It need not be open.
   void check(Stream stream, std::size_t earlier_timeouts);

@@ -13,6 +13,7 @@
 #include "overspill/error.h"
 #include "placement/decoding_placement.h"
 #include "placement/sparse_choice.h"
+#include "records/record_cache.h"
 
 namespace overspill::records_test {
 namespace {
@@ -254,6 +255,43 @@ TEST_P(Records, NeuronsGiveTheSameBitsThroughAnyCacheAndDamageIsFound) {
 
 INSTANTIATE_TEST_SUITE_P(OnGpu, Records, testing::Bool());
 
+class CountingReader final : public RecordReader {
+ public:
+  void read(std::vector<Target> targets, Arrived arrived) override {
+    count += targets.size();
+    if (!targets.empty()) thread_.submit([=] { arrived(targets, nullptr); });
+  }
+
+  std::atomic<std::size_t> count = 0;
+
+ private:
+  Workers thread_{"reader", 1};
+};
+
+TEST(RecordCache, PromptsLeaveEachTableAnEqualShareOfTheGpu) {
+  // Half of the slots are for what passes through.
+  constexpr std::size_t kSlotBytes = 2 * kMiB;
+  constexpr std::size_t kBytes = 128 * kSlotBytes;
+  const std::vector<std::size_t> sizes(4, 96);
+  Processors processors(std::make_unique<LateGpu>(), select_cpu_kernels(), 2);
+  Allocator allocator(processors);
+  allocator.set_limit(Tier::kGpu, kBytes);
+  const auto reader = std::make_shared<CountingReader>();
+  RecordCache cache(processors, sizes, kSlotBytes,
+                    allocator.allocate(Tier::kGpu, kBytes, false, ""), {});
+  const std::vector<std::int32_t> uses(96, 9);
+  std::vector<std::size_t> reads(sizes.size());
+  for (std::size_t request = 0; request < 3 * sizes.size(); ++request) {
+    const std::size_t table = request % sizes.size();
+    cache.begin({"table", reader, table, uses, 500});
+    while (!cache.next().empty()) {
+    }
+    processors.synchronize(0);
+    reads[table] = reader->count.exchange(0);
+  }
+  EXPECT_THAT(reads, testing::Each(testing::Le(96 - 16)));
+}
+
 // The shapes of an 8B Llama, with its embedding first and its head last.
 Workload llama_for_decoding(Tier tier) {
   Workload workload{{{1002 * kMiB}}, {{0}}, tier};
@@ -295,6 +333,35 @@ TEST(DecodingPlacement, APromptsNextBlockHasRoomToArriveIfTokensAreSplit) {
   const Placement placement = place(workload, 9 * kGiB, 64 * kGiB);
   EXPECT_GE(placement.window_bytes,
             2 * largest_transit_bytes(workload, placement, Use::kEveryToken));
+}
+
+TEST(DecodingPlacement, WholeLayersOfExpertsMoveToTheGpuIfRamIsALittleShort) {
+  Workload workload{{{100 * kMiB}}, {}, Tier::kGpu};
+  Decoding decoding{.looked_up = {0}};
+  for (std::size_t layer = 0; layer < 16; ++layer) {
+    decoding.tables.push_back({"layer", 64, 4, {2 * layer + 1, 2 * layer + 2}});
+    workload.parameters.insert(workload.parameters.end(), {{128 * kMiB}, {64 * kMiB}});
+  }
+  describe_decoding(decoding, workload);
+  const auto layers_on_gpu = [&](std::size_t ram_bytes, bool reads_disk) {
+    const Placement placement = place(workload, 2 * kGiB, ram_bytes);
+    TierBytes held{placement.near_cache_bytes + placement.window_bytes, placement.far_cache_bytes};
+    std::size_t count = 0;
+    for (std::size_t id = 0; id < workload.parameters.size(); ++id) {
+      held[index_of(placement.parameters[id].weight)] += workload.parameters[id].weight_bytes;
+      if (id % 2 == 0) continue;
+      EXPECT_EQ(placement.parameters[id].weight, placement.parameters[id + 1].weight);
+      count += placement.parameters[id].weight == Tier::kGpu ? 1 : 0;
+    }
+    EXPECT_LE(held[index_of(Tier::kGpu)], 2 * kGiB);
+    EXPECT_LE(held[index_of(Tier::kRam)], ram_bytes);
+    EXPECT_EQ(held[index_of(Tier::kDisk)] > 100 * kMiB, reads_disk);
+    return count;
+  };
+  EXPECT_EQ(layers_on_gpu(4 * kGiB, false), 0);
+  EXPECT_EQ(layers_on_gpu(3 * kGiB - kMiB, false), 1);
+  EXPECT_EQ(layers_on_gpu(2500 * kMiB, false), 4);
+  EXPECT_EQ(layers_on_gpu(1500 * kMiB, true), 0);
 }
 
 TEST(Tables, MayAssumeOnlyWeightsThatExist) {

@@ -386,6 +386,42 @@ TEST_F(Split, OnlyItsOwnThreadAndStreamSplitAndOthersWaitToMoveWeights) {
   expect_right_products();
 }
 
+TEST_F(Split, APassThatIsLeftStopsByItselfAndStillReportsItsError) {
+  Model model = with_experts(6, 8 * kMiB);
+  for (std::size_t pass = 0; pass < 40; ++pass) {
+    const bool fails = pass % 4 == 3;
+    ASSERT_TRUE(model.splitter().begin(0));
+    queue_layer(model, pass % kTables, {1, fails ? -1 : 9});
+    model.splitter().leave();
+    EXPECT_FALSE(model.splitter().is_splitting(0));
+    const auto move_weights = [&] { model.add({{"late", 16, DType::kFloat32}}, {}); };
+    if (pass % 5 == 0) std::jthread(move_weights).join();
+    if (pass % 5 == 1) move_weights();
+    if (fails) {
+      EXPECT_THAT([&] { model.splitter().end(); }, throws<Error>("chose expert -1"));
+      queued_.clear();
+    } else {
+      model.splitter().end();
+      expect_right_products();
+    }
+  }
+  // The model goes before this one has stopped.
+  ASSERT_TRUE(model.splitter().begin(0));
+  queue_layer(model, 0, {1, 2});
+  model.splitter().leave();
+}
+
+TEST_F(Split, APassThatReadsTheDiskCannotBeLeft) {
+  std::atomic<bool> fails = false;
+  Model model = with_experts(6, 1200 * kKiB, [&](IoOperation&) {
+    return fails ? std::optional<std::int64_t>(-EIO) : std::nullopt;
+  });
+  fails = true;
+  ASSERT_TRUE(model.splitter().begin(0));
+  queue_layer(model, 0, {1, 2});
+  EXPECT_THROW(model.splitter().leave(), StorageError);
+}
+
 TEST_F(Split, AModelThatFitsOnTheGpuIsNotSplit) {
   EXPECT_FALSE(with_matrices(32 * kMiB).splitter().begin(0));
 }

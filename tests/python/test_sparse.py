@@ -171,6 +171,22 @@ def test_records_cross_the_link_intact_whether_or_not_ram_is_pinned(
         assert overspill.report(model).moved_bytes["from_device"] > 0, "none was displaced"
 
 
+@needs_gpu
+@pytest.mark.parametrize("mode", ["exact", "predicted"])
+@pytest.mark.parametrize("kind", ["opt", "llama"])
+def test_the_cores_multiply_the_dense_matrices_that_live_in_ram(kind, mode, tmp_path):
+    plain = relu_model(kind, 512, neurons=1024, layers=6)
+    pack = pack_of(plain, tmp_path)
+    plain.cuda()
+    if mode == "predicted":
+        mask_like_the_predictors(plain, pack)
+    model = load(tmp_path, "cuda", mode, gpu="24MiB", ram="96MiB")
+    assert_alike(model, plain)
+    report = overspill.report(model)
+    assert report.moved_bytes["host_products"] > 0
+    assert report.features["sparse"] == mode and not report.not_replayed
+
+
 def test_records_are_read_once_for_a_long_prompt_and_not_again_while_they_fit(packed, device):
     folder = packed("opt")
     records = Path(read_pack(folder / "pack").records_path).stat().st_size

@@ -1,5 +1,6 @@
 """Decoding on a GPU while the host's cores multiply by the weights that live in RAM."""
 
+import concurrent.futures
 import time
 
 import peft
@@ -9,7 +10,7 @@ import transformers as hf
 
 import overspill
 from conftest import needs_gpu
-from overspill._decoding.split import _tokens_in
+from overspill._decoding.split import SplitPasses, _tokens_in
 
 COMMON = {
     "vocab_size": 1200,
@@ -92,6 +93,93 @@ def test_where_a_product_runs_changes_no_bit(kind, dtype, tmp_path, monkeypatch)
         results += [generate(model, 2), generate(model, 2)]
         assert on_the_host(model) > 0
     assert all(torch.equal(each, results[0]) for each in results)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_experts_that_ram_just_lacks_room_for_live_on_the_gpu(dtype, tmp_path):
+    plain = saved(tmp_path, "qwen3_moe", dtype)
+    experts = sum(p.nbytes for name, p in plain.named_parameters() if ".experts." in name)
+    prompt = torch.randint(1, 1200, (1, 5000), device="cuda")
+    results = []
+    for ram in (4 * experts, experts):
+        model = overspill.load(tmp_path, gpu=experts + 4 * MIB, ram=ram)
+        loaded = overspill.report(model).moved_bytes["disk_read"]
+        with torch.no_grad():
+            results.append([generate(model, 2), model(prompt, use_cache=False).logits])
+        report = overspill.report(model)
+        assert report.moved_bytes["disk_read"] == loaded
+        assert not report.not_replayed and on_the_host(model) > 0
+    assert all(map(torch.equal, *results))
+    if dtype == torch.float32:
+        assert_alike(results[1][0], generate(plain, 2))
+
+
+class Notebook:
+    """Stands for a handle, a streamer and a model, and notes their calls in order."""
+
+    def __init__(self, failing_pass=None):
+        self.calls, self._failing_pass = [], failing_pass
+
+    def begin_split(self, _):
+        self.calls.append("begin")
+
+    def leave_split(self):
+        self.calls.append("leave")
+
+    def end_split(self):
+        self.calls.append("end")
+        if self.calls.count("begin") == self._failing_pass:
+            raise overspill.Error("it gave up")
+
+    def put(self, _):
+        self.calls.append("put")
+
+    def generate(self, streams):
+        passes = SplitPasses(torch.nn.Module(), [], self, torch.device("cpu"))
+
+        @torch.no_grad()
+        def stock(streamer):
+            for _ in range(2):
+                token = passes(torch.clone, torch.ones(1, 1))
+                if streamer is not None:
+                    streamer.put(token)
+
+        passes.generate(stock, streamer=self if streams else None)
+        with torch.no_grad():
+            passes(torch.clone, torch.ones(1, 1))
+
+
+def test_generate_goes_on_during_a_pass_but_gives_no_token_of_one_that_failed():
+    (notebook := Notebook()).generate(streams=True)
+    assert notebook.calls == [*2 * ["begin", "leave", "end", "put"], "begin", "end"]
+    for streams, failing_pass in (True, 1), (False, 1), (False, 2):
+        with pytest.raises(overspill.Error, match="gave up"):
+            (notebook := Notebook(failing_pass)).generate(streams)
+        assert "put" not in notebook.calls and notebook.calls.count("begin") == failing_pass
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_logits_processor_can_use_the_model_from_any_thread(kind, tmp_path):
+    models = saved(tmp_path, kind), overspill.load(tmp_path, gpu=40 * MIB, ram=256 * MIB)
+
+    def scores_of(model):
+        def guide(ids, scores):
+            again = torch.no_grad()(lambda: model(ids[:, -2:]).logits[:, -1])
+            return scores + (other.submit(again).result() if ids.numel() % 2 else again())
+
+        with concurrent.futures.ThreadPoolExecutor(1) as other:
+            result = model.generate(
+                torch.tensor([[7]], device="cuda"),
+                max_new_tokens=8,
+                logits_processor=[guide],
+                output_scores=True,
+                return_dict_in_generate=True,
+            )
+        return torch.stack(result.scores)
+
+    assert_alike(*map(scores_of, models))
 
 
 @needs_gpu

@@ -1,5 +1,6 @@
 """Telling the engine which weights of a transformers model each new token needs."""
 
+import itertools
 import math
 import statistics
 from typing import Any
@@ -65,8 +66,9 @@ class Decoder:
                     for layer in pack.layers
                 ]
         # The engine's kernels take a row for each output, which transposed floats do not have.
-        self._splits = not self._packed and not any(map(_has_transposed_floats, self._routed))
-        matrices: list[Any] = [layer.weight for layer in large_linear_layers(model)]
+        self._splits = not any(map(_has_transposed_floats, self._routed))
+        self._splits &= not (self._packed and self._routed)  # They would share one cache.
+        matrices: list[Any] = [layer.weight for layer in self._multiplied_layers()]
         multiplied = weights.indices([each for each in matrices if each in parts.whole])
         parts.options.decoding = Decoding(*rare, tables, self._splits, multiplied)
 
@@ -80,7 +82,10 @@ class Decoder:
                 override(module, "forward", routed)
         shorten_linear_layers(self._model)
         if self._splits and runtime.device.type == "cuda":
-            runtime.around_pass = SplitPasses(self._model, runtime.handle, runtime.device)
+            linears = self._multiplied_layers()
+            split = SplitPasses(self._model, linears, runtime.handle, runtime.device)
+            runtime.around_pass = split
+            override(self._model, "generate", split.generate)
         if self._packed and runtime.device.type == "cpu":
             take_over_products(self._model)
         elif runtime.device.type == "cpu" and self._may_decode and self._model.can_generate():
@@ -90,6 +95,12 @@ class Decoder:
         for table, (layer, first) in enumerate(self._packed, len(self._routed)):
             predictor = None if first is None else Predictor(runtime, first, layer)
             SparseLayer(self._model, layer, runtime, table, predictor, warning)
+
+    def _multiplied_layers(self) -> list[nn.Linear]:
+        """The large ones, but for those that a pack stands for."""
+        paths = (_replaced(layer, predictor is not None) for layer, predictor in self._packed)
+        replaced = set(map(self._model.get_submodule, itertools.chain(*paths)))
+        return [each for each in large_linear_layers(self._model) if each not in replaced]
 
     def _expert_tables(self, weights: "_Weights") -> list[RecordTable]:
         tables = []
@@ -150,9 +161,13 @@ def _encoder_modules(model: Any) -> set[nn.Module]:
     return {module for encoder in encoders for module in encoder.modules()}
 
 
+def _replaced(layer: PackedLayer, predicts: bool) -> list[str]:
+    return [path for path in (layer.first if predicts else None, layer.up, layer.down) if path]
+
+
 def _neuron_table(pack: Pack, layer: PackedLayer, predicts: bool, weights: _Weights) -> RecordTable:
-    paths = [layer.first if predicts else None, layer.up, layer.down]
-    replaced = [weights.model.get_parameter(f"{path}.weight") for path in paths if path]
+    paths = _replaced(layer, predicts)
+    replaced = [weights.model.get_parameter(f"{path}.weight") for path in paths]
     neurons = PackedNeurons(
         pack.records_path,
         layer.offset_bytes,

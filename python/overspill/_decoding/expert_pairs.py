@@ -16,7 +16,7 @@ from .._torch import opaque, private
 from .._torch.interop import DTYPES
 from .expert_updates import Update, add_updates
 from .split_products import split_product, takes_own_products
-from .stacks import Stack
+from .stacks import EncodedStack, Stack
 
 # Of the inputs and each pair's expert. Any number past the last expert gives zeros.
 PairProduct = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -37,6 +37,8 @@ def pair_products(
         tiling = tracker_of(parameter).weight.tiling
         if is_splitting and handle.splits(tiling.first, stack.form, pairs, DTYPES[stack.dtype]):
             products.append(functools.partial(split_product, handle, tiling.first, stack.form))
+        elif not (is_splitting or isinstance(stack, EncodedStack)):
+            return None
         elif handle.is_resident(tiling.first) and (memory := stack.if_resident()):
             place = stack.form, memory.address(), stack.experts
             products.append(functools.partial(_resident_product, handle, *place))

@@ -73,8 +73,7 @@ class RoutedExperts:
     """Wraps the forward method of such a layer, whose experts are encoded or are a table's.
 
     The stock code would decode a whole stack, so encoded experts also come here when they are
-    resident, or when the pass needs gradients. Large 16-bit experts that are resident on a CPU
-    come here to generate.
+    resident, or when the pass needs gradients. Resident floats come here where `Stack` says so.
     """
 
     def __init__(
@@ -83,7 +82,8 @@ class RoutedExperts:
         self._layer = weakref.ref(layer)
         self._names = names
         self._up, self._down = (stack_of(getattr(layer, n), layer.is_transposed) for n in names)
-        self._is_encoded = EncodedStack in (type(self._up), type(self._down))
+        self._stacks = self._up, self._down
+        self._is_encoded = EncodedStack in map(type, self._stacks)
         self._runtime = runtime
         self._table = table
 
@@ -116,7 +116,7 @@ class RoutedExperts:
         operands = hidden_states, top_k_index, top_k_weights
         if torch.is_grad_enabled():
             return apply_by_groups(self._layer(), self._names, *operands, updates)
-        stacks, handle = (self._up, self._down), self._runtime.handle
+        stacks, handle = self._stacks, self._runtime.handle
         leases = self._lease_for_a_recording(top_k_index)
         products = leases and host_products(handle, stacks, leases, top_k_index)
         if products := products or pair_products(handle, stacks, top_k_index):
@@ -131,7 +131,7 @@ class RoutedExperts:
         """Both stacks, if a replay on the CPU could go straight to their products."""
         if opaque.listening.listener is None or not choices.is_cpu:
             return None
-        stacks = self._up, self._down
+        stacks = self._stacks
         if (
             torch.is_autocast_enabled("cpu")
             or not (choices.numel() > 0 and len(choices) <= _MOST_UNGROUPED_TOKENS)
@@ -155,12 +155,12 @@ class RoutedExperts:
         )
 
     def _takes_resident_floats(self) -> bool:
-        """Not in training, where a pass without gradients must agree with one that has them."""
+        if not all(each.is_routed_if_resident() and each.is_resident() for each in self._stacks):
+            return False
         layer: Any = self._layer()
-        return (
-            not layer.training
-            and all(each.is_always_routed and each.is_resident() for each in (self._up, self._down))
-            and not (torch.is_autocast_enabled("cpu") or private.transforms_functions())
+        # Not in training, where a pass without gradients must agree with one that has them.
+        return self._runtime.device.type == "cuda" or not (
+            layer.training or torch.is_autocast_enabled("cpu") or private.transforms_functions()
         )
 
     def _is_as_loaded(self, forward: Callable[..., Any]) -> bool:
@@ -271,7 +271,7 @@ class _ExpertPass:
         downs: list[Memory],
     ) -> None:
         """`rows` has `counts` for each expert in turn."""
-        indices = torch.from_numpy(rows).to(self._inputs.device, non_blocking=True)
+        indices = interop.upload(torch.from_numpy(rows), self._inputs.device)
         up, down = self._stacks
         inputs = self._inputs[indices // self._rows_per_token]
         projected = up.products(inputs, counts, experts, ups)

@@ -74,6 +74,10 @@ class WholeLayerWarning:
             )
 
 
+class SparseStep(functools.partial[Any]):
+    """Wraps one matrix of a sparse layer. Any other wrapper of ours must go within it."""
+
+
 class _Current(threading.local):
     call: LayerCall | None = None  # Set while this thread is in the layer, and may use the pack.
     first: Callable[..., Any]  # The first matrix's own forward method.
@@ -110,7 +114,7 @@ class SparseLayer:
             (layer.down, self._down),
         ):
             if path is not None:
-                override(model.get_submodule(path), "forward", step)
+                override(model.get_submodule(path), "forward", SparseStep(step))
         self._as_loaded = [weakref.ref(each) for each in _identity_of(self._linears(parent))]
 
     def _linears(self, parent: nn.Module) -> list[nn.Module]:

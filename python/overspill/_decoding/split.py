@@ -1,7 +1,8 @@
 """Passes of a few tokens on a GPU, in which the host's cores multiply by what lives in RAM."""
 
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,19 +11,48 @@ from torch import nn
 from .._native import MOST_SPLIT_TOKENS
 from .._pool import Handle
 from .._torch import private
-from .._torch.override import override
+from .._torch.override import override_within
+from .neurons import SparseStep
 from .split_lookup import SplitLookup
-from .split_products import SplitLinear, large_linear_layers, takes_own_products
+from .split_products import SplitLinear, takes_own_products
+
+
+class _Generating(threading.local):
+    is_on = False
+    has_left_a_pass = False
 
 
 class SplitPasses:
     """Wraps the forward method of a whole model."""
 
-    def __init__(self, model: nn.Module, handle: Handle, device: torch.device) -> None:
-        self._unwrapped = weakref.WeakSet[nn.Module](large_linear_layers(model))
+    def __init__(
+        self, model: nn.Module, linears: Iterable[nn.Linear], handle: Handle, device: torch.device
+    ) -> None:
+        self._unwrapped = weakref.WeakSet[nn.Module](linears)
         self._unwrapped.update(each for each in model.modules() if type(each) is nn.Embedding)
         self._handle = handle
         self._device = device
+        self._generating = _Generating()
+
+    def generate(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Wraps the model's method. Python then queues a token's choice while the GPU is busy.
+
+        A pass that fails still raises before its token is streamed or returned.
+        """
+        if (streamer := kwargs.get("streamer")) is not None:
+            kwargs["streamer"] = _CheckedStreamer(streamer, self._check_last_pass)
+        outer = self._generating.is_on
+        try:
+            self._generating.is_on = len(args) <= 2  # Or a streamer could be among them.
+            return stock(*args, **kwargs)
+        finally:
+            self._generating.is_on = outer
+            self._check_last_pass()
+
+    def _check_last_pass(self) -> None:
+        if self._generating.has_left_a_pass:
+            self._generating.has_left_a_pass = False
+            self._handle.end_split()
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -49,6 +79,7 @@ class SplitPasses:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _begin(self, plans_attention: bool) -> None:
+        self._check_last_pass()
         if not self._handle.begin_split(private.current_stream(self._device)):
             return
         if plans_attention:
@@ -57,13 +88,29 @@ class SplitPasses:
         while self._unwrapped:
             layer = self._unwrapped.pop()
             kind = SplitLinear if isinstance(layer, nn.Linear) else SplitLookup
-            override(layer, "forward", kind(layer))
+            override_within(layer, "forward", kind(layer), SparseStep)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _end(self, plans_attention: bool) -> None:
         if plans_attention:
             torch.backends.cuda.enable_cudnn_sdp(True)
-        self._handle.end_split()
+        if self._generating.is_on:
+            self._generating.has_left_a_pass = True
+            self._handle.leave_split()
+        else:
+            self._handle.end_split()
+
+
+class _CheckedStreamer:
+    def __init__(self, streamer: Any, check: Callable[[], None]) -> None:
+        self._streamer, self._check = streamer, check
+
+    def put(self, value: Any) -> Any:
+        self._check()
+        return self._streamer.put(value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._streamer, name)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -33,14 +33,13 @@ class Stack:
         self._is_transposed = is_transposed
         self._stock_product: Callable[..., torch.Tensor]
         self._stock_product = torch.matmul if is_transposed else functional.linear
-        # In 16 bits another order of sums can change a token, so where they live must not decide.
-        self.is_always_routed = (
+        self._is_large_on_a_cpu = (
             weight.device.type == "cpu"
             and self.dtype.itemsize == 2
             and matrix.nbytes >= LEAST_MATRIX_BYTES
             and weight.like.is_contiguous()
         )
-        self._is_slow = self.is_always_routed and gains(matrix)
+        self._is_slow = self._is_large_on_a_cpu and gains(matrix)
         # For each expert. With more, `products` is as fast as the engine's loop, or faster.
         self.most_rows_on_host = 0 if is_transposed else 16 if self._is_slow else 2
 
@@ -48,13 +47,25 @@ class Stack:
         parameter: Any = self.parameter()
         return tracker_of(parameter).weight
 
+    def is_routed_if_resident(self) -> bool:
+        """In 16 bits another order of sums can change a token, so where it lives must not decide.
+
+        On a GPU, some layers can be resident while the others are read as needed.
+        """
+        weight = self._weight()
+        return self._is_large_on_a_cpu or (
+            weight.device.type == "cuda"
+            and weight.like.is_contiguous()
+            and weight.tiling.handle.reads_any_records()
+        )
+
     def is_resident(self) -> bool:
         tiling = self._weight().tiling
         return not tiling.is_tiled and bool(tiling.handle.is_resident(tiling.first))
 
     def if_resident(self) -> Memory | None:
         """All of it, if it is not the stock code's to multiply and that takes no more room."""
-        if not (self.is_always_routed and self.is_resident()):
+        if not (self.is_routed_if_resident() and self.is_resident()):
             return None
         tiling = self._weight().tiling
         memory: Memory = tiling.handle.fetch_weight(tiling.first, Access.READ, tiling.stream, False)

@@ -28,6 +28,8 @@ MOMENTS_DTYPES = {
     torch.bfloat16: DType.BFLOAT16,
     torch.int8: DType.BYTE,
 }
+# CUDA sends a copy of up to 64 KiB with the stream's commands. A larger one needs the copy engine.
+_INLINE_BYTES = 32 << 10
 
 
 def dtype_name(dtype: torch.dtype | None) -> str:
@@ -95,6 +97,16 @@ def supply(device: torch.device) -> _native.Supply:
 
 def tier_of(tensor: torch.Tensor) -> _native.Tier:
     return _native.Tier.GPU if tensor.is_cuda else _native.Tier.RAM
+
+
+def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A vector's copy on `device`, which does not queue behind the weights that are arriving."""
+    if device.type == "cpu" or values.nbytes <= _INLINE_BYTES:
+        return values.to(device, non_blocking=True)
+    copy, step = torch.empty_like(values, device=device), _INLINE_BYTES // values.itemsize
+    for to, piece in zip(copy.split(step), values.split(step), strict=True):
+        to.copy_(piece, non_blocking=True)
+    return copy
 
 
 def address_of(tensor: torch.Tensor) -> _native.Address:
