@@ -122,6 +122,7 @@ add_library(overspill STATIC
   src/split/host_part.cc
   src/split/server.cc
   src/split/server_answers.cc
+  src/split/server_guesses.cc
   src/store/activation_pieces.cc
   src/store/link_pacer.cc
   src/store/mover.cc

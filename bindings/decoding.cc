@@ -53,7 +53,8 @@ void bind_decoding(nb::module_& module, nb::class_<Model> model) {
   nb::class_<PackedNeurons>(module, "PackedNeurons").def("__init__", make_pack);
   nb::class_<RecordTable>(module, "RecordTable")
       .def(nb::init<std::string, std::size_t, std::size_t, Ids>())
-      .def(nb::init<std::string, std::size_t, std::size_t, Ids, PackedNeurons, Ids>());
+      .def(nb::init<std::string, std::size_t, std::size_t, Ids, PackedNeurons, Ids>())
+      .def_rw("router", &RecordTable::router);
   nb::class_<Decoding>(module, "Decoding")
       .def(nb::init<Ids, Ids, std::vector<RecordTable>, bool, Ids>());
   model.def_static("pack_is_faster", pack_is_faster, NoGil())

@@ -250,6 +250,7 @@ class PackedNeurons:
     ) -> None: ...
 
 class RecordTable:
+    router: int | None
     @overload
     def __init__(
         self, name: str, records: int, per_token: int, weights: Sequence[int], /

@@ -1,6 +1,8 @@
 #include "engine/member.h"
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 #include <set>
 #include <utility>
 
@@ -74,6 +76,14 @@ Parameter& Member::owned(ParameterId id) {
 const std::vector<ParameterId>& Member::block(std::size_t index) const {
   if (index >= options.blocks.size()) throw Error("there is no block " + std::to_string(index));
   return options.blocks[index];
+}
+
+std::vector<std::size_t> Member::order_within(std::span<const ParameterId> ids) const {
+  std::vector<std::size_t> order(ids.size());
+  std::iota(order.begin(), order.end(), 0);
+  const auto bytes = [&](std::size_t position) { return parameters[ids[position]].bytes(); };
+  if (decodes) std::ranges::stable_sort(order, std::greater(), bytes);
+  return order;
 }
 
 std::span<const RecordTable> Member::tables() const {

@@ -81,6 +81,9 @@ struct Member : std::enable_shared_from_this<Member> {
   Parameter& parameter(ParameterId id);
   Parameter& owned(ParameterId id);
   [[nodiscard]] const std::vector<ParameterId>& block(std::size_t index) const;
+  // The order in which a block's weights are fetched, as positions in it. While decoding, the
+  // window has no room to spare, and small weights that came first would take a large one's place.
+  [[nodiscard]] std::vector<std::size_t> order_within(std::span<const ParameterId> ids) const;
   [[nodiscard]] std::span<const RecordTable> tables() const;
 
   void note_forward_use(Parameter& used);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <utility>
 
 #include "engine/waiting.h"
@@ -19,6 +20,25 @@ bool is_window_cramped(Store& store, const Placement& placement, std::span<const
   std::size_t bytes = 0;
   for (const ExtentId id : ids) bytes += store.streamed(id) ? padded(store.bytes(id)) : 0;
   return bytes <= placement.window_bytes && !store.window_in_use();
+}
+
+// That of the ids, but the weights of a block trade places so that they come as it fetches them.
+std::vector<ParameterId> likely_order(const Member& member) {
+  std::vector<ParameterId> order(member.parameters.size());
+  std::iota(order.begin(), order.end(), 0);
+  if (!member.decodes) return order;
+  std::vector<bool> is_placed(order.size());
+  for (std::vector<ParameterId> ids : member.options.blocks) {
+    std::erase_if(ids, [&](ParameterId id) {
+      return is_placed[id] || member.parameters[id].arranged.is_left_out_of_blocks;
+    });
+    auto place = ids.begin();
+    for (const std::size_t position : member.order_within(ids)) {
+      is_placed[*place] = true;
+      order[*place++] = ids[position];
+    }
+  }
+  return order;
 }
 
 }  // namespace
@@ -68,7 +88,8 @@ void PoolCore::arrange(Permit& permit, Tiers::Blueprint blueprint) {
   std::vector<ExtentId> order;
   for (const Member* member : members_) {
     if (member->options.holds_state) continue;
-    for (const Parameter& each : member->parameters) {
+    for (const ParameterId id : likely_order(*member)) {
+      const Parameter& each = member->parameters[id];
       if (!each.has_weight() || each.arranged.is_read_in_parts) continue;
       if (store().streamed(each.weight)) order.push_back(each.weight);
     }

@@ -86,7 +86,30 @@ bool Splitter::find_sources(std::vector<SplitServer::Table>& tables) {
   };
   const bool stages = !tables.empty() && std::ranges::any_of(member_.parameters, is_staged);
   for (std::size_t i = 0; i < tables.size(); ++i) find_experts(i, stages, tables[i]);
+  find_routers(tables);
   return true;
+}
+
+// Captured kernels may meet any of them, so they must all be alike.
+void Splitter::find_routers(std::vector<SplitServer::Table>& tables) const {
+  std::vector<const Parameter*> routers;
+  for (const RecordTable& table : member_.tables()) {
+    if (!table.router || table.records != member_.tables().front().records) return;
+    const Parameter& own = *routers.emplace_back(&member_.parameters[*table.router]);
+    const bool suits = own.has_weight() && own.dtype != DType::kByte &&
+                       own.elements % table.records == 0 &&
+                       table.records <= element::kMostScoredExperts;
+    if (!suits || own.dtype != routers[0]->dtype || own.elements != routers[0]->elements) return;
+  }
+  for (std::size_t index = 0, next = 1; next < tables.size(); ++next) {
+    if (tables[next].experts == 0) continue;
+    SplitServer::Table& table = tables[std::exchange(index, next)];
+    const std::size_t experts = tables[next].experts;
+    table.router_form.emplace(routers[next]->dtype, experts, routers[next]->elements / experts);
+    const Place home = pool_.store().place_of_home(routers[next]->weight);
+    table.next = next;
+    table.next_router = home.on_gpu() && tables[next].request.homes ? home.data : nullptr;
+  }
 }
 
 void Splitter::find_experts(std::size_t index, bool stages_weights, SplitServer::Table& found) {

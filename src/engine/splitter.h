@@ -69,6 +69,7 @@ class Splitter {
   [[nodiscard]] bool spills() const;
   bool find_sources(std::vector<SplitServer::Table>& tables);
   void find_experts(std::size_t index, bool stages_weights, SplitServer::Table& found);
+  void find_routers(std::vector<SplitServer::Table>& tables) const;
   [[nodiscard]] const Source* source_for(ParameterId id, const MatrixForm& form, std::size_t pairs,
                                          DType dtype) const;
   void stop(Permit& permit);

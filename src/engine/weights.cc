@@ -18,7 +18,7 @@ std::vector<Lease> Weights::fetch_block(std::size_t block, Context context) {
   std::vector<std::size_t> positions;
   std::vector<ExtentId> weights;
   std::string name;
-  for (std::size_t i = 0; i < ids.size(); ++i) {
+  for (const std::size_t i : member_.order_within(ids)) {
     const Parameter& each = member_.parameters[ids[i]];
     if (!each.has_weight() || each.arranged.is_left_out_of_blocks) continue;
     if (member_.splits && each.arranged.is_split) continue;

@@ -60,16 +60,16 @@ struct FusedRow {
     return Format::widen(first[i]) * Format::widen(first[i]);
   }
 
-  OVERSPILL_ELEMENT void normalize(const FusedArgs& args, U32 i, float scale) const {
+  [[nodiscard]] OVERSPILL_ELEMENT Stored normalized(const FusedArgs& args, U32 i,
+                                                    float scale) const {
     const float scaled = Format::widen(first[i]) * scale;
     const float weight = args.has_wide_weight ? static_cast<const float*>(args.operands[1])[i]
                                               : Format::widen(second[i]);
-    output[i] = Format::narrow(weight * (args.rounds_before_weight ? rounded(scaled) : scaled));
+    return Format::narrow(weight * (args.rounds_before_weight ? rounded(scaled) : scaled));
   }
 
-  OVERSPILL_ELEMENT void add_scaled(U32 i, float factor) const {
-    output[i] =
-        Format::narrow(Format::widen(first[i]) + rounded(Format::widen(second[i]) * factor));
+  [[nodiscard]] OVERSPILL_ELEMENT Stored scaled_sum(U32 i, float factor) const {
+    return Format::narrow(Format::widen(first[i]) + rounded(Format::widen(second[i]) * factor));
   }
 
   // The pair `i` and `i + half`.

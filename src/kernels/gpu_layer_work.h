@@ -20,7 +20,9 @@ __device__ __forceinline__ float mean_square(const FusedArgs& args, const FusedR
     for (U32 first = lane * lane_step; first < args.width; first += 4 * args.lanes) {
 #pragma unroll
       for (U32 k = 0; k < 4; ++k) {
-        if (first + k * sum_step < args.width) own[k] += row.square(first + k * sum_step);
+        // Without a branch, so that all the loads start together.
+        const float square = row.square(min(first + k * sum_step, args.width - 1));
+        own[k] += first + k * sum_step < args.width ? square : 0;
       }
     }
     sums[lane] = own[0] + own[1] + own[2] + own[3];
@@ -32,6 +34,21 @@ __device__ __forceinline__ float mean_square(const FusedArgs& args, const FusedR
   __syncthreads();
   const float rows = gridDim.x;
   return sums[0] * (rows / (rows * args.width));
+}
+
+// Several values are made before any is stored, or each load would wait for the store before it.
+template <typename Stored, typename Make>
+__device__ __forceinline__ void fill(Stored* output, U32 width, const Make& make) {
+  constexpr U32 kAtOnce = 8;
+  for (U32 first = threadIdx.x; first < width; first += kAtOnce * blockDim.x) {
+    Stored values[kAtOnce];
+#pragma unroll
+    for (U32 k = 0; k < kAtOnce; ++k) values[k] = make(min(first + k * blockDim.x, width - 1));
+#pragma unroll
+    for (U32 k = 0; k < kAtOnce; ++k) {
+      if (first + k * blockDim.x < width) output[first + k * blockDim.x] = values[k];
+    }
+  }
 }
 
 // A block takes one row, or for a gate one stretch of a row.
@@ -49,8 +66,7 @@ __device__ __forceinline__ void run_chain(const FusedArgs& args) {
   }
   const FusedRow<Format> row(args, blockIdx.x);
   if (args.chain == Chain::kAddScaled) {
-#pragma unroll 8
-    for (U32 i = threadIdx.x; i < args.width; i += blockDim.x) row.add_scaled(i, args.factor);
+    fill(row.output, args.width, [&](U32 i) { return row.scaled_sum(i, args.factor); });
     return;
   }
   if (args.chain == Chain::kRotate) {
@@ -60,8 +76,7 @@ __device__ __forceinline__ void run_chain(const FusedArgs& args) {
   const auto* means = static_cast<const float*>(args.operands[2]);
   const float mean = means != nullptr ? means[blockIdx.x] : mean_square(args, row);
   const float scale = rsqrtf(mean + args.epsilon);
-#pragma unroll 8
-  for (U32 i = threadIdx.x; i < args.width; i += blockDim.x) row.normalize(args, i, scale);
+  fill(row.output, args.width, [&](U32 i) { return row.normalized(args, i, scale); });
 }
 
 template <typename Format>

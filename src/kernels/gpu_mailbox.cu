@@ -82,9 +82,11 @@ extern "C" __global__ void ask_host(AskArgs args) {
   }
   __syncthreads();
   if (!has_choice && pair > 0) return;
-  // Both are on their way over the link before either is awaited.
+  // All are on their way over the link before any is awaited.
   const U64 matrix = fresh(reinterpret_cast<const U64*>(mailbox.order.matrices) + pair);
   const U32 rows = fresh(mailbox.order.rows + pair);
+  const U64 router = pair == 0 ? fresh(reinterpret_cast<const U64*>(&mailbox.order.router)) : 0;
+  if (pair == 0) reinterpret_cast<U64&>(desk.order.router) = is_heard ? router : 0;
   reinterpret_cast<U64*>(desk.order.matrices)[pair] = is_heard ? matrix : 0;
   desk.order.rows[pair] = is_heard ? rows : 0;
 }

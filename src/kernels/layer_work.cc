@@ -56,7 +56,7 @@ void run(const FusedArgs args) {
   for (U32 index = 0; index < args.sizes[0] * args.sizes[1] * args.sizes[2]; ++index) {
     const FusedRow<Format> row(args, index);
     if (args.chain == Chain::kAddScaled) {
-      for (U32 i = 0; i < args.width; ++i) row.add_scaled(i, args.factor);
+      for (U32 i = 0; i < args.width; ++i) row.output[i] = row.scaled_sum(i, args.factor);
       continue;
     }
     if (args.chain == Chain::kRotate) {
@@ -65,7 +65,7 @@ void run(const FusedArgs args) {
     }
     const float mean = means != nullptr ? means[index] : mean_square(args, row);
     const float scale = 1 / element::square_root(mean + args.epsilon);
-    for (U32 i = 0; i < args.width; ++i) row.normalize(args, i, scale);
+    for (U32 i = 0; i < args.width; ++i) row.output[i] = row.normalized(args, i, scale);
   }
 }
 

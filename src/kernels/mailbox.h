@@ -14,6 +14,7 @@ namespace overspill::element {
 inline constexpr U32 kMostSplitPairs = 256;
 // For the inputs of a product, and as much again for its outputs.
 inline constexpr U64 kMailboxValueBytes = U64{8} << 20;
+inline constexpr U64 kMostScoredExperts = 1024;
 // A GPU whose process has been stopped must not wait for ever.
 inline constexpr U64 kMostWaitNanoseconds = 60'000'000'000;
 
@@ -34,6 +35,8 @@ struct Order {
   U32 rows[kMostSplitPairs];
   // For experts, where the GPU finds each pair's matrix. Null if it takes no rows.
   const void* matrices[kMostSplitPairs];
+  // Null, or the next layer's router, by which the GPU is to multiply the input into `scores`.
+  const void* router;
 };
 
 // In pinned RAM. Each count is written last, and the two sides write to different cache lines.
@@ -48,6 +51,7 @@ struct Mailbox {
   alignas(128) Order order;
   alignas(128) U32 answered;
 
+  alignas(128) U8 scores[kMostScoredExperts * sizeof(float)];  // In the dtype of the inputs.
   alignas(128) U8 inputs[kMailboxValueBytes];
   U8 outputs[kMailboxValueBytes];
 };

@@ -76,6 +76,7 @@ class RecordCache {
   // Returns the records that are in memory, and starts to read the others into RAM. All stay in
   // place until the next call, or `promote`. These two never wait for the GPU or call its driver.
   std::vector<Located> locate(Request request);
+  [[nodiscard]] bool is_on_gpu(std::size_t table, std::size_t record);
   // Blocks until more have been read, and returns none after the last. Call it until then.
   std::vector<Located> await_reads();
   // Once the GPU has finished the pass. Starts to move there the hottest records that it used.

@@ -4,6 +4,7 @@
 #include <functional>
 #include <utility>
 
+#include "base/bytes.h"
 #include "overspill/error.h"
 #include "records/record_cache.h"
 
@@ -14,6 +15,8 @@ namespace {
 // crossing the link when the next pass wants it. Empty slots are worth that.
 constexpr std::size_t kUsesPerPromotion = 16;
 constexpr std::size_t kUsesPerPromotionToEmpty = 2;
+// About what the link carries between two passes.
+constexpr std::size_t kMostDisplacingBytes = 64 * kMiB;
 
 }  // namespace
 
@@ -50,6 +53,11 @@ std::vector<RecordCache::Located> RecordCache::locate(Request request) {
   }
   read_into_ram(missing);
   return located;
+}
+
+bool RecordCache::is_on_gpu(std::size_t table, std::size_t record) {
+  const Lock lock(mutex_);
+  return near_.slot_of(static_cast<Shelf::Key>(tables_[table].first_key + record)) != Shelf::kNone;
 }
 
 void RecordCache::read_into_ram(std::span<const std::size_t> records) {
@@ -90,7 +98,7 @@ void RecordCache::unpin_located() {
 }
 
 void RecordCache::promote() {
-  Lock lock(mutex_);
+  const Lock lock(mutex_);
   unpin_located();
   auto used = std::exchange(used_in_ram_, {});
   if (is_promoting_ || used.empty()) return;
@@ -105,6 +113,7 @@ void RecordCache::promote() {
     const bool is_empty = near_.key_in(*slot) == Shelf::kNone;
     const std::size_t count = promotions.moves.size();
     if (count * (is_empty ? kUsesPerPromotionToEmpty : kUsesPerPromotion) >= used.size()) break;
+    if (!is_empty && count * slot_bytes_ >= kMostDisplacingBytes) break;
     // Each takes up to two slots in RAM from the next pass.
     if (!each.homes && count >= far_.capacity() / 4) break;
     plan_promotion(each, *slot, promotions);
@@ -112,15 +121,16 @@ void RecordCache::promote() {
   if (promotions.moves.empty()) return;
   is_promoting_ = true;
   ++background_work_;
-  // The driver may keep a call waiting until the GPU is idle, and so until `locate` has returned.
-  lock.unlock();
   const auto copy_up = [this, copies = promotions.up](Done next) {
     processors_.copy_across(Direction::kToGpu, copies, "experts", std::move(next));
   };
   const Done finish = [this, moves = promotions.moves](const std::exception_ptr& error) {
     finish_promotions(moves, error == nullptr);
   };
-  processors_.copy_across(Direction::kFromGpu, promotions.down, "experts", then(copy_up, finish));
+  // The driver takes long over each copy, and may keep a call waiting until the GPU is idle.
+  processors_.workers().submit([this, copies = promotions.down, next = then(copy_up, finish)] {
+    processors_.copy_across(Direction::kFromGpu, copies, "experts", next);
+  });
 }
 
 // Both slots that it fills are empty and pinned until the copies have finished.

@@ -38,6 +38,8 @@ struct RecordTable {
   std::optional<PackedNeurons> pack{};
   // Other weights that the pack is right for only while they are unchanged.
   std::vector<ParameterId> assumed{};
+  // A matrix with a row for each expert, whose product with the layer's input roughly ranks them.
+  std::optional<ParameterId> router{};
 };
 
 // What a model that generates uses less than wholly for each token. While passes need no

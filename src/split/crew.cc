@@ -45,7 +45,7 @@ void Crew::run(std::size_t count, const std::function<void(std::size_t)>& task) 
   task_ = &task;
   unfinished_ = count;
   for (std::size_t i = 0; i < size(); ++i) {
-    stints_[i].indices.store(first_of(i, count) | first_of(i + 1, count) << 32,
+    stints_[i].indices.store(count * i / size() | count * (i + 1) / size() << 32,
                              std::memory_order_release);
   }
   ++bursts_;

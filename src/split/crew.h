@@ -34,13 +34,9 @@ class Crew {
   ~Crew();
 
   [[nodiscard]] std::size_t size() const { return stints_.size(); }
-  // The first of the indices that thread `own` is given by `run`.
-  [[nodiscard]] std::size_t first_of(std::size_t own, std::size_t count) const {
-    return count * own / size();
-  }
 
-  // Calls `task`, which must not throw, with each index below `count`, and waits. A thread takes
-  // consecutive indices as far as it can, so that it reads memory in order. One caller at a time.
+  // Calls `task`, which must not throw, with each index below `count`, and waits. Each thread
+  // starts on an equal run of the indices, the caller on the first. One caller at a time.
   void run(std::size_t count, const std::function<void(std::size_t)>& task);
 
  private:

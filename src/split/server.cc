@@ -44,7 +44,7 @@ bool SplitServer::has_room(const MatrixForm& form, std::size_t pairs, DType dtyp
 void SplitServer::open(RecordCache* cache, std::vector<Table> tables) {
   cache_ = cache;
   tables_ = std::move(tables);
-  located_table_.reset();
+  located_table_ = guessed_table_ = std::nullopt;
   timeouts_at_opening_ = timeouts();
   asked_ = std::atomic_ref(mailbox_.asked);
   is_open_ = is_serving_ = true;
@@ -86,6 +86,13 @@ void SplitServer::check_waits(std::size_t earlier_timeouts) {
       "suspended, the disk has stopped answering, or weights were moved inside a layer.");
 }
 
+// More tokens read so much that fetching ahead would gain little.
+bool SplitServer::makes_a_guess(const Question& question, const MatrixForm& form) const {
+  const auto& router = tables_[question.table].router_form;
+  return router && router->columns() == form.columns() && question.part == 0 &&
+         question.pairs == question.pairs_per_input;
+}
+
 SplitServer::Question SplitServer::question_for(const SplitProduct& product) {
   const std::scoped_lock lock(mutex_);
   const auto index = std::ranges::find(forms_, product.form) - forms_.begin();
@@ -117,6 +124,11 @@ void SplitServer::queue(Stream stream, const SplitProduct& product, std::size_t 
   question.table = static_cast<U32>(table);
   question.part = static_cast<U32>(part);
   ask(stream, product, question);
+  if (const auto& router = tables_[table].router_form;
+      router && makes_a_guess(question, product.form)) {
+    gpu_.multiply_pairs(stream, {*router, &desk_->order.router, 0, 1, 1, product.inputs,
+                                 &mailbox_.scores[0], product.dtype});
+  }
   gpu_.multiply_pairs(
       stream, {product.form, &desk_->order.matrices[0], 0, product.pairs, product.pairs_per_input,
                product.inputs, product.outputs, product.dtype, &desk_->order.rows[0]});

@@ -44,6 +44,11 @@ class SplitServer {
     RecordCache::Request request;
     std::size_t experts = 0;
     std::vector<std::size_t> offsets_in_slot;  // Of each part.
+    // If all routers have one form, the GPU guesses from this layer's input which experts the next
+    // one will choose. That one's router is null unless it is on the GPU, and its experts in RAM.
+    std::optional<MatrixForm> router_form{};
+    std::size_t next = 0;
+    const std::byte* next_router = nullptr;
   };
 
   // Throws Error if the GPU has no memory for it.
@@ -79,6 +84,7 @@ class SplitServer {
   };
 
   void check_waits(std::size_t earlier_timeouts);
+  [[nodiscard]] bool makes_a_guess(const Question& question, const MatrixForm& form) const;
   Question question_for(const SplitProduct& product);
   void ask(Stream stream, const SplitProduct& product, const Question& question);
   void collect(Stream stream, const SplitProduct& product);
@@ -89,8 +95,11 @@ class SplitServer {
   void answer(const Question& question);
   void answer_for_experts(const Question& question);
   void answer_with_zeros(const Question& question);
-  // The cores start to fetch their part of it, until the next question comes. It may be another.
-  void expect(const Question& question);
+  // The cores start to fetch their part of these, until the next question comes. It may be another.
+  void expect(std::span<const Question> coming);
+  void expect_experts(std::span<const Question> coming);
+  void rank_guesses(const Question& question);
+  void fetch_until_asked();
   // These two fill `order`, give the rest to `host_`, and return the link's bytes. Without a
   // balance there are none.
   std::size_t divide_matrix(const Question& question, const Balance& balance,
@@ -135,6 +144,8 @@ class SplitServer {
   Job on_link_;
   std::optional<std::size_t> located_table_;
   std::vector<RecordCache::Located> located_;
+  std::optional<std::size_t> guessed_table_;
+  std::vector<std::size_t> guesses_;  // The likeliest first.
   std::size_t wanted_experts_ = 0;
   std::vector<std::vector<std::size_t>> pairs_;  // By expert, and last those that have none.
   HostPart host_;

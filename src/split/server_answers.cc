@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <ranges>
 #include <utility>
 
 #include "base/bytes.h"
@@ -37,7 +38,7 @@ void SplitServer::serve() {
     if (error_) answer_with_zeros(question);
     std::atomic_ref(mailbox_.answered).store(asked_, std::memory_order_release);
     if (!error_ && questions_.size() < of_last_pass.size()) {
-      error_ = capture_error([&] { expect(of_last_pass[questions_.size()]); });
+      error_ = capture_error([&] { expect(std::span(of_last_pass).subspan(questions_.size())); });
     }
     spin = {};
   }
@@ -61,25 +62,10 @@ const MatrixForm& SplitServer::begin_on_host(const Question& question) {
 
 void SplitServer::answer(const Question& question) {
   questions_.push_back(question);
-  if (const Job earlier = std::exchange(on_link_, {}); earlier.balance != nullptr) {
-    const double seconds = 1e-9 * mailbox_.gpu_nanoseconds;
-    earlier.balance->note_link(earlier.bytes, seconds);
-    if (earlier.bytes > 0) processors_.recorder().add_work(Lane::kToDevice, earlier.bytes, seconds);
-  }
   if (question.matrix == nullptr) return answer_for_experts(question);
   Balance& balance = balance_for(question);
   send_order(&balance, divide_matrix(question, balance, mailbox_.order));
   compute_on_host(&balance);
-}
-
-// RAM would stand idle while the GPU works on what it holds.
-void SplitServer::expect(const Question& question) {
-  if (question.matrix == nullptr) return;  // Experts follow each other too soon to gain.
-  element::Order unsent;
-  divide_matrix(question, balance_for(question), unsent);
-  host_.fetch_while([this, answered = asked_] {
-    return std::atomic_ref(mailbox_.asked).load(std::memory_order_relaxed) == answered;
-  });
 }
 
 std::size_t SplitServer::divide_matrix(const Question& question, const Balance& balance,
@@ -107,7 +93,8 @@ std::size_t SplitServer::divide_experts(const Question& question, const Balance*
   std::size_t link_rows = 0;
   std::fill_n(&order.matrices[0], question.pairs, nullptr);
   std::fill_n(&order.rows[0], question.pairs, 0);
-  for (const Located& expert : located_) {
+  // The cores have fetched the first ones.
+  for (const Located& expert : std::views::reverse(located_)) {
     const std::byte* matrix = matrix_of(question, expert);
     std::size_t rows = form.rows();
     if (expert.tier == Tier::kRam) {
@@ -118,12 +105,14 @@ std::size_t SplitServer::divide_experts(const Question& question, const Balance*
       for_link -= taken;
       rows = std::min(rows, taken * step);
       link_rows += rows;
-      add_to_host(question, expert, rows);
     }
     for (const std::size_t pair : pairs_of(expert)) {
       order.matrices[pair] = matrix;
       order.rows[pair] = static_cast<U32>(rows);
     }
+  }
+  for (const Located& expert : located_) {
+    if (expert.tier == Tier::kRam) add_to_host(question, expert, order.rows[pairs_of(expert)[0]]);
   }
   return link_rows * form.bytes() / form.rows();
 }
@@ -141,6 +130,11 @@ void SplitServer::answer_for_experts(const Question& question) {
   if (begins) locate_experts(question);
   const bool awaits_disk = begins && located_.size() < wanted_experts_;
   Balance* balance = experts_in_ram() > 0 && !awaits_disk ? &balance_for(question) : nullptr;
+  const Table& table = tables_[question.table];
+  const bool guesses =
+      table.next_router != nullptr && makes_a_guess(question, form_at(question.form));
+  mailbox_.order.router = guesses ? table.next_router : nullptr;
+  if (begins) guessed_table_ = guesses ? std::optional(table.next) : std::nullopt;
   send_order(balance, divide_experts(question, balance, mailbox_.order));
   for (const std::size_t pair : pairs_.back()) {
     const std::size_t bytes = output_bytes(question, form_at(question.form));
@@ -168,6 +162,10 @@ void SplitServer::locate_experts(const Question& question) {
   request.tokens = question.pairs / question.pairs_per_input;
   located_ = cache_->locate(std::move(request));
   located_table_ = question.table;
+  if (guessed_table_ != question.table) return;
+  std::ranges::sort(located_, {}, [this](const Located& expert) {
+    return std::pair(std::ranges::find(guesses_, expert.record), expert.record);
+  });
 }
 
 void SplitServer::compute_arrivals(const Question& question) {
@@ -198,8 +196,12 @@ std::span<const std::size_t> SplitServer::pairs_of(const Located& expert) const 
 }
 
 void SplitServer::send_order(Balance* balance, std::size_t link_bytes) {
+  const double seconds = 1e-9 * mailbox_.gpu_nanoseconds;
   std::atomic_ref(mailbox_.ordered).store(asked_, std::memory_order_release);
-  on_link_ = {balance, link_bytes};
+  const Job earlier = std::exchange(on_link_, {balance, link_bytes});
+  if (earlier.balance == nullptr) return;
+  earlier.balance->note_link(earlier.bytes, seconds);
+  if (earlier.bytes > 0) processors_.recorder().add_work(Lane::kToDevice, earlier.bytes, seconds);
 }
 
 void SplitServer::compute_on_host(Balance* balance) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/bytes.h"
 #include "store/store.h"
 
 namespace overspill {
@@ -128,12 +129,17 @@ void Store::gather(ExtentId id, std::span<const std::size_t> offsets, std::size_
   const auto error = capture_error([&] {
     Waiter waiter;
     const Place from = open(id, false).from;
+    if (from.in_ram() && to.in_ram()) {
+      // Less than this takes less time to copy than a worker takes to wake.
+      const std::size_t step = ceil_div(kMiB, bytes + 1);
+      return processors_.workers().parallel_for(
+          ceil_div(offsets.size(), step), [&](std::size_t task) {
+            for (auto i = task * step; i < std::min((task + 1) * step, offsets.size()); ++i) {
+              std::memcpy(to.data + i * bytes, from.data + offsets[i], bytes);
+            }
+          });
+    }
     for (std::size_t i = 0; i < offsets.size(); ++i) {
-      // A row takes less time to copy than a worker takes to wake.
-      if (from.in_ram() && to.in_ram()) {
-        std::memcpy(to.data + i * bytes, from.data + offsets[i], bytes);
-        continue;
-      }
       mover_.copy({from + offsets[i], to + i * bytes, bytes, Priority::kDemand, name_of(id)},
                   waiter.add());
     }

@@ -57,6 +57,18 @@ class Split : public testing::Test {
                 std::move(fault));
   }
 
+  // Each table also has a router, after all the stacks.
+  Model with_routers(std::size_t on_gpu) {
+    Decoding decoding{.can_split = true};
+    for (std::size_t table = 0; table < kTables; ++table) {
+      decoding.tables.push_back(
+          {"table", kExperts, 2, {2 * table, 2 * table + 1}, {}, {}, 2 * kTables + table});
+    }
+    routers_ = kTables;
+    return make(2 * kTables, kExperts * kMatrixValues, decoding, on_gpu * kExpertBytes, 8 * kMiB,
+                {});
+  }
+
   // All but one or two live in RAM. Each is a block.
   Model with_matrices(std::size_t gpu_bytes = 3 * kDenseRows * kColumns * sizeof(float)) {
     Decoding decoding{.can_split = true};
@@ -69,7 +81,8 @@ class Split : public testing::Test {
     weights_.clear();
     std::vector<ParameterSpec> specs;
     ModelOptions options{.decoding = decoding};
-    for (ParameterId id = 0; id < count; ++id) {
+    for (ParameterId id = 0; id < count + routers_; ++id) {
+      if (id == count) elements = kExperts * kColumns;
       const Floats& values = weights_.emplace_back(random_floats(elements, id));
       const auto path = folder_.write(
           std::to_string(files_++),
@@ -160,6 +173,7 @@ class Split : public testing::Test {
 
   Gpu* gpu_ = nullptr;  // The latest model's.
   bool pins_ = true;
+  std::size_t routers_ = 0;
   TemporaryFolder folder_;
   std::size_t files_ = 0;
   std::vector<Floats> weights_;
@@ -200,6 +214,23 @@ TEST_F(Split, ExpertsAreRightFromEveryTier) {
     for (std::size_t pass = 0; pass < 24; ++pass) run_experts(model, 1 + pass % 4);
     EXPECT_GT(moved(model, "host_products"), 0);
   }
+}
+
+TEST_F(Split, TheNextLayersExpertsAreGuessedAndWrongGuessesChangeNothing) {
+  Model model = with_routers(6);
+  for (std::size_t pass = 0; pass < 24; ++pass) run_experts(model, 1 + pass % 5 / 4);
+  ASSERT_TRUE(model.splitter().begin(0));
+  queue_layer(model, 1, {1, 2});
+  model.splitter().end();
+  Floats expected;
+  const Floats& input = queued_.front().inputs;
+  for (std::size_t expert = 0; expert < kExperts; ++expert) {
+    const float* row = &weights_[2 * kTables + 2][expert * kColumns];
+    expected.push_back(std::inner_product(input.begin(), input.end(), row, 0.0F));
+  }
+  Floats scores(kExperts);
+  std::memcpy(scores.data(), &gpu_->mailbox().scores[0], kExperts * sizeof(float));
+  EXPECT_THAT(scores, testing::Pointwise(testing::FloatNear(1e-3F), expected));
 }
 
 TEST_F(Split, PassesThatFetchExpertsCanComeBetween) {
@@ -253,6 +284,34 @@ TEST_F(Split, APromptsNextTableCrossesTheLinkDuringOneBatchOfThisOne) {
     EXPECT_GT(crossed(), kExperts);
   });
   EXPECT_EQ(batches, 1);
+}
+
+TEST_F(Split, APromptsNextBlockArrivesWholeWhileThisOneIsInUse) {
+  constexpr std::size_t kUnit = 8 * kKiB;
+  constexpr std::size_t kBlockBytes = 24 * kUnit;
+  constexpr std::size_t kBlocks = 12;
+  std::vector<ParameterSpec> specs;
+  Decoding decoding{.can_split = true};
+  Blocks blocks(kBlocks);
+  const auto path = folder_.write("zeros", std::string(kBlockBytes, 0));
+  for (auto& block : blocks) {
+    for (const std::size_t units : {4, 1, 1, 4, 14}) {
+      const std::size_t elements = units * kUnit / sizeof(float);
+      decoding.multiplied.push_back(block.emplace_back(specs.size()));
+      specs.push_back({"weight", elements, DType::kFloat32, {{path, 0, elements}}});
+    }
+  }
+  const Pool pool({{2 * kBlockBytes, 16 * kMiB, {folder_ / "scratch"}}},
+                  hardware_with(std::make_unique<LateGpu>(), std::make_unique<LateDisk>()));
+  Model model(pool, specs, {.blocks = blocks, .decoding = decoding});
+  for (std::size_t block = 0; block + 1 < kBlocks; ++block) {
+    std::vector<Lease> leases = model.weights().fetch_block(block, {});
+    const std::size_t wanted = (block + 2) * kBlockBytes;
+    for (int i = 0; i < 2000 && moved(model, "to_device") < wanted; ++i)
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    ASSERT_EQ(moved(model, "to_device"), wanted) << "in block " << block;
+    while (!leases.empty()) leases.pop_back();
+  }
 }
 
 TEST_F(Split, ExpertsThatRecurMoveToTheGpuAndAreReadOnce) {

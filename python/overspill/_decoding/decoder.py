@@ -112,6 +112,7 @@ class Decoder:
                 in_use = getattr(module.config, "num_experts_per_tok", None)
                 in_use = in_use if isinstance(in_use, int) else USUAL_EXPERTS_PER_TOKEN
                 tables.append(RecordTable(path, len(stacks[0]), in_use, weights.indices(stacks)))
+                tables[-1].router = weights.router_beside(path, stacks[0])
                 self._routed.append(module)
         return tables
 
@@ -135,6 +136,20 @@ class _Weights:
 
     def only_in(self, modules: set[nn.Module]) -> list[int]:
         return self.indices([p for p in self._indices if modules.issuperset(self._owners[p])])
+
+    def router_beside(self, path: str, up: nn.Parameter) -> int | None:
+        """The only matrix of floats there that has a row for each expert."""
+        parent = self.model.get_submodule(path.rpartition(".")[0])
+        own = set(self.model.get_submodule(path).parameters())
+        found = self.indices(
+            [
+                each
+                for each in parent.parameters()
+                if each.dim() == 2 and len(each) == len(up) and each.shape[1] in up.shape[1:]
+                if each in self._indices and each not in own and not encoded_of(each)
+            ]
+        )
+        return found[0] if len(found) == 1 else None
 
     def is_unshared(self, parameter: nn.Parameter) -> bool:
         return parameter in self._indices and len(self._owners[parameter]) == 1
