@@ -228,9 +228,29 @@ class Pattern {
   Trail trail_{false};
 };
 
+// Each body is a function with its code, its defaults and its keyword defaults. Reading those in
+// Python would call every audit hook.
+bool are_bodies_unchanged(const nb::list& bodies) {
+  const auto is = [](const PyObject* found, nb::handle wanted) {
+    return (found != nullptr ? found : Py_None) == wanted.ptr();
+  };
+  for (const nb::handle each : bodies) {
+    const auto body = nb::cast<nb::tuple>(each);
+    if (body.size() != 4 || !PyFunction_Check(body[0].ptr())) return false;
+    PyObject* function = body[0].ptr();
+    if (!is(PyFunction_GetCode(function), body[1]) ||
+        !is(PyFunction_GetDefaults(function), body[2]) ||
+        !is(PyFunction_GetKwDefaults(function), body[3])) {
+      return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 void bind_patterns(nb::module_& module) {
+  module.def("are_bodies_unchanged", are_bodies_unchanged);
   nb::enum_<Match>(module, "Match")
       .value("SAME", Match::kSame)
       .value("EQUAL", Match::kEqual)

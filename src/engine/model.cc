@@ -161,6 +161,9 @@ void Model::remove(ParameterId id) {
   Member& member = *state_->member;
   Permit permit(state_->core.permits(), member.values, Booking::kChange);
   permit.interrupt_request();
+  // The cores may still be reading it, for a pass that another thread has left.
+  const Parameter::Arranged arranged = member.parameter(id).arranged;
+  if (arranged.is_split || arranged.is_read_in_parts) permit.exclude_others();
   state_->core.tiers().remove(permit, member, std::exchange(member.parameter(id), {}).extents());
   state_->core.rearrange_soon();
 }

@@ -6,7 +6,6 @@ They hold no container and, where that is possible, no object: they must not kee
 import contextlib
 import functools
 import logging
-import operator
 import weakref
 from collections.abc import Iterable
 from types import CodeType, FunctionType, ModuleType
@@ -17,15 +16,13 @@ from torch import nn
 from torch.nn import functional
 from transformers import Cache
 
-from ..._native import Match, Pattern
+from ..._native import Match, Pattern, are_bodies_unchanged
 from ..._torch import private
 from .program import Refusal
 
 _Description = tuple[Match, Any, Any, Any]
 _PLAIN = type(None), bool, int, float, str
 _IMMUTABLE_TYPE = 1 << 8
-# Reloading a module in a notebook changes these, and keeps the function.
-_body_of = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
 # The rest of PyTorch's Python code is plumbing, some of which keeps counts in its globals.
 _PATCHABLE = "transformers", "peft", "torch.nn", "torch._tensor", "torch.functional"
 
@@ -159,13 +156,16 @@ class CodeState:
             parts.append((Match.ITEMS, None, list(vars(kind)), members))
         self._owners = tuple(owners)
         self._partials = Partials(walk)
-        self._functions = [each for each in _functions_in(walk.callables) if each.__code__ in code]
-        self._bodies = list(map(_body_of, self._functions))
+        # Reloading a module in a notebook changes these, and keeps the function.
+        self._bodies: list[tuple[Any, ...]] = [
+            (each, each.__code__, each.__defaults__, each.__kwdefaults__)
+            for each in _functions_in(walk.callables)
+            if each.__code__ in code
+        ]
         self._pattern = Pattern((Match.SEQUENCE, tuple, (), parts))
 
     def holds(self) -> bool:
-        bodies = list(map(_body_of, self._functions))
-        is_same = self._pattern.still_matches(self._owners) and bodies == self._bodies
+        is_same = self._pattern.still_matches(self._owners) and are_bodies_unchanged(self._bodies)
         return is_same and self._partials.hold()
 
     def _name(self, names: dict[str, Any], wanted: set[str], visited: set[int]) -> None:
