@@ -2,11 +2,11 @@
 
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 
 #include <algorithm>
 #include <bit>
+#include <deque>
 #include <numeric>
 #include <utility>
 
@@ -109,6 +109,21 @@ void multiply_vectors(Model& model, const MatrixForm& form, std::uintptr_t matri
                            stream);
 }
 
+// Each has the arguments of `multiply_vectors`, with one stream.
+using ProductCall = std::tuple<MatrixForm, std::uintptr_t, std::size_t, std::uintptr_t,
+                               std::uintptr_t, DType, Stream>;
+
+void multiply_each(Model& model, const std::vector<ProductCall>& calls) {
+  std::deque<std::vector<const void*>> addresses;
+  std::vector<MatrixProducts> all;
+  all.reserve(calls.size());
+  for (const auto& [form, matrix, vectors, inputs, outputs, dtype, stream] : calls) {
+    all.push_back({form, addresses.emplace_back(vectors, pointer_from(matrix)),
+                   pointer_from(inputs), pointer_from(outputs), dtype});
+  }
+  model.decoder().multiply(all, std::get<6>(calls.at(0)));
+}
+
 void multiply_pairs(Gpu& gpu, const MatrixForm& form, std::uintptr_t matrices,
                     std::size_t offset_bytes, std::size_t pairs, std::size_t pairs_per_input,
                     std::uintptr_t inputs, std::uintptr_t outputs, DType dtype, Stream stream) {
@@ -152,6 +167,7 @@ void bind_encodings(nb::module_& module, nb::class_<Model> model) {
   module.attr("NIBBLE_LEVELS") = levels;
   model.def("decode_rows", decode_rows, NoGil())
       .def("decode_matrices", decode_matrices, NoGil())
+      .def("multiply_each", multiply_each, NoGil())
       .def("multiply_vectors", multiply_vectors, NoGil());
   // For tests and benchmarks of the kernels alone.
   nb::class_<Gpu>(module, "Gpu")

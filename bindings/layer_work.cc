@@ -53,15 +53,32 @@ void set_order(Fused& fused, U32 lanes, bool sums_neighbours) {
   fused.args.sums_neighbours = sums_neighbours;
 }
 
-void run_fused(Model& model, const Fused& fused, std::uintptr_t first, std::uintptr_t second,
-               std::uintptr_t third, std::uintptr_t output, Stream stream) {
+FusedArgs args_of(const Fused& fused, std::array<std::uintptr_t, 3> addresses,
+                  std::uintptr_t output) {
   FusedArgs args = fused.args;
-  const std::array addresses{first, second, third};
   for (std::size_t i = 0; i < addresses.size(); ++i) {
     args.operands[i] = pointer_from(addresses[i] + fused.offsets[i]);
   }
   args.output = pointer_from(output);
-  model.decoder().run(fused.dtype, args, stream);
+  return args;
+}
+
+void run_fused(Model& model, const Fused& fused, std::uintptr_t first, std::uintptr_t second,
+               std::uintptr_t third, std::uintptr_t output, Stream stream) {
+  model.decoder().run(fused.dtype, args_of(fused, {first, second, third}, output), stream);
+}
+
+// Each has the arguments of `run_fused`, with one dtype and one stream.
+using FusedCall =
+    std::tuple<Fused, std::uintptr_t, std::uintptr_t, std::uintptr_t, std::uintptr_t, Stream>;
+
+void run_each_fused(Model& model, const std::vector<FusedCall>& calls) {
+  std::vector<FusedArgs> all;
+  all.reserve(calls.size());
+  for (const auto& [fused, first, second, third, output, stream] : calls) {
+    all.push_back(args_of(fused, {first, second, third}, output));
+  }
+  model.decoder().run(std::get<0>(calls.at(0)).dtype, all, std::get<5>(calls.at(0)));
 }
 
 using PastWords = std::array<U64, sizeof(element::PastTokens) / sizeof(U64)>;
@@ -126,6 +143,7 @@ void bind_layer_work(nb::module_& module, nb::class_<Model> model) {
       .def("set_factor", [](Fused& fused, float factor) { fused.args.factor = factor; })
       .def("set_order", set_order);
   model.def("run_fused", run_fused, NoGil())
+      .def("run_each_fused", run_each_fused, NoGil())
       .def("attend", attend, NoGil())
       .def("pass_ports", pass_ports, NoGil());
   module.attr("MOST_HEAD_WIDTH") = element::kMostHeadWidth;

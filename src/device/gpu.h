@@ -4,6 +4,7 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -70,7 +71,7 @@ class Gpu {
   virtual void accumulate(Stream stream, DType dtype, const AccumulateArgs& args, SumDone done) = 0;
   // These three are queued on `stream`. They throw Error.
   virtual void decode(Stream stream, const RowsToDecode& rows) = 0;
-  virtual void multiply(Stream stream, const MatrixProducts& products) = 0;
+  virtual void multiply(Stream stream, std::span<const MatrixProducts> all) = 0;
   virtual void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args) = 0;
   // These three also only launch kernels on `stream`, and so can be captured. They throw Error.
   virtual void multiply_pairs(Stream stream, const PairProducts& products) = 0;

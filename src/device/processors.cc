@@ -75,9 +75,9 @@ void Processors::decode(Stream stream, const RowsToDecode& rows) {
   overspill::decode(kernels_, workers_, rows);
 }
 
-void Processors::multiply(Stream stream, const MatrixProducts& products) {
-  if (gpu_) return gpu_->multiply(stream, products);
-  overspill::multiply(kernels_, workers_, products);
+void Processors::multiply(Stream stream, std::span<const MatrixProducts> all) {
+  if (gpu_) return gpu_->multiply(stream, all);
+  for (const MatrixProducts& each : all) overspill::multiply(kernels_, workers_, each);
 }
 
 void Processors::run(Stream stream, DType dtype, const LayerWork& work) {

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 
 #include "base/system.h"
 #include "base/workers.h"
@@ -48,7 +49,7 @@ class Processors {
   void fence(Stream stream, Done done);
   void accumulate(Stream stream, DType dtype, const AccumulateArgs& args, SumDone done);
   void decode(Stream stream, const RowsToDecode& rows);
-  void multiply(Stream stream, const MatrixProducts& products);
+  void multiply(Stream stream, std::span<const MatrixProducts> all);
   void run(Stream stream, DType dtype, const LayerWork& work);
   void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args);
 

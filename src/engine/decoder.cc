@@ -310,7 +310,11 @@ void Decoder::decode(const RowsToDecode& rows, Stream stream) {
 }
 
 void Decoder::multiply(const MatrixProducts& products, Stream stream) {
-  Permit(pool_.permits()).wait([&] { pool_.processors().multiply(stream, products); });
+  multiply(std::span(&products, 1), stream);
+}
+
+void Decoder::multiply(std::span<const MatrixProducts> all, Stream stream) {
+  Permit(pool_.permits()).wait([&] { pool_.processors().multiply(stream, all); });
 }
 
 void Decoder::multiply(const PairProducts& products, Stream stream) {

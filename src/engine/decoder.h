@@ -63,6 +63,8 @@ class Decoder {
   void multiply_chosen(const ChosenProducts& products);
   void decode(const RowsToDecode& rows, Stream stream);
   void multiply(const MatrixProducts& products, Stream stream);
+  // None of them may read what another writes.
+  void multiply(std::span<const MatrixProducts> all, Stream stream);
   void run(DType dtype, const LayerWork& work, Stream stream);
   // Throws Error without a GPU.
   void multiply(const PairProducts& products, Stream stream);

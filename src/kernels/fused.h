@@ -32,6 +32,7 @@ struct FusedArgs {
   U32 lanes;
   bool sums_neighbours;  // On a GPU: a lane takes four neighbours at a time.
 
+  [[nodiscard]] OVERSPILL_ELEMENT U32 rows() const { return sizes[0] * sizes[1] * sizes[2]; }
   [[nodiscard]] OVERSPILL_ELEMENT U64 start(U32 operand, U32 row) const {
     const U64* own = strides[operand];
     return row / sizes[2] / sizes[1] * own[0] + row / sizes[2] % sizes[1] * own[1] +

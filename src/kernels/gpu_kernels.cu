@@ -215,11 +215,13 @@ __device__ __forceinline__ void add_neurons(const NeuronArgs& args) {
 }
 
 template <typename Format>
-__device__ __forceinline__ void multiply_rows(const ProductArgs& args) {
+__device__ __forceinline__ void multiply_rows(const Together<ProductArgs>& together) {
   using Product = WarpProduct<Format>;
   const U32 lane = threadIdx.x % kWarpThreads;
+  const U32 call = together.call_of(blockIdx.x);
+  const U32 block = blockIdx.x - together.first_blocks[call];
   const WarpTask task =
-      task_of(args, blockIdx.x * (kThreads / kWarpThreads) + threadIdx.x / kWarpThreads);
+      task_of(together.calls[call], block * (kThreads / kWarpThreads) + threadIdx.x / kWarpThreads);
   if (task.band.rows == 0) return;
   typename Product::Sums sums = Product::sums(task, lane);
 #pragma unroll
@@ -256,12 +258,13 @@ OVERSPILL_KERNELS(BFloat16)
 OVERSPILL_KERNELS(Float16)
 
 // Two blocks to a multiprocessor leave a thread the registers to have many loads in flight.
-#define OVERSPILL_ROW_KERNELS(Format)                                                            \
-  extern "C" __global__ void decode##Format(DecodeArgs args) {                                   \
-    decode_thread<Format>(args, blockIdx.x, threadIdx.x);                                        \
-  }                                                                                              \
-  extern "C" __global__ void __launch_bounds__(kThreads, 2) multiply##Format(ProductArgs args) { \
-    multiply_rows<Format>(args);                                                                 \
+#define OVERSPILL_ROW_KERNELS(Format)                          \
+  extern "C" __global__ void decode##Format(DecodeArgs args) { \
+    decode_thread<Format>(args, blockIdx.x, threadIdx.x);      \
+  }                                                            \
+  extern "C" __global__ void __launch_bounds__(kThreads, 2)    \
+      multiply##Format(Together<ProductArgs> args) {           \
+    multiply_rows<Format>(args);                               \
   }
 
 OVERSPILL_FORMATS(OVERSPILL_ROW_KERNELS)

@@ -5,6 +5,7 @@
 #include "kernels/attention.h"
 #include "kernels/fused.h"
 #include "kernels/ports.h"
+#include "kernels/together.h"
 
 namespace overspill::element {
 
@@ -32,7 +33,7 @@ __device__ __forceinline__ float mean_square(const FusedArgs& args, const FusedR
     for (U32 lane = threadIdx.x; lane < half; lane += blockDim.x) sums[lane] += sums[lane + half];
   }
   __syncthreads();
-  const float rows = gridDim.x;
+  const float rows = args.rows();
   return sums[0] * (rows / (rows * args.width));
 }
 
@@ -53,18 +54,21 @@ __device__ __forceinline__ void fill(Stored* output, U32 width, const Make& make
 
 // A block takes one row, or for a gate one stretch of a row.
 template <typename Format>
-__device__ __forceinline__ void run_chain(const FusedArgs& args) {
+__device__ __forceinline__ void run_chain(const Together<FusedArgs>& together) {
+  const U32 call = together.call_of(blockIdx.x);
+  const U32 block = blockIdx.x - together.first_blocks[call];
+  const FusedArgs& args = together.calls[call];
   if (args.chain == Chain::kGate) {
     const U32 stretches = (args.width + blockDim.x - 1) / blockDim.x;
-    const FusedRow<Format> row(args, blockIdx.x / stretches);
-    const U32 i = blockIdx.x % stretches * blockDim.x + threadIdx.x;
+    const FusedRow<Format> row(args, block / stretches);
+    const U32 i = block % stretches * blockDim.x + threadIdx.x;
     if (i >= args.width) return;
     const float gate = Format::widen(row.first[i]);
     const float activated = row.rounded(gate / (1.0F + expf(-gate)));
     row.output[i] = Format::narrow(activated * Format::widen(row.second[i]));
     return;
   }
-  const FusedRow<Format> row(args, blockIdx.x);
+  const FusedRow<Format> row(args, block);
   if (args.chain == Chain::kAddScaled) {
     fill(row.output, args.width, [&](U32 i) { return row.scaled_sum(i, args.factor); });
     return;
@@ -74,7 +78,7 @@ __device__ __forceinline__ void run_chain(const FusedArgs& args) {
     return;
   }
   const auto* means = static_cast<const float*>(args.operands[2]);
-  const float mean = means != nullptr ? means[blockIdx.x] : mean_square(args, row);
+  const float mean = means != nullptr ? means[block] : mean_square(args, row);
   const float scale = rsqrtf(mean + args.epsilon);
   fill(row.output, args.width, [&](U32 i) { return row.normalized(args, i, scale); });
 }
@@ -89,7 +93,7 @@ __device__ __forceinline__ void attend_in_block(const AttentionArgs& args) {
 }
 
 #define OVERSPILL_LAYER_KERNELS(Format)                                                            \
-  extern "C" __global__ void fused##Format(FusedArgs args) { run_chain<Format>(args); }            \
+  extern "C" __global__ void fused##Format(Together<FusedArgs> args) { run_chain<Format>(args); }  \
   extern "C" __global__ void attend##Format(AttentionArgs args) { attend_in_block<Format>(args); } \
   extern "C" __global__ void join##Format(AttentionArgs args) {                                    \
     join_stretches<Format>(args, blockIdx.x, threadIdx.x);                                         \

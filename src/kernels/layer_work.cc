@@ -53,7 +53,7 @@ template <typename Format>
 void run(const FusedArgs args) {
   if (args.chain == Chain::kGate) throw Error("a gate is fused only on a GPU");
   const auto* means = static_cast<const float*>(args.operands[2]);
-  for (U32 index = 0; index < args.sizes[0] * args.sizes[1] * args.sizes[2]; ++index) {
+  for (U32 index = 0; index < args.rows(); ++index) {
     const FusedRow<Format> row(args, index);
     if (args.chain == Chain::kAddScaled) {
       for (U32 i = 0; i < args.width; ++i) row.output[i] = row.scaled_sum(i, args.factor);
@@ -67,6 +67,11 @@ void run(const FusedArgs args) {
     const float scale = 1 / element::square_root(mean + args.epsilon);
     for (U32 i = 0; i < args.width; ++i) row.output[i] = row.normalized(args, i, scale);
   }
+}
+
+template <typename Format>
+void run(std::span<const FusedArgs> chains) {
+  for (const FusedArgs& each : chains) run<Format>(each);
 }
 
 // These two go through a GPU's threads in turn.

@@ -173,8 +173,10 @@ void LateGpu::decode(Stream /*stream*/, const RowsToDecode& rows) {
   launch([launches = launches_for(rows)] { decode_as_a_gpu(launches); });
 }
 
-void LateGpu::multiply(Stream /*stream*/, const MatrixProducts& products) {
-  launch([launches = launches_for(products)] { multiply_as_a_gpu(launches); });
+void LateGpu::multiply(Stream /*stream*/, std::span<const MatrixProducts> all) {
+  for (const MatrixProducts& each : all) {
+    launch([launches = launches_for(each)] { multiply_as_a_gpu(launches); });
+  }
 }
 
 void LateGpu::multiply_pairs(Stream /*stream*/, const PairProducts& products) {

@@ -93,7 +93,7 @@ class LateGpu final : public Gpu {
             Done done) override;
   void copy_each(Direction direction, std::vector<Copy> copies, Done done) override;
   void decode(Stream stream, const RowsToDecode& rows) override;
-  void multiply(Stream stream, const MatrixProducts& products) override;
+  void multiply(Stream stream, std::span<const MatrixProducts> all) override;
   void run(Stream stream, DType dtype, const LayerWork& work) override;
   void multiply_pairs(Stream stream, const PairProducts& products) override;
   void multiply_dense(Stream stream, const DenseProducts& products) override;

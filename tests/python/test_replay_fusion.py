@@ -9,9 +9,18 @@ import transformers as hf
 
 import overspill
 from conftest import needs_gpu
-from overspill._decoding.replay import fusion, recording
+from gguf_support import tiny_gguf
+from overspill._decoding.replay import fusion, recording, together
 from overspill._torch import dispatch
-from replay_support import assert_replayed, assert_same_bits, reasons, twins
+from replay_support import (
+    assert_replayed,
+    assert_same_bits,
+    imitate_graphs,
+    logits,
+    reasons,
+    twins,
+    without_replay,
+)
 
 OVERLOADS = (
     "mm.default",
@@ -64,6 +73,21 @@ def test_norms_rotations_and_gates(device, operators, dtype, rows, width):
 def test_scaled_residuals(device, operators, dtype):
     assert_same_bits(*twins(device, "granite", dtype))
     assert (operators["mm"], operators["add"]) == (14, 0)
+
+
+def test_kernels_that_do_not_wait_for_each_other_share_a_launch(device, tmp_path, monkeypatch):
+    if device == "cpu":
+        imitate_graphs(monkeypatch)
+    counts, launch = [], together._launch
+    monkeypatch.setattr(together, "_launch", lambda *a: counts.append(len(a[1])) or launch(*a))
+    path = tiny_gguf("qwen3").write(tmp_path / "model.gguf")
+    model = overspill.load(path, device=device, dtype=torch.bfloat16, pool=overspill.Pool())
+    replayed = logits(model)
+    assert_replayed(model)
+    # Queries, keys and values; the norms of two of those; their rotations; the gate and up.
+    assert counts[-4:] == [3, 2, 2, 2]
+    with without_replay():
+        assert torch.equal(replayed, logits(model))
 
 
 def test_a_sum_whose_order_is_unknown_is_left_to_pytorch(device, operators, monkeypatch):

@@ -17,6 +17,8 @@ from .._native import LEAST_SPLIT_BYTES, MOST_SPLIT_TOKENS, Access, MatrixForm
 from .._pool import Handle
 from .._runtime.tracker import Tracker, find_held
 from .._tensors.encoded import EncodedWeight
+from .._tensors.encoded_products import product_kernel
+from .._tensors.weight import Weight
 from .._torch import opaque, private
 from .._torch.interop import DTYPES
 from .products import runs_stock_linear
@@ -61,27 +63,10 @@ def split_product(
     return outputs
 
 
-def _product_at(
-    handle: Handle, address: int, form: MatrixForm, inputs: torch.Tensor
-) -> torch.Tensor:
-    outputs = inputs.new_empty((len(inputs), form.rows))
-    handle.multiply_vectors(
-        form,
-        address,
-        len(inputs),
-        inputs.data_ptr(),
-        outputs.data_ptr(),
-        DTYPES[inputs.dtype],
-        private.current_stream(inputs.device),
-    )
-    return outputs
-
-
-def _fetched_product(
-    handle: Handle, index: int, form: MatrixForm, inputs: torch.Tensor
-) -> torch.Tensor:
-    lease = handle.fetch_weight(index, Access.READ, private.current_stream(inputs.device), False)
-    return _product_at(handle, lease.address(), form, inputs)
+def _fetched_product(weight: Weight, form: MatrixForm, inputs: torch.Tensor) -> torch.Tensor:
+    tiling = weight.tiling
+    lease = tiling.handle.fetch_weight(tiling.first, Access.READ, tiling.stream, False)
+    return product_kernel(weight, form, lease.address(), inputs)(inputs)
 
 
 def _resident_address(handle: Handle, index: int) -> int:
@@ -117,12 +102,13 @@ class SplitLinear:
         )
         vectors = input.resolve_neg().reshape(-1, columns).contiguous()
         capturable = True
+        product: Callable[[torch.Tensor], torch.Tensor]
         if handle.splits(index, form, len(vectors), dtype):
             product = functools.partial(split_product, handle, index, form)
         elif address := _resident_address(handle, index):
-            product = functools.partial(_product_at, handle, address, form)
+            product = product_kernel(weight, form, address, vectors)
         else:
-            product, capturable = functools.partial(_fetched_product, handle, index, form), False
+            product, capturable = functools.partial(_fetched_product, weight, form), False
         outputs = opaque.call(product, vectors, capturable=capturable).view(*input.shape[:-1], rows)
         bias = module.bias
         return outputs if bias is None else outputs + bias

@@ -107,7 +107,8 @@ def product_kernel(
         return form, address, vectors, inputs, outputs, dtype, private.current_stream(device)
 
     allocate = functools.partial(torch.empty, shape, dtype=like.dtype, device=device)
-    return opaque.Kernel(allocate, weight.tiling.handle.multiply_vectors, arguments)
+    handle = weight.tiling.handle
+    return opaque.Kernel(allocate, handle.multiply_vectors, arguments, type(handle).multiply_each)
 
 
 def _side_by_side(

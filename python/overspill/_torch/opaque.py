@@ -33,6 +33,8 @@ class Kernel:
     launch: Callable[..., None]
     # Puts the addresses of the result and of the operands, whatever their type, among `launch`'s.
     arguments: Callable[..., tuple[Any, ...]]
+    # Given a handle and a list of such arguments, all for one dtype, it launches them together.
+    launch_each: Callable[..., None] | None = None
 
     def __call__(self, *operands: torch.Tensor) -> torch.Tensor:
         result = self.allocate()

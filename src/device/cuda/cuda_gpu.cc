@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <map>
 #include <mutex>
 #include <numeric>
@@ -151,19 +152,26 @@ class CudaGpu final : public Gpu {
   }
 
   void decode(Stream stream, const RowsToDecode& rows) override {
-    launch(decode_, launches_for(rows), stream);
+    for (auto& [encoding, args, threads] : launches_for(rows)) {
+      void* argument = &args;
+      module_.launch(decode_[encoding], ceil_div(threads, KernelModule::kThreadsPerBlock),
+                     handle_of(stream), &argument);
+    }
   }
 
-  void multiply(Stream stream, const MatrixProducts& products) override {
-    launch(multiply_, launches_for(products), stream);
+  void multiply(Stream stream, std::span<const MatrixProducts> all) override {
+    std::vector<ProductLaunch> launches;
+    for (const auto& each : all)
+      std::ranges::copy(launches_for(each), std::back_inserter(launches));
+    launch_products(launches, stream);
   }
 
   void multiply_pairs(Stream stream, const PairProducts& products) override {
-    launch(multiply_, launches_for(products), stream);
+    launch_products(launches_for(products), stream);
   }
 
   void multiply_dense(Stream stream, const DenseProducts& products) override {
-    launch(multiply_, launches_for(products), stream);
+    launch_products(launches_for(products), stream);
   }
 
   void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args) override {
@@ -212,13 +220,19 @@ class CudaGpu final : public Gpu {
   }
 
  private:
-  void launch_layer_work(CUstream stream, DType dtype, element::FusedArgs& args) {
-    void* argument = &args;
-    const std::size_t rows = std::size_t{args.sizes[0]} * args.sizes[1] * args.sizes[2];
-    const bool is_gate = args.chain == element::Chain::kGate;
-    const std::size_t stretches =
-        is_gate ? ceil_div(args.width, KernelModule::kThreadsPerBlock) : 1;
-    module_.launch(fused_, dtype, rows * stretches, stream, &argument);
+  void launch_layer_work(CUstream stream, DType dtype, const element::FusedArgs& args) {
+    launch_layer_work(stream, dtype, std::span(&args, 1));
+  }
+
+  void launch_layer_work(CUstream stream, DType dtype, std::span<const element::FusedArgs> chains) {
+    KernelModule::Calls<element::FusedArgs> calls;
+    for (const element::FusedArgs& args : chains) {
+      const bool is_gate = args.chain == element::Chain::kGate;
+      const std::size_t stretches =
+          is_gate ? ceil_div(args.width, KernelModule::kThreadsPerBlock) : 1;
+      calls.emplace_back(args, args.rows() * stretches);
+    }
+    module_.launch_together(fused_[static_cast<std::size_t>(dtype)], calls, stream);
   }
 
   void launch_layer_work(CUstream stream, DType dtype, element::AttentionArgs& args) {
@@ -240,13 +254,13 @@ class CudaGpu final : public Gpu {
     Workers watcher;
   };
 
-  template <typename Args>
-  void launch(const std::vector<CUfunction>& kernels, std::vector<Launch<Args>> launches,
-              Stream stream) const {
-    for (auto& [encoding, args, threads] : launches) {
-      void* argument = &args;
-      module_.launch(kernels[encoding], ceil_div(threads, KernelModule::kThreadsPerBlock),
-                     handle_of(stream), &argument);
+  void launch_products(const std::vector<ProductLaunch>& launches, Stream stream) const {
+    std::map<std::size_t, KernelModule::Calls<element::ProductArgs>> by_encoding;
+    for (const auto& [encoding, args, threads] : launches) {
+      by_encoding[encoding].emplace_back(args, ceil_div(threads, KernelModule::kThreadsPerBlock));
+    }
+    for (const auto& [encoding, calls] : by_encoding) {
+      module_.launch_together(multiply_[encoding], calls, handle_of(stream));
     }
   }
 

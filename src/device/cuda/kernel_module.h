@@ -3,10 +3,12 @@
 #include <array>
 #include <cstddef>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/types.h"
 #include "device/cuda/context.h"
+#include "kernels/together.h"
 
 namespace overspill {
 
@@ -28,6 +30,26 @@ class KernelModule {
   void launch(CUfunction kernel, std::size_t blocks, CUstream stream, void** arguments) const;
   void launch(const Family& kernel, DType dtype, std::size_t blocks, CUstream stream,
               void** arguments) const;
+
+  // Each has its arguments and its number of blocks.
+  template <typename Args>
+  using Calls = std::vector<std::pair<Args, std::size_t>>;
+  // For a kernel that takes element::Together.
+  template <typename Args>
+  void launch_together(CUfunction kernel, const Calls<Args>& calls, CUstream stream) const {
+    element::Together<Args> together{};
+    for (std::size_t first = 0; first < calls.size(); first += together.kMostCalls) {
+      std::size_t blocks = 0;
+      for (std::size_t i = 0; i < together.kMostCalls; ++i) {
+        together.first_blocks[i] = static_cast<element::U32>(blocks);
+        if (first + i >= calls.size()) continue;
+        together.calls[i] = calls[first + i].first;
+        blocks += calls[first + i].second;
+      }
+      void* argument = &together;
+      launch(kernel, blocks, stream, &argument);
+    }
+  }
 
  private:
   const CudaContext& context_;

@@ -50,7 +50,7 @@ def kernel(handle: Handle, fused: Fused, output: Geometry, dtype: torch.dtype) -
         return fused, first, second, third, result, private.current_stream(device)
 
     allocate = functools.partial(torch.empty_strided, *output[:2], dtype=dtype, device=device)
-    return Kernel(allocate, handle.run_fused, arguments)
+    return Kernel(allocate, handle.run_fused, arguments, Handle.run_each_fused)
 
 
 def order_of_sums(handle: Handle, shape: tuple[int, ...]) -> Order | None:

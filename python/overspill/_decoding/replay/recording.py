@@ -26,6 +26,7 @@ from .ports import Ported, with_ports
 from .program import Geometry, Program, Refusal, as_function
 from .recorder import Recorder
 from .states import Question
+from .together import with_joint_launches
 
 
 class Circumstances(NamedTuple):
@@ -186,9 +187,9 @@ class Attempt:
         for is_fused in True, False:
             form = Ported(fused(program, runtime.handle) if is_fused else program)
             if capture is not None:
-                form = (
-                    with_ports(form.program, runtime.handle, self._arguments) if is_fused else form
-                )
+                if is_fused:
+                    joint = with_joint_launches(form.program, runtime.handle)
+                    form = with_ports(joint, runtime.handle, self._arguments)
                 form = form._replace(program=with_graphs(form.program, capture, runtime.device))
             elif is_fused and runtime.device.type == "cpu":
                 form = Ported(with_buffers(form.program, self._replayer.buffers))
