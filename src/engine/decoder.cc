@@ -178,6 +178,7 @@ void Decoder::stop(Permit& permit) {
 }
 
 bool Decoder::make_room_for_whole(Permit& permit, Access access) {
+  pool_.reclaim_window();
   try {
     if (pool_.store().window_in_use()) {
       member_.decoding.interrupt();

@@ -215,6 +215,8 @@ std::vector<std::byte*> PoolCore::acquire(Permit& permit, std::span<const Extent
                                           Context context) {
   bool has_rearranged = false;
   for (const auto since = Leaseholders::Clock::now();;) {
+    const auto is_streamed = [this](ExtentId id) { return store().streamed(id); };
+    if (give_window_back_ && std::ranges::any_of(ids, is_streamed)) reclaim_window();
     const std::vector<ExtentId> upcoming = forecast_.next(kForecastLength);
     const auto attempt = leaseholders_.attempt(ids.size(), context.backward);
     try {
@@ -235,6 +237,10 @@ std::vector<std::byte*> PoolCore::acquire(Permit& permit, std::span<const Extent
     if (tiers_.is_in_disarray()) arrange(permit);
     tiers_.restore_window(permit);
   }
+}
+
+void PoolCore::reclaim_window() {
+  if (const auto give_back = std::exchange(give_window_back_, {})) give_back();
 }
 
 void PoolCore::prefetch(Permit& permit, std::span<const ExtentId> wanted) {

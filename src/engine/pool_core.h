@@ -60,6 +60,10 @@ class PoolCore : public std::enable_shared_from_this<PoolCore> {
   // as it is dropped.
   Holding hold(Permit& permit, Member& member, std::vector<ExtentId> ids,
                std::optional<Stream> stream, const std::string& name);
+  // A split pass has leased what lay in the window. `give_back` ends those leases, without waiting,
+  // and is called as soon as anything else needs the window.
+  void lend_window(std::function<void()> give_back) { give_window_back_ = std::move(give_back); }
+  void reclaim_window();
   // Starts fetching these, soonest first, in place of what was forecast.
   void prefetch(Permit& permit, std::span<const ExtentId> wanted);
   // Its optimizer state is about to be written, so any that takes no memory yet gets its homes.
@@ -82,6 +86,7 @@ class PoolCore : public std::enable_shared_from_this<PoolCore> {
   Tiers tiers_;
   Reporter reporter_;
   Forecast forecast_;
+  std::function<void()> give_window_back_;
   std::uint64_t arrangements_ = 0;
   bool backward_has_run_ = false;  // Since a pass was last concluded.
   bool is_outdated_ = false;

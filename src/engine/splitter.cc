@@ -50,6 +50,8 @@ bool Splitter::begin(Stream stream) {
         std::ranges::any_of(tables, is_served) ? pool_.tiers().records().find_cache() : nullptr;
     pool_.tiers().records().forget_if_outdated(permit);
     if (cache != nullptr) permit.wait([cache] { cache->rest(); });
+    stream_ = stream;
+    if (member_.decodes && !permit.are_others_at_work()) borrow_window(*server);
     server->open(cache, std::move(tables));
     has_begun = true;
   });
@@ -58,7 +60,6 @@ bool Splitter::begin(Stream stream) {
   if (!has_begun) return false;
   pool_.reporter().note_activity(member_);
   thread_ = std::this_thread::get_id();
-  stream_ = stream;
   member_.splits = true;
   booking_.emplace(member_.values, Booking::kUse);
   return true;
@@ -136,6 +137,27 @@ void Splitter::find_experts(std::size_t index, bool stages_weights, SplitServer:
   }
 }
 
+// Only prompts pass through the window, and they leave it full of matrices that a token needs too.
+void Splitter::borrow_window(SplitServer& server) {
+  SplitServer::Copies copies;
+  for (const auto& [id, source] : sources_) {
+    if (source.matrix == nullptr) continue;
+    const ExtentId weight = member_.parameters[id].weight;
+    if (const std::byte* copy = pool_.store().acquire_if_loaded(weight)) {
+      borrowed_.push_back(weight);
+      copies[source.matrix] = copy;
+    }
+  }
+  if (copies.empty()) return;
+  server.use_copies(std::move(copies));
+  pool_.lend_window([this, &server] { return_window(server, stream_); });
+}
+
+void Splitter::return_window(SplitServer& server, std::optional<Stream> after) {
+  server.use_copies({});
+  pool_.store().release_together(std::exchange(borrowed_, {}), after);
+}
+
 void Splitter::stop(Permit& permit) {
   member_.splits = false;
   left_.reset();
@@ -145,6 +167,10 @@ void Splitter::stop(Permit& permit) {
 }
 
 void Splitter::conclude(Permit& permit, SplitServer& server, std::exception_ptr error) {
+  if (!borrowed_.empty()) {
+    pool_.lend_window({});
+    return_window(server, std::nullopt);
+  }
   stopped_[std::exchange(thread_, {})] = {stream_, std::move(error), server.timeouts()};
   sources_.clear();
   booking_.reset();

@@ -10,6 +10,7 @@
 
 #include "engine/booking.h"
 #include "split/server.h"
+#include "store/extent.h"
 
 namespace overspill {
 
@@ -72,6 +73,8 @@ class Splitter {
   void find_routers(std::vector<SplitServer::Table>& tables) const;
   [[nodiscard]] const Source* source_for(ParameterId id, const MatrixForm& form, std::size_t pairs,
                                          DType dtype) const;
+  void borrow_window(SplitServer& server);
+  void return_window(SplitServer& server, std::optional<Stream> after);
   void stop(Permit& permit);
   void conclude(Permit& permit, SplitServer& server, std::exception_ptr error);
 
@@ -83,6 +86,7 @@ class Splitter {
   std::shared_ptr<Splitter*> left_;  // Lives while a pass that was left has yet to stop.
   std::optional<Booking> booking_;
   std::map<ParameterId, Source> sources_;
+  std::vector<ExtentId> borrowed_;  // Leased in the window.
   // Passes that are no longer split, until their threads end them. Another may begin meanwhile.
   std::map<std::thread::id, Stopped> stopped_;
 };

@@ -48,6 +48,7 @@ struct DenseProducts {
   const void* inputs = nullptr;
   void* outputs = nullptr;
   DType dtype = DType::kFloat32;
+  const void* const* matrix_at = nullptr;  // If set, the kernel reads `matrix` from there.
 };
 
 // Rows `first` up to `stop` of a stack of matrices, in which both must start a weave's grid.

@@ -194,6 +194,7 @@ struct ProductArgs {
   BandArgs band;              // Without its addresses.
   const U8* const* matrices;  // Null if all pairs have `matrix`.
   const U8* matrix;
+  bool is_dense;  // All pairs have the first of `matrices` and of `stored_rows`.
   const U32* stored_rows;
   U64 codes_offset;
   U64 scales_offset;
@@ -218,12 +219,12 @@ struct WarpTask {
 
 OVERSPILL_ELEMENT WarpTask task_of(const ProductArgs& args, U32 warp) {
   // Neighbours share what they can in the cache: the rows of the one matrix, or else their input.
-  const bool is_dense = args.matrices == nullptr;
+  const bool is_dense = args.is_dense;
   const U32 neighbours = is_dense ? args.pairs : (args.band.rows + kRowsPerWarp - 1) / kRowsPerWarp;
   const U32 pair = is_dense ? warp % neighbours : warp / neighbours;
   const U32 first = (is_dense ? warp / neighbours : warp % neighbours) * kRowsPerWarp;
   if (pair >= args.pairs) return {};
-  const U8* matrix = is_dense ? args.matrix : args.matrices[pair];
+  const U8* matrix = args.matrices == nullptr ? args.matrix : args.matrices[is_dense ? 0 : pair];
 
   BandArgs band = args.band;
   U32 stop = band.first_row + band.rows;

@@ -69,6 +69,7 @@ std::vector<ProductLaunch> launches_for(const PairProducts& products) {
         .band = shape_of_band(form, band),
         .matrices = reinterpret_cast<const U8* const*>(products.matrices),
         .matrix = nullptr,
+        .is_dense = false,
         .stored_rows = products.stored_rows,
         .codes_offset = offset,
         .scales_offset = offset + band.rows * band.row_bytes,
@@ -85,10 +86,13 @@ std::vector<ProductLaunch> launches_for(const PairProducts& products) {
 }
 
 std::vector<ProductLaunch> launches_for(const DenseProducts& products) {
-  const auto& [form, matrix, stored_rows, vectors, inputs, outputs, dtype] = products;
-  auto launches =
-      launches_for(PairProducts{form, nullptr, 0, vectors, 1, inputs, outputs, dtype, stored_rows});
-  for (ProductLaunch& launch : launches) launch.args.matrix = static_cast<const U8*>(matrix);
+  const auto& [form, matrix, stored_rows, vectors, inputs, outputs, dtype, matrix_at] = products;
+  auto launches = launches_for(
+      PairProducts{form, matrix_at, 0, vectors, 1, inputs, outputs, dtype, stored_rows});
+  for (ProductLaunch& launch : launches) {
+    launch.args.is_dense = true;
+    launch.args.matrix = static_cast<const U8*>(matrix);
+  }
   return launches;
 }
 

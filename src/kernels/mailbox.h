@@ -33,7 +33,7 @@ struct Question {
 struct Order {
   // How many of its first rows the GPU takes, for each pair. With one matrix, the first is for all.
   U32 rows[kMostSplitPairs];
-  // For experts, where the GPU finds each pair's matrix. Null if it takes no rows.
+  // Likewise, where the GPU finds the matrix. It may be null if it takes no rows.
   const void* matrices[kMostSplitPairs];
   // Null, or the next layer's router, by which the GPU is to multiply the input into `scores`.
   const void* router;

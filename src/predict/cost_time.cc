@@ -240,6 +240,16 @@ class Player {
     return std::max(use_disk(start, on_disk, false), cross_link(start, far, true));
   }
 
+  // Of the matrices that are split. The others lie in the window.
+  [[nodiscard]] double share_in_ram() const {
+    double bytes = 0;
+    for (const PlayedExtent& weight : weights_) {
+      if (weight.streamed && !weight.is_split && !weight.in_parts) return 1;
+      bytes += weight.is_split ? weight.bytes : 0;
+    }
+    return std::max(0.0, 1 - static_cast<double>(placement_.window_bytes) / bytes);
+  }
+
   // Returns when it ends. RAM itself can give at least the traffic of a copy, which is twice its
   // size.
   double split_product(double start, double bytes, bool uses_link) {
@@ -329,7 +339,8 @@ class Player {
       if (!weight.is_split) {
         if (!weight.in_parts) ready = std::max(ready, acquire(weight, true));
       } else if (std::exchange(weight.last_split_pass, pass_) != pass_) {
-        ready = split_product(std::max(ready, totals_[kClock]), weight.bytes, true);
+        ready =
+            split_product(std::max(ready, totals_[kClock]), weight.bytes * share_in_ram(), true);
       }
     }
     const double end = compute(ready, seconds, operators);

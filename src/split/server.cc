@@ -54,6 +54,13 @@ void SplitServer::open(RecordCache* cache, std::vector<Table> tables) {
   });
 }
 
+void SplitServer::use_copies(Copies copies) {
+  // The server takes `mutex_`, and a launch may be waiting for the server.
+  const std::scoped_lock between_products(launching_);
+  const std::scoped_lock lock(mutex_);
+  copies_ = std::move(copies);
+}
+
 void SplitServer::close(std::optional<Stream> stream) {
   const std::exception_ptr of_gpu =
       stream ? capture_error([&] { gpu_.synchronize(*stream); }) : nullptr;
@@ -110,11 +117,11 @@ void SplitServer::queue(Stream stream, const SplitProduct& product,
                         const std::byte* matrix_in_ram) {
   Question question = question_for(product);
   question.matrix = matrix_in_ram;
+  const std::scoped_lock lock(launching_);
   ask(stream, product, question);
-  if (const std::byte* matrix = gpu_.reach(matrix_in_ram, product.form.bytes())) {
-    gpu_.multiply_dense(stream, {product.form, matrix, &desk_->order.rows[0], product.pairs,
-                                 product.inputs, product.outputs, product.dtype});
-  }
+  gpu_.multiply_dense(stream,
+                      {product.form, nullptr, &desk_->order.rows[0], product.pairs, product.inputs,
+                       product.outputs, product.dtype, &desk_->order.matrices[0]});
   collect(stream, product);
 }
 

@@ -62,6 +62,10 @@ class SplitServer {
 
   // Starts to answer. `cache` must be at rest, and may be null if there are no tables.
   void open(RecordCache* cache, std::vector<Table> tables);
+  // Matrices that are on the GPU too, by their address in RAM. Any thread may call it. Earlier ones
+  // are in use until the work that is then queued has finished.
+  using Copies = std::map<const void*, const std::byte*>;
+  void use_copies(Copies copies);
   // These only launch kernels, so they can be captured. The kernels may run only while it is open.
   // An expert's first part must be asked for before its others.
   void queue(Stream stream, const SplitProduct& product, const std::byte* matrix_in_ram);
@@ -120,13 +124,16 @@ class SplitServer {
   void send_order(Balance* balance, std::size_t link_bytes);
   void compute_on_host(Balance* balance);
   const MatrixForm& form_at(std::size_t index);
+  const std::byte* copy_of(const Question& question);
 
   Processors& processors_;
   Gpu& gpu_;
   element::Mailbox& mailbox_;
   std::shared_ptr<element::Desk> desk_;
 
+  std::mutex launching_;  // Held while a dense product's kernels are queued.
   std::mutex mutex_;
+  Copies copies_;
   std::deque<MatrixForm> forms_;  // Captured kernels name them by index, so none is ever dropped.
   std::size_t timeouts_ = 0;
 

@@ -49,6 +49,12 @@ const MatrixForm& SplitServer::form_at(std::size_t index) {
   return forms_[index];
 }
 
+const std::byte* SplitServer::copy_of(const Question& question) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = copies_.find(question.matrix);
+  return found != copies_.end() ? found->second : nullptr;
+}
+
 Balance& SplitServer::balance_for(const Question& question) {
   return balances_[{question.form, question.pairs, question.matrix == nullptr}];
 }
@@ -63,6 +69,11 @@ const MatrixForm& SplitServer::begin_on_host(const Question& question) {
 void SplitServer::answer(const Question& question) {
   questions_.push_back(question);
   if (question.matrix == nullptr) return answer_for_experts(question);
+  if (const std::byte* copy = copy_of(question)) {
+    mailbox_.order.matrices[0] = copy;
+    mailbox_.order.rows[0] = static_cast<U32>(form_at(question.form).rows());
+    return send_order(nullptr, 0);
+  }
   Balance& balance = balance_for(question);
   send_order(&balance, divide_matrix(question, balance, mailbox_.order));
   compute_on_host(&balance);
@@ -73,7 +84,8 @@ std::size_t SplitServer::divide_matrix(const Question& question, const Balance& 
   const MatrixForm& form = begin_on_host(question);
   const auto* matrix = static_cast<const std::byte*>(question.matrix);
   const std::size_t step = rows_per_share(form);
-  const bool is_pinned = gpu_.reach(matrix, form.bytes()) != nullptr;
+  order.matrices[0] = gpu_.reach(matrix, form.bytes());
+  const bool is_pinned = order.matrices[0] != nullptr;
   const std::size_t rows = is_pinned ? balance.for_gpu(form.rows() / step) * step : 0;
   order.rows[0] = static_cast<U32>(rows);
   std::vector<std::size_t> pairs(question.pairs);

@@ -12,6 +12,7 @@ namespace overspill {
 void SplitServer::expect(std::span<const Question> coming) {
   const Question& next = coming.front();
   if (next.matrix != nullptr) {
+    if (copy_of(next) != nullptr) return;
     element::Order unsent;
     divide_matrix(next, balance_for(next), unsent);
     fetch_until_asked();

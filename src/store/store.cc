@@ -55,6 +55,14 @@ std::vector<std::byte*> Store::acquire(std::span<const ExtentId> ids, bool write
   return addresses;
 }
 
+const std::byte* Store::acquire_if_loaded(ExtentId id) {
+  const Lock lock(mutex_);
+  Extent& extent = extents_[id];
+  if (in_place(extent) || !extent.slot_current || obstacle(extent, false)) return nullptr;
+  ++extent.leases;
+  return extent.slot;
+}
+
 void Store::wait_in_line(Lock& lock, std::span<const ExtentId> ids, bool write, Stream stream,
                          std::span<const ExtentId> upcoming) {
   // A full disk found during the write-back would lose data.

@@ -53,6 +53,8 @@ class Store {
   // Says that it will probably be discarded, so that it is not fetched ahead until next written.
   void mark_spent(ExtentId id);
   [[nodiscard]] bool leased(ExtentId id) const;
+  // Leases it for reading if its slot has its values already. Otherwise returns null.
+  const std::byte* acquire_if_loaded(ExtentId id);
   // Whether a slot is leased, which keeps the window as it is.
   [[nodiscard]] bool window_in_use() const;
   // Blocks until nothing is reserved or in transit.

@@ -94,7 +94,8 @@ Chain split_chain() {
 TEST(Cost, TheCoresAndTheLinkShareTheWeightsInRam) {
   Chain chain = split_chain();
   Prediction plan = chain.predicted();
-  const auto in_ram = static_cast<double>(plan.placement_bytes["weights"]["ram"]);
+  // Two more layers lie in the window.
+  const auto in_ram = static_cast<double>(plan.placement_bytes["weights"]["ram"]) - 2 * kLayerBytes;
   ASSERT_GT(in_ram, 0);
   EXPECT_NEAR(plan.timing.step_seconds, kLayers + 2 * in_ram / kLayerBytes, 0.01);
   EXPECT_NEAR(plan.timing.moved_bytes["host_products"], 0.75 * in_ram, 1);

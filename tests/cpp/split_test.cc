@@ -188,6 +188,35 @@ TEST_F(Split, TheCoresAndTheLinkShareTheRowsOfAMatrix) {
   EXPECT_GT(model.report().rates["to_device"], 0);
 }
 
+TEST_F(Split, AMatrixInTheWindowIsUsedThereUntilTheWindowIsNeeded) {
+  pins_ = false;
+  Model model = with_matrices();
+  const ParameterId id = first_in_ram(model);
+  const auto multiply_by_it = [&] {
+    queue(model, {id, kDenseRows, 1, random_floats(kColumns, 1)});
+  };
+  const auto fetch_the_others = [&] {
+    for (ParameterId other = id + 1; other < kDenseMatrices; ++other) {
+      const Lease lease = model.weights().fetch(other, Access::kRead, {});
+      EXPECT_EQ(*static_cast<const float*>(lease.get()), weights_[other][0]);
+    }
+  };
+  for (std::size_t pass = 0; pass < 12; ++pass) {
+    // With a lease it stays, whatever the forecast wants.
+    Lease lease = model.weights().fetch(id, Access::kRead, {});
+    const std::uint64_t before = moved(model, "host_products");
+    ASSERT_TRUE(model.splitter().begin(0));
+    lease.reset();
+    multiply_by_it();
+    if (pass % 3 == 1) fetch_the_others();
+    if (pass % 3 == 2) std::jthread(fetch_the_others).join();
+    multiply_by_it();
+    model.splitter().end();
+    expect_right_products();
+    EXPECT_EQ(moved(model, "host_products") > before, pass % 3 > 0);
+  }
+}
+
 TEST_F(Split, TheyShareTheRowsOfAnExpertToo) {
   Model model = with_experts(4, 8 * kMiB);
   ASSERT_TRUE(model.splitter().begin(0));

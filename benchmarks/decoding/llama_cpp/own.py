@@ -95,8 +95,17 @@ def _read_prompts(model: Any, work: Work, tokens: torch.Tensor, clock: Clock) ->
 
 def _decode(model: Any, work: Work, tokens: torch.Tensor, clock: Clock) -> list[list[int]]:
     prompts = tokens[0] if work.text is None else tokens.new_tensor([work.text])
-    guide = _Guide(work, tokens, clock)
-    _generate(model, prompts, len(tokens), logits_processor=[guide])
+    guide = _Guide(work, tokens)
+
+    def end_step(*_: Any) -> None:
+        """By the start of the next pass, `generate` has waited for the GPU."""
+        clock.end_step()
+        if len(guide.chosen) == work.warm_up_steps:
+            clock.end_warm_up()
+
+    with model.register_forward_pre_hook(end_step):
+        _generate(model, prompts, len(tokens), logits_processor=[guide])
+    end_step()
     if len(guide.chosen) != len(tokens):
         raise RuntimeError(f"{len(guide.chosen)} steps were taken, of {len(tokens)}")
     return torch.stack(guide.chosen).tolist()
@@ -105,20 +114,14 @@ def _decode(model: Any, work: Work, tokens: torch.Tensor, clock: Clock) -> list[
 class _Guide(transformers.LogitsProcessor):
     """Notes each step's likeliest tokens, and then makes the work's next ones win."""
 
-    def __init__(self, work: Work, tokens: torch.Tensor, clock: Clock) -> None:
+    def __init__(self, work: Work, tokens: torch.Tensor) -> None:
         self.chosen: list[torch.Tensor] = []
         self._work = work
         self._tokens = tokens
-        self._clock = clock
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         self.chosen.append(scores.argmax(-1))
         done = len(self.chosen)
-        if scores.is_cuda and done in (self._work.warm_up_steps, len(self._tokens)):
-            torch.cuda.current_stream().synchronize()
-        self._clock.end_step()
-        if done == self._work.warm_up_steps:
-            self._clock.end_warm_up()
         if self._work.text is None and done < len(self._tokens):
             return scores.scatter(1, self._tokens[done], torch.inf)
         return scores
