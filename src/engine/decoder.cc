@@ -56,8 +56,11 @@ class Decoder::Request {
     if (!reader_)
       reader_ = stacks_ = records.read_stacks(member_, table_, pool_.processors().compute_tier());
     is_unfinished_ = true;
-    records.cache().begin({table_.name, reader_, member_.first_table + index_, uses, tokens,
-                           table_.pack.has_value(), stream_, nullptr, following(tokens)});
+    RecordCache::Request request{table_.name, reader_, member_.first_table + index_,
+                                 uses,        tokens,  table_.pack.has_value(),
+                                 stream_,     nullptr, following(tokens)};
+    RecordCache& cache = records.cache();
+    permit.wait([&] { cache.begin(std::move(request)); });
     return true;
   }
 

@@ -195,6 +195,7 @@ bool Model::count_callers(std::size_t weight_bytes, std::size_t gradient_bytes) 
 bool Model::begin_pass(const Pass& pass) {
   PoolCore& core = state_->core;
   Permit permit(core.permits());
+  state_->splitter.stop_if_left(permit);
   const bool concludes = core.conclude_pass(permit);
   const bool measures = core.begin_pass(*state_->member, pass);
   state_->decoder.consider(permit, pass);

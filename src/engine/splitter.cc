@@ -196,9 +196,14 @@ void Splitter::leave() {
     self.conclude(permit, server, capture_error([&] { server.close(std::nullopt); }));
   };
   // If the GPU has failed, `end` finds that too.
-  pool_.processors().fence(stream, [&permits = pool_.permits(), errand](const std::exception_ptr&) {
-    capture_error([&] { permits.run_soon(errand); });
-  });
+  pool_.processors().fence(stream,
+                           [&permits = pool_.permits(), left, errand](const std::exception_ptr&) {
+                             if (!left.expired()) capture_error([&] { permits.run_soon(errand); });
+                           });
+}
+
+void Splitter::stop_if_left(Permit& permit) {
+  if (left_ && is_own()) stop(permit);
 }
 
 void Splitter::end() {

@@ -37,6 +37,8 @@ class Splitter {
   // Lets the caller go on while the GPU finishes the pass. It must still call `end`, before it
   // relies on the results or begins another. A pass that may read the disk ends here.
   void leave();
+  // For the rest of the model, within its permit. Until such a pass has stopped, nothing can move.
+  void stop_if_left(Permit& permit);
   [[nodiscard]] bool is_splitting(Stream stream) const;
 
   // Whether `multiply` takes a product with this weight, a matrix or a stack of experts, now.

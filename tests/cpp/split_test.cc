@@ -499,6 +499,20 @@ TEST_F(Split, APassThatIsLeftStopsByItselfAndStillReportsItsError) {
   model.splitter().leave();
 }
 
+TEST_F(Split, PassesThatAreLeftDoNotKeepAModelFromDecodingAgain) {
+  Model model = with_matrices(6 * kDenseRows * kColumns * sizeof(float) - kPageBytes);
+  model.begin_pass({1, 1, true});
+  const ParameterId id = first_in_ram(model);
+  ASSERT_FALSE(model.decoder().reads_rows(id));
+  ASSERT_TRUE(model.splitter().begin(0));
+  static_cast<LateGpu*>(gpu_)->launch(
+      [] { std::this_thread::sleep_for(std::chrono::milliseconds(50)); });
+  model.splitter().leave();
+  for (int pass = 0; pass < 4; ++pass) model.begin_pass({1, 1, false});
+  EXPECT_TRUE(model.decoder().reads_rows(id));
+  model.splitter().end();
+}
+
 TEST_F(Split, APassThatReadsTheDiskCannotBeLeft) {
   std::atomic<bool> fails = false;
   Model model = with_experts(6, 1200 * kKiB, [&](IoOperation&) {

@@ -413,6 +413,15 @@ def test_weights_that_another_model_displaces_are_not_read_where_they_were(devic
     assert "its weights do not all fit where it computes" in reasons(model).values()
 
 
+def test_a_matrix_that_its_product_fetches_is_named_as_not_fitting(tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 2}
+    config = hf.LlamaConfig(vocab_size=256, num_attention_heads=4, **sizes)
+    hf.LlamaForCausalLM(config).save_pretrained(tmp_path / "model")
+    model = overspill.load(tmp_path / "model", device="cpu", ram="12MiB", disk=tmp_path)
+    logits(model)
+    assert set(reasons(model).values()) == {"its weights do not all fit where it computes"}
+
+
 def test_threads_share_a_model(backend):
     model, plain = twins(backend)
     prompts, found = [PROMPT, PROMPT + 1], {}

@@ -1,6 +1,9 @@
 """Decoding on a GPU while the host's cores multiply by the weights that live in RAM."""
 
 import concurrent.futures
+import functools
+import gc
+import inspect
 import time
 
 import peft
@@ -11,6 +14,7 @@ import transformers as hf
 import overspill
 from conftest import needs_gpu
 from overspill._decoding.split import SplitPasses, _tokens_in
+from support import llama
 
 COMMON = {
     "vocab_size": 1200,
@@ -157,6 +161,19 @@ def test_generate_goes_on_during_a_pass_but_gives_no_token_of_one_that_failed():
         with pytest.raises(overspill.Error, match="gave up"):
             (notebook := Notebook(failing_pass)).generate(streams)
         assert "put" not in notebook.calls and notebook.calls.count("begin") == failing_pass
+
+
+def test_generate_stays_an_ordinary_method_of_the_model():
+    model, notebook = llama(), Notebook()
+    signature, unwrapped = inspect.signature(model.generate), model.generate.__wrapped__
+    passes = SplitPasses(model, [], notebook, torch.device("cpu"))
+    model.forward = functools.partial(passes, model.forward)
+    assert (inspect.signature(model.generate), model.generate.__wrapped__) == (signature, unwrapped)
+    generate = model.generate
+    del model
+    gc.collect()
+    generate(torch.ones(1, 1, dtype=torch.long), min_new_tokens=2, max_new_tokens=2)
+    assert notebook.calls == 2 * ["begin", "leave", "end"]
 
 
 @needs_gpu

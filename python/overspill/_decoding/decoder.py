@@ -83,9 +83,7 @@ class Decoder:
         shorten_linear_layers(self._model)
         if self._splits and runtime.device.type == "cuda":
             linears = self._multiplied_layers()
-            split = SplitPasses(self._model, linears, runtime.handle, runtime.device)
-            runtime.around_pass = split
-            override(self._model, "generate", split.generate)
+            runtime.around_pass = SplitPasses(self._model, linears, runtime.handle, runtime.device)
         if self._packed and runtime.device.type == "cpu":
             take_over_products(self._model)
         elif runtime.device.type == "cpu" and self._may_decode and self._model.can_generate():

@@ -1,5 +1,6 @@
 """Passes of a few tokens on a GPU, in which the host's cores multiply by what lives in RAM."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -7,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import GenerationMixin
 
+from .._base.patching import wrap
 from .._native import MOST_SPLIT_TOKENS
 from .._pool import Handle
 from .._torch import private
@@ -33,9 +36,12 @@ class SplitPasses:
         self._handle = handle
         self._device = device
         self._generating = _Generating()
+        _passes_of[id(model)] = self
+        weakref.finalize(model, _passes_of.pop, id(model), None)
+        _wrap_generate()
 
     def generate(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Wraps the model's method. Python then queues a token's choice while the GPU is busy.
+        """Around transformers' method. Python then queues a token's choice while the GPU is busy.
 
         A pass that fails still raises before its token is streamed or returned.
         """
@@ -43,7 +49,7 @@ class SplitPasses:
             kwargs["streamer"] = _CheckedStreamer(streamer, self._check_last_pass)
         outer = self._generating.is_on
         try:
-            self._generating.is_on = len(args) <= 2  # Or a streamer could be among them.
+            self._generating.is_on = True
             return stock(*args, **kwargs)
         finally:
             self._generating.is_on = outer
@@ -99,6 +105,26 @@ class SplitPasses:
             self._handle.leave_split()
         else:
             self._handle.end_split()
+
+
+# By the model's `id`.
+_passes_of = weakref.WeakValueDictionary[int, SplitPasses]()
+
+
+@functools.cache
+def _wrap_generate() -> None:
+    """In the class, so that `model.generate` is still a method that keeps its model alive."""
+    with_gradients = getattr(GenerationMixin.generate, "__wrapped__", GenerationMixin.generate)
+    wrap(GenerationMixin, "generate", _generate)
+    vars(GenerationMixin.generate)["__wrapped__"] = with_gradients
+
+
+def _generate(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # A streamer could be among further arguments, and a custom loop may want the real one.
+    passes = _passes_of.get(id(model))
+    if passes is None or len(args) > 2 or kwargs.get("custom_generate") is not None:
+        return stock(model, *args, **kwargs)
+    return passes.generate(stock, model, *args, **kwargs)
 
 
 class _CheckedStreamer:

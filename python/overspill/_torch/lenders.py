@@ -66,6 +66,15 @@ def note_engines_memory(tensor: torch.Tensor) -> None:
         _engines_deleter.append(0 if kind is None else _producer_of(structure, kind)[1])
 
 
+def is_engines_memory(tensor: torch.Tensor) -> bool:
+    storage, marks = private.storage_identity(tensor), _marks()
+    if _word(storage, _DELETER) != marks.deleter:
+        return False
+    structure, closure = _closure_of(storage)
+    kind = marks.of_dlpack.get(closure)
+    return kind is not None and _producer_of(structure, kind)[1] in _engines_deleter
+
+
 def _lenders_from(address: int) -> Iterator[int]:
     """An array may be a view of another, that of a memoryview, and so on."""
     lender = _object_at(address)

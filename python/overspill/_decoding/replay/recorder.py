@@ -13,6 +13,7 @@ from ..._runtime.tracker import find_tracker
 from ..._tensors.encoded import EncodedWeight
 from ..._tensors.weight import Weight, weight_behind
 from ..._torch import dispatch, private
+from ..._torch.lenders import is_engines_memory
 from .program import Geometry, Kind, Program, Refusal, Step, Value, mapped
 from .states import COUNT, Question, ask, change_state, form_of
 
@@ -240,6 +241,8 @@ class Recorder:
             number = self._add(tensor).number
             self._constants[number] = _borrowed(dispatch.address(tensor), tensor, self.device)
             self.outside.append(tensor)
+        elif _is_ordinary(tensor, self.device) and is_engines_memory(tensor):
+            raise Refusal(STREAMS)  # An operator has fetched it for itself.
         else:
             raise Refusal("it uses a tensor that is neither its own nor an argument")
         if number in self._growing:
