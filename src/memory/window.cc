@@ -17,7 +17,6 @@ std::optional<Window::Room> Window::find_room(std::size_t bytes, const EvictionC
   std::uint64_t best_cost = 0;
   // Candidates start at the beginning of the window and at the end of each slot.
   std::size_t start = 0;
-  bool is_at_edge = true;
   for (auto first = slots_.begin(); start + bytes <= allocation_.bytes(); ++first) {
     Room room{allocation_.data() + start, {}};
     std::optional<std::uint64_t> total = 0;
@@ -26,13 +25,12 @@ std::optional<Window::Room> Window::find_room(std::size_t bytes, const EvictionC
       total = price ? std::optional(*total + *price) : std::nullopt;
       room.victims.push_back(slot->second.owner);
     }
-    if (total && (is_at_edge || *total == 0) && (!best || *total < best_cost)) {
+    if (total && (!best || *total < best_cost)) {
       best = std::move(room);
       best_cost = *total;
     }
     if (first == slots_.end() || (best && best_cost == 0)) break;
     start = first->first + first->second.bytes;
-    is_at_edge = !cost(first->second.owner);
   }
   return best;
 }

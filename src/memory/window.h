@@ -31,8 +31,7 @@ class Window {
   [[nodiscard]] std::size_t bytes() const { return allocation_.bytes(); }
   [[nodiscard]] std::vector<Owner> owners() const;
 
-  // The lowest of the cheapest places for `bytes`. One that evicts starts at the window's start or
-  // right after a slot that must stay, or the rest could be split so that nothing large fits.
+  // The lowest of the cheapest places for `bytes`.
   [[nodiscard]] std::optional<Room> find_room(std::size_t bytes, const EvictionCost& cost) const;
   void take(std::byte* data, std::size_t bytes, Owner owner);
   // `data` is anywhere in the slot's first page.

@@ -203,22 +203,5 @@ TEST_P(FailedLoad, OfADemandIsThrownAndLosesNothing) {
 INSTANTIATE_TEST_SUITE_P(WithGpu, FailedLoad,
                          testing::Combine(testing::Bool(), testing::Values(0U)));
 
-TEST(Window, EvictsOnlyFromAnEdgeSoThatWhatIsLeftIsInOnePiece) {
-  Processors processors(nullptr, select_cpu_kernels(), 1);
-  Allocator allocator(processors);
-  allocator.set_limit(Tier::kRam, kMiB);
-  Allocation memory = allocator.allocate(Tier::kRam, 5 * kPageBytes, false, "");
-  std::byte* start = memory.data();
-  Window window(std::move(memory));
-  for (std::size_t page = 0; page < 5; ++page) window.take(start + page * kPageBytes, 1, page);
-  const auto place_given = [&](std::array<std::optional<std::uint64_t>, 5> costs) {
-    const auto room = window.find_room(1, [&](Window::Owner owner) { return costs[owner]; });
-    return room ? (room->data - start) / kPageBytes : SIZE_MAX;
-  };
-  EXPECT_EQ(place_given({9, 9, 1, 9, 9}), 0);
-  EXPECT_EQ(place_given({9, 1, std::nullopt, 5, 1}), 3);
-  EXPECT_EQ(place_given({9, 9, 0, 9, 9}), 2);
-}
-
 }  // namespace
 }  // namespace overspill::store_test
