@@ -38,9 +38,10 @@ class KernelModule {
   template <typename Args>
   void launch_together(CUfunction kernel, const Calls<Args>& calls, CUstream stream) const {
     element::Together<Args> together{};
-    for (std::size_t first = 0; first < calls.size(); first += together.kMostCalls) {
+    for (std::size_t first = 0; first < calls.size();
+         first += element::Together<Args>::kMostCalls) {
       std::size_t blocks = 0;
-      for (std::size_t i = 0; i < together.kMostCalls; ++i) {
+      for (std::size_t i = 0; i < element::Together<Args>::kMostCalls; ++i) {
         together.first_blocks[i] = static_cast<element::U32>(blocks);
         if (first + i >= calls.size()) continue;
         together.calls[i] = calls[first + i].first;
