@@ -1,7 +1,6 @@
 #include "engine/member.h"
 
 #include <algorithm>
-#include <functional>
 #include <numeric>
 #include <set>
 #include <utility>
@@ -81,8 +80,10 @@ const std::vector<ParameterId>& Member::block(std::size_t index) const {
 std::vector<std::size_t> Member::order_within(std::span<const ParameterId> ids) const {
   std::vector<std::size_t> order(ids.size());
   std::iota(order.begin(), order.end(), 0);
-  const auto bytes = [&](std::size_t position) { return parameters[ids[position]].bytes(); };
-  if (decodes) std::ranges::stable_sort(order, std::greater(), bytes);
+  if (!decodes) return order;
+  std::ranges::sort(order, {}, [&](std::size_t position) {
+    return std::pair(SIZE_MAX - parameters[ids[position]].bytes(), position);
+  });
   return order;
 }
 

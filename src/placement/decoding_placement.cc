@@ -282,7 +282,7 @@ void describe_decoding(const Decoding& decoding, Workload& workload) {
   }
   for (const RecordTable& table : decoding.tables) {
     for (const ParameterId id : table.assumed) check(id);
-    if (table.router) check(*table.router);
+    if (const auto router = table.router) check(*router);
     std::vector<std::size_t> parts;
     for (const ParameterId id : table.weights) {
       const std::size_t whole = mark(id, table.pack ? Use::kPacked : Use::kStacked);
