@@ -167,6 +167,7 @@ std::vector<Lease> PoolCore::lease(Permit& permit, Member& member, std::span<con
   if (tiers_.is_in_disarray()) arrange(permit);
   for (const ExtentId id : ids) {
     if (!store().streamed(id)) continue;
+    reclaim_window();
     tiers_.restore_window(permit);
     forecast_.observe(id, context.backward);
   }

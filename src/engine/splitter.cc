@@ -50,8 +50,6 @@ bool Splitter::begin(Stream stream) {
         std::ranges::any_of(tables, is_served) ? pool_.tiers().records().find_cache() : nullptr;
     pool_.tiers().records().forget_if_outdated(permit);
     if (cache != nullptr) permit.wait([cache] { cache->rest(); });
-    stream_ = stream;
-    if (member_.decodes && !permit.are_others_at_work()) borrow_window(*server);
     server->open(cache, std::move(tables));
     has_begun = true;
   });
@@ -60,8 +58,12 @@ bool Splitter::begin(Stream stream) {
   if (!has_begun) return false;
   pool_.reporter().note_activity(member_);
   thread_ = std::this_thread::get_id();
+  stream_ = stream;
   member_.splits = true;
   booking_.emplace(member_.values, Booking::kUse);
+  if (member_.decodes && !permit.are_others_at_work()) {
+    borrow_window(*pool_.tiers().split_server(permit));
+  }
   return true;
 }
 

@@ -217,6 +217,22 @@ TEST_F(Split, AMatrixInTheWindowIsUsedThereUntilTheWindowIsNeeded) {
   }
 }
 
+TEST_F(Split, AWindowThatWasKeptTooSmallCanStillGrowDuringAPass) {
+  constexpr std::size_t kValues = kDenseRows * kColumns;
+  Model model = with_matrices(22 * kValues);
+  ASSERT_FALSE(model.weights().is_resident(kDenseMatrices - 1));
+  Lease view = model.weights().fetch(kDenseMatrices - 1, Access::kRead, {});
+  const auto path = folder_.write("large", std::string(10 * kValues, 0));
+  model.add({{"large", 5 * kValues / 2, DType::kFloat32, {{path, 0, 5 * kValues / 2}}}},
+            {{kDenseMatrices}});
+  view.reset();
+  gpu_->synchronize(0);
+  model.begin_pass({1, 1, false});
+  ASSERT_TRUE(model.splitter().begin(0));
+  EXPECT_NE(model.weights().fetch(kDenseMatrices, Access::kRead, {}), nullptr);
+  model.splitter().end();
+}
+
 TEST_F(Split, TheyShareTheRowsOfAnExpertToo) {
   Model model = with_experts(4, 8 * kMiB);
   ASSERT_TRUE(model.splitter().begin(0));

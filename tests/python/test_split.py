@@ -176,6 +176,19 @@ def test_generate_stays_an_ordinary_method_of_the_model():
     assert notebook.calls == 2 * ["begin", "leave", "end"]
 
 
+def test_a_generate_that_cannot_check_its_streamer_leaves_no_pass_even_within_another():
+    model, notebook = llama(), Notebook()
+    passes = SplitPasses(model, [], notebook, torch.device("cpu"))
+    model.forward = functools.partial(passes, model.forward)
+
+    def guide(ids, scores):
+        model.generate(ids, None, None, max_new_tokens=1)
+        return scores
+
+    model.generate(torch.ones(1, 1, dtype=torch.long), max_new_tokens=1, logits_processor=[guide])
+    assert notebook.calls == ["begin", "leave", "end", "begin", "end"]
+
+
 @needs_gpu
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_logits_processor_can_use_the_model_from_any_thread(kind, tmp_path):

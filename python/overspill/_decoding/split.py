@@ -45,11 +45,13 @@ class SplitPasses:
 
         A pass that fails still raises before its token is streamed or returned.
         """
-        if (streamer := kwargs.get("streamer")) is not None:
+        # A streamer could be among further arguments, and a custom loop may want the real one.
+        is_on = len(args) <= 3 and kwargs.get("custom_generate") is None
+        if is_on and (streamer := kwargs.get("streamer")) is not None:
             kwargs["streamer"] = _CheckedStreamer(streamer, self._check_last_pass)
         outer = self._generating.is_on
         try:
-            self._generating.is_on = True
+            self._generating.is_on = is_on
             return stock(*args, **kwargs)
         finally:
             self._generating.is_on = outer
@@ -120,9 +122,7 @@ def _wrap_generate() -> None:
 
 
 def _generate(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # A streamer could be among further arguments, and a custom loop may want the real one.
-    passes = _passes_of.get(id(model))
-    if passes is None or len(args) > 2 or kwargs.get("custom_generate") is not None:
+    if (passes := _passes_of.get(id(model))) is None:
         return stock(model, *args, **kwargs)
     return passes.generate(stock, model, *args, **kwargs)
 
