@@ -130,6 +130,7 @@ class Player {
           splits_ && needs.can_split && placement.parameters[i].weight == Tier::kRam;
       gradients_.push_back(item(needs.gradient_bytes, placement.parameters[i].gradient));
     }
+    if (splits_) share_in_ram_ = share_in_ram();
     for (const auto& block : workload.blocks) {
       for (const ParameterId id : block) {
         if (!workload.parameters[id].is_fetched_alone) block_of_[id] = &block;
@@ -339,8 +340,7 @@ class Player {
       if (!weight.is_split) {
         if (!weight.in_parts) ready = std::max(ready, acquire(weight, true));
       } else if (std::exchange(weight.last_split_pass, pass_) != pass_) {
-        ready =
-            split_product(std::max(ready, totals_[kClock]), weight.bytes * share_in_ram(), true);
+        ready = split_product(std::max(ready, totals_[kClock]), weight.bytes * share_in_ram_, true);
       }
     }
     const double end = compute(ready, seconds, operators);
@@ -496,6 +496,7 @@ class Player {
   double scale_;
   bool has_gpu_;
   bool splits_;
+  double share_in_ram_ = 1;
   std::size_t streamed_records_ = 0;
   std::vector<const std::vector<ParameterId>*> block_of_;
   std::vector<PlayedExtent> weights_;

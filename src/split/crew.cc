@@ -45,8 +45,9 @@ void Crew::run(std::size_t count, const std::function<void(std::size_t)>& task) 
   task_ = &task;
   unfinished_ = count;
   for (std::size_t i = 0; i < size(); ++i) {
-    stints_[i].indices.store(count * i / size() | count * (i + 1) / size() << 32,
-                             std::memory_order_release);
+    const std::size_t first = count * i / size();
+    const std::size_t end = count * (i + 1) / size();
+    stints_[i].indices.store(first | end << 32, std::memory_order_release);
   }
   ++bursts_;
   bursts_.notify_all();

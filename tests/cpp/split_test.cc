@@ -57,6 +57,15 @@ class Split : public testing::Test {
                 std::move(fault));
   }
 
+  // Most experts are on a disk, which fails until the test clears `disk_fails_`.
+  Model with_a_failing_disk() {
+    Model model = with_experts(6, 1200 * kKiB, [this](IoOperation&) {
+      return disk_fails_ ? std::optional<std::int64_t>(-EIO) : std::nullopt;
+    });
+    disk_fails_ = true;
+    return model;
+  }
+
   // Each table also has a router, after all the stacks.
   Model with_routers(std::size_t on_gpu) {
     Decoding decoding{.can_split = true};
@@ -174,6 +183,7 @@ class Split : public testing::Test {
   Gpu* gpu_ = nullptr;  // The latest model's.
   bool pins_ = true;
   std::size_t routers_ = 0;
+  std::atomic<bool> disk_fails_ = false;
   TemporaryFolder folder_;
   std::size_t files_ = 0;
   std::vector<Floats> weights_;
@@ -378,32 +388,24 @@ TEST_F(Split, ExpertsThatRecurMoveToTheGpuAndAreReadOnce) {
 }
 
 TEST_F(Split, AFailedReadIsAnErrorAtTheEndAndCanBeTriedAgain) {
-  std::atomic<bool> fails = false;
-  Model model = with_experts(6, 1200 * kKiB, [&](IoOperation&) {
-    return fails ? std::optional<std::int64_t>(-EIO) : std::nullopt;
-  });
-  fails = true;
+  Model model = with_a_failing_disk();
   ASSERT_TRUE(model.splitter().begin(0));
   for (std::size_t table = 0; table < kTables; ++table) queue_layer(model, table, {1, 2});
   EXPECT_THROW(model.splitter().end(), StorageError);
   queued_.clear();
-  fails = false;
+  disk_fails_ = false;
   for (std::size_t pass = 0; pass < 4; ++pass) run_experts(model, 4);
 }
 
 TEST_F(Split, APassThatIsCutShortKeepsItsErrorWhileAnotherThreadSplits) {
-  std::atomic<bool> fails = false;
-  Model model = with_experts(6, 1200 * kKiB, [&](IoOperation&) {
-    return fails ? std::optional<std::int64_t>(-EIO) : std::nullopt;
-  });
-  fails = true;
+  Model model = with_a_failing_disk();
   ASSERT_TRUE(model.splitter().begin(0));
   queue_layer(model, 0, {1, 2});
   // This layer fetches its experts, of which it uses none.
   model.decoder().read_records(1, std::vector(kExperts, 0), 1, 0, [](const auto&) {});
   ASSERT_FALSE(model.splitter().is_splitting(0));
   queued_.clear();
-  fails = false;
+  disk_fails_ = false;
   std::jthread([&] { run_experts(model, 1); }).join();
   EXPECT_THROW(model.splitter().end(), StorageError);
   run_experts(model, 1);
@@ -530,11 +532,7 @@ TEST_F(Split, PassesThatAreLeftDoNotKeepAModelFromDecodingAgain) {
 }
 
 TEST_F(Split, APassThatReadsTheDiskCannotBeLeft) {
-  std::atomic<bool> fails = false;
-  Model model = with_experts(6, 1200 * kKiB, [&](IoOperation&) {
-    return fails ? std::optional<std::int64_t>(-EIO) : std::nullopt;
-  });
-  fails = true;
+  Model model = with_a_failing_disk();
   ASSERT_TRUE(model.splitter().begin(0));
   queue_layer(model, 0, {1, 2});
   EXPECT_THROW(model.splitter().leave(), StorageError);

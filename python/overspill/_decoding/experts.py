@@ -194,7 +194,7 @@ class RoutedExperts:
             return torch.zeros_like(hidden_states)
         up, down = self._up, self._down
         inputs = hidden_states.to(down.dtype).contiguous()
-        work = _ExpertPass(layer, self._names, (up, down), inputs, top_k_index, updates)
+        work = _ExpertPass(layer, self._names, self._stacks, inputs, top_k_index, updates)
         most_rows = min(up.most_rows_on_host, down.most_rows_on_host)
         on_host = inputs.is_cpu and not torch.is_autocast_enabled("cpu")
 
