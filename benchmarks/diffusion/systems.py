@@ -99,12 +99,11 @@ def wan_ram(folder: Path, options: argparse.Namespace) -> Iterator[Result]:
 
 
 def wan_disk(folder: Path, options: argparse.Namespace) -> Iterator[Result]:
-    """A pass to warm up would take as long as a real one, so the first is timed too."""
     budgets = _budgets(options) | {"ram": "2MiB" if options.tiny else options.disk_ram}
-    yield _wan(lambda: overspill.load(folder, **budgets), options, warms_up=False)
+    yield _wan(lambda: overspill.load(folder, **budgets), options)
 
 
-def _wan(load: Callable[[], Any], options: argparse.Namespace, warms_up: bool = True) -> Result:
+def _wan(load: Callable[[], Any], options: argparse.Namespace) -> Result:
     frames, height, width = (2, 8, 8) if options.tiny else (21, 60, 104)  # 81 frames of 480 x 832.
 
     @torch.no_grad()
@@ -117,23 +116,19 @@ def _wan(load: Callable[[], Any], options: argparse.Namespace, warms_up: bool = 
         video, text = (torch.randn(s, generator=generator).to(_device(), _DTYPE) for s in shapes)
         return model(video, torch.tensor([500.0], device=_device()), text).sample
 
-    result = _measure(load, run, options.passes, warms_up)
+    result = _measure(load, run, options.passes)
     return result | {"tokens": frames * height * width // 4}
 
 
 def _measure(
-    load: Callable[[], Any],
-    run: Callable[[Any, bool], torch.Tensor],
-    count: int,
-    warms_up: bool = True,
+    load: Callable[[], Any], run: Callable[[Any, bool], torch.Tensor], count: int
 ) -> Result:
     held_bytes = _meter(_device() == "cuda").used_bytes()  # By an earlier level, in this process.
     with gpu_memory.Peak(_device() == "cuda") as peak:
         times = [_now()]
         model = load()
         times.append(_now())
-        if warms_up:
-            run(model, True)
+        run(model, True)
         before = drive.kernel_counters()
         times.append(_now())
         for _ in range(count):
