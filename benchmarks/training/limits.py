@@ -110,13 +110,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("earlier", help="the folder that holds the earlier `overspill` package")
+    parser.add_argument("earlier", nargs="?", help="the earlier `overspill`'s folder, for 3B rows")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--machine", type=Path, help="where to keep the probe, or to find it")
     parser.add_argument("--out", type=Path, help="a JSON Lines file to add the results to")
     args = parser.parse_args()
-    fork_after_importing("transformers.models.llama.modeling_llama")
     rows, start = {name: ROWS[name] for name in args.rows}, time.monotonic()
+    if not (args.earlier or all(row.ram_gib for row in rows.values())):
+        parser.error("the 3B rows need the folder of an earlier overspill")
+    fork_after_importing("transformers.models.llama.modeling_llama")
 
     with tempfile.TemporaryDirectory() as folder:
         machine, planned = args.machine or Path(folder, "machine.json"), Path(folder, "plans.json")
