@@ -118,7 +118,9 @@ add_library(overspill STATIC
   src/records/record_cache_in_place.cc
   src/records/shelf.cc
   src/records/stack_reader.cc
+  src/split/carrier.cc
   src/split/crew.cc
+  src/split/guesses.cc
   src/split/host_part.cc
   src/split/server.cc
   src/split/server_answers.cc

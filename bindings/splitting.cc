@@ -23,9 +23,10 @@ void multiply_resident(Model& model, const MatrixForm& form, DType dtype, std::s
                            stream);
 }
 
-bool copy_rows(Model& model, ParameterId id, std::size_t row_bytes,
-               const std::vector<std::size_t>& rows, std::uintptr_t to) {
-  return model.splitter().copy_rows(id, row_bytes, rows, pointer_from<std::byte>(to));
+bool look_up(Model& model, ParameterId id, std::size_t row_bytes, std::uintptr_t rows,
+             std::size_t count, std::uintptr_t to) {
+  return model.splitter().look_up(id, row_bytes, pointer_from<std::int64_t>(rows), count,
+                                  pointer_from(to));
 }
 
 }  // namespace
@@ -36,11 +37,13 @@ void bind_splitting(nb::module_& module, nb::class_<Model> model) {
   module.attr("LEAST_SPLIT_BYTES") = kLeastSplitBytes;
   model.def("begin_split", of(&Model::splitter, &Splitter::begin), NoGil())
       .def("leave_split", of(&Model::splitter, &Splitter::leave), NoGil())
+      .def("is_finishing_split", of(&Model::splitter, &Splitter::is_finishing), NoGil())
+      .def("resume_split", of(&Model::splitter, &Splitter::resume), NoGil())
       .def("end_split", of(&Model::splitter, &Splitter::end), NoGil())
       .def("is_splitting", of(&Model::splitter, &Splitter::is_splitting), NoGil())
       .def("splits", of(&Model::splitter, &Splitter::takes), NoGil())
       .def("multiply_pairs", multiply_resident, NoGil())
-      .def("copy_rows", copy_rows, NoGil())
+      .def("split_lookup", look_up, NoGil())
       .def("split_product", split_product, NoGil());
 }
 

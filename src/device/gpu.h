@@ -81,6 +81,10 @@ class Gpu {
   virtual element::Mailbox& mailbox() = 0;
   virtual void ask(Stream stream, const element::AskArgs& args) = 0;
   virtual void collect(Stream stream, const element::CollectArgs& args) = 0;
+  // Copies pinned RAM to the GPU beside all streams, and then sets the mailbox's `carried` to
+  // `number`. That is far sooner than a callback could come. Both throw Error.
+  virtual void carry(std::span<const Copy> copies, element::U32 number) = 0;
+  virtual void await_carried() = 0;
   // Runs beside the caller's streams, in no order with them.
   virtual void adamw(DType dtype, const AdamWArgs& args, Done done) = 0;
 };

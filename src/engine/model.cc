@@ -195,10 +195,12 @@ bool Model::count_callers(std::size_t weight_bytes, std::size_t gradient_bytes) 
 bool Model::begin_pass(const Pass& pass) {
   PoolCore& core = state_->core;
   Permit permit(core.permits());
-  state_->splitter.stop_if_left(permit);
+  // One token's pass may resume the last one's, unless weights are to move.
+  if (pass.with_gradients || !state_->member->decodes) state_->splitter.stop_if_left(permit);
   const bool concludes = core.conclude_pass(permit);
   const bool measures = core.begin_pass(*state_->member, pass);
   state_->decoder.consider(permit, pass);
+  if (core.wants_to_adapt(concludes)) state_->splitter.stop_if_left(permit);
   core.adapt(permit, concludes);
   return measures;
 }

@@ -97,10 +97,14 @@ void PoolCore::arrange(Permit& permit, Tiers::Blueprint blueprint) {
   forecast_.seed(order);
 }
 
+bool PoolCore::wants_to_adapt(bool pass_is_over) {
+  return is_outdated_ || (pass_is_over && is_outdated_after_pass_) ||
+         tiers_.budgeter().is_outdated(pass_is_over);
+}
+
 void PoolCore::adapt(Permit& permit, bool pass_is_over) {
   tiers_.budgeter().measure();
-  const bool is_called_for = is_outdated_ || (pass_is_over && is_outdated_after_pass_) ||
-                             tiers_.budgeter().is_outdated(pass_is_over);
+  const bool is_called_for = wants_to_adapt(pass_is_over);
   if (!tiers_.is_in_disarray() && (!is_called_for || permit.is_any_request_open())) return;
   try {
     arrange(permit);
@@ -216,8 +220,6 @@ std::vector<std::byte*> PoolCore::acquire(Permit& permit, std::span<const Extent
                                           Context context) {
   bool has_rearranged = false;
   for (const auto since = Leaseholders::Clock::now();;) {
-    const auto is_streamed = [this](ExtentId id) { return store().streamed(id); };
-    if (give_window_back_ && std::ranges::any_of(ids, is_streamed)) reclaim_window();
     const std::vector<ExtentId> upcoming = forecast_.next(kForecastLength);
     const auto attempt = leaseholders_.attempt(ids.size(), context.backward);
     try {
@@ -236,6 +238,7 @@ std::vector<std::byte*> PoolCore::acquire(Permit& permit, std::span<const Extent
       throw;
     }
     if (tiers_.is_in_disarray()) arrange(permit);
+    reclaim_window();  // Another thread's pass may have borrowed it meanwhile.
     tiers_.restore_window(permit);
   }
 }

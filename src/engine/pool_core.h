@@ -41,6 +41,7 @@ class PoolCore : public std::enable_shared_from_this<PoolCore> {
   void rearrange_soon() { is_outdated_ = true; }
   void rearrange_after_pass() { is_outdated_after_pass_ = true; }
   [[nodiscard]] bool rearranges_soon() const { return is_outdated_; }
+  [[nodiscard]] bool wants_to_adapt(bool pass_is_over);
   // Arranges again if that is called for, and possible.
   void adapt(Permit& permit, bool pass_is_over);
   // Ends any pause in training, which leaves no room for gradients and state, and keeps records

@@ -7,6 +7,12 @@
 #include "overspill/error.h"
 
 namespace overspill {
+namespace {
+
+// A thread that waits for the request or the booking gets its turn after so many passes.
+constexpr std::size_t kMostTimesResumed = 64;
+
+}  // namespace
 
 Splitter::~Splitter() {
   capture_error([this] {
@@ -59,6 +65,7 @@ bool Splitter::begin(Stream stream) {
   pool_.reporter().note_activity(member_);
   thread_ = std::this_thread::get_id();
   stream_ = stream;
+  times_resumed_ = 0;
   member_.splits = true;
   booking_.emplace(member_.values, Booking::kUse);
   if (member_.decodes && !permit.are_others_at_work()) {
@@ -111,7 +118,7 @@ void Splitter::find_routers(std::vector<SplitServer::Table>& tables) const {
     table.router_form.emplace(routers[next]->dtype, experts, routers[next]->elements / experts);
     const Place home = pool_.store().place_of_home(routers[next]->weight);
     table.next = next;
-    table.next_router = home.on_gpu() && tables[next].request.homes ? home.data : nullptr;
+    table.next_router = home.on_gpu() ? home.data : nullptr;
   }
 }
 
@@ -204,6 +211,28 @@ void Splitter::leave() {
                            });
 }
 
+bool Splitter::is_finishing() const {
+  Permit permit(pool_.permits(), Permit::kUrgent);
+  return is_left_sound(permit);
+}
+
+bool Splitter::is_left_sound(Permit& permit) const {
+  return left_ && is_own() && !pool_.tiers().split_server(permit)->has_failed();
+}
+
+bool Splitter::resume(Stream stream) {
+  Permit permit(pool_.permits(), Permit::kUrgent);
+  if (!is_left_sound(permit) || stream != stream_ || permit.are_others_at_work() ||
+      times_resumed_ == kMostTimesResumed) {
+    return false;
+  }
+  ++times_resumed_;
+  left_.reset();
+  member_.splits = true;
+  pool_.reporter().note_activity(member_);
+  return true;
+}
+
 void Splitter::stop_if_left(Permit& permit) {
   if (left_ && is_own()) stop(permit);
 }
@@ -253,25 +282,20 @@ void Splitter::multiply(ParameterId id, const SplitProduct& product, Stream stre
   });
 }
 
-bool Splitter::copy_rows(ParameterId id, std::size_t row_bytes,
-                         const std::vector<std::size_t>& rows, std::byte* to) {
+bool Splitter::look_up(ParameterId id, std::size_t row_bytes, const std::int64_t* rows,
+                       std::size_t count, void* to) {
   Permit permit(pool_.permits());
   const Parameter& table = member_.owned(id);
   // Only such a weight ends the pass before it is written.
   if (!member_.splits || !is_own() || !table.arranged.is_read_in_parts) return false;
   const std::byte* home = pool_.store().current_home_in_ram(table.weight);
-  if (home == nullptr) return false;
-  for (const std::size_t row : rows) {
-    if (row_bytes == 0 || row >= table.bytes() / row_bytes) {
-      throw Error(table.name + " has no row " + std::to_string(row));
-    }
-  }
-  permit.wait([&] {
-    for (std::size_t i = 0; i < rows.size(); ++i) {
-      pool_.processors().copy_on(stream_, to + i * row_bytes, home + rows[i] * row_bytes,
-                                 row_bytes);
-    }
-  });
+  // Rows cross in words of two bytes.
+  const bool suits = row_bytes > 0 && row_bytes % 2 == 0 && count > 0 &&
+                     count <= kMostSplitTokens && count * row_bytes <= element::kMailboxValueBytes;
+  if (home == nullptr || !suits) return false;
+  const MatrixForm words(DType::kFloat16, table.bytes() / row_bytes, row_bytes / 2);
+  SplitServer& server = *pool_.tiers().split_server(permit);
+  permit.wait([&] { server.queue_lookup(stream_, words, home, rows, count, to); });
   return true;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <exception>
 #include <map>
 #include <memory>
@@ -37,6 +38,11 @@ class Splitter {
   // Lets the caller go on while the GPU finishes the pass. It must still call `end`, before it
   // relies on the results or begins another. A pass that may read the disk ends here.
   void leave();
+  // Whether the GPU is still finishing a pass that this thread left, and nothing in it has failed.
+  [[nodiscard]] bool is_finishing() const;
+  // Then this begins the next pass as part of that one, without waiting for it. Returns false if
+  // the caller must `end` and `begin` instead, which now and then gives other threads their turn.
+  bool resume(Stream stream);
   // For the rest of the model, within its permit. Until such a pass has stopped, nothing can move.
   void stop_if_left(Permit& permit);
   [[nodiscard]] bool is_splitting(Stream stream) const;
@@ -47,10 +53,11 @@ class Splitter {
   // It only launches kernels. If they are captured, they can run in any split pass of this model
   // until the pool is arranged again.
   void multiply(ParameterId id, const SplitProduct& product, Stream stream);
-  // Queues copies of rows to `to` on the GPU, end to end. Returns false, with nothing done, unless
-  // the pass is split and the table lives in RAM. Throws Error if it has no such row.
-  bool copy_rows(ParameterId id, std::size_t row_bytes, const std::vector<std::size_t>& rows,
-                 std::byte* to);
+  // Queues copies of rows to `to`, end to end. That and `rows` are on the GPU. Returns false, with
+  // nothing done, unless the pass is split and the table lives in RAM. A missing row fails the
+  // pass.
+  bool look_up(ParameterId id, std::size_t row_bytes, const std::int64_t* rows, std::size_t count,
+               void* to);
 
  private:
   // A matrix in RAM, or one part of a table's experts.
@@ -69,6 +76,7 @@ class Splitter {
   };
 
   [[nodiscard]] bool is_own() const;
+  [[nodiscard]] bool is_left_sound(Permit& permit) const;
   [[nodiscard]] bool spills() const;
   bool find_sources(std::vector<SplitServer::Table>& tables);
   void find_experts(std::size_t index, bool stages_weights, SplitServer::Table& found);
@@ -85,6 +93,7 @@ class Splitter {
   std::thread::id thread_;  // Whose pass is split now.
   Stream stream_ = 0;
   bool reads_disk_ = false;
+  std::size_t times_resumed_ = 0;
   std::shared_ptr<Splitter*> left_;  // Lives while a pass that was left has yet to stop.
   std::optional<Booking> booking_;
   std::map<ParameterId, Source> sources_;

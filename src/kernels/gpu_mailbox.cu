@@ -98,6 +98,7 @@ extern "C" __global__ void collect_from_host(CollectArgs args) {
     volatile U32& collected = desk.collected;
     if (blockIdx.x == 0) {
       desk.gpu_nanoseconds = nanoseconds() - desk.ordered_at;
+      *static_cast<volatile U32*>(&args.mailbox->collecting) = desk.asked;
       await(args.mailbox->answered, desk.asked, *args.mailbox, desk);
       collected = desk.asked;
     }

@@ -20,14 +20,23 @@ inline constexpr U64 kMostWaitNanoseconds = 60'000'000'000;
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): see base/portable.h.
 
+enum class Topic : U8 {
+  kMatrix,   // All pairs have `matrix`.
+  kExperts,  // Each pair has an expert of `table`.
+  kRows,     // Each pair's output is a row of `matrix`, as it is stored. There are no inputs.
+};
+
 struct Question {
-  const void* matrix;  // In RAM. Null if each pair has an expert of `table`.
+  const void* matrix;  // In RAM.
+  Topic topic;
   U32 table;
   U32 part;  // Which of an expert's matrices.
   U32 form;  // The host's number for it.
   U32 dtype;
   U32 pairs;
   U32 pairs_per_input;
+
+  bool operator==(const Question&) const = default;
 };
 
 struct Order {
@@ -46,6 +55,8 @@ struct Mailbox {
   U32 gpu_nanoseconds;  // That its part of the product before took.
   U32 gave_up;          // Until the host clears it, the GPU neither asks nor waits.
   long long choices[kMostSplitPairs];
+  alignas(128) U32 collecting;  // The GPU's part is done, and `scores` are written.
+  alignas(128) U32 carried;     // See Gpu::carry.
 
   alignas(128) U32 ordered;
   alignas(128) Order order;
@@ -74,7 +85,7 @@ struct AskArgs {
   Question question;
   const void* inputs;
   U32 input_bytes;           // Of all of them.
-  const long long* choices;  // Each pair's expert. Null for one matrix.
+  const long long* choices;  // Each pair's expert or row. Null for one matrix.
 };
 
 struct CollectArgs {

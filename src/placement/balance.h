@@ -12,10 +12,15 @@ class Balance {
  public:
   // How many of `units` equal parts the GPU should take.
   [[nodiscard]] std::size_t for_gpu(std::size_t units) const {
-    const double even = static_cast<double>(units) * cores_ / (cores_ + link_);
+    const double even = static_cast<double>(units) * link_share();
     const double fewer = std::floor(even);
     const bool more_is_sooner = (fewer + 1) * link_ < (static_cast<double>(units) - fewer) * cores_;
     return static_cast<std::size_t>(fewer) + (more_is_sooner ? 1 : 0);
+  }
+
+  [[nodiscard]] double link_share() const { return cores_ / (cores_ + link_); }
+  [[nodiscard]] double link_seconds(std::size_t bytes) const {
+    return static_cast<double>(bytes) * link_;
   }
 
   void note_link(std::size_t bytes, double seconds) { learn(link_, bytes, seconds); }

@@ -202,8 +202,10 @@ void RecordCache::clear() {
   has_request_ = is_anticipated_ = false;
 }
 
-Shelf::Key RecordCache::key_of(std::size_t record) const {
-  return static_cast<Shelf::Key>(tables_[request_.table].first_key + record);
+Shelf::Key RecordCache::key_of(std::size_t record) const { return key_of(request_.table, record); }
+
+Shelf::Key RecordCache::key_of(std::size_t table, std::size_t record) const {
+  return static_cast<Shelf::Key>(tables_[table].first_key + record);
 }
 
 bool RecordCache::pin_if_present(Item& item) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -76,9 +77,24 @@ class RecordCache {
   // Returns the records that are in memory, and starts to read the others into RAM. All stay in
   // place until the next call, or `promote`. These two never wait for the GPU or call its driver.
   std::vector<Located> locate(Request request);
-  [[nodiscard]] bool is_on_gpu(std::size_t table, std::size_t record);
+  // Which shelf has it, or else the disk.
+  [[nodiscard]] Tier shelf_of(std::size_t table, std::size_t record);
   // Blocks until more have been read, and returns none after the last. Call it until then.
   std::vector<Located> await_reads();
+  // Starts to read into RAM a record that the next call of `locate` is likely to want, unless an
+  // earlier one is still on its way or the shelf is small. A failure counts only if it is wanted.
+  void read_ahead(const Request& request, std::size_t record);
+  void await_read_ahead();
+
+  // A slot on the GPU that stays empty and pinned while its record is copied there.
+  struct Vacancy {
+    std::size_t table = 0;
+    std::size_t record = 0;
+    std::byte* slot = nullptr;
+  };
+  // For the hottest of these records. There is none while records are being promoted.
+  std::optional<Vacancy> vacate_for(std::size_t table, std::span<const std::size_t> records);
+  void fill_vacancy(const Vacancy& vacancy, bool has_arrived);
   // Once the GPU has finished the pass. Starts to move there the hottest records that it used.
   void promote();
   // How many records one call of `locate` can hold in RAM.
@@ -115,6 +131,11 @@ class RecordCache {
     std::size_t record = 0;
     std::shared_ptr<const std::vector<HomeInRam>> homes;
   };
+  struct ReadAhead {
+    Shelf::Key key = 0;
+    Shelf::Slot slot = 0;
+    bool is_wanted = false;
+  };
   struct Promotion {
     Shelf::Key key = 0;
     Shelf::Slot from = Shelf::kNone;
@@ -135,6 +156,7 @@ class RecordCache {
 
   // All of these expect the lock to be held.
   [[nodiscard]] Shelf::Key key_of(std::size_t record) const;
+  [[nodiscard]] Shelf::Key key_of(std::size_t table, std::size_t record) const;
   void note_uses();
   void list_items();
   void anticipate();
@@ -151,6 +173,8 @@ class RecordCache {
   std::vector<Ready> collect();
   void finish_work(std::exception_ptr error);
   void read_into_ram(std::span<const std::size_t> records);
+  void note_arrival(Shelf::Key key, const Ready& read, const std::exception_ptr& error,
+                    bool is_wanted);
   void unpin_located();
   void plan_promotion(const UsedInRam& used, Shelf::Slot slot, Promotions& promotions);
 
@@ -175,11 +199,15 @@ class RecordCache {
   std::size_t background_work_ = 0;
   std::exception_ptr error_;
 
-  std::vector<Shelf::Slot> located_;  // Pinned, on the far shelf.
+  // Pinned, on each shelf.
+  std::vector<Shelf::Slot> located_near_;
+  std::vector<Shelf::Slot> located_far_;
+  std::optional<ReadAhead> read_ahead_;
   std::size_t reading_ = 0;
   std::vector<Located> arrived_;
   std::exception_ptr read_error_;
   std::vector<UsedInRam> used_in_ram_;  // In this pass.
+  std::size_t filled_vacancies_ = 0;    // Likewise.
   bool is_promoting_ = false;
 };
 

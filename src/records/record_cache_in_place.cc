@@ -38,6 +38,7 @@ std::vector<RecordCache::Located> RecordCache::locate(Request request) {
   for (const Item& item : std::exchange(items_, {})) {
     const Shelf::Key key = key_of(item.record);
     if (const Shelf::Slot slot = near_.slot_of(key); slot != Shelf::kNone) {
+      near_.pin(located_near_.emplace_back(slot));
       located.push_back({item.record, near_.data(slot), Tier::kGpu});
       continue;
     }
@@ -45,8 +46,12 @@ std::vector<RecordCache::Located> RecordCache::locate(Request request) {
     if (request_.homes) {
       located.push_back({item.record, nullptr, Tier::kRam});
     } else if (const Shelf::Slot slot = far_.slot_of(key); slot != Shelf::kNone) {
-      far_.pin(located_.emplace_back(slot));
+      far_.pin(located_far_.emplace_back(slot));
       located.push_back({item.record, far_.data(slot), Tier::kRam});
+    } else if (read_ahead_ && read_ahead_->key == key) {
+      far_.pin(located_far_.emplace_back(read_ahead_->slot));
+      read_ahead_->is_wanted = true;
+      ++reading_;
     } else {
       missing.push_back(item.record);
     }
@@ -55,34 +60,79 @@ std::vector<RecordCache::Located> RecordCache::locate(Request request) {
   return located;
 }
 
-bool RecordCache::is_on_gpu(std::size_t table, std::size_t record) {
+Tier RecordCache::shelf_of(std::size_t table, std::size_t record) {
   const Lock lock(mutex_);
-  return near_.slot_of(static_cast<Shelf::Key>(tables_[table].first_key + record)) != Shelf::kNone;
+  const Shelf::Key key = key_of(table, record);
+  if (near_.slot_of(key) != Shelf::kNone) return Tier::kGpu;
+  return far_.slot_of(key) != Shelf::kNone ? Tier::kRam : Tier::kDisk;
 }
 
 void RecordCache::read_into_ram(std::span<const std::size_t> records) {
   if (records.empty()) return;
   std::vector<Ready> targets;
   for (const std::size_t record : records) {
-    const auto slot = far_.coldest();
+    const auto slot = far_.vacate();
     if (!slot) throw Error("there is no room in RAM for the experts of " + request_.name);
-    far_.pin(located_.emplace_back(*slot));
-    far_.assign(*slot, Shelf::kNone);
-    targets.push_back({record, far_.data(*slot)});
+    targets.push_back({record, far_.data(located_far_.emplace_back(*slot))});
   }
   reading_ += targets.size();
-  request_.reader->read(targets, [this](std::span<const Ready> read, std::exception_ptr error) {
+  request_.reader->read(targets,
+                        [this](std::span<const Ready> read, const std::exception_ptr& error) {
+                          const Lock lock(mutex_);
+                          for (const Ready& each : read)
+                            note_arrival(key_of(each.record), each, error, true);
+                        });
+}
+
+void RecordCache::note_arrival(Shelf::Key key, const Ready& read, const std::exception_ptr& error,
+                               bool is_wanted) {
+  // It may have come from the GPU meanwhile.
+  if (!error && far_.slot_of(key) == Shelf::kNone) far_.assign(far_.slot_at(read.slot), key);
+  if (is_wanted) {
+    if (!error) arrived_.push_back({read.record, read.slot, Tier::kRam});
+    if (!read_error_) read_error_ = error;
+    --reading_;
+  }
+  changed_.notify_all();
+}
+
+void RecordCache::read_ahead(const Request& request, std::size_t record) {
+  const Lock lock(mutex_);
+  const auto used = located_near_.size() + located_far_.size();
+  if (read_ahead_ || 2 * used >= most_located()) return;
+  const auto slot = far_.vacate();
+  if (!slot) return;
+  read_ahead_ = {key_of(request.table, record), *slot};
+  request.reader->read({{record, far_.data(*slot)}}, [this](std::span<const Ready> read,
+                                                            const std::exception_ptr& error) {
     const Lock lock(mutex_);
-    for (const Ready& each : error ? std::span<const Ready>() : read) {
-      // It may have come from the GPU meanwhile.
-      const Shelf::Key key = key_of(each.record);
-      if (far_.slot_of(key) == Shelf::kNone) far_.assign(far_.slot_at(each.slot), key);
-      arrived_.push_back({each.record, each.slot, Tier::kRam});
-    }
-    if (!read_error_) read_error_ = std::move(error);
-    reading_ -= read.size();
-    changed_.notify_all();
+    const ReadAhead ahead = std::exchange(read_ahead_, {}).value_or(ReadAhead{});
+    note_arrival(ahead.key, read.front(), error, ahead.is_wanted);
+    far_.unpin(ahead.slot);
   });
+}
+
+void RecordCache::await_read_ahead() {
+  Lock lock(mutex_);
+  changed_.wait(lock, [this] { return !read_ahead_; });
+}
+
+std::optional<RecordCache::Vacancy> RecordCache::vacate_for(std::size_t table,
+                                                            std::span<const std::size_t> records) {
+  const Lock lock(mutex_);
+  const auto slot = records.empty() || is_promoting_ ? std::nullopt : near_.vacate();
+  if (!slot) return std::nullopt;
+  const auto heat = [&](std::size_t record) { return heat_[key_of(table, record)]; };
+  return Vacancy{table, std::ranges::max(records, {}, heat), near_.data(*slot)};
+}
+
+void RecordCache::fill_vacancy(const Vacancy& vacancy, bool has_arrived) {
+  const Lock lock(mutex_);
+  const Shelf::Key key = key_of(vacancy.table, vacancy.record);
+  // The GPU may be about to use it.
+  const Shelf::Slot slot = located_near_.emplace_back(near_.slot_at(vacancy.slot));
+  if (has_arrived) near_.assign(slot, key);
+  ++filled_vacancies_;
 }
 
 std::vector<RecordCache::Located> RecordCache::await_reads() {
@@ -94,14 +144,19 @@ std::vector<RecordCache::Located> RecordCache::await_reads() {
 }
 
 void RecordCache::unpin_located() {
-  for (const Shelf::Slot slot : std::exchange(located_, {})) far_.unpin(slot);
+  for (const Shelf::Slot slot : std::exchange(located_near_, {})) near_.unpin(slot);
+  for (const Shelf::Slot slot : std::exchange(located_far_, {})) far_.unpin(slot);
 }
 
 void RecordCache::promote() {
   const Lock lock(mutex_);
   unpin_located();
   auto used = std::exchange(used_in_ram_, {});
-  if (is_promoting_ || used.empty()) return;
+  const std::size_t filled = std::exchange(filled_vacancies_, 0);
+  // The link was less in demand when those crossed it.
+  const auto coldest = near_.coldest();
+  const bool is_full = !coldest || near_.key_in(*coldest) != Shelf::kNone;
+  if (is_promoting_ || (is_full ? filled * kUsesPerPromotion : 0) >= used.size()) return;
   std::ranges::sort(used, std::greater(),
                     [this](const UsedInRam& each) { return std::pair(heat_[each.key], each.key); });
   const auto repeats = std::ranges::unique(used, {}, &UsedInRam::key);

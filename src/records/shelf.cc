@@ -29,6 +29,14 @@ std::optional<Shelf::Slot> Shelf::coldest() {
   return std::nullopt;
 }
 
+std::optional<Shelf::Slot> Shelf::vacate() {
+  const auto slot = coldest();
+  if (!slot) return slot;
+  pin(*slot);
+  assign(*slot, kNone);
+  return slot;
+}
+
 void Shelf::assign(Slot slot, Key key) {
   unlist(slot);
   if (key_in(slot) != kNone) slot_of_[key_in(slot)] = kNone;

@@ -40,6 +40,8 @@ class Shelf {
 
   // Of those that are not pinned.
   std::optional<Slot> coldest();
+  // Empties and pins that one.
+  std::optional<Slot> vacate();
   // Gives the slot to `key`, or with kNone empties it.
   void assign(Slot slot, Key key);
   void pin(Slot slot) { ++slots_[slot].pins; }

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <thread>
+#include <utility>
 
 #include "trace/recorder.h"
 
@@ -37,8 +38,18 @@ Crew::Crew(std::size_t threads) : stints_(threads), threads_("crew", threads - 1
 
 Crew::~Crew() {
   is_stopping_ = true;
+  wake();
+}
+
+void Crew::wake() {
   ++bursts_;
   bursts_.notify_all();
+}
+
+void Crew::delegate(std::function<void()> errand) {
+  errand_ = std::move(errand);
+  has_errand_ = true;
+  wake();
 }
 
 void Crew::run(std::size_t count, const std::function<void(std::size_t)>& task) {
@@ -49,8 +60,7 @@ void Crew::run(std::size_t count, const std::function<void(std::size_t)>& task) 
     const std::size_t end = count * (i + 1) / size();
     stints_[i].indices.store(first | end << 32, std::memory_order_release);
   }
-  ++bursts_;
-  bursts_.notify_all();
+  wake();
   take_tasks(0);
   for (Spin spin; unfinished_ > 0;) spin.pause();
 }
@@ -61,6 +71,10 @@ void Crew::serve(std::size_t own) {
       if (!spin.pause()) bursts_.wait(seen);
     }
     seen = bursts_;
+    if (own + 1 == size() && has_errand_) {
+      errand_();
+      has_errand_ = false;
+    }
     take_tasks(own);
   }
 }

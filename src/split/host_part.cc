@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <thread>
 #include <utility>
 
 #include "base/bytes.h"
@@ -114,10 +115,12 @@ std::size_t HostPart::added_bytes() const {
   return rows * form_->bytes() / form_->rows();
 }
 
-std::size_t HostPart::compute() {
+std::size_t HostPart::compute(const std::function<void()>& meanwhile) {
   const bool is_partly_fetched = std::exchange(fetched_bytes_, 0) > kMostFetchedBytes;
   if (tasks_ == 0) return 0;
+  const std::thread::id caller = std::this_thread::get_id();
   crew_.run(tasks_ * crew_.size(), [&](std::size_t task) {
+    if (meanwhile && std::this_thread::get_id() == caller) meanwhile();
     // Tasks that were fetched take turns with later ones, or RAM would be idle during them.
     const std::size_t turn = task % tasks_;
     run_task(is_partly_fetched ? task - turn + turn / 2 + turn % 2 * ceil_div(tasks_, 2) : task);

@@ -15,7 +15,7 @@ namespace overspill {
 // The host's part of one split product after another. It is used by one thread at a time.
 class HostPart {
  public:
-  HostPart(const CpuKernels& kernels, std::size_t threads) : vectors_(kernels), crew_(threads) {}
+  HostPart(const CpuKernels& kernels, Crew& crew) : vectors_(kernels), crew_(crew) {}
 
   // Values lie end to end, and pair `p` has input `p / pairs_per_input`. `form` and both arrays
   // must last until the next call.
@@ -24,8 +24,9 @@ class HostPart {
   // Adds the stored rows from `first_row` on, for these pairs. Each core takes the same stretch of
   // each matrix in turn, so what it has fetched is its own whichever matrices come.
   void add(const std::byte* matrix, std::size_t first_row, std::span<const std::size_t> pairs);
-  // Computes what has been added, and returns how many bytes of weights that read.
-  std::size_t compute();
+  // Computes what has been added, and returns how many bytes of weights that read. This thread
+  // calls `meanwhile`, which must not throw, every few microseconds.
+  std::size_t compute(const std::function<void()>& meanwhile = {});
   // Instead has each core fetch into its cache the first rows that it would compute, for as long as
   // `is_idle`. It reads nothing, so the matrices may be gone. Calls with no `compute` between them
   // share the cache's room.
@@ -68,7 +69,7 @@ class HostPart {
   std::size_t tasks_ = 0;          // Of each thread.
   std::size_t fetched_bytes_ = 0;  // That each was to fetch, whether or not it had the room.
   PreparedVectors vectors_;
-  Crew crew_;
+  Crew& crew_;
 };
 
 }  // namespace overspill

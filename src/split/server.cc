@@ -33,7 +33,9 @@ SplitServer::SplitServer(Processors& processors)
       gpu_(*processors.gpu()),
       mailbox_(gpu_.mailbox()),
       desk_(open_desk(gpu_, mailbox_)),
-      host_(processors.kernels(), std::max<std::size_t>(processors.workers().size(), 1)) {}
+      crew_(std::max<std::size_t>(processors.workers().size(), 1)),
+      host_(processors.kernels(), crew_),
+      carrier_(processors, crew_) {}
 
 bool SplitServer::has_room(const MatrixForm& form, std::size_t pairs, DType dtype) {
   return pairs > 0 && pairs <= element::kMostSplitPairs &&
@@ -44,7 +46,7 @@ bool SplitServer::has_room(const MatrixForm& form, std::size_t pairs, DType dtyp
 void SplitServer::open(RecordCache* cache, std::vector<Table> tables) {
   cache_ = cache;
   tables_ = std::move(tables);
-  located_table_ = guessed_table_ = std::nullopt;
+  has_error_ = false;
   timeouts_at_opening_ = timeouts();
   asked_ = std::atomic_ref(mailbox_.asked);
   is_open_ = is_serving_ = true;
@@ -66,12 +68,21 @@ void SplitServer::close(std::optional<Stream> stream) {
       stream ? capture_error([&] { gpu_.synchronize(*stream); }) : nullptr;
   is_open_ = false;
   for (Spin spin; is_serving_;) spin.pause_or_sleep();
+  const std::exception_ptr of_link = capture_error([this] { carrier_.finish(); });
+  if (cache_ != nullptr) {
+    cache_->await_read_ahead();
+    cache_->promote();
+  }
   tables_.clear();
-  if (cache_ != nullptr) cache_->promote();
   const std::exception_ptr of_waits = capture_error([this] { check_waits(timeouts_at_opening_); });
-  for (const std::exception_ptr& error : {std::exchange(error_, nullptr), of_gpu, of_waits}) {
+  for (const std::exception_ptr& error :
+       {std::exchange(error_, nullptr), of_gpu, of_link, of_waits}) {
     if (error) std::rethrow_exception(error);
   }
+}
+
+bool SplitServer::has_failed() const {
+  return has_error_ || std::atomic_ref(mailbox_.gave_up) != 0;
 }
 
 void SplitServer::check(Stream stream, std::size_t earlier_timeouts) {
@@ -100,11 +111,12 @@ bool SplitServer::makes_a_guess(const Question& question, const MatrixForm& form
          question.pairs == question.pairs_per_input;
 }
 
-SplitServer::Question SplitServer::question_for(const SplitProduct& product) {
+SplitServer::Question SplitServer::question_for(Topic topic, const SplitProduct& product) {
   const std::scoped_lock lock(mutex_);
   const auto index = std::ranges::find(forms_, product.form) - forms_.begin();
   if (std::cmp_equal(index, forms_.size())) forms_.push_back(product.form);
   return {nullptr,
+          topic,
           0,
           0,
           static_cast<U32>(index),
@@ -115,7 +127,7 @@ SplitServer::Question SplitServer::question_for(const SplitProduct& product) {
 
 void SplitServer::queue(Stream stream, const SplitProduct& product,
                         const std::byte* matrix_in_ram) {
-  Question question = question_for(product);
+  Question question = question_for(Topic::kMatrix, product);
   question.matrix = matrix_in_ram;
   const std::scoped_lock lock(launching_);
   ask(stream, product, question);
@@ -127,7 +139,7 @@ void SplitServer::queue(Stream stream, const SplitProduct& product,
 
 void SplitServer::queue(Stream stream, const SplitProduct& product, std::size_t table,
                         std::size_t part) {
-  Question question = question_for(product);
+  Question question = question_for(Topic::kExperts, product);
   question.table = static_cast<U32>(table);
   question.part = static_cast<U32>(part);
   ask(stream, product, question);
@@ -140,6 +152,18 @@ void SplitServer::queue(Stream stream, const SplitProduct& product, std::size_t 
       stream, {product.form, &desk_->order.matrices[0], 0, product.pairs, product.pairs_per_input,
                product.inputs, product.outputs, product.dtype, &desk_->order.rows[0]});
   collect(stream, product);
+}
+
+void SplitServer::queue_lookup(Stream stream, const MatrixForm& form,
+                               const std::byte* matrix_in_ram, const std::int64_t* rows,
+                               std::size_t count, void* outputs) {
+  Question question = question_for(Topic::kRows, {.form = form, .pairs = count});
+  question.matrix = matrix_in_ram;
+  gpu_.ask(stream, {&mailbox_, desk_.get(), question, nullptr, 0,
+                    reinterpret_cast<const long long*>(rows)});
+  // With values of no size, all of each output is the host's.
+  gpu_.collect(stream, {&mailbox_, desk_.get(), outputs, question.pairs,
+                        static_cast<U32>(form.bytes() / form.rows()), 0, false});
 }
 
 void SplitServer::ask(Stream stream, const SplitProduct& product, const Question& question) {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <deque>
 #include <exception>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -16,6 +17,8 @@
 #include "kernels/mailbox.h"
 #include "placement/balance.h"
 #include "records/record_cache.h"
+#include "split/carrier.h"
+#include "split/guesses.h"
 #include "split/host_part.h"
 
 namespace overspill {
@@ -45,7 +48,7 @@ class SplitServer {
     std::size_t experts = 0;
     std::vector<std::size_t> offsets_in_slot;  // Of each part.
     // If all routers have one form, the GPU guesses from this layer's input which experts the next
-    // one will choose. That one's router is null unless it is on the GPU, and its experts in RAM.
+    // one will choose. That one's router is null unless it is on the GPU.
     std::optional<MatrixForm> router_form{};
     std::size_t next = 0;
     const std::byte* next_router = nullptr;
@@ -60,7 +63,8 @@ class SplitServer {
   // Whether a product of this size can be queued.
   static bool has_room(const MatrixForm& form, std::size_t pairs, DType dtype);
 
-  // Starts to answer. `cache` must be at rest, and may be null if there are no tables.
+  // Starts to answer, for any number of passes. `cache` must be at rest, and may be null if there
+  // are no tables.
   void open(RecordCache* cache, std::vector<Table> tables);
   // Matrices that are on the GPU too, by their address in RAM. Any thread may call it. Earlier ones
   // are in use until the work that is then queued has finished.
@@ -70,6 +74,11 @@ class SplitServer {
   // An expert's first part must be asked for before its others.
   void queue(Stream stream, const SplitProduct& product, const std::byte* matrix_in_ram);
   void queue(Stream stream, const SplitProduct& product, std::size_t table, std::size_t part);
+  // Copies `count` rows, whose numbers are on the GPU, to `outputs` there. They lie end to end.
+  void queue_lookup(Stream stream, const MatrixForm& form, const std::byte* matrix_in_ram,
+                    const std::int64_t* rows, std::size_t count, void* outputs);
+  // Whether `close` would throw for a product that has been computed by now.
+  [[nodiscard]] bool has_failed() const;
   // Waits for `stream`, unless the pass is known to be over, and stops answering. Throws if any
   // product since `open` is wrong.
   void close(std::optional<Stream> stream);
@@ -81,29 +90,37 @@ class SplitServer {
 
  private:
   using Question = element::Question;
+  using Topic = element::Topic;
   // What one side was given to read from RAM.
   struct Job {
     Balance* balance = nullptr;
     std::size_t bytes = 0;
+    double delay_seconds = 0;  // While the link was still carrying an expert.
   };
 
   void check_waits(std::size_t earlier_timeouts);
   [[nodiscard]] bool makes_a_guess(const Question& question, const MatrixForm& form) const;
-  Question question_for(const SplitProduct& product);
+  Question question_for(Topic topic, const SplitProduct& product);
   void ask(Stream stream, const SplitProduct& product, const Question& question);
   void collect(Stream stream, const SplitProduct& product);
 
   // ---- On the server's thread
 
   void serve();
+  void begin_pass();
   void answer(const Question& question);
+  void answer_with_rows(const Question& question);
   void answer_for_experts(const Question& question);
   void answer_with_zeros(const Question& question);
   // The cores start to fetch their part of these, until the next question comes. It may be another.
   void expect(std::span<const Question> coming);
   void expect_experts(std::span<const Question> coming);
-  void rank_guesses(const Question& question);
+  void make_guesses(std::size_t table, const Question& question);
+  // Those of the guessed table's that are further away than `tier`.
+  [[nodiscard]] std::vector<std::size_t> away(std::span<const std::size_t> experts,
+                                              Tier tier) const;
   void fetch_until_asked();
+  void read_ahead(const Question& question);
   // These two fill `order`, give the rest to `host_`, and return the link's bytes. Without a
   // balance there are none.
   std::size_t divide_matrix(const Question& question, const Balance& balance,
@@ -115,14 +132,16 @@ class SplitServer {
   [[nodiscard]] bool begins_a_layer(const Question& question) const;
   [[nodiscard]] std::size_t experts_in_ram() const;
   void locate_experts(const Question& question);
+  RecordCache::Located* locate_carried(const Question& question);
+  void compute_while_carrying(const Question& question, RecordCache::Located& expert, Job on_link);
   void compute_arrivals(const Question& question);
   void add_to_host(const Question& question, const RecordCache::Located& expert,
                    std::size_t first_row);
   [[nodiscard]] const std::byte* matrix_of(const Question& question,
                                            const RecordCache::Located& expert) const;
   [[nodiscard]] std::span<const std::size_t> pairs_of(const RecordCache::Located& expert) const;
-  void send_order(Balance* balance, std::size_t link_bytes);
-  void compute_on_host(Balance* balance);
+  void send_order(Job on_link);
+  void compute_on_host(Balance* balance, const std::function<void()>& meanwhile = {});
   const MatrixForm& form_at(std::size_t index);
   const std::byte* copy_of(const Question& question);
 
@@ -141,21 +160,26 @@ class SplitServer {
   std::vector<Table> tables_;
   std::atomic<bool> is_open_ = false;
   std::atomic<bool> is_serving_ = false;
+  std::atomic<bool> has_error_ = false;
   std::exception_ptr error_;
   std::size_t timeouts_at_opening_ = 0;
 
   element::U32 asked_ = 0;
   std::vector<Question> questions_;  // Of this pass so far.
+  std::vector<Question> earlier_questions_;
   // By form, pairs, and whether they are experts'.
   std::map<std::tuple<element::U32, element::U32, bool>, Balance> balances_;
   Job on_link_;
   std::optional<std::size_t> located_table_;
   std::vector<RecordCache::Located> located_;
+  std::optional<std::size_t> scored_table_;  // Whose scores the GPU was told to make.
   std::optional<std::size_t> guessed_table_;
-  std::vector<std::size_t> guesses_;  // The likeliest first.
+  Guesses guesses_;
   std::size_t wanted_experts_ = 0;
   std::vector<std::vector<std::size_t>> pairs_;  // By expert, and last those that have none.
+  Crew crew_;
   HostPart host_;
+  Carrier carrier_;
   Workers thread_{"split", 1};
 };
 

@@ -17,6 +17,7 @@ using element::U32;
 using Located = RecordCache::Located;
 
 std::size_t output_bytes(const element::Question& question, const MatrixForm& form) {
+  if (question.topic == element::Topic::kRows) return form.bytes() / form.rows();
   return form.rows() * size_of(static_cast<DType>(question.dtype));
 }
 
@@ -28,20 +29,27 @@ std::size_t rows_per_share(const MatrixForm& form) {
 }  // namespace
 
 void SplitServer::serve() {
-  const std::vector<Question> of_last_pass = std::exchange(questions_, {});
+  begin_pass();
   for (Spin spin; is_open_; spin.pause_or_sleep()) {
     const U32 asked = std::atomic_ref(mailbox_.asked).load(std::memory_order_acquire);
     if (asked == std::exchange(asked_, asked)) continue;
     const Question question = mailbox_.question;
     // The stream goes on to the end of its pass, whatever has gone wrong.
     if (!error_) error_ = capture_error([&] { answer(question); });
+    has_error_ = error_ != nullptr;
     if (error_) answer_with_zeros(question);
     std::atomic_ref(mailbox_.answered).store(asked_, std::memory_order_release);
-    if (!error_ && questions_.size() < of_last_pass.size()) {
-      error_ = capture_error([&] { expect(std::span(of_last_pass).subspan(questions_.size())); });
+    if (!error_ && questions_.size() < earlier_questions_.size()) {
+      error_ =
+          capture_error([&] { expect(std::span(earlier_questions_).subspan(questions_.size())); });
     }
     spin = {};
   }
+}
+
+void SplitServer::begin_pass() {
+  earlier_questions_ = std::exchange(questions_, {});
+  located_table_ = scored_table_ = guessed_table_ = std::nullopt;
 }
 
 const MatrixForm& SplitServer::form_at(std::size_t index) {
@@ -56,7 +64,7 @@ const std::byte* SplitServer::copy_of(const Question& question) {
 }
 
 Balance& SplitServer::balance_for(const Question& question) {
-  return balances_[{question.form, question.pairs, question.matrix == nullptr}];
+  return balances_[{question.form, question.pairs, question.topic == Topic::kExperts}];
 }
 
 const MatrixForm& SplitServer::begin_on_host(const Question& question) {
@@ -67,16 +75,37 @@ const MatrixForm& SplitServer::begin_on_host(const Question& question) {
 }
 
 void SplitServer::answer(const Question& question) {
+  // The GPU asks only once it has finished with all earlier answers.
+  if (!questions_.empty() && question == questions_.front() && question.part == 0) {
+    if (cache_ != nullptr) cache_->promote();
+    begin_pass();
+  }
   questions_.push_back(question);
-  if (question.matrix == nullptr) return answer_for_experts(question);
+  if (question.topic == Topic::kExperts) return answer_for_experts(question);
+  if (question.topic == Topic::kRows) return answer_with_rows(question);
   if (const std::byte* copy = copy_of(question)) {
     mailbox_.order.matrices[0] = copy;
     mailbox_.order.rows[0] = static_cast<U32>(form_at(question.form).rows());
-    return send_order(nullptr, 0);
+    return send_order({});
   }
   Balance& balance = balance_for(question);
-  send_order(&balance, divide_matrix(question, balance, mailbox_.order));
+  send_order({&balance, divide_matrix(question, balance, mailbox_.order)});
   compute_on_host(&balance);
+}
+
+void SplitServer::answer_with_rows(const Question& question) {
+  const MatrixForm& form = form_at(question.form);
+  const std::size_t bytes = output_bytes(question, form);
+  send_order({});
+  for (std::size_t pair = 0; pair < question.pairs; ++pair) {
+    const long long row = mailbox_.choices[pair];
+    if (row < 0 || std::cmp_greater_equal(row, form.rows())) {
+      throw Error("an embedding table of " + std::to_string(form.rows()) + " rows has no row " +
+                  std::to_string(row));
+    }
+    std::memcpy(&mailbox_.outputs[pair * bytes],
+                static_cast<const std::byte*>(question.matrix) + row * bytes, bytes);
+  }
 }
 
 std::size_t SplitServer::divide_matrix(const Question& question, const Balance& balance,
@@ -140,19 +169,23 @@ std::size_t SplitServer::experts_in_ram() const {
 void SplitServer::answer_for_experts(const Question& question) {
   const bool begins = begins_a_layer(question);
   if (begins) locate_experts(question);
+  Located* carried = begins ? locate_carried(question) : nullptr;
   const bool awaits_disk = begins && located_.size() < wanted_experts_;
   Balance* balance = experts_in_ram() > 0 && !awaits_disk ? &balance_for(question) : nullptr;
   const Table& table = tables_[question.table];
   const bool guesses =
       table.next_router != nullptr && makes_a_guess(question, form_at(question.form));
   mailbox_.order.router = guesses ? table.next_router : nullptr;
-  if (begins) guessed_table_ = guesses ? std::optional(table.next) : std::nullopt;
-  send_order(balance, divide_experts(question, balance, mailbox_.order));
+  if (begins) scored_table_ = guesses ? std::optional(table.next) : std::nullopt;
+  const Job on_link{balance, divide_experts(question, balance, mailbox_.order)};
+  if (carried == nullptr) send_order(on_link);
   for (const std::size_t pair : pairs_.back()) {
     const std::size_t bytes = output_bytes(question, form_at(question.form));
     std::memset(&mailbox_.outputs[pair * bytes], 0, bytes);
   }
-  compute_on_host(balance);
+  carried != nullptr ? compute_while_carrying(question, *carried, on_link)
+                     : compute_on_host(balance);
+  if (begins) read_ahead(question);
   if (awaits_disk) compute_arrivals(question);
 }
 
@@ -172,12 +205,46 @@ void SplitServer::locate_experts(const Question& question) {
   RecordCache::Request request = table.request;
   request.uses = uses;
   request.tokens = question.pairs / question.pairs_per_input;
+  carrier_.deliver();
   located_ = cache_->locate(std::move(request));
   located_table_ = question.table;
-  if (guessed_table_ != question.table) return;
+  if (std::exchange(guessed_table_, std::nullopt) != question.table) return;
+  guesses_.judge({&mailbox_.choices[0], question.pairs});
   std::ranges::sort(located_, {}, [this](const Located& expert) {
-    return std::pair(std::ranges::find(guesses_, expert.record), expert.record);
+    return std::pair(std::ranges::find(guesses_.all(), expert.record), expert.record);
   });
+}
+
+// If a chosen expert is about to reach the GPU, it counts as there.
+Located* SplitServer::locate_carried(const Question& question) {
+  const RecordCache::Vacancy* vacancy = carrier_.expected();
+  if (vacancy == nullptr || vacancy->table != tables_[question.table].request.table) return nullptr;
+  const auto found = std::ranges::find(located_, vacancy->record, &Located::record);
+  if (found == located_.end() || found->tier == Tier::kGpu) return nullptr;
+  *found = {vacancy->record, vacancy->slot, Tier::kGpu};
+  return &*found;
+}
+
+// The GPU loses nothing by a late order, since the link is busy until then.
+void SplitServer::compute_while_carrying(const Question& question, Located& expert, Job on_link) {
+  const double start = now_seconds();
+  bool is_ordered = false;
+  const auto order_if_due = [&] {
+    if (is_ordered) return;
+    if (!carrier_.deliver()) {
+      if (carrier_.expected() != nullptr) return;
+      carrier_.note_late();
+      expert = {expert.record, nullptr, Tier::kRam};
+      const std::byte* at_home =
+          gpu_.reach(matrix_of(question, expert), form_at(question.form).bytes());
+      for (const std::size_t pair : pairs_of(expert)) mailbox_.order.matrices[pair] = at_home;
+    }
+    on_link.delay_seconds = now_seconds() - start;
+    send_order(on_link);
+    is_ordered = true;
+  };
+  compute_on_host(on_link.balance, order_if_due);
+  for (Spin spin; !is_ordered; spin.pause()) order_if_due();
 }
 
 void SplitServer::compute_arrivals(const Question& question) {
@@ -187,6 +254,7 @@ void SplitServer::compute_arrivals(const Question& question) {
     if (arrived.empty()) return;
     processors_.recorder().add_stall(StallCause::kDiskRead, false,
                                      tables_[question.table].request.name, start, now_seconds());
+    read_ahead(question);
     for (const Located& expert : arrived) add_to_host(question, located_.emplace_back(expert), 0);
     compute_on_host(nullptr);
   }
@@ -207,18 +275,18 @@ std::span<const std::size_t> SplitServer::pairs_of(const Located& expert) const 
   return pairs_[expert.record];
 }
 
-void SplitServer::send_order(Balance* balance, std::size_t link_bytes) {
+void SplitServer::send_order(Job on_link) {
   const double seconds = 1e-9 * mailbox_.gpu_nanoseconds;
   std::atomic_ref(mailbox_.ordered).store(asked_, std::memory_order_release);
-  const Job earlier = std::exchange(on_link_, {balance, link_bytes});
+  const Job earlier = std::exchange(on_link_, on_link);
   if (earlier.balance == nullptr) return;
-  earlier.balance->note_link(earlier.bytes, seconds);
+  earlier.balance->note_link(earlier.bytes, seconds + earlier.delay_seconds);
   if (earlier.bytes > 0) processors_.recorder().add_work(Lane::kToDevice, earlier.bytes, seconds);
 }
 
-void SplitServer::compute_on_host(Balance* balance) {
+void SplitServer::compute_on_host(Balance* balance, const std::function<void()>& meanwhile) {
   const double start = now_seconds();
-  const std::size_t bytes = host_.compute();
+  const std::size_t bytes = host_.compute(meanwhile);
   const double seconds = now_seconds() - start;
   if (balance != nullptr) balance->note_cores(bytes, seconds);
   if (bytes > 0) processors_.recorder().add_work(Lane::kHostProducts, bytes, seconds);
@@ -234,7 +302,7 @@ void SplitServer::answer_with_zeros(const Question& question) {
   }
   if (mailbox_.ordered != asked_) {
     mailbox_.order = {};
-    send_order(nullptr, 0);
+    send_order({});
   }
   std::memset(&mailbox_.outputs[0], 0,
               question.pairs * output_bytes(question, form_at(question.form)));

@@ -1,9 +1,8 @@
-// How SplitServer keeps RAM busy while the GPU works on what it holds. A wrong guess costs nothing
-// but that idle time.
+// How SplitServer keeps RAM, the link and the disk busy while the GPU works on what it holds. A
+// wrong guess changes no result.
 
 #include <algorithm>
-#include <cmath>
-#include <numeric>
+#include <iterator>
 
 #include "split/server.h"
 
@@ -11,12 +10,12 @@ namespace overspill {
 
 void SplitServer::expect(std::span<const Question> coming) {
   const Question& next = coming.front();
-  if (next.matrix != nullptr) {
-    if (copy_of(next) != nullptr) return;
+  if (next.topic == Topic::kMatrix && copy_of(next) == nullptr) {
     element::Order unsent;
     divide_matrix(next, balance_for(next), unsent);
     fetch_until_asked();
-  } else if (next.part == 0 && guessed_table_ == next.table) {
+  } else if (next.topic == Topic::kExperts && next.part == 0 && scored_table_ == next.table &&
+             tables_[next.table].request.homes) {
     expect_experts(coming);
   }
 }
@@ -24,37 +23,60 @@ void SplitServer::expect(std::span<const Question> coming) {
 void SplitServer::expect_experts(std::span<const Question> coming) {
   const Question& first = coming.front();
   const RecordCache::Request& request = tables_[first.table].request;
-  rank_guesses(first);
-  std::erase_if(guesses_, [&](std::size_t each) { return cache_->is_on_gpu(request.table, each); });
-  const std::size_t for_cores = guesses_.size() - balance_for(first).for_gpu(guesses_.size());
+  const Balance& balance = balance_for(first);
+  make_guesses(first.table, first);
+  std::vector<std::size_t> in_ram = away(guesses_.all(), Tier::kGpu);
+  // A whole expert must not be more than the link's share.
+  if (static_cast<double>(in_ram.size()) * balance.link_share() >= 1) {
+    const auto safe = away(guesses_.safe(), Tier::kGpu);
+    if (const auto taken = carrier_.start(*cache_, request, safe, balance))
+      std::erase(in_ram, *taken);
+  }
+  in_ram.resize(in_ram.size() - balance.for_gpu(in_ram.size()));
   for (const Question& question : coming) {
-    if (question.matrix != nullptr || question.table != first.table) break;
+    if (question.topic != Topic::kExperts || question.table != first.table) break;
     begin_on_host(question);
-    for (const std::size_t expert : std::span(guesses_).first(for_cores)) {
+    for (const std::size_t expert : in_ram) {
       host_.add((*request.homes)[question.part].of(expert), 0, {});
     }
     fetch_until_asked();
   }
 }
 
-void SplitServer::rank_guesses(const Question& question) {
-  std::vector<float> scores(tables_[question.table].experts);
+void SplitServer::make_guesses(std::size_t table, const Question& question) {
+  std::vector<float> scores(tables_[table].experts);
   processors_.kernels().convert(DType::kFloat32, scores.data(), static_cast<DType>(question.dtype),
                                 &mailbox_.scores[0], scores.size());
-  std::ranges::replace_if(
-      scores, [](float score) { return std::isnan(score); }, 0.0F);
-  guesses_.resize(scores.size());
-  std::iota(guesses_.begin(), guesses_.end(), 0);
-  const std::size_t count = std::min<std::size_t>(question.pairs, scores.size());
-  std::ranges::partial_sort(guesses_, guesses_.begin() + static_cast<std::ptrdiff_t>(count), {},
-                            [&](std::size_t expert) { return -scores[expert]; });
-  guesses_.resize(count);
+  guesses_.make(scores, question.pairs);
+  guessed_table_ = table;
+}
+
+std::vector<std::size_t> SplitServer::away(std::span<const std::size_t> experts, Tier tier) const {
+  const std::size_t table = tables_[guessed_table_.value_or(0)].request.table;
+  std::vector<std::size_t> found;
+  std::ranges::copy_if(experts, std::back_inserter(found),
+                       [&](std::size_t each) { return cache_->shelf_of(table, each) > tier; });
+  return found;
 }
 
 void SplitServer::fetch_until_asked() {
   host_.fetch_while([this, answered = asked_] {
     return std::atomic_ref(mailbox_.asked).load(std::memory_order_relaxed) == answered;
   });
+}
+
+// One expert lasts the disk until the next layer's are known.
+void SplitServer::read_ahead(const Question& question) {
+  if (!scored_table_ || tables_[*scored_table_].request.homes) return;
+  if (guessed_table_ != scored_table_) {
+    for (Spin spin; std::atomic_ref(mailbox_.collecting) != asked_;) {
+      if (!spin.pause()) return;
+    }
+    make_guesses(*scored_table_, question);
+  }
+  if (const auto on_disk = away(guesses_.safe(), Tier::kRam); !on_disk.empty()) {
+    cache_->read_ahead(tables_[*scored_table_].request, on_disk.front());
+  }
 }
 
 }  // namespace overspill

@@ -116,7 +116,7 @@ element::Mailbox& LateGpu::mailbox() {
 void LateGpu::ask(Stream /*stream*/, const element::AskArgs& args) {
   launch([args] {
     element::Mailbox& mailbox = *args.mailbox;
-    std::memcpy(&mailbox.inputs[0], args.inputs, args.input_bytes);
+    std::copy_n(static_cast<const element::U8*>(args.inputs), args.input_bytes, &mailbox.inputs[0]);
     if (args.choices != nullptr)
       std::copy_n(args.choices, args.question.pairs, &mailbox.choices[0]);
     mailbox.question = args.question;
@@ -129,6 +129,7 @@ void LateGpu::ask(Stream /*stream*/, const element::AskArgs& args) {
 
 void LateGpu::collect(Stream /*stream*/, const element::CollectArgs& args) {
   launch([args] {
+    std::atomic_ref(args.mailbox->collecting) = args.desk->asked;
     while (std::atomic_ref(args.mailbox->answered) != args.desk->asked) std::this_thread::yield();
     for (element::U32 pair = 0; pair < args.pairs; ++pair) {
       const std::size_t skipped = args.first_host_byte(pair);
@@ -137,6 +138,21 @@ void LateGpu::collect(Stream /*stream*/, const element::CollectArgs& args) {
                   args.output_bytes - skipped);
     }
   });
+}
+
+void LateGpu::carry(std::span<const Copy> copies, element::U32 number) {
+  run_late(carrying_,
+           [=, this, all = std::vector(copies.begin(), copies.end()), time = copy_time_] {
+             std::this_thread::sleep_for(time);
+             for (const Copy& each : all) std::memcpy(each.to, each.from, each.bytes);
+             std::atomic_ref(mailbox_->carried) = number;
+           });
+}
+
+void LateGpu::await_carried() {
+  Waiter waiter;
+  carrying_.submit([done = waiter.add()] { done(nullptr); });
+  waiter.wait();
 }
 
 std::byte* LateGpu::allocate(std::size_t bytes) {

@@ -89,6 +89,8 @@ class LateGpu final : public Gpu {
   element::Mailbox& mailbox() override;
   void ask(Stream stream, const element::AskArgs& args) override;
   void collect(Stream stream, const element::CollectArgs& args) override;
+  void carry(std::span<const Copy> copies, element::U32 number) override;
+  void await_carried() override;
   void copy(Direction direction, std::byte* to, const std::byte* from, std::size_t bytes,
             Done done) override;
   void copy_each(Direction direction, std::vector<Copy> copies, Done done) override;
@@ -119,6 +121,7 @@ class LateGpu final : public Gpu {
   Delays delays_;
   Workers to_gpu_{"late-up", 1};
   Workers from_gpu_{"late-down", 1};
+  Workers carrying_{"late-carry", 1};
   Workers update_{"late-adam", 1};
   Workers compute_{"late-run", 1};
 };

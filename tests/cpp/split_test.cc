@@ -2,6 +2,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <future>
 #include <numeric>
 #include <thread>
 
@@ -18,6 +19,7 @@ namespace {
 
 constexpr std::size_t kTables = 3;
 constexpr std::size_t kExperts = 16;
+constexpr std::size_t kChosen = 4;
 constexpr std::size_t kRows = 40;
 constexpr std::size_t kColumns = 128;
 constexpr std::size_t kMatrixValues = kRows * kColumns;
@@ -67,15 +69,16 @@ class Split : public testing::Test {
   }
 
   // Each table also has a router, after all the stacks.
-  Model with_routers(std::size_t on_gpu) {
+  Model with_routers(std::size_t on_gpu, std::size_t ram_bytes = 8 * kMiB,
+                     LateDisk::Fault fault = {}) {
     Decoding decoding{.can_split = true};
     for (std::size_t table = 0; table < kTables; ++table) {
       decoding.tables.push_back(
           {"table", kExperts, 2, {2 * table, 2 * table + 1}, {}, {}, 2 * kTables + table});
     }
     routers_ = kTables;
-    return make(2 * kTables, kExperts * kMatrixValues, decoding, on_gpu * kExpertBytes, 8 * kMiB,
-                {});
+    return make(2 * kTables, kExperts * kMatrixValues, decoding, on_gpu * kExpertBytes, ram_bytes,
+                std::move(fault));
   }
 
   // All but one or two live in RAM. Each is a block.
@@ -136,6 +139,40 @@ class Split : public testing::Test {
     model.splitter().end();
     expect_right_products();
   }
+
+  // As in a real model, each layer after the first chooses what its router makes of about the same
+  // input. With `surprises`, the last one does not.
+  void queue_token(Model& model, bool surprises = false) {
+    const Floats input = random_floats(kColumns, random_());
+    for (std::size_t table = 0; table < kTables; ++table) {
+      std::vector<std::int64_t> choices(kExperts);
+      std::iota(choices.begin(), choices.end(), 0);
+      std::ranges::sort(choices, {}, [&](std::int64_t expert) {
+        const float* row = &weights_[2 * kTables + table][expert * kColumns];
+        const float score = std::inner_product(input.begin(), input.end(), row, 0.0F);
+        return surprises && table + 1 == kTables ? score : -score;
+      });
+      choices.resize(kChosen);
+      queue(model, {2 * table, kRows, kChosen, input, choices});
+      queue(model, {2 * table + 1, kRows, 1, random_floats(kChosen * kColumns, 1), choices});
+    }
+  }
+
+  void run_token(Model& model, bool surprises = false) {
+    ASSERT_TRUE(model.splitter().begin(0));
+    queue_token(model, surprises);
+    model.splitter().end();
+    expect_right_products();
+  }
+
+  // The GPU stays behind until the result is set.
+  std::promise<void> stall_the_gpu() {
+    std::promise<void> release;
+    late_gpu().launch([released = release.get_future().share()] { released.wait(); });
+    return release;
+  }
+
+  [[nodiscard]] LateGpu& late_gpu() const { return static_cast<LateGpu&>(*gpu_); }
 
   void run_matrices(Model& model, std::size_t vectors) {
     ASSERT_TRUE(model.splitter().begin(0));
@@ -286,6 +323,46 @@ TEST_F(Split, TheNextLayersExpertsAreGuessedAndWrongGuessesChangeNothing) {
   Floats scores(kExperts);
   std::memcpy(scores.data(), &gpu_->mailbox().scores[0], kExperts * sizeof(float));
   EXPECT_THAT(scores, testing::Pointwise(testing::FloatNear(1e-3F), expected));
+}
+
+TEST_F(Split, SafeGuessesAreCarriedToTheGpuHoweverLateTheyArrive) {
+  for (const int milliseconds : {0, 2}) {
+    Model model = with_routers(6);
+    late_gpu().slow_link(std::chrono::milliseconds(milliseconds));
+    for (std::size_t pass = 0; pass < 80; ++pass) run_token(model, pass % 16 == 15);
+    EXPECT_GT(gpu_->mailbox().carried, 0);
+  }
+}
+
+TEST_F(Split, GuessesThatAreOftenWrongMoveNothing) {
+  Model model = with_routers(6);
+  for (std::size_t pass = 0; pass < 60; ++pass) run_token(model, true);
+  EXPECT_EQ(gpu_->mailbox().carried, 0);
+}
+
+TEST_F(Split, ASafeGuessIsReadFromDiskBeforeItsLayerAsks) {
+  Model model = with_routers(6, 1500 * kKiB, [this](IoOperation&) {
+    return disk_fails_ ? std::optional<std::int64_t>(-EIO) : std::nullopt;
+  });
+  for (std::size_t pass = 0; pass < 60; ++pass) run_token(model, pass % 16 == 7);
+  // The first layer's experts are in memory after one such pass, so only guesses are then read.
+  const auto bytes_read_by_first_layer = [&] {
+    const std::uint64_t before = moved(model, "disk_read");
+    const std::vector<std::int64_t> choices{0, 1, 2, 3};
+    model.splitter().begin(0);
+    queue(model, {0, kRows, kChosen, random_floats(kColumns, random_()), choices});
+    model.splitter().end();
+    expect_right_products();
+    return moved(model, "disk_read") - before;
+  };
+  for (std::size_t pass = 0; pass < 30; ++pass) {
+    disk_fails_ = pass >= 15;  // Nobody wants what fails.
+    EXPECT_NO_THROW(bytes_read_by_first_layer());
+  }
+  disk_fails_ = false;
+  std::uint64_t bytes = 0;
+  for (std::size_t pass = 0; pass < 30; ++pass) bytes += bytes_read_by_first_layer();
+  EXPECT_GT(bytes, 0);
 }
 
 TEST_F(Split, PassesThatFetchExpertsCanComeBetween) {
@@ -523,12 +600,68 @@ TEST_F(Split, PassesThatAreLeftDoNotKeepAModelFromDecodingAgain) {
   const ParameterId id = first_in_ram(model);
   ASSERT_FALSE(model.decoder().reads_rows(id));
   ASSERT_TRUE(model.splitter().begin(0));
-  static_cast<LateGpu*>(gpu_)->launch(
-      [] { std::this_thread::sleep_for(std::chrono::milliseconds(50)); });
+  late_gpu().launch([] { std::this_thread::sleep_for(std::chrono::milliseconds(50)); });
   model.splitter().leave();
   for (int pass = 0; pass < 4; ++pass) model.begin_pass({1, 1, false});
   EXPECT_TRUE(model.decoder().reads_rows(id));
   model.splitter().end();
+}
+
+TEST_F(Split, PassesAreQueuedBehindOneThatWasLeftButOtherThreadsGetATurn) {
+  Model model = with_routers(6);
+  Splitter& splitter = model.splitter();
+  EXPECT_FALSE(splitter.resume(0));
+  ASSERT_TRUE(splitter.begin(0));
+  std::promise<void> release = stall_the_gpu();
+  std::size_t passes = 0;
+  do {
+    EXPECT_TRUE(splitter.is_splitting(0));
+    queue_token(model);
+    splitter.leave();
+    model.begin_pass({1, 1, false});
+    EXPECT_TRUE(splitter.is_finishing());
+    EXPECT_FALSE(splitter.resume(1));
+    std::jthread([&] { EXPECT_FALSE(splitter.resume(0)); }).join();
+  } while (++passes < 1000 && splitter.resume(0));
+  release.set_value();
+  splitter.end();
+  expect_right_products();
+  EXPECT_THAT(passes, testing::AllOf(testing::Gt(10), testing::Lt(100)));
+  // Experts moved to the GPU meanwhile.
+  EXPECT_LT(moved(model, "host_products"), passes * kTables * kChosen * kExpertBytes);
+  EXPECT_GT(gpu_->mailbox().carried, 0);
+}
+
+TEST_F(Split, APassThatHasFailedIsNotResumed) {
+  Model model = with_experts(6, 8 * kMiB);
+  ASSERT_TRUE(model.splitter().begin(0));
+  queue_layer(model, 0, {1, -1});
+  gpu_->synchronize(0);
+  std::promise<void> release = stall_the_gpu();
+  model.splitter().leave();
+  EXPECT_FALSE(model.splitter().is_finishing());
+  EXPECT_FALSE(model.splitter().resume(0));
+  release.set_value();
+  EXPECT_THROW(model.splitter().end(), Error);
+}
+
+TEST_F(Split, TheGpuLooksUpRowsOfATableInRam) {
+  const Decoding decoding{.looked_up = {0}, .can_split = true, .multiplied = {1, 2, 3, 4, 5}};
+  constexpr std::size_t kValues = kDenseRows * kColumns;
+  Model model = make(kDenseMatrices, kValues, decoding, 12 * kValues, 16 * kMiB, {});
+  Floats found(2 * kColumns);
+  const auto look_up = [&](const std::vector<std::int64_t>& rows) {
+    model.splitter().begin(0);
+    EXPECT_TRUE(model.splitter().look_up(0, 4 * kColumns, rows.data(), 2, found.data()));
+    model.splitter().end();
+  };
+  look_up({kDenseRows - 1, 0});
+  EXPECT_TRUE(
+      std::ranges::equal(std::span(found).first(kColumns), std::span(weights_[0]).last(kColumns)));
+  EXPECT_TRUE(
+      std::ranges::equal(std::span(found).last(kColumns), std::span(weights_[0]).first(kColumns)));
+  EXPECT_THAT([&] { look_up({0, kDenseRows}); }, throws<Error>("no row 1000"));
+  EXPECT_THAT([&] { look_up({-1, 0}); }, throws<Error>("no row -1"));
 }
 
 TEST_F(Split, APassThatReadsTheDiskCannotBeLeft) {
@@ -558,6 +691,18 @@ TEST(Crew, RunsEachTaskOnce) {
     crew.run(count, [&](std::size_t task) { ++runs[task]; });
     ASSERT_THAT(runs, testing::Each(1));
   }
+}
+
+TEST(Crew, AnErrandThatBlocksHoldsUpNoTask) {
+  Crew crew(3);
+  std::promise<void> release;
+  crew.delegate([released = release.get_future().share()] { released.wait(); });
+  std::atomic<std::size_t> done = 0;
+  crew.run(100, [&](std::size_t) { ++done; });
+  EXPECT_EQ(done, 100);
+  EXPECT_TRUE(crew.has_errand());
+  release.set_value();
+  while (crew.has_errand()) std::this_thread::yield();
 }
 
 TEST(Balance, BothSidesComeToFinishTogetherAndRecoverFromAStall) {

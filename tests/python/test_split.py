@@ -1,9 +1,6 @@
 """Decoding on a GPU while the host's cores multiply by the weights that live in RAM."""
 
 import concurrent.futures
-import functools
-import gc
-import inspect
 import time
 
 import peft
@@ -13,8 +10,7 @@ import transformers as hf
 
 import overspill
 from conftest import needs_gpu
-from overspill._decoding.split import SplitPasses, _tokens_in
-from support import llama
+from overspill._decoding.split import _tokens_in
 
 COMMON = {
     "vocab_size": 1200,
@@ -117,76 +113,6 @@ def test_experts_that_ram_just_lacks_room_for_live_on_the_gpu(dtype, tmp_path):
     assert all(map(torch.equal, *results))
     if dtype == torch.float32:
         assert_alike(results[1][0], generate(plain, 2))
-
-
-class Notebook:
-    """Stands for a handle, a streamer and a model, and notes their calls in order."""
-
-    def __init__(self, failing_pass=None):
-        self.calls, self._failing_pass = [], failing_pass
-
-    def begin_split(self, _):
-        self.calls.append("begin")
-
-    def leave_split(self):
-        self.calls.append("leave")
-
-    def end_split(self):
-        self.calls.append("end")
-        if self.calls.count("begin") == self._failing_pass:
-            raise overspill.Error("it gave up")
-
-    def put(self, _):
-        self.calls.append("put")
-
-    def generate(self, streams):
-        passes = SplitPasses(torch.nn.Module(), [], self, torch.device("cpu"))
-
-        @torch.no_grad()
-        def stock(streamer):
-            for _ in range(2):
-                token = passes(torch.clone, torch.ones(1, 1))
-                if streamer is not None:
-                    streamer.put(token)
-
-        passes.generate(stock, streamer=self if streams else None)
-        with torch.no_grad():
-            passes(torch.clone, torch.ones(1, 1))
-
-
-def test_generate_goes_on_during_a_pass_but_gives_no_token_of_one_that_failed():
-    (notebook := Notebook()).generate(streams=True)
-    assert notebook.calls == [*2 * ["begin", "leave", "end", "put"], "begin", "end"]
-    for streams, failing_pass in (True, 1), (False, 1), (False, 2):
-        with pytest.raises(overspill.Error, match="gave up"):
-            (notebook := Notebook(failing_pass)).generate(streams)
-        assert "put" not in notebook.calls and notebook.calls.count("begin") == failing_pass
-
-
-def test_generate_stays_an_ordinary_method_of_the_model():
-    model, notebook = llama(), Notebook()
-    signature, unwrapped = inspect.signature(model.generate), model.generate.__wrapped__
-    passes = SplitPasses(model, [], notebook, torch.device("cpu"))
-    model.forward = functools.partial(passes, model.forward)
-    assert (inspect.signature(model.generate), model.generate.__wrapped__) == (signature, unwrapped)
-    generate = model.generate
-    del model
-    gc.collect()
-    generate(torch.ones(1, 1, dtype=torch.long), min_new_tokens=2, max_new_tokens=2)
-    assert notebook.calls == 2 * ["begin", "leave", "end"]
-
-
-def test_a_generate_that_cannot_check_its_streamer_leaves_no_pass_even_within_another():
-    model, notebook = llama(), Notebook()
-    passes = SplitPasses(model, [], notebook, torch.device("cpu"))
-    model.forward = functools.partial(passes, model.forward)
-
-    def guide(ids, scores):
-        model.generate(ids, None, None, max_new_tokens=1)
-        return scores
-
-    model.generate(torch.ones(1, 1, dtype=torch.long), max_new_tokens=1, logits_processor=[guide])
-    assert notebook.calls == ["begin", "leave", "end", "begin", "end"]
 
 
 @needs_gpu

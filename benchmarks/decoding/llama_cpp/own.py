@@ -97,18 +97,32 @@ def _decode(model: Any, work: Work, tokens: torch.Tensor, clock: Clock) -> list[
     prompts = tokens[0] if work.text is None else tokens.new_tensor([work.text])
     guide = _Guide(work, tokens)
 
-    def end_step(*_: Any) -> None:
-        """By the start of the next pass, `generate` has waited for the GPU."""
-        clock.end_step()
-        if len(guide.chosen) == work.warm_up_steps:
-            clock.end_warm_up()
-
-    with model.register_forward_pre_hook(end_step):
-        _generate(model, prompts, len(tokens), logits_processor=[guide])
-    end_step()
+    # As for a real model, `generate` tries each token for an end. None is one.
+    end = model.config.vocab_size
+    watch = _Stopwatch(clock, work.warm_up_steps)
+    _generate(
+        model, prompts, len(tokens), logits_processor=[guide], streamer=watch, eos_token_id=end
+    )
     if len(guide.chosen) != len(tokens):
         raise RuntimeError(f"{len(guide.chosen)} steps were taken, of {len(tokens)}")
     return torch.stack(guide.chosen).tolist()
+
+
+class _Stopwatch:
+    """A streamer. A step ends when its token has reached the host."""
+
+    def __init__(self, clock: Clock, warm_up_steps: int) -> None:
+        self._clock = clock
+        self._steps_to_warm = warm_up_steps + 1  # The prompt comes first.
+
+    def put(self, _: torch.Tensor) -> None:
+        self._clock.end_step()
+        self._steps_to_warm -= 1
+        if self._steps_to_warm == 0:
+            self._clock.end_warm_up()
+
+    def end(self) -> None:
+        pass
 
 
 class _Guide(transformers.LogitsProcessor):

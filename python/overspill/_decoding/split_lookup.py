@@ -1,4 +1,4 @@
-"""A short way to a few rows of an embedding table in RAM. The GPU stands idle until it has them."""
+"""A short way to a few rows of an embedding table in RAM. The GPU asks the host for them."""
 
 import weakref
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from .._tensors.weight import Weight
 from .._torch import opaque, private
 from .._torch.override import ends_in_its_class
 from .._torch.patches import is_stock
+from .late_stop import running
 from .split_products import takes_own_products
 
 
@@ -51,24 +52,34 @@ class SplitLookup:
             and is_stock(functional, "embedding")
             and ends_in_its_class(forward, module, "forward")
         )
-        rows = _copied_rows(tracker.weight, ids.reshape(-1).tolist()) if applies else None
+        if not (applies and _are_in_range(ids, len(tracker.weight.like))):
+            return None
+        rows = _copied_rows(tracker.weight, ids.reshape(-1).contiguous())
         return None if rows is None else rows.view(*ids.shape, -1)
 
 
-def _copied_rows(table: Weight, numbers: list[int]) -> torch.Tensor | None:
-    """None leaves them, or an index that is out of range, to the usual way."""
+def _are_in_range(ids: torch.Tensor, rows: int) -> bool:
+    """Looking waits for the GPU. So the engine checks those that `generate` has just chosen."""
+    if running.stop is not None and running.stop.is_ahead:
+        return True
+    return all(0 <= each < rows for each in ids.reshape(-1).tolist())
+
+
+def _copied_rows(table: Weight, ids: torch.Tensor) -> torch.Tensor | None:
+    """None leaves them to the usual way."""
     like, tiling = table.like, table.tiling
-    if not (like.is_contiguous() and 0 <= min(numbers) <= max(numbers) < len(like)):
+
+    def stored(size: int) -> torch.Tensor | None:
+        rows = torch.empty((len(ids), size), dtype=torch.uint8, device=table.device)
+        places = ids.data_ptr(), len(ids), rows.data_ptr()
+        return rows if tiling.handle.split_lookup(tiling.first, size, *places) else None
+
+    if not like.is_contiguous():
         return None
     if not isinstance(table, EncodedWeight):
-        rows = torch.empty((len(numbers), like.shape[1]), dtype=like.dtype, device=table.device)
-        size = like.shape[1] * like.itemsize
-        return (
-            rows if tiling.handle.copy_rows(tiling.first, size, numbers, rows.data_ptr()) else None
-        )
-    if not table.is_matrix or (form := table.form.one_row()) is None:
+        rows = stored(like.shape[1] * like.itemsize)
+        return None if rows is None else rows.view(like.dtype)
+    form = table.form.one_row() if table.is_matrix else None
+    if form is None or (packed := stored(form.bytes)) is None:
         return None
-    packed = torch.empty(len(numbers) * form.bytes, dtype=torch.uint8, device=table.device)
-    if not tiling.handle.copy_rows(tiling.first, form.bytes, numbers, packed.data_ptr()):
-        return None
-    return table.decode(Fetched(form, packed.data_ptr(), packed), 0, len(numbers))
+    return table.decode(Fetched(form, packed.data_ptr(), packed), 0, len(ids))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .._native import Error
+from .packages import TRUSTED, package_of
 
 
 class Override:
@@ -142,6 +143,14 @@ def ends_in_its_class(method: Any, owner: object, name: str) -> bool:
     """Whether `method` is the class's own, apart from our overrides. If not, it must be called."""
     method = beneath_overrides(method)
     return method is None or getattr(method, "__func__", None) is getattr(type(owner), name)
+
+
+def runs_trusted_code(module: Any) -> bool:
+    """Whether its forward method is a known library's, and nobody has put another in its place."""
+    names = getattr(type(module).forward, "__globals__", {})
+    return package_of(names.get("__name__")) in TRUSTED and ends_in_its_class(
+        vars(module).get("forward"), module, "forward"
+    )
 
 
 def beneath_overrides(method: Any) -> Any:

@@ -30,6 +30,7 @@ stock_linear = torch._C._nn.linear
 stock_attention = torch._C._nn.scaled_dot_product_attention
 stock_numpy = torch._C.TensorBase.numpy
 _LEAVES = torch.Tensor, int, float, str, torch.dtype, torch.device, type(None)
+SAMPLING_LOOP = "_sample"  # The method in which `generate` decodes greedily, or samples.
 # What transformers' experts multiply with, besides `linear`.
 EXPERT_PRODUCTS = (functional, "grouped_mm"), (torch, "_grouped_mm"), (torch, "bmm"), (torch, "mm")
 # What `torch.save` opens its file with. `torch.load` uses the second too, with the mode "rb".
@@ -450,6 +451,11 @@ def gate_function(experts: Any) -> Any:
 
 def apply_post_expert_norm(experts: Any, rows: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     return experts._apply_post_expert_norm(rows, ids)  # type: ignore[no-any-return]
+
+
+def is_callers_cache(cache: Any) -> bool:
+    """Whether `generate` was given it."""
+    return bool(getattr(cache, "_is_user_defined", False))
 
 
 def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:

@@ -110,11 +110,8 @@ class CudaGpu final : public Gpu {
   void copy_each(Direction direction, std::vector<Copy> copies, Done done) override {
     Queue& queue = direction == Direction::kToGpu ? to_gpu_ : from_gpu_;
     const auto enqueue = [&] {
-      if (small_copies_.try_queue(direction, copies, queue.stream)) return;
-      for (const auto& [to, from, bytes] : copies) {
-        cuda_.check(cuda_.cuMemcpyAsync(address_of(to), address_of(from), bytes, queue.stream),
-                    "copy to or from the GPU");
-      }
+      if (!small_copies_.try_queue(direction, copies, queue.stream))
+        queue_copies(copies, queue.stream);
     };
     context_.run(queue.stream, enqueue, queue.watcher, std::move(done));
   }
@@ -206,6 +203,16 @@ class CudaGpu final : public Gpu {
     module_.launch(collect_, std::min(blocks, kMostCollectingBlocks), handle_of(stream), &argument);
   }
 
+  void carry(std::span<const Copy> copies, element::U32 number) override {
+    const CUdeviceptr count = address_of(reinterpret_cast<std::byte*>(&mailbox().carried));
+    const CudaContext::Scope scope(context_);
+    queue_copies(copies, carrying_);
+    cuda_.check(cuda_.cuStreamWriteValue32(carrying_, count, number, 0),
+                "report a copy to the GPU");
+  }
+
+  void await_carried() override { synchronize(reinterpret_cast<Stream>(carrying_)); }
+
   void run(Stream stream, DType dtype, const LayerWork& work) override {
     std::visit([&](auto args) { launch_layer_work(handle_of(stream), dtype, args); }, work);
   }
@@ -220,6 +227,13 @@ class CudaGpu final : public Gpu {
   }
 
  private:
+  void queue_copies(std::span<const Copy> copies, CUstream stream) const {
+    for (const auto& [to, from, bytes] : copies) {
+      cuda_.check(cuda_.cuMemcpyAsync(address_of(to), address_of(from), bytes, stream),
+                  "copy to or from the GPU");
+    }
+  }
+
   void launch_layer_work(CUstream stream, DType dtype, const element::FusedArgs& args) {
     launch_layer_work(stream, dtype, std::span(&args, 1));
   }
@@ -312,6 +326,7 @@ class CudaGpu final : public Gpu {
   Queue to_gpu_{context_.create_stream(), {"to-gpu", 1}};
   Queue from_gpu_{context_.create_stream(), {"from-gpu", 1}};
   Queue update_{context_.create_stream(), {"gpu-adam", 1}};
+  CUstream carrying_ = context_.create_stream();
   Workers compute_watcher_{"compute", 1};
 };
 

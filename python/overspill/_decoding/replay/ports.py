@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 import struct
+import time
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from .program import Geometry, Kind, Program, Step, Value, mapped, values_in
 
 _Layout = tuple[Geometry, torch.dtype]
 _WORD = struct.Struct("Q")
+_POLL_SECONDS = 300e-6
 
 
 class _Ports:
@@ -85,9 +87,11 @@ class _Ports:
         )
 
     def _await_last_call(self) -> None:
-        """It has nearly always ended, since choosing a token waits for the GPU."""
-        if self._memory[self._words] != self._calls and self._stream is not None:
-            self._stream.synchronize()
+        """This keeps Python at most a token ahead. Waiting for the stream would empty it."""
+        while self._stream is not None and self._memory[self._words] != self._calls:
+            if self._stream.query():  # The call was cut short.
+                return
+            time.sleep(_POLL_SECONDS)
 
 
 class Ported(NamedTuple):

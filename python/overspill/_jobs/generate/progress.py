@@ -74,9 +74,12 @@ class TokenStream(transformers.StoppingCriteria):
 
     def __call__(self, input_ids: torch.Tensor, *_: Any, **__: Any) -> Any:
         assert self._prompt is not None
-        reply = input_ids[0, len(self._prompt) :].tolist()
-        untried = range(len(self.tokens), len(reply))
-        stops = self.is_finished or any(self._ends(reply[: at + 1]) for at in untried)
+        untried = range(len(self.tokens), input_ids.shape[1] - len(self._prompt))
+        stops = self.is_finished
+        # Looking waits for the GPU, and `generate` finds a last stop token by itself.
+        if self._stop_strings or len(untried) > 1:
+            reply = input_ids[0, len(self._prompt) :].tolist()
+            stops = stops or any(self._ends(reply[: at + 1]) for at in untried)
         return torch.full((1,), stops or self._is_interrupted, device=input_ids.device)
 
     def _ends(self, reply: list[int]) -> bool:

@@ -14,8 +14,7 @@ from ..._decoding.replay.program import Refusal
 from ..._decoding.replay.recording import idle_hooks
 from ..._runtime.runtime import Runtime
 from ..._torch import private
-from ..._torch.override import ends_in_its_class
-from ..._torch.packages import TRUSTED, package_of
+from ..._torch.override import runs_trusted_code
 from ..cutting import can_be_packed, is_known_hybrid
 from .account import Pass, account_of
 from .pieces import Call, cut_call, decoder_layers, in_pieces, piece_tokens
@@ -120,12 +119,7 @@ def _can_cut(model: Any, kwargs: dict[str, Any]) -> bool:
 
 def _is_as_published(module: nn.Module) -> bool:
     """A patch may look at the whole prompt, as those that prune a cache or steer a model do."""
-    names = getattr(type(module).forward, "__globals__", {})
-    return (
-        package_of(names.get("__name__")) in TRUSTED
-        and ends_in_its_class(vars(module).get("forward"), module, "forward")
-        and vars(module).get("is_causal") is not False
-    )
+    return runs_trusted_code(module) and vars(module).get("is_causal") is not False
 
 
 def _cut(
