@@ -113,9 +113,11 @@ std::vector<Section> Checkpoints::save(std::span<const Values> values, Checkpoin
   {
     Permit permit(pool_.permits(), Permit::kForCheckpoints);
     scattered = locate(pool_, member_, values, true);
+    // Gradients too, or a save could succeed while a write of the step before it was failing.
+    const std::vector<ExtentId> extents = member_.extents();
     permit.wait([&] {
       pool_.processors().synchronize(stream);
-      pool_.store().await_changes(extents_of(scattered));
+      pool_.store().await_changes(extents);
       if (to != nullptr) offset = to->extend(padded_bytes_of(scattered));
     });
   }

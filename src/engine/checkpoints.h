@@ -22,6 +22,7 @@ class Checkpoints {
   Checkpoints(PoolCore& pool, Member& member) : pool_(pool), member_(member) {}
 
   // Streams the values into a checkpoint, and blocks. Without one, it only takes their checksums.
+  // It first waits for all of the model's background writes, and throws if one has failed.
   std::vector<Section> save(std::span<const Values> values, CheckpointWriter* to, Stream stream);
   // Reads sections and keeps nothing. Throws FormatError if one is damaged.
   void verify(std::span<const std::string> names, std::span<const Section> sections,

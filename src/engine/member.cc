@@ -91,6 +91,14 @@ std::span<const RecordTable> Member::tables() const {
   return options.decoding ? options.decoding->tables : std::span<const RecordTable>();
 }
 
+std::vector<ExtentId> Member::extents() const {
+  std::vector<ExtentId> all;
+  for (const Parameter& each : parameters) {
+    std::ranges::copy(each.extents(), std::back_inserter(all));
+  }
+  return all;
+}
+
 void Member::note_forward_use(Parameter& used) {
   used.check_whole();
   if (used.first_use <= uses_at_last_step) used.first_use = ++uses;

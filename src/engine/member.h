@@ -85,6 +85,7 @@ struct Member : std::enable_shared_from_this<Member> {
   // window has no room to spare, and small weights that came first would take a large one's place.
   [[nodiscard]] std::vector<std::size_t> order_within(std::span<const ParameterId> ids) const;
   [[nodiscard]] std::span<const RecordTable> tables() const;
+  [[nodiscard]] std::vector<ExtentId> extents() const;
 
   void note_forward_use(Parameter& used);
   // Not the late ones, which can be trained while it decodes.

@@ -61,10 +61,7 @@ std::shared_ptr<Member> PoolCore::admit() {
 
 void PoolCore::dismiss(Permit& permit, Member& member) {
   std::erase(members_, &member);
-  std::vector<ExtentId> extents;
-  for (const Parameter& parameter : member.parameters) {
-    std::ranges::copy(parameter.extents(), std::back_inserter(extents));
-  }
+  std::vector<ExtentId> extents = member.extents();
   if (extents.empty()) return;
   tiers_.remove(permit, member, extents);
   if (!members_.empty()) return rearrange_soon();

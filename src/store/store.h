@@ -75,7 +75,7 @@ class Store {
   void close(ExtentId id, bool written);
   // Blocks until none of these is reserved.
   void await_reservations(std::span<const ExtentId> ids);
-  // The same, and until each that has a lease for writing has no lease that is still ending.
+  // The same, and until their changes are home, apart from those whose writer keeps its lease.
   void await_changes(std::span<const ExtentId> ids);
   void fail(std::exception_ptr error);
   [[nodiscard]] bool has_failed() const;

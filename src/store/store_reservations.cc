@@ -53,8 +53,9 @@ void Store::await_changes(std::span<const ExtentId> ids) {
   Lock lock(mutex_);
   for (const ExtentId id : ids) {
     const Extent& extent = extents_[id];
-    changed_.wait(
-        lock, [&] { return !extent.reserved && (extent.writers == 0 || extent.releasing == 0); });
+    changed_.wait(lock, [&] {
+      return !extent.reserved && !extent.saving && (extent.writers == 0 || extent.releasing == 0);
+    });
   }
   rethrow_failure();
 }

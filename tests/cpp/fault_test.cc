@@ -7,8 +7,11 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <cstring>
 #include <fstream>
+#include <future>
+#include <latch>
 #include <optional>
 #include <sstream>
 #include <string_view>
@@ -220,6 +223,63 @@ TEST_P(EveryCall, FailsInTurnAndNothingSavedIsLost) {
 
 INSTANTIATE_TEST_SUITE_P(Fault, EveryCall,
                          testing::Combine(testing::Values(ENOSPC, EIO, kShort), testing::Bool()));
+
+// The GPU makes a gradient only when told. The disk refuses it, after giving a save time to return.
+class LateGradient : public testing::Test {
+ protected:
+  LateGradient() {
+    model_.weights().write(0, {std::vector<float>(kElements).data()}, 0);
+    model_.optimizer().prepare({{0}});
+    gpu_->launch([this] { may_compute_.wait(); });
+    model_.gradients().accumulate(0, gradient_.data(), 0);
+  }
+
+  void step() { model_.optimizer().step({{{0, {.lr = 0.5, .step = 1}}}}, 0); }
+
+  bool saves() {
+    may_compute_.count_down();
+    CheckpointWriter writer(folder_ / "checkpoint");
+    const std::vector<Values> weights{{"weight", {0}, Field::kWeight}};
+    const bool saved = succeeds([&] { model_.checkpoints().save(weights, &writer, 0); });
+    returned_.set_value();
+    return saved;
+  }
+
+  LateDisk::Fault refusing() {
+    return [this, returned = returned_.get_future().share()](const IoOperation& call) {
+      if (!call.is_write || *reinterpret_cast<const float*>(call.data) != gradient_.front()) {
+        return std::optional<std::int64_t>();
+      }
+      returned.wait_for(std::chrono::milliseconds(500));
+      return std::optional<std::int64_t>(-ENOSPC);
+    };
+  }
+
+  TemporaryFolder folder_;
+  std::vector<float> gradient_ = std::vector<float>(kElements, 7);
+  std::latch may_compute_{1};
+  std::promise<void> returned_;
+  LateGpu* gpu_ = new LateGpu;
+  Model model_{
+      Pool({{2 * padded(kElements * sizeof(float)), 512 * kKiB, {folder_ / "scratch"}}},
+           hardware_with(std::unique_ptr<Gpu>(gpu_), std::make_unique<LateDisk>(refusing()))),
+      {{"first", kElements}, {"second", kElements}},
+      {.blocks = {{0, 1}}}};
+};
+
+TEST_F(LateGradient, ThatIsLostFailsTheSave) { EXPECT_FALSE(saves()); }
+
+TEST_F(LateGradient, ThatIsLostAfterItsUpdateFailsTheSave) {
+  step();
+  EXPECT_FALSE(saves());
+}
+
+TEST_F(LateGradient, ThatIsClearedAfterTheStepIsNeverWritten) {
+  step();
+  model_.gradients().clear(0);
+  EXPECT_TRUE(saves());
+  EXPECT_NO_THROW(model_.pool().synchronize());
+}
 
 // A disk that keeps only what was synced when its power is cut.
 class VolatileDisk {
