@@ -63,7 +63,14 @@ bool Carrier::deliver() {
   return true;
 }
 
-void Carrier::note_late() { turns_to_skip_ = kSkippedTurns; }
+double Carrier::seconds_left() const {
+  return std::max(started_ + static_cast<double>(bytes_) * cost_.seconds() - now_seconds(), 0.0);
+}
+
+void Carrier::note_wait(bool has_arrived) {
+  cost_.learn(bytes_, now_seconds() - started_);
+  if (!has_arrived) turns_to_skip_ = kSkippedTurns;
+}
 
 void Carrier::finish() {
   for (Spin spin; crew_.has_errand();) spin.pause_or_sleep();

@@ -27,8 +27,10 @@ class Carrier {
   [[nodiscard]] const RecordCache::Vacancy* expected() const;
   // If that has arrived, this gives it to the cache and returns true.
   bool deliver();
-  // It was waited for in vain.
-  void note_late();
+  // A prediction, for the expert that is on its way.
+  [[nodiscard]] double seconds_left() const;
+  // The last one was waited for until now.
+  void note_wait(bool has_arrived);
   // Blocks until none is on its way. Throws Error if a copy has failed.
   void finish();
 
@@ -44,6 +46,7 @@ class Carrier {
   std::size_t bytes_ = 0;
   double started_ = 0;
   double deadline_ = 0;
+  ByteCost cost_{1 / 25e9};
   std::size_t turns_to_skip_ = 0;
   std::exception_ptr error_;  // The errand's, while it runs.
 };

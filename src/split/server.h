@@ -95,7 +95,6 @@ class SplitServer {
   struct Job {
     Balance* balance = nullptr;
     std::size_t bytes = 0;
-    double delay_seconds = 0;  // While the link was still carrying an expert.
   };
 
   void check_waits(std::size_t earlier_timeouts);
@@ -126,7 +125,7 @@ class SplitServer {
   std::size_t divide_matrix(const Question& question, const Balance& balance,
                             element::Order& order);
   std::size_t divide_experts(const Question& question, const Balance* balance,
-                             element::Order& order);
+                             double link_busy_seconds, element::Order& order);
   const MatrixForm& begin_on_host(const Question& question);
   Balance& balance_for(const Question& question);
   [[nodiscard]] bool begins_a_layer(const Question& question) const;

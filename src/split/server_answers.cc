@@ -124,12 +124,16 @@ std::size_t SplitServer::divide_matrix(const Question& question, const Balance& 
 }
 
 std::size_t SplitServer::divide_experts(const Question& question, const Balance* balance,
-                                        element::Order& order) {
+                                        double link_busy_seconds, element::Order& order) {
   const MatrixForm& form = begin_on_host(question);
   // A token has so few experts that whole ones would leave one side waiting for the other.
   const std::size_t step = rows_per_share(form);
   const std::size_t shares = ceil_div(form.rows(), step);
-  std::size_t for_link = balance != nullptr ? balance->for_gpu(experts_in_ram() * shares) : 0;
+  std::size_t for_link = 0;
+  if (balance != nullptr) {
+    const double owed = link_busy_seconds / balance->link_seconds(ceil_div(form.bytes(), shares));
+    for_link = balance->for_gpu(experts_in_ram() * shares, owed);
+  }
 
   std::size_t link_rows = 0;
   std::fill_n(&order.matrices[0], question.pairs, nullptr);
@@ -177,7 +181,8 @@ void SplitServer::answer_for_experts(const Question& question) {
       table.next_router != nullptr && makes_a_guess(question, form_at(question.form));
   mailbox_.order.router = guesses ? table.next_router : nullptr;
   if (begins) scored_table_ = guesses ? std::optional(table.next) : std::nullopt;
-  const Job on_link{balance, divide_experts(question, balance, mailbox_.order)};
+  const double busy_seconds = carried != nullptr ? carrier_.seconds_left() : 0;
+  const Job on_link{balance, divide_experts(question, balance, busy_seconds, mailbox_.order)};
   if (carried == nullptr) send_order(on_link);
   for (const std::size_t pair : pairs_.back()) {
     const std::size_t bytes = output_bytes(question, form_at(question.form));
@@ -227,20 +232,19 @@ Located* SplitServer::locate_carried(const Question& question) {
 
 // The GPU loses nothing by a late order, since the link is busy until then.
 void SplitServer::compute_while_carrying(const Question& question, Located& expert, Job on_link) {
-  const double start = now_seconds();
   bool is_ordered = false;
   const auto order_if_due = [&] {
     if (is_ordered) return;
-    if (!carrier_.deliver()) {
+    const bool has_arrived = carrier_.deliver();
+    if (!has_arrived) {
       if (carrier_.expected() != nullptr) return;
-      carrier_.note_late();
       expert = {expert.record, nullptr, Tier::kRam};
       const std::byte* at_home =
           gpu_.reach(matrix_of(question, expert), form_at(question.form).bytes());
       for (const std::size_t pair : pairs_of(expert)) mailbox_.order.matrices[pair] = at_home;
     }
-    on_link.delay_seconds = now_seconds() - start;
     send_order(on_link);
+    carrier_.note_wait(has_arrived);
     is_ordered = true;
   };
   compute_on_host(on_link.balance, order_if_due);
@@ -280,7 +284,7 @@ void SplitServer::send_order(Job on_link) {
   std::atomic_ref(mailbox_.ordered).store(asked_, std::memory_order_release);
   const Job earlier = std::exchange(on_link_, on_link);
   if (earlier.balance == nullptr) return;
-  earlier.balance->note_link(earlier.bytes, seconds + earlier.delay_seconds);
+  earlier.balance->note_link(earlier.bytes, seconds);
   if (earlier.bytes > 0) processors_.recorder().add_work(Lane::kToDevice, earlier.bytes, seconds);
 }
 
