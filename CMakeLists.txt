@@ -113,6 +113,7 @@ add_library(overspill STATIC
   src/predict/cost_time.cc
   src/predict/probe.cc
   src/records/experts.cc
+  src/records/neurons.cc
   src/records/pack_reader.cc
   src/records/record_cache.cc
   src/records/record_cache_in_place.cc
@@ -122,9 +123,11 @@ add_library(overspill STATIC
   src/split/crew.cc
   src/split/guesses.cc
   src/split/host_part.cc
+  src/split/neuron_part.cc
   src/split/server.cc
   src/split/server_answers.cc
   src/split/server_guesses.cc
+  src/split/server_neurons.cc
   src/store/activation_pieces.cc
   src/store/link_pacer.cc
   src/store/mover.cc

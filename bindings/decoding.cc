@@ -42,7 +42,7 @@ bool apply_neurons(Model& model, std::size_t table, const HostArray<std::int32_t
   return model.decoder().apply_neurons(
       table, span_of(uses),
       {tokens, pointer_from<float>(inputs), pointer_from<float>(scores),
-       pointer_from<float>(first_bias), pointer_from<float>(up_bias), pointer_from<float>(outputs)},
+       pointer_from<float>(first_bias), pointer_from<float>(up_bias), pointer_from(outputs)},
       stream);
 }
 

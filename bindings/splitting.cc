@@ -23,6 +23,12 @@ void multiply_resident(Model& model, const MatrixForm& form, DType dtype, std::s
                            stream);
 }
 
+void split_neurons(Model& model, std::size_t table, std::size_t tokens, std::uintptr_t operands,
+                   std::uintptr_t totals, Stream stream) {
+  model.splitter().apply_neurons(table, tokens, pointer_from<float>(operands),
+                                 pointer_from<double>(totals), stream);
+}
+
 bool look_up(Model& model, ParameterId id, std::size_t row_bytes, std::uintptr_t rows,
              std::size_t count, std::uintptr_t to) {
   return model.splitter().look_up(id, row_bytes, pointer_from<std::int64_t>(rows), count,
@@ -43,6 +49,8 @@ void bind_splitting(nb::module_& module, nb::class_<Model> model) {
       .def("is_splitting", of(&Model::splitter, &Splitter::is_splitting), NoGil())
       .def("splits", of(&Model::splitter, &Splitter::takes), NoGil())
       .def("multiply_pairs", multiply_resident, NoGil())
+      .def("splits_neurons", of(&Model::splitter, &Splitter::takes_neurons), NoGil())
+      .def("split_neurons", split_neurons, NoGil())
       .def("split_lookup", look_up, NoGil())
       .def("split_product", split_product, NoGil());
 }

@@ -5,7 +5,8 @@
 The budget is the weights outside the feed-forward layers plus a third of those inside, predictors
 included. An encoder counts for neither, since it runs once for a prompt. Each row runs in its own
 process, and reads with direct I/O. The model must also fit in memory, for the reference. With
-`--device cuda` the budget is on the GPU, except for 64 MiB of RAM that reads pass through.
+`--device cuda` the budget is on the GPU, except for 64 MiB of RAM that reads pass through. Two
+more rows then have RAM for all the neurons that the GPU lacks.
 """
 
 import argparse
@@ -41,7 +42,10 @@ ROWS = {
     "with predictor": ("predicted", "window,bundling"),
     "with window": ("predicted", "bundling"),
     "with bundling": ("predicted", ""),
+    "with RAM": ("predicted", "cores"),
+    "with the cores": ("predicted", ""),
 }
+ROWS_WITH_RAM = "with RAM", "with the cores"
 
 
 def plain_model(folder):
@@ -95,14 +99,17 @@ def decode(row, folder, budget, args):
         model = plain_model(folder)[0].to(args.device)
     else:
         budgets = budgets_on(args.device, NAIVE_BYTES if row == "naive" else budget)
+        if row in ROWS_WITH_RAM:
+            del budgets["ram"]
         model = overspill.load(folder, sparse=mode, device=args.device, **budgets)
     marks = []
 
     def mark(*_):
         if args.device != "cpu":
             torch.cuda.current_stream().synchronize()
+        ended = time.perf_counter()
         read = overspill.report(model).moved_bytes["disk_read"] if mode else 0
-        marks.append((time.perf_counter(), read, drive.kernel_counters()["read"]))
+        marks.append((ended, read, drive.kernel_counters()["read"], time.perf_counter()))
 
     model.register_forward_hook(mark)
     tokens = min(args.tokens, 10) if row == "naive" else args.tokens
@@ -114,7 +121,7 @@ def decode(row, folder, budget, args):
         output_logits=True,
         return_dict_in_generate=True,
     )
-    seconds = [after[0] - before[0] for before, after in itertools.pairwise(marks)]
+    seconds = [after[0] - before[-1] for before, after in itertools.pairwise(marks)]
     return {
         "row": row,
         "seconds": seconds,
@@ -152,6 +159,7 @@ def main():
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--out", type=Path, help="a JSON Lines file to add the results to")
     args = parser.parse_args()
+    args.rows = [row for row in args.rows if args.device == "cuda" or row not in ROWS_WITH_RAM]
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if args.device == "cpu":  # Each row sets how PyTorch's threads spin, and so imports it afresh.
         multiprocessing.set_start_method("spawn")

@@ -69,11 +69,11 @@ class Gpu {
   virtual void synchronize(Stream stream) = 0;
   // Queued on `stream`, behind the work that makes the addend.
   virtual void accumulate(Stream stream, DType dtype, const AccumulateArgs& args, SumDone done) = 0;
-  // These three are queued on `stream`. They throw Error.
+  // These two are queued on `stream`. They throw Error.
   virtual void decode(Stream stream, const RowsToDecode& rows) = 0;
   virtual void multiply(Stream stream, std::span<const MatrixProducts> all) = 0;
+  // These four also only launch kernels on `stream`, and so can be captured. They throw Error.
   virtual void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args) = 0;
-  // These three also only launch kernels on `stream`, and so can be captured. They throw Error.
   virtual void multiply_pairs(Stream stream, const PairProducts& products) = 0;
   virtual void multiply_dense(Stream stream, const DenseProducts& products) = 0;
   virtual void run(Stream stream, DType dtype, const LayerWork& work) = 0;

@@ -9,6 +9,7 @@
 #include "kernels/encoded.h"
 #include "overspill/error.h"
 #include "records/experts.h"
+#include "records/neurons.h"
 #include "records/pack_reader.h"
 
 namespace overspill {
@@ -32,8 +33,9 @@ class Decoder::Request {
         stream_(stream),
         booking_(member_.values, Booking::kUse) {
     Permit permit(pool_.permits());
-    // A split pass keeps others away already, and leaves a pack's cache alone.
-    is_within_split_ = table_.pack && member_.splits && permit.has_request();
+    // A split pass keeps others away already.
+    is_within_split_ =
+        table_.pack && member_.splits && !member_.splits_records && permit.has_request();
     if (!is_within_split_) permit.begin_request();
   }
   Request(const Request&) = delete;
@@ -120,6 +122,10 @@ void Decoder::open_packs() {
         std::make_shared<PackReader>(tiers.processors(), tiers.disk(), tiers.transfer_buffers(),
                                      file, each.name, each.records, *each.pack);
   }
+}
+
+std::shared_ptr<RecordReader> Decoder::read_pack_into_ram(std::size_t table) const {
+  return pack_readers_[table]->into_ram();
 }
 
 void Decoder::consider(Permit& permit, const Pass& pass) {
@@ -272,19 +278,7 @@ bool Decoder::apply_neurons(std::size_t table, std::span<const std::int32_t> use
                             const NeuronPass& pass, Stream stream) {
   const RecordTable& layer = table_at(table);
   if (!layer.pack) throw Error(layer.name + " has no pack");
-  element::NeuronArgs args{pass.inputs,
-                           pass.scores,
-                           pass.first_bias,
-                           pass.up_bias,
-                           pass.outputs,
-                           static_cast<element::U32>(pass.tokens),
-                           static_cast<element::U32>(layer.pack->width),
-                           static_cast<element::U32>(layer.records),
-                           layer.pack->predicted,
-                           layer.pack->gated,
-                           0,
-                           {},
-                           {}};
+  element::NeuronArgs args = args_for(*layer.pack, layer.records, pass);
   const DType dtype = layer.pack->dtype;
   Request request(*this, table, stream);
   if (!request.start(uses, pass.tokens)) return false;

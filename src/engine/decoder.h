@@ -14,6 +14,7 @@
 namespace overspill {
 
 class PoolCore;
+class PackReader;
 class RecordReader;
 class Permit;
 struct ChosenProducts;
@@ -73,6 +74,7 @@ class Decoder {
 
   // Once the model has joined. Throws FormatError or BudgetError.
   void open_packs();
+  [[nodiscard]] std::shared_ptr<RecordReader> read_pack_into_ram(std::size_t table) const;
   // A pass begins, which may start or end the decoding.
   void consider(Permit& permit, const Pass& pass);
   // Arranges for whole weights and gradients. Throws BudgetError, and then goes on decoding.
@@ -90,7 +92,7 @@ class Decoder {
 
   PoolCore& pool_;
   Member& member_;
-  std::vector<std::shared_ptr<RecordReader>> pack_readers_;  // By table; null for stacks.
+  std::vector<std::shared_ptr<PackReader>> pack_readers_;  // By table; null for stacks.
 };
 
 }  // namespace overspill

@@ -113,6 +113,7 @@ struct Member : std::enable_shared_from_this<Member> {
   bool decodes = false;
   std::size_t first_table = 0;  // In the cache of records.
   bool splits = false;          // It is in a split pass.
+  bool splits_records = false;  // The cache of records is then that pass's server's.
 
   std::uint64_t uses = 0;
   std::uint64_t uses_at_last_step = 0;

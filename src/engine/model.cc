@@ -96,7 +96,7 @@ struct Model::State {
   PoolCore& core;
   std::shared_ptr<Member> member;
   Decoder decoder{core, *member};
-  Splitter splitter{core, *member};
+  Splitter splitter{core, *member, decoder};
   Weights weights{core, *member, decoder};
   Gradients gradients{core, *member};
   Optimizer optimizer{core, *member, gradients};

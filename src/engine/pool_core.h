@@ -65,6 +65,8 @@ class PoolCore : public std::enable_shared_from_this<PoolCore> {
   // and is called as soon as anything else needs the window.
   void lend_window(std::function<void()> give_back) { give_window_back_ = std::move(give_back); }
   void reclaim_window();
+  // As arranging does: kernels that were captured before must not be replayed.
+  void outdate_captures() { ++arrangements_; }
   // Starts fetching these, soonest first, in place of what was forecast.
   void prefetch(Permit& permit, std::span<const ExtentId> wanted);
   // Its optimizer state is about to be written, so any that takes no memory yet gets its homes.

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/decoder.h"
 #include "engine/pool_core.h"
 #include "overspill/error.h"
+#include "records/pack_reader.h"
 
 namespace overspill {
 namespace {
@@ -31,7 +33,7 @@ bool Splitter::spills() const {
     return each.has_weight() && each.arranged.weight_home != Tier::kGpu;
   };
   const auto is_cached = [&](const RecordTable& table) {
-    return member_.decodes && !table.pack && std::ranges::any_of(table.weights, is_away);
+    return member_.decodes && std::ranges::any_of(table.weights, is_away);
   };
   return decoding->can_split && (std::ranges::any_of(decoding->multiplied, is_away) ||
                                  std::ranges::any_of(decoding->tables, is_cached));
@@ -51,11 +53,12 @@ bool Splitter::begin(Stream stream) {
     }
     SplitServer* server = pool_.tiers().split_server(permit);
     if (server == nullptr) return;
-    const auto is_served = [](const SplitServer::Table& each) { return each.experts > 0; };
+    const auto is_served = [](const SplitServer::Table& each) { return each.records > 0; };
     RecordCache* cache =
         std::ranges::any_of(tables, is_served) ? pool_.tiers().records().find_cache() : nullptr;
     pool_.tiers().records().forget_if_outdated(permit);
     if (cache != nullptr) permit.wait([cache] { cache->rest(); });
+    member_.splits_records = cache != nullptr;
     server->open(cache, std::move(tables));
     has_begun = true;
   });
@@ -97,7 +100,31 @@ bool Splitter::find_sources(std::vector<SplitServer::Table>& tables) {
   const bool stages = !tables.empty() && std::ranges::any_of(member_.parameters, is_staged);
   for (std::size_t i = 0; i < tables.size(); ++i) find_experts(i, stages, tables[i]);
   find_routers(tables);
+  find_neurons(stages, tables);
   return true;
+}
+
+// Unless RAM has room for any number that may fire, they all move to the GPU as a prompt's do.
+void Splitter::find_neurons(bool stages_weights, std::vector<SplitServer::Table>& tables) {
+  Records& records = pool_.tiers().records();
+  const RecordCache* cache = records.find_cache();
+  const auto has_room = [cache](const RecordTable& each) {
+    return each.records <= cache->most_located();
+  };
+  const bool suits = !stages_weights && !sparse_goes_without("cores") && cache != nullptr &&
+                     cache->has_ample_ram() && std::ranges::all_of(member_.tables(), has_room);
+  std::vector<const PackedNeurons*> packs(tables.size());
+  for (std::size_t i = 0; suits && i < tables.size(); ++i) {
+    const RecordTable& table = member_.tables()[i];
+    if (!table.pack || !records.serves(member_, table)) continue;
+    tables[i].request = {table.name, decoder_.read_pack_into_ram(i), member_.first_table + i};
+    tables[i].records = table.records;
+    packs[i] = tables[i].pack = &*table.pack;
+    reads_disk_ = true;
+  }
+  // A change to a small weight can outdate a pack, and moves nothing.
+  if (!packs_.empty() && packs != packs_) pool_.outdate_captures();
+  packs_ = std::move(packs);
 }
 
 // Captured kernels may meet any of them, so they must all be alike.
@@ -112,9 +139,9 @@ void Splitter::find_routers(std::vector<SplitServer::Table>& tables) const {
     if (!suits || own.dtype != routers[0]->dtype || own.elements != routers[0]->elements) return;
   }
   for (std::size_t index = 0, next = 1; next < tables.size(); ++next) {
-    if (tables[next].experts == 0) continue;
+    if (tables[next].records == 0) continue;
     SplitServer::Table& table = tables[std::exchange(index, next)];
-    const std::size_t experts = tables[next].experts;
+    const std::size_t experts = tables[next].records;
     table.router_form.emplace(routers[next]->dtype, experts, routers[next]->elements / experts);
     const Place home = pool_.store().place_of_home(routers[next]->weight);
     table.next = next;
@@ -136,7 +163,7 @@ void Splitter::find_experts(std::size_t index, bool stages_weights, SplitServer:
   const bool is_in_ram = homes->size() == table.weights.size();
   if (!is_in_ram && stages_weights) return;
   reads_disk_ |= !is_in_ram;
-  found.experts = table.records;
+  found.records = table.records;
   found.request = {table.name, reader, member_.first_table + index};
   if (is_in_ram) found.request.homes = std::move(homes);
   const std::size_t most = records.cache().most_located();
@@ -280,6 +307,24 @@ void Splitter::multiply(ParameterId id, const SplitProduct& product, Stream stre
     source->matrix != nullptr ? server.queue(stream, product, source->matrix)
                               : server.queue(stream, product, source->table, source->part);
   });
+}
+
+bool Splitter::fits_neurons(std::size_t table, std::size_t tokens) const {
+  return member_.splits && is_own() && table < packs_.size() && packs_[table] != nullptr &&
+         SplitServer::has_room(*packs_[table], member_.tables()[table].records, tokens);
+}
+
+bool Splitter::takes_neurons(std::size_t table, std::size_t tokens) const {
+  const Permit permit(pool_.permits(), Permit::kGlance);
+  return fits_neurons(table, tokens);
+}
+
+void Splitter::apply_neurons(std::size_t table, std::size_t tokens, float* operands, double* totals,
+                             Stream stream) {
+  Permit permit(pool_.permits());
+  if (!fits_neurons(table, tokens)) throw Error("these neurons cannot be split now");
+  SplitServer& server = *pool_.tiers().split_server(permit);
+  permit.wait([&] { server.queue_neurons(stream, table, tokens, operands, totals); });
 }
 
 bool Splitter::look_up(ParameterId id, std::size_t row_bytes, const std::int64_t* rows,

@@ -15,6 +15,7 @@
 
 namespace overspill {
 
+class Decoder;
 class PoolCore;
 class Permit;
 struct Member;
@@ -24,7 +25,8 @@ struct Parameter;
 // blocks do not fetch them.
 class Splitter {
  public:
-  Splitter(PoolCore& pool, Member& member) : pool_(pool), member_(member) {}
+  Splitter(PoolCore& pool, Member& member, const Decoder& decoder)
+      : pool_(pool), member_(member), decoder_(decoder) {}
   Splitter(const Splitter&) = delete;
   Splitter& operator=(const Splitter&) = delete;
   ~Splitter();
@@ -53,6 +55,10 @@ class Splitter {
   // It only launches kernels. If they are captured, they can run in any split pass of this model
   // until the pool is arranged again.
   void multiply(ParameterId id, const SplitProduct& product, Stream stream);
+  // The same two for a table with a pack. See SplitServer::queue_neurons.
+  [[nodiscard]] bool takes_neurons(std::size_t table, std::size_t tokens) const;
+  void apply_neurons(std::size_t table, std::size_t tokens, float* operands, double* totals,
+                     Stream stream);
   // Queues copies of rows to `to`, end to end. That and `rows` are on the GPU. Returns false, with
   // nothing done, unless the pass is split and the table lives in RAM. A missing row fails the
   // pass.
@@ -80,6 +86,8 @@ class Splitter {
   [[nodiscard]] bool spills() const;
   bool find_sources(std::vector<SplitServer::Table>& tables);
   void find_experts(std::size_t index, bool stages_weights, SplitServer::Table& found);
+  void find_neurons(bool stages_weights, std::vector<SplitServer::Table>& tables);
+  [[nodiscard]] bool fits_neurons(std::size_t table, std::size_t tokens) const;
   void find_routers(std::vector<SplitServer::Table>& tables) const;
   [[nodiscard]] const Source* source_for(ParameterId id, const MatrixForm& form, std::size_t pairs,
                                          DType dtype) const;
@@ -90,6 +98,7 @@ class Splitter {
 
   PoolCore& pool_;
   Member& member_;
+  const Decoder& decoder_;
   std::thread::id thread_;  // Whose pass is split now.
   Stream stream_ = 0;
   bool reads_disk_ = false;
@@ -97,7 +106,8 @@ class Splitter {
   std::shared_ptr<Splitter*> left_;  // Lives while a pass that was left has yet to stop.
   std::optional<Booking> booking_;
   std::map<ParameterId, Source> sources_;
-  std::vector<ExtentId> borrowed_;  // Leased in the window.
+  std::vector<const PackedNeurons*> packs_;  // By table. Null unless the server takes it.
+  std::vector<ExtentId> borrowed_;           // Leased in the window.
   // Passes that are no longer split, until their threads end them. Another may begin meanwhile.
   std::map<std::thread::id, Stopped> stopped_;
 };

@@ -82,13 +82,16 @@ struct CpuKernels {
   // `from` may have any alignment.
   void (*convert)(DType to_dtype, void* to, DType from_dtype, const void* from,
                   std::size_t elements);
-  // These two also bring as many weights from `upcoming` into the processor's cache, whose own
+  // These three also bring as many weights from `upcoming` into the processor's cache, whose own
   // prefetcher stops at each page. That address need not be valid. A dot product is summed in the
   // same order on every target.
   float (*dot)(DType dtype, const void* weights, const float* inputs, std::size_t elements,
                const void* upcoming);
   void (*add_scaled)(DType dtype, const void* weights, float factor, float* totals,
                      std::size_t elements, const void* upcoming);
+  // Its terms are `exact_term`s.
+  void (*add_exactly)(DType dtype, const void* weights, float factor, double* totals,
+                      std::size_t elements, const void* upcoming);
   // Adds some rows to one query's running softmax.
   void (*attend)(DType dtype, const AttendArgs& args);
   const RowKernels* rows;  // By the encoding's index.

@@ -4,6 +4,7 @@
 #include "kernels/byte_moments.h"
 #include "kernels/cpu_attention.h"
 #include "kernels/cpu_kernels.h"
+#include "kernels/neurons.h"
 
 #define OVERSPILL_TEXT(name) #name
 #define OVERSPILL_NAME(name) OVERSPILL_TEXT(name)
@@ -230,13 +231,20 @@ float dot(DType dtype, const void* weights, const float* inputs, std::size_t ele
   });
 }
 
-void add_scaled(DType dtype, const void* weights, float factor, float* totals, std::size_t elements,
+template <typename Total>
+void add_scaled(DType dtype, const void* weights, float factor, Total* totals, std::size_t elements,
                 const void* upcoming) {
   with_format(dtype, [=]<typename Format>(Format) {
     for (std::size_t i = 0; i < elements; i += kLanes) prefetch<Format>(upcoming, i);
     const auto* stored = static_cast<const typename Format::Stored*>(weights);
 #pragma omp simd
-    for (std::size_t i = 0; i < elements; ++i) totals[i] += factor * Format::widen(stored[i]);
+    for (std::size_t i = 0; i < elements; ++i) {
+      if constexpr (sizeof(Total) == sizeof(double)) {
+        totals[i] += element::exact_term(factor, Format::widen(stored[i]));
+      } else {
+        totals[i] += factor * Format::widen(stored[i]);
+      }
+    }
   });
 }
 
@@ -250,7 +258,8 @@ extern const CpuKernels kKernels{OVERSPILL_NAME(OVERSPILL_TARGET),
                                  accumulate,
                                  convert,
                                  dot,
-                                 add_scaled,
+                                 add_scaled<float>,
+                                 add_scaled<double>,
                                  attention::attend,
                                  kRowKernels};
 

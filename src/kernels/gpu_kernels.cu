@@ -159,59 +159,73 @@ __device__ __forceinline__ void gate_rows(const GateArgs& args) {
   static_cast<typename Format::Stored*>(args.factor_gradients)[row] = Format::narrow(of_factor);
 }
 
-// Every thread of the block must call it, and gets the sum.
-__device__ float block_sum(float value) {
-  __shared__ float sums[kThreads];
-  __syncthreads();
-  sums[threadIdx.x] = value;
-  for (U32 half = kThreads / 2; half > 0; half /= 2) {
-    __syncthreads();
-    if (threadIdx.x < half) sums[threadIdx.x] += sums[threadIdx.x + half];
-  }
-  __syncthreads();
-  return sums[0];
-}
-
-// A block takes one neuron for one token.
+// By a whole warp, in the order of the host's `dot`.
 template <typename Format>
-__device__ __forceinline__ void weigh_neuron(const NeuronArgs& args) {
-  const U32 entry = blockIdx.x % args.count;
-  const U64 token = blockIdx.x / args.count;
-  const auto* record = static_cast<const typename Format::Stored*>(args.records[entry]);
-  const float* input = args.inputs + token * args.width;
-  float* score = args.scores + token * args.layer_neurons + args.neurons[entry];
-  const float factor = factor_of(args, args.neurons[entry], *score, [&](U32 vector) {
-    float sum = 0;
-    for (U32 i = threadIdx.x; i < args.width; i += kThreads) {
-      sum += Format::widen(record[vector * args.width + i]) * input[i];
-    }
-    return block_sum(sum);
-  });
-  __syncthreads();
-  if (threadIdx.x == 0) *score = factor;
+__device__ float warp_dot(const typename Format::Stored* weights, const float* inputs, U32 width) {
+  const U32 whole = width - width % kWarpThreads;
+  float sum = 0;
+#pragma unroll kUnroll
+  for (U32 i = threadIdx.x % kWarpThreads; i < whole; i += kWarpThreads) {
+    sum += Format::widen(weights[i]) * inputs[i];
+  }
+  float rest = 0;
+  for (U32 i = whole; i < width; ++i) rest += Format::widen(weights[i]) * inputs[i];
+#pragma unroll
+  for (U32 half = kWarpThreads / 2; half > 0; half /= 2) {
+    sum += __shfl_xor_sync(0xffffffffU, sum, half);
+  }
+  return sum + rest;
 }
 
-// A thread takes one output of one token, and adds the neurons to it in order.
+__device__ void add_atomically(double* total, double term) {
+#if __CUDA_ARCH__ >= 600
+  atomicAdd(total, term);
+#else
+  auto* bits = reinterpret_cast<unsigned long long*>(total);
+  for (unsigned long long now = *bits, before = ~now; now != before;) {
+    before = now;
+    now = atomicCAS(bits, before, __double_as_longlong(__longlong_as_double(before) + term));
+  }
+#endif
+}
+
+// A warp takes one neuron for one token at a time.
 template <typename Format>
 __device__ __forceinline__ void add_neurons(const NeuronArgs& args) {
-  static_assert(kMostNeurons <= kThreads);
-  const U32 stretches = (args.width + kThreads - 1) / kThreads;
-  const U64 token = blockIdx.x / stretches;
-  const U32 column = blockIdx.x % stretches * kThreads + threadIdx.x;
-  __shared__ float factors[kMostNeurons];
-  if (threadIdx.x < args.count) {
-    factors[threadIdx.x] = args.scores[token * args.layer_neurons + args.neurons[threadIdx.x]];
+  constexpr U32 kWarps = kThreads / kWarpThreads;
+  const bool is_listed = args.listed != nullptr;
+  const U32 count = is_listed ? *args.listed_count : args.count;
+  for (U64 task = U64{blockIdx.x} * kWarps + threadIdx.x / kWarpThreads;
+       task < U64{count} * args.tokens; task += U64{gridDim.x} * kWarps) {
+    const U32 entry = task % count;
+    const U64 token = task / count;
+    const U32 neuron = is_listed ? fresh(&args.listed[entry].index) : args.neurons[entry];
+    const auto* record = reinterpret_cast<const typename Format::Stored*>(
+        is_listed ? fresh(reinterpret_cast<const U64*>(&args.listed[entry].record))
+                  : reinterpret_cast<U64>(args.records[entry]));
+    const float score = args.scores[token * args.layer_neurons + neuron];
+    const float factor = factor_of(args, neuron, score, [&](U32 vector) {
+      return warp_dot<Format>(record + vector * args.width, args.inputs + token * args.width,
+                              args.width);
+    });
+    if (factor == 0) continue;
+    const auto* weights = record + last_vector(args) * args.width;
+    double* totals = static_cast<double*>(args.outputs) + token * args.width;
+    // Each load would otherwise wait for the addition before it.
+    for (U32 first = threadIdx.x % kWarpThreads; first < args.width;
+         first += kUnroll * kWarpThreads) {
+      float values[kUnroll];
+#pragma unroll
+      for (U32 k = 0; k < kUnroll; ++k) {
+        values[k] = Format::widen(weights[min(first + k * kWarpThreads, args.width - 1)]);
+      }
+#pragma unroll
+      for (U32 k = 0; k < kUnroll; ++k) {
+        const U32 i = first + k * kWarpThreads;
+        if (i < args.width) add_atomically(totals + i, exact_term(factor, values[k]));
+      }
+    }
   }
-  __syncthreads();
-  if (column >= args.width) return;
-  const U32 position = last_vector(args) * args.width + column;
-  float total = args.outputs[token * args.width + column];
-#pragma unroll kUnroll
-  for (U32 i = 0; i < args.count; ++i) {
-    const auto* record = static_cast<const typename Format::Stored*>(args.records[i]);
-    total += factors[i] == 0 ? 0 : factors[i] * Format::widen(record[position]);
-  }
-  args.outputs[token * args.width + column] = total;
 }
 
 template <typename Format>
@@ -241,7 +255,6 @@ extern "C" __global__ void copy_words(CopyArgs args) {
 }
 
 #define OVERSPILL_KERNELS(Format)                                                                 \
-  extern "C" __global__ void weigh##Format(NeuronArgs args) { weigh_neuron<Format>(args); }       \
   extern "C" __global__ void add##Format(NeuronArgs args) { add_neurons<Format>(args); }          \
   extern "C" __global__ void adamw##Format(AdamWArgs args) { adamw_grid<Format>(args); }          \
   extern "C" __global__ void gate##Format(GateArgs args) { gate_rows<Format>(args); }             \

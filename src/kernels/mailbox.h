@@ -7,6 +7,7 @@
 // The GPU computes that. A last kernel *collects*: it waits for the host's part, and copies it in.
 
 #include "base/portable.h"
+#include "kernels/neurons.h"
 
 namespace overspill::element {
 
@@ -15,6 +16,7 @@ inline constexpr U32 kMostSplitPairs = 256;
 // For the inputs of a product, and as much again for its outputs.
 inline constexpr U64 kMailboxValueBytes = U64{8} << 20;
 inline constexpr U64 kMostScoredExperts = 1024;
+inline constexpr U64 kMostListedNeurons = 65536;
 // A GPU whose process has been stopped must not wait for ever.
 inline constexpr U64 kMostWaitNanoseconds = 60'000'000'000;
 
@@ -24,6 +26,7 @@ enum class Topic : U8 {
   kMatrix,   // All pairs have `matrix`.
   kExperts,  // Each pair has an expert of `table`.
   kRows,     // Each pair's output is a row of `matrix`, as it is stored. There are no inputs.
+  kNeurons,  // Each pair is a token for the pack of `table`. The order's first count is of neurons.
 };
 
 struct Question {
@@ -63,6 +66,7 @@ struct Mailbox {
   alignas(128) U32 answered;
 
   alignas(128) U8 scores[kMostScoredExperts * sizeof(float)];  // In the dtype of the inputs.
+  alignas(128) Neuron neurons[kMostListedNeurons];             // Those that the GPU is to take.
   alignas(128) U8 inputs[kMailboxValueBytes];
   U8 outputs[kMailboxValueBytes];
 };

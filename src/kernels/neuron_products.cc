@@ -45,11 +45,29 @@ void apply_neurons(const CpuKernels& kernels, Workers& threads, DType dtype,
     for (std::size_t i = firing_from(0), next = 0; i < args.count; i = next) {
       next = firing_from(i + 1);
       kernels.add_scaled(dtype, values(i, last * width + first), score(token, i),
-                         args.outputs + token * width + first,
+                         static_cast<float*>(args.outputs) + token * width + first,
                          std::min(kColumnsPerTask, width - first),
                          values(next, last * width + first));
     }
   });
+}
+
+void add_neurons_exactly(const CpuKernels& kernels, DType dtype, const NeuronArgs& args,
+                         std::span<const element::Neuron> neurons, double* totals) {
+  const std::size_t width = args.width;
+  for (std::size_t i = 0; i < neurons.size(); ++i) {
+    const auto vector = [&](std::size_t at) { return skip(neurons[i].record, dtype, at * width); };
+    const auto index = static_cast<element::U32>(neurons[i].index);
+    for (std::size_t token = 0; token < args.tokens; ++token) {
+      const float score = args.scores[token * args.layer_neurons + index];
+      const float factor = element::factor_of(args, index, score, [&](std::size_t at) {
+        return kernels.dot(dtype, vector(at), args.inputs + token * width, width, vector(at + 1));
+      });
+      if (factor == 0) continue;
+      kernels.add_exactly(dtype, vector(element::last_vector(args)), factor, totals + token * width,
+                          width, neurons[std::min(i + 1, neurons.size() - 1)].record);
+    }
+  }
 }
 
 }  // namespace overspill

@@ -9,13 +9,18 @@ namespace overspill::element {
 // Small enough to be a GPU kernel's argument.
 inline constexpr U32 kMostNeurons = 256;
 
+struct Neuron {
+  const void* record;
+  U64 index;
+};
+
 // Some neurons of a layer, and the tokens that pass through them.
 struct NeuronArgs {
   const float* inputs;
-  float* scores;  // Each becomes the factor of its neuron's last vector.
+  float* scores;  // Without a GPU, each becomes the factor of its neuron's last vector.
   const float* first_bias;
   const float* up_bias;
-  float* outputs;
+  void* outputs;  // Added to. With a GPU they are doubles, whose terms are `exact_term`s.
   U32 tokens;
   U32 width;
   U32 layer_neurons;
@@ -24,7 +29,17 @@ struct NeuronArgs {
   U32 count;
   U32 neurons[kMostNeurons];          // NOLINT(modernize-avoid-c-arrays)
   const void* records[kMostNeurons];  // NOLINT(modernize-avoid-c-arrays)
+  // If set, a GPU takes these in place of the three above.
+  const Neuron* listed;
+  const U32* listed_count;
 };
+
+// A multiple of 2^-32. Sums of those are exact below 2^21, so that they do not depend on their
+// order, or on which processor has which neuron.
+OVERSPILL_ELEMENT double exact_term(float factor, float weight) {
+  constexpr double kShift = 1572864;  // 1.5 * 2^20, whose last bit has that worth.
+  return static_cast<double>(factor * weight) + kShift - kShift;
+}
 
 // `dot(i)` is the product of the token's input with the record's vector i. As in PyTorch, a NaN
 // passes through the ReLU.

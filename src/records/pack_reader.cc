@@ -43,6 +43,12 @@ PackReader::PackReader(Processors& processors, DiskQueue& disk, StagingBuffers& 
   }
 }
 
+std::shared_ptr<PackReader> PackReader::into_ram() const {
+  auto copy = std::make_shared<PackReader>(*this);
+  copy->fills_gpu_ = false;
+  return copy;
+}
+
 std::vector<PackReader::Load> PackReader::divide(const std::vector<Target>& targets) const {
   const std::size_t most_bytes = std::min(kMostLoadBytes, staging_.buffer_bytes());
   std::vector<Load> loads;
@@ -124,7 +130,7 @@ void PackReader::deliver(const Load& load, const std::byte* buffer, Done done) {
   for (std::size_t i = 0; i < load.targets.size(); ++i) {
     copies.push_back({load.targets[i].slot, buffer + load.positions[i], wanted_bytes_});
   }
-  if (processors_.gpu() != nullptr) {
+  if (fills_gpu_) {
     return processors_.copy_across(Direction::kToGpu, std::move(copies), name_, std::move(done));
   }
   for (const Copy& copy : copies) std::memcpy(copy.to, copy.from, copy.bytes);

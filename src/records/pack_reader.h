@@ -24,6 +24,9 @@ class PackReader final : public RecordReader {
              std::shared_ptr<File> file, const std::string& name, std::size_t records,
              const PackedNeurons& pack);
 
+  // One like it, for slots that are in RAM although there is a GPU.
+  [[nodiscard]] std::shared_ptr<PackReader> into_ram() const;
+
   void read(std::vector<Target> targets, Arrived arrived) override;
 
  private:
@@ -52,6 +55,7 @@ class PackReader final : public RecordReader {
   const PackedNeurons& pack_;
   std::size_t wanted_bytes_;  // Of each record.
   std::size_t longest_read_bytes_;
+  bool fills_gpu_ = processors_.gpu() != nullptr;
 };
 
 }  // namespace overspill

@@ -100,6 +100,9 @@ class RecordCache {
   // How many records one call of `locate` can hold in RAM.
   [[nodiscard]] std::size_t most_located() const { return far_.capacity() / 2; }
 
+  // Whether records would stay in RAM for long enough to be promoted.
+  [[nodiscard]] bool has_ample_ram() const { return 4 * far_.capacity() >= near_.capacity(); }
+
   // Keeps the slots' memory alive.
   [[nodiscard]] std::shared_ptr<void> memory() const { return near_.allocation(); }
 

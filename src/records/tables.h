@@ -63,11 +63,11 @@ inline constexpr std::size_t kLeastSplitBytes = std::size_t{1} << 20;
 struct NeuronPass {
   std::size_t tokens = 0;
   const float* inputs = nullptr;
-  // For each token and neuron, its value before the ReLU, or a prediction of that. Overwritten.
+  // For each token and neuron, its value before the ReLU, or a prediction. It may be overwritten.
   float* scores = nullptr;
   const float* first_bias = nullptr;  // Either may be null.
   const float* up_bias = nullptr;
-  float* outputs = nullptr;  // Added to.
+  void* outputs = nullptr;  // Added to. On a GPU they are doubles.
 };
 
 }  // namespace overspill

@@ -35,6 +35,7 @@ SplitServer::SplitServer(Processors& processors)
       desk_(open_desk(gpu_, mailbox_)),
       crew_(std::max<std::size_t>(processors.workers().size(), 1)),
       host_(processors.kernels(), crew_),
+      neurons_(processors.kernels(), crew_),
       carrier_(processors, crew_) {}
 
 bool SplitServer::has_room(const MatrixForm& form, std::size_t pairs, DType dtype) {
@@ -161,9 +162,14 @@ void SplitServer::queue_lookup(Stream stream, const MatrixForm& form,
   question.matrix = matrix_in_ram;
   gpu_.ask(stream, {&mailbox_, desk_.get(), question, nullptr, 0,
                     reinterpret_cast<const long long*>(rows)});
-  // With values of no size, all of each output is the host's.
-  gpu_.collect(stream, {&mailbox_, desk_.get(), outputs, question.pairs,
-                        static_cast<U32>(form.bytes() / form.rows()), 0, false});
+  collect_whole(stream, outputs, count, form.bytes() / form.rows());
+}
+
+void SplitServer::collect_whole(Stream stream, void* outputs, std::size_t count,
+                                std::size_t bytes_of_each) {
+  // With values of no size, the order does not matter.
+  gpu_.collect(stream, {&mailbox_, desk_.get(), outputs, static_cast<U32>(count),
+                        static_cast<U32>(bytes_of_each), 0, false});
 }
 
 void SplitServer::ask(Stream stream, const SplitProduct& product, const Question& question) {

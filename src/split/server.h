@@ -17,9 +17,11 @@
 #include "kernels/mailbox.h"
 #include "placement/balance.h"
 #include "records/record_cache.h"
+#include "records/tables.h"
 #include "split/carrier.h"
 #include "split/guesses.h"
 #include "split/host_part.h"
+#include "split/neuron_part.h"
 
 namespace overspill {
 
@@ -42,16 +44,17 @@ struct SplitProduct {
 // be waiting for the stream. It is used by one thread at a time.
 class SplitServer {
  public:
-  // A layer's experts. `request` has all but its uses.
+  // A layer's experts or neurons. `request` has all but its uses.
   struct Table {
     RecordCache::Request request;
-    std::size_t experts = 0;
+    std::size_t records = 0;
     std::vector<std::size_t> offsets_in_slot;  // Of each part.
     // If all routers have one form, the GPU guesses from this layer's input which experts the next
     // one will choose. That one's router is null unless it is on the GPU.
     std::optional<MatrixForm> router_form{};
     std::size_t next = 0;
     const std::byte* next_router = nullptr;
+    const PackedNeurons* pack = nullptr;
   };
 
   // Throws Error if the GPU has no memory for it.
@@ -62,6 +65,7 @@ class SplitServer {
 
   // Whether a product of this size can be queued.
   static bool has_room(const MatrixForm& form, std::size_t pairs, DType dtype);
+  static bool has_room(const PackedNeurons& pack, std::size_t neurons, std::size_t tokens);
 
   // Starts to answer, for any number of passes. `cache` must be at rest, and may be null if there
   // are no tables.
@@ -77,6 +81,10 @@ class SplitServer {
   // Copies `count` rows, whose numbers are on the GPU, to `outputs` there. They lie end to end.
   void queue_lookup(Stream stream, const MatrixForm& form, const std::byte* matrix_in_ram,
                     const std::int64_t* rows, std::size_t count, void* outputs);
+  // `operands` are as in records/neurons.h. `totals` has two zeros for each output, of which the
+  // GPU fills the first half and the host the second.
+  void queue_neurons(Stream stream, std::size_t table, std::size_t tokens, float* operands,
+                     double* totals);
   // Whether `close` would throw for a product that has been computed by now.
   [[nodiscard]] bool has_failed() const;
   // Waits for `stream`, unless the pass is known to be over, and stops answering. Throws if any
@@ -102,6 +110,8 @@ class SplitServer {
   Question question_for(Topic topic, const SplitProduct& product);
   void ask(Stream stream, const SplitProduct& product, const Question& question);
   void collect(Stream stream, const SplitProduct& product);
+  // For outputs of which the GPU has made no part.
+  void collect_whole(Stream stream, void* outputs, std::size_t count, std::size_t bytes_of_each);
 
   // ---- On the server's thread
 
@@ -110,6 +120,7 @@ class SplitServer {
   void answer(const Question& question);
   void answer_with_rows(const Question& question);
   void answer_for_experts(const Question& question);
+  void answer_for_neurons(const Question& question);
   void answer_with_zeros(const Question& question);
   // The cores start to fetch their part of these, until the next question comes. It may be another.
   void expect(std::span<const Question> coming);
@@ -133,6 +144,7 @@ class SplitServer {
   void locate_experts(const Question& question);
   RecordCache::Located* locate_carried(const Question& question);
   void compute_while_carrying(const Question& question, RecordCache::Located& expert, Job on_link);
+  std::vector<RecordCache::Located> await_arrivals(const Table& table);
   void compute_arrivals(const Question& question);
   void add_to_host(const Question& question, const RecordCache::Located& expert,
                    std::size_t first_row);
@@ -178,6 +190,7 @@ class SplitServer {
   std::vector<std::vector<std::size_t>> pairs_;  // By expert, and last those that have none.
   Crew crew_;
   HostPart host_;
+  NeuronPart neurons_;
   Carrier carrier_;
   Workers thread_{"split", 1};
 };

@@ -18,6 +18,7 @@ using Located = RecordCache::Located;
 
 std::size_t output_bytes(const element::Question& question, const MatrixForm& form) {
   if (question.topic == element::Topic::kRows) return form.bytes() / form.rows();
+  if (question.topic == element::Topic::kNeurons) return form.columns() * sizeof(double);
   return form.rows() * size_of(static_cast<DType>(question.dtype));
 }
 
@@ -82,6 +83,7 @@ void SplitServer::answer(const Question& question) {
   }
   questions_.push_back(question);
   if (question.topic == Topic::kExperts) return answer_for_experts(question);
+  if (question.topic == Topic::kNeurons) return answer_for_neurons(question);
   if (question.topic == Topic::kRows) return answer_with_rows(question);
   if (const std::byte* copy = copy_of(question)) {
     mailbox_.order.matrices[0] = copy;
@@ -196,16 +198,16 @@ void SplitServer::answer_for_experts(const Question& question) {
 
 void SplitServer::locate_experts(const Question& question) {
   const Table& table = tables_.at(question.table);
-  pairs_.resize(table.experts + 1);
+  pairs_.resize(table.records + 1);
   for (auto& each : pairs_) each.clear();
-  std::vector<std::int32_t> uses(table.experts);
+  std::vector<std::int32_t> uses(table.records);
   wanted_experts_ = 0;
   for (std::size_t pair = 0; pair < question.pairs; ++pair) {
     const long long choice = mailbox_.choices[pair];
     if (choice < 0) throw Error("the router chose expert " + std::to_string(choice));
-    const std::size_t expert = std::min<std::size_t>(choice, table.experts);
+    const std::size_t expert = std::min<std::size_t>(choice, table.records);
     pairs_[expert].push_back(pair);
-    if (expert < table.experts && uses[expert]++ == 0) ++wanted_experts_;
+    if (expert < table.records && uses[expert]++ == 0) ++wanted_experts_;
   }
   RecordCache::Request request = table.request;
   request.uses = uses;
@@ -251,13 +253,20 @@ void SplitServer::compute_while_carrying(const Question& question, Located& expe
   for (Spin spin; !is_ordered; spin.pause()) order_if_due();
 }
 
+std::vector<Located> SplitServer::await_arrivals(const Table& table) {
+  const double start = now_seconds();
+  std::vector<Located> arrived = cache_->await_reads();
+  if (!arrived.empty()) {
+    processors_.recorder().add_stall(StallCause::kDiskRead, false, table.request.name, start,
+                                     now_seconds());
+  }
+  return arrived;
+}
+
 void SplitServer::compute_arrivals(const Question& question) {
   while (true) {
-    const double start = now_seconds();
-    const std::vector<Located> arrived = cache_->await_reads();
+    const std::vector<Located> arrived = await_arrivals(tables_[question.table]);
     if (arrived.empty()) return;
-    processors_.recorder().add_stall(StallCause::kDiskRead, false,
-                                     tables_[question.table].request.name, start, now_seconds());
     read_ahead(question);
     for (const Located& expert : arrived) add_to_host(question, located_.emplace_back(expert), 0);
     compute_on_host(nullptr);

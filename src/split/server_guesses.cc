@@ -44,7 +44,7 @@ void SplitServer::expect_experts(std::span<const Question> coming) {
 }
 
 void SplitServer::make_guesses(std::size_t table, const Question& question) {
-  std::vector<float> scores(tables_[table].experts);
+  std::vector<float> scores(tables_[table].records);
   processors_.kernels().convert(DType::kFloat32, scores.data(), static_cast<DType>(question.dtype),
                                 &mailbox_.scores[0], scores.size());
   guesses_.make(scores, question.pairs);

@@ -24,6 +24,7 @@ add_executable(engine_tests
   records_test.cc
   report_test.cc
   schedule_test.cc
+  split_neurons_test.cc
   split_test.cc
   store_test.cc
   system_test.cc

@@ -208,7 +208,14 @@ void LateGpu::run(Stream /*stream*/, DType dtype, const LayerWork& work) {
 }
 
 void LateGpu::apply_neurons(Stream /*stream*/, DType dtype, const NeuronArgs& args) {
-  launch([=, this] { overspill::apply_neurons(select_cpu_kernels(), compute_, dtype, args); });
+  launch([=] {
+    std::vector<element::Neuron> neurons;
+    if (args.listed != nullptr) neurons.assign(args.listed, args.listed + *args.listed_count);
+    for (element::U32 i = 0; i < args.count; ++i)
+      neurons.push_back({args.records[i], args.neurons[i]});
+    add_neurons_exactly(select_cpu_kernels(), dtype, args, neurons,
+                        static_cast<double*>(args.outputs));
+  });
 }
 
 void LateGpu::copy_on(Stream /*stream*/, std::byte* to, const std::byte* from, std::size_t bytes) {

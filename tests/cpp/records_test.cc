@@ -235,10 +235,13 @@ TEST_P(Records, NeuronsGiveTheSameBitsThroughAnyCacheAndDamageIsFound) {
     for (std::size_t repeat = 0; repeat < 2; ++repeat) {
       std::vector<float> factors = scores;
       outputs.assign(2 * kNarrow, 0);
-      model.decoder().apply_neurons(
-          0, uses, {2, inputs.data(), factors.data(), nullptr, nullptr, outputs.data()}, 0);
-      Waiter finished;
-      if (gpu_ != nullptr) gpu_->fence(0, finished.add());
+      std::vector<double> totals(outputs.size());
+      void* to = gpu_ != nullptr ? static_cast<void*>(totals.data()) : outputs.data();
+      model.decoder().apply_neurons(0, uses,
+                                    {2, inputs.data(), factors.data(), nullptr, nullptr, to}, 0);
+      if (gpu_ == nullptr) continue;
+      gpu_->synchronize(0);
+      outputs.assign(totals.begin(), totals.end());
     }
     return outputs;
   };

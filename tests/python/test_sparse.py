@@ -187,6 +187,32 @@ def test_the_cores_multiply_the_dense_matrices_that_live_in_ram(kind, mode, tmp_
     assert report.features["sparse"] == mode and not report.not_replayed
 
 
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("mode", ["exact", "predicted"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_cores_take_the_neurons_in_ram_and_no_bit_changes(kind, mode, dtype, tmp_path):
+    plain = relu_model(kind, 72, neurons=2048, layers=4).to(dtype)
+    pack = pack_of(plain, tmp_path)
+    budget = sum(weight.nbytes for weight in plain.parameters()) * 2 // 3
+    split, fetched = (load(tmp_path, "cuda", mode, gpu=budget, ram=r) for r in ("64MiB", "384KiB"))
+    for rows in 1, 3:
+        assert torch.equal(logits_of(split, rows), logits_of(fetched, rows))
+    assert overspill.report(split).moved_bytes["host_products"] > 0
+    assert not overspill.report(fetched).moved_bytes.get("host_products")
+    if dtype == torch.float16:
+        return
+    plain.cuda()
+    if mode == "predicted":
+        # A bias that the predictor has learnt. Graphs that were captured must then not use it.
+        assert kind != "opt" or not overspill.report(split).not_replayed
+        for each in (plain, split):
+            for layer in pack.layers:
+                first = each.get_submodule(layer.first)
+                (first.weight if first.bias is None else first.bias).data.mul_(0.5)
+    assert_alike(split, plain)
+
+
 def test_records_are_read_once_for_a_long_prompt_and_not_again_while_they_fit(packed, device):
     folder = packed("opt")
     records = Path(read_pack(folder / "pack").records_path).stat().st_size

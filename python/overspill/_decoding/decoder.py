@@ -18,7 +18,8 @@ from .._torch.override import override
 from .encoded_linear import shorten_linear_layers
 from .experts import RoutedExperts, stack_names
 from .float_linear import HostPasses, take_over_products
-from .neurons import Predictor, SparseLayer, WholeLayerWarning
+from .neurons import SparseLayer, WholeLayerWarning
+from .predictor import Predictor
 from .sparsity import Sparsity
 from .split import SplitPasses
 from .split_products import large_linear_layers

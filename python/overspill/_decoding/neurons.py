@@ -5,9 +5,10 @@ postpone their work. The last does all of it if it is handed just what the pack 
 """
 
 import functools
+import itertools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,48 +16,14 @@ from torch import nn
 from torch.nn import functional
 
 from .._files.pack import PackedLayer
-from .._native import Access
 from .._runtime.lost_time import warn_of_slowness
 from .._runtime.runtime import Runtime
-from .._tensors.float_products import are_vectors, multiply_vectors
-from .._torch import interop, opaque, private
+from .._torch import opaque, private
 from .._torch.override import ends_in_its_class, override, override_within
 from .._torch.patches import is_stock
 from .postponed import LayerCall, Postponed, Term, autocast_dtype
+from .predictor import Predictor
 from .replay.layer import ReplayedLayer
-
-# The kernel reads the matrix for each. With many more, widening it once for PyTorch is the faster.
-_MOST_TOKENS_FOR_VECTOR_PRODUCTS = 32
-
-
-class Predictor:
-    """Scores neurons with two thin matrices and a bias, which are the engine's from `first` on."""
-
-    def __init__(self, runtime: Runtime, first: int, layer: PackedLayer) -> None:
-        self._runtime = runtime
-        self._first = first
-        shapes = (layer.rank, layer.width), (layer.neurons, layer.rank), (layer.neurons,)
-        likes = (
-            torch.empty(shape, dtype=part.dtype, device="meta")
-            for shape, part in zip(shapes, (layer.a, layer.b, layer.c), strict=True)
-        )
-        self._layouts = [interop.layout_of(like, runtime.device) for like in likes]
-
-    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
-        """Holds one at a time, which is all that the smallest budget has room for."""
-        return self._multiply(self._multiply(inputs, 0), 1).add_(self._fetch(2))
-
-    def _multiply(self, inputs: torch.Tensor, part: int) -> torch.Tensor:
-        matrix = self._fetch(part)
-        most = 1 if matrix.dtype == inputs.dtype else _MOST_TOKENS_FOR_VECTOR_PRODUCTS
-        if are_vectors(inputs, matrix.shape[1]) and inputs.numel() <= most * matrix.shape[1]:
-            return multiply_vectors(self._runtime.handle, inputs, matrix)
-        return functional.linear(inputs, matrix.to(inputs.dtype))
-
-    def _fetch(self, part: int) -> torch.Tensor:
-        stream = private.current_stream(self._runtime.device)
-        memory = self._runtime.handle.fetch_weight(self._first + part, Access.READ, stream, False)
-        return interop.as_tensor(memory, self._layouts[part])
 
 
 class WholeLayerWarning:
@@ -185,36 +152,70 @@ class SparseLayer:
             "down_bias": _bias_of(parent, self._down_name),
         }
         present = {name: each for name, each in operands.items() if each is not None}
-        apply = functools.partial(self._from_records, tuple(present))
-        return opaque.call(apply, given, *present.values(), capturable=False)
+        handle, tokens = self._runtime.handle, given.shape[:-1].numel()
+        is_splitting = handle.is_splitting(private.current_stream(given.device))
+        splits = is_splitting and handle.splits_neurons(self._table, tokens)
+        addresses = self._predictor.addresses() if splits and self._predictor else None
+        apply = functools.partial(self._from_records, tuple(present), splits, addresses)
+        capturable = splits and (addresses is not None or self._predictor is None)
+        return opaque.call(apply, given, *present.values(), capturable=capturable)
 
     def _from_records(
-        self, names: tuple[str, ...], given: torch.Tensor, *tensors: torch.Tensor
+        self,
+        names: tuple[str, ...],
+        splits: bool,
+        addresses: Sequence[int] | None,
+        given: torch.Tensor,
+        *tensors: torch.Tensor,
     ) -> torch.Tensor:
         """All that a replay calls, so it also copes with records that are no longer served."""
         operands = dict(zip(names, tensors, strict=True))
         inputs = given.reshape(-1, given.shape[-1]).float().contiguous()
-        # The engine overwrites them.
-        scores = _float_copy(self._predictor(given) if self._predictor else operands["scores"])
+        scores = self._predictor(given, addresses) if self._predictor else operands["scores"]
+        biases = operands.get("first_bias"), operands.get("up_bias")
+        splits = splits and self._runtime.handle.splits_neurons(self._table, len(inputs))
+        outputs = (self._split if splits else self._fetched)(inputs, _float_copy(scores), *biases)
+        if outputs is None:
+            return self._from_matrices(given).float()
+        if (down_bias := operands.get("down_bias")) is not None:
+            outputs += down_bias
+        return outputs.view(given.shape)
+
+    def _split(
+        self, inputs: torch.Tensor, scores: torch.Tensor, *biases: torch.Tensor | None
+    ) -> torch.Tensor | None:
+        """It only launches kernels. The GPU and the cores each take the neurons that they hold."""
+        wanted = self._predictor is not None, self._last_term is Term.GATED
+        given = itertools.compress(biases, wanted)
+        rest = (inputs.new_zeros(self._neurons) if each is None else each for each in given)
+        operands = torch.cat([inputs.view(-1), scores.view(-1), *rest])
+        totals = inputs.new_zeros((2, *inputs.shape), dtype=torch.float64)
+        stream = private.current_stream(inputs.device)
+        self._runtime.handle.split_neurons(
+            self._table, len(inputs), operands.data_ptr(), totals.data_ptr(), stream
+        )
+        return (totals[0] + totals[1]).float()
+
+    def _fetched(
+        self, inputs: torch.Tensor, scores: torch.Tensor, *biases: torch.Tensor | None
+    ) -> torch.Tensor | None:
+        """None if the records are not served. The engine may overwrite the scores."""
         # A NaN counts as firing, so that it is passed on.
         uses = len(inputs) - (scores.view(len(inputs), -1) <= 0).sum(0, dtype=torch.int32)
-        first_bias, up_bias = map(operands.get, ("first_bias", "up_bias"))
-        outputs = torch.zeros_like(inputs)
-        if not self._runtime.handle.apply_neurons(
+        first_bias, up_bias = (0 if each is None else each.data_ptr() for each in biases)
+        outputs = torch.zeros_like(inputs, dtype=torch.float64 if inputs.is_cuda else None)
+        is_served = self._runtime.handle.apply_neurons(
             self._table,
             uses.cpu().numpy(),
             len(inputs),
             inputs.data_ptr(),
             scores.data_ptr(),
-            0 if first_bias is None else first_bias.data_ptr(),
-            0 if up_bias is None else up_bias.data_ptr(),
+            first_bias,
+            up_bias,
             outputs.data_ptr(),
             private.current_stream(inputs.device),
-        ):
-            return self._from_matrices(given).float()
-        if (down_bias := operands.get("down_bias")) is not None:
-            outputs += down_bias
-        return outputs.view(given.shape)
+        )
+        return outputs.float() if is_served else None
 
     def _from_matrices(self, given: torch.Tensor) -> torch.Tensor:
         self._current.call = None  # So that they do not postpone it again.

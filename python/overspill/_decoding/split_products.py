@@ -69,7 +69,7 @@ def _fetched_product(weight: Weight, form: MatrixForm, inputs: torch.Tensor) -> 
     return product_kernel(weight, form, lease.address(), inputs)(inputs)
 
 
-def _resident_address(handle: Handle, index: int) -> int:
+def resident_address(handle: Handle, index: int) -> int:
     """0 if it lives elsewhere. It needs no lease, since nothing moves during a split pass."""
     holding = handle.hold_resident([index], None, "")
     holding.end()
@@ -105,7 +105,7 @@ class SplitLinear:
         product: Callable[[torch.Tensor], torch.Tensor]
         if handle.splits(index, form, len(vectors), dtype):
             product = functools.partial(split_product, handle, index, form)
-        elif address := _resident_address(handle, index):
+        elif address := resident_address(handle, index):
             product = product_kernel(weight, form, address, vectors)
         else:
             product, capturable = functools.partial(_fetched_product, weight, form), False

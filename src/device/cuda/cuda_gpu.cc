@@ -174,10 +174,12 @@ class CudaGpu final : public Gpu {
   void apply_neurons(Stream stream, DType dtype, const element::NeuronArgs& args) override {
     element::NeuronArgs copy = args;
     void* argument = &copy;
-    const std::size_t tokens = args.tokens;
-    module_.launch(weigh_, dtype, tokens * args.count, handle_of(stream), &argument);
-    module_.launch(add_, dtype, tokens * ceil_div(args.width, KernelModule::kThreadsPerBlock),
-                   handle_of(stream), &argument);
+    // The kernel alone knows how many are listed.
+    const std::size_t warps = std::size_t{args.tokens} *
+                              (args.listed != nullptr ? args.layer_neurons / 4 + 1 : args.count);
+    const std::size_t blocks =
+        ceil_div(warps * element::kWarpThreads, KernelModule::kThreadsPerBlock);
+    module_.launch(add_, dtype, std::min(blocks, kMostBlocks), handle_of(stream), &argument);
   }
 
   element::Mailbox& mailbox() override {
@@ -308,7 +310,6 @@ class CudaGpu final : public Gpu {
   KernelModule module_{context_};
   KernelModule::Family adamw_ = module_.find("adamw");
   KernelModule::Family accumulate_ = module_.find("accumulate");
-  KernelModule::Family weigh_ = module_.find("weigh");
   KernelModule::Family add_ = module_.find("add");
   KernelModule::Family fused_ = module_.find("fused");
   KernelModule::Family attend_ = module_.find("attend");
