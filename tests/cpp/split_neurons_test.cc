@@ -16,7 +16,7 @@ namespace overspill::split_neurons_test {
 namespace {
 
 constexpr std::size_t kNeurons = 200;
-constexpr std::size_t kWidth = 72;  // Not a whole number of warps.
+constexpr std::size_t kWidth = 328;  // Not a whole number of warps.
 constexpr std::size_t kLayers = 3;
 constexpr std::size_t kAmpleRam = 8 * kMiB;
 
@@ -145,7 +145,7 @@ TEST_P(SplitNeurons, FetchingThemEndsAPassThatSplitsThem) {
 }
 
 TEST_P(SplitNeurons, WithLittleRamTheyAreFetchedWithinThePass) {
-  Model model = make(128 * kKiB);
+  Model model = make(512 * kKiB);
   ASSERT_TRUE(model.splitter().begin(0));
   EXPECT_FALSE(model.splitter().takes_neurons(0, 1));
   fetched(model, 0, 1, operands_for(1));

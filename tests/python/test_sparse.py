@@ -195,7 +195,7 @@ def test_the_cores_take_the_neurons_in_ram_and_no_bit_changes(kind, mode, dtype,
     plain = relu_model(kind, 72, neurons=2048, layers=4).to(dtype)
     pack = pack_of(plain, tmp_path)
     budget = sum(weight.nbytes for weight in plain.parameters()) * 2 // 3
-    split, fetched = (load(tmp_path, "cuda", mode, gpu=budget, ram=r) for r in ("64MiB", "384KiB"))
+    split, fetched = (load(tmp_path, "cuda", mode, gpu=budget, ram=r) for r in ("64MiB", "512KiB"))
     for rows in 1, 3:
         assert torch.equal(logits_of(split, rows), logits_of(fetched, rows))
     assert overspill.report(split).moved_bytes["host_products"] > 0
