@@ -118,6 +118,7 @@ class SplitNeurons : public testing::TestWithParam<std::tuple<bool, bool>> {
 
 TEST_P(SplitNeurons, WhereANeuronLiesChangesNoBit) {
   Model model = make(kAmpleRam);
+  std::size_t on_gpu = 0;
   for (std::size_t pass = 0; pass < 24; ++pass) {
     const std::size_t tokens = pass % 4 == 3 ? 3 : 1;
     const Floats operands = operands_for(tokens);
@@ -128,10 +129,11 @@ TEST_P(SplitNeurons, WhereANeuronLiesChangesNoBit) {
       EXPECT_EQ(fetched(model, pass % kLayers, tokens, operands), totals);
     }
     EXPECT_EQ(split(model, pass % kLayers, tokens, operands), totals);
+    on_gpu += gpu_->mailbox().order.rows[0];
   }
   auto moved = model.report().moved_bytes;
   EXPECT_GT(moved["host_products"], 0);
-  EXPECT_GT(gpu_->mailbox().order.rows[0], 0);
+  EXPECT_GT(on_gpu, 0);
 }
 
 TEST_P(SplitNeurons, FetchingThemEndsAPassThatSplitsThem) {

@@ -70,7 +70,9 @@ def reasons(model):
 @contextlib.contextmanager
 def without_replay():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(layer, "MOST_TOKENS", 0)
+        # A split pass keeps the engine's attention, as it does for a layer that cannot be replayed.
+        patch.setattr(layer.ReplayedLayer, "_replay", lambda *_: layer._NOT_REPLAYED)
+        patch.setattr(layer.ReplayedLayer, "_record", lambda _, run, args, kw: run(*args, **kw))
         yield
 
 
