@@ -83,7 +83,7 @@ class Decoder::Request {
   }
 
  private:
-  // Records on disk are never read on a guess.
+  // A whole table is never read from disk on a guess.
   [[nodiscard]] std::shared_ptr<RecordCache::Request> following(std::size_t tokens) const {
     if (pool_.processors().gpu() == nullptr || table_.pack) return nullptr;
     const Records& records = pool_.tiers().records();

@@ -111,8 +111,10 @@ void Splitter::find_neurons(bool stages_weights, std::vector<SplitServer::Table>
   const auto has_room = [cache](const RecordTable& each) {
     return each.records <= cache->most_located();
   };
-  const bool suits = !stages_weights && !sparse_goes_without("cores") && cache != nullptr &&
-                     cache->has_ample_ram() && std::ranges::all_of(member_.tables(), has_room);
+  // A worker checks what is read, while another may be waiting for the driver.
+  const bool suits = !stages_weights && pool_.processors().workers().size() > 1 &&
+                     !sparse_goes_without("cores") && cache != nullptr && cache->has_ample_ram() &&
+                     std::ranges::all_of(member_.tables(), has_room);
   std::vector<const PackedNeurons*> packs(tables.size());
   for (std::size_t i = 0; suits && i < tables.size(); ++i) {
     const RecordTable& table = member_.tables()[i];

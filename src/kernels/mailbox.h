@@ -38,8 +38,6 @@ struct Question {
   U32 dtype;
   U32 pairs;
   U32 pairs_per_input;
-
-  bool operator==(const Question&) const = default;
 };
 
 struct Order {

@@ -100,7 +100,8 @@ class RecordCache {
   // How many records one call of `locate` can hold in RAM.
   [[nodiscard]] std::size_t most_located() const { return far_.capacity() / 2; }
 
-  // Whether records would stay in RAM for long enough to be promoted.
+  // What `locate` reads goes to RAM. A much smaller shelf there would lose most of it before
+  // `promote` had moved it to the GPU.
   [[nodiscard]] bool has_ample_ram() const { return 4 * far_.capacity() >= near_.capacity(); }
 
   // Keeps the slots' memory alive.

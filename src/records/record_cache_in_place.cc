@@ -86,8 +86,7 @@ void RecordCache::read_into_ram(std::span<const std::size_t> records) {
 
 void RecordCache::note_arrival(Shelf::Key key, const Ready& read, const std::exception_ptr& error,
                                bool is_wanted) {
-  // It may have come from the GPU meanwhile.
-  if (!error && far_.slot_of(key) == Shelf::kNone) far_.assign(far_.slot_at(read.slot), key);
+  if (!error) far_.assign_if_absent(far_.slot_at(read.slot), key);
   if (is_wanted) {
     if (!error) arrived_.push_back({read.record, read.slot, Tier::kRam});
     if (!read_error_) read_error_ = error;
@@ -102,14 +101,16 @@ void RecordCache::read_ahead(const Request& request, std::size_t record) {
   if (read_ahead_ || 2 * used >= most_located()) return;
   const auto slot = far_.vacate();
   if (!slot) return;
-  read_ahead_ = {key_of(request.table, record), *slot};
-  request.reader->read({{record, far_.data(*slot)}}, [this](std::span<const Ready> read,
-                                                            const std::exception_ptr& error) {
-    const Lock lock(mutex_);
-    const ReadAhead ahead = std::exchange(read_ahead_, {}).value_or(ReadAhead{});
-    note_arrival(ahead.key, read.front(), error, ahead.is_wanted);
-    far_.unpin(ahead.slot);
-  });
+  const Shelf::Key key = key_of(request.table, record);
+  read_ahead_ = {key, *slot};
+  request.reader->read(
+      {{record, far_.data(*slot)}},
+      [this, key, slot = *slot](std::span<const Ready> read, const std::exception_ptr& error) {
+        const Lock lock(mutex_);
+        note_arrival(key, read.front(), error, read_ahead_ && read_ahead_->is_wanted);
+        read_ahead_.reset();
+        far_.unpin(slot);
+      });
 }
 
 void RecordCache::await_read_ahead() {
@@ -131,7 +132,7 @@ void RecordCache::fill_vacancy(const Vacancy& vacancy, bool has_arrived) {
   const Shelf::Key key = key_of(vacancy.table, vacancy.record);
   // The GPU may be about to use it.
   const Shelf::Slot slot = located_near_.emplace_back(near_.slot_at(vacancy.slot));
-  if (has_arrived) near_.assign(slot, key);
+  if (has_arrived) near_.assign_if_absent(slot, key);
   ++filled_vacancies_;
 }
 
@@ -152,11 +153,11 @@ void RecordCache::promote() {
   const Lock lock(mutex_);
   unpin_located();
   auto used = std::exchange(used_in_ram_, {});
-  const std::size_t filled = std::exchange(filled_vacancies_, 0);
-  // The link was less in demand when those crossed it.
+  // Records that filled vacancies count as promoted, unless there are empty slots left to fill.
+  const bool has_promoted = std::exchange(filled_vacancies_, 0) * kUsesPerPromotion >= used.size();
   const auto coldest = near_.coldest();
-  const bool is_full = !coldest || near_.key_in(*coldest) != Shelf::kNone;
-  if (is_promoting_ || (is_full ? filled * kUsesPerPromotion : 0) >= used.size()) return;
+  const bool has_empty_slot = coldest && near_.key_in(*coldest) == Shelf::kNone;
+  if (is_promoting_ || (has_promoted && !has_empty_slot)) return;
   std::ranges::sort(used, std::greater(),
                     [this](const UsedInRam& each) { return std::pair(heat_[each.key], each.key); });
   const auto repeats = std::ranges::unique(used, {}, &UsedInRam::key);
@@ -216,16 +217,14 @@ void RecordCache::plan_promotion(const UsedInRam& used, Shelf::Slot slot, Promot
 void RecordCache::finish_promotions(std::span<const Promotion> moves, bool succeeded) {
   const Lock lock(mutex_);
   for (const Promotion& move : moves) {
-    if (succeeded) near_.assign(move.to, move.key);
+    if (succeeded) near_.assign_if_absent(move.to, move.key);
     near_.unpin(move.to);
     if (move.from != Shelf::kNone) {
       if (succeeded) far_.assign(move.from, Shelf::kNone);
       far_.unpin(move.from);
     }
     if (move.refuge == Shelf::kNone) continue;
-    if (succeeded && far_.slot_of(move.displaced) == Shelf::kNone) {
-      far_.assign(move.refuge, move.displaced);
-    }
+    if (succeeded) far_.assign_if_absent(move.refuge, move.displaced);
     far_.unpin(move.refuge);
   }
   is_promoting_ = false;

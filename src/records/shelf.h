@@ -44,6 +44,10 @@ class Shelf {
   std::optional<Slot> vacate();
   // Gives the slot to `key`, or with kNone empties it.
   void assign(Slot slot, Key key);
+  // For a record that has just arrived. It may have come another way meanwhile.
+  void assign_if_absent(Slot slot, Key key) {
+    if (slot_of(key) == kNone) assign(slot, key);
+  }
   void pin(Slot slot) { ++slots_[slot].pins; }
   void unpin(Slot slot);
   [[nodiscard]] bool is_pinned(Slot slot) const { return slots_[slot].pins > 0; }

@@ -22,8 +22,11 @@ std::optional<std::size_t> Carrier::start(RecordCache& cache, const RecordCache:
                                           std::span<const std::size_t> experts,
                                           const Balance& balance) {
   deliver();
-  if (vacancy_ || crew_.size() < 2 || crew_.has_errand()) return std::nullopt;
-  if (turns_to_skip_ > 0 && turns_to_skip_-- > 0) return std::nullopt;
+  if (vacancy_ || crew_.size() < 2 || crew_.has_errand() || is_refused_) return std::nullopt;
+  if (turns_to_skip_ > 0) {
+    --turns_to_skip_;
+    return std::nullopt;
+  }
   const auto is_pinned = [&](std::size_t expert) {
     return std::ranges::all_of(*request.homes, [&](const RecordCache::HomeInRam& part) {
       return gpu_.reach(part.of(expert), part.bytes) != nullptr;
@@ -43,7 +46,7 @@ std::optional<std::size_t> Carrier::start(RecordCache& cache, const RecordCache:
   started_ = now_seconds();
   deadline_ = started_ + 2 * balance.link_seconds(bytes_) + kGraceSeconds;
   crew_.delegate([this, copies = std::move(copies), number = ++number_] {
-    error_ = capture_error([&] { gpu_.carry(copies, number); });
+    is_refused_ = capture_error([&] { gpu_.carry(copies, number); }) != nullptr;
   });
   return vacancy_->record;
 }
@@ -75,12 +78,9 @@ void Carrier::note_wait(bool has_arrived) {
 void Carrier::finish() {
   for (Spin spin; crew_.has_errand();) spin.pause_or_sleep();
   if (!vacancy_) return;
-  const std::exception_ptr of_gpu = capture_error([this] { gpu_.await_carried(); });
+  capture_error([this] { gpu_.await_carried(); });  // A GPU that has failed fails its next call.
   if (const auto vacancy = deliver() ? std::nullopt : std::exchange(vacancy_, std::nullopt)) {
     cache_->fill_vacancy(*vacancy, false);
-  }
-  if (const auto error = error_ ? std::exchange(error_, nullptr) : of_gpu) {
-    std::rethrow_exception(error);
   }
 }
 

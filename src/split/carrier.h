@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <exception>
 #include <optional>
 #include <span>
 
@@ -31,7 +30,7 @@ class Carrier {
   [[nodiscard]] double seconds_left() const;
   // The last one was waited for until now.
   void note_wait(bool has_arrived);
-  // Blocks until none is on its way. Throws Error if a copy has failed.
+  // Blocks until none is on its way. A copy that has failed loses nothing.
   void finish();
 
  private:
@@ -48,7 +47,7 @@ class Carrier {
   double deadline_ = 0;
   ByteCost cost_{1 / 25e9};
   std::size_t turns_to_skip_ = 0;
-  std::exception_ptr error_;  // The errand's, while it runs.
+  bool is_refused_ = false;  // By the driver. The errand writes it.
 };
 
 }  // namespace overspill

@@ -69,15 +69,14 @@ void SplitServer::close(std::optional<Stream> stream) {
       stream ? capture_error([&] { gpu_.synchronize(*stream); }) : nullptr;
   is_open_ = false;
   for (Spin spin; is_serving_;) spin.pause_or_sleep();
-  const std::exception_ptr of_link = capture_error([this] { carrier_.finish(); });
+  carrier_.finish();
   if (cache_ != nullptr) {
     cache_->await_read_ahead();
     cache_->promote();
   }
   tables_.clear();
   const std::exception_ptr of_waits = capture_error([this] { check_waits(timeouts_at_opening_); });
-  for (const std::exception_ptr& error :
-       {std::exchange(error_, nullptr), of_gpu, of_link, of_waits}) {
+  for (const std::exception_ptr& error : {std::exchange(error_, nullptr), of_gpu, of_waits}) {
     if (error) std::rethrow_exception(error);
   }
 }

@@ -126,8 +126,9 @@ class SplitServer {
   void expect(std::span<const Question> coming);
   void expect_experts(std::span<const Question> coming);
   void make_guesses(std::size_t table, const Question& question);
-  // Those of the guessed table's that are further away than `tier`.
-  [[nodiscard]] std::vector<std::size_t> away(std::span<const std::size_t> experts,
+  // Those of its table's that are further away than `tier`.
+  [[nodiscard]] std::vector<std::size_t> away(const RecordCache::Request& request,
+                                              std::span<const std::size_t> experts,
                                               Tier tier) const;
   void fetch_until_asked();
   void read_ahead(const Question& question);

@@ -22,6 +22,11 @@ std::size_t output_bytes(const element::Question& question, const MatrixForm& fo
   return form.rows() * size_of(static_cast<DType>(question.dtype));
 }
 
+// Whether two passes could begin with them. One may have more tokens.
+bool begins_alike(const element::Question& a, const element::Question& b) {
+  return a.topic == b.topic && a.matrix == b.matrix && a.table == b.table && a.part + b.part == 0;
+}
+
 // A matrix is divided between whole grids, so that the host's rows are the last of each output too.
 std::size_t rows_per_share(const MatrixForm& form) {
   return std::lcm(form.grid_rows(), kRowsPerTile);
@@ -77,7 +82,7 @@ const MatrixForm& SplitServer::begin_on_host(const Question& question) {
 
 void SplitServer::answer(const Question& question) {
   // The GPU asks only once it has finished with all earlier answers.
-  if (!questions_.empty() && question == questions_.front() && question.part == 0) {
+  if (!questions_.empty() && begins_alike(question, questions_.front())) {
     if (cache_ != nullptr) cache_->promote();
     begin_pass();
   }

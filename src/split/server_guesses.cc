@@ -25,10 +25,10 @@ void SplitServer::expect_experts(std::span<const Question> coming) {
   const RecordCache::Request& request = tables_[first.table].request;
   const Balance& balance = balance_for(first);
   make_guesses(first.table, first);
-  std::vector<std::size_t> in_ram = away(guesses_.all(), Tier::kGpu);
+  std::vector<std::size_t> in_ram = away(request, guesses_.all(), Tier::kGpu);
   // A whole expert must not be more than the link's share.
   if (static_cast<double>(in_ram.size()) * balance.link_share() >= 1) {
-    const auto safe = away(guesses_.safe(), Tier::kGpu);
+    const auto safe = away(request, guesses_.safe(), Tier::kGpu);
     if (const auto taken = carrier_.start(*cache_, request, safe, balance))
       std::erase(in_ram, *taken);
   }
@@ -51,11 +51,12 @@ void SplitServer::make_guesses(std::size_t table, const Question& question) {
   guessed_table_ = table;
 }
 
-std::vector<std::size_t> SplitServer::away(std::span<const std::size_t> experts, Tier tier) const {
-  const std::size_t table = tables_[guessed_table_.value_or(0)].request.table;
+std::vector<std::size_t> SplitServer::away(const RecordCache::Request& request,
+                                           std::span<const std::size_t> experts, Tier tier) const {
   std::vector<std::size_t> found;
-  std::ranges::copy_if(experts, std::back_inserter(found),
-                       [&](std::size_t each) { return cache_->shelf_of(table, each) > tier; });
+  std::ranges::copy_if(experts, std::back_inserter(found), [&](std::size_t each) {
+    return cache_->shelf_of(request.table, each) > tier;
+  });
   return found;
 }
 
@@ -74,8 +75,9 @@ void SplitServer::read_ahead(const Question& question) {
     }
     make_guesses(*scored_table_, question);
   }
-  if (const auto on_disk = away(guesses_.safe(), Tier::kRam); !on_disk.empty()) {
-    cache_->read_ahead(tables_[*scored_table_].request, on_disk.front());
+  const RecordCache::Request& request = tables_[*scored_table_].request;
+  if (const auto on_disk = away(request, guesses_.safe(), Tier::kRam); !on_disk.empty()) {
+    cache_->read_ahead(request, on_disk.front());
   }
 }
 

@@ -614,6 +614,7 @@ TEST_F(Split, PassesAreQueuedBehindOneThatWasLeftButOtherThreadsGetATurn) {
   ASSERT_TRUE(splitter.begin(0));
   std::promise<void> release = stall_the_gpu();
   std::size_t passes = 0;
+  queue_layer(model, 0, {1, 2, 3, 4, 5, 6});  // As a short prompt would.
   do {
     EXPECT_TRUE(splitter.is_splitting(0));
     queue_token(model);
@@ -682,6 +683,31 @@ TEST_F(Split, AnIdleModelUsesNoProcessorTime) {
   const std::clock_t before = std::clock();
   std::this_thread::sleep_for(std::chrono::milliseconds(100));
   EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 200);
+}
+
+TEST(RecordCache, ARecordThatIsBothCarriedAndPromotedTakesOneSlot) {
+  constexpr std::size_t kBytes = kPageBytes;
+  Processors processors(std::make_unique<LateGpu>(), select_cpu_kernels(), 1);
+  Allocator allocator(processors);
+  allocator.set_limit(Tier::kGpu, kMiB);
+  const std::vector<std::size_t> sizes{4};
+  RecordCache cache(processors, sizes, kBytes, allocator.allocate(Tier::kGpu, 2 * kBytes, true, ""),
+                    {});
+  const std::vector<std::byte> home(4 * kBytes);
+  const auto homes = std::make_shared<std::vector<RecordCache::HomeInRam>>(
+      1, RecordCache::HomeInRam{home.data(), kBytes});
+  const std::vector<std::int32_t> uses{0, 0, 0, 1};
+  const auto vacate_for = [&](std::size_t record) {
+    return cache.vacate_for(0, {&record, 1}).value_or(RecordCache::Vacancy{});
+  };
+  const RecordCache::Vacancy late = vacate_for(3);
+  cache.locate({.name = "table", .reader = nullptr, .uses = uses, .homes = homes});
+  cache.promote();
+  cache.await_transfers();
+  cache.fill_vacancy(late, true);
+  cache.promote();
+  EXPECT_EQ(vacate_for(0).slot, late.slot);
+  EXPECT_EQ(cache.shelf_of(0, 3), Tier::kGpu);
 }
 
 TEST(Crew, RunsEachTaskOnce) {

@@ -5,6 +5,7 @@ import gc
 import inspect
 import types
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -219,6 +220,58 @@ def test_nor_does_it_in_the_callers_cache_or_in_dropouts_random_state(busy):
     assert torch.equal(caches[0].layers[-1].keys, caches[1].layers[-1].keys)
 
 
+def tiny(kind, **sizes):
+    common = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = hf.AutoConfig.for_model(kind, **common, pad_token_id=0, **sizes)
+    return hf.AutoModelForCausalLM.from_config(config).eval()
+
+
+def with_a_prefix():
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    return peft.get_peft_model(tiny("llama", intermediate_size=32), config).eval()
+
+
+def with_two_contexts():
+    factors = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+    sizes = {"original_max_position_embeddings": 8, "max_position_embeddings": 32}
+    return tiny("phi3", intermediate_size=32, rope_parameters=factors, **sizes)
+
+
+@pytest.mark.parametrize("end", [7, 9, 12])
+@pytest.mark.parametrize("make", [with_a_prefix, with_two_contexts])
+def test_the_cache_that_is_put_back_is_the_one_that_the_model_made(make, end, busy):
+    model = make()
+    expected = everything_from(model, [end], **WHOLE)
+    busy(model.get_base_model() if make is with_a_prefix else model)
+    assert_same(everything_from(model, [end], **WHOLE), expected)
+
+
+def test_a_streamer_that_raises_leaves_the_cache_as_it_would_be(busy):
+    def put(tokens):
+        seen.append(tokens)
+        if len(seen) == 5:
+            raise InterruptedError
+
+    model, lengths = llama().eval(), []
+    for _ in range(2):
+        seen, cache, prompt = [], hf.DynamicCache(), torch.ones(1, 3, dtype=torch.long)
+        options = {"use_cache": True, "min_new_tokens": 9, "max_new_tokens": 9}
+        with pytest.raises(InterruptedError):
+            streamer = types.SimpleNamespace(put=put)
+            model.generate(prompt, past_key_values=cache, streamer=streamer, **options)
+        lengths.append(cache.get_seq_length())
+        busy(model)
+    assert lengths == [6, 6]
+
+
+def test_a_text_may_end_at_the_last_position_though_its_prompt_was_not_tokens(busy):
+    model, prompt = tiny("gpt2", n_positions=16), torch.randn(1, 12, 32)
+    options = {"stopping_criteria": [Witness([5]).stops], "min_new_tokens": 9, "max_new_tokens": 9}
+    expected = model.generate(inputs_embeds=prompt, **options)
+    busy(model)
+    assert torch.equal(model.generate(inputs_embeds=prompt, **options), expected)
+
+
 def hook(name):
     return lambda model: model.get_submodule(name).register_forward_hook(lambda *_: None)
 
@@ -229,7 +282,7 @@ def patch(model):
 
 
 def shorten(model):
-    model.config.max_position_embeddings = 8
+    model.config.max_position_embeddings = 7
 
 
 def slide(model):

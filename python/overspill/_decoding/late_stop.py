@@ -5,11 +5,12 @@ processor or stopping criterion learns of it, and the cache and the random state
 """
 
 import functools
+import math
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from transformers import DynamicCache, DynamicLayer, StoppingCriteriaList
+from transformers import DynamicCache, DynamicLayer, StoppingCriteriaList, masking_utils
 from transformers.generation import utils
 
 from .._base.patching import wrap
@@ -33,87 +34,118 @@ class Marker:
         self._event.synchronize()
 
 
-class LateStop:
-    """For one run of transformers' sampling loop."""
+class _Pass(NamedTuple):
+    cache: Any
+    end: Marker
 
-    def __init__(
-        self, model: Any, config: Any, cache: DynamicCache, mask: Any, criteria: Any
-    ) -> None:
+
+class _Token(NamedTuple):
+    """One that has been chosen, and is on its way to the host."""
+
+    streamer: Any
+    values: torch.Tensor  # For each text: the token, and then whether the text goes on.
+    arrival: Marker
+    cache: Any
+
+
+class LateStop:
+    """For one run of transformers' sampling loop, which is to use `criteria` and `process`."""
+
+    def __init__(self, model: Any, config: Any, cache: Any, mask: Any, criteria: Any) -> None:
+        self.criteria = StoppingCriteriaList(criteria)
         self._model = model
         self._samples = config.do_sample
-        is_kept = config.return_dict_in_generate or private.is_callers_cache(cache)
-        self._kept_cache = cache if is_kept else None
-        # Past its context a model may fail, or rescale its positions for good.
-        context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        self._most_length = min(filter(None, (criteria.max_length, context)), default=0)
-        self._has_no_padding = (
-            isinstance(mask, torch.Tensor) and mask.dim() == 2 and bool((mask == 1).all())
-        )
-        self.criteria = StoppingCriteriaList(criteria)  # The loop is to use these.
-        self._end_of_pass: Marker | None = None
-        # The streamer, the last tokens beside whether each text goes on, and when those arrive.
-        self._pending: tuple[Any, torch.Tensor, Marker] | None = None
-        self._has_overrun = False
-        self._random_state: tuple[torch.Tensor, torch.device] | None = None
+        self._keeps_cache = config.return_dict_in_generate or private.is_callers_cache(cache)
+        self._most_length = criteria.max_length or 0
+        sizes = model.config.get_text_config()
+        self._context = getattr(sizes, "max_position_embeddings", None) or math.inf
+        self._first_context = getattr(sizes, "original_max_position_embeddings", None)
+        is_idle = isinstance(mask, torch.Tensor) and mask.dim() == 2 and bool((mask == 1).all())
+        self._idle_mask_length = mask.shape[1] if is_idle else None
+        self.idle_mask: Any = None  # The one that the pass ahead was given, if it hides nothing.
+        self._latest: _Pass | None = None  # It may be a logits processor's.
+        self._own: _Pass | None = None
+        self._pending: _Token | None = None
+        self._last: _Token | None = None  # Set once a pass has come after the end.
+        self._random_state: torch.Tensor | None = None
 
     @property
     def is_ahead(self) -> bool:
         """Whether the pass that runs now is the loop's own, with tokens that it has just chosen."""
         return self._pending is not None
 
-    def note_end_of_pass(self, device: torch.device) -> None:
-        self._end_of_pass = Marker(device)
+    def note_mask(self, mask: Any) -> None:
+        is_own = isinstance(mask, torch.Tensor) and mask.shape[1:] == (self._idle_mask_length,)
+        self.idle_mask = mask if is_own and self.is_ahead else None
 
-    def without_idle_mask(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """A model would wait for the GPU, to learn that the mask hides nothing."""
-        is_idle = self.is_ahead and self._has_no_padding and kwargs.get("position_ids") is not None
-        return kwargs | {"attention_mask": None} if is_idle else kwargs
+    def note_left_pass(self, result: Any, device: torch.device) -> None:
+        values = result.values() if isinstance(result, dict) else ()
+        cache = next((each for each in values if type(each) is DynamicCache), None)
+        self._latest = _Pass(cache, Marker(device))
 
     def process(self, processors: Any, ids: torch.Tensor, scores: torch.Tensor) -> Any:
-        """The loop is to call this in place of its logits processors."""
-        if self._pending is not None:
-            (streamer, values, copied), self._pending = self._pending, None
-            copied.wait()
-            if streamer is not None:
-                streamer.put(values[0].clone())
-            self._has_overrun = not values[1].any()
-        if not self._has_overrun:
+        """Stands for the logits processors. First it settles the token before, if that is due."""
+        self._own, self.idle_mask = self._latest, None
+        if (token := self._pending) is None:
             return processors(ids, scores)
+        self._pending = None
+        token.arrival.wait()
+        try:
+            if token.streamer is not None:
+                token.streamer.put(token.values[0].clone())
+        except BaseException:
+            self._undo(token)  # Raising is a usual way to cancel.
+            raise
+        if token.values[1].any():
+            return processors(ids, scores)
+        self._last = token
         self.criteria.clear()
+        if self._samples and self._random_state is None:
+            self._random_state = torch.cuda.get_rng_state(self._model.device)
         return torch.zeros_like(scores)
 
     def check(
-        self, stock: Any, own: Any, unfinished: torch.Tensor, tokens: torch.Tensor, length: int
+        self, stock: Any, loop: Any, unfinished: torch.Tensor, tokens: torch.Tensor, length: int
     ) -> bool:
-        if self._has_overrun:
+        """Returns whether the loop is to stop."""
+        if self._last is not None:
             return True
-        end, self._end_of_pass = self._end_of_pass, None
+        own, self._latest = self._own, None
+        if self._idle_mask_length is not None:
+            self._idle_mask_length += 1
         # If something has waited for the pass already, the answer costs nothing.
-        if end is None or end.is_passed() or not self._can_undo(length):
-            return bool(stock(own, unfinished, tokens, length))
+        if own is None or own.end.is_passed() or not self._can_undo(own.cache, length):
+            return bool(stock(loop, unfinished, tokens, length))
         values = torch.stack([tokens, unfinished]).to("cpu", non_blocking=True)
-        self._pending = own.streamer, values, Marker(tokens.device)
-        if self._draws:
-            self._random_state = torch.cuda.get_rng_state(tokens.device), tokens.device
+        self._pending = _Token(loop.streamer, values, Marker(tokens.device), own.cache)
+        if self._may_drop_out:
+            self._random_state = torch.cuda.get_rng_state(self._model.device)
         return False
 
     def finish(self) -> int:
         """Returns how many steps the loop is to undo."""
-        if not self._has_overrun:
+        if self._last is None:
             return 0
-        if self._random_state is not None:
-            torch.cuda.set_rng_state(*self._random_state)
-        if self._kept_cache is not None:
-            self._kept_cache.crop(-1)
+        self._undo(self._last)
         return 1
 
-    def _can_undo(self, length: int) -> bool:
-        layers = () if self._kept_cache is None else self._kept_cache.layers
-        return (
-            length < self._most_length
-            and all(type(each) is DynamicLayer for each in layers)
-            and self._is_unwatched
-        )
+    def _undo(self, token: _Token) -> None:
+        if self._random_state is not None:
+            torch.cuda.set_rng_state(self._random_state, self._model.device)
+        if self._keeps_cache:
+            token.cache.crop(-1)
+
+    def _can_undo(self, cache: Any, length: int) -> bool:
+        if cache is None or cache.offloading or length >= self._most_length:
+            return False
+        if self._keeps_cache and any(type(each) is not DynamicLayer for each in cache.layers):
+            return False
+        # Past its context a model may fail, or rescale its positions for good. Past a first,
+        # shorter one, it may start a new cache.
+        past = cache.get_seq_length()
+        is_whole = past >= max(length - 1, 1)
+        is_at_a_limit = past >= self._context or past == self._first_context
+        return is_whole and not is_at_a_limit and self._is_unwatched
 
     @functools.cached_property
     def _is_unwatched(self) -> bool:
@@ -127,8 +159,8 @@ class LateStop:
         )
 
     @functools.cached_property
-    def _draws(self) -> bool:
-        return self._samples or any(each.training for each in self._model.modules())
+    def _may_drop_out(self) -> bool:
+        return any(each.training for each in self._model.modules())
 
 
 class _Running(threading.local):
@@ -145,7 +177,15 @@ def wrap_stop_check() -> bool:
         return False
     wrap(check, "__call__", _check)
     wrap(check, "finish", _finish)
+    wrap(masking_utils, private.MASK_PREPARATION, _prepare_mask)
     return True
+
+
+def _prepare_mask(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """transformers would wait for the GPU, to learn that the mask hides nothing."""
+    if running.stop is not None and (idle := running.stop.idle_mask) is not None:
+        args = tuple(None if each is idle else each for each in args)
+    return stock(*args, **kwargs)
 
 
 def _check(stock: Any, own: Any, /, *args: Any) -> Any:

@@ -30,21 +30,23 @@ class Overlap:
         weakref.finalize(model, _overlap_of.pop, id(model), None)
         _wrap_generate()
 
-    def begin_pass(self, stream: int) -> bool:
+    def begin_pass(self, stream: int, mask: Any) -> bool:
         """Returns whether it is split."""
+        if running.stop is not None:
+            running.stop.note_mask(mask)
         if self._thread.has_left_a_pass and self._handle.resume_split(stream):
             return True
         self.end_left_pass()
         return self._handle.begin_split(stream)
 
-    def end_pass(self) -> None:
+    def end_pass(self, result: Any) -> None:
         if not self._thread.is_generating:
             self._handle.end_split()
             return
         self._thread.has_left_a_pass = True
         self._handle.leave_split()
         if running.stop is not None and self._handle.is_finishing_split():
-            running.stop.note_end_of_pass(self._handle.pool.device)
+            running.stop.note_left_pass(result, self._handle.pool.device)
 
     def end_left_pass(self) -> None:
         if self._thread.has_left_a_pass:
@@ -75,7 +77,6 @@ class Overlap:
             or cache is None
             or config.is_assistant
             or options.get("synced_gpus")
-            or cache.offloading
         ):
             return None
         stop = LateStop(model, config, cache, options.get("attention_mask"), criteria)

@@ -11,7 +11,6 @@ from .._native import MOST_SPLIT_TOKENS
 from .._pool import Handle
 from .._torch import private
 from .._torch.override import override_within
-from .late_stop import running
 from .neurons import SparseStep
 from .overlap import Overlap
 from .split_lookup import SplitLookup
@@ -33,15 +32,16 @@ class SplitPasses:
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._suits(args, kwargs):
             return forward(*args, **kwargs)
-        plans_attention = _plans_attention()
+        plans_attention, result = _plans_attention(), None
         try:
             try:
-                kwargs = self._begin(plans_attention, kwargs)
-                return forward(*args, **kwargs)
+                self._begin(plans_attention, kwargs.get("attention_mask"))
+                result = forward(*args, **kwargs)
+                return result
             finally:
-                self._end(plans_attention)
+                self._end(plans_attention, result)
         except KeyboardInterrupt:
-            self._end(plans_attention)  # It may have cut the first call short.
+            self._end(plans_attention, None)  # It may have cut the first call short.
             raise
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -52,9 +52,9 @@ class SplitPasses:
         return suits
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _begin(self, plans_attention: bool, kwargs: dict[str, Any]) -> dict[str, Any]:
-        if not self._overlap.begin_pass(private.current_stream(self._device)):
-            return kwargs
+    def _begin(self, plans_attention: bool, mask: Any) -> None:
+        if not self._overlap.begin_pass(private.current_stream(self._device), mask):
+            return
         if plans_attention:
             torch.backends.cuda.enable_cudnn_sdp(False)
         # Layers are wrapped only now, since that slows every call and ends a compiler's graph.
@@ -62,13 +62,12 @@ class SplitPasses:
             layer = self._unwrapped.pop()
             kind = SplitLinear if isinstance(layer, nn.Linear) else SplitLookup
             override_within(layer, "forward", kind(layer), SparseStep)
-        return running.stop.without_idle_mask(kwargs) if running.stop else kwargs
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _end(self, plans_attention: bool) -> None:
+    def _end(self, plans_attention: bool, result: Any) -> None:
         if plans_attention:
             torch.backends.cuda.enable_cudnn_sdp(True)
-        self._overlap.end_pass()
+        self._overlap.end_pass(result)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

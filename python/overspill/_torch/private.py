@@ -30,6 +30,7 @@ stock_linear = torch._C._nn.linear
 stock_attention = torch._C._nn.scaled_dot_product_attention
 stock_numpy = torch._C.TensorBase.numpy
 _LEAVES = torch.Tensor, int, float, str, torch.dtype, torch.device, type(None)
+MASK_PREPARATION = "_preprocess_mask_arguments"  # Every kind of attention mask begins with it.
 SAMPLING_LOOP = "_sample"  # The method in which `generate` decodes greedily, or samples.
 # What transformers' experts multiply with, besides `linear`.
 EXPERT_PRODUCTS = (functional, "grouped_mm"), (torch, "_grouped_mm"), (torch, "bmm"), (torch, "mm")
