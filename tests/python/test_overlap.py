@@ -246,6 +246,12 @@ def test_the_cache_that_is_put_back_is_the_one_that_the_model_made(make, end, bu
     assert_same(everything_from(model, [end], **WHOLE), expected)
 
 
+def test_a_model_with_no_attention_runs_ahead_too(busy):
+    expected = everything_from(model := tiny("mamba"), [8])
+    busy(model)
+    assert_same(everything_from(model, [8]), expected)
+
+
 def test_a_streamer_that_raises_leaves_the_cache_as_it_would_be(busy):
     def put(tokens):
         seen.append(tokens)

@@ -142,7 +142,8 @@ class LateStop:
             return False
         # Past its context a model may fail, or rescale its positions for good. Past a first,
         # shorter one, it may start a new cache.
-        past = cache.get_seq_length()
+        lengths = (each.get_seq_length() for each in cache.layers if isinstance(each, DynamicLayer))
+        past = next(lengths, length - 1)
         is_whole = past >= max(length - 1, 1)
         is_at_a_limit = past >= self._context or past == self._first_context
         return is_whole and not is_at_a_limit and self._is_unwatched
