@@ -136,6 +136,8 @@ class _Guide(transformers.LogitsProcessor):
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         self.chosen.append(scores.argmax(-1))
         done = len(self.chosen)
+        if done == self._work.warm_up_steps:
+            scores.cpu()  # This waits for the GPU, so no timed pass is queued before the clock starts.
         if self._work.text is None and done < len(self._tokens):
             return scores.scatter(1, self._tokens[done], torch.inf)
         return scores
