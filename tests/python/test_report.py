@@ -1,6 +1,7 @@
 import json
 import re
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -120,7 +121,9 @@ def test_a_stock_optimizers_step_is_not_counted_as_compute(tight, has_weights_of
     regression_loss(model, 0).backward()
     assert overspill.report(model).stall_seconds["optimizer_step"] == 0
     optimizer.step()
-    report = overspill.report(model)
+    deadline = time.monotonic() + 10  # A step is counted once the GPU has reached its end.
+    while not (report := overspill.report(model)).stall_seconds["optimizer_step"]:
+        assert time.monotonic() < deadline
     assert 0 < report.stall_seconds["optimizer_step"] <= report.wall_seconds
 
 
