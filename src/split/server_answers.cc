@@ -241,10 +241,10 @@ Located* SplitServer::locate_carried(const Question& question) {
 void SplitServer::compute_while_carrying(const Question& question, Located& expert, Job on_link) {
   bool is_ordered = false;
   const auto order_if_due = [&] {
-    if (is_ordered) return;
+    if (is_ordered) return true;
     const bool has_arrived = carrier_.deliver();
     if (!has_arrived) {
-      if (carrier_.expected() != nullptr) return;
+      if (carrier_.expected() != nullptr) return false;
       expert = {expert.record, nullptr, Tier::kRam};
       const std::byte* at_home =
           gpu_.reach(matrix_of(question, expert), form_at(question.form).bytes());
@@ -253,9 +253,10 @@ void SplitServer::compute_while_carrying(const Question& question, Located& expe
     send_order(on_link);
     carrier_.note_wait(has_arrived);
     is_ordered = true;
+    return true;
   };
   compute_on_host(on_link.balance, order_if_due);
-  for (Spin spin; !is_ordered; spin.pause()) order_if_due();
+  for (Spin spin; !order_if_due();) spin.pause();
 }
 
 std::vector<Located> SplitServer::await_arrivals(const Table& table) {

@@ -69,13 +69,14 @@ void SplitServer::fetch_until_asked() {
 // One expert lasts the disk until the next layer's are known.
 void SplitServer::read_ahead(const Question& question) {
   if (!scored_table_ || tables_[*scored_table_].request.homes) return;
-  if (guessed_table_ != scored_table_) {
+  const std::size_t table = *scored_table_;
+  if (guessed_table_ != table) {
     for (Spin spin; std::atomic_ref(mailbox_.collecting) != asked_;) {
       if (!spin.pause()) return;
     }
-    make_guesses(*scored_table_, question);
+    make_guesses(table, question);
   }
-  const RecordCache::Request& request = tables_[*scored_table_].request;
+  const RecordCache::Request& request = tables_[table].request;
   if (const auto on_disk = away(request, guesses_.safe(), Tier::kRam); !on_disk.empty()) {
     cache_->read_ahead(request, on_disk.front());
   }

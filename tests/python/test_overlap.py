@@ -137,6 +137,8 @@ def busy(monkeypatch):
 class Witness:
     """A streamer, a logits processor and a stopping criterion, which end each text at `ends`."""
 
+    __module__ = "transformers"  # Only known streamers are called late.
+
     def __init__(self, ends, lag=0):
         self.seen, self._ends, self._lag = [], ends, lag
 
@@ -203,7 +205,7 @@ def test_a_pass_after_the_end_leaves_no_trace(ends, padding, options, busy):
     expected = everything_from(model, ends, padding, **options)
     gpu = busy(model)
     assert_same(everything_from(model, ends, padding, **options), expected)
-    assert gpu.passes() == max(ends) - 3 + 1
+    assert gpu.passes() == max(ends) - 3 + (max(ends) > 4)
     assert gpu.calls.count("begin") == gpu.calls.count("end") == 1
 
 
@@ -253,21 +255,65 @@ def test_a_model_with_no_attention_runs_ahead_too(busy):
 
 
 def test_a_streamer_that_raises_leaves_the_cache_as_it_would_be(busy):
-    def put(tokens):
-        seen.append(tokens)
+    def decode(_):
+        seen.append(None)
         if len(seen) == 5:
             raise InterruptedError
+        return ""
 
     model, lengths = llama().eval(), []
     for _ in range(2):
         seen, cache, prompt = [], hf.DynamicCache(), torch.ones(1, 3, dtype=torch.long)
         options = {"use_cache": True, "min_new_tokens": 9, "max_new_tokens": 9}
         with pytest.raises(InterruptedError):
-            streamer = types.SimpleNamespace(put=put)
+            streamer = hf.TextIteratorStreamer(types.SimpleNamespace(decode=decode))
             model.generate(prompt, past_key_values=cache, streamer=streamer, **options)
         lengths.append(cache.get_seq_length())
         busy(model)
     assert lengths == [6, 6]
+
+
+def test_a_streamer_of_the_callers_own_can_steer_the_next_token(busy):
+    class Steerer(Witness):
+        def put(self, tokens):
+            super().put(tokens)
+            model.model.norm.variance_epsilon = 1e3 if len(self.seen) % 2 else 1e-6
+
+    model = llama().eval()
+    options = WHOLE | {"use_cache": True, "min_new_tokens": 6, "max_new_tokens": 6}
+    prompt, results = torch.ones(1, 3, dtype=torch.long), []
+    for _ in range(2):
+        results.append(model.generate(prompt, streamer=Steerer([]), **options).logits)
+        busy(model)
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_a_hook_that_is_added_meanwhile_sees_no_extra_pass(busy):
+    def watch(ids, scores):
+        if ids.shape[1] == 6:
+            model.model.norm.register_forward_hook(lambda *_: calls.append(None))
+        return scores
+
+    busy(model := llama().eval())
+    options = {"use_cache": True, "min_new_tokens": 9, "max_new_tokens": 9}
+    calls, stops, prompt = [], [Witness([9]).stops], torch.ones(1, 3, dtype=torch.long)
+    model.generate(prompt, logits_processor=[watch], stopping_criteria=stops, **options)
+    assert len(calls) == 2
+
+
+@stops_late
+def test_a_token_is_streamed_though_the_pass_after_it_raises(busy):
+    def resume_split(_):
+        if gpu.passes() == 3:
+            raise MemoryError
+        return True
+
+    gpu = busy(model := llama().eval())
+    gpu.resume_split, witness = resume_split, Witness([])
+    with pytest.raises(MemoryError):
+        options = {"use_cache": True, "min_new_tokens": 9, "max_new_tokens": 9}
+        model.generate(torch.ones(1, 1, dtype=torch.long), streamer=witness, **options)
+    assert len(witness.seen) == 1 + 3
 
 
 def test_a_text_may_end_at_the_last_position_though_its_prompt_was_not_tokens(busy):
@@ -321,12 +367,12 @@ def test_the_token_of_a_pass_that_failed_is_not_streamed_late_either(busy):
         if gpu.passes() >= 3:
             raise overspill.Error("it gave up")
 
-    gpu.end_split = end_split
+    gpu.end_split, witness = end_split, Witness([])
     with pytest.raises(overspill.Error, match="gave up"):
         model.generate(
-            torch.ones(1, 1, dtype=torch.long), max_new_tokens=9, streamer=gpu, use_cache=True
+            torch.ones(1, 1, dtype=torch.long), max_new_tokens=9, streamer=witness, use_cache=True
         )
-    assert gpu.calls.count("put") == 2  # The prompt and the first token.
+    assert len(witness.seen) == 2  # The prompt and the first token.
 
 
 @needs_gpu

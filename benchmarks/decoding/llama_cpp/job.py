@@ -79,9 +79,11 @@ class Clock:
         self._counted, self._busy = self._counters(), self._busy_seconds()
         self._ends.append(time.perf_counter())
 
-    def end_step(self) -> None:
+    def end_step(self, since_warm_up: float | None = None) -> None:
+        """Now, or so many seconds after the warm-up."""
         if self.is_warm:
-            self._ends.append(time.perf_counter())
+            now = time.perf_counter()
+            self._ends.append(now if since_warm_up is None else self._ends[0] + since_warm_up)
 
     def result(self) -> Result:
         seconds = [end - start for start, end in itertools.pairwise(self._ends)]

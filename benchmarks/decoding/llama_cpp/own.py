@@ -95,49 +95,38 @@ def _read_prompts(model: Any, work: Work, tokens: torch.Tensor, clock: Clock) ->
 
 def _decode(model: Any, work: Work, tokens: torch.Tensor, clock: Clock) -> list[list[int]]:
     prompts = tokens[0] if work.text is None else tokens.new_tensor([work.text])
-    guide = _Guide(work, tokens)
-
+    guide = _Guide(work, tokens, clock)
     # As for a real model, `generate` tries each token for an end. None is one.
     end = model.config.vocab_size
-    watch = _Stopwatch(clock, work.warm_up_steps)
-    _generate(
-        model, prompts, len(tokens), logits_processor=[guide], streamer=watch, eos_token_id=end
-    )
+    _generate(model, prompts, len(tokens), logits_processor=[guide], eos_token_id=end)
     if len(guide.chosen) != len(tokens):
         raise RuntimeError(f"{len(guide.chosen)} steps were taken, of {len(tokens)}")
+    for event in guide.ends[1:]:
+        clock.end_step(guide.ends[0].elapsed_time(event) / 1000)
     return torch.stack(guide.chosen).tolist()
 
 
-class _Stopwatch:
-    """A streamer. A step ends when its token has reached the host."""
-
-    def __init__(self, clock: Clock, warm_up_steps: int) -> None:
-        self._clock = clock
-        self._steps_to_warm = warm_up_steps + 1  # The prompt comes first.
-
-    def put(self, _: torch.Tensor) -> None:
-        self._clock.end_step()
-        self._steps_to_warm -= 1
-        if self._steps_to_warm == 0:
-            self._clock.end_warm_up()
-
-    def end(self) -> None:
-        pass
-
-
 class _Guide(transformers.LogitsProcessor):
-    """Notes each step's likeliest tokens, and then makes the work's next ones win."""
+    """Notes each step's likeliest tokens and its end, and then makes the work's next ones win."""
 
-    def __init__(self, work: Work, tokens: torch.Tensor) -> None:
+    def __init__(self, work: Work, tokens: torch.Tensor, clock: Clock) -> None:
         self.chosen: list[torch.Tensor] = []
+        self.ends: list[torch.cuda.Event] = []  # Python runs ahead, so a GPU times itself.
         self._work = work
         self._tokens = tokens
+        self._clock = clock
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         self.chosen.append(scores.argmax(-1))
         done = len(self.chosen)
         if done == self._work.warm_up_steps:
-            scores.cpu()  # This waits for the GPU, so no timed pass is queued before the clock starts.
+            scores.cpu()  # This waits for the GPU, which is then idle when the clock starts.
+            self._clock.end_warm_up()
+        if scores.is_cuda and self._clock.is_warm:
+            self.ends.append(torch.cuda.Event(enable_timing=True))
+            self.ends[-1].record()
+        elif done > self._work.warm_up_steps:
+            self._clock.end_step()
         if self._work.text is None and done < len(self._tokens):
             return scores.scatter(1, self._tokens[done], torch.inf)
         return scores

@@ -10,12 +10,14 @@ import threading
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache, DynamicLayer, StoppingCriteriaList, masking_utils
 from transformers.generation import utils
 
 from .._base.patching import wrap
 from .._torch import private
 from .._torch.override import runs_trusted_code
+from .._torch.packages import TRUSTED, package_of
 from .replay.program import Refusal
 from .replay.recording import idle_hooks
 
@@ -63,6 +65,8 @@ class LateStop:
         is_idle = isinstance(mask, torch.Tensor) and mask.dim() == 2 and bool((mask == 1).all())
         self._idle_mask_length = mask.shape[1] if is_idle else None
         self.idle_mask: Any = None  # The one that the pass ahead was given, if it hides nothing.
+        self._is_first = True
+        self._unwatched: tuple[int, bool] | None = None  # With how many hooks had been made then.
         self._latest: _Pass | None = None  # It may be a logits processor's.
         self._own: _Pass | None = None
         self._pending: _Token | None = None
@@ -88,13 +92,10 @@ class LateStop:
         self._own, self.idle_mask = self._latest, None
         if (token := self._pending) is None:
             return processors(ids, scores)
-        self._pending = None
-        token.arrival.wait()
         try:
-            if token.streamer is not None:
-                token.streamer.put(token.values[0].clone())
+            self.stream_pending()
         except BaseException:
-            self._undo(token)  # Raising is a usual way to cancel.
+            self._undo(token)
             raise
         if token.values[1].any():
             return processors(ids, scores)
@@ -104,6 +105,13 @@ class LateStop:
             self._random_state = torch.cuda.get_rng_state(self._model.device)
         return torch.zeros_like(scores)
 
+    def stream_pending(self) -> None:
+        token, self._pending = self._pending, None
+        if token is not None:
+            token.arrival.wait()
+            if token.streamer is not None:
+                token.streamer.put(token.values[0].clone())
+
     def check(
         self, stock: Any, loop: Any, unfinished: torch.Tensor, tokens: torch.Tensor, length: int
     ) -> bool:
@@ -111,11 +119,14 @@ class LateStop:
         if self._last is not None:
             return True
         own, self._latest = self._own, None
+        is_first, self._is_first = self._is_first, False  # Nothing is to delay the first token.
         if self._idle_mask_length is not None:
             self._idle_mask_length += 1
         # If something has waited for the pass already, the answer costs nothing.
-        if own is None or own.end.is_passed() or not self._can_undo(own.cache, length):
-            return bool(stock(loop, unfinished, tokens, length))
+        if is_first or own is None or own.end.is_passed() or not self._can_undo(own.cache, length):
+            stops = bool(stock(loop, unfinished, tokens, length))
+            self._latest = None  # The streamer may have called the model.
+            return stops
         values = torch.stack([tokens, unfinished]).to("cpu", non_blocking=True)
         self._pending = _Token(loop.streamer, values, Marker(tokens.device), own.cache)
         if self._may_drop_out:
@@ -146,22 +157,33 @@ class LateStop:
         past = next(lengths, length - 1)
         is_whole = past >= max(length - 1, 1)
         is_at_a_limit = past >= self._context or past == self._first_context
-        return is_whole and not is_at_a_limit and self._is_unwatched
+        return is_whole and not is_at_a_limit and self._is_unwatched()
 
-    @functools.cached_property
     def _is_unwatched(self) -> bool:
-        """Whether a pass too many would go unnoticed."""
-        try:
-            idle_hooks(self._model)
-        except Refusal:
-            return False
-        return not private.has_hooks(self._model) and all(
-            map(runs_trusted_code, self._model.modules())
-        )
+        if self._unwatched is None or self._unwatched[0] != RemovableHandle.next_id:
+            self._unwatched = RemovableHandle.next_id, _is_unwatched(self._model)
+        return self._unwatched[1]
 
     @functools.cached_property
     def _may_drop_out(self) -> bool:
         return any(each.training for each in self._model.modules())
+
+
+def _is_unwatched(model: Any) -> bool:
+    """Whether a pass too many would go unnoticed."""
+    try:
+        idle_hooks(model)
+    except Refusal:
+        return False
+    return not private.has_hooks(model) and all(map(runs_trusted_code, model.modules()))
+
+
+def can_be_late(streamer: Any) -> bool:
+    """Other code could read the cache, or change the model for the next token."""
+    kind = type(streamer)
+    return streamer is None or (
+        package_of(kind.__module__) in TRUSTED and not any(hasattr(kind, k) for k in vars(streamer))
+    )
 
 
 class _Running(threading.local):

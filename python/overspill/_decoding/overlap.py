@@ -12,7 +12,7 @@ from transformers import DynamicCache, GenerationMixin
 from .._base.patching import wrap
 from .._pool import Handle
 from .._torch import private
-from .late_stop import LateStop, running, wrap_stop_check
+from .late_stop import LateStop, can_be_late, running, wrap_stop_check
 
 
 class _Thread(threading.local):
@@ -72,6 +72,7 @@ class Overlap:
         cache = next((each for each in options.values() if type(each) is DynamicCache), None)
         if (
             not (self._thread.is_generating and wrap_stop_check())
+            or not can_be_late(_CheckedStreamer.within(options.get("streamer")))
             or config is None
             or criteria is None
             or cache is None
@@ -92,6 +93,10 @@ class Overlap:
 class _CheckedStreamer:
     def __init__(self, streamer: Any, check: Callable[[], None]) -> None:
         self._streamer, self._check = streamer, check
+
+    @staticmethod
+    def within(streamer: Any) -> Any:
+        return streamer._streamer if type(streamer) is _CheckedStreamer else streamer
 
     def put(self, value: Any) -> Any:
         self._check()
@@ -123,7 +128,11 @@ def _generate(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: An
 def _sample(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     overlap, outer = _overlap_of.get(id(model)), running.stop
     try:
-        running.stop = overlap and overlap.stop_late(model, kwargs)
+        running.stop = None if overlap is None else overlap.stop_late(model, kwargs)
         return stock(model, *args, **kwargs)
+    except Exception:
+        if running.stop is not None and running.stop is not outer:
+            running.stop.stream_pending()  # It was chosen before the pass that failed.
+        raise
     finally:
         running.stop = outer
