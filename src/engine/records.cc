@@ -5,7 +5,7 @@
 
 #include "memory/footprint.h"
 #include "overspill/error.h"
-#include "records/pack_reader.h"
+#include "records/techniques.h"
 
 namespace overspill {
 namespace {

@@ -6,7 +6,7 @@
 #include "engine/decoder.h"
 #include "engine/pool_core.h"
 #include "overspill/error.h"
-#include "records/pack_reader.h"
+#include "records/techniques.h"
 
 namespace overspill {
 namespace {

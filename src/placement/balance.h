@@ -6,10 +6,14 @@
 
 namespace overspill {
 
+// In bytes a second. They stand for the real ones until those have been measured.
+inline constexpr double kDesktopLinkRate = 25e9;
+inline constexpr double kDesktopCoresRate = 50e9;
+
 // The seconds that a byte takes, as learnt from recent work.
 class ByteCost {
  public:
-  explicit ByteCost(double seconds) : seconds_(seconds) {}
+  explicit ByteCost(double bytes_per_second) : seconds_(1 / bytes_per_second) {}
 
   [[nodiscard]] double seconds() const { return seconds_; }
 
@@ -59,9 +63,8 @@ class Balance {
   void note_cores(std::size_t bytes, double seconds) { cores_.learn(bytes, seconds); }
 
  private:
-  // They start at a desktop's.
-  ByteCost link_{1 / 25e9};
-  ByteCost cores_{1 / 50e9};
+  ByteCost link_{kDesktopLinkRate};
+  ByteCost cores_{kDesktopCoresRate};
 };
 
 }  // namespace overspill

@@ -6,8 +6,8 @@
 
 #include "base/bytes.h"
 #include "base/checksum.h"
-#include "base/system.h"
 #include "overspill/error.h"
+#include "records/techniques.h"
 
 namespace overspill {
 namespace {
@@ -16,10 +16,6 @@ namespace {
 constexpr std::size_t kMostLoadBytes = 256 * kKiB;
 
 }  // namespace
-
-bool sparse_goes_without(std::string_view technique) {
-  return environment("OVERSPILL_SPARSE_WITHOUT").find(technique) != std::string::npos;
-}
 
 PackReader::PackReader(Processors& processors, DiskQueue& disk, StagingBuffers& staging,
                        std::shared_ptr<File> file, const std::string& name, std::size_t records,

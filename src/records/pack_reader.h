@@ -12,9 +12,6 @@
 
 namespace overspill {
 
-// Whether OVERSPILL_SPARSE_WITHOUT names this technique, so that a benchmark can show its share.
-bool sparse_goes_without(std::string_view technique);
-
 // Reads neurons from a pack: many at a time, neighbours as one, and each against its checksum.
 class PackReader final : public RecordReader {
  public:

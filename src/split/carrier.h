@@ -45,7 +45,7 @@ class Carrier {
   std::size_t bytes_ = 0;
   double started_ = 0;
   double deadline_ = 0;
-  ByteCost cost_{1 / 25e9};
+  ByteCost cost_{kDesktopLinkRate};
   std::size_t turns_to_skip_ = 0;
   bool is_refused_ = false;  // By the driver. The errand writes it.
 };

@@ -17,10 +17,10 @@ PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
 EXAMPLES = dict(re.findall(r"^#+ ([^\n]+)\n(?:(?!^#).)*?^```python\n(.*?)^```", PAGE, re.M | re.S))
 
 
-@pytest.fixture
-def device():
+@pytest.fixture(params=["cuda" if torch.cuda.is_available() else "cpu"])
+def device(request):
     """Like the libraries, the examples take a GPU if there is one."""
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    return request.param
 
 
 @pytest.fixture

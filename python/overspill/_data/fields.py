@@ -42,7 +42,8 @@ class Fields:
         given = set(map(folded, names))
         nearest = max(self._kinds, key=lambda kind: len(given.intersection(map(folded, kind))))
         absent = next(name for name in nearest if folded(name) not in given)
-        usual = "".join(f", or give {' and '.join(k)}" for k in self._kinds if k != nearest)
+        others = "; ".join(" and ".join(kind) for kind in self._kinds if kind != nearest)
+        usual = others and f". These fields need no flag either: {others}"
         remedy = (
             "Name the one to train on with --text-field, or a question and its answer with "
             f"--prompt-field and --answer-field{usual}"
