@@ -83,6 +83,8 @@ def test_a_gguf_file_trains_as_its_floats_do_and_answers_and_merges(monkeypatch,
 
 @pytest.mark.parametrize("route", ["merge", "train --merge", "modules_to_save"])
 def test_a_router_that_loads_in_fp32_is_merged_in_fp32(route):
+    if "gate.weight" not in hf.Glm4MoeForCausalLM._keep_in_fp32_modules_strict:
+        pytest.skip("this transformers loads the router in the model's dtype")
     tiny = tiny_gguf("glm4moe", vocab_size=384, n_shared_experts=1)
     path, adapter = tiny.write("m.gguf"), "out"
     if route == "train --merge":

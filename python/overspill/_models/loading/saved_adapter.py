@@ -11,7 +11,7 @@ def apply_adapter(model: Any, source: str, **arguments: Any) -> Any:
     try:
         info = model.load_adapter(source, **arguments)
     except RuntimeError as error:
-        if "ignore_mismatched_sizes" not in str(error):
+        if "mismatch" not in str(error):
             raise
         raise FormatError(
             f"the adapter {source} has weights of other shapes than its base model's. If it is a "
