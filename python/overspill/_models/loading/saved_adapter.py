@@ -9,7 +9,7 @@ from ..._native import FormatError
 def apply_adapter(model: Any, source: str, **arguments: Any) -> Any:
     """Takes the arguments of transformers' `load_adapter`, and returns its lists of keys."""
     try:
-        info = model.load_adapter(source, **arguments)
+        return _load_whole(model, source, arguments)
     except RuntimeError as error:
         if "mismatch" not in str(error):
             raise
@@ -17,6 +17,10 @@ def apply_adapter(model: Any, source: str, **arguments: Any) -> Any:
             f"the adapter {source} has weights of other shapes than its base model's. If it is a "
             "classifier's, pass the num_labels that it was trained with."
         ) from error
+
+
+def _load_whole(model: Any, source: str, arguments: dict[str, Any]) -> Any:
+    info = model.load_adapter(source, **arguments)
     if not (info.missing_keys and info.unexpected_keys):
         return info
     # transformers finds no place for some tensors, such as DoRA's magnitudes, and only warns.
