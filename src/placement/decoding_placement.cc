@@ -292,7 +292,7 @@ void describe_decoding(const Decoding& decoding, Workload& workload) {
       parts.push_back(whole / table.records);
     }
     if (const auto& pack = table.pack) {
-      parts = {(pack->vectors() - pack->skipped_vectors()) * pack->vector_bytes()};
+      parts = {pack->wanted_bytes()};
     }
     std::size_t bytes = SlotLayout(parts, workload.compute_tier).bytes;
     if (bytes >= kLeastSkewedBytes) bytes = padded(bytes);

@@ -26,7 +26,6 @@ PackReader::PackReader(Processors& processors, DiskQueue& disk, StagingBuffers& 
       file_(std::move(file)),
       name_(name),
       pack_(pack),
-      wanted_bytes_((pack.vectors() - pack.skipped_vectors()) * pack.vector_bytes()),
       longest_read_bytes_(sparse_goes_without("bundling") ? padded(pack.vector_bytes())
                                                           : staging.buffer_bytes()) {
   if (pack.checksums.size() != records * pack.vectors() ||
@@ -34,7 +33,7 @@ PackReader::PackReader(Processors& processors, DiskQueue& disk, StagingBuffers& 
       file_->size_bytes() < padded(pack.offset_bytes + records * pack.stride_bytes)) {
     throw FormatError(file_->label() + " does not hold all of " + name + ". Pack the model again.");
   }
-  if (padded(wanted_bytes_) + kPageBytes > staging.buffer_bytes()) {
+  if (padded(pack_.wanted_bytes()) + kPageBytes > staging.buffer_bytes()) {
     throw BudgetError("the ram budget is too small to read the neurons of " + name + ". Raise it.");
   }
 }
@@ -52,7 +51,7 @@ std::vector<PackReader::Load> PackReader::divide(const std::vector<Target>& targ
     const std::uint64_t offset = pack_.offset_bytes + target.record * pack_.stride_bytes +
                                  pack_.skipped_vectors() * pack_.vector_bytes();
     const std::uint64_t begin = round_down(offset, kPageBytes);
-    const std::uint64_t end = padded(offset + wanted_bytes_);
+    const std::uint64_t end = padded(offset + pack_.wanted_bytes());
     if (loads.empty() || loads.back().bytes + end - begin > most_bytes) loads.emplace_back();
     Load& load = loads.back();
     if (load.stretches.empty() ||
@@ -124,7 +123,7 @@ void PackReader::deliver(const Load& load, const std::byte* buffer, Done done) {
   std::vector<Copy> copies;
   copies.reserve(load.targets.size());
   for (std::size_t i = 0; i < load.targets.size(); ++i) {
-    copies.push_back({load.targets[i].slot, buffer + load.positions[i], wanted_bytes_});
+    copies.push_back({load.targets[i].slot, buffer + load.positions[i], pack_.wanted_bytes()});
   }
   if (fills_gpu_) {
     return processors_.copy_across(Direction::kToGpu, std::move(copies), name_, std::move(done));

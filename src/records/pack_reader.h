@@ -50,7 +50,6 @@ class PackReader final : public RecordReader {
   std::shared_ptr<File> file_;
   const std::string& name_;
   const PackedNeurons& pack_;
-  std::size_t wanted_bytes_;  // Of each record.
   std::size_t longest_read_bytes_;
   bool fills_gpu_ = processors_.gpu() != nullptr;
 };

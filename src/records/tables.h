@@ -26,6 +26,10 @@ struct PackedNeurons {
   [[nodiscard]] std::size_t vector_bytes() const { return width * size_of(dtype); }
   [[nodiscard]] std::size_t vectors() const { return gated ? 3 : 2; }
   [[nodiscard]] std::size_t skipped_vectors() const { return predicted ? 0 : 1; }
+  // What is read of each record.
+  [[nodiscard]] std::size_t wanted_bytes() const {
+    return (vectors() - skipped_vectors()) * vector_bytes();
+  }
 };
 
 // A layer of which each token needs only a few records: experts, or neurons.

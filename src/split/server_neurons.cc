@@ -57,8 +57,6 @@ void SplitServer::answer_for_neurons(const Question& question) {
   send_order({});
 
   neurons_.begin(table.pack->dtype, args_for(*table.pack, table.records, pass));
-  const std::size_t record_bytes =
-      (table.pack->vectors() - table.pack->skipped_vectors()) * table.pack->vector_bytes();
   do {
     std::vector<element::Neuron> in_ram;
     for (const auto& [record, slot, tier] : found) {
@@ -67,7 +65,7 @@ void SplitServer::answer_for_neurons(const Question& question) {
     if (in_ram.empty()) continue;
     const double start = now_seconds();
     neurons_.add(in_ram);
-    processors_.recorder().add_work(Lane::kHostProducts, in_ram.size() * record_bytes,
+    processors_.recorder().add_work(Lane::kHostProducts, in_ram.size() * table.pack->wanted_bytes(),
                                     now_seconds() - start);
   } while (!(found = await_arrivals(table)).empty());
   neurons_.finish();
